@@ -1,0 +1,37 @@
+"""The errors that cutegen raises on purpose."""
+
+
+class CutegenError(Exception):
+    """The base of every error below."""
+
+
+class ArgumentError(CutegenError, ValueError):
+    """An argument or a setting breaks a rule. Nothing was launched."""
+
+
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An argument has the wrong Python type or element type."""
+
+
+class UnsupportedError(ArgumentError):
+    """The target has no kernel for this."""
+
+
+class CompileError(CutegenError, RuntimeError):
+    """A kernel could not be compiled."""
+
+
+class CompilerNotFoundError(CompileError):
+    """The compiler or its headers are missing, too old or switched off."""
+
+
+class StorageError(CutegenError, OSError):
+    """The cache or an output folder could not be written."""
+
+
+class BundleError(CutegenError, RuntimeError):
+    """A bundle is missing, damaged or from another release."""
+
+
+class DriverError(CutegenError, RuntimeError):
+    """The CUDA driver is missing or refused a call."""

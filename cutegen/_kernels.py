@@ -1,0 +1,112 @@
+"""From a spec to a kernel on a device: out of a bundle, the cache or the compiler."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cutegen import _build, _settings, archs
+from cutegen._errors import CompilerNotFoundError, UnsupportedError
+from cutegen.emitters import catalog
+from cutegen.emitters.arguments import parameters
+from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.emit import emit
+from cutegen.emitters.spec import Spec
+from cutegen.runtime import bundle, cache, compiler, driver
+
+# Given the kernels that it must keep to, or None for any, a chooser returns the best of them.
+Chooser = Callable[[Collection[Spec] | None], Choice | None]
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    function: driver.Function
+    binding: Callable[..., Any]
+
+
+_bundled: dict[Spec, bundle.Kernel] = {}
+_loaded: dict[tuple[Spec, int], _Loaded] = {}
+_lock = threading.Lock()
+_printed: set[str] = set()
+generation = 0  # counts the bundles loaded; a choice made before one may be outdated
+
+
+def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
+    """Make a bundle from `cutegen build` available to the ops, and return its kernels' names.
+
+    Its kernels then run without a compiler. Loading checks every file and needs no GPU. The
+    bindings in a bundle are Python code, so load only bundles that you trust.
+    """
+    global generation
+    kernels = bundle.read(Path(bundle_dir).expanduser(), _build.release())
+    found = {catalog.named(kernel.name): kernel for kernel in kernels}
+    with _lock:
+        _bundled.update(found)
+        generation += 1
+    return [kernel.name for kernel in kernels]
+
+
+def machine(device_index: int, settings: _settings.Settings) -> Machine:
+    """What the choosers may assume of a GPU under these settings."""
+    device = driver.device(device_index)
+    own = archs.of_capability(device.capability)
+    arch = archs.get(settings.arch) if settings.arch else own
+    if arch.ops and (missing := arch.features - own.features):
+        needs = ", ".join(sorted(feature.value for feature in missing))
+        raise UnsupportedError(f"arch is {arch.name}, whose kernels need {needs}; {device.name} has none")
+    sm_count = min(settings.sm_count or device.sm_count, device.sm_count)
+    return Machine(arch, sm_count, sm_count < device.sm_count, settings.batch_invariant, settings.debug)
+
+
+def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
+    """Choose a kernel, load it, and return its binding. The kernel takes what it needs of `geometry`."""
+    choice, loaded = _obtain(choose, device_index)
+    if _settings.switched_on("CUTEGEN_PRINT_CONFIGS"):
+        line = f"cutegen: {problem}: {choice}"
+        if line not in _printed:
+            _printed.add(line)
+            print(line, file=sys.stderr, flush=True)
+    wanted = {name for argument in choice.spec.arguments for name in parameters(argument)}
+    needed = {name: value for name, value in geometry.items() if name in wanted}
+    return loaded.binding(loaded.function, **choice.launch, **needed)
+
+
+def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
+    best = choose(None)
+    assert best is not None
+    try:
+        return best, _load(best.spec, device_index)
+    except CompilerNotFoundError as error:
+        with _lock:
+            at_hand = {*_bundled, *(spec for spec, index in _loaded if index == device_index)}
+        if fallback := choose(at_hand):
+            return fallback, _load(fallback.spec, device_index)
+        raise CompilerNotFoundError(
+            f"no loaded kernel can serve this call, and none can be compiled: {error}. Where there "
+            f"is a compiler, run `cutegen build --arch {best.spec.arch} --out DIR {best.spec.name}`; "
+            "then call cutegen.load(DIR)"
+        ) from None
+
+
+def _load(spec: Spec, device_index: int) -> _Loaded:
+    if loaded := _loaded.get((spec, device_index)):
+        return loaded
+    kernel = _bundled.get(spec) or _compile(spec, device_index)
+    namespace: dict[str, Any] = {"__name__": f"cutegen.generated.{spec.name}"}
+    exec(compile(kernel.binding, f"<{spec.name}.py>", "exec"), namespace)
+    function = driver.load(kernel.cubin, spec.name, namespace["SHARED_BYTES"], device_index)
+    with _lock:
+        return _loaded.setdefault((spec, device_index), _Loaded(function, namespace["Binding"]))
+
+
+def _compile(spec: Spec, device_index: int) -> bundle.Kernel:
+    source = emit(spec)
+    target = _build.target_of(archs.of_capability(driver.device(device_index).capability))
+    fetch = cache.lookup if _settings.switched_on("CUTEGEN_NO_JIT") else cache.get
+    binary = fetch(compiler.find(), source, target)
+    if binary is None:
+        raise CompilerNotFoundError("CUTEGEN_NO_JIT is set")
+    return bundle.Kernel(spec.name, binary.cubin, source.binding)

@@ -1,0 +1,14 @@
+"""Ampere for workstations and desktops."""
+
+from cutegen.archs.arch import Arch, Feature
+
+SM86 = Arch(
+    name="sm86",
+    cards="A40, A10, RTX 30 series",
+    capability=(8, 6),
+    code="sm_86",
+    oldest_cuda=(12, 0),
+    sm_count=84,
+    shared_bytes=99 * 1024,
+    features=frozenset({Feature.CP_ASYNC, Feature.MMA_SYNC}),
+)

@@ -1,0 +1,1 @@
+"""From a spec to CUDA source and its binding: one package per family, and what they share."""

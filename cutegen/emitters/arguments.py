@@ -1,0 +1,59 @@
+"""A kernel's argument list. Its C++ signature and its Python binding are both written from it."""
+
+from dataclasses import dataclass
+
+from cutegen._errors import ArgumentError
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.tile import Tile
+
+_TMA_BOX_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A matrix that TMA moves one `box` at a time."""
+
+    name: str
+    box: Tile
+    about: str
+
+    def __post_init__(self) -> None:
+        box = self.box
+        if max(box.rows, box.columns) > _TMA_BOX_LIMIT or box.row_bytes % 16:
+            raise ArgumentError(
+                f"the TMA box of {self.name} is {box.rows} x {box.columns}; its sides must be at "
+                f"most {_TMA_BOX_LIMIT} and its rows a multiple of 16 bytes"
+            )
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor that threads address themselves, with any strides."""
+
+    name: str
+    dtype: DataType
+    rank: int
+    about: str
+    written: bool = False
+    view_of: str | None = None  # the TensorMap whose address and strides it shares
+
+
+@dataclass(frozen=True)
+class Int32:
+    name: str
+    about: str
+
+
+Argument = TensorMap | Strided | Int32
+
+
+def parameters(argument: Argument) -> tuple[str, ...]:
+    """What a binding's constructor takes to prepare this argument."""
+    match argument:
+        case TensorMap(name):
+            return f"{name}_shape", f"{name}_strides"
+        case Strided(name, view_of=None):
+            return (f"{name}_strides",)
+        case Int32(name):
+            return (name,)
+    return ()

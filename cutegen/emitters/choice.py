@@ -1,0 +1,29 @@
+"""What every family's `choose` takes and gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cutegen.archs import Arch
+from cutegen.emitters.spec import Spec
+
+
+@dataclass(frozen=True)
+class Machine:
+    arch: Arch
+    sm_count: int
+    shared: bool = False  # other work has the GPU's remaining SMs, so a grid may not exceed sm_count
+    batch_invariant: bool = False
+    debug: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel and how to launch it on one problem."""
+
+    spec: Spec
+    launch: Mapping[str, int]  # the binding's grid and scheduling arguments
+    score: float = 0.0  # the cost model's microseconds
+    terms: Mapping[str, float] = field(default_factory=dict)  # what the score is made of
+
+    def __str__(self) -> str:
+        return " ".join([self.spec.name, *(f"{k}={v}" for k, v in self.launch.items())])

@@ -1,0 +1,36 @@
+"""Element types: cutlass_library's, with the names that people use for them."""
+
+from cutlass_library import DataType, DataTypeSize, DataTypeTag
+
+from cutegen._errors import ArgumentError
+
+__all__ = ["FLOATS", "DataType", "byte_size", "cpp_name", "parse_float", "short_name"]
+
+FLOATS = {"bf16": DataType.bf16, "fp16": DataType.f16, "fp32": DataType.f32}
+_SHORT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
+_TORCH_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def byte_size(dtype: DataType) -> int:
+    return int(DataTypeSize[dtype]) // 8
+
+
+def cpp_name(dtype: DataType) -> str:
+    return str(DataTypeTag[dtype])
+
+
+def short_name(dtype: DataType) -> str:
+    return _SHORT_NAMES.get(dtype) or str(dtype.name)
+
+
+def parse_float(argument: str, value: object) -> DataType:
+    """Accept bf16, fp16 and fp32 under those names, torch's names or as torch's dtypes."""
+    name = str(value).removeprefix("torch.")
+    if (dtype := FLOATS.get(_TORCH_NAMES.get(name, name))) is None:
+        raise ArgumentError(f"{argument} is {value}; it must be one of {', '.join(FLOATS)}")
+    return dtype
+
+
+def require_float(argument: str, dtype: DataType) -> None:
+    if dtype not in _SHORT_NAMES:
+        raise ArgumentError(f"{argument} is {dtype}; it must be one of {', '.join(FLOATS)}")

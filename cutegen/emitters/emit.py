@@ -1,0 +1,57 @@
+"""Rendering a spec's templates."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from cutegen.emitters import arguments, elements
+from cutegen.emitters.spec import Spec
+from cutegen.runtime.artifact import Source
+
+TEMPLATE_DIR = Path(__file__).parent.parent / "templates"
+INCLUDE_DIR = TEMPLATE_DIR / "include"
+
+
+def emit(spec: Spec) -> Source:
+    def render(template: str) -> str:
+        return _environment().get_template(template).render(spec=spec)
+
+    return Source(
+        name=spec.name,
+        cuda=render(spec.template),
+        binding=render("binding.py.j2"),
+        include_dir=INCLUDE_DIR,
+        shared_bytes=spec.shared.nbytes,
+    )
+
+
+def _cute_tuple(values: tuple[int, ...], kind: str) -> str:
+    return f"{kind}<{', '.join(f'Int<{value}>' for value in values)}>"
+
+
+def _cpp_value(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATE_DIR),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        byte_size=elements.byte_size,
+        camel=lambda name: name.title().replace("_", ""),
+        cpp_type=elements.cpp_name,
+        cpp_value=_cpp_value,
+        cute_tuple=_cute_tuple,
+        parameters=arguments.parameters,
+        split_lines=str.splitlines,
+        kind=lambda value: type(value).__name__,
+    )
+    return environment

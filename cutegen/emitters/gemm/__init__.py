@@ -1,0 +1,1 @@
+"""FP8 blockwise GEMM: d = (a * a_scale) @ (b * b_scale).T"""

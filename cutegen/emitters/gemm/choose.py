@@ -1,0 +1,90 @@
+"""Choosing a GEMM kernel: list the target's layouts, score them, keep the cheapest."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import as_int
+from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.elements import short_name
+from cutegen.emitters.gemm import cost, variants
+from cutegen.emitters.gemm.spec import GemmSpec
+from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.spec import Spec
+
+MAX_KERNELS = 8  # for one weight, over every M
+# The token counts that a weight's kernels are picked for: powers of two and points between them.
+_PROBES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096,
+           8192, 16384)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    m: int
+    n: int
+    k: int
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 (immutable)
+
+    def __post_init__(self) -> None:
+        for name, multiple in (("m", 1), ("n", 8), ("k", 16)):
+            size = as_int(name, getattr(self, name), minimum=1)
+            if size % multiple:
+                raise ArgumentError(f"{name} is {size}; it must be a multiple of {multiple}")
+            object.__setattr__(self, name, size)
+
+    def __str__(self) -> str:
+        out, bias, accumulate = self.epilogue
+        words = [f"blockwise_gemm m={self.m} n={self.n} k={self.k} out={short_name(out)}"]
+        words += [f"bias={short_name(bias)}"] if bias else []
+        return " ".join(words + ["accumulate"] * accumulate)
+
+
+def choose(
+    problem: GemmProblem, machine: Machine, among: Collection[Spec] | None = None
+) -> Choice | None:
+    """The best of the weight's shortlist, or of `among`. None if nothing there can serve."""
+    specs: Iterable[GemmSpec]
+    if among is None:
+        specs = shortlist(problem.n, problem.k, problem.epilogue, machine)
+    else:
+        specs = (s for s in _specs(problem.epilogue, machine) if s in among)
+    return next(iter(ranked(problem, machine, specs)), None)
+
+
+def ranked(
+    problem: GemmProblem, machine: Machine, specs: Iterable[GemmSpec] | None = None
+) -> list[Choice]:
+    """Every legal launch of `specs`, or of all the target's layouts, cheapest first."""
+    specs = _specs(problem.epilogue, machine) if specs is None else specs
+    sizes = problem.m, problem.n, problem.k
+    choices = [choice for spec in specs for choice in cost.launches(spec, *sizes, machine)]
+    return sorted(choices, key=lambda choice: choice.score)
+
+
+@lru_cache(maxsize=1024)
+def shortlist(n: int, k: int, epilogue: Epilogue, machine: Machine) -> tuple[GemmSpec, ...]:
+    """The kernels that serve one weight at every M, so that compiling for it soon comes to an end.
+
+    Starting from all that win somewhere, drop the one that is missed least until few enough remain.
+    """
+    specs = _specs(epilogue, machine)
+
+    def log_time(spec: GemmSpec, m: int) -> float:
+        scores = (choice.score for choice in cost.launches(spec, m, n, k, machine))
+        return math.log(min(scores, default=math.inf))
+
+    times = [[log_time(spec, m) for spec in specs] for m in _PROBES]
+    kept = sorted({row.index(min(row)) for row in times})
+
+    def total_without(dropped: int) -> float:
+        return sum(min(row[i] for i in kept if i != dropped) for row in times)
+
+    while len(kept) > MAX_KERNELS:
+        kept.remove(min(kept, key=total_without))
+    return tuple(specs[i] for i in kept)
+
+
+def _specs(epilogue: Epilogue, machine: Machine) -> list[GemmSpec]:
+    return variants.specs(machine.arch, epilogue, machine.debug)

@@ -1,0 +1,69 @@
+"""From a target's layouts to whole specs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from cutegen.archs import Arch
+from cutegen.archs.gemm import GemmMenu, PersistentLayout, SplitKLayout
+from cutegen.emitters.elements import FLOATS, DataType
+from cutegen.emitters.gemm.spec import GemmSpec, PersistentSpec, SplitKSpec
+
+Layout = PersistentLayout | SplitKLayout
+
+
+class Epilogue(NamedTuple):
+    out: DataType = DataType.bf16
+    bias: DataType | None = None
+    accumulate: bool = False
+
+
+def menu_of(arch: Arch) -> GemmMenu:
+    arch.require(GemmSpec.op)
+    assert arch.gemm is not None
+    return arch.gemm
+
+
+@cache
+def derive(arch: Arch, layout: Layout, epilogue: Epilogue, debug: bool = False) -> GemmSpec:
+    """Give the layout as many stages as its share of shared memory holds."""
+    fields: dict[str, Any] = dataclasses.asdict(layout)
+    budget = arch.shared_budget(fields.pop("resident_ctas", 1))
+    kind = PersistentSpec if isinstance(layout, PersistentLayout) else SplitKSpec
+    least = kind(arch=arch.name, debug=debug, stages=2, **fields, **epilogue._asdict())
+    stage_bytes = (least.pipeline.nbytes + sum(b.nbytes for b in least.pipeline.buffers)) // 2
+    padding = 16  # between regions, at most
+    more = (budget - least.shared.nbytes - padding) // stage_bytes
+    return dataclasses.replace(least, stages=least.stages + more)
+
+
+def specs(arch: Arch, epilogue: Epilogue, debug: bool = False) -> list[GemmSpec]:
+    return [derive(arch, layout, epilogue, debug) for layout in menu_of(arch).layouts]
+
+
+def variants(arch: Arch) -> Iterator[GemmSpec]:
+    """Every kernel that `choose` can return."""
+    floats, flags = FLOATS.values(), (False, True)
+    for out, bias, accumulate, debug in itertools.product(floats, (None, *floats), flags, flags):
+        yield from specs(arch, Epilogue(out, bias, accumulate), debug)
+
+
+def samples(arch: Arch, epilogue: Epilogue = Epilogue()) -> list[GemmSpec]:  # noqa: B008
+    """The first layout of each schedule, which targets list for being their most general."""
+    every = specs(arch, epilogue)
+    return [next(s for s in every if isinstance(s, kind)) for kind in (PersistentSpec, SplitKSpec)]
+
+
+def catalog(arch: Arch) -> list[GemmSpec]:
+    """Every layout with a plain bf16 output, and both schedules with the common other epilogues."""
+    others = [
+        Epilogue(DataType.f16),
+        Epilogue(DataType.f32),
+        Epilogue(DataType.bf16, bias=DataType.bf16),
+        Epilogue(DataType.f16, bias=DataType.f16),
+        Epilogue(DataType.bf16, accumulate=True),
+        Epilogue(DataType.f32, accumulate=True),
+    ]
+    return specs(arch, Epilogue()) + [spec for other in others for spec in samples(arch, other)]

@@ -1,0 +1,74 @@
+"""A ring of stages between loaders and consumers. Its barrier counts follow from who fills it."""
+
+from dataclasses import dataclass
+
+from cutegen._errors import ArgumentError
+from cutegen.archs.arch import WARP_THREADS
+from cutegen.emitters.roles import Role
+from cutegen.emitters.tile import Buffer
+
+BARRIER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each stage has a `full` barrier that consumers wait on and an `empty` one for loaders."""
+
+    name: str
+    by_tma: tuple[Buffer, ...]  # filled by one thread, which announces the bytes
+    by_cp_async: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
+    copier: Role | None
+    consumer: Role  # each warp arrives once, in every CTA that loads for it
+    ctas: int = 1  # the CTAs that multicast into each other's stages
+
+    alignment = BARRIER_BYTES
+
+    def __post_init__(self) -> None:
+        counts = {buffer.name: buffer.count for buffer in self.buffers}
+        if len(set(counts.values())) != 1:
+            raise ArgumentError(f"the buffers of {self.name} differ in their stages: {counts}")
+        if bool(self.by_cp_async) != (self.copier is not None):
+            raise ArgumentError(f"{self.name} needs a copier exactly if cp.async fills a buffer")
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.by_tma + self.by_cp_async
+
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].count
+
+    @property
+    def tma_bytes(self) -> int:
+        return sum(buffer.tile.nbytes for buffer in self.by_tma)
+
+    @property
+    def full_arrivals(self) -> int:
+        return bool(self.by_tma) + (self.copier.warps * WARP_THREADS if self.copier else 0)
+
+    @property
+    def empty_arrivals(self) -> int:
+        return self.consumer.warps * self.ctas
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.stages * BARRIER_BYTES
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.stages} full and {self.stages} empty barriers"
+
+
+@dataclass(frozen=True)
+class Barriers:
+    """Barriers outside any ring."""
+
+    name: str
+    count: int
+    purpose: str
+
+    alignment = BARRIER_BYTES
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * BARRIER_BYTES

@@ -1,0 +1,66 @@
+"""Choosing the quantiser's kernel. It streams memory, so only alignment matters."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from cutegen._numbers import ceil_div
+from cutegen.archs import Arch
+from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.elements import FLOATS, DataType, short_name
+from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
+from cutegen.emitters.spec import Spec
+
+
+@dataclass(frozen=True)
+class QuantizeProblem:
+    batch: int
+    rows: int
+    columns: int
+    source: DataType
+    block_rows: int
+    power_of_two: bool = False
+    aligned: bool = True
+
+    def __str__(self) -> str:
+        shape = f"[{self.batch}, {self.rows}, {self.columns}]"
+        return f"quantize_fp8 {shape} {short_name(self.source)} block={self.block_rows}x128"
+
+
+def choose(
+    problem: QuantizeProblem, machine: Machine, among: Collection[Spec] | None = None
+) -> Choice | None:
+    for aligned in (True, False) if problem.aligned else (False,):
+        spec = QuantizeSpec(
+            arch=machine.arch.name,
+            source=problem.source,
+            block_rows=problem.block_rows,
+            power_of_two=problem.power_of_two,
+            aligned=aligned,
+        )
+        if among is None or spec in among:
+            tiles = ceil_div(problem.rows, spec.tile_rows) * ceil_div(problem.columns, BLOCK_COLUMNS)
+            return Choice(spec, {"ctas": problem.batch * tiles, "cluster_ctas": 1})
+    return None
+
+
+def variants(arch: Arch) -> Iterator[QuantizeSpec]:
+    """Every kernel that `choose` can return."""
+    options = itertools.product(FLOATS.values(), BLOCK_ROWS, (False, True), (True, False))
+    for source, rows, power_of_two, aligned in options:
+        yield QuantizeSpec(
+            arch=arch.name, source=source, block_rows=rows, power_of_two=power_of_two, aligned=aligned
+        )
+
+
+def catalog(arch: Arch) -> list[QuantizeSpec]:
+    """Each type and block with plain options, and each other option on bf16."""
+    return [
+        spec
+        for spec in variants(arch)
+        if spec.power_of_two + (not spec.aligned) <= (spec.source == DataType.bf16)
+    ]
+
+
+def samples(arch: Arch) -> list[QuantizeSpec]:
+    return [QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=n) for n in BLOCK_ROWS]

@@ -1,0 +1,75 @@
+"""What every kernel's spec has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+from cutegen import archs
+from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._numbers import as_int
+from cutegen.emitters.arguments import Argument
+from cutegen.emitters.elements import DataType, short_name
+from cutegen.emitters.roles import Roles
+from cutegen.emitters.shared import Region, SharedPlan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(ABC):
+    """Everything that decides one kernel's source. An instance is always legal."""
+
+    op: ClassVar[str]
+    template: ClassVar[str]
+
+    arch: str
+    debug: bool = field(default=False)  # bound every barrier wait
+
+    def __post_init__(self) -> None:
+        for member in fields(self):
+            value = getattr(self, member.name)
+            if member.type is int:
+                object.__setattr__(self, member.name, as_int(member.name, value, minimum=1))
+            elif member.type is bool and not isinstance(value, bool):
+                raise ArgumentTypeError(f"{member.name} is {value!r}; it must be True or False")
+        target = archs.get(self.arch)
+        object.__setattr__(self, "arch", target.name)
+        target.require(self.op)
+        self._validate()
+        self.shared.require_within(target.shared_bytes, target.name)
+
+    @cached_property
+    def name(self) -> str:
+        """The entry point. No two specs share one."""
+        words = [self.op, self.arch, *self._name_words(), *["debug"] * self.debug]
+        return "_".join(words)
+
+    @cached_property
+    def shared(self) -> SharedPlan:
+        return SharedPlan.of(self._regions())
+
+    def settings(self) -> dict[str, Any]:
+        """The fields, as they are shown to people."""
+        values = {member.name: getattr(self, member.name) for member in fields(self)}
+        return {k: short_name(v) if isinstance(v, DataType) else v for k, v in values.items()}
+
+    @property
+    @abstractmethod
+    def roles(self) -> Roles: ...
+
+    @property
+    @abstractmethod
+    def arguments(self) -> tuple[Argument, ...]: ...
+
+    @abstractmethod
+    def _validate(self) -> None: ...
+
+    @abstractmethod
+    def _name_words(self) -> list[str]: ...
+
+    @abstractmethod
+    def _regions(self) -> list[Region]: ...
+
+
+def require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ArgumentError(message)

@@ -1,0 +1,93 @@
+"""Checks that ops share. Each error names the argument, its value and the rule."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._numbers import INT32_MAX
+from cutegen.emitters.elements import DataType
+
+E4M3 = torch.float8_e4m3fn
+FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.float32: DataType.f32}
+ALIGNMENT = 16  # bytes, for TMA and for vector accesses
+_LARGEST_SIZE = INT32_MAX - 1023  # coordinates are 32-bit and run to the end of the last tile
+
+
+def tensors(*, optional: bool = False, **named: Any) -> None:
+    for name, value in named.items():
+        if value is None and optional:
+            continue
+        if not isinstance(value, Tensor):
+            raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
+        if value.layout != torch.strided:
+            raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
+
+
+def as_e4m3(tensor: Tensor) -> Tensor:
+    """The registered ops also take FP8 as its bytes, since opcheck cannot compare FP8 tensors."""
+    return tensor.view(E4M3) if tensor.dtype == torch.uint8 else tensor
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def dtype(name: str, value: Any, allowed: Collection[torch.dtype]) -> None:
+    if not isinstance(value, torch.dtype) or value not in allowed:
+        raise ArgumentTypeError(f"{name} is {value}; it must be {' or '.join(map(str, allowed))}")
+
+
+def shape(name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
+    if tuple(tensor.shape) != tuple(expected):
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; it must be {meaning} = {list(expected)}"
+        )
+
+
+def one_gpu(*, tracing: bool = False, **named: Tensor | None) -> None:
+    """While tracing, tensors may all be on the meta device instead."""
+    given = [(name, tensor.device) for name, tensor in named.items() if tensor is not None]
+    first, home = given[0]
+    for name, device in given:
+        if device.type != "cuda" and not (tracing and device.type == home.type == "meta"):
+            raise ArgumentError(f"{name} is on {device}; it must be on a CUDA device")
+        if device != home:
+            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
+
+
+def addressable(name: str, sizes: Sequence[int]) -> None:
+    if max(sizes) > _LARGEST_SIZE:
+        raise ArgumentError(f"{name} has shape {list(sizes)}; no side may exceed {_LARGEST_SIZE}")
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    """Refuse a view in which two elements may share memory."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach and tensor.numel():
+            raise ArgumentError(
+                f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}; "
+                "its elements must not overlap"
+            )
+        reach += (size - 1) * stride
+
+
+def extent_bytes(tensor: Tensor | None) -> int:
+    """From the first element to the end of the last."""
+    if tensor is None or not tensor.numel():
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def tma_strides(matrix: Tensor) -> tuple[int, int] | None:
+    """A matrix's strides as TMA takes them, or None if it cannot."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    if rows == 1:
+        row_stride = columns
+    fits = column_stride == 1 and row_stride >= columns
+    return (row_stride, 1) if fits and row_stride * matrix.element_size() % ALIGNMENT == 0 else None

@@ -1,0 +1,138 @@
+"""Registering ops with torch, and calling them at the least cost."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from cutegen import _kernels, _settings
+from cutegen._errors import ArgumentError
+
+_LIBRARY = torch.library.Library("cutegen", "DEF")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+T = TypeVar("T")
+
+
+def needs_dispatcher(required: tuple[Tensor, ...], optional: tuple[Tensor | None, ...]) -> bool:
+    """Whether autograd, a tracer, a profiler or a tensor subclass has to see this call.
+
+    If nothing does, the op's kernel is called directly: the dispatcher's trips through Python would
+    otherwise be a large part of an eager call's time. Whatever is not a plain CUDA tensor takes the
+    long way, which has the checks for it.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        return True
+    tracking = torch.is_grad_enabled()
+    for tensor in (*required, *[tensor for tensor in optional if tensor is not None]):
+        if type(tensor) not in _PLAIN or not tensor.is_cuda or (tracking and tensor.requires_grad):
+            return True
+    return False
+
+
+def mark_written(tensor: Tensor) -> None:
+    """Let autograd notice if it had saved the old contents."""
+    torch.autograd.graph.increment_version(tensor)
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle, without building a torch.cuda.Stream."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def describe(tensor: Tensor | None) -> Hashable:
+    """All that checks and plans may depend on, which leaves out only the address."""
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+
+
+def overlaps(out: int, inputs: Sequence[int], extents: Sequence[int]) -> bool:
+    """Whether the output's bytes reach into an input's. `extents` has the output's first."""
+    end = out + extents[0]
+    for index, start in enumerate(inputs, 1):  # noqa: SIM110 (a generator costs a microsecond)
+        if start < end and out < start + extents[index]:
+            return True
+    return False
+
+
+class Plans(Generic[T]):
+    """An op's checked and prepared calls, so that a repeated shape costs one lookup."""
+
+    _LIMIT = 8192
+
+    def __init__(self, make: Callable[..., T]) -> None:
+        self._make = make
+        self._plans: dict[Hashable, T] = {}
+
+    def get(self, key: Hashable, *arguments: Any) -> T:
+        settings = _settings.current()
+        key = key, settings, _kernels.generation
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= self._LIMIT:
+                self._plans.clear()
+            plan = self._plans[key] = self._make(settings, *arguments)
+        return plan
+
+
+def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define a forward-only op. One that writes to `out` has it as its first argument."""
+    name = schema.partition("(")[0]
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # One kernel for all devices, so that a CPU tensor gets our error and not the dispatcher's.
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cutegen::{name}", fake, lib=_LIBRARY)
+    op = getattr(torch.ops.cutegen, name).default
+    if op._schema.is_mutable:
+        _LIBRARY.impl(name, _refusing_gradients(op), "Autograd")
+    else:
+        torch.library.register_autograd(op, _backward, setup_context=_remember, lib=_LIBRARY)
+    return op
+
+
+def _refusing_gradients(op: Any) -> Callable[..., Any]:
+    def kernel(out: Tensor, *arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(out, *arguments):
+            raise ArgumentError(
+                "out is given and a tensor requires grad, but cutegen's ops are forward only; "
+                "call them under torch.no_grad()"
+            )
+        mark_written(out)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(out, *arguments)
+
+    return kernel
+
+
+# torch.compile traces the backward pass ahead of time. As an op of its own, the refusal waits until
+# that pass really runs.
+def _no_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    raise NotImplementedError("cutegen's ops are forward only: they have no backward pass")
+
+
+_LIBRARY.define("no_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor")
+_LIBRARY.impl("no_backward", _no_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "cutegen::no_backward",
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+    lib=_LIBRARY,
+)
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+
+def _backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(
+        torch.ops.cutegen.no_backward(gradient, *like) if needed else None
+        for like, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+    )

@@ -1,0 +1,1 @@
+"""Compiling, caching, loading and launching. Nothing here knows any particular kernel."""

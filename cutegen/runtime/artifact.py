@@ -1,0 +1,50 @@
+"""What goes into the compiler and what comes out."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Source:
+    """One generated kernel."""
+
+    name: str  # the entry point
+    cuda: str
+    binding: str
+    include_dir: Path  # the headers that `cuda` names in quotes
+    shared_bytes: int  # dynamic shared memory, which the compiler's report cannot know
+
+
+@dataclass(frozen=True)
+class Report:
+    """ptxas's verdict on a kernel."""
+
+    registers: int
+    stack_bytes: int
+    spill_bytes: int
+    warnings: tuple[str, ...]
+
+    @property
+    def faults(self) -> tuple[str, ...]:
+        """Whatever makes the kernel slower than its source suggests."""
+        memory = ((self.spill_bytes, "are spilled"), (self.stack_bytes, "live on the stack"))
+        return (*(f"{count} bytes {what}" for count, what in memory if count), *self.warnings)
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    log: str
+
+    @property
+    def report(self) -> Report:
+        def most(pattern: str) -> int:
+            return max(map(int, re.findall(pattern, self.log)), default=0)
+
+        return Report(
+            registers=most(r"Used (\d+) registers"),
+            stack_bytes=most(r"(\d+) bytes stack frame"),
+            spill_bytes=most(r"(\d+) bytes spill stores"),
+            warnings=tuple(re.findall(r"^.*(?:Performance Loss|\(C75\d\d\)).*$", self.log, re.M)),
+        )

@@ -1,0 +1,166 @@
+"""The parts that generated bindings are made of: kernel arguments and a prepared launch."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from cuda.bindings import driver as cu
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import round_up
+from cutegen.runtime.driver import Function, check
+
+__all__ = ["Call", "Function", "Int32", "Strided", "TensorMap"]
+
+_MAP_BYTES = 128  # a tensor map's size, and its alignment
+
+
+class Argument(Protocol):
+    @property
+    def location(self) -> int:
+        """Where the driver finds the argument's bytes."""
+
+
+def _signed(name: str, value: int, bits: int) -> int:
+    if not -(1 << bits - 1) <= value < 1 << bits - 1:  # ctypes would wrap it silently
+        raise ArgumentError(f"{name} is {value}, which does not fit in {bits} bits")
+    return value
+
+
+class Int32:
+    def __init__(self, name: str, value: int) -> None:
+        self._value = ctypes.c_int32(_signed(name, value, 32))
+        self.location = ctypes.addressof(self._value)
+
+
+class Strided:
+    """cutegen::Strided: an address, then one 64-bit stride per dimension, in elements."""
+
+    def __init__(self, name: str, strides: Sequence[int], rank: int) -> None:
+        if len(strides) != rank:
+            raise ArgumentError(f"{name} has {len(strides)} strides; it must have {rank}")
+        checked = (_signed(f"a stride of {name}", stride, 64) for stride in strides)
+        self._words = (ctypes.c_int64 * (1 + rank))(0, *checked)
+        self.location = ctypes.addressof(self._words)
+
+    def point_at(self, address: int) -> None:
+        self._words[0] = address
+
+
+class TensorMap:
+    """A TMA descriptor. Dimensions run outermost first, and the last one is contiguous."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        *,
+        element_bytes: int,
+        box: Sequence[int],
+        swizzle_bytes: int,
+    ) -> None:
+        if not len(shape) == len(strides) == len(box) or strides[-1] != 1:
+            raise ArgumentError(
+                f"{name} has shape {tuple(shape)} and strides {tuple(strides)}; it must have "
+                f"{len(box)} dimensions, the last one contiguous"
+            )
+        self._action = f"describe {name} to TMA"
+        swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
+        self._type = getattr(
+            cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
+        )
+        self._geometry = (
+            [cu.cuuint64_t(size) for size in reversed(shape)],
+            [cu.cuuint64_t(stride * element_bytes) for stride in reversed(strides[:-1])],
+            [cu.cuuint32_t(size) for size in reversed(box)],
+            [cu.cuuint32_t(1) for _ in box],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"),
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
+        self._map = cu.CUtensorMap(self.location)
+        self._address: int | None = None
+
+    def point_at(self, address: int) -> None:
+        if self._address is None:
+            rank = len(self._geometry[0])
+            result = cu.cuTensorMapEncodeTiled(self._type, rank, address, *self._geometry)
+            ctypes.memmove(self.location, check(result, self._action).getPtr(), _MAP_BYTES)
+        elif address != self._address:  # a fifth of the cost of encoding it again
+            result = cu.cuTensorMapReplaceAddress(self._map, address)
+            if result[0]:
+                check(result, self._action)
+        self._address = address
+
+
+PROMOTION = 256
+
+
+class Call:
+    """A launch with everything fixed but the stream and the arguments' addresses.
+
+    Inside `with call:` the kernel's context is current and no other thread touches the arguments.
+    Every launch allows programmatic dependent launch, so every kernel must wait for its predecessor.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        arguments: Sequence[Argument],
+        *,
+        ctas: int,
+        cluster_ctas: int,
+        threads: int,
+        shared_bytes: int,
+    ) -> None:
+        self._function, self._arguments = function, arguments
+        self._context = int(function.context)
+        self._table = (ctypes.c_void_p * len(arguments))(*(each.location for each in arguments))
+        self._table_address = ctypes.addressof(self._table)
+        self._lock = threading.Lock()
+        self._pushed = False
+        self._stream = 0
+        self._config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = _signed("the grid", ctas, 32), 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        attributes = _attributes(cluster_ctas)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+
+    def __enter__(self) -> None:
+        foreign = int(cu.cuCtxGetCurrent()[1]) != self._context
+        if foreign:
+            check(cu.cuCtxPushCurrent(self._function.context), "enter the GPU's context")
+        self._lock.acquire()
+        self._pushed = foreign
+
+    def __exit__(self, *exception: object) -> None:
+        pushed = self._pushed
+        self._lock.release()
+        if pushed:
+            cu.cuCtxPopCurrent()
+
+    def launch(self, stream: int) -> None:
+        if stream != self._stream:
+            self._config.hStream, self._stream = cu.CUstream(stream), stream
+        result = cu.cuLaunchKernelEx(self._config, self._function.handle, self._table_address, 0)
+        if result[0]:
+            check(result, f"launch {self._function.name}")
+
+
+def _attributes(cluster_ctas: int) -> list[Any]:
+    dependent = cu.CUlaunchAttribute()
+    dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    dependent.value.programmaticStreamSerializationAllowed = 1
+    if cluster_ctas == 1:
+        return [dependent]
+    cluster = cu.CUlaunchAttribute()
+    cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape = cluster.value.clusterDim
+    shape.x, shape.y, shape.z = cluster_ctas, 1, 1
+    return [dependent, cluster]

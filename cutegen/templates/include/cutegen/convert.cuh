@@ -1,0 +1,68 @@
+// Conversions between fp32 and the stored types, rounding to nearest even.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "cutegen/tensors.cuh"
+
+namespace cutegen {
+
+// Two values in one word, `low` at the lower address.
+template <class T>
+CUTE_DEVICE uint32_t pack_pair(float low, float high) {
+  static_assert(sizeof(T) == 2);
+  if constexpr (cute::is_same_v<T, cutlass::half_t>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+// Writes kCount values with one aligned access. FP8 saturates.
+template <class T, int kCount>
+CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
+  constexpr int kWords = kCount * sizeof(T) / 4;
+  Vector<uint32_t, kWords> words;
+  CUTE_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      words.value[i] = __float_as_uint(values[i]);
+    } else if constexpr (sizeof(T) == 2) {
+      words.value[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    } else {
+      static_assert(cute::is_same_v<T, cutlass::float_e4m3_t>);
+      const auto pair = [&](int first) -> uint32_t {
+        return __nv_cvt_float2_to_fp8x2({values[first], values[first + 1]}, __NV_SATFINITE, __NV_E4M3);
+      };
+      words.value[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+    }
+  }
+  *reinterpret_cast<Vector<uint32_t, kWords>*>(target) = words;
+}
+
+CUTE_DEVICE cutlass::float_e4m3_t to_e4m3(float value) {
+  return cutlass::float_e4m3_t::bitcast(__nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3));
+}
+
+// Reads kCount values with one aligned access, or gives zeros. Unlike a branch around the call, the
+// predicate leaves the compiler free to start several loads before it converts any.
+template <class T, int kCount>
+CUTE_DEVICE void load_vector(const T* source, float (&values)[kCount], bool inside = true) {
+  using Words = Vector<uint32_t, kCount * sizeof(T) / 4>;
+  Words words = {};
+  if (inside) words = *reinterpret_cast<const Words*>(source);
+  CUTE_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      values[i] = __uint_as_float(words.value[i]);
+    } else {
+      values[i] = float(T::bitcast(uint16_t(words.value[i / 2] >> i % 2 * 16)));
+    }
+  }
+}
+
+}  // namespace cutegen

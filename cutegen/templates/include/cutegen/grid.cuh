@@ -1,0 +1,21 @@
+// A thread's place in the launch, and the order between launches.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+namespace cutegen {
+
+// The shuffle tells the compiler that the warp agrees, so what follows from the index can live in
+// uniform registers.
+CUTE_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+CUTE_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Every kernel may start while its predecessor in the stream still runs. A thread calls this before
+// it first reads or writes global memory.
+CUTE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Lets the next kernel start its own set-up. It still waits for this one to finish.
+CUTE_DEVICE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace cutegen

@@ -1,0 +1,216 @@
+"""What every op promises, as docs/ops.md lists it."""
+
+import threading
+
+import pytest
+import torch
+from operands import E4M3, column_major, exact, product, quantized, random, same_bits
+
+import cutegen
+from cutegen._build import target_of
+from cutegen.archs import SM90
+from cutegen.emitters.emit import INCLUDE_DIR
+from cutegen.runtime import cache, compiler, driver, launch
+from cutegen.runtime.artifact import Source
+
+pytestmark = pytest.mark.gpu
+
+BF16 = torch.bfloat16
+SHAPES = [(4, 2112, 7168), (1024, 4096, 512)]  # one for each schedule
+each_schedule = pytest.mark.parametrize("shape", SHAPES, ids=["split_k", "persistent"])
+
+
+def kernels_launched(call):
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+@each_schedule
+def test_one_launch_and_no_memory_beyond_the_output(shape):
+    a, a_scale, b, b_scale = random(*shape)
+    for scale in (a_scale, column_major(a_scale)):
+        (name,) = kernels_launched(lambda s=scale: cutegen.blockwise_gemm(a, s, b, b_scale))
+        assert name.startswith("blockwise_gemm_sm90_" + ("splitk" if shape[0] < 64 else "persistent"))
+        torch.cuda.reset_peak_memory_stats()
+        out = cutegen.blockwise_gemm(a, scale, b, b_scale)
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        cutegen.blockwise_gemm(a, scale, b, b_scale, out=out)
+        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        del out
+
+
+@each_schedule
+def test_runs_on_the_current_stream_without_waiting_for_it(shape):
+    operands, x = exact(*shape), torch.randn(64, 256, device="cuda")
+    a = operands[0].clone()
+    stream = torch.cuda.Stream()
+    for sleep_cycles in (0, 2_000_000_000):  # the first round loads the kernels
+        a.view(torch.uint8).zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(sleep_cycles)
+            a.copy_(operands[0])
+            out = cutegen.blockwise_gemm(a, *operands[1:])
+            cutegen.quantize_fp8(x)
+        assert not (sleep_cycles and stream.query())
+        stream.synchronize()
+    assert torch.equal(out, product(*operands).to(BF16))
+
+
+@each_schedule
+def test_two_graphs_replay_at_once_on_new_inputs(shape):
+    inputs = [exact(*shape, seed=seed) for seed in (1, 2)]
+    graphs, outputs, streams = [], [], [torch.cuda.Stream(), torch.cuda.Stream()]
+    for operands in inputs:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            outputs.append([cutegen.blockwise_gemm(*operands) for _ in range(5)])
+    for seed, operands in enumerate(inputs, 3):
+        for old, new in zip(operands, exact(*shape, seed=seed), strict=True):
+            old.copy_(new)
+    torch.cuda.synchronize()
+    for _ in range(50):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    for operands, results in zip(inputs, outputs, strict=True):
+        assert all(torch.equal(out, product(*operands).to(BF16)) for out in results)
+
+
+@each_schedule
+def test_threads_on_their_own_streams_repeat_the_same_bits(shape):
+    inputs = [random(*shape, seed=seed) for seed in range(4)]
+    expected = [cutegen.blockwise_gemm(*operands) for operands in inputs]
+    outputs = [[torch.empty_like(expected[0]) for _ in range(50)] for _ in inputs]
+    torch.cuda.synchronize()
+
+    def work(operands, results):
+        cutegen.blockwise_gemm(*operands, out=results[0])  # this thread has no CUDA context yet
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for out in results[1:]:
+                cutegen.blockwise_gemm(*operands, out=out)
+
+    threads = [threading.Thread(target=work, args=pair) for pair in zip(inputs, outputs, strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.cuda.synchronize()
+    for want, results in zip(expected, outputs, strict=True):
+        assert all(same_bits(out, want) for out in results)
+
+
+@pytest.mark.parametrize(("n", "k"), [(2112, 7168), (7168, 2048)])
+def test_batch_invariance(n, k):
+    a, a_scale, b, b_scale = random(4096, n, k)
+    with cutegen.configure(batch_invariant=True):
+        whole = cutegen.blockwise_gemm(a, a_scale, b, b_scale)
+        for m in (1, 7, 16, 33, 64, 128, 200, 512, 1024, 3000):
+            rows = torch.randperm(4096, device="cuda")[:m]
+            part = a.view(torch.uint8)[rows].view(E4M3)
+            assert same_bits(cutegen.blockwise_gemm(part, a_scale[rows], b, b_scale), whole[rows])
+
+
+LATE_WRITER = """
+#include "cutegen/pipeline.cuh"
+using Bytes = cutegen::Strided<unsigned char, 1>;
+extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
+  cutegen::wait_for_predecessor();
+  cutegen::admit_successor();
+  for (const auto start = cutegen::nanoseconds(); cutegen::nanoseconds() - start < 300000;) {}
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    *target.at(i) = *source.at(i);
+  }
+}
+"""
+
+
+def write_late(target, source):
+    """Queue a copy that lets its successor start, and only then, much later, does its work."""
+    code = Source("late_writer", LATE_WRITER, "", INCLUDE_DIR, 0)
+    cubin = cache.get(compiler.find(), code, target_of(SM90)).cubin
+    function = driver.load(cubin, code.name, 0, torch.cuda.current_device())
+    pointers = [launch.Strided(name, [1], 1) for name in ("target", "source")]
+    arguments = [*pointers, launch.Int32("count", source.nbytes)]
+    call = launch.Call(function, arguments, ctas=8, cluster_ctas=1, threads=256, shared_bytes=0)
+    torch.cuda._sleep(20_000_000)  # holds the stream until the successor is queued too
+    with call:
+        for pointer, tensor in zip(pointers, (target, source), strict=True):
+            pointer.point_at(tensor.data_ptr())
+        call.launch(torch.cuda.current_stream().cuda_stream)
+
+
+@each_schedule
+@pytest.mark.parametrize("late", ["a", "a_scale", "b", "b_scale", "bias", "out"])
+def test_gemm_waits_for_a_predecessor_that_signals_early(shape, late):
+    tensors = dict(zip(("a", "a_scale", "b", "b_scale"), exact(*shape), strict=True))
+    expected = (product(**tensors) + 3).half()
+    tensors["bias"] = torch.ones(shape[1], device="cuda")
+    tensors["out"] = torch.full(shape[:2], 2, dtype=torch.float16, device="cuda")
+    cutegen.blockwise_gemm(**tensors | {"out": tensors["out"].clone()}, accumulate=True)
+    source = tensors[late].clone()
+    tensors[late].view(torch.uint8).fill_(0xFF)
+    write_late(tensors[late], source)
+    assert torch.equal(cutegen.blockwise_gemm(**tensors, accumulate=True), expected)
+
+
+def test_quantize_waits_for_a_predecessor_that_signals_early():
+    source = torch.randn(64, 512, device="cuda")
+    x = torch.zeros_like(source)
+    cutegen.quantize_fp8(x)
+    write_late(x, source)
+    assert same_bits(cutegen.quantize_fp8(x)[0], quantized(source, 1)[0])
+
+
+def test_unaligned_activations_are_copied_and_weights_refused():
+    a, a_scale, b, b_scale = exact(40, 64, 256)
+    expected = product(a, a_scale, b, b_scale).to(BF16)
+
+    def awkward(matrix):
+        rows, columns = matrix.shape
+        yield matrix.T.contiguous().T
+        yield matrix.new_empty(rows, columns + 1)[:, :columns].copy_(matrix)
+        yield matrix.new_empty(rows * columns + 1)[1:].view(rows, columns).copy_(matrix)
+
+    for view in awkward(a):
+        assert torch.equal(cutegen.blockwise_gemm(view, a_scale, b, b_scale), expected)
+    for view in awkward(torch.zeros_like(expected)):
+        assert cutegen.blockwise_gemm(a, a_scale, b, b_scale, accumulate=True, out=view) is view
+        assert torch.equal(view, expected)
+    for view in awkward(b):
+        with pytest.raises(ValueError, match=r"^b .* 16.*never copied"):
+            cutegen.blockwise_gemm(a, a_scale, view, b_scale)
+    repeated = a[:1].expand_as(a), a_scale[:1].expand_as(a_scale)
+    assert torch.equal(cutegen.blockwise_gemm(*repeated, b, b_scale), expected[:1].expand(40, 64))
+
+
+def test_out_may_share_memory_with_an_input():
+    a, a_scale, b, b_scale = exact(8192, 1024, 2048)
+    expected = product(a, a_scale, b, b_scale).to(BF16)
+    assert torch.equal(cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=a.view(BF16)), expected)
+
+
+def test_refusals_come_before_any_launch():
+    a, a_scale, b, b_scale = exact(4, 64, 256)
+    out = torch.full((4, 64), 7.0, device="cuda")
+    with pytest.raises(ValueError, match="b_scale is on cpu"):
+        cutegen.blockwise_gemm(a, a_scale, b, b_scale.cpu(), out=out)
+    with pytest.raises(ValueError, match=r"out has .* must not overlap"):
+        cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=out[:1].expand(4, 64))
+    with cutegen.configure(arch="sm80"), pytest.raises(cutegen.UnsupportedError, match="sm80"):
+        cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=out)
+    assert (out == 7).all()
+
+
+def test_sm_count_bounds_the_grid(capfd, monkeypatch):
+    monkeypatch.setenv("CUTEGEN_PRINT_CONFIGS", "1")
+    for m in (2, 2, 2048):
+        with cutegen.configure(sm_count=21):
+            cutegen.blockwise_gemm(*exact(m, 7168, 1024))
+    lines = capfd.readouterr().err.splitlines()
+    assert [line.split()[2] for line in lines] == ["m=2", "m=2048"]  # each problem once
+    assert all(int(line.split(" ctas=")[1].split()[0]) <= 21 for line in lines)
