@@ -78,7 +78,7 @@ class TensorMap:
             [cu.cuuint32_t(1) for _ in box],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}B"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
@@ -96,9 +96,6 @@ class TensorMap:
             if result[0]:
                 check(result, self._action)
         self._address = address
-
-
-PROMOTION = 256
 
 
 class Call:

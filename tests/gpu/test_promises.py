@@ -117,6 +117,7 @@ def test_batch_invariance(n, k):
 
 LATE_WRITER = """
 #include "cutegen/pipeline.cuh"
+#include "cutegen/tensors.cuh"
 using Bytes = cutegen::Strided<unsigned char, 1>;
 extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
   cutegen::wait_for_predecessor();

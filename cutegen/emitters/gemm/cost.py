@@ -26,4 +26,4 @@ def launches(spec: GemmSpec, m: int, n: int, k: int, machine: Machine) -> Iterat
                 break
             ctas = tiles * s if s > 1 else min(tiles, machine.sm_count)
             t = ceil_div(tiles * s, machine.sm_count) * (ceil_div(kb, s) + 2) * (spec.tile_m * spec.tile_n / 24 + 100)
-            yield Choice(spec, {"ctas": ctas, "cluster_ctas": s, "mode": 0}, t)
+            yield Choice(spec, {"ctas": ctas, "cluster_ctas": s}, t)

@@ -121,6 +121,7 @@ class PersistentSpec(GemmSpec):
     cluster_n: int = 1
     partials: int = 1
     overlap: int = 1
+    turns: bool = False
 
     @property
     def wgmma_n(self) -> int:
@@ -150,7 +151,7 @@ class PersistentSpec(GemmSpec):
     @cached_property
     def roles(self) -> Roles:
         duty = "multiply, scale and store 16 rows of each slab"
-        return self._roles(self.warpgroups, duty, (232, 40))
+        return self._roles(self.warpgroups, duty, (240, 24))
 
     @cached_property
     def staging(self) -> Buffer:
@@ -196,7 +197,7 @@ class PersistentSpec(GemmSpec):
 
     def _name_words(self) -> list[str]:
         shape = [f"{self.tile_m}x{self.tile_n}", f"slab{self.slab_n}"]
-        cluster = f"cluster{self.cluster_m}x{self.cluster_n}p{self.partials}o{self.overlap}"
+        cluster = f"cluster{self.cluster_m}x{self.cluster_n}p{self.partials}o{self.overlap}t{int(self.turns)}"
         return ["persistent", *shape, cluster, *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
@@ -250,7 +251,6 @@ class SplitKSpec(GemmSpec):
             *self._input_arguments(),
             Strided("out", self.out, 2, "[m, n]", written=True),
             *self._size_arguments(),
-            Int32("mode", "experiment"),
         )
 
     def _validate(self) -> None:

@@ -15,14 +15,15 @@ constexpr int kBlock = 128;  // the side of a scale block, and the depth of a st
 // One thread runs this. kCtasA and kCtasB say how many CTAs share a tile of each operand.
 template <int kCtasA, int kCtasB, class Storage, class Order>
 CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange blocks,
-                            const cute::TmaDescriptor& a, const cute::TmaDescriptor& b,
-                            L2Hint b_hint = L2Hint::EVICT_NORMAL, int mode = 0) {
+                            const cute::TmaDescriptor& a, const cute::TmaDescriptor& b) {
+  // Weights that are read only once should not push anything else out of L2.
+  const L2Hint b_hint = order.rows == 1 ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
   cute::prefetch_tma_descriptor(&a);
   cute::prefetch_tma_descriptor(&b);
   typename decltype(shared.stages)::Cursor at;
   Origin origin = order.origin(order.first);
   wait_for_predecessor();
-  if (!(mode & 1)) admit_successor();
+  admit_successor();
   for (int index = order.first; index < order.count(); origin = order.origin(index)) {
     CUTE_NO_UNROLL
     for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
@@ -34,12 +35,11 @@ CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange bloc
     index += order.step;
     if (index >= order.count()) break;
   }
-  if (mode & 1) admit_successor();
   shared.stages.drain(at);
 }
 
 // One warp runs this. Word copies take any strides, so no layout of the scales needs a pass of its
-// own. Rows past the edge repeat the last one: they only scale results that are never stored.
+// own. Scales past the edge are skipped: they only meet results that are never stored.
 template <class Storage, class Order>
 CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
@@ -47,32 +47,28 @@ CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blo
   constexpr int kTokens = decltype(shared.a_scale)::kRows;
   constexpr int kSpans = decltype(shared.b_scale)::kRows;
   constexpr int kSpanRows = decltype(shared.b)::kRows / kSpans;
-  constexpr int kTokensPerLane = (kTokens + 31) / 32;
   static_assert(kSpans <= 32 && kBlock % kSpanRows == 0);
 
   const int lane = lane_index();
   typename decltype(shared.stages)::Cursor at;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
-    const float* token[kTokensPerLane];
-    CUTE_UNROLL
-    for (int i = 0; i < kTokensPerLane; ++i) {
-      token[i] = a_scale.at(min(origin.m + 32 * i + lane, m - 1), blocks.begin);
-    }
-    const float* span = b_scale.at(min(origin.n + lane * kSpanRows, n - 1) / kBlock, blocks.begin);
+    const int tokens_left = min(m - origin.m, kTokens) - lane;
+    const bool has_span = lane < kSpans && origin.n + lane * kSpanRows < n;
+    const float* token = a_scale.at(origin.m + lane, blocks.begin);
+    const float* span = b_scale.at((origin.n + lane * kSpanRows) / kBlock, blocks.begin);
     if (index == order.first) wait_for_predecessor();
 
     CUTE_NO_UNROLL
     for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
       shared.stages.wait_empty(at);  // the consumers have read the stage's old scales
+      const float* source = token;
       CUTE_UNROLL
-      for (int i = 0; i < kTokensPerLane; ++i) {
-        if (kTokens % 32 == 0 || 32 * i + lane < kTokens) {
-          cp_async_word(shared.a_scale.at(32 * i + lane, 0, at.stage), token[i]);
-        }
-        token[i] += a_scale.stride[1];
+      for (int row = 0; row < kTokens; row += 32, source += 32 * a_scale.stride[0]) {
+        if (row < tokens_left) cp_async_word(shared.a_scale.at(lane, 0, at.stage) + row, source);
       }
-      if (lane < kSpans) cp_async_word(shared.b_scale.at(lane, 0, at.stage), span);
+      token += a_scale.stride[1];
+      if (has_span) cp_async_word(shared.b_scale.at(lane, 0, at.stage), span);
       span += b_scale.stride[1];
       shared.stages.arrive_after_copies(at);
     }
@@ -88,7 +84,7 @@ CUTE_DEVICE void load_fragments(Buffer& buffer, int first_row, int stage, Fragme
   const int lane = lane_index();
   CUTE_UNROLL
   for (int k = 0; k < kBlock / 32; ++k, words += 4) {
-    const auto* row = buffer.at(first_row + lane % 16, 32 * k + lane / 16 * 16, stage);
+    const auto* row = buffer.at(first_row + lane % 16, 32 * k | lane / 16 * 16, stage);
     cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0], words[1],
                                   words[2], words[3]);
   }

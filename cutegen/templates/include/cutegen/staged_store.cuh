@@ -20,7 +20,7 @@ CUTE_DEVICE void store_warp_rows(Staging& staging, int warp, const cute::TmaDesc
   constexpr int kBoxColumns = Staging::kColumns, kBoxes = kColumns / kBoxColumns;
   const int lane = lane_index();
   const auto place = [&](int box_row, int first_column, int offset) {
-    return staging.at(box_row, first_column % kBoxColumns + offset,
+    return staging.at(box_row, first_column % kBoxColumns | offset,
                       warp * kBoxes + first_column / kBoxColumns);
   };
 

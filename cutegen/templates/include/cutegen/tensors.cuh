@@ -46,11 +46,19 @@ struct Buffer {
   }
 
   // Where TMA reads or writes a box. With a swizzle, `first_row` is a multiple of 8.
-  CUTE_DEVICE T* box(int copy, int first_row = 0) { return data + Layout{}(first_row, 0, copy); }
+  CUTE_DEVICE T* box(int copy, int first_row = 0) {
+    return data + first_row * kColumns + copy * int(cute::stride<2>(Layout{}));
+  }
 
+  // A swizzle is linear under XOR and a row is one span of it, so the column joins last. All the
+  // places that a thread uses in a row then follow from one register.
   CUTE_DEVICE T* at(int row, int column, int copy) {
-    const uint32_t offset = Swizzle{}(uint32_t(Layout{}(row, column, 0) * sizeof(T)));
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(box(copy)) + offset);
+    if constexpr (Swizzle::num_bits == 0) {
+      return box(copy, row) + column;
+    } else {
+      const uint32_t offset = Swizzle{}(uint32_t(row * kColumns * sizeof(T))) ^ uint32_t(column * sizeof(T));
+      return reinterpret_cast<T*>(reinterpret_cast<char*>(box(copy)) + offset);
+    }
   }
 };
 
