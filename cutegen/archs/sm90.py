@@ -3,7 +3,8 @@
 from cutegen.archs.arch import Arch, Feature
 from cutegen.archs.gemm import GemmMenu, PersistentLayout, SplitKLayout
 
-_GEMM = GemmMenu((PersistentLayout(128,256,128,2,1),PersistentLayout(256,112,112,1,2),PersistentLayout(128,192,192),SplitKLayout(64,64,64,2),SplitKLayout(8,64,8,2),SplitKLayout(128,128,128,1),SplitKLayout(128,64,64,1)))
+_GEMM = GemmMenu((*(PersistentLayout(n,s) for n,s in [(192,192),(256,128),(224,112),(176,176),(160,160),(144,144),(128,128),(96,96),(64,64)]),
+ *(SplitKLayout(*x) for x in [(64,2),(8,3),(8,2),(16,3),(16,2),(32,3),(32,2)])))
 
 SM90 = Arch(
     name="sm90",

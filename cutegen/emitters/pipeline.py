@@ -19,7 +19,8 @@ class Pipeline:
     by_cp_async: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
     copier: Role | None
     consumer: Role  # each warp arrives once, in every CTA that loads for it
-    ctas: int = 1  # the CTAs that multicast into each other's stages
+    multicast: bool = False  # whether a cluster's CTAs fill each other's stages
+    unrolled: bool = False  # see Cursor in pipeline.cuh
 
     alignment = BARRIER_BYTES
 
@@ -48,7 +49,8 @@ class Pipeline:
 
     @property
     def empty_arrivals(self) -> int:
-        return self.consumer.warps * self.ctas
+        """From each CTA."""
+        return self.consumer.warps
 
     @property
     def nbytes(self) -> int:

@@ -53,10 +53,6 @@ class Tile:
             return self.swizzle_bytes * _SWIZZLE_ROWS
         return 128 if self.nbytes % 128 == 0 else 16
 
-    def share(self, ctas: int) -> "Tile":
-        """The rows that each of `ctas` CTAs loads and multicasts to the rest."""
-        return Tile(self.dtype, self.rows // ctas, self.columns, self.swizzled)
-
 
 @dataclass(frozen=True)
 class Buffer:

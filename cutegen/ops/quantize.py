@@ -54,13 +54,15 @@ def quantize_fp8(
             f"scale_layout is {scale_layout!r}; it must be 'row_major', 'column_major' or None"
         )
     check.flag("power_of_two", power_of_two)
-    options = int(block[0]), power_of_two, scale_layout == "column_major"
+    check.tensors(x=x)
+    # blockwise_gemm reads a matrix's token scales fastest when tokens are adjacent.
+    column_major = scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
+    options = int(block[0]), power_of_two, column_major
     if not library.needs_dispatcher((x,), (out,)):
         q, scale = _run(x, out, options)
         if out is not None:
             library.mark_written(out)
         return q, scale
-    check.tensors(x=x)
     if out is None:
         q, scale = _FUNCTIONAL(x, *options)
         return q, scale

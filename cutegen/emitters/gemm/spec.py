@@ -20,6 +20,7 @@ WGMMA_M = 64
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 MAX_SPLITS = 8  # the largest cluster that every Hopper card runs
 _BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
+_SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,41 +36,27 @@ class GemmSpec(Spec):
 
     @property
     @abstractmethod
-    def wgmma_n(self) -> int: ...
+    def pipeline(self) -> Pipeline: ...
 
-    @property
-    @abstractmethod
-    def scale_span(self) -> int:
-        """The tile's weight rows fall into runs of this many that never straddle two scales."""
-
-    @property
-    def multicast(self) -> tuple[int, int]:
-        """How many CTAs share a tile of A, and how many a tile of B."""
-        return 1, 1
-
-    @property
-    def extended_wgmma(self) -> bool:
-        return self.wgmma_n not in _BASIC_WGMMA_WIDTHS
-
-    @cached_property
-    def pipeline(self) -> Pipeline:
+    def _pipeline(self, scale_span: int, multicast: bool = False, unrolled: bool = False) -> Pipeline:
         def staged(name: str, tile: Tile, purpose: str) -> Buffer:
             return Buffer(name, tile, self.stages, purpose)
 
-        spans = self.tile_n // self.scale_span
+        spans = self.tile_n // scale_span
         return Pipeline(
             "stages",
             by_tma=(
-                staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, True), "tokens"),
-                staged("b", Tile(DataType.e4m3, self.tile_n, BLOCK, True), "weights"),
+                staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, swizzled=True), "tokens"),
+                staged("b", Tile(DataType.e4m3, self.tile_n, BLOCK, swizzled=True), "weights"),
             ),
             by_cp_async=(
                 staged("a_scale", Tile(DataType.f32, self.tile_m, 1), "one per token"),
-                staged("b_scale", Tile(DataType.f32, spans, 1), f"one per {self.scale_span} weights"),
+                staged("b_scale", Tile(DataType.f32, spans, 1), f"one per {scale_span} weight rows"),
             ),
             copier=self.roles["scale_loader"],
             consumer=self.roles["consumer"],
-            ctas=math.prod(self.multicast),
+            multicast=multicast,
+            unrolled=unrolled,
         )
 
     def _validate(self) -> None:
@@ -78,22 +65,11 @@ class GemmSpec(Spec):
             require_float("bias", self.bias)
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
 
-    def _roles(self, warpgroups: int, duty: str, registers: tuple[int, int] | None) -> Roles:
-        consumer, loader = registers or (None, None)
-        members = [
-            Role("consumer", warpgroups * WARPGROUP_WARPS, duty, consumer),
-            Role("tile_loader", 1, "one thread loads A and B by TMA", loader),
-            Role("scale_loader", 1, "copies both scales by cp.async, at any strides", loader),
-        ]
-        if registers:
-            members.append(Role("spare", 2, "give up their registers and leave", loader))
-        return Roles(tuple(members))
-
     def _input_arguments(self) -> list[Argument]:
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
         arguments: list[Argument] = [
-            TensorMap("a", a.share(self.multicast[0]), "[m, k]"),
-            TensorMap("b", b.share(self.multicast[1]), "[n, k]"),
+            TensorMap("a", a, "[m, k]"),
+            TensorMap("b", b, "[n, k]"),
             Strided("a_scale", DataType.f32, 2, "[m, k_blocks]"),
             Strided("b_scale", DataType.f32, 2, "[ceil(n / 128), k_blocks]"),
         ]
@@ -101,57 +77,65 @@ class GemmSpec(Spec):
             arguments.append(Strided("bias", self.bias, 1, "[n]"))
         return arguments
 
-    def _size_arguments(self) -> list[Argument]:
-        return [Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")]
-
     def _epilogue_words(self) -> list[str]:
         bias = [f"{short_name(self.bias)}bias"] if self.bias is not None else []
         return [f"{self.stages}stage", short_name(self.out), *bias, *["acc"] * self.accumulate]
 
 
+def _loaders(registers: int | None = None) -> tuple[Role, Role]:
+    return (
+        Role("tile_loader", 1, "one thread loads A and B by TMA", registers),
+        Role("scale_loader", 1, "copies both scales by cp.async, at any strides", registers),
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class PersistentSpec(GemmSpec):
-    """Many tokens. A warpgroup works through its part of a tile one 64 x slab_n slab at a time."""
+    """Many tokens. A warpgroup has 64 of them, and crosses the tile one slab_n columns at a time."""
 
     template = "gemm_persistent.cu.j2"
     warpgroups = 2
 
+    tile_m: int = warpgroups * WGMMA_M
     slab_n: int
-    cluster_m: int = 1
-    cluster_n: int = 1
-    partials: int = 1
-    overlap: int = 1
-    turns: bool = False
 
     @property
-    def wgmma_n(self) -> int:
-        return self.slab_n
-
-    @property
-    def slabs_m(self) -> int:
-        return self.tile_m // (self.warpgroups * WGMMA_M)
-
-    @property
-    def slabs_n(self) -> int:
+    def slabs(self) -> int:
         return self.tile_n // self.slab_n
+
+    @property
+    def extended_wgmma(self) -> bool:
+        return self.slab_n not in _BASIC_WGMMA_WIDTHS
 
     @property
     def a_in_registers(self) -> bool:
         """Slabs side by side share their tokens, so those are read from shared memory only once."""
-        return self.slabs_n > 1
+        return self.slabs > 1
 
     @property
     def scale_span(self) -> int:
+        """The tile's weight rows fall into runs of this many that never straddle two scales."""
         return math.gcd(self.slab_n, BLOCK)
 
     @property
-    def multicast(self) -> tuple[int, int]:
-        return self.cluster_n, self.cluster_m
+    def accumulator_registers(self) -> int:
+        """A thread's totals for the tile, and its partial sums for one slab."""
+        return (self.tile_n + self.slab_n) // 2
 
     @cached_property
     def roles(self) -> Roles:
-        duty = "multiply, scale and store 16 rows of each slab"
-        return self._roles(self.warpgroups, duty, (240, 24))
+        consumer, loader = (240, 24) if self.accumulator_registers > 160 else (232, 40)
+        duty = "each multiplies, scales and stores 16 tokens"
+        return Roles((
+            Role("consumer", self.warpgroups * WARPGROUP_WARPS, duty, consumer),
+            *_loaders(loader),
+            Role("spare", 2, "give up their registers and leave", loader),
+        ))  # fmt: skip
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        # Narrow tiles wait for memory, so their deep rings must never skip a stage.
+        return self._pipeline(self.scale_span, multicast=True, unrolled=self.tile_n >= BLOCK)
 
     @cached_property
     def staging(self) -> Buffer:
@@ -169,36 +153,27 @@ class PersistentSpec(GemmSpec):
             *self._input_arguments(),
             TensorMap("out", self.staging.tile, "[m, n]"),
             *previous * self.accumulate,
-            *self._size_arguments(),
+            *_SIZES,
             Int32("band", "rows of clusters that sweep n together"),
         )
 
     def _validate(self) -> None:
         super()._validate()
-        require(self.tile_m in (128, 256), f"tile_m is {self.tile_m}; it must be 128 or 256")
+        require(self.tile_m == 128, f"tile_m is {self.tile_m}; two warpgroups take 2 x 64 = 128")
         require(
             self.slab_n % 16 == 0 and self.tile_n % self.slab_n == 0 and self.tile_n <= 256,
             f"tile_n is {self.tile_n} and slab_n {self.slab_n}; a tile is at most 256 wide and "
             "made of whole slabs, each a multiple of 16 wide",
         )
         require(
-            (self.cluster_m, self.cluster_n) in ((1, 1), (2, 1), (1, 2)),
-            f"the cluster is {self.cluster_m} x {self.cluster_n}; it must have one or two CTAs",
-        )
-        require(
-            self.slabs_m == 1 or self.slabs_n == 1,
-            f"a warpgroup has {self.slabs_m} x {self.slabs_n} slabs; they must form one line",
-        )
-        totals, partial = self.slabs_m * self.tile_n // 2, self.slab_n // 2
-        require(
-            totals + partial <= 192,
-            f"accumulators take {totals} + {partial} registers a thread; at most 192 fit",
+            self.accumulator_registers <= 192,
+            f"accumulators take ({self.tile_n} + {self.slab_n}) / 2 = "
+            f"{self.accumulator_registers} registers a thread; at most 192 fit",
         )
 
     def _name_words(self) -> list[str]:
-        shape = [f"{self.tile_m}x{self.tile_n}", f"slab{self.slab_n}"]
-        cluster = f"cluster{self.cluster_m}x{self.cluster_n}p{self.partials}o{self.overlap}t{int(self.turns)}"
-        return ["persistent", *shape, cluster, *self._epilogue_words()]
+        slab = [f"slab{self.slab_n}"] * (self.slabs > 1)
+        return ["persistent", f"{self.tile_m}x{self.tile_n}", *slab, *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
         return [*self.pipeline.buffers, self.staging, self.pipeline]
@@ -206,26 +181,13 @@ class PersistentSpec(GemmSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitKSpec(GemmSpec):
-    """Few tokens. A warpgroup owns 64 weight rows by slab_m tokens, and a cluster divides K."""
+    """Few tokens. One warpgroup has 64 weight rows by tile_m tokens, and a cluster divides K."""
 
     template = "gemm_split_k.cu.j2"
-    scale_span = WGMMA_M
 
-    slab_m: int
+    tile_n: int = WGMMA_M
 
-    @property
-    def wgmma_n(self) -> int:
-        return self.slab_m
-
-    @property
-    def warpgroups_m(self) -> int:
-        return self.tile_m // self.slab_m
-
-    @property
-    def warpgroups_n(self) -> int:
-        return self.tile_n // WGMMA_M
-
-    @property
+    @cached_property
     def resident_ctas(self) -> int:
         """How many fit on an SM by their shared memory; the kernel keeps its registers to match."""
         target = archs.get(self.arch)
@@ -233,42 +195,31 @@ class SplitKSpec(GemmSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        warpgroups = self.warpgroups_m * self.warpgroups_n
-        # Two warpgroups with 128 accumulator registers each outgrow an even share.
-        registers = (232, 40) if warpgroups == 2 and self.slab_m > 64 else None
-        return self._roles(warpgroups, "multiply, scale, reduce and store 16 weight rows", registers)
+        duty = "each multiplies, scales, sums and stores 16 weight rows"
+        return Roles((Role("consumer", WARPGROUP_WARPS, duty), *_loaders()))
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self._pipeline(scale_span=self.tile_n)
 
     @cached_property
     def inbox(self) -> Buffer:
         """A slot holds 16 weight rows by 8 tokens, four values a lane, from one CTA."""
-        slots = max(self.slab_m // 8, MAX_SPLITS)
-        tile = Tile(DataType.f32, slots, WARP_THREADS * 4)
+        tile = Tile(DataType.f32, max(self.tile_m // 8, MAX_SPLITS), WARP_THREADS * 4)
         return Buffer("inbox", tile, self.roles["consumer"].warps, "the cluster's partial sums")
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        return (
-            *self._input_arguments(),
-            Strided("out", self.out, 2, "[m, n]", written=True),
-            *self._size_arguments(),
-        )
+        out = Strided("out", self.out, 2, "[m, n]", written=True)
+        return (*self._input_arguments(), out, *_SIZES)
 
     def _validate(self) -> None:
         super()._validate()
-        require(
-            self.slab_m in (8, 16, 32, 64, 128) and self.tile_m % self.slab_m == 0,
-            f"tile_m is {self.tile_m} and slab_m {self.slab_m}; a tile is made of whole slabs of "
-            "8, 16, 32, 64 or 128 tokens",
-        )
-        require(self.tile_n in (64, 128), f"tile_n is {self.tile_n}; it must be 64 or 128")
-        require(
-            self.warpgroups_m * self.warpgroups_n <= 2,
-            f"the tile takes {self.warpgroups_m} x {self.warpgroups_n} warpgroups; at most 2 fit",
-        )
+        require(self.tile_m in (8, 16, 32, 64), f"tile_m is {self.tile_m}; it must be 8, 16, 32 or 64")
+        require(self.tile_n == WGMMA_M, f"tile_n is {self.tile_n}; one warpgroup takes {WGMMA_M}")
 
     def _name_words(self) -> list[str]:
-        shape = [f"{self.tile_m}x{self.tile_n}", f"slab{self.slab_m}"]
-        return ["splitk", *shape, *self._epilogue_words()]
+        return ["splitk", f"{self.tile_m}x{self.tile_n}", *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
         delivered = Barriers("delivered", self.inbox.count, "one barrier for each warp's inbox")

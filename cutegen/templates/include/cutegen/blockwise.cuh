@@ -12,12 +12,13 @@ namespace cutegen {
 
 constexpr int kBlock = 128;  // the side of a scale block, and the depth of a stage
 
-// One thread runs this. kCtasA and kCtasB say how many CTAs share a tile of each operand.
-template <int kCtasA, int kCtasB, class Storage, class Order>
+// One thread runs this. With multicast, the cluster's CTAs share their tile of B.
+template <class Storage, class Order>
 CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange blocks,
                             const cute::TmaDescriptor& a, const cute::TmaDescriptor& b) {
   // Weights that are read only once should not push anything else out of L2.
   const L2Hint b_hint = order.rows == 1 ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
+  const int ctas = decltype(shared.stages)::kMulticast ? cute::cluster_shape().x : 1;
   cute::prefetch_tma_descriptor(&a);
   cute::prefetch_tma_descriptor(&b);
   typename decltype(shared.stages)::Cursor at;
@@ -25,55 +26,78 @@ CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange bloc
   wait_for_predecessor();
   admit_successor();
   for (int index = order.first; index < order.count(); origin = order.origin(index)) {
-    CUTE_NO_UNROLL
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
+    int k = blocks.begin * kBlock;
+    at.begin_run();
+    at.repeat(blocks.end - blocks.begin, [&] {
       shared.stages.wait_empty(at);  // every consumer that this load writes to has left the stage
       uint64_t* full = shared.stages.expect_tma(at);
-      tma_load<kCtasB>(b, origin.n, block * kBlock, shared.b, at.stage, full, b_hint);
-      tma_load<kCtasA>(a, origin.m, block * kBlock, shared.a, at.stage, full);
-    }
+      tma_load(b, origin.n, k, shared.b, at.stage, full, b_hint, ctas);
+      tma_load(a, origin.m, k, shared.a, at.stage, full);
+      k += kBlock;
+      at.advance();
+    });
     index += order.step;
     if (index >= order.count()) break;
   }
-  shared.stages.drain(at);
+  shared.stages.drain(at, ctas);
 }
 
-// One warp runs this. Word copies take any strides, so no layout of the scales needs a pass of its
-// own. Scales past the edge are skipped: they only meet results that are never stored.
-template <class Storage, class Order>
-CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blocks,
+// A lane copies kRun adjacent tokens' scales at a time. Scales past the edge are skipped or zero: they
+// only meet results that are never stored.
+template <int kRun, class Storage, class Order>
+CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
                              int m, int n) {
-  constexpr int kTokens = decltype(shared.a_scale)::kRows;
-  constexpr int kSpans = decltype(shared.b_scale)::kRows;
+  using TokenScales = decltype(shared.a_scale);
+  using WeightScales = decltype(shared.b_scale);
+  constexpr int kTokens = TokenScales::kRows, kSpans = WeightScales::kRows;
   constexpr int kSpanRows = decltype(shared.b)::kRows / kSpans;
   static_assert(kSpans <= 32 && kBlock % kSpanRows == 0);
 
   const int lane = lane_index();
+  const uint32_t token_slot = cute::cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
+  const uint32_t span_slot = cute::cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
+  const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
   typename decltype(shared.stages)::Cursor at;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
-    const int tokens_left = min(m - origin.m, kTokens) - lane;
+    const int tokens_left = min(m - origin.m, kTokens) - kRun * lane;
     const bool has_span = lane < kSpans && origin.n + lane * kSpanRows < n;
-    const float* token = a_scale.at(origin.m + lane, blocks.begin);
+    const float* token = a_scale.at(origin.m + kRun * lane, blocks.begin);
     const float* span = b_scale.at((origin.n + lane * kSpanRows) / kBlock, blocks.begin);
     if (index == order.first) wait_for_predecessor();
 
-    CUTE_NO_UNROLL
-    for (int block = blocks.begin; block < blocks.end; ++block, at.advance()) {
+    at.begin_run();
+    at.repeat(blocks.end - blocks.begin, [&] {
       shared.stages.wait_empty(at);  // the consumers have read the stage's old scales
       const float* source = token;
       CUTE_UNROLL
-      for (int row = 0; row < kTokens; row += 32, source += 32 * a_scale.stride[0]) {
-        if (row < tokens_left) cp_async_word(shared.a_scale.at(lane, 0, at.stage) + row, source);
+      for (int row = 0; row < kTokens; row += 32 * kRun, source += token_step) {
+        const uint32_t slot = token_slot + at.stage * TokenScales::kTileBytes + 4 * row;
+        if (row < tokens_left) cp_async<4 * kRun>(slot, source, kRun == 1 ? 4 : 4 * min(tokens_left - row, kRun));
       }
-      token += a_scale.stride[1];
-      if (has_span) cp_async_word(shared.b_scale.at(lane, 0, at.stage), span);
-      span += b_scale.stride[1];
+      if (has_span) cp_async<4>(span_slot + at.stage * WeightScales::kTileBytes, span);
       shared.stages.arrive_after_copies(at);
-    }
+      token += a_scale.stride[1], span += b_scale.stride[1];
+      at.advance();
+    });
   }
   cp_async_drain();
+}
+
+// One warp runs this. It takes any strides, so no layout of the scales needs a pass of its own. Every
+// instruction here delays the consumers on the same scheduler, hence wide copies where they fit.
+template <class Storage, class Order>
+CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blocks,
+                             Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
+                             int m, int n) {
+  const bool in_runs = a_scale.stride[0] == 1 && a_scale.stride[1] % 4 == 0 &&
+                       reinterpret_cast<uint64_t>(a_scale.data) % 16 == 0;
+  if (decltype(shared.a_scale)::kRows > 32 && in_runs) {
+    copy_scales<4>(shared, order, blocks, a_scale, b_scale, m, n);
+  } else {
+    copy_scales<1>(shared, order, blocks, a_scale, b_scale, m, n);
+  }
 }
 
 // Reads a warp's 16 rows of one K block as wgmma's register operand. A tiled copy would do the same,
@@ -107,9 +131,9 @@ CUTE_DEVICE void start_block(Mma mma, const Left& left, const Right& right, Part
   cute::warpgroup_commit_batch();
 }
 
-template <int kPending = 0, class Partial>
+template <class Partial>
 CUTE_DEVICE void finish_block(Partial& partial) {
-  cute::warpgroup_wait<kPending>();
+  cute::warpgroup_wait<0>();
   cute::warpgroup_fence_operand(partial);  // later reads of it stay behind the wait
 }
 

@@ -10,23 +10,29 @@ namespace cutegen {
 
 using L2Hint = cute::TMA::CacheHintSm90;
 
-// Loads the tile at (row, column) into one stage. If kCtas CTAs need the same tile, each loads its
-// share of the rows for all of them. What lies outside the tensor arrives as zeros.
-template <int kCtas, class Buffer>
-CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, Buffer& buffer,
-                          int stage, uint64_t* barrier, L2Hint hint = L2Hint::EVICT_NORMAL) {
-  if constexpr (kCtas == 1) {
+// Loads the tile at (row, column) into one stage. If the `ctas` CTAs of the cluster all need it, the
+// first loads it for all. What lies outside the tensor arrives as zeros.
+template <class Buffer>
+CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, Buffer& buffer, int stage,
+                          uint64_t* barrier, L2Hint hint = L2Hint::EVICT_NORMAL, int ctas = 1) {
+  if (ctas == 1) {
     cute::SM90_TMA_LOAD_2D::copy(&map, barrier, uint64_t(hint), buffer.box(stage), column, row);
-  } else {
-    const int first_row = cute::block_rank_in_cluster() * (Buffer::kRows / kCtas);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, (1 << kCtas) - 1, uint64_t(hint),
-                                           buffer.box(stage, first_row), column, row + first_row);
+  } else if (cute::block_rank_in_cluster() == 0) {
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, (1 << ctas) - 1, uint64_t(hint),
+                                           buffer.box(stage), column, row);
   }
 }
 
-CUTE_DEVICE void cp_async_word(float* shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-               :: "r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global) : "memory");
+// Copies kBytes to a shared-memory address: `valid_bytes` of them from `global`, then zeros.
+template <int kBytes>
+CUTE_DEVICE void cp_async(uint32_t shared, const void* global, int valid_bytes = kBytes) {
+  if constexpr (kBytes == 16) {  // only this size can bypass L1
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared), "l"(global), "r"(valid_bytes) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(shared), "l"(global), "n"(kBytes), "r"(valid_bytes) : "memory");
+  }
 }
 
 // A thread must not exit with copies in flight.

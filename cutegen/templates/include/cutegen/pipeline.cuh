@@ -42,26 +42,49 @@ struct Barrier {
   }
 };
 
-// Publishes fresh barriers to the cluster. Their own fence has ordered the initialisation, so this
-// does without the GPU-wide fence of an ordinary cluster barrier.
-CUTE_DEVICE void cluster_sync_barriers() {
+// Publishes fresh barriers to a cluster of `ctas`. Their own fence has ordered the initialisation, so
+// this does without the GPU-wide fence of an ordinary cluster barrier.
+CUTE_DEVICE void publish_barriers(int ctas) {
   compiler_fence();
-  cute::cluster_arrive_relaxed();
+  if (ctas > 1) cute::cluster_arrive_relaxed();
   __syncthreads();
-  cute::cluster_wait();
+  if (ctas > 1) cute::cluster_wait();
   compiler_fence();
 }
 
-// A role's position in the ring.
-template <int kStages>
+// A role's position in the ring. Work comes in runs, such as the K blocks of one tile.
+//
+// With kUnrolled, every run starts at stage 0 and its loop is unrolled over the stages, which makes
+// every address in it a constant. That pays where each instruction competes with the tensor cores.
+// Since a run may end anywhere in the ring, each stage then keeps a phase of its own.
+template <int kStages, bool kUnrolled>
 struct Cursor {
   int stage = 0;
-  int phase = 0;
+  uint32_t phases = 0;
+
+  CUTE_DEVICE int phase() const { return kUnrolled ? phases >> stage & 1 : phases; }
 
   CUTE_DEVICE void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      phase ^= 1;
+    phases ^= kUnrolled ? 1u << stage : stage == kStages - 1;
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+  }
+
+  CUTE_DEVICE void begin_run() {
+    if constexpr (kUnrolled) stage = 0;
+  }
+
+  // Calls `step` for the first `count` stages of a run. Each call advances the cursor once.
+  template <class Step>
+  CUTE_DEVICE void repeat(int count, Step step) {
+    CUTE_NO_UNROLL
+    while (true) {
+      CUTE_UNROLL
+      for (int i = 0; i < (kUnrolled ? kStages : 1); ++i) {
+        if constexpr (kUnrolled) stage = i;
+        if (count <= i) return;
+        step();
+      }
+      count -= kUnrolled ? kStages : 1;
     }
   }
 };
@@ -70,25 +93,27 @@ struct Cursor {
 template <class Protocol>
 struct Pipeline {
   static constexpr int kStages = Protocol::kStages;
-  using Cursor = cutegen::Cursor<kStages>;
+  static constexpr bool kMulticast = Protocol::kMulticast;
+  using Cursor = cutegen::Cursor<kStages, Protocol::kUnrolled>;
   using Barrier = cutegen::Barrier<Protocol::kBounded>;
 
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  // One thread calls this. The CTA, or with multicast the cluster, must then synchronise.
-  CUTE_DEVICE void init() {
+  // One thread calls this, ahead of publish_barriers. Here and below, `ctas` counts the CTAs that
+  // multicast into each other's stages: a stage is empty once all their consumers have left it.
+  CUTE_DEVICE void init(int ctas = 1) {
     CUTE_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(Protocol::kFullArrivals);
-      empty[stage].init(Protocol::kEmptyArrivals);
+      empty[stage].init(Protocol::kEmptyArrivals * ctas);
     }
     cutlass::arch::fence_barrier_init();
   }
 
   // A fresh barrier passes a wait on the phase before its first, so the first lap does not block.
   CUTE_DEVICE void wait_empty(Cursor at) {
-    empty[at.stage].wait(at.phase ^ 1, Protocol::empty_name());
+    empty[at.stage].wait(at.phase() ^ 1, Protocol::empty_name());
   }
 
   // Announces the stage's TMA bytes, a peer's multicast included, and returns their barrier.
@@ -103,22 +128,22 @@ struct Pipeline {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full[at.stage].word);
   }
 
-  CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase, Protocol::full_name()); }
+  CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
 
   // A whole warp calls this once it has read all that it needs from the stage.
-  CUTE_DEVICE void release(Cursor at) {
+  CUTE_DEVICE void release(Cursor at, int ctas = 1) {
     __syncwarp();
     const int lane = lane_index();
-    if constexpr (Protocol::kCtas == 1) {
-      if (lane == 0) Barrier::Native::arrive(&empty[at.stage].word);
-    } else {
-      Barrier::Native::arrive(&empty[at.stage].word, lane, lane < Protocol::kCtas);
+    if constexpr (Protocol::kMulticast) {
+      Barrier::Native::arrive(&empty[at.stage].word, lane, lane < ctas);
+    } else if (lane == 0) {
+      Barrier::Native::arrive(&empty[at.stage].word);
     }
   }
 
   // Holds a loader, and so its CTA, until no peer can still arrive on its barriers.
-  CUTE_DEVICE void drain(Cursor at) {
-    if constexpr (Protocol::kCtas > 1) {
+  CUTE_DEVICE void drain(Cursor at, int ctas) {
+    if (ctas > 1) {
       CUTE_NO_UNROLL
       for (int i = 0; i < kStages; ++i, at.advance()) wait_empty(at);
     }

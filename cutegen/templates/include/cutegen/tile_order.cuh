@@ -23,18 +23,16 @@ struct BlockRange {
 // moves along N, so the tiles in flight form a compact patch and share their operands in L2. Odd
 // bands run backwards and start on the weights that the last one left there.
 //
-// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA still loads its
-// share for its peer; TMA gives it zeros and drops its stores.
-template <int kTileM, int kTileN, int kClusterM, int kClusterN>
+// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA runs like any
+// other; TMA gives it zeros and drops its stores.
+template <int kTileM, int kTileN>
 struct BandedOrder {
-  static constexpr int kCtas = kClusterM * kClusterN;
+  int rows, columns, band, ctas, rank;  // a cluster is `ctas` tiles tall
+  int first, step;                      // this CTA takes the indices first, first + step, ... below count()
 
-  int rows, columns, band, rank;
-  int first, step;  // this CTA takes the indices first, first + step, ... below count()
-
-  CUTEGEN_ANYWHERE BandedOrder(int m, int n, int band, unsigned cta, unsigned ctas)
-      : rows((m - 1) / (kTileM * kClusterM) + 1), columns((n - 1) / (kTileN * kClusterN) + 1),
-        band(band), rank(cta % kCtas), first(cta / kCtas), step(ctas / kCtas) {}
+  CUTEGEN_ANYWHERE BandedOrder(int m, int n, int band, unsigned ctas, unsigned cta, unsigned grid)
+      : rows((m - 1) / (kTileM * ctas) + 1), columns((n - 1) / kTileN + 1), band(band), ctas(ctas),
+        rank(cta % ctas), first(cta / ctas), step(grid / ctas) {}
 
   CUTEGEN_ANYWHERE int count() const { return rows * columns; }
 
@@ -44,8 +42,7 @@ struct BandedOrder {
     const unsigned height = rows - top < band ? rows - top : band;
     const int row = top + within % height, along = within / height;
     const int column = band_index % 2 ? columns - 1 - along : along;
-    return {(row * kClusterM + rank % kClusterM) * kTileM,
-            (column * kClusterN + rank / kClusterM) * kTileN};
+    return {(row * ctas + rank) * kTileM, column * kTileN};
   }
 };
 
@@ -55,9 +52,9 @@ struct SplitOrder {
   int rows, columns, splits, rank;
   int first, step;
 
-  CUTEGEN_ANYWHERE SplitOrder(int m, int n, unsigned splits, unsigned cta, unsigned ctas)
+  CUTEGEN_ANYWHERE SplitOrder(int m, int n, unsigned splits, unsigned cta, unsigned grid)
       : rows((m - 1) / kTileM + 1), columns((n - 1) / kTileN + 1), splits(splits),
-        rank(cta % splits), first(cta / splits), step(ctas / splits) {}
+        rank(cta % splits), first(cta / splits), step(grid / splits) {}
 
   CUTEGEN_ANYWHERE int count() const { return rows * columns; }
 
