@@ -39,7 +39,9 @@ def generate(specs: Sequence[Spec], folder: Path, *, prune: bool, headers: bool)
         contents[folder / f"{source.name}.py"] = source.binding
     for path in contents:
         if path.exists() and not _is_generated(path):
-            raise StorageError(f"{path} was not written by cutegen; move it or choose another folder")
+            raise StorageError(
+                f"{path} was not written by cutegen; move it or choose another folder"
+            )
     if headers:
         for path in sorted(INCLUDE_DIR.rglob("*.cuh")):
             contents[folder / path.relative_to(INCLUDE_DIR)] = path.read_text(encoding="utf-8")

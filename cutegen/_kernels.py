@@ -56,13 +56,17 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     arch = archs.get(settings.arch) if settings.arch else own
     if arch.ops and (missing := arch.features - own.features):
         needs = ", ".join(sorted(feature.value for feature in missing))
-        raise UnsupportedError(f"arch is {arch.name}, whose kernels need {needs}; {device.name} has none")
+        raise UnsupportedError(
+            f"arch is {arch.name}, whose kernels need {needs}, which {device.name} lacks"
+        )
     sm_count = min(settings.sm_count or device.sm_count, device.sm_count)
-    return Machine(arch, sm_count, sm_count < device.sm_count, settings.batch_invariant, settings.debug)
+    return Machine(
+        arch, sm_count, sm_count < device.sm_count, settings.batch_invariant, settings.debug
+    )
 
 
 def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
-    """Choose a kernel, load it, and return its binding. The kernel takes what it needs of `geometry`."""
+    """Choose a kernel, load it, and return its binding. It takes what it needs of `geometry`."""
     choice, loaded = _obtain(choose, device_index)
     if _settings.switched_on("CUTEGEN_PRINT_CONFIGS"):
         line = f"cutegen: {problem}: {choice}"
@@ -86,8 +90,8 @@ def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
             return fallback, _load(fallback.spec, device_index)
         raise CompilerNotFoundError(
             f"no loaded kernel can serve this call, and none can be compiled: {error}. Where there "
-            f"is a compiler, run `cutegen build --arch {best.spec.arch} --out DIR {best.spec.name}`; "
-            "then call cutegen.load(DIR)"
+            f"is a compiler, run `cutegen build --arch {best.spec.arch} --out DIR "
+            f"{best.spec.name}`; then call cutegen.load(DIR)"
         ) from None
 
 

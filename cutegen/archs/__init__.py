@@ -1,4 +1,4 @@
-"""The SM targets: one file each, with its limits, its instructions and the kernels that it takes."""
+"""The SM targets: one file each, with its limits, its instructions and its kernels."""
 
 from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.archs.arch import Arch
@@ -9,7 +9,7 @@ from cutegen.archs.sm90 import SM90
 from cutegen.archs.sm100 import SM100
 from cutegen.archs.sm120 import SM120
 
-__all__ = ["ARCHS", "Arch", "get", "of_capability"]
+__all__ = ["ARCHS", "SM90", "Arch", "get", "of_capability"]
 
 ARCHS = {arch.name: arch for arch in (SM80, SM86, SM89, SM90, SM100, SM120)}
 

@@ -1,5 +1,6 @@
 """The terms in which a target lists its GEMM layouts and states their costs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -20,5 +21,33 @@ class SplitKLayout:
 
 
 @dataclass(frozen=True)
+class GemmCosts:
+    """The cost model's constants, in microseconds and in bytes per microsecond."""
+
+    block_us: Mapping[tuple[int, int], float]  # one K block of a (tile_m, tile_n) tile on one SM
+    store_us: Mapping[tuple[int, int], float]  # storing such a tile and starting the next
+    last_store_us: float  # more per element of the last tile, whose stores nothing overlaps
+    persistent_start_us: float
+    pair_us: float  # more, for starting in clusters of two
+    pair_slowdown: float  # of a tile whose CTA must keep in step with another
+    split_k_start_us: float
+    late_start_us: float  # more, if the SMs have no room for the next kernel to set itself up
+    reduce_us: float  # per halving of K
+    split_slowdown: float  # of memory, when CTAs read pieces of rows
+    latency_us: float  # of a load, which a ring spreads over its stages
+    sm_rate: float  # what one SM can take in
+    l2_rate: float
+    memory_rate: float
+    overlap: float  # the bounds combine as a norm of this order; infinity would be their maximum
+    idle_power: float  # the time grows as (busy SMs / all SMs) to this power, as the clock drops
+    cluster_packing: (
+        float  # the share of the SMs left in use by each doubling of a cluster past two
+    )
+
+
+@dataclass(frozen=True)
 class GemmMenu:
+    """The first layout of each schedule is the one that serves best when it is the only one."""
+
     layouts: tuple[PersistentLayout | SplitKLayout, ...]
+    costs: GemmCosts

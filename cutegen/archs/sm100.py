@@ -10,5 +10,14 @@ SM100 = Arch(
     oldest_cuda=(12, 8),
     sm_count=148,
     shared_bytes=227 * 1024,
-    features=frozenset({Feature.CP_ASYNC, Feature.MMA_SYNC, Feature.TMA, Feature.CLUSTERS, Feature.DEPENDENT_LAUNCH, Feature.TCGEN05}),
+    features=frozenset(
+        {
+            Feature.CP_ASYNC,
+            Feature.MMA_SYNC,
+            Feature.TMA,
+            Feature.CLUSTERS,
+            Feature.DEPENDENT_LAUNCH,
+            Feature.TCGEN05,
+        }
+    ),
 )

@@ -10,5 +10,14 @@ SM120 = Arch(
     oldest_cuda=(12, 8),
     sm_count=170,
     shared_bytes=99 * 1024,
-    features=frozenset({Feature.CP_ASYNC, Feature.MMA_SYNC, Feature.TMA, Feature.CLUSTERS, Feature.DEPENDENT_LAUNCH, Feature.FP8_MMA_SYNC}),
+    features=frozenset(
+        {
+            Feature.CP_ASYNC,
+            Feature.MMA_SYNC,
+            Feature.TMA,
+            Feature.CLUSTERS,
+            Feature.DEPENDENT_LAUNCH,
+            Feature.FP8_MMA_SYNC,
+        }
+    ),
 )

@@ -1,10 +1,51 @@
 """Hopper."""
 
 from cutegen.archs.arch import Arch, Feature
-from cutegen.archs.gemm import GemmMenu, PersistentLayout, SplitKLayout
+from cutegen.archs.gemm import GemmCosts, GemmMenu, PersistentLayout, SplitKLayout
 
-_GEMM = GemmMenu((*(PersistentLayout(n,s) for n,s in [(192,192),(256,128),(224,112),(176,176),(160,160),(144,144),(128,128),(96,96),(64,64)]),
- *(SplitKLayout(*x) for x in [(64,2),(8,3),(8,2),(16,3),(16,2),(32,3),(32,2)])))
+_GEMM = GemmMenu(
+    layouts=(
+        PersistentLayout(tile_n=192, slab_n=192),
+        PersistentLayout(tile_n=256, slab_n=128),
+        PersistentLayout(tile_n=224, slab_n=112),
+        *(PersistentLayout(tile_n=n, slab_n=n) for n in (176, 160, 144, 128, 96, 64)),
+        SplitKLayout(tile_m=32, resident_ctas=2),
+        SplitKLayout(tile_m=32, resident_ctas=3),
+        SplitKLayout(tile_m=64, resident_ctas=2),
+        SplitKLayout(tile_m=16, resident_ctas=3),
+        SplitKLayout(tile_m=8, resident_ctas=3),
+    ),
+    # Fitted on an H100 80GB HBM3 by `python -m benchmarks.candidates`.
+    costs=GemmCosts(
+        block_us={
+            (8, 64): 0.043, (16, 64): 0.046, (32, 64): 0.061, (64, 64): 0.109,
+            (128, 64): 0.214, (128, 96): 0.309, (128, 128): 0.386, (128, 144): 0.445,
+            (128, 160): 0.467, (128, 176): 0.547, (128, 192): 0.547, (128, 224): 0.709,
+            (128, 256): 0.758,
+        },
+        store_us={
+            (8, 64): 0.04, (16, 64): 0.049, (32, 64): 0.061, (64, 64): 0.108,
+            (128, 64): 0.203, (128, 96): 0.295, (128, 128): 0.446, (128, 144): 0.506,
+            (128, 160): 0.615, (128, 176): 0.505, (128, 192): 0.54, (128, 224): 0.687,
+            (128, 256): 0.717,
+        },
+        last_store_us=4.96e-05,
+        persistent_start_us=1.6,
+        pair_us=0.184,
+        pair_slowdown=1.029,
+        split_k_start_us=1.72,
+        late_start_us=0.433,
+        reduce_us=0.182,
+        split_slowdown=1.035,
+        latency_us=0.529,
+        sm_rate=1.03e5,
+        l2_rate=1.42e7,
+        memory_rate=3.02e6,
+        overlap=3.04,
+        idle_power=0.178,
+        cluster_packing=0.816,
+    ),
+)  # fmt: skip
 
 SM90 = Arch(
     name="sm90",
@@ -14,7 +55,16 @@ SM90 = Arch(
     oldest_cuda=(12, 4),
     sm_count=132,
     shared_bytes=227 * 1024,
-    features=frozenset({Feature.CP_ASYNC, Feature.MMA_SYNC, Feature.TMA, Feature.CLUSTERS, Feature.DEPENDENT_LAUNCH, Feature.WGMMA}),
+    features=frozenset(
+        {
+            Feature.CP_ASYNC,
+            Feature.MMA_SYNC,
+            Feature.TMA,
+            Feature.CLUSTERS,
+            Feature.DEPENDENT_LAUNCH,
+            Feature.WGMMA,
+        }
+    ),
     ops=frozenset({"blockwise_gemm", "quantize_fp8"}),
     gemm=_GEMM,
 )

@@ -16,6 +16,8 @@ class TensorMap:
     name: str
     box: Tile
     about: str
+    # Names another TensorMap. This one has its matrix, and a box only as tall as its last rows.
+    tail_of: str | None = None
 
     def __post_init__(self) -> None:
         box = self.box
@@ -47,10 +49,17 @@ class Int32:
 Argument = TensorMap | Strided | Int32
 
 
+def tensor_of(argument: TensorMap | Strided) -> str:
+    """The tensor that the argument points into."""
+    return (
+        argument.tail_of if isinstance(argument, TensorMap) else argument.view_of
+    ) or argument.name
+
+
 def parameters(argument: Argument) -> tuple[str, ...]:
     """What a binding's constructor takes to prepare this argument."""
     match argument:
-        case TensorMap(name):
+        case TensorMap(name, tail_of=None):
             return f"{name}_shape", f"{name}_strides"
         case Strided(name, view_of=None):
             return (f"{name}_strides",)

@@ -11,7 +11,9 @@ from cutegen.emitters.spec import Spec
 class Machine:
     arch: Arch
     sm_count: int
-    shared: bool = False  # other work has the GPU's remaining SMs, so a grid may not exceed sm_count
+    shared: bool = (
+        False  # other work has the GPU's remaining SMs, so a grid may not exceed sm_count
+    )
     batch_invariant: bool = False
     debug: bool = False
 

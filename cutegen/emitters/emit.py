@@ -52,6 +52,7 @@ def _environment() -> jinja2.Environment:
         cute_tuple=_cute_tuple,
         parameters=arguments.parameters,
         split_lines=str.splitlines,
+        tensor_of=arguments.tensor_of,
         kind=lambda value: type(value).__name__,
     )
     return environment

@@ -21,7 +21,9 @@ def tensors(*, optional: bool = False, **named: Any) -> None:
         if value is None and optional:
             continue
         if not isinstance(value, Tensor):
-            raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
+            raise ArgumentTypeError(
+                f"{name} is of type {type(value).__name__}; it must be a tensor"
+            )
         if value.layout != torch.strided:
             raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
 
@@ -80,7 +82,9 @@ def extent_bytes(tensor: Tensor | None) -> int:
     """From the first element to the end of the last."""
     if tensor is None or not tensor.numel():
         return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return (last + 1) * tensor.element_size()
 
 

@@ -57,7 +57,7 @@ def describe(tensor: Tensor | None) -> Hashable:
 def overlaps(out: int, inputs: Sequence[int], extents: Sequence[int]) -> bool:
     """Whether the output's bytes reach into an input's. `extents` has the output's first."""
     end = out + extents[0]
-    for index, start in enumerate(inputs, 1):  # noqa: SIM110 (a generator costs a microsecond)
+    for index, start in enumerate(inputs, 1):
         if start < end and out < start + extents[index]:
             return True
     return False

@@ -147,18 +147,31 @@ def _plan(
     if a_strides is None or out_strides is None:
         return _Plan((m, n), a.device, copy_a=a_strides is None, copy_out=out_strides is None)
 
-    geometry = {
-        "a_shape": (m, k), "a_strides": a_strides, "a_scale_strides": a_scale.stride(),
-        "b_shape": (n, k), "b_strides": b_strides, "b_scale_strides": b_scale.stride(),
+    epilogue = Epilogue(FLOATS[out_dtype], None if bias is None else FLOATS[bias.dtype], accumulate)
+    problem = GemmProblem(m, n, k, epilogue)
+    sizes = geometry(*inputs, out_strides)
+    binding = _kernels.bind(problem, partial(choose, problem, machine), a.get_device(), sizes)
+    extents = tuple(map(check.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
+    return _Plan((m, n), a.device, binding, extents=extents)
+
+
+def geometry(
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_strides: Sequence[int],
+) -> dict[str, Any]:
+    """Sizes and strides, under the names that the bindings have for them."""
+    (m, k), n = a.shape, b.shape[0]
+    return {
+        "a_shape": (m, k), "a_strides": check.tma_strides(a), "a_scale_strides": a_scale.stride(),
+        "b_shape": (n, k), "b_strides": check.tma_strides(b), "b_scale_strides": b_scale.stride(),
         "bias_strides": None if bias is None else bias.stride(),
         "out_shape": (m, n), "out_strides": out_strides,
         "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK),
     }  # fmt: skip
-    epilogue = Epilogue(FLOATS[out_dtype], None if bias is None else FLOATS[bias.dtype], accumulate)
-    problem = GemmProblem(m, n, k, epilogue)
-    binding = _kernels.bind(problem, partial(choose, problem, machine), a.get_device(), geometry)
-    extents = tuple(map(check.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
-    return _Plan((m, n), a.device, binding, extents=extents)
 
 
 _PLANS = library.Plans(_plan)
@@ -192,7 +205,9 @@ def _run(
     else:
         target = out.data_ptr()
         if plan.copy_out or target % ALIGNMENT or library.overlaps(target, addresses, plan.extents):
-            return out.copy_(_run(inputs, _packed(out) if accumulate else None, out_dtype, accumulate))
+            return out.copy_(
+                _run(inputs, _packed(out) if accumulate else None, out_dtype, accumulate)
+            )
     plan.binding.launch(library.current_stream(plan.device.index), *addresses, target)
     return out
 

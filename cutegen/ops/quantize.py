@@ -1,5 +1,6 @@
 """cutegen.quantize_fp8"""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,7 +57,9 @@ def quantize_fp8(
     check.flag("power_of_two", power_of_two)
     check.tensors(x=x)
     # blockwise_gemm reads a matrix's token scales fastest when tokens are adjacent.
-    column_major = scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
+    column_major = (
+        scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
+    )
     options = int(block[0]), power_of_two, column_major
     if not library.needs_dispatcher((x,), (out,)):
         q, scale = _run(x, out, options)
@@ -85,7 +88,10 @@ def _check(x: Tensor, out: Tensor | None, block_rows: int, tracing: bool = False
 
 def _new_scale(x: Tensor, block_rows: int, column_major: bool, device: Any) -> Tensor:
     *batch, rows, columns = x.shape
-    rows, columns = (rows + block_rows - 1) // block_rows, (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS
+    rows, columns = (
+        (rows + block_rows - 1) // block_rows,
+        (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS,
+    )
     if not column_major:
         return torch.empty((*batch, rows, columns), dtype=torch.float32, device=device)
     padded = torch.empty((*batch, columns, (rows + 3) // 4 * 4), dtype=torch.float32, device="meta")
@@ -103,7 +109,7 @@ def _as_matrices(tensor: Tensor, row_dims: int) -> tuple[int, int, int] | None:
 
 def _merged(dims: Sequence[tuple[int, int]]) -> int | None:
     dims = [(size, stride) for size, stride in dims if size > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in zip(dims, dims[1:], strict=False)):
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(dims)):
         return None
     return dims[-1][1] if dims else 0
 
@@ -141,7 +147,9 @@ def _plan(
     steps = (*x_strides[:2], *q_strides[:2], columns)
     aligned = aligned and x_strides[2] == q_strides[2] == 1 and not any(s % VECTOR for s in steps)
     batch = x.numel() // (rows * columns)
-    problem = QuantizeProblem(batch, rows, columns, FLOATS[x.dtype], block_rows, power_of_two, aligned)
+    problem = QuantizeProblem(
+        batch, rows, columns, FLOATS[x.dtype], block_rows, power_of_two, aligned
+    )
     geometry = {
         "x_strides": x_strides, "out_strides": q_strides, "scale_strides": scale_strides,
         "rows": rows, "columns": columns,
@@ -163,9 +171,13 @@ def _run(x: Tensor, out: Tensor | None, options: _Options) -> tuple[Tensor, Tens
         return q if out is None else out.copy_(q), scale
     if out is None:
         out = torch.empty(x.shape, dtype=E4M3, device=device)
-    scale = torch.empty_strided(plan.scale.shape, plan.scale.stride(), dtype=torch.float32, device=device)
+    scale = torch.empty_strided(
+        plan.scale.shape, plan.scale.stride(), dtype=torch.float32, device=device
+    )
     if plan.binding is not None:
-        plan.binding.launch(library.current_stream(device.index), source, out.data_ptr(), scale.data_ptr())
+        plan.binding.launch(
+            library.current_stream(device.index), source, out.data_ptr(), scale.data_ptr()
+        )
     return out, scale
 
 

@@ -54,7 +54,9 @@ def write(
                 "arch": arch,
                 "compiler": compiler,
                 "command": command,
-                "kernels": {source.name: _store(folder, source, binary) for source, binary in built},
+                "kernels": {
+                    source.name: _store(folder, source, binary) for source, binary in built
+                },
             }
             files.publish(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
             for name in superseded - _listed_files(folder):

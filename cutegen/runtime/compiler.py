@@ -16,7 +16,12 @@ from cutegen._errors import ArgumentError, CompileError, CompilerNotFoundError
 from cutegen.runtime import headers
 from cutegen.runtime.artifact import Binary, Source
 
-_FLAGS = ("-std=c++17", "-DNDEBUG", "--ptxas-options=-v", "--ptxas-options=--register-usage-level=10")
+_FLAGS = (
+    "-std=c++17",
+    "-DNDEBUG",
+    "--ptxas-options=-v",
+    "--ptxas-options=--register-usage-level=10",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Compiler(ABC):
 
     def key(self, source: Source, target: Target) -> str:
         """A digest of everything that decides the cubin, and of nothing else."""
-        included = headers.digest(source.cuda, (source.include_dir, *self.include_dirs))
+        included = headers.digest(source.cuda, source.include_dir, self.include_dirs)
         parts = [self._identity(), self.flags(target), included, source.name, source.cuda]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
@@ -137,7 +142,8 @@ class Nvcc(Compiler):
         plan = _output([str(path), "--dryrun", "-cubin", "probe.cu"])[1]
         settings = "".join(re.findall(r"INCLUDES=.*", plan))
         own = [Path(folder) for folder in re.findall(r'"(?:-I)?(/[^"]+)"', settings)]
-        return cls(tuple(map(int, version.groups())), str(path), (headers.cutlass_dir(), *own))
+        folders = (headers.cutlass_dir(), *(folder.resolve() for folder in own))
+        return cls(tuple(map(int, version.groups())), str(path), folders)
 
     def flags(self, target: Target) -> list[str]:
         code = f"-gencode=arch={target.code.replace('sm_', 'compute_')},code={target.code}"

@@ -54,19 +54,20 @@ def cuda_dirs() -> tuple[Path, ...]:
     return tuple(dict.fromkeys(folders))
 
 
-def digest(text: str, folders: tuple[Path, ...]) -> str:
+def digest(text: str, own: Path, libraries: tuple[Path, ...]) -> str:
     """Hash the contents of every header that `text` could include, whatever its conditionals.
 
-    Paths and timestamps stay out, so the digest is the same in any installation. Each header is
-    read once per process, until `forget` is called.
+    Paths and timestamps stay out, so the digest is the same in any installation. Headers under
+    `own` are read every time. The libraries' hundreds are read once, until `forget` is called.
     """
-    roots = tuple(map(str, folders))
+    roots = tuple(map(str, (own, *libraries)))
     digests: dict[str, bytes] = {}
     pending = list(_includes(text.encode(), None, roots))
     while pending:
         path = pending.pop()
         if path not in digests:
-            digests[path], included = _scan(path, roots)
+            scan = _scan if path.startswith(roots[1:]) else _scan.__wrapped__
+            digests[path], included = scan(path, roots)
             pending += included
     return hashlib.sha256(b"".join(sorted(digests.values()))).hexdigest()
 

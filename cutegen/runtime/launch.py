@@ -102,7 +102,7 @@ class Call:
     """A launch with everything fixed but the stream and the arguments' addresses.
 
     Inside `with call:` the kernel's context is current and no other thread touches the arguments.
-    Every launch allows programmatic dependent launch, so every kernel must wait for its predecessor.
+    Every launch allows programmatic dependent launch, so each kernel must wait for its predecessor.
     """
 
     def __init__(

@@ -3,7 +3,15 @@
 import pytest
 import torch
 from operands import (
-    E4M3, column_major, dequantize, exact, frame_is_intact, framed, product, random, same_bits,
+    E4M3,
+    column_major,
+    dequantize,
+    exact,
+    frame_is_intact,
+    framed,
+    product,
+    random,
+    same_bits,
 )  # fmt: skip
 
 import cutegen
@@ -34,6 +42,8 @@ def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
     if accumulate:
         expected += start.double()
     views = [framed(operand)[0] for operand in operands]
+    if k % 256:  # either layout of the token scales has its own copies
+        views[1] = column_major(operands[1])
     cutegen.blockwise_gemm(*views, bias=bias, accumulate=accumulate, out=out)
     assert torch.equal(out, expected.to(dtype)), (m, n, k)
     assert frame_is_intact(buffer), (m, n, k)
@@ -42,16 +52,23 @@ def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=label)
 def test_every_layout_is_exact_at_ragged_edges(force, layout):
     force(layout)
-    for m, n, k in [(1, 8, 16), (3, 576, 576), (83, 2112, 128), (259, 1000, 1168), (1300, 4104, 400)]:
+    for m, n, k in [
+        (1, 8, 16),
+        (3, 576, 576),
+        (83, 2112, 128),
+        (259, 1000, 1168),
+        (1300, 4104, 400),
+    ]:
         check_in_frames(m, n, k)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=label)
 def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
-    force(layout)
-    with cutegen.configure(sm_count=5):
-        for k in (128, 256, 2960):
-            check_in_frames(700, 1416, k)
+    for cluster_ctas in (1,) if layout in SPLIT_K else (1, 2):
+        force(layout, cluster_ctas)
+        with cutegen.configure(sm_count=5):
+            for k in (128, 256, 384, 512, 640, 2960):  # a tile may end anywhere in the ring
+                check_in_frames(601, 1416, k)
 
 
 @pytest.mark.parametrize("layout", SPLIT_K, ids=label)
@@ -62,7 +79,7 @@ def test_every_split_of_k_is_exact(force, layout, splits):
         check_in_frames(m, n, k)
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS[0], LAYOUTS[1], SPLIT_K[0]], ids=label)
+@pytest.mark.parametrize("layout", [*LAYOUTS[:3], SPLIT_K[0]], ids=label)
 @pytest.mark.parametrize(
     ("dtype", "bias_dtype", "accumulate"),
     [(FP16, None, False), (FP32, None, False), (BF16, BF16, False), (FP16, FP16, False),
@@ -146,7 +163,9 @@ def test_a_nan_stays_in_its_token():
 def test_empty_products_leave_the_addends():
     operands = exact(3, 16, 0)
     bias = torch.arange(16.0, device="cuda")
-    assert torch.equal(cutegen.blockwise_gemm(*operands), torch.zeros(3, 16, device="cuda").to(BF16))
+    assert torch.equal(
+        cutegen.blockwise_gemm(*operands), torch.zeros(3, 16, device="cuda").to(BF16)
+    )
     assert torch.equal(cutegen.blockwise_gemm(*operands, bias=bias), bias.to(BF16).expand(3, 16))
     out = torch.ones(3, 16, device="cuda")
     cutegen.blockwise_gemm(*operands, bias=bias, accumulate=True, out=out)

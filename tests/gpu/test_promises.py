@@ -33,7 +33,9 @@ def test_one_launch_and_no_memory_beyond_the_output(shape):
     a, a_scale, b, b_scale = random(*shape)
     for scale in (a_scale, column_major(a_scale)):
         (name,) = kernels_launched(lambda s=scale: cutegen.blockwise_gemm(a, s, b, b_scale))
-        assert name.startswith("blockwise_gemm_sm90_" + ("splitk" if shape[0] < 64 else "persistent"))
+        assert name.startswith(
+            "blockwise_gemm_sm90_" + ("splitk" if shape[0] < 64 else "persistent")
+        )
         torch.cuda.reset_peak_memory_stats()
         out = cutegen.blockwise_gemm(a, scale, b, b_scale)
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
@@ -94,7 +96,9 @@ def test_threads_on_their_own_streams_repeat_the_same_bits(shape):
             for out in results[1:]:
                 cutegen.blockwise_gemm(*operands, out=out)
 
-    threads = [threading.Thread(target=work, args=pair) for pair in zip(inputs, outputs, strict=True)]
+    threads = [
+        threading.Thread(target=work, args=pair) for pair in zip(inputs, outputs, strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -16,7 +16,9 @@ def activations(*shape, dtype=torch.bfloat16):
 
 
 def check(x, block_rows, power_of_two=False, **options):
-    q, scale = cutegen.quantize_fp8(x, block=(block_rows, 128), power_of_two=power_of_two, **options)
+    q, scale = cutegen.quantize_fp8(
+        x, block=(block_rows, 128), power_of_two=power_of_two, **options
+    )
     expected_q, expected_scale = quantized(x, block_rows, power_of_two)
     assert same_bits(scale, expected_scale), x.shape
     assert same_bits(q, expected_q), x.shape
@@ -26,7 +28,12 @@ def check(x, block_rows, power_of_two=False, **options):
 @pytest.mark.parametrize("block_rows", [1, 128])
 @pytest.mark.parametrize(
     ("dtype", "power_of_two"),
-    [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False), (torch.float32, False)],
+    [
+        (torch.bfloat16, False),
+        (torch.bfloat16, True),
+        (torch.float16, False),
+        (torch.float32, False),
+    ],
 )
 def test_bits_match_the_formula(dtype, power_of_two, block_rows):
     for shape in [(1, 128), (3, 16), (83, 576), (257, 7168), (2, 3, 130, 264)]:

@@ -58,8 +58,8 @@ def ranked(
 ) -> list[Choice]:
     """Every legal launch of `specs`, or of all the target's layouts, cheapest first."""
     specs = _specs(problem.epilogue, machine) if specs is None else specs
-    sizes = problem.m, problem.n, problem.k
-    choices = [choice for spec in specs for choice in cost.launches(spec, *sizes, machine)]
+    sizes = cost.Sizes(problem.m, problem.n, problem.k)
+    choices = [choice for spec in specs for choice in cost.launches(spec, sizes, machine)]
     return sorted(choices, key=lambda choice: choice.score)
 
 
@@ -72,7 +72,7 @@ def shortlist(n: int, k: int, epilogue: Epilogue, machine: Machine) -> tuple[Gem
     specs = _specs(epilogue, machine)
 
     def log_time(spec: GemmSpec, m: int) -> float:
-        scores = (choice.score for choice in cost.launches(spec, m, n, k, machine))
+        scores = (choice.score for choice in cost.launches(spec, cost.Sizes(m, n, k), machine))
         return math.log(min(scores, default=math.inf))
 
     times = [[log_time(spec, m) for spec in specs] for m in _PROBES]

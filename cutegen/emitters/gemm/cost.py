@@ -1,27 +1,127 @@
-"""Every way to launch a GEMM kernel on a problem, with the time that it should take."""
+"""Every way to launch a GEMM kernel on a problem, with the time that it should take.
 
-from collections.abc import Iterator
+Three things can bound a launch: its busiest SM, the traffic from L2 to all SMs, and the traffic
+from memory. They overlap imperfectly, and a fixed time for starting and finishing comes on top.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
+from cutegen.archs.gemm import GemmCosts
 from cutegen.emitters.choice import Choice, Machine
-from cutegen.emitters.gemm.spec import BLOCK, GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.emitters.elements import byte_size
+from cutegen.emitters.gemm.spec import BLOCK, SPLITS, GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.emitters.gemm.variants import menu_of
+
+# A band this tall makes the tiles in flight about square, which is the least traffic from memory.
+_BAND_TOKENS = 2048
 
 
-def launches(spec: GemmSpec, m: int, n: int, k: int, machine: Machine) -> Iterator[Choice]:
-    kb = ceil_div(k, BLOCK)
+class Sizes(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+def launches(spec: GemmSpec, sizes: Sizes, machine: Machine) -> Iterator[Choice]:
+    costs = menu_of(machine.arch).costs
     if isinstance(spec, PersistentSpec):
-        for c in (1, 2) if m > 128 and machine.sm_count > 1 else (1,):
-            rows = ceil_div(m, spec.tile_m * c)
-            tiles = rows * ceil_div(n, spec.tile_n)
-            clusters = min(tiles, machine.sm_count // c)
-            t = ceil_div(tiles, clusters) * (kb + 2) * (spec.tile_n * 4 + 200)
-            yield Choice(spec, {"ctas": clusters * c, "cluster_ctas": c, "band": min(rows, 16 // c)}, t)
-    else:
-        assert isinstance(spec, SplitKSpec)
-        tiles = ceil_div(m, spec.tile_m) * ceil_div(n, spec.tile_n)
-        for s in (1, 2, 4, 8):
-            if s > 1 and (machine.batch_invariant or s > kb or (machine.shared and s * tiles > machine.sm_count)):
-                break
-            t = ceil_div(tiles * s, machine.sm_count) * (ceil_div(kb, s) + 2) * (spec.tile_m * 3 + 200)
-            for ctas in {tiles * s} if s > 1 else {min(tiles, machine.sm_count * r) for r in (1, spec.resident_ctas)}:
-                yield Choice(spec, {"ctas": ctas, "cluster_ctas": s}, t)
+        paired = sizes.m > spec.tile_m and machine.sm_count > 1
+        for cluster_ctas in (1, 2) if paired else (1,):
+            yield _persistent(spec, sizes, cluster_ctas, machine, costs)
+    elif isinstance(spec, SplitKSpec):
+        for ctas, splits in _split_k_grids(spec, sizes, machine):
+            yield _split_k(spec, sizes, ctas, splits, machine, costs)
+
+
+def _persistent(
+    spec: PersistentSpec, sizes: Sizes, cluster_ctas: int, machine: Machine, costs: GemmCosts
+) -> Choice:
+    m, n, k = sizes
+    rows, columns = ceil_div(m, spec.tile_m * cluster_ctas), ceil_div(n, spec.tile_n)
+    clusters = min(rows * columns, machine.sm_count // cluster_ctas)
+    waves = ceil_div(rows * columns, clusters)
+    busy = rows * columns * cluster_ctas / (waves * machine.sm_count)
+    block_us = costs.block_us[spec.tile_m, spec.tile_n] * busy**costs.idle_power
+    tile_us = ceil_div(k, BLOCK) * block_us + costs.store_us[spec.tile_m, spec.tile_n]
+    start_us = costs.persistent_start_us + min(m, spec.tile_m) * spec.tile_n * costs.last_store_us
+    if cluster_ctas > 1:
+        start_us, tile_us = start_us + costs.pair_us, tile_us * costs.pair_slowdown
+    launch = {
+        "ctas": clusters * cluster_ctas,
+        "cluster_ctas": cluster_ctas,
+        "band": min(rows, _BAND_TOKENS // (spec.tile_m * cluster_ctas)),
+    }
+    return _scored(spec, launch, sizes, start_us, waves * tile_us, rows, costs)
+
+
+def _split_k_grids(spec: SplitKSpec, sizes: Sizes, machine: Machine) -> Iterator[tuple[int, int]]:
+    """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
+    tiles = ceil_div(sizes.m, spec.tile_m) * ceil_div(sizes.n, spec.tile_n)
+    room = machine.sm_count * (1 if machine.shared else spec.resident_ctas)
+    for ctas in sorted({min(tiles, machine.sm_count), min(tiles, room)}):
+        yield ctas, 1
+    if machine.batch_invariant:  # the order of a token's sum must not follow from M
+        return
+    for splits in SPLITS[1:]:
+        waves = 1 if machine.shared else 3
+        if splits <= ceil_div(sizes.k, BLOCK) and tiles * splits <= room * waves:
+            yield tiles * splits, splits
+
+
+def _split_k(
+    spec: SplitKSpec, sizes: Sizes, ctas: int, splits: int, machine: Machine, costs: GemmCosts
+) -> Choice:
+    m, n, k = sizes
+    rows = ceil_div(m, spec.tile_m)
+    parts = rows * ceil_div(n, spec.tile_n) * splits
+    blocks = ceil_div(ceil_div(k, BLOCK), splits)
+    sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
+    room = sms * spec.resident_ctas
+
+    # A CTA's parts follow each other, and those of CTAs on one SM share what it can take in.
+    block_us = costs.block_us[spec.tile_m, spec.tile_n] + costs.latency_us / spec.stages
+    part_us = blocks * block_us + costs.store_us[spec.tile_m, spec.tile_n]
+    chain_us = math.ceil(parts / min(ctas, room)) * part_us
+    part_bytes = blocks * BLOCK * (min(m, spec.tile_m) + spec.tile_n)
+    intake_us = math.ceil(parts / sms) * part_bytes / costs.sm_rate
+    sm_us = _together((chain_us, intake_us), costs)
+
+    crowded = min(1.0, max(0.0, 2 * ctas - room) / min(ctas, room))
+    start_us = costs.split_k_start_us + costs.late_start_us * crowded
+    start_us += spec.tile_m * spec.tile_n * costs.last_store_us + costs.reduce_us * math.log2(
+        splits
+    )
+    sm_us += (math.ceil(ctas / room) - 1) * start_us  # later waves of CTAs start afresh
+    return _scored(
+        spec, {"ctas": ctas, "cluster_ctas": splits}, sizes, start_us, sm_us, rows, costs
+    )
+
+
+def _scored(
+    spec: GemmSpec,
+    launch: dict[str, int],
+    sizes: Sizes,
+    start_us: float,
+    sm_us: float,
+    weight_reads: int,
+    costs: GemmCosts,
+) -> Choice:
+    m, n, k = sizes
+    out_bytes = m * n * byte_size(spec.out) * (1 + spec.accumulate)
+    split = isinstance(spec, SplitKSpec) and launch["cluster_ctas"] > 1
+    memory_rate = costs.memory_rate / (costs.split_slowdown if split else 1)
+    bounds = {
+        "sm": sm_us,
+        "l2": (k * (m * ceil_div(n, spec.tile_n) + n * weight_reads) + out_bytes) / costs.l2_rate,
+        "memory": (k * (m + n) + out_bytes) / memory_rate,
+    }
+    return Choice(
+        spec, launch, start_us + _together(bounds.values(), costs), {"start": start_us, **bounds}
+    )
+
+
+def _together(times: Iterable[float], costs: GemmCosts) -> float:
+    return math.pow(sum(us**costs.overlap for us in times), 1 / costs.overlap)

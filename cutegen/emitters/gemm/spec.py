@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen import archs
+from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.emitters.arguments import Argument, Int32, Strided, TensorMap
 from cutegen.emitters.elements import DataType, byte_size, require_float, short_name
@@ -18,7 +19,7 @@ from cutegen.emitters.tile import Buffer, Tile
 BLOCK = 128  # the side of a scale block, and the depth of a stage
 WGMMA_M = 64
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
-MAX_SPLITS = 8  # the largest cluster that every Hopper card runs
+SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
 _BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
 _SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
 
@@ -38,7 +39,9 @@ class GemmSpec(Spec):
     @abstractmethod
     def pipeline(self) -> Pipeline: ...
 
-    def _pipeline(self, scale_span: int, multicast: bool = False, unrolled: bool = False) -> Pipeline:
+    def _pipeline(
+        self, scale_span: int, multicast: bool = False, unrolled: bool = False
+    ) -> Pipeline:
         def staged(name: str, tile: Tile, purpose: str) -> Buffer:
             return Buffer(name, tile, self.stages, purpose)
 
@@ -51,7 +54,9 @@ class GemmSpec(Spec):
             ),
             by_cp_async=(
                 staged("a_scale", Tile(DataType.f32, self.tile_m, 1), "one per token"),
-                staged("b_scale", Tile(DataType.f32, spans, 1), f"one per {scale_span} weight rows"),
+                staged(
+                    "b_scale", Tile(DataType.f32, spans, 1), f"one per {scale_span} weight rows"
+                ),
             ),
             copier=self.roles["scale_loader"],
             consumer=self.roles["consumer"],
@@ -69,6 +74,7 @@ class GemmSpec(Spec):
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
         arguments: list[Argument] = [
             TensorMap("a", a, "[m, k]"),
+            TensorMap("a_tail", a, "a again, for a last tile that is not full", tail_of="a"),
             TensorMap("b", b, "[n, k]"),
             Strided("a_scale", DataType.f32, 2, "[m, k_blocks]"),
             Strided("b_scale", DataType.f32, 2, "[ceil(n / 128), k_blocks]"),
@@ -91,7 +97,7 @@ def _loaders(registers: int | None = None) -> tuple[Role, Role]:
 
 @dataclass(frozen=True, kw_only=True)
 class PersistentSpec(GemmSpec):
-    """Many tokens. A warpgroup has 64 of them, and crosses the tile one slab_n columns at a time."""
+    """Many tokens. A warpgroup has 64 of them, and crosses the tile slab_n columns at a time."""
 
     template = "gemm_persistent.cu.j2"
     warpgroups = 2
@@ -204,8 +210,9 @@ class SplitKSpec(GemmSpec):
 
     @cached_property
     def inbox(self) -> Buffer:
-        """A slot holds 16 weight rows by 8 tokens, four values a lane, from one CTA."""
-        tile = Tile(DataType.f32, max(self.tile_m // 8, MAX_SPLITS), WARP_THREADS * 4)
+        """A slot holds 16 weight rows by 8 tokens, four values a lane, from one other CTA."""
+        slots = max(ceil_div(self.tile_m // 8, n) * (n - 1) for n in SPLITS)
+        tile = Tile(DataType.f32, slots, WARP_THREADS * 4)
         return Buffer("inbox", tile, self.roles["consumer"].warps, "the cluster's partial sums")
 
     @cached_property
@@ -215,7 +222,9 @@ class SplitKSpec(GemmSpec):
 
     def _validate(self) -> None:
         super()._validate()
-        require(self.tile_m in (8, 16, 32, 64), f"tile_m is {self.tile_m}; it must be 8, 16, 32 or 64")
+        require(
+            self.tile_m in (8, 16, 32, 64), f"tile_m is {self.tile_m}; it must be 8, 16, 32 or 64"
+        )
         require(self.tile_n == WGMMA_M, f"tile_n is {self.tile_n}; one warpgroup takes {WGMMA_M}")
 
     def _name_words(self) -> list[str]:

@@ -39,7 +39,9 @@ def choose(
             aligned=aligned,
         )
         if among is None or spec in among:
-            tiles = ceil_div(problem.rows, spec.tile_rows) * ceil_div(problem.columns, BLOCK_COLUMNS)
+            tiles = ceil_div(problem.rows, spec.tile_rows) * ceil_div(
+                problem.columns, BLOCK_COLUMNS
+            )
             return Choice(spec, {"ctas": problem.batch * tiles, "cluster_ctas": 1})
     return None
 
@@ -49,7 +51,11 @@ def variants(arch: Arch) -> Iterator[QuantizeSpec]:
     options = itertools.product(FLOATS.values(), BLOCK_ROWS, (False, True), (True, False))
     for source, rows, power_of_two, aligned in options:
         yield QuantizeSpec(
-            arch=arch.name, source=source, block_rows=rows, power_of_two=power_of_two, aligned=aligned
+            arch=arch.name,
+            source=source,
+            block_rows=rows,
+            power_of_two=power_of_two,
+            aligned=aligned,
         )
 
 

@@ -53,7 +53,9 @@ class QuantizeSpec(Spec):
 
     def _validate(self) -> None:
         require_float("source", self.source)
-        require(self.block_rows in BLOCK_ROWS, f"block_rows is {self.block_rows}; it must be 1 or 128")
+        require(
+            self.block_rows in BLOCK_ROWS, f"block_rows is {self.block_rows}; it must be 1 or 128"
+        )
 
     def _name_words(self) -> list[str]:
         options = ["pow2"] * self.power_of_two + ["unaligned"] * (not self.aligned)

@@ -13,31 +13,38 @@ namespace cutegen {
 constexpr int kBlock = 128;  // the side of a scale block, and the depth of a stage
 
 // One thread runs this. With multicast, the cluster's CTAs share their tile of B.
+//
+// TMA is slow to fill rows past the edge with zeros, so the last tile of A has a box of its own that
+// ends there. The stage's other rows keep stale data, which only meets results that are never stored.
 template <class Storage, class Order>
-CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange blocks,
-                            const cute::TmaDescriptor& a, const cute::TmaDescriptor& b) {
+CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange blocks, int m,
+                            const cute::TmaDescriptor& a, const cute::TmaDescriptor& a_tail,
+                            const cute::TmaDescriptor& b) {
+  constexpr int kTokens = decltype(shared.a)::kRows;
+  const int ctas = decltype(shared.stages)::kMulticast ? cute::cluster_shape().x : 1;
   // Weights that are read only once should not push anything else out of L2.
   const L2Hint b_hint = order.rows == 1 ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
-  const int ctas = decltype(shared.stages)::kMulticast ? cute::cluster_shape().x : 1;
-  cute::prefetch_tma_descriptor(&a);
   cute::prefetch_tma_descriptor(&b);
   typename decltype(shared.stages)::Cursor at;
-  Origin origin = order.origin(order.first);
-  wait_for_predecessor();
-  admit_successor();
-  for (int index = order.first; index < order.count(); origin = order.origin(index)) {
+  for (int index = order.first; index < order.count(); index += order.step) {
+    const Origin origin = order.origin(index);
+    const int absent = min(max(origin.m + kTokens - m, 0), kTokens);
+    const cute::TmaDescriptor& tokens = absent ? a_tail : a;
+    if (index == order.first) {
+      cute::prefetch_tma_descriptor(&tokens);
+      wait_for_predecessor();
+      admit_successor();
+    }
     int k = blocks.begin * kBlock;
     at.begin_run();
     at.repeat(blocks.end - blocks.begin, [&] {
       shared.stages.wait_empty(at);  // every consumer that this load writes to has left the stage
-      uint64_t* full = shared.stages.expect_tma(at);
+      uint64_t* full = shared.stages.expect_tma(at, absent * kBlock);
       tma_load(b, origin.n, k, shared.b, at.stage, full, b_hint, ctas);
-      tma_load(a, origin.m, k, shared.a, at.stage, full);
+      if (absent < kTokens) tma_load(tokens, origin.m, k, shared.a, at.stage, full);
       k += kBlock;
       at.advance();
     });
-    index += order.step;
-    if (index >= order.count()) break;
   }
   shared.stages.drain(at, ctas);
 }

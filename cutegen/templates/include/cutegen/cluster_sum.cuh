@@ -1,4 +1,5 @@
-// Adds up the accumulators of a cluster's CTAs through distributed shared memory, in rank order.
+// Adds up the accumulators of a cluster's CTAs through distributed shared memory, in a fixed order:
+// the owner's share, then the others' by rank.
 #pragma once
 
 #include "cutegen/copy.cuh"
@@ -7,7 +8,7 @@
 namespace cutegen {
 
 // A warp's accumulator is kPieces pieces of four values a lane. Each piece has one owner among the
-// CTAs, and the same warp of every CTA sends it there, into a slot of its own. Since a CTA only
+// CTAs, and the same warp of every other CTA sends it there, into a slot of its own. Since a CTA only
 // writes to its peers and waits for all that is written to it, it can exit as soon as it is done.
 template <int kPieces, class Inbox, class Barrier>
 struct ClusterSum {
@@ -20,31 +21,41 @@ struct ClusterSum {
   CUTE_DEVICE int first_owned() const { return (rank - warp) & (ctas - 1); }
 
   CUTE_DEVICE float* slot(int piece, int sender) const {
-    return inbox.at((piece & -ctas) + sender, 4 * lane_index(), warp);
+    const int earlier_pieces = piece >> (__ffs(ctas) - 1);  // of the same owner
+    const int index = earlier_pieces * (ctas - 1) + sender - (sender > owner(piece));
+    return inbox.at(index, 4 * lane_index(), warp);
   }
 
-  // Called by the warp before the cluster's first synchronisation.
+  // Called by the warp ahead of publish_barriers.
   CUTE_DEVICE void init() const {
     if (lane_index() == 0) {
-      const int slots = (kPieces - first_owned() + ctas - 1) & -ctas;
+      const int owned = (kPieces - first_owned() + ctas - 1) >> (__ffs(ctas) - 1);
       delivered.init(1);
-      delivered.expect_bytes(slots * Inbox::kColumns * sizeof(float));
+      delivered.expect_bytes(owned * (ctas - 1) * Inbox::kColumns * sizeof(float));
       cutlass::arch::fence_barrier_init();
     }
   }
 
-  // Called once. `finish(piece, sum)` receives each piece that this CTA owns.
+  // Completes the pieces that this CTA owns and calls `finish(piece, sum)` on each. In a cluster of
+  // more than one, it can be called only once.
   template <class Finish>
   CUTE_DEVICE void run(const float4 (&pieces)[kPieces], Finish finish) const {
+    if (ctas > 1) {
+      CUTE_UNROLL
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (owner(piece) != rank) send_to_cta(owner(piece), slot(piece, rank), &delivered.word, pieces[piece]);
+      }
+      delivered.wait(0, "delivered");  // the other CTAs' shares of our pieces have landed
+    }
     CUTE_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
-      send_to_cta(owner(piece), slot(piece, rank), &delivered.word, pieces[piece]);
-    }
-    delivered.wait(0, "delivered");  // every CTA's share of our pieces has landed
-    for (int piece = first_owned(); piece < kPieces; piece += ctas) {
-      float4 sum = *reinterpret_cast<const float4*>(slot(piece, 0));
-      for (int sender = 1; sender < ctas; ++sender) {
-        const float4 part = *reinterpret_cast<const float4*>(slot(piece, sender));
+      if (owner(piece) != rank) continue;
+      float4 sum = pieces[piece];
+      const float4* share = reinterpret_cast<const float4*>(slot(piece, 0));
+      CUTE_UNROLL
+      for (int other = 0; other < Inbox::kRows; ++other) {
+        if (other == ctas - 1) break;
+        const float4 part = share[other * Inbox::kColumns / 4];
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
       finish(piece, sum);

@@ -5,6 +5,10 @@
 
 #include "cutegen/grid.cuh"
 
+#ifndef __CUDACC_RTC__  // nvcc hides it under NDEBUG
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+#endif
+
 namespace cutegen {
 
 // Keeps the compiler from moving memory accesses across a barrier operation.
@@ -32,7 +36,7 @@ struct Barrier {
       const uint64_t start = nanoseconds();
       while (!Native::try_wait(&word, phase)) {
         if (nanoseconds() - start > 5'000'000'000) {
-          __assertfail(name, __FILE__, __LINE__, "a barrier wait timed out", sizeof(char));
+          __assertfail(name, "pipeline.cuh", __LINE__, "a barrier wait timed out", sizeof(char));
         }
       }
     } else {
@@ -117,8 +121,8 @@ struct Pipeline {
   }
 
   // Announces the stage's TMA bytes, a peer's multicast included, and returns their barrier.
-  CUTE_DEVICE uint64_t* expect_tma(Cursor at) {
-    full[at.stage].expect_bytes(Protocol::kTmaBytes);
+  CUTE_DEVICE uint64_t* expect_tma(Cursor at, int absent_bytes = 0) {
+    full[at.stage].expect_bytes(Protocol::kTmaBytes - absent_bytes);
     return &full[at.stage].word;
   }
 

@@ -23,8 +23,8 @@ struct BlockRange {
 // moves along N, so the tiles in flight form a compact patch and share their operands in L2. Odd
 // bands run backwards and start on the weights that the last one left there.
 //
-// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA runs like any
-// other; TMA gives it zeros and drops its stores.
+// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA keeps in step
+// with its peer, and TMA drops its stores.
 template <int kTileM, int kTileN>
 struct BandedOrder {
   int rows, columns, band, ctas, rank;  // a cluster is `ctas` tiles tall

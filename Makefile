@@ -1,0 +1,56 @@
+# make            compile one kernel per op and, given a GPU, run it
+# make generate   write the catalog's sources and bindings, and refresh the sample in generated/
+# make build      compile the catalog into a bundle
+# make test, lint, bench, clean
+#
+# ARCH=sm90       the target of generate and build
+# OUT=folder      where generate, build and bench write
+# ARGS="..."      more arguments for the command behind a target, such as name patterns
+# PYTHON=python3  use a Python that already has the packages, and set nothing up
+
+ARCH ?= sm90
+VENV ?= .venv
+# Versions for the environment that make sets up. The package itself takes wider ranges.
+PINS ?= torch==2.13.0
+
+ifeq ($(origin PYTHON),undefined)
+PYTHON := $(VENV)/bin/python
+READY := $(VENV)/.ready
+endif
+
+TO_OUT := $(if $(OUT),--out "$(OUT)")
+LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
+
+.PHONY: run generate build test lint bench clean
+
+run: $(READY)
+	$(PYTHON) -m benchmarks.first_run
+
+generate: $(READY)
+	$(PYTHON) -m cutegen generate --arch $(ARCH) $(TO_OUT) $(ARGS)
+ifeq ($(OUT)$(ARGS),)
+	$(PYTHON) -m cutegen generate --arch $(ARCH) --sample --out generated/$(ARCH)
+endif
+
+build: $(READY)
+	$(PYTHON) -m cutegen build --arch $(ARCH) $(TO_OUT) $(ARGS)
+
+test: $(READY)
+	$(PYTHON) -m pytest $(ARGS)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -c "$(LINT_IMPORTS)"
+
+bench: $(READY)
+	$(PYTHON) -m benchmarks $(TO_OUT) $(ARGS)
+
+clean:
+	rm -rf build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@

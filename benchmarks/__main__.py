@@ -1,0 +1,103 @@
+"""Time cutegen beside whichever peers are installed, and write JSON and a chart."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cutegen
+from benchmarks import gemm, overheads, report, timing
+from benchmarks.case import OURS, Trial
+from cutegen.runtime import compiler, files
+
+CASES = gemm.cases()
+
+
+def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:
+    """Return the errors of those whose result is right, and what went wrong with the others."""
+    expected = trial.reference()
+    errors: dict[str, float | None] = {}
+    failed = {}
+    for contender, call in trial.calls.items():
+        try:
+            call().fill_(torch.nan)  # contenders may share an output, and none may inherit it
+            result = call()
+        except RuntimeError as error:
+            failed[contender] = str(error)[:200]
+            continue
+        distance = float((result - expected).norm() / expected.norm())
+        if contender in trial.unchecked and result.isfinite().all():
+            errors[contender] = None
+        elif distance <= trial.tolerance:
+            errors[contender] = round(distance, 6)
+        else:
+            failed[contender] = f"its error is {distance:.3g}"
+    for contender, reason in failed.items():
+        print(f"{name}: {contender} fails: {reason}", file=sys.stderr)
+    return errors, failed
+
+
+def measure(name: str, make: Callable[[], Trial]) -> dict[str, Any]:
+    first = make()
+    errors, failed = check(name, first)
+    trials = timing.rotation(first, make, first.moved_bytes)
+    times = timing.race({who: [trial.calls[who] for trial in trials] for who in errors})
+    case = {
+        "us": {who: round(us, 2) for who, us in times.items()},
+        "error": errors,
+        "failed": failed,
+    }
+    if OURS not in times:
+        return case
+    moved_bytes = sum(trial.moved_bytes for trial in trials) / len(trials)
+    rates = {"tflops": first.flops / times[OURS] / 1e6, "gb_per_s": moved_bytes / times[OURS] / 1e3}
+    return case | {rate: round(value) for rate, value in rates.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "patterns", nargs="*", default=["*"], help="such as 'gemm/m1-*' or overheads"
+    )
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
+    options = parser.parse_args()
+    known = [*CASES, "overheads"]
+    names = [name for name in known if any(fnmatchcase(name, p) for p in options.patterns)]
+    if not names:
+        parser.error(f"no case matches; the cases are {', '.join(known)}")
+    if not torch.cuda.is_available():
+        sys.exit("the benchmark needs a Hopper GPU, and torch sees no CUDA device")
+    options.out.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+
+    versions = {"cutegen": cutegen.__version__, "torch": torch.__version__}
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": versions | {"compiler": str(compiler.find())},
+        "cases": {},
+    }
+    print(results["gpu"], report.HEADER, sep="\n")
+    for name in names:
+        if name == "overheads":
+            results[name] = overheads.measure()
+            print(*(f"{label}: {value}" for label, value in results[name].items()), sep="\n")
+        else:
+            results["cases"][name] = measure(name, CASES[name])
+            print(report.row(name, results["cases"][name]), flush=True)
+        files.publish(options.out / "results.json", json.dumps(results, indent=1).encode() + b"\n")
+    print(*report.summary(results), sep="\n")
+    if report.families(results):
+        report.chart(results, options.out / "results.png")
+    print(f"wrote {options.out}")
+    if any(OURS in case["failed"] for case in results["cases"].values()):
+        sys.exit("cutegen failed a case")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""What a family's module gives the benchmark."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+OURS = "cutegen"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of a case's inputs, with each contender's call on it."""
+
+    calls: dict[str, Callable[[], Tensor]]
+    reference: Callable[[], Tensor]
+    tolerance: float  # on the norm of the error, relative to the reference's
+    flops: float
+    moved_bytes: float  # each input read once, and the output written once
+    unchecked: frozenset[str] = frozenset()  # peers that run on other data, and must only be finite
+
+
+Cases = dict[str, Callable[[], Trial]]

@@ -1,0 +1,90 @@
+"""What a caller pays besides kernel time: host time, memory, compile time and the kernel count."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+import cutegen
+from benchmarks import gemm, timing
+from cutegen._build import target_of
+from cutegen.archs import SM90
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.emit import emit
+from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.runtime import compiler
+
+
+def measure() -> dict[str, float]:
+    results = {}
+    for label, m in (("few tokens", 8), ("many tokens", 1024)):
+        sets = [gemm.Operands.random(m, 2112, 512) for _ in range(16)]
+        calls = [partial(cutegen.blockwise_gemm, *operands) for operands in sets]
+        results[f"host us, blockwise_gemm, {label}"] = _host_us(calls)
+        results[f"temporary bytes, blockwise_gemm, {label}"] = _temporary_bytes(calls[0])
+    inputs = torch.randn(16, 8, 7168, dtype=torch.bfloat16, device="cuda")
+    results["host us, quantize_fp8"] = _host_us([partial(cutegen.quantize_fp8, x) for x in inputs])
+    results["seconds to compile the slowest GEMM kernel, one core"] = _compile_seconds()
+    results["kernels for M = 1 to 16,384, most for one weight"] = max(
+        _kernel_count(n, k) for n, k in gemm.WEIGHTS
+    )
+    slowdowns = [_row_major_slowdown(m, n, k) for m in gemm.TOKENS for n, k in gemm.WEIGHTS]
+    results["% more time with row-major a_scale, mean"] = statistics.mean(slowdowns)
+    results["% more time with row-major a_scale, most"] = max(slowdowns)
+    return {name: round(value, 1) for name, value in results.items()}
+
+
+def _host_us(calls: Sequence[Callable[[], object]]) -> float:
+    """Eager calls on ever different tensors, in bursts too short to fill the driver's queue."""
+    samples = []
+    for _ in range(51):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        outputs = [call() for call in calls]
+        samples.append((time.perf_counter() - start) * 1e6 / len(outputs))
+    return statistics.median(samples)
+
+
+def _temporary_bytes(call: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    result = call()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del result
+    return extra
+
+
+def _row_major_slowdown(m: int, n: int, k: int) -> float:
+    make = partial(gemm.Operands.random, m, n, k)
+    sets = timing.rotation(make(), make, gemm.moved_bytes(m, n, k))
+    layouts = {"column": sets, "row": [x._replace(a_scale=x.a_scale.contiguous()) for x in sets]}
+    calls = {
+        name: [partial(cutegen.blockwise_gemm, *x) for x in xs] for name, xs in layouts.items()
+    }
+    times = timing.race(calls, warm_rounds=3, rounds=11)
+    return 100 * (times["row"] / times["column"] - 1)
+
+
+def _compile_seconds() -> float:
+    """Each schedule's general kernel, and the widest that needs CuTe's extended wgmma headers."""
+    specs = variants.specs(SM90, variants.Epilogue())
+    chosen = [*variants.samples(SM90), *(spec for spec in specs if spec.tile_n == 224)]
+    cores, times = os.sched_getaffinity(0), []
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        for spec in chosen:
+            start = time.perf_counter()
+            compiler.find().compile(emit(spec), target_of(SM90))
+            times.append(time.perf_counter() - start)
+    finally:
+        os.sched_setaffinity(0, cores)
+    return max(times)
+
+
+def _kernel_count(n: int, k: int) -> int:
+    machine = Machine(SM90, torch.cuda.get_device_properties().multi_processor_count)
+    choices = (choose(GemmProblem(m, n, k), machine) for m in range(1, 16385))
+    return len({choice.spec for choice in choices if choice})

@@ -1,0 +1,87 @@
+"""A run's results as ratios, a table and a chart. `python -m benchmarks.report RESULTS.json`"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.case import OURS
+
+Results = dict[str, Any]
+
+
+def best_peer(case: Results) -> str | None:
+    return min((name for name in case["us"] if name != OURS), key=case["us"].get, default=None)
+
+
+def ratio(case: Results) -> float | None:
+    """The best peer's time over ours. A case in which anything failed does not count."""
+    peer = best_peer(case)
+    return None if peer is None or case["failed"] else case["us"][peer] / case["us"][OURS]
+
+
+def families(results: Results) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = {}
+    for name, case in results["cases"].items():
+        if (value := ratio(case)) is not None:
+            family, _, label = name.partition("/")
+            found.setdefault(family, {})[label] = value
+    return found
+
+
+def summary(results: Results) -> list[str]:
+    return [
+        f"{family}: ratio {statistics.geometric_mean(ratios.values()):.3f} over {len(ratios)} "
+        f"cases; lowest {min(ratios.values()):.3f} at {min(ratios, key=ratios.__getitem__)}"
+        for family, ratios in families(results).items()
+    ]
+
+
+def row(name: str, case: Results) -> str:
+    peer, value = best_peer(case), ratio(case)
+    ours = (
+        [f"{case['us'][OURS]:.1f}", case["tflops"], case["gb_per_s"]]
+        if OURS in case["us"]
+        else "---"
+    )
+    theirs = [peer, f"{case['us'][peer]:.1f}"] if peer else "--"
+    verdict = (
+        f"{value:.2f}"
+        if value
+        else f"failed: {', '.join(case['failed'])}"
+        if case["failed"]
+        else "-"
+    )
+    return "| " + " | ".join(map(str, [f"`{name}`", *ours, *theirs, verdict])) + " |"
+
+
+HEADER = "| Case | µs | TFLOPS | GB/s | Best peer | Its µs | Ratio |\n|---|--:|--:|--:|---|--:|--:|"
+
+
+def chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = families(results)
+    height = 1 + 0.25 * max(map(len, groups.values()))
+    figure = Figure(figsize=(5.5 * len(groups), height), layout="constrained")
+    panels = figure.subplots(1, len(groups), squeeze=False)[0]
+    for axes, (family, ratios) in zip(panels, groups.items(), strict=True):
+        values = list(ratios.values())
+        colours = ["#2a7f62" if value >= 1 else "#c2503a" for value in values]
+        bars = axes.barh(list(ratios), [value - 1 for value in values], left=1, color=colours)
+        axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xlim(min(*values, 1) - 0.12, max(*values, 1) + 0.12)
+        axes.invert_yaxis()
+        axes.tick_params(labelsize=8)
+        axes.set_title(f"{family}: {statistics.geometric_mean(values):.2f} times the best peer")
+        axes.set_xlabel(f"best peer's time / cutegen's, {results['gpu']}", fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    source = Path(sys.argv[1])
+    loaded = json.loads(source.read_text())
+    print(HEADER, *(row(*item) for item in loaded["cases"].items()), *summary(loaded), sep="\n")
+    chart(loaded, source.with_suffix(".png"))

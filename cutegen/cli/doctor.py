@@ -1,0 +1,114 @@
+"""cutegen doctor"""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Callable
+
+import typer
+
+from cutegen import _build, _settings, archs
+from cutegen._errors import CutegenError, DriverError, StorageError, UnsupportedError
+from cutegen.runtime import cache, compiler, driver, headers
+
+_NO_GPU_NEEDED = "Generating and building kernels work without it."
+_LEAST_FREE_BYTES = 64 << 20
+
+
+def doctor() -> None:
+    """Report the GPU, driver, compiler, headers and cache, and how to mend what is missing.
+
+    The exit status is 1 if kernels cannot be compiled. A missing GPU alone does not count.
+    """
+    print(f"cutegen {_build.release()}")
+    for label, probe in (("driver", _driver), ("GPU", _gpus), ("torch", _torch)):
+        _report(label, probe)
+    needed = (("compiler", _compiler), ("headers", _headers), ("cache", _cache))
+    passed = [_report(label, probe) for label, probe in needed]
+    if _settings.switched_on("CUTEGEN_NO_JIT"):
+        print("CUTEGEN_NO_JIT is set: the ops run only what is in a loaded bundle or the cache")
+    if not all(passed):
+        raise typer.Exit(1)
+
+
+def _report(label: str, probe: Callable[[], str]) -> bool:
+    try:
+        passed, text = True, probe()
+    except CutegenError as error:
+        passed, text = False, str(error)
+    print(f"{'ok' if passed else 'MISSING':<8}{label:<9}", text.replace("\n", "\n" + " " * 18))
+    return passed
+
+
+def _driver() -> str:
+    try:
+        major, minor = driver.version()
+    except DriverError as error:
+        raise DriverError(
+            f"{error}; install release 580 or later to run kernels. {_NO_GPU_NEEDED}"
+        ) from error
+    if major < 13:
+        raise DriverError(f"it runs CUDA {major}.{minor}; install release 580 or later for CUDA 13")
+    return f"runs CUDA {major}.{minor}"
+
+
+def _gpus() -> str:
+    try:
+        devices = [driver.device(index) for index in range(driver.device_count())]
+    except DriverError:
+        devices = []
+    if not devices:
+        raise DriverError(
+            f"none is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES. {_NO_GPU_NEEDED}"
+        )
+    served = {arch.capability for arch in archs.ARCHS.values() if arch.ops}
+    lines = [
+        f"{device.name}: sm{device.capability[0]}{device.capability[1]}, {device.sm_count} SMs"
+        + ("" if device.capability in served else "; no kernels for it, use an H100 or H200")
+        for device in devices
+    ]
+    if not any(device.capability in served for device in devices):
+        raise UnsupportedError("\n".join(lines))
+    return "\n".join(lines)
+
+
+def _torch() -> str:
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedError(f"{error}; run: pip install torch") from error
+    if torch.version.cuda is None:
+        raise UnsupportedError(
+            f"{torch.__version__} has no CUDA; install a CUDA build to call the ops"
+        )
+    return f"{torch.__version__}, built for CUDA {torch.version.cuda}"
+
+
+def _compiler() -> str:
+    found = compiler.find()
+    for arch in archs.ARCHS.values():
+        if arch.ops:
+            found.require(_build.target_of(arch))
+    return f"{found} at {found.path}"
+
+
+def _headers() -> str:
+    cutlass = headers.cutlass_dir()
+    try:
+        cuda = compiler.find().include_dirs[1:]
+    except CutegenError:
+        cuda = headers.cuda_dirs()
+    version = importlib.metadata.version("nvidia-cutlass")
+    return "\n".join([f"CUTLASS {version} in {cutlass}", *(f"CUDA in {folder}" for folder in cuda)])
+
+
+def _cache() -> str:
+    folder = cache.directory().absolute()
+    nearest = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    advice = "set CUTEGEN_CACHE_DIR to a writable folder"
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise StorageError(f"{folder} cannot be written, so no new kernel can be kept; {advice}")
+    if (free := shutil.disk_usage(nearest).free) < _LEAST_FREE_BYTES:
+        raise StorageError(f"{folder} has {free >> 20} MiB free; make room, or {advice}")
+    sizes = [entry.stat().st_size for entry in folder.glob(f"*{cache.SUFFIX}")]
+    return f"{folder}: {len(sizes)} kernels, {sum(sizes) >> 20} MiB"

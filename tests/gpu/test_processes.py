@@ -1,0 +1,91 @@
+"""What needs a process of its own: bundles, forks, traps, the sanitizer and the docs' examples."""
+
+import re
+import shutil
+
+import pytest
+from checkout import ROOT
+
+from cutegen import _build
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+from cutegen.runtime import headers
+
+pytestmark = pytest.mark.gpu
+
+WORK = """
+import torch, cutegen, operands
+def work():
+    for shape in [(3, 576, 2064), (300, 584, 656)]:
+        inputs = operands.exact(*shape)
+        assert torch.equal(cutegen.blockwise_gemm(*inputs), operands.product(*inputs).bfloat16())
+    x = torch.randn(131, 200, device="cuda").bfloat16()
+    for rows in (1, 128):
+        q, _ = cutegen.quantize_fp8(x, block=(rows, 128))
+        assert operands.same_bits(q, operands.quantized(x, rows)[0])
+    print("right", flush=True)
+"""
+
+
+def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
+    specs = catalog.samples(SM90)
+    _build.write_bundle(tmp_path / "bundle", specs, _build.compile_all(specs, SM90), SM90, "")
+    no_nvrtc = "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
+    script = no_nvrtc + WORK + f"cutegen.load({str(tmp_path / 'bundle')!r}); work()"
+    done = python("-c", script, CUTEGEN_CACHE_DIR=tmp_path / "cache")
+    assert done.stdout == "right\n", done.stderr
+    assert not (tmp_path / "cache").exists()
+
+
+def test_import_then_fork_then_cuda(python):
+    script = WORK + "import os\nif os.fork() == 0: work(); os._exit(0)\nos.wait()"
+    done = python("-c", script)
+    assert done.stdout == "right\n", done.stderr
+
+
+@pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
+def test_kernels_from_nvcc(python):
+    done = python("-c", WORK + "work()", CUTEGEN_COMPILER="nvcc")
+    assert done.stdout == "right\n", done.stderr
+
+
+def test_a_first_call_may_be_captured(python):
+    script = WORK + (
+        "inputs, graph = operands.exact(3, 576, 2064), torch.cuda.CUDAGraph()\n"
+        "with torch.cuda.graph(graph): out = cutegen.blockwise_gemm(*inputs)\n"
+        "graph.replay(); print(torch.equal(out, operands.product(*inputs).bfloat16()))"
+    )
+    done = python("-c", script)
+    assert done.stdout == "True\n", done.stderr
+
+
+def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
+    script = WORK + (
+        "from cutegen.emitters.pipeline import Pipeline\n"
+        "cutegen.configure(debug=True); work()\n"
+        "Pipeline.full_arrivals = 34\n"
+        "cutegen.blockwise_gemm(*operands.exact(1, 8, 16), out_dtype=torch.half)\n"
+        "torch.cuda.synchronize()"
+    )
+    done = python("-c", script)
+    assert done.stdout.startswith("right\n"), done.stderr
+    assert done.returncode != 0
+    assert re.search(r"timed out.*stages\.full", done.stdout + done.stderr)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(python, tool):
+    ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
+    done = python("-c", WORK + "work()", prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    assert "right\n" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/ops.md"])
+def test_the_docs_examples_run(python, page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert examples
+    done = python("-c", "\n".join(examples))
+    assert done.returncode == 0, done.stderr

@@ -1,0 +1,39 @@
+"""The benchmark's own arithmetic, and its refusal to time a wrong result."""
+
+import pytest
+import torch
+
+from benchmarks import report
+from benchmarks.__main__ import CASES, check
+from benchmarks.case import Trial
+
+
+def case(ours, failed=(), **peers):
+    return {"us": {"cutegen": ours, **peers}, "failed": list(failed), "tflops": 1, "gb_per_s": 1}
+
+
+def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
+    cases = {
+        "gemm/a": case(10, slow=90, fast=40),
+        "gemm/b": case(10, fast=2.5),
+        "gemm/c": case(10, failed=["fast"], slow=90),
+        "gemm/d": case(10),
+    }
+    results = {"gpu": "a GPU", "cases": cases}
+    assert report.summary(results) == ["gemm: ratio 1.000 over 2 cases; lowest 0.250 at b"]
+    assert "failed: fast" in report.row("gemm/c", cases["gemm/c"])
+    pytest.importorskip("matplotlib")
+    report.chart(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_or_unwritten_result_is_not_timed():
+    out = torch.empty(4)
+    calls = {"right": lambda: out.fill_(1), "idle": lambda: out, "wrong": lambda: out.fill_(1.1)}
+    errors, failed = check("case", Trial(calls, lambda: torch.ones(4), 0.01, 1, 1))
+    assert (errors, list(failed)) == ({"right": 0}, ["idle", "wrong"])
+
+
+def test_the_gemm_family_has_its_twenty_cases():
+    assert sum(name.startswith("gemm/") for name in CASES) == 20
+    assert "gemm/m4096-n7168-k16384" in CASES

@@ -1,0 +1,87 @@
+"""The chooser's launches are legal, few and sensible."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cutegen import ArgumentError
+from cutegen.archs import SM90
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
+from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec
+from cutegen.emitters.quantize import choose as quantize
+
+H100 = Machine(SM90, 132)
+problems = st.builds(
+    GemmProblem,
+    m=st.integers(1, 300) | st.integers(1, 100_000),
+    n=st.integers(1, 20_000).map(lambda n: 8 * n),
+    k=st.integers(1, 4000).map(lambda k: 16 * k),
+)
+machines = st.builds(Machine, st.just(SM90), st.integers(1, 144), st.booleans(), st.booleans())
+
+
+@given(problems, machines)
+def test_every_launch_meets_the_kernels_assumptions(problem, machine):
+    choices = ranked(problem, machine)
+    assert choose(problem, machine) in choices
+    for choice in choices:
+        spec, ctas, cluster = choice.spec, choice.launch["ctas"], choice.launch["cluster_ctas"]
+        columns = -(-problem.n // spec.tile_n)
+        assert 0 < choice.score < float("inf")
+        assert ctas > 0
+        assert ctas % cluster == 0
+        assert ctas <= machine.sm_count or not machine.shared
+        if isinstance(spec, PersistentSpec):
+            rows = -(-problem.m // (spec.tile_m * cluster))
+            assert ctas <= min(rows * columns * cluster, machine.sm_count)
+            assert 1 <= choice.launch["band"] <= rows
+        else:
+            tiles = -(-problem.m // spec.tile_m) * columns
+            assert ctas == tiles * cluster if cluster > 1 else ctas <= tiles
+            assert cluster <= -(-problem.k // 128)
+            assert cluster == 1 or not machine.batch_invariant
+
+
+@pytest.mark.parametrize(("n", "k"), [(2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048)])
+def test_all_token_counts_need_at_most_eight_kernels(n, k):
+    assert len({choose(GemmProblem(m, n, k), H100).spec for m in range(1, 16385)}) <= 8
+
+
+def test_decoding_splits_k_and_prefill_does_not():
+    decode, prefill = (choose(GemmProblem(m, 2112, 7168), H100) for m in (1, 4096))
+    assert isinstance(decode.spec, SplitKSpec)
+    assert decode.launch["cluster_ctas"] > 1
+    assert isinstance(prefill.spec, PersistentSpec)
+    assert prefill.launch["ctas"] == 132
+
+
+@given(problems, machines, st.sampled_from(variants.specs(SM90, variants.Epilogue())))
+def test_any_one_loaded_kernel_serves_any_problem(problem, machine, spec):
+    assert choose(problem, machine, among={spec}).spec == spec
+
+
+def test_a_kernel_with_another_epilogue_is_no_substitute():
+    loaded = set(variants.specs(SM90, variants.Epilogue(DataType.f16)))
+    assert choose(GemmProblem(8, 64, 128), H100, among=loaded) is None
+
+
+def test_the_unaligned_quantiser_stands_in_for_the_aligned_one_only():
+    aligned, unaligned = (
+        quantize.QuantizeProblem(1, 4, 128, DataType.bf16, 1, aligned=flag)
+        for flag in (True, False)
+    )
+    fast, general = (quantize.choose(problem, H100).spec for problem in (aligned, unaligned))
+    assert quantize.choose(aligned, H100, among={general}).spec == general
+    assert quantize.choose(unaligned, H100, among={fast}) is None
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [((0, 8, 16), "m is 0"), ((1, 12, 16), "n is 12"), ((1, 8, 24), "k is 24")],
+)
+def test_impossible_problems(sizes, message):
+    with pytest.raises(ArgumentError, match=message):
+        GemmProblem(*sizes)

@@ -1,0 +1,102 @@
+"""The command line, as a user runs it."""
+
+import json
+import shlex
+
+import pytest
+
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+
+
+@pytest.fixture
+def run(python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def cutegen(line, status=0, **env):
+        done = python("-m", "cutegen", *shlex.split(line), **env)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout + done.stderr
+
+    return cutegen
+
+
+def test_list(run):
+    assert run("list").split() == [spec.name for spec in catalog.catalog(SM90)]
+    assert 2 <= len(run("list --gemm 7168x2048").split()) <= 8
+    (name,) = run("list --gemm 1x7168x2048 --out-dtype float16 --bias fp32").split()
+    assert name.endswith("_fp16_fp32bias")
+    assert run(f"list {name}").split() == [name]
+    assert len(run("list --all 'quantize*'").split()) == 3 * 2 * 2 * 2
+
+
+def test_explain_shows_candidates_winner_warps_and_memory(run):
+    text = run("explain gemm --m 1 --n 2112 --k 7168")
+    rows = [line for line in text.splitlines() if " ctas=" in line and "Winner" not in line]
+    scores = [float(row[1:].split()[0]) for row in rows]
+    assert len(scores) > 10
+    assert scores == sorted(scores)
+    (winner,) = [row.split("  ")[-1] for row in rows if row[0] == "*"]
+    assert f"Winner: blockwise_gemm_sm90_{winner}" in text
+    assert all(word in text for word in ("tile_loader", "consumer", "inbox", "128 B swizzle"))
+    assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
+
+
+def test_generate_writes_sources_bindings_and_headers(run, tmp_path):
+    run("generate")
+    folder = tmp_path / "build/generated/sm90"
+    names = {spec.name for spec in catalog.catalog(SM90)}
+    assert {p.stem for p in folder.glob("*.cu")} == {p.stem for p in folder.glob("*.py")} == names
+    assert (folder / "cutegen/pipeline.cuh").exists()
+
+
+def test_generate_keeps_files_that_it_did_not_write(run, tmp_path):
+    (tmp_path / "mine.cu").write_text("// mine")
+    run("generate --sample --out .")
+    assert (tmp_path / "mine.cu").exists()
+    (tmp_path / "quantize_fp8_sm90_1x128_bf16.cu").write_text("// my version")
+    assert "not written by cutegen" in run("generate --sample --out .", status=1)
+    assert (tmp_path / "quantize_fp8_sm90_1x128_bf16.cu").read_text() == "// my version"
+
+
+def test_build_reports_each_kernel_and_records_how_to_repeat_it(run, tmp_path):
+    text = run("build --gemm 1x7168x2048 --out 'my bundle' 'quantize_fp8_sm90_1x128_bf1?'")
+    manifest = json.loads((tmp_path / "my bundle/manifest.json").read_text())
+    assert len(manifest["kernels"]) == 2
+    assert "2/2" in text
+    for name, kernel in manifest["kernels"].items():
+        row = [name, str(kernel["registers"]), str(kernel["shared_bytes"]), "0"]
+        assert row in [line.split() for line in text.splitlines()]
+    run(manifest["command"].removeprefix("cutegen "))
+    assert json.loads((tmp_path / "my bundle/manifest.json").read_text()) == manifest
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate --arch sm80", "sm80 (A100, A30) has no kernels"),
+        ("explain --arch sm120", "has no blockwise_gemm kernel"),
+        ("build --arch hopper", "arch is 'hopper'"),
+        ("build 'attention*'", "no sm90 kernel matches"),
+        ("build --gemm 7168", "NxK or MxNxK"),
+        ("build --gemm 7170x2048", "n is 7170"),
+        ("build --bias bf16", "needs --gemm"),
+        ("explain --out-dtype int8", "--out-dtype is int8"),
+    ],
+)
+def test_bad_requests_get_one_line_and_write_nothing(run, tmp_path, line, message):
+    (error,) = run(line, status=1).splitlines()
+    assert message in error
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_doctor_reports_every_part_and_what_to_do(run, tmp_path):
+    lines = run("doctor", CUDA_VISIBLE_DEVICES="").splitlines()
+    states = {line.split()[1]: line.split()[0] for line in lines[1:] if line[0] != " "}
+    assert list(states) == ["driver", "GPU", "torch", "compiler", "headers", "cache"]
+    assert [states[part] for part in ("GPU", "compiler", "cache")] == ["MISSING", "ok", "ok"]
+    (tmp_path / "file").touch()
+    text = run("doctor", status=1, CUTEGEN_CACHE_DIR=tmp_path / "file/cache", CUTEGEN_COMPILER="cc")
+    assert "set CUTEGEN_CACHE_DIR to a writable folder" in text
+    assert "must be nvrtc or nvcc" in text

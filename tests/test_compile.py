@@ -1,0 +1,120 @@
+"""Real kernels through the real compilers."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+from checkout import ROOT
+from cuda.bindings import nvrtc
+
+from cutegen import CompileError, _build
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+from cutegen.emitters.emit import emit
+from cutegen.runtime import compiler, headers
+from cutegen.runtime.artifact import Binary
+
+TARGET = _build.target_of(SM90)
+PERSISTENT, SPLIT_K, QUANTIZE = catalog.samples(SM90)[:3]
+
+
+@pytest.mark.timeout(1800)
+def test_the_catalog_compiles_without_spills_or_warnings():
+    specs = catalog.catalog(SM90)
+    for spec, binary in zip(specs, _build.compile_all(specs, SM90), strict=True):
+        assert binary.cubin.startswith(b"\x7fELF")
+        assert spec.name.encode() in binary.cubin
+        assert binary.report.faults == (), spec.name
+        residents = getattr(spec, "resident_ctas", 1)
+        assert 0 < binary.report.registers * spec.roles.threads * residents <= 65536
+
+
+def ptx_of(spec):
+    source, found = emit(spec), compiler.Nvrtc.find()
+    flags = found.flags(dataclasses.replace(TARGET, code="compute_90a"))
+    flags += [f"-I{folder}" for folder in (source.include_dir, *found.include_dirs)]
+    _, program = nvrtc.nvrtcCreateProgram(source.cuda.encode(), b"kernel.cu", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+    text = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, text)
+    return text.decode()
+
+
+GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrier.arrive.noinc"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "instructions"),
+    [
+        (PERSISTENT, [*GEMM, "m64n192k32.f32.e4m3.e4m3", "multicast::cluster", "setmaxnreg.inc",
+                      "stmatrix", "cp.async.bulk.tensor.2d.global", "fence.proxy.async"]),
+        (SPLIT_K, [*GEMM, "m64n32k32.f32.e4m3.e4m3", "st.async", "barrier.cluster.wait"]),
+        (QUANTIZE, ["cvt.rn.satfinite.e4m3x2.f32", "ld.global.v4"]),
+    ],
+    ids=["persistent", "split_k", "quantize"],
+)  # fmt: skip
+def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
+    ptx = ptx_of(spec)
+    wanted = [*instructions, "griddepcontrol.wait", "griddepcontrol.launch_dependents"]
+    assert [name for name in wanted if name not in ptx] == []
+    assert "ld.global.nc" not in ptx  # such a load could be moved ahead of the wait
+
+
+def test_the_compiler_confirms_the_shared_memory_plan():
+    source = emit(SPLIT_K)
+    drifted = dataclasses.replace(source, cuda=source.cuda.replace("delivered[4]", "delivered[5]"))
+    with pytest.raises(CompileError, match="static assertion failed") as caught:
+        compiler.Nvrtc.find().compile(drifted, TARGET)
+    assert "\0" not in str(caught.value)
+
+
+def test_a_debug_kernel_names_its_barriers():
+    (binary,) = _build.compile_all([dataclasses.replace(SPLIT_K, debug=True)], SM90)
+    assert all(
+        name in binary.cubin for name in (b"stages.full\0", b"stages.empty\0", b"delivered\0")
+    )
+
+
+@pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
+def test_nvcc_is_selectable(monkeypatch):
+    monkeypatch.setenv("CUTEGEN_COMPILER", "nvcc")
+    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE], emit(QUANTIZE)
+    assert compiler.find().name == "nvcc"
+    assert any((folder / "cuda_fp8.h").exists() for folder in compiler.find().include_dirs)
+    assert compiler.find().key(source, TARGET) != compiler.Nvrtc.find().key(source, TARGET)
+    for binary in _build.compile_all(specs, SM90):
+        assert binary.report.registers > 0
+        assert binary.report.faults == ()
+
+
+def test_ptxas_faults_are_read_from_its_log():
+    log = (
+        "ptxas info    : (C7510) Potential Performance Loss: wgmma instructions are serialized\n"
+        "ptxas         .     24 bytes stack frame, 40 bytes spill stores, 36 bytes spill loads\n"
+        "ptxas info    : Used 168 registers, used 1 barriers\n"
+    )
+    report = Binary(b"", log).report
+    assert (report.registers, report.spill_bytes, len(report.faults)) == (168, 40, 3)
+
+
+def test_bindings_pack_the_signatures_arguments_in_order():
+    for spec in catalog.catalog(SM90):
+        source, module = emit(spec), {}
+        exec(source.binding, module)
+        signature = source.cuda.partition(f"\n{spec.name}(\n")[2].partition(") {")[0] + ","
+        declared = re.findall(r"^    const .*? (\w+),(?:  //|$)", signature, re.M)
+        packed = re.findall(r'^ {16}(?:self\._|runtime\.Int32\(")(\w+)', source.binding, re.M)
+        assert declared == packed == [argument.name for argument in spec.arguments]
+        assert module["SHARED_BYTES"] == spec.shared.nbytes
+        launch = inspect.signature(module["Binding"].launch)
+        assert {p.annotation for p in list(launch.parameters.values())[1:]} == {int}
+
+
+def test_the_committed_sample_is_current(tmp_path):
+    _build.generate(catalog.samples(SM90), tmp_path, prune=True, headers=False)
+    fresh, committed = (
+        {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
+        for folder in (tmp_path, ROOT / "generated" / "sm90")
+    )
+    assert committed == fresh, "run `make generate`"

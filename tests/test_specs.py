@@ -1,0 +1,120 @@
+"""Specs refuse what is illegal, and derive the rest consistently."""
+
+import dataclasses
+
+import numpy
+import pycute
+import pytest
+import torch
+
+from cutegen import ArgumentError, UnsupportedError, archs
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+from cutegen.emitters.arguments import TensorMap
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.emit import emit
+from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.tile import Tile
+
+WIDE = PersistentSpec(arch="sm90", tile_n=192, slab_n=192, stages=4)
+NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
+
+
+@pytest.mark.parametrize(
+    ("spec", "changes", "message"),
+    [
+        (WIDE, {"stages": 5}, r"81,920 \(a\) \+ 122,880 \(b\) .* bytes, but sm90 allows 232,448"),
+        (WIDE, {"tile_n": 208, "slab_n": 208}, r"\(208 \+ 208\) / 2 = 208 registers"),
+        (WIDE, {"slab_n": 128}, "whole slabs"),
+        (WIDE, {"stages": 1}, "stages is 1"),
+        (WIDE, {"out": DataType.s8}, "out is"),
+        (NARROW, {"tile_m": 24}, "tile_m is 24"),
+        (NARROW, {"tile_m": 32.0}, "must be an integer"),
+        (NARROW, {"accumulate": 1}, "True or False"),
+        (NARROW, {"arch": "sm75"}, "sm80, sm86, sm89, sm90, sm100, sm120"),
+    ],
+)
+def test_illegal_values_are_refused_with_the_arithmetic(spec, changes, message):
+    with pytest.raises(ArgumentError, match=message):
+        dataclasses.replace(spec, **changes)
+
+
+@pytest.mark.parametrize("size", [numpy.int64(32), numpy.uint8(32), torch.tensor(32)])
+def test_any_kind_of_integer_gives_the_same_spec_and_source(size):
+    spec = dataclasses.replace(NARROW, tile_m=size)
+    assert {spec} == {NARROW}
+    assert emit(spec) == emit(NARROW)
+
+
+def test_targets_and_their_shared_memory():
+    kilobytes = {name: arch.shared_bytes // 1024 for name, arch in archs.ARCHS.items()}
+    assert kilobytes == {
+        "sm80": 163,
+        "sm86": 99,
+        "sm89": 99,
+        "sm90": 227,
+        "sm100": 227,
+        "sm120": 99,
+    }
+    assert archs.get("sm_90a") is archs.of_capability((9, 0)) is SM90
+    with pytest.raises(UnsupportedError, match=r"7\.5"):
+        archs.of_capability((7, 5))
+
+
+@pytest.mark.parametrize("name", ["sm80", "sm86", "sm89", "sm100", "sm120"])
+def test_targets_without_kernels_say_so(name):
+    with pytest.raises(UnsupportedError, match=f"{name} .* no kernels; only sm90"):
+        catalog.catalog(archs.get(name))
+    with pytest.raises(UnsupportedError, match=f"{name} .* no blockwise_gemm kernel"):
+        dataclasses.replace(NARROW, arch=name)
+
+
+def test_every_variant_has_its_own_name_and_a_sound_plan():
+    specs = list(variants.variants(SM90))
+    assert len({spec.name for spec in specs}) == len(specs)
+    for spec in specs:
+        assert catalog.named(spec.name) == spec
+        end = 0
+        for offset, region in spec.shared.placed:
+            assert offset >= end
+            assert offset % region.alignment == 0
+            end = offset + region.nbytes
+        assert end == spec.shared.nbytes <= SM90.shared_bytes
+        assert spec.stages >= 3
+
+
+def test_stages_fill_the_layouts_share_of_an_sm():
+    for layout in SM90.gemm.layouts:
+        spec = variants.derive(SM90, layout, variants.Epilogue())
+        residents = getattr(layout, "resident_ctas", 1)
+        stage = sum(buffer.tile.nbytes for buffer in spec.pipeline.buffers) + 16
+        taken = (spec.shared.nbytes + 1024) * residents
+        assert taken <= 228 * 1024 < taken + (stage + 128) * residents
+
+
+def test_barrier_counts_follow_from_the_roles():
+    pipeline = WIDE.pipeline
+    assert (pipeline.full_arrivals, pipeline.empty_arrivals) == (1 + 32, 8)
+    assert pipeline.tma_bytes == (128 + 192) * 128
+
+
+def test_the_128_byte_swizzle_is_the_one_that_tma_applies():
+    tile = Tile(DataType.e4m3, 16, 128, swizzled=True)
+    offset = pycute.ComposedLayout(tile.swizzle, 0, tile.layout)
+    for row in range(16):
+        for piece in range(8):
+            assert offset(row, 16 * piece) == 128 * row + 16 * (piece ^ row % 8)
+    assert tile.alignment == 1024
+
+
+def test_building_blocks_refuse_what_the_hardware_cannot_do():
+    with pytest.raises(ArgumentError, match="96 bytes"):
+        Tile(DataType.bf16, 16, 48, swizzled=True)
+    with pytest.raises(ArgumentError, match="at most 256"):
+        TensorMap("a", Tile(DataType.e4m3, 512, 128), "")
+    with pytest.raises(ArgumentError, match=r"240 \+ 240 \+ 32 = 512 registers.* 3 x 168"):
+        Roles((Role("math", 8, "", 240), Role("load", 4, "", 32)))
+    with pytest.raises(ArgumentError, match="per warpgroup"):
+        Roles((Role("math", 6, "", 200), Role("load", 2, "", 40)))

@@ -1,0 +1,82 @@
+"""The shipped C++ schedulers, built for the host, give every piece of work exactly one owner."""
+
+import ctypes
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cutegen.emitters.emit import INCLUDE_DIR
+
+DRIVER = """
+#include "cutegen/tile_order.cuh"
+template <class Order> int walk(const Order& order, cutegen::BlockRange blocks, int* out) {
+  int count = 0;
+  for (int index = order.first; index < order.count(); index += order.step) {
+    const cutegen::Origin origin = order.origin(index);
+    const int record[] = {origin.m, origin.n, blocks.begin, blocks.end};
+    for (int value : record) out[count++] = value;
+  }
+  return count;
+}
+extern "C" int banded(int* out, int cta, int grid, int m, int n, int band, int ctas) {
+  return walk(cutegen::BandedOrder<128, 176>(m, n, band, ctas, cta, grid), {0, 1}, out);
+}
+extern "C" int split(int* out, int cta, int grid, int m, int n, int k_blocks, int splits) {
+  const cutegen::SplitOrder<32, 64> order(m, n, splits, cta, grid);
+  return walk(order, order.blocks(k_blocks), out);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    library = tmp_path_factory.mktemp("order") / "order.so"
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{INCLUDE_DIR}", "-xc++"]
+    subprocess.run(["g++", *flags, "-", "-o", library], input=DRIVER, text=True, check=True)
+    orders, buffer = ctypes.CDLL(str(library)), (ctypes.c_int * 40_000)()
+
+    def of_each_cta(order, grid, *arguments):
+        """Lists of (first token, first weight row, first block, end block)."""
+        counts = (getattr(orders, order)(buffer, cta, grid, *arguments) for cta in range(grid))
+        return [[tuple(buffer[i : i + 4]) for i in range(0, count, 4)] for count in counts]
+
+    return of_each_cta
+
+
+@given(
+    st.integers(1, 6000),
+    st.integers(1, 9000),
+    st.integers(1, 20),
+    st.integers(1, 2),
+    st.integers(1, 70),
+)
+def test_banded_order(work, m, n, band, ctas, clusters):
+    tiles = work("banded", clusters * ctas, m, n, band, ctas)
+    inside = sorted(tile[:2] for own in tiles for tile in own if tile[0] < m)
+    assert inside == [(row, column) for row in range(0, m, 128) for column in range(0, n, 176)]
+    for first in range(0, len(tiles), ctas):  # a pair shares its weights, step for step
+        assert [tile[1] for tile in tiles[first]] == [tile[1] for tile in tiles[first + ctas - 1]]
+
+
+def test_a_wave_is_a_compact_patch(work):
+    wave = [own[0] for own in work("banded", 132, 16384, 16384, 8, 2)]
+    assert (len({tile[0] for tile in wave}), len({tile[1] for tile in wave})) == (16, 9)
+
+
+@given(
+    st.integers(1, 200),
+    st.integers(1, 900),
+    st.integers(8, 60),
+    st.sampled_from([1, 2, 4, 8]),
+    st.integers(1, 40),
+)
+def test_split_order(work, m, n, k_blocks, splits, clusters):
+    parts = [
+        part for own in work("split", clusters * splits, m, n, k_blocks, splits) for part in own
+    ]
+    blocks = sorted((row, column, k) for row, column, *span in parts for k in range(*span))
+    tiles = [(row, column) for row in range(0, m, 32) for column in range(0, n, 64)]
+    assert blocks == [(*tile, k) for tile in tiles for k in range(k_blocks)]
+    assert {end - begin for *_, begin, end in parts} <= {k_blocks // splits, -(-k_blocks // splits)}
