@@ -79,5 +79,8 @@ def frame_is_intact(buffer, margin=16):
 
 
 def same_bits(left, right):
-    raw = [tensor.contiguous().flatten().view(torch.uint8) for tensor in (left, right)]
+    raw = [
+        tensor.new_empty(tensor.numel()).copy_(tensor.flatten()).view(torch.uint8)
+        for tensor in (left, right)
+    ]
     return left.shape == right.shape and left.dtype == right.dtype and torch.equal(*raw)

@@ -104,7 +104,7 @@ def test_bindings_pack_the_signatures_arguments_in_order():
         exec(source.binding, module)
         signature = source.cuda.partition(f"\n{spec.name}(\n")[2].partition(") {")[0] + ","
         declared = re.findall(r"^    const .*? (\w+),(?:  //|$)", signature, re.M)
-        packed = re.findall(r'^ {16}(?:self\._|runtime\.Int32\(")(\w+)', source.binding, re.M)
+        packed = re.findall(r'runtime\.(?:TensorMap|Strided|Int32)\(\s*"(\w+)"', source.binding)
         assert declared == packed == [argument.name for argument in spec.arguments]
         assert module["SHARED_BYTES"] == spec.shared.nbytes
         launch = inspect.signature(module["Binding"].launch)

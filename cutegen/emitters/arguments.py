@@ -13,6 +13,8 @@ _TMA_BOX_LIMIT = 256
 class TensorMap:
     """A matrix that TMA moves one `box` at a time."""
 
+    is_scalar = False
+
     name: str
     box: Tile
     about: str
@@ -32,6 +34,8 @@ class TensorMap:
 class Strided:
     """A tensor that threads address themselves, with any strides."""
 
+    is_scalar = False
+
     name: str
     dtype: DataType
     rank: int
@@ -42,6 +46,8 @@ class Strided:
 
 @dataclass(frozen=True)
 class Int32:
+    is_scalar = True
+
     name: str
     about: str
 

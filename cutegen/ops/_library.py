@@ -10,6 +10,7 @@ from cutegen import _kernels, _settings
 from cutegen._errors import ArgumentError
 
 _LIBRARY = torch.library.Library("cutegen", "DEF")
+_empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 T = TypeVar("T")
@@ -31,7 +32,10 @@ def needs_dispatcher(required: tuple[Tensor, ...], optional: tuple[Tensor | None
     ):
         return True
     tracking = torch.is_grad_enabled()
-    for tensor in (*required, *[tensor for tensor in optional if tensor is not None]):
+    for tensor in optional:
+        if tensor is not None:
+            required += (tensor,)
+    for tensor in required:
         if type(tensor) not in _PLAIN or not tensor.is_cuda or (tracking and tensor.requires_grad):
             return True
     return False
@@ -45,6 +49,17 @@ def mark_written(tensor: Tensor) -> None:
 def current_stream(device_index: int) -> int:
     """The raw handle, without building a torch.cuda.Stream."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def allocate(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device_index: int
+) -> Tensor:
+    """On the current device this is Inductor's way, at a third of torch.empty's cost."""
+    if device_index == torch._C._cuda_getDevice():
+        return _empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(
+        shape, strides, dtype=dtype, device=torch.device("cuda", device_index)
+    )
 
 
 def describe(tensor: Tensor | None) -> Hashable:

@@ -110,7 +110,7 @@ def _check(
 @dataclass(frozen=True, slots=True)
 class _Plan:
     shape: tuple[int, int]
-    device: torch.device
+    device: int
     binding: Any = None  # None if a matrix is empty, or if one must be copied first
     copy_a: bool = False
     copy_out: bool = False
@@ -135,7 +135,7 @@ def _plan(
     machine = _kernels.machine(a.get_device(), settings)
     machine.arch.require("blockwise_gemm")
     if 0 in (m, n, k):
-        return _Plan((m, n), a.device)
+        return _Plan((m, n), a.get_device())
 
     a_strides, b_strides = check.tma_strides(a), check.tma_strides(b)
     out_strides = (n, 1) if out is None else check.tma_strides(out)
@@ -145,14 +145,14 @@ def _plan(
             f"{ALIGNMENT} bytes apart, and weights are never copied"
         )
     if a_strides is None or out_strides is None:
-        return _Plan((m, n), a.device, copy_a=a_strides is None, copy_out=out_strides is None)
+        return _Plan((m, n), a.get_device(), copy_a=a_strides is None, copy_out=out_strides is None)
 
     epilogue = Epilogue(FLOATS[out_dtype], None if bias is None else FLOATS[bias.dtype], accumulate)
     problem = GemmProblem(m, n, k, epilogue)
     sizes = geometry(*inputs, out_strides)
     binding = _kernels.bind(problem, partial(choose, problem, machine), a.get_device(), sizes)
     extents = tuple(map(check.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
-    return _Plan((m, n), a.device, binding, extents=extents)
+    return _Plan((m, n), a.get_device(), binding, extents=extents)
 
 
 def geometry(
@@ -200,7 +200,7 @@ def _run(
     if plan.copy_a or addresses[0] % ALIGNMENT:
         return _run((_packed(a), *inputs[1:]), out, out_dtype, accumulate)
     if out is None:
-        out = torch.empty(plan.shape, dtype=out_dtype, device=plan.device)
+        out = library.allocate(plan.shape, (plan.shape[1], 1), out_dtype, plan.device)
         target = out.data_ptr()
     else:
         target = out.data_ptr()
@@ -208,7 +208,7 @@ def _run(
             return out.copy_(
                 _run(inputs, _packed(out) if accumulate else None, out_dtype, accumulate)
             )
-    plan.binding.launch(library.current_stream(plan.device.index), *addresses, target)
+    plan.binding.launch(library.current_stream(plan.device), *addresses, target)
     return out
 
 
@@ -221,7 +221,7 @@ def _empty_product(
 ) -> Tensor:
     """With M, N or K zero there is nothing to multiply, and only the addends remain."""
     if out is None:
-        out = torch.empty(plan.shape, dtype=out_dtype, device=plan.device)
+        out = library.allocate(plan.shape, (plan.shape[1], 1), out_dtype, plan.device)
     if bias is None:
         return out if accumulate else out.zero_()
     return out.copy_(out.float() + bias if accumulate else bias)

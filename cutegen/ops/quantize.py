@@ -55,13 +55,15 @@ def quantize_fp8(
             f"scale_layout is {scale_layout!r}; it must be 'row_major', 'column_major' or None"
         )
     check.flag("power_of_two", power_of_two)
-    check.tensors(x=x)
+    dispatch = library.needs_dispatcher((x,), (out,))
+    if dispatch:
+        check.tensors(x=x)
     # blockwise_gemm reads a matrix's token scales fastest when tokens are adjacent.
     column_major = (
         scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
     )
     options = int(block[0]), power_of_two, column_major
-    if not library.needs_dispatcher((x,), (out,)):
+    if not dispatch:
         q, scale = _run(x, out, options)
         if out is not None:
             library.mark_written(out)
@@ -116,7 +118,9 @@ def _merged(dims: Sequence[tuple[int, int]]) -> int | None:
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
-    scale: Tensor  # on the meta device, for its shape and strides
+    # The shapes and strides of new outputs.
+    q: tuple[tuple[int, ...], tuple[int, ...]]
+    scale: tuple[tuple[int, ...], tuple[int, ...]]
     binding: Any = None  # None if x is empty, or if a tensor must be copied first
     extents: tuple[int, ...] = ()  # in bytes: out, then x
 
@@ -131,9 +135,10 @@ def _plan(
     machine = _kernels.machine(x.get_device(), settings)
     machine.arch.require("quantize_fp8")
     scale = _new_scale(x, block_rows, column_major, "meta")
-    if not x.numel():
-        return _Plan(scale)
     q = torch.empty(x.shape, dtype=E4M3, device="meta") if out is None else out
+    outputs = (tuple(q.shape), q.stride()), (tuple(scale.shape), scale.stride())
+    if not x.numel():
+        return _Plan(*outputs)
 
     # Rows with scales of their own need not keep to their matrix, so tiles can stay full.
     for row_dims in (x.dim() - 1, 1) if block_rows == 1 else (1,):
@@ -141,7 +146,7 @@ def _plan(
         if x_strides and q_strides and scale_strides:
             break
     else:
-        return _Plan(scale)
+        return _Plan(*outputs)
     rows, columns = math.prod(x.shape[-1 - row_dims : -1]), x.shape[-1]
     check.addressable("x", (rows, columns))
     steps = (*x_strides[:2], *q_strides[:2], columns)
@@ -155,7 +160,7 @@ def _plan(
         "rows": rows, "columns": columns,
     }  # fmt: skip
     binding = _kernels.bind(problem, partial(choose, problem, machine), x.get_device(), geometry)
-    return _Plan(scale, binding, (check.extent_bytes(out), check.extent_bytes(x)))
+    return _Plan(*outputs, binding, (check.extent_bytes(out), check.extent_bytes(x)))
 
 
 _PLANS = library.Plans(_plan)
@@ -165,18 +170,16 @@ def _run(x: Tensor, out: Tensor | None, options: _Options) -> tuple[Tensor, Tens
     source, target = x.data_ptr(), 0 if out is None else out.data_ptr()
     aligned = source % ALIGNMENT == 0 and target % VECTOR == 0
     plan = _PLANS.get((describe(x), describe(out), options, aligned), x, out, options, aligned)
-    device = x.device
+    device = x.get_device()
     if x.numel() and (plan.binding is None or library.overlaps(target, [source], plan.extents)):
         q, scale = _run(x.contiguous(), None, options)
         return q if out is None else out.copy_(q), scale
     if out is None:
-        out = torch.empty(x.shape, dtype=E4M3, device=device)
-    scale = torch.empty_strided(
-        plan.scale.shape, plan.scale.stride(), dtype=torch.float32, device=device
-    )
+        out = library.allocate(*plan.q, E4M3, device)
+    scale = library.allocate(*plan.scale, torch.float32, device)
     if plan.binding is not None:
         plan.binding.launch(
-            library.current_stream(device.index), source, out.data_ptr(), scale.data_ptr()
+            library.current_stream(device), source, out.data_ptr(), scale.data_ptr()
         )
     return out, scale
 

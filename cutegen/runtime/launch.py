@@ -3,23 +3,17 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from cuda.bindings import driver as cu
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
-from cutegen.runtime.driver import Function, check
+from cutegen.runtime.driver import Function, check, entered
 
 __all__ = ["Call", "Function", "Int32", "Strided", "TensorMap"]
 
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
-
-
-class Argument(Protocol):
-    @property
-    def location(self) -> int:
-        """Where the driver finds the argument's bytes."""
 
 
 def _signed(name: str, value: int, bits: int) -> int:
@@ -44,8 +38,10 @@ class Strided:
         self._words = (ctypes.c_int64 * (1 + rank))(0, *checked)
         self.location = ctypes.addressof(self._words)
 
-    def point_at(self, address: int) -> None:
+    def point_at(self, address: int) -> ctypes.c_uint64:
+        """Set the address, and return an object whose `value` sets it from then on."""
         self._words[0] = address
+        return ctypes.c_uint64.from_address(self.location)
 
 
 class TensorMap:
@@ -83,32 +79,32 @@ class TensorMap:
         )
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
-        self._map = cu.CUtensorMap(self.location)
-        self._address: int | None = None
 
-    def point_at(self, address: int) -> None:
-        if self._address is None:
-            rank = len(self._geometry[0])
-            result = cu.cuTensorMapEncodeTiled(self._type, rank, address, *self._geometry)
-            ctypes.memmove(self.location, check(result, self._action).getPtr(), _MAP_BYTES)
-        elif address != self._address:  # a fifth of the cost of encoding it again
-            result = cu.cuTensorMapReplaceAddress(self._map, address)
-            if result[0]:
-                check(result, self._action)
-        self._address = address
+    def point_at(self, address: int) -> "ctypes.c_uint64 | TensorMap":
+        """Encode the map, and return an object whose `value` replaces its address."""
+        rank = len(self._geometry[0])
+        result = cu.cuTensorMapEncodeTiled(self._type, rank, address, *self._geometry)
+        ctypes.memmove(self.location, check(result, self._action).getPtr(), _MAP_BYTES)
+        # Where the first word is the plain address, a store does what the driver's call would.
+        word = ctypes.c_uint64.from_address(self.location)
+        return word if word.value == address else self
+
+    def _replace(self, address: int) -> None:
+        check(cu.cuTensorMapReplaceAddress(cu.CUtensorMap(self.location), address), self._action)
+
+    value = property(fset=_replace)
 
 
 class Call:
-    """A launch with everything fixed but the stream and the arguments' addresses.
+    """A launch with everything fixed but the stream and the tensors' addresses.
 
-    Inside `with call:` the kernel's context is current and no other thread touches the arguments.
     Every launch allows programmatic dependent launch, so each kernel must wait for its predecessor.
     """
 
     def __init__(
         self,
         function: Function,
-        arguments: Sequence[Argument],
+        arguments: Sequence[Int32 | Strided | TensorMap],
         *,
         ctas: int,
         cluster_ctas: int,
@@ -119,8 +115,8 @@ class Call:
         self._context = int(function.context)
         self._table = (ctypes.c_void_p * len(arguments))(*(each.location for each in arguments))
         self._table_address = ctypes.addressof(self._table)
-        self._lock = threading.Lock()
-        self._pushed = False
+        self._slots: list[Any] = []
+        self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
         self._stream = 0
         self._config = config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = _signed("the grid", ctas, 32), 1, 1
@@ -129,25 +125,25 @@ class Call:
         attributes = _attributes(cluster_ctas)
         config.attrs, config.numAttrs = attributes, len(attributes)
 
-    def __enter__(self) -> None:
-        foreign = int(cu.cuCtxGetCurrent()[1]) != self._context
-        if foreign:
-            check(cu.cuCtxPushCurrent(self._function.context), "enter the GPU's context")
-        self._lock.acquire()
-        self._pushed = foreign
-
-    def __exit__(self, *exception: object) -> None:
-        pushed = self._pushed
-        self._lock.release()
-        if pushed:
-            cu.cuCtxPopCurrent()
-
-    def launch(self, stream: int) -> None:
-        if stream != self._stream:
-            self._config.hStream, self._stream = cu.CUstream(stream), stream
-        result = cu.cuLaunchKernelEx(self._config, self._function.handle, self._table_address, 0)
+    def launch(self, stream: int, addresses: Sequence[int]) -> None:
+        """`addresses` has one for each Strided and TensorMap; the latter's are multiples of 16."""
+        if int(cu.cuCtxGetCurrent()[1]) != self._context:  # another GPU's, or a new thread's none
+            with entered(self._function.context):
+                return self.launch(stream, addresses)
+        with self._lock:
+            if not self._slots:
+                tensors = (each for each in self._arguments if not isinstance(each, Int32))
+                self._slots = [x.point_at(at) for x, at in zip(tensors, addresses, strict=True)]
+            for slot, address in zip(self._slots, addresses):  # noqa: B905 (a keyword costs time)
+                slot.value = address
+            if stream != self._stream:
+                self._config.hStream, self._stream = cu.CUstream(stream), stream
+            result = cu.cuLaunchKernelEx(
+                self._config, self._function.handle, self._table_address, 0
+            )
         if result[0]:
             check(result, f"launch {self._function.name}")
+        return None
 
 
 def _attributes(cluster_ctas: int) -> list[Any]:

@@ -31,49 +31,27 @@ class Binding:
         k_blocks: int,  # ceil(k / 128)
         band: int,  # rows of clusters that sweep n together
     ) -> None:
-        self._a = runtime.TensorMap(
-            "a",
-            a_shape,
-            a_strides,
-            element_bytes=1,
-            box=(128, 128),
-            swizzle_bytes=128,
-        )
-        self._a_tail = runtime.TensorMap(
-            "a_tail",
-            a_shape,
-            a_strides,
-            element_bytes=1,
-            box=((a_shape[0] - 1) % 128 + 1, 128),
-            swizzle_bytes=128,
-        )
-        self._b = runtime.TensorMap(
-            "b",
-            b_shape,
-            b_strides,
-            element_bytes=1,
-            box=(192, 128),
-            swizzle_bytes=128,
-        )
-        self._a_scale = runtime.Strided("a_scale", a_scale_strides, rank=2)
-        self._b_scale = runtime.Strided("b_scale", b_scale_strides, rank=2)
-        self._out = runtime.TensorMap(
-            "out",
-            out_shape,
-            out_strides,
-            element_bytes=2,
-            box=(16, 64),
-            swizzle_bytes=128,
-        )
         self._call = runtime.Call(
             function,
             [
-                self._a,
-                self._a_tail,
-                self._b,
-                self._a_scale,
-                self._b_scale,
-                self._out,
+                runtime.TensorMap(
+                    "a", a_shape, a_strides,
+                    box=(128, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.TensorMap(
+                    "a_tail", a_shape, a_strides,
+                    box=((a_shape[0] - 1) % 128 + 1, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.TensorMap(
+                    "b", b_shape, b_strides,
+                    box=(192, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.Strided("a_scale", a_scale_strides, rank=2),
+                runtime.Strided("b_scale", b_scale_strides, rank=2),
+                runtime.TensorMap(
+                    "out", out_shape, out_strides,
+                    box=(16, 64), element_bytes=2, swizzle_bytes=128,
+                ),
                 runtime.Int32("m", m),
                 runtime.Int32("n", n),
                 runtime.Int32("k_blocks", k_blocks),
@@ -95,11 +73,4 @@ class Binding:
         out: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are given as device addresses."""
-        with self._call:
-            self._a.point_at(a)
-            self._a_tail.point_at(a)
-            self._b.point_at(b)
-            self._a_scale.point_at(a_scale)
-            self._b_scale.point_at(b_scale)
-            self._out.point_at(out)
-            self._call.launch(stream)
+        self._call.launch(stream, (a, a, b, a_scale, b_scale, out))

@@ -29,42 +29,24 @@ class Binding:
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
     ) -> None:
-        self._a = runtime.TensorMap(
-            "a",
-            a_shape,
-            a_strides,
-            element_bytes=1,
-            box=(32, 128),
-            swizzle_bytes=128,
-        )
-        self._a_tail = runtime.TensorMap(
-            "a_tail",
-            a_shape,
-            a_strides,
-            element_bytes=1,
-            box=((a_shape[0] - 1) % 32 + 1, 128),
-            swizzle_bytes=128,
-        )
-        self._b = runtime.TensorMap(
-            "b",
-            b_shape,
-            b_strides,
-            element_bytes=1,
-            box=(64, 128),
-            swizzle_bytes=128,
-        )
-        self._a_scale = runtime.Strided("a_scale", a_scale_strides, rank=2)
-        self._b_scale = runtime.Strided("b_scale", b_scale_strides, rank=2)
-        self._out = runtime.Strided("out", out_strides, rank=2)
         self._call = runtime.Call(
             function,
             [
-                self._a,
-                self._a_tail,
-                self._b,
-                self._a_scale,
-                self._b_scale,
-                self._out,
+                runtime.TensorMap(
+                    "a", a_shape, a_strides,
+                    box=(32, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.TensorMap(
+                    "a_tail", a_shape, a_strides,
+                    box=((a_shape[0] - 1) % 32 + 1, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.TensorMap(
+                    "b", b_shape, b_strides,
+                    box=(64, 128), element_bytes=1, swizzle_bytes=128,
+                ),
+                runtime.Strided("a_scale", a_scale_strides, rank=2),
+                runtime.Strided("b_scale", b_scale_strides, rank=2),
+                runtime.Strided("out", out_strides, rank=2),
                 runtime.Int32("m", m),
                 runtime.Int32("n", n),
                 runtime.Int32("k_blocks", k_blocks),
@@ -85,11 +67,4 @@ class Binding:
         out: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are given as device addresses."""
-        with self._call:
-            self._a.point_at(a)
-            self._a_tail.point_at(a)
-            self._b.point_at(b)
-            self._a_scale.point_at(a_scale)
-            self._b_scale.point_at(b_scale)
-            self._out.point_at(out)
-            self._call.launch(stream)
+        self._call.launch(stream, (a, a, b, a_scale, b_scale, out))

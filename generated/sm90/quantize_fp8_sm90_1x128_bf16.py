@@ -24,15 +24,12 @@ class Binding:
         rows: int,  # of one matrix
         columns: int,  # of one matrix
     ) -> None:
-        self._x = runtime.Strided("x", x_strides, rank=3)
-        self._out = runtime.Strided("out", out_strides, rank=3)
-        self._scale = runtime.Strided("scale", scale_strides, rank=3)
         self._call = runtime.Call(
             function,
             [
-                self._x,
-                self._out,
-                self._scale,
+                runtime.Strided("x", x_strides, rank=3),
+                runtime.Strided("out", out_strides, rank=3),
+                runtime.Strided("scale", scale_strides, rank=3),
                 runtime.Int32("rows", rows),
                 runtime.Int32("columns", columns),
             ],
@@ -50,8 +47,4 @@ class Binding:
         scale: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are given as device addresses."""
-        with self._call:
-            self._x.point_at(x)
-            self._out.point_at(out)
-            self._scale.point_at(scale)
-            self._call.launch(stream)
+        self._call.launch(stream, (x, out, scale))

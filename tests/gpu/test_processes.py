@@ -78,6 +78,7 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 def test_compute_sanitizer_is_clean(python, tool):
     ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
+    sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack
     done = python("-c", WORK + "work()", prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "right\n" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout

@@ -1,5 +1,6 @@
 """What every op promises, as docs/ops.md lists it."""
 
+import ctypes
 import threading
 
 import pytest
@@ -143,10 +144,7 @@ def write_late(target, source):
     arguments = [*pointers, launch.Int32("count", source.nbytes)]
     call = launch.Call(function, arguments, ctas=8, cluster_ctas=1, threads=256, shared_bytes=0)
     torch.cuda._sleep(20_000_000)  # holds the stream until the successor is queued too
-    with call:
-        for pointer, tensor in zip(pointers, (target, source), strict=True):
-            pointer.point_at(tensor.data_ptr())
-        call.launch(torch.cuda.current_stream().cuda_stream)
+    call.launch(torch.cuda.current_stream().cuda_stream, (target.data_ptr(), source.data_ptr()))
 
 
 @each_schedule
@@ -197,6 +195,17 @@ def test_out_may_share_memory_with_an_input():
     a, a_scale, b, b_scale = exact(8192, 1024, 2048)
     expected = product(a, a_scale, b, b_scale).to(BF16)
     assert torch.equal(cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=a.view(BF16)), expected)
+
+
+def test_replacing_a_tensor_maps_address_does_what_the_driver_does():
+    pool = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    layout = {"box": (8, 128), "element_bytes": 1, "swizzle_bytes": 128}
+    ours, drivers = (launch.TensorMap("x", (64, 4096), (4096, 1), **layout) for _ in range(2))
+    slot = ours.point_at(pool.data_ptr())
+    drivers.point_at(pool.data_ptr())
+    for offset in (16, 4096 + 48, 1 << 27):
+        slot.value = drivers.value = pool.data_ptr() + offset
+        assert ctypes.string_at(ours.location, 128) == ctypes.string_at(drivers.location, 128)
 
 
 def test_refusals_come_before_any_launch():
