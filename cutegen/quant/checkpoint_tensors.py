@@ -1,0 +1,101 @@
+"""Checking the tensors that a weight is made from, and taking their bit fields apart."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._numbers import as_int, ceil_div, round_up
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+SMALL_GROUP_SIZES = (16, 32, 64)  # the others are multiples of 128
+
+
+def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> Tensor:
+    """A dense tensor of one of these types, outside autograd."""
+    if not isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
+    if value.layout != torch.strided:
+        raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
+    if value.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise ArgumentTypeError(f"{name} has dtype {value.dtype}; it must be {allowed}")
+    if value.is_meta:
+        raise ArgumentError(f"{name} is on meta; it must be on a device that holds data")
+    return value.detach()
+
+
+def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], sides: str) -> Tensor:
+    """One matrix, or one for each expert."""
+    checked = tensor(name, value, dtypes)
+    if checked.ndim not in (2, 3) or not checked.numel():
+        raise ArgumentError(
+            f"{name} has shape {list(checked.shape)}; "
+            f"it must be [{sides}] or [E, {sides}], with no empty side"
+        )
+    return checked
+
+
+def shape(name: str, value: Tensor, expected: Sequence[int], meaning: str) -> None:
+    if tuple(value.shape) != tuple(expected):
+        raise ArgumentError(
+            f"{name} has shape {list(value.shape)}; it must be {meaning} = {list(expected)}"
+        )
+
+
+def one_device(**named: Any) -> None:
+    given = [(name, value.device) for name, value in named.items() if isinstance(value, Tensor)]
+    for name, device in given[1:]:
+        first, home = given[0]
+        if device != home:
+            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
+
+
+def in_range(name: str, values: Tensor, stop: int, start: int = 0) -> None:
+    for extreme in (int(values.min()), int(values.max())):
+        if not start <= extreme < stop:
+            raise ArgumentError(f"{name} holds {extreme}; its values must be {start} to {stop - 1}")
+
+
+def finite(name: str, values: Tensor) -> None:
+    for extreme in (values.min(), values.max()):  # both propagate NaN
+        if not extreme.isfinite():
+            raise ArgumentError(f"{name} holds {float(extreme)}; its values must be finite")
+
+
+def group_size(value: Any) -> int | None:
+    """None for one group per channel, which checkpoints spell -1."""
+    size = -1 if value is None else as_int("group_size", value)
+    return None if size == -1 else as_int("group_size", size, minimum=1)
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """The 4-bit or 8-bit fields along the last dimension, lowest first, as uint8."""
+    octets = words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
+    if bits == 8:
+        return octets
+    return torch.stack((octets & 0xF, octets >> 4), dim=-1).flatten(-2)
+
+
+def infer_group_size(name: str, columns: int, groups: int) -> int | None:
+    """The group size that cuts `columns` into `groups`, of which the last may be partial."""
+    if groups == 1:
+        return None
+    sizes = (*SMALL_GROUP_SIZES, *range(128, columns, 128))
+    fitting = [size for size in sizes if ceil_div(columns, size) == groups]
+    usual = [size for size in fitting if size * groups == columns and size.bit_count() == 1]
+    if usual or len(fitting) == 1:
+        return (usual or fitting)[0]
+    problem = f"{name} has {groups} groups for K = {columns}"
+    if fitting:
+        raise ArgumentError(f"{problem}; group_size must say which of {fitting} it is")
+    raise ArgumentError(f"{problem}; a group must have 16, 32, 64 or a multiple of 128 columns")
+
+
+def nominal_group_size(g_idx: Tensor) -> int:
+    """The smallest group size that holds the fullest group. A shard may have no full one."""
+    fullest = int(g_idx.reshape(-1, g_idx.shape[-1])[0].bincount().max())
+    return next((size for size in SMALL_GROUP_SIZES if size >= fullest), round_up(fullest, 128))

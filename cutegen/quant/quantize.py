@@ -1,0 +1,111 @@
+"""Round-to-nearest quantisation of a weight, with no calibration."""
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen.quant import checkpoint_tensors as check
+from cutegen.quant import minifloats
+from cutegen.quant.weight import (
+    BITS,
+    DEFAULT_GROUP_SIZE,
+    INTEGER_FORMATS,
+    QuantizedWeight,
+    checked_format,
+    checked_group_size,
+)
+
+Parts = dict[str, Tensor]  # QuantizedWeight's arguments, for one matrix
+
+
+def quantize_weight(
+    weight: Tensor,
+    format: str,
+    *,
+    group_size: int | None = DEFAULT_GROUP_SIZE,
+    zero_point: bool = False,
+) -> QuantizedWeight:
+    """Quantise [N, K] or [E, N, K] floats. `zero_point` makes an integer format asymmetric."""
+    format = checked_format(format)
+    weight = check.matrix("weight", weight, check.FLOATS, "N, K")
+    check.finite("weight", weight)
+    if not isinstance(zero_point, bool):
+        raise ArgumentTypeError(f"zero_point is {zero_point!r}; it must be True or False")
+    if zero_point and format not in INTEGER_FORMATS:
+        raise ArgumentError(f"zero_point is True; for {format} it must be False")
+    size = checked_group_size(format, group_size, weight.shape[-1])
+    if weight.ndim == 2:
+        parts = _quantize_matrix(weight, format, size, zero_point)
+    else:  # an expert at a time keeps the fp32 intermediates small
+        experts = [_quantize_matrix(matrix, format, size, zero_point) for matrix in weight]
+        parts = {name: torch.stack([expert[name] for expert in experts]) for name in experts[0]}
+    return QuantizedWeight(
+        format,
+        parts["codes"],
+        parts["scales"],
+        parts.get("zeros"),
+        size,
+        global_scale=parts.get("global_scale"),
+    )
+
+
+def _quantize_matrix(matrix: Tensor, format: str, size: int | None, zero_point: bool) -> Parts:
+    rows, columns = matrix.shape
+    size = min(size or columns, columns)
+    # Every group's range includes 0, so padding with zeros changes no scale.
+    groups = torch.nn.functional.pad(matrix.float(), (0, -columns % size)).reshape(rows, -1, size)
+    if format in INTEGER_FORMATS:
+        parts = _integers(groups, BITS[format], zero_point, matrix.dtype)
+    elif format == "fp8":
+        parts = _fp8(groups, matrix.dtype)
+    else:
+        parts = _mxfp4(groups) if format == "mxfp4" else _nvfp4(groups)
+    parts["codes"] = parts["codes"].flatten(1)[:, :columns].contiguous()
+    return parts
+
+
+def _stored_scales(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounded up, so that no weight is clipped and no scale is 0. A group of zeros gets 1."""
+    scales = exact.to(dtype)
+    above = scales.nextafter(torch.full_like(scales, torch.inf))
+    return torch.where(scales.double() < exact, above, scales).masked_fill(exact == 0, 1)
+
+
+def _integers(groups: Tensor, bits: int, zero_point: bool, dtype: torch.dtype) -> Parts:
+    largest, centre = 2**bits - 1, 2 ** (bits - 1)
+    below = -groups.amin(-1).clamp(max=0).double()
+    above = groups.amax(-1).clamp(min=0).double()
+    if zero_point:
+        scales = _stored_scales((below + above) / largest, dtype)
+        zeros = (below / scales).round().float()
+    else:
+        scales = _stored_scales(torch.maximum(below / centre, above / (largest - centre)), dtype)
+        zeros = torch.full_like(scales, centre, dtype=torch.float32)
+    codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, largest)
+    parts = {"codes": codes.to(torch.uint8), "scales": scales}
+    return parts | {"zeros": zeros.to(torch.uint8)} if zero_point else parts
+
+
+def _fp8(groups: Tensor, dtype: torch.dtype) -> Parts:
+    scales = _stored_scales(groups.abs().amax(-1).double() / minifloats.E4M3_MAX, dtype)
+    codes = minifloats.encode_e4m3(groups / scales[..., None])
+    return {"codes": codes.view(torch.uint8), "scales": scales}
+
+
+def _mxfp4(groups: Tensor) -> Parts:
+    """The scale is the smallest power of two that clips nothing."""
+    fraction, exponent = torch.frexp(groups.abs().amax(-1).double() / minifloats.E2M1_MAX)
+    exponent -= (fraction == 0.5).int()
+    scales = (exponent + minifloats.E8M0_BIAS).clamp(min=0).to(torch.uint8)
+    codes = minifloats.encode_e2m1(groups / minifloats.decode_e8m0(scales)[..., None])
+    return {"codes": codes, "scales": scales}
+
+
+def _nvfp4(groups: Tensor) -> Parts:
+    """The global scale brings the largest block scale to the top of e4m3's range."""
+    exact = groups.abs().amax(-1).double() / minifloats.E2M1_MAX
+    global_scale = _stored_scales(exact.max() / minifloats.E4M3_MAX, torch.float32)
+    scales = minifloats.encode_e4m3((exact / global_scale).float())
+    steps = (scales.float() * global_scale)[..., None]
+    codes = minifloats.encode_e2m1(groups / steps.masked_fill(steps == 0, torch.inf))
+    return {"codes": codes, "scales": scales.view(torch.uint8), "global_scale": global_scale}
