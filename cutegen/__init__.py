@@ -18,7 +18,22 @@ from cutegen._version import __version__
 
 if TYPE_CHECKING:
     from cutegen._kernels import load
-    from cutegen.ops import blockwise_gemm, quantize_fp8
+    from cutegen.ops import (
+        blockwise_gemm,
+        fused_moe,
+        marlin_gemm,
+        marlin_moe_gemm,
+        moe_align,
+        quantize_fp8,
+    )
+    from cutegen.quant import (
+        PackedExperts,
+        PackedWeight,
+        QuantizedWeight,
+        pack_experts,
+        pack_weight,
+        quantize_weight,
+    )
 
 __all__ = [
     "ArgumentError",
@@ -26,17 +41,32 @@ __all__ = [
     "CompileError",
     "CutegenError",
     "DriverError",
+    "PackedExperts",
+    "PackedWeight",
+    "QuantizedWeight",
     "StorageError",
     "UnsupportedError",
     "__version__",
     "blockwise_gemm",
     "configure",
+    "fused_moe",
     "load",
+    "marlin_gemm",
+    "marlin_moe_gemm",
+    "moe_align",
+    "pack_experts",
+    "pack_weight",
     "quantize_fp8",
+    "quantize_weight",
 ]
 
 # Imported on first use, so that generating and building kernels never waits for torch.
-_LAZY = {"blockwise_gemm": "ops", "quantize_fp8": "ops", "load": "_kernels"}
+_HOMES = {
+    "_kernels": "load",
+    "ops": "blockwise_gemm fused_moe marlin_gemm marlin_moe_gemm moe_align quantize_fp8",
+    "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
+}
+_LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

@@ -78,15 +78,27 @@ def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[
     return loaded.binding(loaded.function, **choice.launch, **needed)
 
 
+def can_compile() -> bool:
+    try:
+        compiler.find()
+    except CompilerNotFoundError:
+        return False
+    return not _settings.switched_on("CUTEGEN_NO_JIT")
+
+
+def at_hand(device_index: int) -> set[Spec]:
+    """The kernels that need neither a compiler nor the cache."""
+    with _lock:
+        return {*_bundled, *(spec for spec, index in _loaded if index == device_index)}
+
+
 def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
     best = choose(None)
     assert best is not None
     try:
         return best, _load(best.spec, device_index)
     except CompilerNotFoundError as error:
-        with _lock:
-            at_hand = {*_bundled, *(spec for spec, index in _loaded if index == device_index)}
-        if fallback := choose(at_hand):
+        if fallback := choose(at_hand(device_index)):
             return fallback, _load(fallback.spec, device_index)
         raise CompilerNotFoundError(
             f"no loaded kernel can serve this call, and none can be compiled: {error}. Where there "

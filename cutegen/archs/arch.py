@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from cutegen._errors import UnsupportedError
 from cutegen.archs.gemm import GemmMenu
+from cutegen.archs.marlin import MarlinMenu
 
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
+WGMMA_M = 64
+BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
 # The driver keeps this much of an SM's shared memory for each resident CTA.
 RESERVED_SHARED_BYTES = 1024
 
@@ -35,6 +38,7 @@ class Arch:
     features: frozenset[Feature]
     ops: frozenset[str] = frozenset()
     gemm: GemmMenu | None = None
+    marlin: MarlinMenu | None = None
 
     def require(self, op: str) -> None:
         if op not in self.ops:

@@ -2,6 +2,7 @@
 
 from cutegen.archs.arch import Arch, Feature
 from cutegen.archs.gemm import GemmCosts, GemmMenu, PersistentLayout, SplitKLayout
+from cutegen.archs.marlin import MarlinCosts, MarlinLayout, MarlinMenu
 
 _GEMM = GemmMenu(
     layouts=(
@@ -47,6 +48,29 @@ _GEMM = GemmMenu(
     ),
 )  # fmt: skip
 
+_MARLIN = MarlinMenu(
+    layouts=(
+        MarlinLayout(widths=(16, 32, 48, 64), slabs=1, resident_ctas=1),
+        MarlinLayout(widths=(16, 32, 48, 64, 80, 96, 112, 128), slabs=2, resident_ctas=1),
+        MarlinLayout(widths=(8, 16), slabs=1, resident_ctas=2),
+        MarlinLayout(widths=(8, 16, 24, 32), slabs=1, resident_ctas=2),
+        MarlinLayout(widths=(16, 24, 32, 40, 48, 64), slabs=2, resident_ctas=1),
+    ),
+    costs=MarlinCosts(
+        dequantize_us=0.12,
+        multiply_us=0.0025,
+        alone=1.3,
+        tile_us=0.3,
+        store_us=0.002,
+        start_us=3.0,
+        reduce_us=0.3,
+        sort_us=3.0,
+        l2_rate=5e6,
+        memory_rate=3e6,
+        overlap=3.0,
+    ),
+)
+
 SM90 = Arch(
     name="sm90",
     cards="H100, H200",
@@ -65,6 +89,9 @@ SM90 = Arch(
             Feature.WGMMA,
         }
     ),
-    ops=frozenset({"blockwise_gemm", "quantize_fp8"}),
+    ops=frozenset(
+        {"blockwise_gemm", "quantize_fp8", "marlin_gemm", "moe_align", "moe_sum", "marlin_reorder"}
+    ),
+    marlin=_MARLIN,
     gemm=_GEMM,
 )

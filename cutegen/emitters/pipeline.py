@@ -16,9 +16,9 @@ class Pipeline:
 
     name: str
     by_tma: tuple[Buffer, ...]  # filled by one thread, which announces the bytes
-    by_cp_async: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
+    by_threads: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
     copier: Role | None
-    consumer: Role  # each warp arrives once, in every CTA that loads for it
+    consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
     unrolled: bool = False  # see Cursor in pipeline.cuh
 
@@ -28,12 +28,12 @@ class Pipeline:
         counts = {buffer.name: buffer.count for buffer in self.buffers}
         if len(set(counts.values())) != 1:
             raise ArgumentError(f"the buffers of {self.name} differ in their stages: {counts}")
-        if bool(self.by_cp_async) != (self.copier is not None):
-            raise ArgumentError(f"{self.name} needs a copier exactly if cp.async fills a buffer")
+        if bool(self.by_threads) != (self.copier is not None):
+            raise ArgumentError(f"{self.name} needs a copier exactly if threads fill a buffer")
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.by_tma + self.by_cp_async
+        return self.by_tma + self.by_threads
 
     @property
     def stages(self) -> int:
@@ -50,7 +50,7 @@ class Pipeline:
     @property
     def empty_arrivals(self) -> int:
         """From each CTA."""
-        return self.consumer.warps
+        return sum(role.warps for role in self.consumers)
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,7 @@ class Roles:
     """A CTA's roles, in the order of their warps."""
 
     members: tuple[Role, ...]
+    resident_ctas: int = 1  # that share an SM's registers
 
     def __post_init__(self) -> None:
         budgets = [role.registers for role in self.members for _ in range(role.warps)]
@@ -31,7 +32,7 @@ class Roles:
         if any(group != [group[0]] * WARPGROUP_WARPS or not group[0] for group in groups):
             raise ArgumentError(f"registers are set per warpgroup, but the warps ask for {budgets}")
         wanted = [group[0] or 0 for group in groups]
-        at_launch = _REGISTERS_PER_LANE // len(groups) // 8 * 8
+        at_launch = _REGISTERS_PER_LANE // (len(groups) * self.resident_ctas) // 8 * 8
         if sum(wanted) > at_launch * len(groups):
             raise ArgumentError(
                 f"the warpgroups ask for {' + '.join(map(str, wanted))} = {sum(wanted)} registers, "

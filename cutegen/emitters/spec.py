@@ -1,15 +1,17 @@
 """What every kernel's spec has in common."""
 
+import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from cutegen import archs
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
 from cutegen.emitters.arguments import Argument
 from cutegen.emitters.elements import DataType, short_name
+from cutegen.emitters.pipeline import Pipeline
 from cutegen.emitters.roles import Roles
 from cutegen.emitters.shared import Region, SharedPlan
 
@@ -50,7 +52,10 @@ class Spec(ABC):
     def settings(self) -> dict[str, Any]:
         """The fields, as they are shown to people."""
         values = {member.name: getattr(self, member.name) for member in fields(self)}
-        return {k: short_name(v) if isinstance(v, DataType) else v for k, v in values.items()}
+        return {
+            k: short_name(v) if isinstance(v, DataType) else str(v).replace(" ", "")
+            for k, v in values.items()
+        }
 
     @property
     @abstractmethod
@@ -73,3 +78,21 @@ class Spec(ABC):
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise ArgumentError(message)
+
+
+S = TypeVar("S", bound=Spec)
+
+
+def deepened(spec: S, pipeline: Pipeline, budget: int) -> S:
+    """Give a spec's pipeline as many stages as `budget` bytes of shared memory hold."""
+    stage_bytes = (pipeline.nbytes + sum(b.nbytes for b in pipeline.buffers)) // pipeline.stages
+    padding = 16  # between regions, at most
+    more = max(budget - spec.shared.nbytes - padding, 0) // stage_bytes
+    changes: dict[str, Any] = {"stages": pipeline.stages + more}
+    return replace(spec, **changes)
+
+
+def may_name(pattern: str, start: str) -> bool:
+    """Whether a wildcard pattern could match a name that begins with `start`."""
+    fixed = re.split(r"[*?\[]", pattern)[0]
+    return start.startswith(fixed) or fixed.startswith(start)

@@ -12,6 +12,8 @@ from cutegen.emitters.elements import DataType
 
 E4M3 = torch.float8_e4m3fn
 FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.float32: DataType.f32}
+HALVES = (torch.bfloat16, torch.float16)
+INDICES = (torch.int32, torch.int64)
 ALIGNMENT = 16  # bytes, for TMA and for vector accesses
 _LARGEST_SIZE = INT32_MAX - 1023  # coordinates are 32-bit and run to the end of the last tile
 
@@ -31,6 +33,25 @@ def tensors(*, optional: bool = False, **named: Any) -> None:
 def as_e4m3(tensor: Tensor) -> Tensor:
     """The registered ops also take FP8 as its bytes, since opcheck cannot compare FP8 tensors."""
     return tensor.view(E4M3) if tensor.dtype == torch.uint8 else tensor
+
+
+def instance(name: str, value: Any, kind: type, maker: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(
+            f"{name} is of type {type(value).__name__}; it must come from {maker}"
+        )
+
+
+def matrix(name: str, tensor: Tensor, allowed: Collection[torch.dtype], meaning: str) -> None:
+    dtype(name, tensor.dtype, allowed)
+    if tensor.dim() != 2:
+        raise ArgumentError(f"{name} has shape {list(tensor.shape)}; it must be {meaning}")
+
+
+def output(out: Tensor | None, like: Tensor, expected: Sequence[int], meaning: str) -> None:
+    if out is not None:
+        dtype("out", out.dtype, [like.dtype])
+        shape("out", out, expected, meaning)
 
 
 def flag(name: str, value: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cutegen import _kernels, _settings
 from cutegen._errors import ArgumentError
+from cutegen.ops._checks import extent_bytes
 
 _LIBRARY = torch.library.Library("cutegen", "DEF")
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
@@ -78,6 +79,12 @@ def overlaps(out: int, inputs: Sequence[int], extents: Sequence[int]) -> bool:
     return False
 
 
+def shares_memory(out: Tensor, inputs: Sequence[Tensor | None]) -> bool:
+    given = [tensor for tensor in inputs if tensor is not None]
+    extents = [extent_bytes(tensor) for tensor in (out, *given)]
+    return overlaps(out.data_ptr(), [tensor.data_ptr() for tensor in given], extents)
+
+
 class Plans(Generic[T]):
     """An op's checked and prepared calls, so that a repeated shape costs one lookup."""
 
@@ -111,6 +118,38 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
     else:
         torch.library.register_autograd(op, _backward, setup_context=_remember, lib=_LIBRARY)
     return op
+
+
+def register_with_out(
+    name: str, schema: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """Define `name` and `name_out` from functions that take `out`, or None, ahead of the schema's
+    arguments. Returns such a function, which calls the right op or goes straight to the kernel."""
+
+    def into(function: Callable[..., Tensor]) -> Callable[..., None]:
+        def write(out: Tensor, *arguments: Any) -> None:
+            function(out, *arguments)
+
+        return write
+
+    functional = register(
+        f"{name}({schema}) -> Tensor", lambda *a: kernel(None, *a), lambda *a: fake(None, *a)
+    )
+    mutating = register(f"{name}_out(Tensor(a!) out, {schema}) -> ()", into(kernel), into(fake))
+
+    def call(out: Tensor | None, *arguments: Any) -> Tensor:
+        if not needs_dispatcher(tuple(a for a in arguments if isinstance(a, Tensor)), (out,)):
+            result = kernel(out, *arguments)
+            if out is not None:
+                mark_written(out)
+            return result
+        if out is None:
+            result = functional(*arguments)
+            return result
+        mutating(out, *arguments)
+        return out
+
+    return call
 
 
 def _refusing_gradients(op: Any) -> Callable[..., Any]:

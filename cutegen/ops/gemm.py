@@ -83,10 +83,8 @@ def _check(
     tracing: bool = False,
 ) -> None:
     """All that can be told from shapes, types and devices."""
-    for name, operand, shape in (("a", a, "[M, K]"), ("b", b, "[N, K]")):
-        check.dtype(name, operand.dtype, [E4M3])
-        if operand.dim() != 2:
-            raise ArgumentError(f"{name} has shape {list(operand.shape)}; it must be {shape}")
+    check.matrix("a", a, [E4M3], "[M, K]")
+    check.matrix("b", b, [E4M3], "[N, K]")
     (m, k), n = a.shape, b.shape[0]
     check.shape("b", b, (n, k), "[N, K]")
     if k % 16:

@@ -12,7 +12,7 @@ from cuda import pathfinder
 
 from cutegen._errors import CompilerNotFoundError
 
-INSTALL_CUDA = "pip install 'cuda-toolkit[nvrtc,cccl,cudart,crt]'"
+INSTALL_CUDA = "pip install 'cuda-toolkit[nvrtc,cudart,crt]' 'nvidia-cuda-cccl==13.0.*'"
 _INCLUDE = re.compile(rb'#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]')
 # CUTLASS names some of libcu++'s headers through a macro.
 _STD_INCLUDE = re.compile(rb"CUDA_STD_HEADER\((\w+)\)")

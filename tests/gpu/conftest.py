@@ -2,7 +2,8 @@ import pytest
 
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import ranked
-from cutegen.ops import gemm
+from cutegen.emitters.marlin import choose as marlin
+from cutegen.ops import _marlin_steps, gemm
 
 
 @pytest.fixture
@@ -17,5 +18,25 @@ def force(monkeypatch):
 
         monkeypatch.setattr(gemm, "choose", choose)
         monkeypatch.setattr(gemm._PLANS, "_plans", {})
+
+    return use
+
+
+@pytest.fixture
+def force_marlin(monkeypatch):
+    """Make marlin_gemm use one layout and one size of cluster."""
+
+    def use(layout, splits=1):
+        def choose(problem, machine, among=None):
+            wanted = layout.widths, layout.slabs, splits
+            choices = marlin.ranked(problem, machine)
+            return next(
+                c
+                for c in choices
+                if (c.spec.widths, c.spec.slabs, c.launch["cluster_ctas"]) == wanted
+            )
+
+        monkeypatch.setattr(_marlin_steps, "choose", choose)
+        monkeypatch.setattr(_marlin_steps._PLANS, "_plans", {})
 
     return use

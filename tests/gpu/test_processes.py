@@ -27,6 +27,17 @@ def work():
 """
 
 
+MOE_WORK = """
+import torch, cutegen, weights
+layer = [weights.exact("int4g128", 4, n, k) for n, k in ((200, 1032), (200, 1032), (1032, 200))]
+packed = cutegen.pack_experts(*layer)
+for tokens in (1, 40, 600):
+    x = torch.randn(tokens, 1032, device="cuda").bfloat16()
+    assert cutegen.fused_moe(x, packed, *weights.routes(tokens, 4, 2)).isfinite().all()
+print("right", flush=True)
+"""
+
+
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
     specs = catalog.samples(SM90)
     _build.write_bundle(tmp_path / "bundle", specs, _build.compile_all(specs, SM90), SM90, "")
@@ -75,11 +86,12 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_is_clean(python, tool):
+@pytest.mark.parametrize("work", [WORK + "work()", MOE_WORK], ids=["fp8", "marlin"])
+def test_compute_sanitizer_is_clean(python, tool, work):
     ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
     sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack
-    done = python("-c", WORK + "work()", prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    done = python("-c", work, prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "right\n" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout
 

@@ -5,14 +5,11 @@ import threading
 
 import pytest
 import torch
+from late_writer import write_late
 from operands import E4M3, column_major, exact, product, quantized, random, same_bits
 
 import cutegen
-from cutegen._build import target_of
-from cutegen.archs import SM90
-from cutegen.emitters.emit import INCLUDE_DIR
-from cutegen.runtime import cache, compiler, driver, launch
-from cutegen.runtime.artifact import Source
+from cutegen.runtime import launch
 
 pytestmark = pytest.mark.gpu
 
@@ -118,33 +115,6 @@ def test_batch_invariance(n, k):
             rows = torch.randperm(4096, device="cuda")[:m]
             part = a.view(torch.uint8)[rows].view(E4M3)
             assert same_bits(cutegen.blockwise_gemm(part, a_scale[rows], b, b_scale), whole[rows])
-
-
-LATE_WRITER = """
-#include "cutegen/pipeline.cuh"
-#include "cutegen/tensors.cuh"
-using Bytes = cutegen::Strided<unsigned char, 1>;
-extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
-  cutegen::wait_for_predecessor();
-  cutegen::admit_successor();
-  for (const auto start = cutegen::nanoseconds(); cutegen::nanoseconds() - start < 300000;) {}
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    *target.at(i) = *source.at(i);
-  }
-}
-"""
-
-
-def write_late(target, source):
-    """Queue a copy that lets its successor start, and only then, much later, does its work."""
-    code = Source("late_writer", LATE_WRITER, "", INCLUDE_DIR, 0)
-    cubin = cache.get(compiler.find(), code, target_of(SM90)).cubin
-    function = driver.load(cubin, code.name, 0, torch.cuda.current_device())
-    pointers = [launch.Strided(name, [1], 1) for name in ("target", "source")]
-    arguments = [*pointers, launch.Int32("count", source.nbytes)]
-    call = launch.Call(function, arguments, ctas=8, cluster_ctas=1, threads=256, shared_bytes=0)
-    torch.cuda._sleep(20_000_000)  # holds the stream until the successor is queued too
-    call.launch(torch.cuda.current_stream().cuda_stream, (target.data_ptr(), source.data_ptr()))
 
 
 @each_schedule

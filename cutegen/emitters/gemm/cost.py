@@ -11,8 +11,9 @@ from typing import NamedTuple
 from cutegen._numbers import ceil_div
 from cutegen.archs.gemm import GemmCosts
 from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import byte_size
-from cutegen.emitters.gemm.spec import BLOCK, SPLITS, GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.emitters.gemm.spec import BLOCK, GemmSpec, PersistentSpec, SplitKSpec
 from cutegen.emitters.gemm.variants import menu_of
 
 # A band this tall makes the tiles in flight about square, which is the least traffic from memory.

@@ -6,21 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen import archs
-from cutegen._numbers import ceil_div
-from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M
 from cutegen.emitters.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.emitters.cluster_sum import cluster_sum
 from cutegen.emitters.elements import DataType, byte_size, require_float, short_name
-from cutegen.emitters.pipeline import Barriers, Pipeline
+from cutegen.emitters.pipeline import Pipeline
 from cutegen.emitters.roles import Role, Roles
 from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import Spec, require
 from cutegen.emitters.tile import Buffer, Tile
 
 BLOCK = 128  # the side of a scale block, and the depth of a stage
-WGMMA_M = 64
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
-SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
-_BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
 _SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
 
 
@@ -52,14 +49,14 @@ class GemmSpec(Spec):
                 staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, swizzled=True), "tokens"),
                 staged("b", Tile(DataType.e4m3, self.tile_n, BLOCK, swizzled=True), "weights"),
             ),
-            by_cp_async=(
+            by_threads=(
                 staged("a_scale", Tile(DataType.f32, self.tile_m, 1), "one per token"),
                 staged(
                     "b_scale", Tile(DataType.f32, spans, 1), f"one per {scale_span} weight rows"
                 ),
             ),
             copier=self.roles["scale_loader"],
-            consumer=self.roles["consumer"],
+            consumers=(self.roles["consumer"],),
             multicast=multicast,
             unrolled=unrolled,
         )
@@ -111,7 +108,7 @@ class PersistentSpec(GemmSpec):
 
     @property
     def extended_wgmma(self) -> bool:
-        return self.slab_n not in _BASIC_WGMMA_WIDTHS
+        return self.slab_n not in BASIC_WGMMA_WIDTHS
 
     @property
     def a_in_registers(self) -> bool:
@@ -209,13 +206,6 @@ class SplitKSpec(GemmSpec):
         return self._pipeline(scale_span=self.tile_n)
 
     @cached_property
-    def inbox(self) -> Buffer:
-        """A slot holds 16 weight rows by 8 tokens, four values a lane, from one other CTA."""
-        slots = max(ceil_div(self.tile_m // 8, n) * (n - 1) for n in SPLITS)
-        tile = Tile(DataType.f32, slots, WARP_THREADS * 4)
-        return Buffer("inbox", tile, self.roles["consumer"].warps, "the cluster's partial sums")
-
-    @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         out = Strided("out", self.out, 2, "[m, n]", written=True)
         return (*self._input_arguments(), out, *_SIZES)
@@ -231,5 +221,8 @@ class SplitKSpec(GemmSpec):
         return ["splitk", f"{self.tile_m}x{self.tile_n}", *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
-        delivered = Barriers("delivered", self.inbox.count, "one barrier for each warp's inbox")
-        return [*self.pipeline.buffers, self.inbox, self.pipeline, delivered]
+        return [
+            *self.pipeline.buffers,
+            self.pipeline,
+            *cluster_sum(self.tile_m, self.roles["consumer"]),
+        ]

@@ -10,6 +10,7 @@ from cutegen.archs import Arch
 from cutegen.archs.gemm import GemmMenu, PersistentLayout, SplitKLayout
 from cutegen.emitters.elements import FLOATS, DataType
 from cutegen.emitters.gemm.spec import GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.emitters.spec import deepened, may_name
 
 Layout = PersistentLayout | SplitKLayout
 
@@ -33,18 +34,17 @@ def derive(arch: Arch, layout: Layout, epilogue: Epilogue, debug: bool = False) 
     budget = arch.shared_budget(fields.pop("resident_ctas", 1))
     kind = PersistentSpec if isinstance(layout, PersistentLayout) else SplitKSpec
     least = kind(arch=arch.name, debug=debug, stages=2, **fields, **epilogue._asdict())
-    stage_bytes = (least.pipeline.nbytes + sum(b.nbytes for b in least.pipeline.buffers)) // 2
-    padding = 16  # between regions, at most
-    more = (budget - least.shared.nbytes - padding) // stage_bytes
-    return dataclasses.replace(least, stages=least.stages + more)
+    return deepened(least, least.pipeline, budget)
 
 
 def specs(arch: Arch, epilogue: Epilogue, debug: bool = False) -> list[GemmSpec]:
     return [derive(arch, layout, epilogue, debug) for layout in menu_of(arch).layouts]
 
 
-def variants(arch: Arch) -> Iterator[GemmSpec]:
+def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
     """Every kernel that `choose` can return."""
+    if not may_name(pattern, GemmSpec.op):
+        return
     floats, flags = FLOATS.values(), (False, True)
     for out, bias, accumulate, debug in itertools.product(floats, (None, *floats), flags, flags):
         yield from specs(arch, Epilogue(out, bias, accumulate), debug)

@@ -9,7 +9,7 @@ from cutegen.archs import Arch
 from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.elements import FLOATS, DataType, short_name
 from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
-from cutegen.emitters.spec import Spec
+from cutegen.emitters.spec import Spec, may_name
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,10 @@ def choose(
     return None
 
 
-def variants(arch: Arch) -> Iterator[QuantizeSpec]:
+def variants(arch: Arch, pattern: str = "*") -> Iterator[QuantizeSpec]:
     """Every kernel that `choose` can return."""
+    if not may_name(pattern, QuantizeSpec.op):
+        return
     options = itertools.product(FLOATS.values(), BLOCK_ROWS, (False, True), (True, False))
     for source, rows, power_of_two, aligned in options:
         yield QuantizeSpec(

@@ -29,27 +29,28 @@ struct ClusterSum {
   // Called by the warp ahead of publish_barriers.
   CUTE_DEVICE void init() const {
     if (lane_index() == 0) {
-      const int owned = (kPieces - first_owned() + ctas - 1) >> (__ffs(ctas) - 1);
       delivered.init(1);
-      delivered.expect_bytes(owned * (ctas - 1) * Inbox::kColumns * sizeof(float));
       cutlass::arch::fence_barrier_init();
     }
   }
 
-  // Completes the pieces that this CTA owns and calls `finish(piece, sum)` on each. In a cluster of
-  // more than one, it can be called only once.
+  // Of the first `count` pieces, completes those that this CTA owns and calls `finish(piece, sum)` on
+  // each. In a cluster of more than one, it can be called only once.
   template <class Finish>
-  CUTE_DEVICE void run(const float4 (&pieces)[kPieces], Finish finish) const {
+  CUTE_DEVICE void run(const float4 (&pieces)[kPieces], Finish finish, int count = kPieces) const {
     if (ctas > 1) {
       CUTE_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) {
-        if (owner(piece) != rank) send_to_cta(owner(piece), slot(piece, rank), &delivered.word, pieces[piece]);
+        if (piece >= count || owner(piece) == rank) continue;
+        send_to_cta(owner(piece), slot(piece, rank), &delivered.word, pieces[piece]);
       }
+      const int owned = (count - first_owned() + ctas - 1) >> (__ffs(ctas) - 1);
+      if (lane_index() == 0) delivered.expect_bytes(owned * (ctas - 1) * Inbox::kColumns * sizeof(float));
       delivered.wait(0, "delivered");  // the other CTAs' shares of our pieces have landed
     }
     CUTE_UNROLL
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (owner(piece) != rank) continue;
+      if (piece >= count || owner(piece) != rank) continue;
       float4 sum = pieces[piece];
       const float4* share = reinterpret_cast<const float4*>(slot(piece, 0));
       CUTE_UNROLL

@@ -23,6 +23,14 @@ CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, B
   }
 }
 
+// Bulk copies move contiguous bytes. Addresses and sizes are multiples of 16.
+CUTE_DEVICE void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier, L2Hint hint) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               :: "r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global), "r"(bytes),
+                  "r"(cute::cast_smem_ptr_to_uint(barrier)), "l"(uint64_t(hint)) : "memory");
+}
+
 // Copies kBytes to a shared-memory address: `valid_bytes` of them from `global`, then zeros.
 template <int kBytes>
 CUTE_DEVICE void cp_async(uint32_t shared, const void* global, int valid_bytes = kBytes) {
@@ -33,6 +41,12 @@ CUTE_DEVICE void cp_async(uint32_t shared, const void* global, int valid_bytes =
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                  :: "r"(shared), "l"(global), "n"(kBytes), "r"(valid_bytes) : "memory");
   }
+}
+
+// Copies 16 bytes, or writes as many zeros without reading anything.
+CUTE_DEVICE void cp_async_or_zero(uint32_t shared, const void* global, bool copy) {
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+               :: "r"(shared), "l"(global), "r"(int(copy)) : "memory");
 }
 
 // A thread must not exit with copies in flight.

@@ -5,9 +5,11 @@
 
 namespace cutegen {
 
-// The shuffle tells the compiler that the warp agrees, so what follows from the index can live in
-// uniform registers.
-CUTE_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that the warp agrees on a value, so that what follows from it can live in uniform
+// registers.
+CUTE_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+CUTE_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 CUTE_DEVICE int lane_index() { return threadIdx.x % 32; }
 

@@ -132,6 +132,12 @@ struct Pipeline {
     cutlass::arch::cpasync_barrier_arrive_noinc(&full[at.stage].word);
   }
 
+  // The calling thread has made its ordinary stores to the stage.
+  CUTE_DEVICE void arrive(Cursor at) {
+    compiler_fence();
+    Barrier::Native::arrive(&full[at.stage].word);
+  }
+
   CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
 
   // A whole warp calls this once it has read all that it needs from the stage.

@@ -19,6 +19,10 @@ struct BlockRange {
   int begin, end;
 };
 
+CUTEGEN_ANYWHERE BlockRange share_of_blocks(unsigned blocks, int rank, int splits) {
+  return {int(blocks * rank / splits), int(blocks * (rank + 1) / splits)};
+}
+
 // Clusters take their tiles in turn. The order runs down a band of `band` rows of clusters before it
 // moves along N, so the tiles in flight form a compact patch and share their operands in L2. Odd
 // bands run backwards and start on the weights that the last one left there.
@@ -62,9 +66,7 @@ struct SplitOrder {
     return {int(index % rows) * kTileM, int(index / rows) * kTileN};
   }
 
-  CUTEGEN_ANYWHERE BlockRange blocks(unsigned k_blocks) const {
-    return {int(k_blocks * rank / splits), int(k_blocks * (rank + 1) / splits)};
-  }
+  CUTEGEN_ANYWHERE BlockRange blocks(unsigned k_blocks) const { return share_of_blocks(k_blocks, rank, splits); }
 };
 
 }  // namespace cutegen

@@ -1,0 +1,35 @@
+"""The terms in which a target lists its Marlin layouts and states their costs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MarlinLayout:
+    """Two warpgroups, each with `slabs` times 64 channels on wgmma's M side."""
+
+    widths: tuple[int, ...]  # the token counts that a tile can round up to
+    slabs: int
+    resident_ctas: int
+
+
+@dataclass(frozen=True)
+class MarlinCosts:
+    """In microseconds, and bytes per microsecond. A slab is 64 channels by 128 columns."""
+
+    dequantize_us: float  # a slab
+    multiply_us: float  # a slab by one token
+    alone: float  # how much slower a narrow tile's CTA is with no second one on its SM
+    tile_us: float  # between tiles
+    store_us: float  # more, for 64 channels of one token
+    start_us: float
+    reduce_us: float  # per halving of K
+    sort_us: float
+    l2_rate: float
+    memory_rate: float
+    overlap: float  # bounds combine as a norm of this order
+
+
+@dataclass(frozen=True)
+class MarlinMenu:
+    layouts: tuple[MarlinLayout, ...]
+    costs: MarlinCosts

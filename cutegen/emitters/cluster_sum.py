@@ -1,0 +1,20 @@
+"""The shared memory of cluster_sum.cuh, which adds up the parts of a split K."""
+
+from cutegen._numbers import ceil_div
+from cutegen.archs.arch import WARP_THREADS
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.pipeline import Barriers
+from cutegen.emitters.roles import Role
+from cutegen.emitters.tile import Buffer, Tile
+
+SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
+
+
+def cluster_sum(tokens: int, consumer: Role) -> tuple[Buffer, Barriers]:
+    """A slot of a warp's inbox holds 16 rows by 8 tokens, four values a lane, from one other CTA."""
+    slots = max(ceil_div(tokens // 8, n) * (n - 1) for n in SPLITS)
+    tile = Tile(DataType.f32, slots, WARP_THREADS * 4)
+    return (
+        Buffer("inbox", tile, consumer.warps, "the cluster's partial sums"),
+        Barriers("delivered", consumer.warps, "one barrier for each warp's inbox"),
+    )

@@ -1,0 +1,156 @@
+"""Choosing Marlin kernels. The routing is on the device, so the model expects it to be uniform."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from cutegen._numbers import ceil_div
+from cutegen.archs.marlin import MarlinCosts
+from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.cluster_sum import SPLITS
+from cutegen.emitters.elements import DataType, short_name
+from cutegen.emitters.marlin import variants
+from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.spec import MarlinSpec
+from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.spec import Spec
+
+_BAND = 8  # blocks of rows that sweep the channels together, and so share weights in L2
+
+
+@dataclass(frozen=True)
+class MarlinProblem:
+    rows: int  # of the output
+    n: int
+    k: int
+    dtype: DataType
+    packing: Packing
+    use: Use = Use()  # noqa: RUF009 (immutable)
+    experts: int = 1  # that the rows are spread over
+    block_rows: int = 0  # of a sorted routing
+    most_blocks: int = 0
+
+    def __str__(self) -> str:
+        words = f"rows={self.rows} n={self.n} k={self.k} experts={self.experts}"
+        options = [f"{name}={value}" for name, value in self.use._asdict().items() if value]
+        return " ".join(["marlin", str(self.packing), short_name(self.dtype), words, *options])
+
+    @property
+    def active_experts(self) -> float:
+        return float(self.experts * (1 - (1 - 1 / self.experts) ** self.rows))
+
+    def blocks(self, tile_m: int) -> tuple[float, int]:
+        """How many blocks of rows to expect, and how many there can be."""
+        if self.use.routing != "sorted":
+            count = self.rows if self.use.routing == "direct" else ceil_div(self.rows, tile_m)
+            return count, count
+        mean = self.rows / self.experts
+        rows = NormalDist(mean, math.sqrt(mean))
+        further = range(self.block_rows, int(mean + 4 * rows.stdev) + 1, self.block_rows)
+        more = self.experts * sum(1 - rows.cdf(start + 0.5) for start in further)
+        return min(self.active_experts + more, self.most_blocks), self.most_blocks
+
+
+def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
+    """The size of moe_align's sorted ids, as vLLM has it: enough for any routing."""
+    return rows * block_rows if rows < experts else rows + experts * (block_rows - 1)
+
+
+def choose(
+    problem: MarlinProblem, machine: Machine, among: Collection[Spec] | None = None
+) -> Choice | None:
+    usable = (c for c in ranked(problem, machine) if among is None or c.spec in among)
+    return next(usable, None)
+
+
+def ranked(problem: MarlinProblem, machine: Machine) -> list[Choice]:
+    """Every legal launch, cheapest first."""
+    specs = variants.specs(machine.arch, problem.dtype, problem.packing, problem.use, machine.debug)
+    costs = variants.menu_of(machine.arch).costs
+    choices = [
+        _scored(spec, problem, ctas, splits, machine, costs)
+        for spec in specs
+        if spec.tile_m >= problem.block_rows
+        for ctas, splits in _grids(spec, problem, machine)
+    ]
+    return sorted(choices, key=lambda choice: choice.score)
+
+
+def routed(problem: MarlinProblem, block_rows: int, local_experts: int) -> MarlinProblem:
+    """The problem under direct routing, if block_rows is 0, or else under sorted routing."""
+    if not block_rows:
+        return replace(problem, use=problem.use._replace(routing="direct"))
+    most = min(sorted_slots(problem.rows, local_experts, block_rows) // block_rows, problem.rows)
+    use = problem.use._replace(routing="sorted", mapped=False)
+    return replace(problem, use=use, block_rows=block_rows, most_blocks=most)
+
+
+def layer_options(
+    up: MarlinProblem,
+    down: MarlinProblem,
+    local_experts: int,
+    machine: Machine,
+    among: Collection[Spec] | None = None,
+) -> dict[int, float]:
+    """The score of a layer's two GEMMs for each size of block; 0 stands for direct routing."""
+    menu, scores = variants.menu_of(machine.arch), {}
+    for block_rows in (0, *sorted({layout.widths[-1] for layout in menu.layouts})):
+        halves = [choose(routed(p, block_rows, local_experts), machine, among) for p in (up, down)]
+        if all(halves):
+            sort_us = menu.costs.sort_us if block_rows else 0
+            scores[block_rows] = sort_us + sum(half.score for half in halves if half)
+    return scores
+
+
+def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterator[tuple[int, int]]:
+    """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
+    most_tiles = max(problem.blocks(spec.tile_m)[1], 1) * ceil_div(problem.n, spec.tile_n)
+    room = machine.sm_count * (1 if machine.shared else spec.resident_ctas)
+    yield min(most_tiles, room), 1
+    if spec.splits_k and not machine.batch_invariant:
+        for splits in SPLITS[1:]:
+            waves = 1 if machine.shared else 8
+            if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
+                yield most_tiles * splits, splits
+
+
+def _scored(
+    spec: MarlinSpec,
+    problem: MarlinProblem,
+    ctas: int,
+    splits: int,
+    machine: Machine,
+    costs: MarlinCosts,
+) -> Choice:
+    def together(*times: float) -> float:
+        return math.pow(sum(us**costs.overlap for us in times), 1 / costs.overlap)
+
+    blocks, columns = max(problem.blocks(spec.tile_m)[0], 1), ceil_div(problem.n, spec.tile_n)
+    parts, k_blocks = blocks * columns * splits, ceil_div(problem.k, BLOCK)
+    rows = min(problem.rows / blocks, spec.tile_m)
+    width = next(width for width in spec.widths if width >= rows)
+    dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
+    slab_us = together(dequantize_us, costs.multiply_us * width)
+    per_sm = math.ceil(parts / machine.sm_count)
+    if spec.slabs == 1 and min(spec.resident_ctas, per_sm) == 1:
+        slab_us *= costs.alone
+    part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
+    part_us += costs.tile_us / min(spec.resident_ctas, per_sm) + costs.reduce_us * math.log2(splits)
+
+    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * problem.packing.block_bytes
+    out_bytes = 2 * problem.rows * problem.n // (1 + spec.gated)
+    bounds = {
+        "sm": per_sm * part_us,
+        "l2": (blocks * weight_bytes + 2 * problem.rows * problem.k * columns) / costs.l2_rate,
+        "memory": (problem.active_experts * weight_bytes + out_bytes) / costs.memory_rate,
+    }
+    single_use = blocks < 1.1 * problem.active_experts
+    launch = {
+        "ctas": ctas,
+        "cluster_ctas": splits,
+        "band": 1 if single_use else _BAND,
+        "single_use": int(single_use),
+    }
+    score = costs.start_us + together(*bounds.values())
+    return Choice(spec, launch, score, {"start": costs.start_us, **bounds})

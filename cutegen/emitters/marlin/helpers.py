@@ -1,0 +1,128 @@
+"""The small kernels around the Marlin GEMM: sorting routes, reordering columns, summing experts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.emitters.elements import DataType, short_name
+from cutegen.emitters.marlin.spec import HALF_TYPES, choice_arguments, routing_arguments
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import Spec, require
+from cutegen.emitters.tile import Buffer, Tile
+
+MAX_EXPERTS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignSpec(Spec):
+    op = "moe_align"
+    template = "moe_align.cu.j2"
+
+    mapped: bool = False
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(
+            (Role("worker", MAX_EXPERTS // 32, "a thread has one expert, then one route"),)
+        )
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (
+            Strided("sorted_ids", DataType.s32, 1, "[slots]", written=True),
+            Strided("block_experts", DataType.s32, 1, "[ceil(slots / block_rows)]", written=True),
+            Strided("padded_rows", DataType.s32, 1, "[1]", written=True),
+            *choice_arguments(self.mapped),
+            Int32("rows", "tokens * top_k"),
+            Int32("experts", f"at most {MAX_EXPERTS}"),
+            Int32("top_k", "routes per token"),
+            Int32("block_rows", "each expert's rows are padded to a multiple of this"),
+            Int32("slots", "enough for any routing"),
+        )
+
+    def _validate(self) -> None:
+        pass
+
+    def _name_words(self) -> list[str]:
+        return ["mapped"] * self.mapped
+
+    def _regions(self) -> list[Region]:
+        per_expert = Tile(DataType.s32, 1, MAX_EXPERTS)
+        return [
+            Buffer("counts", per_expert, 1, "each expert's routes from this CTA's first on"),
+            Buffer("next", per_expert, 1, "its routes before that; then its next free slot"),
+            Buffer("warp_sums", Tile(DataType.s32, 1, 32), 1, "for the prefix sum"),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumSpec(Spec):
+    op = "moe_sum"
+    template = "moe_sum.cu.j2"
+    vector = 8
+
+    dtype: DataType
+    mapped: bool = False
+    weighted: bool = True
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles((Role("worker", 4, "a thread has eight channels of one token"),))
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        weights = [Strided("router_weights", DataType.f32, 1, "[tokens * top_k]")]
+        return (
+            Strided("parts", self.dtype, 2, "[tokens * top_k, n]"),
+            Strided("out", self.dtype, 2, "[tokens, n]", written=True),
+            *weights * self.weighted,
+            *choice_arguments(self.mapped),
+            Int32("experts", "local ones"),
+            Int32("top_k", "routes per token"),
+            Int32("n", "channels, a multiple of 8"),
+        )
+
+    def _validate(self) -> None:
+        require(self.dtype in HALF_TYPES, f"dtype is {self.dtype}; it must be bf16 or fp16")
+
+    def _name_words(self) -> list[str]:
+        return [short_name(self.dtype), *["mapped"] * self.mapped, *["weighted"] * self.weighted]
+
+    def _regions(self) -> list[Region]:
+        return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReorderSpec(Spec):
+    op = "marlin_reorder"
+    template = "marlin_reorder.cu.j2"
+
+    routing: str
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles((Role("worker", 8, "the CTA has one row"),))
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (
+            Strided("x", DataType.u16, 2, "[input rows, x_columns]"),
+            Strided("order", DataType.s32, 2, "[experts, k]: the column of x, or -1"),
+            Strided("out", DataType.u16, 2, "[rows, k]", written=True),
+            *routing_arguments(self.routing),
+            Int32("x_columns", "of x"),
+            Int32("k", "packed columns"),
+        )
+
+    def _validate(self) -> None:
+        require(
+            self.routing in ("dense", "sorted"),
+            f"routing is {self.routing}; it must be dense or sorted",
+        )
+
+    def _name_words(self) -> list[str]:
+        return [self.routing]
+
+    def _regions(self) -> list[Region]:
+        return []

@@ -1,0 +1,205 @@
+"""The Marlin GEMM, declared once: tiles, roles, pipelines and arguments."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS
+from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.emitters.cluster_sum import cluster_sum
+from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.pipeline import Pipeline
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import Spec, require
+from cutegen.emitters.tile import Buffer, Tile
+
+HALF_TYPES = (DataType.bf16, DataType.f16)
+ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
+ROUTINGS = ("dense", "sorted", "direct")
+ROW_WEIGHTS = (None, "input", "output")
+_TILES_AHEAD = 4
+
+
+def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
+    """What routing.cuh's struct of that name is made from."""
+    rows = Int32("rows", "of the output")
+    experts = Int32("experts", "in the weights"), Int32("fan_out", "output rows per row of x")
+    if routing == "dense":
+        return [rows]
+    if routing == "direct":
+        return [*choice_arguments(mapped), Int32("top_k", "routes per token"), rows, *experts]
+    return [
+        Strided(
+            "sorted_ids", DataType.s32, 1, "[most_blocks * block_rows]: output rows, by expert"
+        ),
+        Strided("block_experts", DataType.s32, 1, "[most_blocks]"),
+        Strided("padded_rows", DataType.s32, 1, "[1]: how much of sorted_ids is in use"),
+        Int32("most_blocks", "the size of block_experts"),
+        Int32("block_rows", "rows in a block"),
+        rows,
+        *experts,
+    ]
+
+
+def choice_arguments(mapped: bool) -> list[Argument]:
+    ids = Strided("topk_ids", DataType.s32, 2, "[tokens, top_k]")
+    expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local number, or -1")
+    return [ids, expert_map, Int32("all_experts", "that the router knows")] if mapped else [ids]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarlinSpec(Spec):
+    """Channels take wgmma's M side, from registers. Tokens take its N side, as wide as they need."""
+
+    op = "marlin_gemm"
+    template = "marlin.cu.j2"
+    warpgroups = 2
+
+    dtype: DataType
+    packing: Packing
+    widths: tuple[int, ...]
+    slabs: int  # of 64 channels, per warpgroup
+    resident_ctas: int
+    stages: int
+    routing: str = "dense"
+    mapped: bool = False  # direct routing goes through an expert map
+    bias: DataType | None = None
+    row_weight: str | None = None  # whether a router weight scales the input or the output
+    activation: str | None = None
+    gated: bool = False  # even channels are the gate, and odd ones what it gates
+
+    @property
+    def tile_m(self) -> int:
+        return self.widths[-1]
+
+    @property
+    def tile_n(self) -> int:
+        return self.warpgroups * self.slabs * SLAB
+
+    @property
+    def splits_k(self) -> bool:
+        """Narrow tiles can be summed across a cluster; wide ones use the room for staging output."""
+        return self.slabs == 1
+
+    @property
+    def batch_steps(self) -> int:
+        """The steps of 16 columns that are dequantised while the ones before them multiply."""
+        return 4 if self.slabs == 1 and self.tile_m <= 16 else 2
+
+    @property
+    def extended_wgmma(self) -> bool:
+        return not set(self.widths) <= set(BASIC_WGMMA_WIDTHS)
+
+    @cached_property
+    def roles(self) -> Roles:
+        consumer, loader = (224, 56) if self.resident_ctas == 1 else (96, 48)
+        warps = self.warpgroups * WARPGROUP_WARPS
+        members = (
+            Role("consumer", warps, "dequantise, multiply and store", consumer),
+            Role("scheduler", 1, "finds each tile's expert and rows", loader),
+            Role("weight_loader", 1, "one thread loads weights by bulk copies", loader),
+            Role("token_loader", 2, "gather rows of x by cp.async", loader),
+        )
+        return Roles(members, self.resident_ctas)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        weights = Tile(DataType.u8, self.tile_n // SLAB, self.packing.block_bytes)
+        tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
+        return Pipeline(
+            "stages",
+            by_tma=(Buffer("weights", weights, self.stages, "a packed block per slab"),),
+            by_threads=(Buffer("tokens", tokens, self.stages, "each half of a block's columns"),),
+            copier=self.roles["token_loader"],
+            consumers=(self.roles["consumer"],),
+        )
+
+    @cached_property
+    def tiles(self) -> Pipeline:
+        def each(name: str, dtype: DataType, count: int, purpose: str) -> Buffer:
+            return Buffer(name, Tile(dtype, 1, count), _TILES_AHEAD, purpose)
+
+        buffers = [
+            each("heads", DataType.s32, 4, "a tile's expert, first channel and row count"),
+            each("sources", DataType.s32, max(self.tile_m, 16), "its rows of x, or -1"),
+            each("targets", DataType.s32, self.tile_m, "its rows of out, or -1"),
+        ]
+        if self.row_weight:
+            buffers.append(each("row_weights", DataType.f32, self.tile_m, "its router weights"))
+        readers = tuple(role for role in self.roles.members if role.name != "scheduler")
+        return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        arguments: list[Argument] = [
+            Strided("x", self.dtype, 2, "[input rows, k]"),
+            Strided("packed", DataType.u8, 3, "[experts, slabs, k_blocks] of blocks"),
+            Strided("channel_scale", DataType.f32, 3, "[experts, n / 2, 2]"),
+            Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
+        ]
+        if self.bias is not None:
+            arguments.append(Strided("bias", self.bias, 2, "[experts, n]"))
+        if self.row_weight:
+            arguments.append(Strided("router_weights", DataType.f32, 1, "[rows]"))
+        return (
+            *arguments,
+            *routing_arguments(self.routing, self.mapped),
+            Int32("n", "channels, a multiple of 8, or of 16 with a gate"),
+            Int32("k", "columns of x, a multiple of 8"),
+            Int32("lead", "packed columns ahead of x's first, a multiple of 8"),
+            Int32("band", "blocks of rows that sweep n together"),
+            Int32("single_use", "whether each weight is expected to be read only once"),
+        )
+
+    def _validate(self) -> None:
+        for name, allowed in (
+            ("dtype", HALF_TYPES),
+            ("slabs", (1, 2)),
+            ("resident_ctas", (1, 2)),
+            ("routing", ROUTINGS),
+            ("row_weight", ROW_WEIGHTS),
+            ("activation", ACTIVATIONS if self.gated else (None, *ACTIVATIONS)),
+        ):
+            value = getattr(self, name)
+            require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
+        if self.bias is not None:
+            require_float("bias", self.bias)
+        require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
+        require(self.routing == "direct" or not self.mapped, "only direct routing takes a map")
+        require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
+        require(
+            list(self.widths) == sorted(set(self.widths)) and not any(w % 8 for w in self.widths),
+            f"widths are {self.widths}; they must be rising multiples of 8",
+        )
+        sums, limit = self.slabs * self.tile_m // 2, 128 if self.resident_ctas == 1 else 32
+        require(
+            sums <= limit and self.tile_m <= 128,
+            f"accumulators take {self.slabs} x {self.tile_m} / 2 = {sums} registers; {limit} fit",
+        )
+
+    def _name_words(self) -> list[str]:
+        words = [
+            str(self.packing),
+            short_name(self.dtype),
+            self.routing + "mapped" * self.mapped,
+            f"{self.tile_m}x{self.tile_n}",
+            f"{self.stages}stage",
+            self.bias and f"{short_name(self.bias)}bias",
+            self.row_weight and f"weighted{self.row_weight}",
+            self.activation and "gated" * self.gated + self.activation,
+        ]
+        return [word for word in words if word]
+
+    def _regions(self) -> list[Region]:
+        regions: list[Region] = [
+            *self.pipeline.buffers,
+            *self.tiles.buffers,
+            self.pipeline,
+            self.tiles,
+        ]
+        if self.splits_k:
+            return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
+        # Sixteen more bytes in a row spread the rows over the banks.
+        rows = Tile(self.dtype, self.tile_m, self.slabs * SLAB // (1 + self.gated) + 8)
+        return [*regions, Buffer("staging", rows, self.warpgroups, "output on its way out")]

@@ -1,0 +1,121 @@
+"""From a target's Marlin layouts to whole specs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from cutegen.archs import Arch
+from cutegen.archs.marlin import MarlinLayout, MarlinMenu
+from cutegen.emitters.elements import FLOATS, DataType, short_name
+from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
+from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, ZEROS, Packing
+from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES, MarlinSpec
+from cutegen.emitters.spec import Spec, deepened, may_name
+
+INT4 = Packing("int4", 128)
+_FLAGS = (False, True)
+
+
+class Use(NamedTuple):
+    """What a call decides about its kernel, beside the types."""
+
+    routing: str = "dense"
+    mapped: bool = False
+    bias: DataType | None = None
+    row_weight: str | None = None
+    activation: str | None = None
+    gated: bool = False
+
+
+def menu_of(arch: Arch) -> MarlinMenu:
+    arch.require(MarlinSpec.op)
+    assert arch.marlin is not None
+    return arch.marlin
+
+
+@cache
+def derive(
+    arch: Arch,
+    layout: MarlinLayout,
+    dtype: DataType,
+    packing: Packing,
+    use: Use,
+    debug: bool = False,
+) -> MarlinSpec:
+    fields = dataclasses.asdict(layout) | use._asdict()
+    least = MarlinSpec(
+        arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields
+    )
+    return deepened(least, least.pipeline, arch.shared_budget(layout.resident_ctas))
+
+
+def specs(
+    arch: Arch, dtype: DataType, packing: Packing, use: Use, debug: bool = False
+) -> list[MarlinSpec]:
+    layouts = menu_of(arch).layouts
+    if use.routing == "direct":  # its tiles have one row
+        layouts = (min(layouts, key=lambda layout: layout.widths[-1]),)
+    return [derive(arch, layout, dtype, packing, use, debug) for layout in layouts]
+
+
+def packings() -> list[Packing]:
+    integers = itertools.product(("int4", "int8"), GROUPS, ZEROS)
+    return [
+        *itertools.starmap(Packing, integers),
+        *(Packing("fp8", group) for group in GROUPS),
+        *itertools.starmap(Packing, FIXED_GROUPS.items()),
+    ]
+
+
+def _uses() -> list[Use]:
+    """Those of marlin_gemm, marlin_moe_gemm, and both halves of fused_moe."""
+    biases = (None, *FLOATS.values())
+    uses = [Use(bias=bias) for bias in biases]
+    uses += [Use("sorted", False, *each) for each in itertools.product(biases, (None, "output"))]
+    activations = [(name, gated) for name in ACTIVATIONS for gated in _FLAGS]
+    activations.remove(("swigluoai", False))
+    for routing in (("sorted", False), ("direct", False), ("direct", True)):
+        for bias in (None, DataType.f32):
+            uses.append(Use(*routing, bias))
+            uses += [Use(*routing, bias, w, *a) for w in (None, "input") for a in activations]
+    return list(dict.fromkeys(uses))
+
+
+def _helpers(arch: Arch) -> list[Spec]:
+    sums = itertools.product(HALF_TYPES, _FLAGS, _FLAGS)
+    return [
+        *(AlignSpec(arch=arch.name, mapped=mapped) for mapped in _FLAGS),
+        *(SumSpec(arch=arch.name, dtype=t, mapped=m, weighted=w) for t, m, w in sums),
+        *(ReorderSpec(arch=arch.name, routing=routing) for routing in ("dense", "sorted")),
+    ]
+
+
+def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
+    """Every kernel that the ops can choose."""
+    yield from _helpers(arch)
+    for packing, dtype in itertools.product(packings(), HALF_TYPES):
+        if may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
+            for use in _uses():
+                yield from specs(arch, dtype, packing, use, debug="debug" in pattern)
+
+
+def samples(arch: Arch) -> list[Spec]:
+    """Both ways out of the GEMM, and the kernels around it."""
+    narrow = specs(arch, DataType.bf16, INT4, Use("direct", activation="silu", gated=True))[0]
+    wide = next(s for s in specs(arch, DataType.bf16, INT4, Use("sorted")) if not s.splits_k)
+    return [narrow, wide, AlignSpec(arch=arch.name), SumSpec(arch=arch.name, dtype=DataType.bf16)]
+
+
+def catalog(arch: Arch) -> list[Spec]:
+    """A whole int4 layer in bf16, and a dense kernel for each other format and for fp16."""
+    gated = Use("sorted", activation="silu", gated=True)
+    uses = [Use(), Use("sorted"), gated, Use("direct"), gated._replace(routing="direct")]
+    others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
+    formats = [(DataType.bf16, Packing.parse(name)) for name in others] + [(DataType.f16, INT4)]
+    return [
+        *(spec for use in uses for spec in specs(arch, DataType.bf16, INT4, use)),
+        *(specs(arch, dtype, packing, Use())[0] for dtype, packing in formats),
+        *_helpers(arch),
+    ]

@@ -1,0 +1,192 @@
+"""cutegen.marlin_gemm and cutegen.marlin_moe_gemm"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import as_int
+from cutegen.emitters.marlin.variants import Use
+from cutegen.ops import _checks as check
+from cutegen.ops import _library as library
+from cutegen.ops import _marlin_steps as steps
+from cutegen.ops._checks import FLOATS, HALVES
+from cutegen.quant.packed import PackedWeight, check_packed
+
+MAX_BLOCK_SIZE = 128
+WEIGHT_SCHEMA = "str {0}header, Tensor {0}blocks, Tensor {0}channel_scale, Tensor? {0}order"
+
+
+def parts_of(weight: PackedWeight) -> tuple[str, Tensor, Tensor, Tensor | None]:
+    return weight._header, weight._blocks, weight._channel_scale, weight._order
+
+
+def marlin_gemm(
+    x: Tensor, weight: PackedWeight, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """Multiply by a quantised weight: x @ weight.T + bias.
+
+    Args:
+        x: [M, K] bfloat16 or float16.
+        weight: `pack_weight` of an [N, K] weight.
+        bias: [N] bfloat16, float16 or float32.
+        out: [M, N] of x's type, to receive the result.
+    """
+    check.tensors(x=x)
+    check.tensors(bias=bias, out=out, optional=True)
+    check.instance("weight", weight, PackedWeight, "pack_weight")
+    if len(weight.shape) != 2:
+        raise ArgumentError(f"weight has shape {list(weight.shape)}; it must be [N, K]")
+    return _DENSE(out, x, *parts_of(weight), bias)
+
+
+def marlin_moe_gemm(
+    x: Tensor,
+    weight: PackedWeight,
+    sorted_token_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_past_padded: Tensor,
+    *,
+    block_size: int,
+    top_k: int,
+    topk_weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply each routed row by its expert: out[i] = (x[i // top_k] @ W[e].T + bias[e]) * w[i].
+
+    Args:
+        x: [M, K] bfloat16 or float16.
+        weight: `pack_weight` of an [E, N, K] weight.
+        sorted_token_ids, expert_ids, num_tokens_past_padded: From `moe_align`, or vLLM's.
+        block_size: The one that they were made with, up to 128.
+        top_k: Output rows per row of x. A layer's second GEMM passes 1.
+        topk_weights: M * top_k floats in any shape, to multiply the output's rows by.
+        bias: [E, N] bfloat16, float16 or float32.
+        out: [M * top_k, N] of x's type. Rows without an expert keep their values there; in a new
+            output they are zero.
+    """
+    routing = {
+        "sorted_token_ids": sorted_token_ids,
+        "expert_ids": expert_ids,
+        "num_tokens_past_padded": num_tokens_past_padded,
+    }
+    check.tensors(x=x, **routing)  # type: ignore[arg-type]
+    check.tensors(topk_weights=topk_weights, bias=bias, out=out, optional=True)
+    check.instance("weight", weight, PackedWeight, "pack_weight")
+    sizes = as_int("block_size", block_size, minimum=1), as_int("top_k", top_k, minimum=1)
+    return _ROUTED(out, x, *parts_of(weight), *routing.values(), *sizes, topk_weights, bias)
+
+
+def check_operands(x: Tensor, weight: steps.Weight, tracing: bool, **others: Tensor | None) -> None:
+    check_packed(weight.header, *weight[1:])
+    check.matrix("x", x, HALVES, "[M, K]")
+    check.shape("x", x, (x.shape[0], weight.header.k), "[M, K]")
+    packed = dict(zip(("weight", "channel_scale", "order"), weight[1:], strict=True))
+    check.one_gpu(x=x, **packed, **others, tracing=tracing)
+    if not tracing and (out := others.get("out")) is not None:
+        check.writable("out", out)
+
+
+def router_weights(topk_weights: Tensor | None) -> Tensor | None:
+    return None if topk_weights is None else topk_weights.reshape(-1).float()
+
+
+def _dense(
+    tracing: bool,
+    out: Tensor | None,
+    x: Tensor,
+    header: str,
+    blocks: Tensor,
+    channel_scale: Tensor,
+    order: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    weight = steps.Weight(header, blocks, channel_scale, order)
+    check_operands(x, weight, tracing, bias=bias, out=out)
+    shape = x.shape[0], weight.header.n
+    check.output(out, x, shape, "[M, N]")
+    if bias is not None:
+        check.dtype("bias", bias.dtype, FLOATS)
+        check.shape("bias", bias, shape[1:], "[N]")
+    if tracing:
+        return x.new_empty(shape)
+    check.addressable("x", x.shape)
+
+    def write(target: Tensor) -> None:
+        routing = steps.Routing("dense", {}, shape[0])
+        steps.multiply(x, weight, routing, target, Use(), None if bias is None else bias[None])
+
+    return steps.delivering(out, x, shape, (x, bias), write)
+
+
+def _routed(
+    tracing: bool,
+    out: Tensor | None,
+    x: Tensor,
+    header: str,
+    blocks: Tensor,
+    channel_scale: Tensor,
+    order: Tensor | None,
+    sorted_ids: Tensor,
+    block_experts: Tensor,
+    padded_rows: Tensor,
+    block_size: int,
+    top_k: int,
+    topk_weights: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    weight = steps.Weight(header, blocks, channel_scale, order)
+    named = {
+        "sorted_token_ids": sorted_ids,
+        "expert_ids": block_experts,
+        "num_tokens_past_padded": padded_rows,
+    }
+    check_operands(x, weight, tracing, **named, topk_weights=topk_weights, bias=bias, out=out)
+    for name, tensor in named.items():
+        check.dtype(name, tensor.dtype, [torch.int32])
+        check.shape(name, tensor, (1 if tensor is padded_rows else tensor.numel(),), "a vector")
+    if not 1 <= block_size <= MAX_BLOCK_SIZE or top_k < 1:
+        raise ArgumentError(
+            f"block_size is {block_size} and top_k {top_k}; they must be 1 to {MAX_BLOCK_SIZE}, and at least 1"
+        )
+    shape = x.shape[0] * top_k, weight.header.n
+    check.output(out, x, shape, "[M * top_k, N]")
+    if bias is not None:
+        check.dtype("bias", bias.dtype, FLOATS)
+        check.shape("bias", bias, (len(blocks), shape[1]), "[E, N]")
+    if topk_weights is not None:
+        check.dtype("topk_weights", topk_weights.dtype, FLOATS)
+        if topk_weights.numel() != shape[0]:
+            raise ArgumentError(
+                f"topk_weights has shape {list(topk_weights.shape)}; it must hold M * top_k = {shape[0]} values"
+            )
+    if tracing:
+        return x.new_empty(shape)
+    check.addressable("the output", shape)
+
+    def write(target: Tensor) -> None:
+        tensors = {
+            "sorted_ids": sorted_ids,
+            "block_experts": block_experts,
+            "padded_rows": padded_rows,
+        }
+        routing = steps.Routing("sorted", tensors, shape[0], top_k, block_size, len(blocks))
+        use = Use(row_weight=None if topk_weights is None else "output")
+        steps.multiply(x, weight, routing, target, use, bias, router_weights(topk_weights))
+
+    return steps.delivering(out, x, shape, (x, bias, topk_weights), write, partly=True)
+
+
+_OPERANDS = f"Tensor x, {WEIGHT_SCHEMA.format('')}"
+_DENSE = library.register_with_out(
+    "marlin_gemm", f"{_OPERANDS}, Tensor? bias", partial(_dense, False), partial(_dense, True)
+)
+_ROUTED = library.register_with_out(
+    "marlin_moe_gemm",
+    f"{_OPERANDS}, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_past_padded, "
+    "int block_size, int top_k, Tensor? topk_weights, Tensor? bias",
+    partial(_routed, False),
+    partial(_routed, True),
+)

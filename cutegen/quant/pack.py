@@ -1,0 +1,248 @@
+"""cutegen.pack_weight and cutegen.pack_experts. They run wherever the weight is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.marlin.helpers import MAX_EXPERTS
+from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Packing
+from cutegen.quant.columns import Columns
+from cutegen.quant.packed import Header, PackedExperts, PackedWeight
+from cutegen.quant.weight import QuantizedWeight
+
+_CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result
+
+
+def pack_weight(weight: QuantizedWeight) -> PackedWeight:
+    """Lay a weight of shape [N, K] or [E, N, K] out for `marlin_gemm` or `marlin_moe_gemm`."""
+    stacked = _stacked("weight", weight)
+    columns = Columns.of(stacked)
+    return _pack([stacked], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
+
+
+def pack_experts(
+    gate: QuantizedWeight | None,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    *,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> PackedExperts:
+    """Lay a layer's experts out for `fused_moe`.
+
+    Args:
+        gate: [E, inner, hidden], or None for an activation without a gate.
+        up: [E, inner, hidden], in the gate's format and groups.
+        down: [E, hidden, inner], in any format.
+        gate_bias, up_bias: [E, inner].
+        down_bias: [E, hidden].
+    """
+    _check_layer(gate, up, down, {"gate": gate_bias, "up": up_bias, "down": down_bias})
+    experts, _, hidden = up.shape
+    # The first GEMM writes its channels straight in the order, and with the padding, of down's columns.
+    inner = Columns.of(down)
+    rows = inner.source[:, : inner.used]
+    halves = [up] if gate is None else [gate, up]
+    shapes = (experts, len(halves) * inner.used, hidden), (experts, hidden, inner.used)
+    first = _pack(halves, rows, Columns.of(up), reads_packed_order=False, shape=shapes[0])
+    second = _pack([down], None, inner, reads_packed_order=True, shape=shapes[1])
+
+    first_bias = None
+    if gate_bias is not None or up_bias is not None:
+        nothing = torch.zeros(up.shape[:2], device=up.device)
+        biases = [nothing if b is None else b.detach().float() for b in (gate_bias, up_bias)]
+        first_bias = _interleaved([_select_rows(bias, rows) for bias in biases[-len(halves) :]])
+    if down_bias is not None:
+        down_bias = down_bias.detach().to(torch.float32, copy=True).contiguous()
+    return PackedExperts(first, second, first_bias, down_bias)
+
+
+def _stacked(name: str, weight: QuantizedWeight) -> QuantizedWeight:
+    if not isinstance(weight, QuantizedWeight):
+        raise ArgumentTypeError(
+            f"{name} is of type {type(weight).__name__}; it must be a QuantizedWeight"
+        )
+    if len(weight.shape) == 3:
+        return weight
+    parts = {k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()}
+    return QuantizedWeight(**parts)
+
+
+def _check_layer(
+    gate: QuantizedWeight | None,
+    up: QuantizedWeight,
+    down: QuantizedWeight,
+    biases: dict[str, Tensor | None],
+) -> None:
+    experts, inner, hidden = _stacked("up", up).shape
+    if experts > MAX_EXPERTS:
+        raise ArgumentError(f"up has {experts} experts; there may be at most {MAX_EXPERTS}")
+    for name, weight in (("up", up), ("gate", gate), ("down", down)):
+        shape = [experts, hidden, inner] if name == "down" else [experts, inner, hidden]
+        bias = biases[name]
+        if weight is None and name == "gate":
+            if bias is not None:
+                raise ArgumentError("gate_bias is given, but gate is None")
+            continue
+        _stacked(name, weight)  # type: ignore[arg-type]
+        if weight is not None and (list(weight.shape), weight.device) != (shape, up.device):
+            raise ArgumentError(
+                f"{name} has shape {list(weight.shape)} on {weight.device}; it must have {shape} on {up.device}"
+            )
+        if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
+            raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
+        if bias is not None and (list(bias.shape), bias.device) != (shape[:2], up.device):
+            raise ArgumentError(
+                f"{name}_bias has shape {list(bias.shape)} on {bias.device}; it must have {shape[:2]} on {up.device}"
+            )
+    if gate is not None:
+        kinds = [(w.format, w.group_size, w.group_offset, w.scales.shape) for w in (gate, up)]
+        if kinds[0] != kinds[1] or not torch.equal(gate.groups(), up.groups()):
+            raise ArgumentError(f"gate is {gate} and up is {up}; they must share format and groups")
+
+
+class _Rows(NamedTuple):
+    """Some experts' channels in packed columns, each [experts, channels, ...]."""
+
+    codes: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+
+def _pack(
+    halves: Sequence[QuantizedWeight],
+    rows: Tensor | None,
+    columns: Columns,
+    *,
+    reads_packed_order: bool,
+    shape: tuple[int, ...],
+) -> PackedWeight:
+    """Pack `halves` with their channels alternating, each cut down or padded to `rows`."""
+    first, (n, k) = halves[0], shape[-2:]
+    zeros = [half.zeros for half in halves if half.zeros is not None]
+    kind = "float" if any(z.is_floating_point() for z in zeros) else "int" if zeros else None
+    packing, experts = Packing(first.format, columns.group, kind), first.shape[0]
+    size = experts, ceil_div(n, SLAB), columns.source.shape[1] // BLOCK, packing.block_bytes
+    blocks = torch.empty(size, dtype=torch.uint8, device=first.device)
+    factors = [_common_factor(half, packing) for half in halves]
+
+    step = max(_CODES_AT_ONCE // (n * columns.source.shape[1]), 1)
+    for some in (slice(start, start + step) for start in range(0, experts, step)):
+        parts = [
+            _recoded(h, some, f[some], columns, packing)
+            for h, f in zip(halves, factors, strict=True)
+        ]
+        chosen = None if rows is None else rows[some]
+        joined = (
+            None if each[0] is None else _interleaved([_select_rows(t, chosen) for t in each])
+            for each in zip(*parts, strict=True)
+        )
+        _assemble(blocks[some], _Rows(*joined), packing)  # type: ignore[arg-type]
+
+    if packing.group:
+        channel_scale = torch.stack([factors[0], factors[-1]], -1)
+    else:
+        scales = _interleaved([_select_rows(factor, rows) for factor in factors])
+        channel_scale = _pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
+    ordered = columns.lead is None and not reads_packed_order
+    order = columns.source[:, : columns.used].int().contiguous() if ordered else None
+    header = Header(packing, n, k, 0 if reads_packed_order else columns.lead or 0)
+    return PackedWeight(str(header), blocks, channel_scale, order, shape=shape)
+
+
+def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
+    """What the kernel applies in fp32: [experts, channels], or [experts, 1] with group scales.
+
+    Dividing it out of the group scales puts them where neither bf16 nor fp16 weights overflow.
+    """
+    if not packing.group:
+        return weight.scales.detach()[..., 0].float()
+    if weight.global_scale is not None:
+        return weight.global_scale.detach()[:, None] * 2.0**7
+    scales = weight.scales.detach().flatten(1)
+    if packing.code == "mxfp4":
+        exponent = scales.amax(1, keepdim=True).int() - 127
+    else:  # the largest scale becomes 64 to 128, and 448 times that is still an fp16
+        exponent = (scales.abs().amax(1, keepdim=True).float().frexp().exponent - 7).clamp_(
+            min=-126
+        )
+    return (2.0 ** exponent.double()).float()
+
+
+def _recoded(
+    weight: QuantizedWeight, some: slice, factor: Tensor, columns: Columns, packing: Packing
+) -> _Rows:
+    def take(values: Tensor, index: Tensor) -> Tensor:
+        index = index[some].clamp(min=0).unsqueeze(1).expand(-1, weight.shape[1], -1)
+        return values.detach()[some].gather(2, index)
+
+    # Padded columns repeat a real one. They only ever meet zeros.
+    codes, scales, zeros = take(weight.codes, columns.source), None, None
+    if packing.code == "mxfp4":  # bf16's exponent, with the largest scale at 2^126
+        stored = take(weight.scales, columns.source_group).int()
+        largest = weight.scales[some].flatten(1).amax(1).int()[:, None, None]
+        scales = (stored - largest + 253).clamp_(min=0).to(torch.uint8)
+    elif (
+        packing.code == "nvfp4"
+    ):  # the top of the fp16 that is 2^7 times the scale, without its sign
+        stored = take(weight.scales.view(torch.uint8), columns.source_group).view(
+            weight.scales.dtype
+        )
+        scales = ((stored.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)
+        codes.unflatten(2, (-1, 16)).mul_((scales != 0).unsqueeze(3))  # bf16 cannot decode a zero
+    elif packing.group:
+        scales = (take(weight.scales, columns.source_group).float() / factor.unsqueeze(2)).half()
+    if packing.zeros:
+        centre = 1 << packing.bits - 1
+        points = torch.full_like(weight.scales, centre) if weight.zeros is None else weight.zeros
+        zeros = take(points, columns.source_group)
+        zeros = zeros.to(torch.uint8) if packing.zeros == "int" else (centre - zeros.float()).half()
+    return _Rows(codes, scales, zeros)
+
+
+def _select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
+    """`rows` is [experts, channels], and -1 gives a row of zeros."""
+    if rows is None:
+        return values
+    experts = torch.arange(len(rows), device=rows.device).unsqueeze(1)
+    absent = (rows < 0).reshape(*rows.shape, *[1] * (values.dim() - 2))
+    return values[experts, rows].masked_fill_(absent, 0)
+
+
+def _interleaved(halves: Sequence[Tensor]) -> Tensor:
+    return halves[0] if len(halves) == 1 else torch.stack(list(halves), 2).flatten(1, 2)
+
+
+def _pad_rows(values: Tensor, count: int) -> Tensor:
+    missing = values.new_zeros(len(values), count - values.shape[1], *values.shape[2:])
+    return torch.cat([values, missing], 1) if missing.numel() else values
+
+
+def _assemble(blocks: Tensor, rows: _Rows, packing: Packing) -> None:
+    experts, slabs, k_blocks, _ = blocks.shape
+
+    def as_bytes(values: Tensor, nibbles: bool) -> Tensor:
+        flat = values.reshape(experts, slabs, k_blocks, -1).contiguous().view(torch.uint8)
+        return flat[..., 1::2] << 4 | flat[..., ::2] if nibbles else flat
+
+    def by_pair(values: Tensor) -> Tensor:
+        padded = _pad_rows(values, slabs * SLAB)
+        return padded.reshape(experts * slabs, PAIRS, 2, k_blocks, -1).permute(0, 3, 1, 4, 2)
+
+    codes = _pad_rows(rows.codes, slabs * SLAB).contiguous()
+    layout, row_bytes = packing.code_order, k_blocks * BLOCK
+    strides = [stride // BLOCK * row_bytes + stride % BLOCK for stride in layout.stride]
+    in_order = codes.as_strided(
+        (experts * slabs, k_blocks, *layout.shape[::-1]), (SLAB * row_bytes, BLOCK, *strides[::-1])
+    )
+    pieces = [as_bytes(in_order, packing.bits == 4)]
+    if rows.scales is not None:
+        pieces.append(as_bytes(by_pair(rows.scales), False))
+    if rows.zeros is not None:
+        pieces.append(as_bytes(by_pair(rows.zeros), packing.zeros == "int" and packing.bits == 4))
+    torch.cat(pieces, 3, out=blocks)

@@ -1,0 +1,172 @@
+"""Weights as the Marlin kernels read them, and as users store them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.marlin.packing import BLOCK, CODES, SLAB, VERSION, ZEROS, Packing
+
+Device = torch.device | str | int
+
+
+class Header(NamedTuple):
+    """All that is not a tensor. Its text is how it passes through a torch op."""
+
+    packing: Packing
+    n: int
+    k: int
+    lead: int  # packed columns ahead of the first real one
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self))
+
+    @staticmethod
+    @cache
+    def parse(text: str) -> "Header":
+        packing, *sizes = text.split(":")
+        return Header(Packing.parse(packing), *map(int, sizes))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """What `pack_weight` makes: one layout for every batch size, and for bf16 and fp16 alike."""
+
+    _header: str
+    _blocks: Tensor  # uint8 [experts, slabs, k_blocks, block bytes]
+    _channel_scale: Tensor  # fp32 [experts, pairs of channels or 1, 2]
+    _order: Tensor | None  # int32 [experts, packed columns]: the column of x, or -1
+    shape: tuple[int, ...] = field(kw_only=True)  # [N, K] or [E, N, K]
+
+    @property
+    def device(self) -> torch.device:
+        return self._blocks.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def __repr__(self) -> str:
+        packing = Header.parse(self._header).packing
+        return f"PackedWeight({packing}, shape={list(self.shape)}, device='{self.device}')"
+
+    def to(self, device: Device) -> "PackedWeight":
+        return self.from_state_dict({name: t.to(device) for name, t in self.state_dict().items()})
+
+    def copy_(self, other: "PackedWeight") -> "PackedWeight":
+        """Take another weight's values in place, so that captured graphs see them."""
+        _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Plain tensors, for torch.save or safetensors. `header` begins with the format's version."""
+        packing, n, k, lead = Header.parse(self._header)
+        kinds = CODES.index(packing.code), packing.group or 0, ZEROS.index(packing.zeros)
+        header = torch.tensor([VERSION, *kinds, n, k, lead, len(self.shape)], device="cpu")
+        return {"header": header, **self._tensors()}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedWeight":
+        missing = [name for name in ("header", "blocks", "channel_scale") if name not in state]
+        if missing:
+            raise ArgumentError(f"state has no {missing[0]!r}; it must come from state_dict()")
+        numbers = state["header"].flatten().tolist()
+        if numbers[:1] != [VERSION]:
+            raise ArgumentError(
+                f"header is {numbers}; this release reads packed format {VERSION}, its first number"
+            )
+        try:
+            _, code, group, zeros, n, k, lead, rank = numbers
+            header = Header(Packing(CODES[code], group or None, ZEROS[zeros]), n, k, lead)
+        except (ValueError, IndexError, TypeError):
+            raise ArgumentError(f"header is {numbers}, which is damaged") from None
+        tensors = state["blocks"], state["channel_scale"], state.get("order")
+        check_packed(header, *tensors)
+        return cls(str(header), *tensors, shape=(len(tensors[0]), n, k)[-rank:])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {"blocks": self._blocks, "channel_scale": self._channel_scale}
+        return tensors if self._order is None else tensors | {"order": self._order}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedExperts:
+    """What `pack_experts` makes: a layer's experts, with gate and up side by side."""
+
+    _up: PackedWeight
+    _down: PackedWeight
+    _up_bias: Tensor | None  # fp32, in the order of _up's channels
+    _down_bias: Tensor | None
+
+    @property
+    def device(self) -> torch.device:
+        return self._up.device
+
+    @property
+    def nbytes(self) -> int:
+        biases = [bias.nbytes for bias in (self._up_bias, self._down_bias) if bias is not None]
+        return self._up.nbytes + self._down.nbytes + sum(biases)
+
+    def __repr__(self) -> str:
+        return f"PackedExperts(up={self._up!r}, down={self._down!r})"
+
+    def to(self, device: Device) -> "PackedExperts":
+        return self.from_state_dict({name: t.to(device) for name, t in self.state_dict().items()})
+
+    def copy_(self, other: "PackedExperts") -> "PackedExperts":
+        """Take other experts' values in place, so that captured graphs see them."""
+        _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        state = {}
+        halves = ("up", self._up, self._up_bias), ("down", self._down, self._down_bias)
+        for half, weight, bias in halves:
+            tensors = weight.state_dict() | ({} if bias is None else {"bias": bias})
+            state |= {f"{half}.{name}": tensor for name, tensor in tensors.items()}
+        return state
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedExperts":
+        def half(prefix: str) -> PackedWeight:
+            own = {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
+            return PackedWeight.from_state_dict(own)
+
+        return cls(half("up."), half("down."), state.get("up.bias"), state.get("down.bias"))
+
+
+def check_packed(
+    header: Header, blocks: Tensor, channel_scale: Tensor, order: Tensor | None
+) -> None:
+    """The kernels trust these shapes."""
+    packing, n, k, lead = header
+    experts = blocks.shape[0] if blocks.dim() else 0
+    columns = k if order is None else order.shape[-1]
+    if min(n, columns) < 1 or lead < 0 or lead % 8 or columns % 8:
+        raise ArgumentError(f"the packed header {header} is damaged")
+    pairs = 1 if packing.group else round_up(n, 8) // 2
+    in_blocks = experts, ceil_div(n, SLAB), ceil_div(lead + columns, BLOCK), packing.block_bytes
+    for name, tensor, dtype, shape in (
+        ("blocks", blocks, torch.uint8, in_blocks),
+        ("channel_scale", channel_scale, torch.float32, (experts, pairs, 2)),
+        ("order", order, torch.int32, (experts, columns)),
+    ):
+        if tensor is not None and (tensor.dtype, tuple(tensor.shape)) != (dtype, shape):
+            raise ArgumentError(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be {dtype} {list(shape)}"
+            )
+
+
+def _copy(target: dict[str, Tensor], source: dict[str, Tensor], given: str, wanted: str) -> None:
+    def outline(state: dict[str, Tensor]) -> dict[str, object]:
+        return {k: t.tolist() if k.endswith("header") else t.shape for k, t in state.items()}
+
+    if outline(target) != outline(source):
+        raise ArgumentError(f"other is {given}; it must be packed just like {wanted}")
+    for name, tensor in target.items():
+        tensor.copy_(source[name])

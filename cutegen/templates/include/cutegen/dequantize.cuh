@@ -1,0 +1,154 @@
+// From a packed block in shared memory to the tensor cores' register operand.
+//
+// A thread's operand for one step of 16 columns is four registers of two values. Even registers
+// belong to the first channel of its pair, odd ones to the second.
+#pragma once
+
+#include "cutegen/convert.cuh"
+
+namespace cutegen {
+
+enum class Code { kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
+enum class Zeros { kNone, kInt, kFloat };
+
+// Arithmetic on two 16-bit values in a word.
+template <class T>
+struct Pair {
+  static constexpr bool kHalf = cute::is_same_v<T, cutlass::half_t>;
+  using Native = cute::conditional_t<kHalf, __half2, __nv_bfloat162>;
+  static constexpr int kMantissa = kHalf ? 10 : 7, kBias = kHalf ? 15 : 127;
+
+  CUTE_DEVICE static constexpr uint32_t both(uint32_t bits) { return bits * 0x10001; }
+  CUTE_DEVICE static constexpr uint32_t power_of_two(int exponent) { return both(kBias + exponent << kMantissa); }
+  CUTE_DEVICE static Native in(uint32_t word) { return reinterpret_cast<const Native&>(word); }
+  CUTE_DEVICE static uint32_t out(Native pair) { return reinterpret_cast<const uint32_t&>(pair); }
+  CUTE_DEVICE static uint32_t sub(uint32_t a, uint32_t b) { return out(__hsub2_rn(in(a), in(b))); }
+  CUTE_DEVICE static uint32_t mul(uint32_t a, uint32_t b) { return out(__hmul2_rn(in(a), in(b))); }
+  CUTE_DEVICE static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) { return out(__hfma2(in(a), in(b), in(c))); }
+
+  // One half of the word in both halves; the arithmetic instructions do this for free.
+  CUTE_DEVICE static uint32_t spread(uint32_t word, int half) {
+    if constexpr (kHalf) {
+      return out(half ? __high2half2(in(word)) : __low2half2(in(word)));
+    } else {
+      return out(half ? __high2bfloat162(in(word)) : __low2bfloat162(in(word)));
+    }
+  }
+};
+
+// (word & mask) | bits as one instruction, which the compiler does not find with two constants.
+CUTE_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// One thread's view of one block. Format gives kCode, kZeros, kGroup (0 without group scales) and the
+// block's kScaleOffset and kZeroOffset. Steps are taken in order, each a constant after unrolling.
+template <class T, class Format>
+struct Dequantizer {
+  using P = Pair<T>;
+  static constexpr Code kCode = Format::kCode;
+  static constexpr bool kFp4 = kCode == Code::kMxfp4 || kCode == Code::kNvfp4;
+  static constexpr int kBits = kCode == Code::kInt8 || kCode == Code::kFp8 ? 8 : 4;
+  static constexpr int kVectorSteps = 16 / kBits;
+  static constexpr int kGroupSteps = Format::kGroup ? Format::kGroup / 16 : 8, kGroups = 8 / kGroupSteps;
+  // An integer ORed into this number's mantissa is added to it exactly.
+  static constexpr uint32_t kMagic = P::power_of_two(P::kMantissa);
+  static constexpr uint32_t kMagicFloat = 0x4b000000;
+  static constexpr int kCentre = 1 << kBits - 1;
+
+  const uint8_t* block;
+  int thread;  // in the warpgroup
+  Vector<uint32_t, 4> codes;
+  Vector<uint32_t, kFp4 ? kGroups / 2 : 1> scale_bytes;
+  uint32_t scales, shifts;  // of both channels
+  uint32_t zero[2];         // per channel, as an integer
+
+  CUTE_DEVICE void operand(int step, uint32_t (&registers)[4]) {
+    if (step % kVectorSteps == 0) codes = read<Vector<uint32_t, 4>>(0, step / kVectorSteps * 128 + thread);
+    if (step % kGroupSteps == 0) load_group(step / kGroupSteps);
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = codes.value[step % kVectorSteps * (kBits / 4) + (kBits == 8 ? i / 2 : 0)];
+      registers[i] = scaled(unscaled(word, i), i % 2);
+    }
+  }
+
+ private:
+  template <class Item>
+  CUTE_DEVICE Item read(int offset, int index) const {
+    return reinterpret_cast<const Item*>(block + offset)[index];
+  }
+
+  CUTE_DEVICE void load_group(int group) {
+    const int index = thread / 4 * kGroups + group;
+    float2 scale{1.0f, 1.0f};
+    if constexpr (kFp4) {
+      if (group == 0) scale_bytes = read<decltype(scale_bytes)>(Format::kScaleOffset, thread / 4);
+      scales = fp4_scales(__byte_perm(scale_bytes.value[group / 2], 0, group % 2 ? 0x4342 : 0x4140));
+    } else if constexpr (Format::kGroup > 0) {
+      scales = read<uint32_t>(Format::kScaleOffset, index);
+      scale = __half22float2(reinterpret_cast<const __half2&>(scales));
+      if constexpr (!P::kHalf) scales = pack_pair<T>(scale.x, scale.y);
+    }
+    zero[0] = zero[1] = kCentre;
+    if constexpr (Format::kZeros == Zeros::kInt) {
+      const uint32_t both = read<cute::uint_bit_t<2 * kBits>>(Format::kZeroOffset, index);
+      zero[0] = both % (1 << kBits), zero[1] = both >> kBits;
+    } else if constexpr (Format::kZeros == Zeros::kFloat) {
+      // Stored as centre - zero point, which is small and so loses little in 16 bits.
+      const float2 shift = __half22float2(read<__half2>(Format::kZeroOffset, index));
+      shifts = pack_pair<T>(shift.x * scale.x, shift.y * scale.y);
+    }
+  }
+
+  // The packer has folded into these scales what makes up for the exponents in `unscaled`.
+  CUTE_DEVICE static uint32_t fp4_scales(uint32_t bytes) {
+    constexpr uint32_t kGap = 224;  // between the largest exponents of bf16 and fp16, as stored
+    if constexpr (kCode == Code::kMxfp4) {  // bf16's exponent
+      return P::kHalf ? __vmaxu2(bytes, P::both(kGap)) - P::both(kGap) << 10 : bytes << 7;
+    } else {  // fp16's exponent and three bits of mantissa
+      return P::kHalf ? bytes << 7 : bytes * 16 + P::both(kGap << 7);
+    }
+  }
+
+  // Register i's two codes, exactly. FP4 is left 2^(bias - 1) times too small.
+  CUTE_DEVICE uint32_t unscaled(uint32_t word, int i) const {
+    const int channel = i % 2;
+    if constexpr (kCode == Code::kInt4) {
+      return P::sub(mask_and_set(word >> 4 * i, P::both(0xf), kMagic), kMagic + P::both(zero[channel]));
+    } else if constexpr (kCode == Code::kInt8 && P::kHalf) {
+      return P::sub(__byte_perm(word, kMagic, 0x5250 + 0x101 * channel), kMagic + P::both(zero[channel]));
+    } else if constexpr (kCode == Code::kInt8) {  // bf16 has no room for eight bits, so go through fp32
+      const auto value = [&](int byte) {
+        const float biased = __uint_as_float(__byte_perm(word, kMagicFloat, 0x7650 + byte));
+        return __float_as_uint(biased - __uint_as_float(kMagicFloat + zero[channel]));
+      };
+      return __byte_perm(value(channel), value(channel + 2), 0x7632);
+    } else if constexpr (kCode == Code::kFp8) {  // move the bits into place, then mend the exponent's bias
+      const uint32_t top = channel ? word : word << 8;
+      constexpr int kShift = 11 - P::kMantissa;
+      const uint32_t moved = mask_and_set(top >> kShift, P::both(0x7f00 >> kShift), top & P::both(0x8000));
+      return P::mul(moved, P::power_of_two(P::kBias - 7));
+    } else {
+      // One product puts a code's sign and its other bits in place. They overlap in fp16's case.
+      const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel);
+      constexpr int kPlace = P::kMantissa - 1;
+      if constexpr (P::kHalf) {
+        const uint32_t top = nibbles << 12 - 4 * channel;
+        return mask_and_set(top >> 12 - kPlace, P::both(7 << kPlace), top & P::both(0x8000));
+      } else {
+        return nibbles * ((1 << 12 | 1 << kPlace) >> 4 * channel) & P::both(0x8000 | 7 << kPlace);
+      }
+    }
+  }
+
+  CUTE_DEVICE uint32_t scaled(uint32_t values, int channel) const {
+    const uint32_t scale = Format::kGroup ? P::spread(scales, channel) : P::power_of_two(0);
+    if constexpr (Format::kZeros == Zeros::kFloat) return P::fma(values, scale, P::spread(shifts, channel));
+    else return Format::kGroup ? P::mul(values, scale) : values;
+  }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,134 @@
+// What feeds the Marlin consumers. A scheduler warp runs some tiles ahead and describes each in a small
+// ring, so that neither the loaders nor the consumers wait for routing tables.
+#pragma once
+
+#include "cutegen/copy.cuh"
+#include "cutegen/pipeline.cuh"
+#include "cutegen/routing.cuh"
+#include "cutegen/tile_order.cuh"
+
+namespace cutegen {
+
+constexpr int kSlab = 64, kBlock = 128;  // the channels and columns of a packed block
+
+struct alignas(16) TileHead {
+  int expert;   // -1 after the last tile
+  int channel;  // the first
+  int rows;     // up to the last that is in use
+};
+
+// Calls `work(head, slot)` for each of the CTA's tiles. A whole warp calls this.
+template <class Storage, class Work>
+CUTE_DEVICE void for_each_tile(Storage& shared, Work work) {
+  for (typename decltype(shared.tiles)::Cursor at;; at.advance()) {
+    shared.tiles.wait_full(at);  // the scheduler has described the tile
+    TileHead head = *reinterpret_cast<const TileHead*>(shared.heads.box(at.stage));
+    head = {uniform(head.expert), uniform(head.channel), uniform(head.rows)};
+    if (head.expert < 0) return;
+    work(head, at.stage);
+    shared.tiles.release(at);
+  }
+}
+
+// The CTAs of a cluster take the same tiles. `extra(slot, index, row)` adds to a row's description.
+template <int kTileN, class Storage, class Routing, class Extra>
+CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, int band, Extra extra) {
+  constexpr int kTileM = decltype(shared.targets)::kColumns, kListed = decltype(shared.sources)::kColumns;
+  constexpr int kPerLane = (kListed + 31) / 32;
+  const int lane = lane_index();
+  const unsigned splits = cute::cluster_shape().x, cluster = blockIdx.x / splits, clusters = gridDim.x / splits;
+  typename decltype(shared.tiles)::Cursor at;
+  const auto publish = [&](TileHead head) {
+    if (lane == 0) *reinterpret_cast<TileHead*>(shared.heads.box(at.stage)) = head;
+    shared.tiles.arrive(at);
+    at.advance();
+  };
+
+  wait_for_predecessor();  // the other roles touch global memory only after hearing from this one
+  admit_successor();
+  const BandedOrder<1, kTileN> order(routing.blocks(), n, band, 1, cluster, clusters);
+  for (int index = order.first; index < order.count(); index += order.step) {
+    const Origin origin = order.origin(index);
+    const int expert = routing.expert(origin.m);
+    int target[kPerLane], rows = 0;
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) target[i] = 32 * i + lane < kTileM ? routing.target(origin.m, 32 * i + lane) : -1;
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) rows = target[i] < 0 ? rows : 32 * i + lane + 1;
+    rows = __reduce_max_sync(~0u, rows);
+    if (expert < 0 || rows == 0) continue;
+
+    shared.tiles.wait_empty(at);  // every role has finished the tile that was described here
+    CUTE_UNROLL
+    for (int i = 0, row = lane; i < kPerLane; ++i, row += 32) {
+      if (row < kListed) shared.sources.box(at.stage)[row] = target[i] < 0 ? -1 : routing.source(target[i]);
+      if (row < kTileM) shared.targets.box(at.stage)[row] = target[i];
+      if (target[i] >= 0) extra(at.stage, row, target[i]);
+    }
+    publish({expert, origin.n, rows});
+  }
+  shared.tiles.wait_empty(at);
+  publish({-1, 0, 0});
+}
+
+// Slabs past the last channel are left out; their stale data only meets results that are never stored.
+template <class Storage>
+CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n, L2Hint hint) {
+  constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
+  typename decltype(shared.stages)::Cursor at;
+  for_each_tile(shared, [&](TileHead tile, int) {
+    const int slabs = min((n - tile.channel + kSlab - 1) / kSlab, kSlabs);
+    const uint8_t* source = packed.at(tile.expert, tile.channel / kSlab, blocks.begin);
+    at.repeat(blocks.end - blocks.begin, [&] {
+      shared.stages.wait_empty(at);  // the consumers have read the stage's old weights
+      if (cute::elect_one_sync()) {
+        uint64_t* full = shared.stages.expect_tma(at, (kSlabs - slabs) * kBytes);
+        CUTE_UNROLL
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          if (slab < slabs) bulk_load(shared.weights.box(at.stage, slab), source + slab * packed.stride[1], kBytes, full, hint);
+        }
+      }
+      __syncwarp();
+      source += packed.stride[2];
+      at.advance();
+    });
+  });
+}
+
+// Two warps run this. Sixteen threads copy a row's 128 columns, and each takes four rows at a time.
+// Columns outside x become zeros; unused rows keep stale data, whose results are never stored.
+template <class Storage, class T>
+CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange blocks, int k, int lead) {
+  using Tokens = decltype(shared.tokens);
+  const int chunk = threadIdx.x % 16, first_row = threadIdx.x / 16 % 4 * 4;
+  uint32_t slot[4];
+  CUTE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    slot[i] = cute::cast_smem_ptr_to_uint(shared.tokens.at(chunk / 8 * (Tokens::kRows / 2) + first_row + i, chunk % 8 * 8, 0));
+  }
+
+  typename decltype(shared.stages)::Cursor at;
+  for_each_tile(shared, [&](TileHead tile, int described) {
+    int column = blocks.begin * kBlock + chunk * 8 - lead;
+    at.repeat(blocks.end - blocks.begin, [&] {
+      const bool inside = within(column, k) >= 0;
+      const T* source = x.data + (inside ? column : 0);
+      shared.stages.wait_empty(at);  // the wgmmas are done with the stage's old tokens
+      #pragma unroll 2
+      for (int row = 0; row < tile.rows; row += 16) {
+        const auto rows = *reinterpret_cast<const Vector<int, 4>*>(shared.sources.box(described) + row + first_row);
+        CUTE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t target = slot[i] + at.stage * Tokens::kTileBytes + row * Tokens::kColumns * sizeof(T);
+          if (rows.value[i] >= 0) cp_async_or_zero(target, source + rows.value[i] * x.stride[0], inside);
+        }
+      }
+      shared.stages.arrive_after_copies(at);
+      column += kBlock;
+      at.advance();
+    });
+  });
+  cp_async_drain();
+}
+
+}  // namespace cutegen

@@ -1,0 +1,68 @@
+// Which rows go to which expert. A routing lists blocks of rows that share one.
+//
+// All indices come from device memory and may be anything: a row or an expert that is out of range
+// comes back as -1.
+#pragma once
+
+#include "cutegen/tensors.cuh"
+
+namespace cutegen {
+
+CUTE_DEVICE int within(int index, int count) { return unsigned(index) < unsigned(count) ? index : -1; }
+
+// The router's choices, as local experts. Output row `token * top_k + slot` is one choice.
+struct Choices {
+  Strided<const int, 2> ids;
+  int experts, top_k;
+
+  CUTE_DEVICE int expert(int token, int slot) const { return within(*ids.at(token, slot), experts); }
+};
+
+struct MappedChoices {
+  Strided<const int, 2> ids;
+  Strided<const int, 1> map;
+  int all_experts, experts, top_k;
+
+  CUTE_DEVICE int expert(int token, int slot) const {
+    const int global = within(*ids.at(token, slot), all_experts);
+    return global < 0 ? -1 : within(*map.at(global), experts);
+  }
+};
+
+// One weight for all rows.
+template <int kBlockRows>
+struct DenseRouting {
+  int rows;
+
+  CUTE_DEVICE int blocks() const { return (rows - 1) / kBlockRows + 1; }
+  CUTE_DEVICE int expert(int) const { return 0; }
+  CUTE_DEVICE int target(int block, int index) const { return within(block * kBlockRows + index, rows); }
+  CUTE_DEVICE int source(int target) const { return target; }
+};
+
+// Each choice is a block by itself. For a few tokens that saves the launch that sorts.
+template <class Choices>
+struct DirectRouting {
+  Choices choices;
+  int rows, fan_out;
+
+  CUTE_DEVICE int blocks() const { return rows; }
+  CUTE_DEVICE int expert(int block) const { return choices.expert(block / choices.top_k, block % choices.top_k); }
+  CUTE_DEVICE int target(int block, int index) const { return index == 0 ? block : -1; }
+  CUTE_DEVICE int source(int target) const { return target / fan_out; }
+};
+
+// What moe_align gives.
+struct SortedRouting {
+  Strided<const int, 1> sorted_ids, block_experts, padded_rows;
+  int most_blocks, block_rows, rows, experts, fan_out;
+
+  CUTE_DEVICE int blocks() const { return min(max(*padded_rows.data, 0) / block_rows, most_blocks); }
+  CUTE_DEVICE int expert(int block) const { return within(*block_experts.at(block), experts); }
+  CUTE_DEVICE int target(int block, int index) const {
+    return index < block_rows ? within(*sorted_ids.at(block * block_rows + index), rows) : -1;
+  }
+  CUTE_DEVICE int source(int target) const { return target / fan_out; }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,173 @@
+"""marlin_gemm and marlin_moe_gemm, in every format and layout."""
+
+import pytest
+import torch
+import weights
+from operands import frame_is_intact, framed, same_bits
+
+import cutegen
+from cutegen.archs import SM90
+
+pytestmark = pytest.mark.gpu
+
+BF16, FP16 = torch.bfloat16, torch.float16
+LAYOUTS = SM90.marlin.layouts
+FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel", "int8g128zint",
+           "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4"]  # fmt: skip
+
+
+def integers(*shape, dtype=BF16):
+    return torch.randint(-2, 3, shape, device="cuda").to(dtype)
+
+
+def check_exact(weight, m, dtype=BF16):
+    """x and out are views with NaN all around them."""
+    n, k = weight.shape
+    x, (out, buffer) = (
+        integers(m, k, dtype=dtype),
+        framed(torch.empty(m, n, dtype=dtype, device="cuda")),
+    )
+    cutegen.marlin_gemm(framed(x)[0], cutegen.pack_weight(weight), out=out.fill_(torch.nan))
+    assert torch.equal(out, (x.double() @ weight.dequantize().double().T).to(dtype)), (m, n, k)
+    assert frame_is_intact(buffer)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_identity_gives_back_every_weight(force_marlin, name, dtype):
+    force_marlin(LAYOUTS[0])
+    weight = weights.exact(name, 200, 416)
+    out = cutegen.marlin_gemm(
+        torch.eye(416, dtype=dtype, device="cuda"), cutegen.pack_weight(weight)
+    )
+    assert torch.equal(out.float(), weight.dequantize().T)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_every_width_of_every_layout_is_exact(force_marlin, layout):
+    force_marlin(layout)
+    weight = weights.exact("int4g128", 328, 392)
+    for m in (1, *layout.widths, *(width + 1 for width in layout.widths)):
+        check_exact(weight, m)
+    with cutegen.configure(sm_count=3):
+        for k in (136, 2880):
+            check_exact(weights.exact("int4g128", 1416, k), 531)
+
+
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout.slabs == 1], ids=str)
+@pytest.mark.parametrize("splits", [2, 4, 8])
+def test_every_split_of_k_is_exact(force_marlin, layout, splits):
+    force_marlin(layout, splits)
+    for m in (1, layout.widths[-1] - 3, layout.widths[-1] + 9):
+        check_exact(weights.exact("int4g128", 200, 1416), m)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
+def test_error_is_at_most_twice_plain_torchs(format, dtype):
+    weight, bias = weights.normal(format, 1024, 2880), torch.randn(1024, device="cuda").to(dtype)
+    packed, matrix = cutegen.pack_weight(weight), weight.dequantize()
+    for m in (5, 2500):
+        x = torch.randn(m, 2880, device="cuda").to(dtype)
+        plain = torch.nn.functional.linear(x, matrix.to(dtype), bias)
+        expected = x.double() @ matrix.double().T + bias
+        weights.assert_as_good_as_torch(cutegen.marlin_gemm(x, packed, bias=bias), plain, expected)
+
+
+def test_nvfp4_does_not_overflow_fp16(force_marlin):
+    force_marlin(LAYOUTS[0])
+    codes = torch.full((64, 4096), 7, dtype=torch.uint8, device="cuda")
+    scales = torch.full((64, 256), 448.0, device="cuda").to(torch.float8_e4m3fn)
+    packed = cutegen.pack_weight(
+        cutegen.QuantizedWeight("nvfp4", codes, scales, global_scale=2.0**-14)
+    )
+    assert (
+        cutegen.marlin_gemm(torch.ones(3, 4096, dtype=FP16, device="cuda"), packed) == 672
+    ).all()
+
+
+@pytest.mark.parametrize("width", [80, 192, 232, 320, 464, 77])
+@pytest.mark.parametrize("act_order", [False, True])
+def test_shards_make_up_the_whole(force_marlin, width, act_order):
+    force_marlin(LAYOUTS[0])
+    size = 4 * width
+    g_idx = weights.shuffled_groups(size, group=32) if act_order else None
+    whole = weights.exact("int4g32zint", size, size, g_idx=g_idx)
+    check_exact(whole, 9)
+    eye, matrix = torch.eye(size, dtype=BF16, device="cuda"), whole.dequantize().T.to(BF16)
+    cuts = [(start, start + width) for start in range(0, size, width)]
+    by_k = [
+        cutegen.marlin_gemm(eye[:, a:b], cutegen.pack_weight(whole.shard(1, a, b))) for a, b in cuts
+    ]
+    by_n = [cutegen.marlin_gemm(eye, cutegen.pack_weight(whole.shard(0, a, b))) for a, b in cuts]
+    assert torch.equal(sum(by_k), matrix)
+    assert torch.equal(torch.cat(by_n, 1), matrix)
+
+
+def test_awkward_and_empty_activations():
+    weight = weights.exact("int4g128", 256, 256)
+    packed, x = cutegen.pack_weight(weight), integers(9, 256)
+    expected = cutegen.marlin_gemm(x, packed)
+    for view in (x.T.contiguous().T, x.new_empty(9, 257)[:, 1:].copy_(x)):
+        assert torch.equal(cutegen.marlin_gemm(view, packed), expected)
+        assert torch.equal(cutegen.marlin_gemm(x, packed, out=view), expected)
+    assert torch.equal(cutegen.marlin_gemm(x, packed, out=x), expected)
+    assert cutegen.marlin_gemm(x[:0], packed).shape == (0, 256)
+
+
+def test_a_symmetric_gptq_checkpoint_ignores_its_zero_points():
+    qweight = torch.randint(-(2**31), 2**31 - 1, (32, 64), dtype=torch.int32, device="cuda")
+    scales = torch.ones(2, 64, dtype=FP16, device="cuda")
+    weight = cutegen.QuantizedWeight.from_gptq(qweight, scales, qweight[:2, :8], sym=True)
+    nibbles = qweight[:, None] >> 4 * torch.arange(8, device="cuda")[:, None] & 15
+    out = cutegen.marlin_gemm(
+        torch.eye(256, dtype=BF16, device="cuda"), cutegen.pack_weight(weight)
+    )
+    assert torch.equal(out, (nibbles.reshape(256, 64) - 8).to(BF16))
+
+
+@pytest.mark.parametrize("block_size", [8, 48, 128])
+@pytest.mark.parametrize("act_order", [False, True])
+def test_moe_gemm_with_router_weights_and_bias(block_size, act_order):
+    g_idx = weights.shuffled_groups(5, 384, group=128) if act_order else None
+    weight = weights.exact("int4g128", 5, 264, 384, g_idx=g_idx)
+    x, bias, ids = integers(150, 384), integers(5, 264), weights.routes(150, 5, 2)[1]
+    gates, ids[::7, 0] = torch.exp2(integers(150, 2).float()), -1
+    routing = cutegen.moe_align(ids, 5, block_size)
+    options = {"block_size": block_size, "top_k": 2, "topk_weights": gates, "bias": bias}
+    out = cutegen.marlin_moe_gemm(x, cutegen.pack_weight(weight), *routing, **options)
+    products = (
+        torch.einsum("tk,tsnk->tsn", x.double(), weight.dequantize().double()[ids]) + bias[ids]
+    )
+    assert torch.equal(out, (products * (gates * (ids >= 0))[..., None]).flatten(0, 1).to(BF16))
+
+
+def test_nonsense_in_the_routing_tables_stays_inside_the_tensors():
+    packed, x = cutegen.pack_weight(weights.exact("int4g128", 3, 64, 256)), integers(4, 256)
+    out, buffer = framed(torch.zeros(8, 64, dtype=BF16, device="cuda"))
+    wild = [2**31 - 1, -(2**31), -1, 8, 0, 7, 1 << 20, 3]
+    ids, experts = (torch.tensor(v, dtype=torch.int32, device="cuda") for v in (wild * 8, wild))
+    for count in wild:
+        total = torch.tensor([count], dtype=torch.int32, device="cuda")
+        cutegen.marlin_moe_gemm(x, packed, ids, experts, total, block_size=8, top_k=2, out=out)
+    assert frame_is_intact(buffer)
+    assert out.any(1).nonzero().flatten().tolist() == [0, 3, 7]
+
+
+def test_packing_gives_the_same_bytes_on_the_gpu_and_the_cpu():
+    for name in FORMATS:
+        weight = weights.exact(name, 2, 70, 300)
+        there, here = (cutegen.pack_weight(w).state_dict() for w in (weight, weight.to("cpu")))
+        assert all(same_bits(there[key].cpu(), here[key]) for key in here), name
+
+
+def test_offsets_are_64_bit():
+    weight, pool = (
+        weights.exact("int4g128", 64, 256),
+        torch.empty(9 << 29, dtype=BF16, device="cuda"),
+    )
+    x = pool.as_strided((3, 256), (1 << 31, 1)).copy_(integers(3, 256))
+    out = cutegen.marlin_gemm(
+        x, cutegen.pack_weight(weight), out=pool.as_strided((3, 64), (1 << 31, 1), 512)
+    )
+    assert torch.equal(out, (x.double() @ weight.dequantize().double().T).to(BF16))

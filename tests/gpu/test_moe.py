@@ -1,0 +1,251 @@
+"""moe_align and fused_moe."""
+
+import pytest
+import torch
+import weights
+from late_writer import write_late
+from operands import same_bits
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cutegen
+
+pytestmark = pytest.mark.gpu
+
+BF16 = torch.bfloat16
+both_routings = pytest.mark.parametrize("tokens", [1, 150], ids=["direct", "sorted"])
+
+
+def experts_of(format="int4", experts=8, hidden=512, inner=256, seed=0):
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    return [
+        weights.normal(format, experts, *shape, seed=seed + i) for i, shape in enumerate(shapes)
+    ]
+
+
+def inputs(tokens, experts=8, hidden=512, top_k=2, dtype=BF16, seed=0):
+    torch.manual_seed(seed)
+    x = torch.randn(tokens, hidden, device="cuda").to(dtype)
+    return x, *weights.routes(tokens, experts, top_k, seed)
+
+
+def check(result, x, layer, gates, ids, **options):
+    plain, expected = (
+        weights.layer(x, layer, gates, ids, t, **options) for t in (x.dtype, torch.float64)
+    )
+    weights.assert_as_good_as_torch(result, plain, expected)
+
+
+def poison_free_memory():
+    for size in (1 << 19, 1 << 26):
+        torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "experts", "block"),
+    [
+        (0, 2, 4, 8),
+        (1, 8, 256, 16),
+        (37, 3, 5, 48),
+        (700, 8, 1024, 64),
+        (20000, 8, 8, 128),
+        (9, 1, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("mapped", [False, True])
+def test_align_is_a_stable_sort_in_vllms_layout(tokens, top_k, experts, block, mapped):
+    ids = torch.randint(-1, experts * (1 + mapped) + 1, (tokens, top_k), device="cuda")
+    local = torch.randperm(2 * experts) - experts if mapped else torch.arange(experts)
+    poison_free_memory()
+    options = {"expert_map": local.cuda()} if mapped else {}
+    sorted_ids, expert_ids, total = cutegen.moe_align(
+        ids if mapped else ids.int(), experts, block, **options
+    )
+    rows, table, by_expert = tokens * top_k, [*local.tolist(), -1], {}
+    for row, choice in enumerate(ids.flatten().tolist()):
+        by_expert.setdefault(table[choice], []).append(row)
+    slots, blocks = [], []
+    for expert in sorted(key for key in by_expert if key >= 0):
+        slots += by_expert[expert] + [rows] * (-len(by_expert[expert]) % block)
+        blocks += [expert] * (len(slots) // block - len(blocks))
+    assert total.tolist() == [len(slots)]
+    assert sorted_ids.tolist() == slots + [rows] * (len(sorted_ids) - len(slots))
+    assert expert_ids.tolist() == blocks + [-1] * (-(-len(sorted_ids) // block) - len(blocks))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40, 150, 1500])
+def test_the_layer_at_any_token_count(tokens):
+    layer, (x, gates, ids) = experts_of(), inputs(tokens)
+    packed = cutegen.pack_experts(*layer)
+    poison_free_memory()
+    check(cutegen.fused_moe(x, packed, gates, ids), x, layer, gates, ids)
+    assert cutegen.fused_moe(x[:0], packed, gates[:0], ids[:0]).shape == (0, 512)
+
+
+@both_routings
+@pytest.mark.parametrize(
+    ("format", "dtype", "activation", "gated", "on_input"),
+    [("mxfp4", BF16, "swigluoai", True, False), ("int8", torch.float16, "gelu", True, True),
+     ("int4", BF16, "relu2", False, False)],
+)  # fmt: skip
+def test_activations_and_biases_at_odd_widths(tokens, format, dtype, activation, gated, on_input):
+    layer, (x, gates, ids) = (
+        experts_of(format, hidden=360, inner=203),
+        inputs(tokens, hidden=360, dtype=dtype),
+    )
+    biases = [5 * torch.randn(8, n, device="cuda").to(dtype) for n in (203, 203, 360)]
+    if not gated:
+        layer[0] = biases[0] = None
+    packed = cutegen.pack_experts(
+        *layer, **dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
+    )
+    poison_free_memory()
+    out = cutegen.fused_moe(
+        x, packed, gates, ids, activation=activation, router_weight_on_input=on_input
+    )
+    check(out, x, layer, gates, ids, activation=activation, biases=biases, on_input=on_input)
+
+
+def test_nvfp4_gate_and_up_keep_their_own_global_scales():
+    layer, (x, gates, ids) = experts_of("nvfp4"), inputs(1)
+    layer[1].global_scale *= 37
+    check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
+
+
+@both_routings
+@pytest.mark.parametrize("act_order", [False, True])
+def test_a_tensor_parallel_shard_that_cuts_groups(tokens, act_order):
+    layer, (x, gates, ids) = experts_of(inner=640), inputs(tokens)
+    if act_order:
+        orders = [weights.shuffled_groups(8, k, group=128) for k in (512, 512, 640)]
+        layer = [
+            cutegen.QuantizedWeight("int4", w.codes, w.scales, g_idx=g)
+            for w, g in zip(layer, orders, strict=True)
+        ]
+    layer = [weight.shard(dim, 232, 464) for weight, dim in zip(layer, (1, 1, 2), strict=True)]
+    check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
+
+
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
+    packed, x = cutegen.pack_experts(*experts_of()), inputs(1)[0].expand(repeats, -1)
+    expert_map = torch.tensor([-1, 5, -1, 0], device="cuda")
+
+    def run(route, **options):
+        poison_free_memory()
+        ids = torch.tensor([route], device="cuda").expand(repeats, -1)
+        return cutegen.fused_moe(
+            x, packed, torch.ones_like(ids, dtype=torch.float32), ids, **options
+        )
+
+    with cutegen.configure(batch_invariant=True):
+        one = run([5, -1])
+        assert one.any()
+        assert torch.equal(run([5, 5]), 2 * one)
+        assert torch.equal(run([1, 2], expert_map=expert_map), one)
+        for nothing in (run([-1, -1]), run([8, 1 << 30]), run([0, 4], expert_map=expert_map)):
+            assert not nothing.any()
+
+
+def test_a_thousand_experts():
+    layer, (x, gates, ids) = (
+        experts_of(experts=1024, hidden=256, inner=256),
+        inputs(60, 1024, 256, 8),
+    )
+    check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
+
+
+def test_the_same_bits_again_and_with_batch_invariance_per_token():
+    packed, (x, gates, ids) = (
+        cutegen.pack_experts(*experts_of(hidden=2048)),
+        inputs(1500, hidden=2048),
+    )
+
+    def run(rows):
+        return cutegen.fused_moe(x[rows], packed, gates[rows], ids[rows])
+
+    for rows in (slice(2), slice(None)):
+        first = run(rows)
+        assert all(same_bits(run(rows), first) for _ in range(100))
+    shuffle = torch.randperm(1500, device="cuda")
+    assert same_bits(run(shuffle), first[shuffle])
+    with cutegen.configure(batch_invariant=True):
+        whole = run(slice(None))
+        assert all(same_bits(run(shuffle[:m]), whole[shuffle[:m]]) for m in (1, 5, 40, 150, 600))
+
+
+def test_one_layer_on_two_streams():
+    packed, calls = cutegen.pack_experts(*experts_of()), [inputs(1), inputs(4096)]
+    expected = [cutegen.fused_moe(x, packed, *routes) for x, *routes in calls]
+    streams, wrong = [torch.cuda.Stream(), torch.cuda.Stream()], torch.zeros(2, device="cuda")
+    torch.cuda.synchronize()
+    for _ in range(1000):
+        for index, (x, *routes) in enumerate(calls):
+            with torch.cuda.stream(streams[index]):
+                wrong[index] += (cutegen.fused_moe(x, packed, *routes) != expected[index]).sum()
+    torch.cuda.synchronize()
+    assert wrong.tolist() == [0, 0]
+
+
+@both_routings
+def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
+    packed, (x, gates, ids), graph = (
+        cutegen.pack_experts(*experts_of()),
+        inputs(tokens),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.cuda.graph(graph):
+        out = cutegen.fused_moe(x, packed, gates, ids)
+    layer = experts_of(seed=10)
+    packed.copy_(cutegen.pack_experts(*layer))
+    for new_ids in (7 - ids, torch.full_like(ids, 3)):
+        ids.copy_(new_ids)
+        graph.replay()
+        check(out, x, layer, gates, ids)
+
+
+@both_routings
+def test_waits_for_a_predecessor_that_signals_early(tokens):
+    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), inputs(tokens)
+    expected = cutegen.fused_moe(x, packed, gates, ids)
+    for tensor in (x, gates, ids, *(t for t in packed.state_dict().values() if t.is_cuda)):
+        source = tensor.clone()
+        write_late(tensor.zero_(), source)
+        assert same_bits(cutegen.fused_moe(x, packed, gates, ids), expected)
+
+
+def test_temporary_memory_is_two_activations():
+    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), inputs(16384)
+    torch.cuda.reset_peak_memory_stats()
+    cutegen.fused_moe(x, packed, gates, ids, out=x)
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert extra <= 2 * ids.numel() * (512 + 256) + (4 << 20)
+
+
+def test_opcheck_and_torch_compile():
+    layer, (x, gates, ids) = experts_of(), inputs(40)
+    packed, stacked = cutegen.pack_experts(*layer), cutegen.pack_weight(layer[0])
+    dense, calls = cutegen.pack_weight(weights.normal("int4", 512, 512)), []
+
+    def model(x):
+        y = cutegen.fused_moe(cutegen.marlin_gemm(x, dense), packed, gates, ids)
+        cutegen.fused_moe(
+            x, packed, gates, ids, out=cutegen.marlin_gemm(x, dense, out=torch.empty_like(x))
+        )
+        return cutegen.marlin_moe_gemm(
+            y, stacked, *cutegen.moe_align(ids, 8, 16), block_size=16, top_k=2
+        )
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            if op.namespace == "cutegen":
+                calls.append((op, arguments))
+            return op(*arguments, **options or {})
+
+    with Record():
+        expected = model(x)
+    assert len(calls) == 6
+    for op, arguments in calls:
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    assert same_bits(torch.compile(model, fullgraph=True)(x), expected)
+    with pytest.raises(NotImplementedError, match="forward only"):
+        cutegen.fused_moe(x.requires_grad_(), packed, gates, ids).sum().backward()

@@ -1,0 +1,90 @@
+"""Quantised weights for the Marlin tests, and what a layer of them should give."""
+
+import torch
+
+import cutegen
+from cutegen.emitters.marlin.packing import Packing
+
+
+def exact(name, *shape, device="cuda", seed=0, group=None, **options):
+    """Random codes under scales of few bits, so that every weight is exact in bf16 and fp16."""
+    packing, generator = Packing.parse(name), torch.Generator(device).manual_seed(seed)
+    size = group or packing.group
+    groups = (*shape[:-1], -(-shape[-1] // size) if size else 1)
+
+    def integers(low, high, dims):
+        return torch.randint(low, high, dims, generator=generator, device=device)
+
+    codes = integers(0, 1 << packing.bits, shape).to(torch.uint8)
+    scales, zeros = torch.exp2(integers(-5, -2, groups).float()), None
+    if packing.code == "fp8":
+        codes[codes % 128 == 127] = 1
+    elif packing.code == "mxfp4":
+        scales = integers(122, 126, groups).to(torch.uint8)
+    elif packing.code == "nvfp4":
+        scales = integers(0, 127, groups).to(torch.uint8).view(torch.float8_e4m3fn)
+        options["global_scale"] = torch.exp2(integers(-9, -6, shape[:-2]).float())
+    if packing.zeros == "int":
+        zeros = integers(0, 1 << packing.bits, groups).to(torch.uint8)
+    elif packing.zeros == "float":
+        step = 0.25 if packing.bits == 4 else 1.0
+        zeros = integers(-8, 8, groups) * step + (1 << packing.bits - 1)
+    return cutegen.QuantizedWeight(packing.code, codes, scales, zeros, size, **options)
+
+
+def normal(format, *shape, seed=0, **options):
+    generator = torch.Generator("cuda").manual_seed(seed)
+    values = torch.randn(shape, generator=generator, device="cuda") / shape[-1] ** 0.5
+    return cutegen.quantize_weight(values.half(), format, **options)
+
+
+def shuffled_groups(*shape, group, device="cuda", seed=0):
+    """GPTQ's g_idx under activation order."""
+    noise = torch.rand(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
+    return (noise.argsort(-1) // group).int()
+
+
+def activate(name, gate, up):
+    if name == "swigluoai":
+        gate = gate.clamp(max=7)
+        return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    functional = torch.nn.functional
+    function = {"silu": functional.silu, "gelu": functional.gelu, "relu2": lambda x: x.relu() ** 2}
+    return function[name](up) if gate is None else function[name](gate) * up
+
+
+def layer(x, weights, gates, ids, dtype, activation="silu", biases=(None,) * 3, on_input=False):
+    """Plain PyTorch in `dtype`."""
+    matrices = [None if weight is None else weight.dequantize().to(dtype) for weight in weights]
+    parts = torch.zeros(*ids.shape, x.shape[1], dtype=dtype, device=x.device)
+    for expert in set(ids.flatten().tolist()) & set(range(len(matrices[1]))):
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+
+        def project(index, rows, expert=expert):
+            bias = None if biases[index] is None else biases[index][expert].to(dtype)
+            matrix = matrices[index]
+            return (
+                None if matrix is None else torch.nn.functional.linear(rows, matrix[expert], bias)
+            )
+
+        weight = gates[tokens, slots, None].to(dtype)
+        rows = x[tokens].to(dtype) * (weight if on_input else 1)
+        result = project(2, activate(activation, project(0, rows), project(1, rows)))
+        parts[tokens, slots] = result * (1 if on_input else weight)
+    return parts.sum(1)
+
+
+def assert_as_good_as_torch(result, plain, expected):
+    """At most twice plain PyTorch's error, at the worst element and overall."""
+    ours, theirs = result.double() - expected, plain.double() - expected
+    assert ours.norm() <= 2 * theirs.norm()
+    assert (
+        ours.abs().max()
+        <= 2 * theirs.abs().max() + expected.abs().max() * torch.finfo(result.dtype).eps / 2
+    )
+
+
+def routes(tokens, experts, top_k, seed=0):
+    generator = torch.Generator("cuda").manual_seed(seed)
+    scores = torch.randn(tokens, experts, generator=generator, device="cuda")
+    return (scores + torch.linspace(1, 0, experts, device="cuda")).softmax(-1).topk(top_k)
