@@ -1,55 +1,65 @@
-"""Timing every plausible launch of the `moe` layers' two GEMMs, beside the cost model's score.
+"""Keeping Marlin's cost model honest: `python -m benchmarks.marlin_candidates time|fit FILE`"""
 
-    python -m benchmarks.marlin_candidates FILE
-"""
-
-import json
-import sys
-from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from benchmarks import moe, timing
+from benchmarks import fitting, moe, timing
 from cutegen.archs import SM90
+from cutegen.archs.marlin import MarlinCosts
 from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops.marlin import parts_of
 
 TOKENS = (1, 4, 16, 48, 128, 384, 1024, 3000, 8192)
-GATED = Use(activation="silu", gated=True)
+MODELS = moe.MODELS | {"qwen3-235b": moe.Model(128, 8, 4096, 1536)}
+USES = {"up": Use(activation="silu", gated=True), "down": Use()}
 
 
 def _routing(ids: Tensor, experts: int, block_rows: int) -> steps.Routing:
     if block_rows:
         return steps.align(ids, None, experts, block_rows)
-    return steps.Routing("direct", {"topk_ids": ids}, ids.numel(), ids.shape[1], spread=experts)
+    return steps.Routing(
+        "direct", {"topk_ids": ids.flatten()}, ids.numel(), ids.shape[1], spread=experts
+    )
 
 
-def _launches(problem: choose.MarlinProblem) -> Iterator[tuple[int, Choice]]:
+def _problem(name: str) -> tuple[moe.Model, int, str, choose.MarlinProblem]:
+    label, tokens, half = name.split(",")
+    model = MODELS[label]
+    n, k = (2 * model.inner, model.hidden) if half == "up" else (model.hidden, model.inner)
+    sizes = int(tokens) * model.top_k, n, k
+    problem = choose.MarlinProblem(*sizes, DataType.bf16, variants.INT4, USES[half], model.experts)
+    return model, int(tokens), half, problem
+
+
+def _launches(
+    problem: choose.MarlinProblem, costs: MarlinCosts | None
+) -> dict[str, tuple[int, Choice]]:
+    """Each kernel under direct routing, or with blocks as large as its tile."""
     sizes = {0, *(layout.widths[-1] for layout in variants.menu_of(SM90).layouts)}
     machine = Machine(SM90, SM90.sm_count)
-    found = [
-        (size, choice)
+    return {
+        f"block={size} {choice}": (size, choice)
         for size in sorted(sizes)
-        for choice in choose.ranked(choose.routed(problem, size, problem.experts), machine)
+        for choice in choose.ranked(choose.routed(problem, size, problem.experts), machine, costs)
         if size in (0, getattr(choice.spec, "tile_m", 0))
-    ]
-    best = min(choice.score for _, choice in found)
-    return (each for each in found if each[1].score < 1.8 * best)
+    }
 
 
-def time_half(model: moe.Model, tokens: int, half: str) -> dict[str, list[float]]:
-    """By launch: the measured microseconds, and the score."""
-    packed = moe.layer_of(model, "int4")[1]
+def scores(costs: MarlinCosts, name: str) -> dict[str, float]:
+    return {label: c.score for label, (_, c) in _launches(_problem(name)[3], costs).items()}
+
+
+def time_half(name: str) -> dict[str, float]:
+    model, tokens, half, problem = _problem(name)
+    packed, use, rows = moe.layer_of(model, "int4")[1], problem.use, problem.rows
     weight = steps.Weight(*parts_of(packed._up if half == "up" else packed._down))
-    use, rows = GATED if half == "up" else Use(), tokens * model.top_k
-    problem = steps.problem_of(weight, torch.bfloat16, rows, model.experts, use)
     x = torch.randn(tokens if half == "up" else rows, problem.k, device="cuda").bfloat16()
     out = x.new_empty(rows, problem.n // (1 + use.gated))
 
@@ -63,21 +73,26 @@ def time_half(model: moe.Model, tokens: int, half: str) -> dict[str, list[float]
             steps.multiply(x, weight, routing, out, use)
 
     streamed = problem.active_experts * weight.blocks[0].nbytes
-    sets, rivals, scores = timing.rotation(routes(), routes, max(streamed, 16e6)), {}, {}
-    for size, choice in _launches(problem):
-        name = f"block={size} {choice}"
-        rivals[name] = [partial(launch, choice, _routing(ids, model.experts, size)) for ids in sets]
-        rivals[name][0]()
-        scores[name] = choice.score
-    times = timing.race(rivals, warm_rounds=1, rounds=3)
-    return {name: [round(us, 2), round(scores[name], 2)] for name, us in times.items()}
+    sets, rivals = timing.rotation(routes(), routes, max(streamed, 16e6)), {}
+    launches = _launches(problem, None)
+    best = min(choice.score for _, choice in launches.values())
+    for label, (size, choice) in launches.items():
+        if choice.score < 1.5 * best:
+            routings = [_routing(ids, model.experts, size) for ids in sets]
+            rivals[label] = [partial(launch, choice, routing) for routing in routings]
+            rivals[label][0]()
+    return timing.race(rivals, warm_rounds=1, rounds=3)
+
+
+def time_all() -> fitting.Timings:
+    names = (f"{model},{tokens},{half}" for model in MODELS for tokens in TOKENS for half in USES)
+    return {name: time_half(name) for name in names}
+
+
+def best(costs: MarlinCosts, name: str) -> str:
+    found = scores(costs, name)
+    return min(found, key=found.__getitem__)
 
 
 if __name__ == "__main__":
-    results = {
-        f"{name},{tokens},{half}": time_half(model, tokens, half)
-        for name, model in moe.MODELS.items()
-        for tokens in TOKENS
-        for half in ("up", "down")
-    }
-    Path(sys.argv[1]).write_text(json.dumps(results, indent=1))
+    fitting.main(__doc__, fitting.Model(variants.menu_of(SM90).costs, scores, best), time_all)

@@ -16,7 +16,7 @@ _GEMM = GemmMenu(
         SplitKLayout(tile_m=16, resident_ctas=3),
         SplitKLayout(tile_m=8, resident_ctas=3),
     ),
-    # Fitted on an H100 80GB HBM3 by `python -m benchmarks.candidates`.
+    # Fitted on an H100 80GB HBM3 by `python -m benchmarks.gemm_candidates`.
     costs=GemmCosts(
         block_us={
             (8, 64): 0.043, (16, 64): 0.046, (32, 64): 0.061, (64, 64): 0.109,
@@ -52,14 +52,18 @@ _MARLIN = MarlinMenu(
     layouts=(
         MarlinLayout(widths=(16, 32, 48, 64), slabs=1, resident_ctas=1),
         MarlinLayout(widths=(16, 32, 48, 64, 80, 96, 112, 128), slabs=2, resident_ctas=1),
-        MarlinLayout(widths=(8, 16), slabs=1, resident_ctas=2),
         MarlinLayout(widths=(8, 16, 24, 32), slabs=1, resident_ctas=2),
         MarlinLayout(widths=(16, 24, 32, 40, 48, 64), slabs=2, resident_ctas=1),
     ),
+    # Fitted on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`.
     costs=MarlinCosts(
         dequantize_us=0.12,
-        multiply_us=0.0025,
+        multiply_us=0.0033,
         alone=1.3,
+        paired=1.1,
+        rounding=0.9,
+        cluster_packing=0.85,
+        latency_us=0.05,
         tile_us=0.3,
         store_us=0.002,
         start_us=3.0,

@@ -144,8 +144,8 @@ def register_with_out(
                 mark_written(out)
             return result
         if out is None:
-            result = functional(*arguments)
-            return result
+            made: Tensor = functional(*arguments)
+            return made
         mutating(out, *arguments)
         return out
 

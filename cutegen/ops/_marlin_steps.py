@@ -1,6 +1,7 @@
 """The launches that the Marlin ops are made of. Their callers have checked the arguments."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from cutegen import _kernels
 from cutegen._errors import ArgumentError
-from cutegen._numbers import ceil_div, round_up
+from cutegen._numbers import INT32_MAX, ceil_div, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.marlin.choose import MarlinProblem, choose, sorted_slots
@@ -49,8 +50,6 @@ class Routing(NamedTuple):
 
     def sizes(self) -> dict[str, int]:
         sizes = {"rows": self.rows, "fan_out": self.fan_out, "all_experts": self.spread}
-        if (choices := self.tensors.get("topk_ids")) is not None:
-            sizes["top_k"] = choices.shape[1]
         if self.kind == "sorted":
             ids, experts, _ = (t.shape[0] for t in self.tensors.values() if t is not None)
             most = min(ids // self.block_rows, experts, self.rows if self.own else experts)
@@ -103,7 +102,7 @@ def in_vectors(matrix: Tensor) -> bool:
 
 
 def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows: int) -> Routing:
-    (tokens, top_k), rows = topk_ids.shape, topk_ids.numel()
+    top_k, rows = topk_ids.shape[1], topk_ids.numel()
     slots = sorted_slots(rows, experts, block_rows)
     outputs = {
         name: library.allocate((size,), (1,), torch.int32, topk_ids.get_device())
@@ -114,15 +113,15 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows:
         )
     }
     spread = experts if expert_map is None else len(expert_map)
-    sizes = {"rows": rows, "experts": experts, "top_k": top_k, "all_experts": spread}
+    sizes = {"rows": rows, "experts": experts, "all_experts": spread}
 
     def plan(machine: Machine) -> tuple[object, _kernels.Chooser]:
         spec = AlignSpec(arch=machine.arch.name, mapped=expert_map is not None)
-        ctas = max(ceil_div(rows, spec.roles.threads), ceil_div(slots, 16 * spec.roles.threads))
+        ctas = max(ceil_div(rows, spec.roles.threads), ceil_div(slots, 4 * spec.roles.threads))
         return _only(spec, min(ctas, _MOST_SORTING_CTAS))
 
-    if tokens * top_k:
-        tensors = outputs | {"topk_ids": topk_ids, "expert_map": expert_map}
+    if rows:
+        tensors = outputs | {"topk_ids": topk_ids.reshape(-1), "expert_map": expert_map}
         _launch("align", tensors, sizes | {"block_rows": block_rows, "slots": slots}, plan)
     else:
         outputs["padded_rows"].zero_()
@@ -152,8 +151,8 @@ def multiply(
         raise ArgumentError("the packed blocks must be contiguous and start on 16 bytes")
     if weight.order is not None:
         x, sizes["fan_out"] = _reordered(x, weight.order, routing, sizes), 1
-    elif not in_vectors(x):
-        x = x.clone(memory_format=torch.contiguous_format).as_strided(x.shape, (x.shape[1], 1))
+    elif not in_vectors(x) or x.stride(0) > INT32_MAX:
+        x = x.new_empty(x.shape).copy_(x)
     if bias is not None and header.n % 8 and not use.gated:
         bias = torch.nn.functional.pad(bias, (0, -header.n % 8))
     use = use._replace(
@@ -164,8 +163,9 @@ def multiply(
 
     def plan(machine: Machine) -> tuple[object, _kernels.Chooser]:
         problem = problem_of(weight, x.dtype, routing.rows, routing.spread, use)
-        blocks = {name: sizes[name] for name in ("block_rows", "most_blocks") if name in sizes}
-        problem = MarlinProblem(**vars(problem) | blocks)
+        problem = replace(
+            problem, block_rows=routing.block_rows, most_blocks=sizes.get("most_blocks", 0)
+        )
         return problem, partial(choose, problem, machine)
 
     tensors = {
@@ -207,7 +207,7 @@ def add_up(
 
     tensors = {
         "parts": parts, "out": out, "router_weights": router_weights,
-        "topk_ids": topk_ids, "expert_map": expert_map,
+        "topk_ids": topk_ids.reshape(-1), "expert_map": expert_map,
     }  # fmt: skip
     spread = experts if expert_map is None else len(expert_map)
     sizes = {"experts": experts, "top_k": topk_ids.shape[1], "n": n, "all_experts": spread}

@@ -217,7 +217,7 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
     if block_rows := _BLOCK_ROWS.get(key, x, layer):
         routing = steps.align(ids, expert_map, experts, block_rows)
     else:
-        choices = {"topk_ids": ids, "expert_map": expert_map}
+        choices = {"topk_ids": ids.reshape(-1), "expert_map": expert_map}
         routing = steps.Routing("direct", choices, rows, ids.shape[1], spread=layer.spread)
 
     inner = x.new_empty(rows, down.header.k)

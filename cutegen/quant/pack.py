@@ -1,7 +1,7 @@
 """cutegen.pack_weight and cutegen.pack_experts. They run wherever the weight is."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,7 +69,9 @@ def _stacked(name: str, weight: QuantizedWeight) -> QuantizedWeight:
         )
     if len(weight.shape) == 3:
         return weight
-    parts = {k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()}
+    parts: dict[str, Any] = {
+        k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()
+    }
     return QuantizedWeight(**parts)
 
 

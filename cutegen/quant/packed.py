@@ -124,7 +124,7 @@ class PackedExperts:
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         halves = ("up", self._up, self._up_bias), ("down", self._down, self._down_bias)
         for half, weight, bias in halves:
             tensors = weight.state_dict() | ({} if bias is None else {"bias": bias})

@@ -166,8 +166,8 @@ def test_offsets_are_64_bit():
         weights.exact("int4g128", 64, 256),
         torch.empty(9 << 29, dtype=BF16, device="cuda"),
     )
-    x = pool.as_strided((3, 256), (1 << 31, 1)).copy_(integers(3, 256))
+    x = pool.as_strided((5, 256), (1 << 30, 1)).copy_(integers(5, 256))
     out = cutegen.marlin_gemm(
-        x, cutegen.pack_weight(weight), out=pool.as_strided((3, 64), (1 << 31, 1), 512)
+        x, cutegen.pack_weight(weight), out=pool.as_strided((5, 64), (1 << 30, 1), 512)
     )
     assert torch.equal(out, (x.double() @ weight.dequantize().double().T).to(BF16))

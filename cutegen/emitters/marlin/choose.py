@@ -64,10 +64,12 @@ def choose(
     return next(usable, None)
 
 
-def ranked(problem: MarlinProblem, machine: Machine) -> list[Choice]:
+def ranked(
+    problem: MarlinProblem, machine: Machine, costs: MarlinCosts | None = None
+) -> list[Choice]:
     """Every legal launch, cheapest first."""
     specs = variants.specs(machine.arch, problem.dtype, problem.packing, problem.use, machine.debug)
-    costs = variants.menu_of(machine.arch).costs
+    costs = costs or variants.menu_of(machine.arch).costs
     choices = [
         _scored(spec, problem, ctas, splits, machine, costs)
         for spec in specs
@@ -132,18 +134,25 @@ def _scored(
     width = next(width for width in spec.widths if width >= rows)
     dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
     slab_us = together(dequantize_us, costs.multiply_us * width)
-    per_sm = math.ceil(parts / machine.sm_count)
-    if spec.slabs == 1 and min(spec.resident_ctas, per_sm) == 1:
-        slab_us *= costs.alone
+    sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
+    # The busiest SM's share. The count of parts is only expected, so rounding it up is softened.
+    mean = parts / sms
+    per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)
+    if spec.slabs == 1:
+        slab_us *= costs.alone if min(spec.resident_ctas, math.ceil(mean)) == 1 else costs.paired
     part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
-    part_us += costs.tile_us / min(spec.resident_ctas, per_sm) + costs.reduce_us * math.log2(splits)
+    part_us += costs.tile_us / spec.resident_ctas + costs.reduce_us * math.log2(splits)
 
     weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * problem.packing.block_bytes
     out_bytes = 2 * problem.rows * problem.n // (1 + spec.gated)
     bounds = {
         "sm": per_sm * part_us,
         "l2": (blocks * weight_bytes + 2 * problem.rows * problem.k * columns) / costs.l2_rate,
-        "memory": (problem.active_experts * weight_bytes + out_bytes) / costs.memory_rate,
+        "memory": (problem.active_experts * weight_bytes + out_bytes) / costs.memory_rate
+        + costs.latency_us
+        * per_sm
+        * ceil_div(k_blocks, splits)
+        / (spec.stages * spec.resident_ctas),
     }
     single_use = blocks < 1.1 * problem.active_experts
     launch = {

@@ -36,7 +36,6 @@ class AlignSpec(Spec):
             *choice_arguments(self.mapped),
             Int32("rows", "tokens * top_k"),
             Int32("experts", f"at most {MAX_EXPERTS}"),
-            Int32("top_k", "routes per token"),
             Int32("block_rows", "each expert's rows are padded to a multiple of this"),
             Int32("slots", "enough for any routing"),
         )
@@ -50,9 +49,12 @@ class AlignSpec(Spec):
     def _regions(self) -> list[Region]:
         per_expert = Tile(DataType.s32, 1, MAX_EXPERTS)
         return [
-            Buffer("counts", per_expert, 1, "each expert's routes from this CTA's first on"),
+            Buffer("counts", per_expert, 1, "each expert's routes: from this CTA's on, then all"),
             Buffer("next", per_expert, 1, "its routes before that; then its next free slot"),
-            Buffer("warp_sums", Tile(DataType.s32, 1, 32), 1, "for the prefix sum"),
+            Buffer("first_blocks", per_expert, 1, "its first block"),
+            Buffer("seen_by", per_expert, 1, "a bit for each warp that has one of its routes now"),
+            Buffer("seen", Tile(DataType.u8, 32, MAX_EXPERTS), 1, "how many such a warp has"),
+            Buffer("warp_sums", Tile(DataType.s32, 1, 32), 1, "the blocks of each 32 experts"),
         ]
 
 

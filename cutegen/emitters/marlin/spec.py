@@ -28,7 +28,7 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
     if routing == "dense":
         return [rows]
     if routing == "direct":
-        return [*choice_arguments(mapped), Int32("top_k", "routes per token"), rows, *experts]
+        return [*choice_arguments(mapped), rows, *experts]
     return [
         Strided(
             "sorted_ids", DataType.s32, 1, "[most_blocks * block_rows]: output rows, by expert"
@@ -43,7 +43,7 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
 
 
 def choice_arguments(mapped: bool) -> list[Argument]:
-    ids = Strided("topk_ids", DataType.s32, 2, "[tokens, top_k]")
+    ids = Strided("topk_ids", DataType.s32, 1, "[tokens * top_k]")
     expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local number, or -1")
     return [ids, expert_map, Int32("all_experts", "that the router knows")] if mapped else [ids]
 
@@ -83,9 +83,9 @@ class MarlinSpec(Spec):
         return self.slabs == 1
 
     @property
-    def batch_steps(self) -> int:
-        """The steps of 16 columns that are dequantised while the ones before them multiply."""
-        return 4 if self.slabs == 1 and self.tile_m <= 16 else 2
+    def operand_buffers(self) -> int:
+        """Narrow wgmmas are bound by latency, and have the registers to wait for each other less."""
+        return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
 
     @property
     def extended_wgmma(self) -> bool:

@@ -25,6 +25,7 @@ CUTE_DEVICE void for_each_tile(Storage& shared, Work work) {
     TileHead head = *reinterpret_cast<const TileHead*>(shared.heads.box(at.stage));
     head = {uniform(head.expert), uniform(head.channel), uniform(head.rows)};
     if (head.expert < 0) return;
+    wait_for_predecessor();  // this late, so that a dense weight's first tile is described by then
     work(head, at.stage);
     shared.tiles.release(at);
   }
@@ -44,8 +45,7 @@ CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, 
     at.advance();
   };
 
-  wait_for_predecessor();  // the other roles touch global memory only after hearing from this one
-  admit_successor();
+  if constexpr (Routing::kOnDevice) wait_for_predecessor();
   const BandedOrder<1, kTileN> order(routing.blocks(), n, band, 1, cluster, clusters);
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
@@ -77,6 +77,7 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
   constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int) {
+    admit_successor();
     const int slabs = min((n - tile.channel + kSlab - 1) / kSlab, kSlabs);
     const uint8_t* source = packed.at(tile.expert, tile.channel / kSlab, blocks.begin);
     at.repeat(blocks.end - blocks.begin, [&] {
@@ -100,6 +101,10 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
 template <class Storage, class T>
 CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange blocks, int k, int lead) {
   using Tokens = decltype(shared.tokens);
+  constexpr int kPasses = decltype(shared.sources)::kColumns / 16, kPassesAtOnce = kPasses < 4 ? kPasses : 4;
+  constexpr int kPassBytes = 16 * Tokens::kColumns * sizeof(T);
+  static_assert(kPasses % kPassesAtOnce == 0);
+  const uint32_t row_bytes = x.stride[0] * sizeof(T);  // the host sees to it that this fits
   const int chunk = threadIdx.x % 16, first_row = threadIdx.x / 16 % 4 * 4;
   uint32_t slot[4];
   CUTE_UNROLL
@@ -112,15 +117,20 @@ CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange 
     int column = blocks.begin * kBlock + chunk * 8 - lead;
     at.repeat(blocks.end - blocks.begin, [&] {
       const bool inside = within(column, k) >= 0;
-      const T* source = x.data + (inside ? column : 0);
+      const auto* source = reinterpret_cast<const char*>(x.data + (inside ? column : 0));
       shared.stages.wait_empty(at);  // the wgmmas are done with the stage's old tokens
-      #pragma unroll 2
-      for (int row = 0; row < tile.rows; row += 16) {
-        const auto rows = *reinterpret_cast<const Vector<int, 4>*>(shared.sources.box(described) + row + first_row);
+      const auto* listed = reinterpret_cast<const Vector<int, 4>*>(shared.sources.box(described) + first_row);
+      CUTE_UNROLL
+      for (int first = 0; first < kPasses; first += kPassesAtOnce) {
+        if (first * 16 >= tile.rows) break;
+        Vector<int, 4> rows[kPassesAtOnce];
         CUTE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t target = slot[i] + at.stage * Tokens::kTileBytes + row * Tokens::kColumns * sizeof(T);
-          if (rows.value[i] >= 0) cp_async_or_zero(target, source + rows.value[i] * x.stride[0], inside);
+        for (int pass = 0; pass < kPassesAtOnce; ++pass) rows[pass] = listed[4 * (first + pass)];
+        CUTE_UNROLL
+        for (int i = 0; i < 4 * kPassesAtOnce; ++i) {
+          const int row = rows[i / 4].value[i % 4];
+          const uint32_t target = slot[i % 4] + at.stage * Tokens::kTileBytes + (first + i / 4) * kPassBytes;
+          if (row >= 0) cp_async_or_zero(target, source + uint64_t(uint32_t(row)) * row_bytes, inside);
         }
       }
       shared.stages.arrive_after_copies(at);

@@ -12,19 +12,18 @@ CUTE_DEVICE int within(int index, int count) { return unsigned(index) < unsigned
 
 // The router's choices, as local experts. Output row `token * top_k + slot` is one choice.
 struct Choices {
-  Strided<const int, 2> ids;
-  int experts, top_k;
+  Strided<const int, 1> ids;
+  int experts;
 
-  CUTE_DEVICE int expert(int token, int slot) const { return within(*ids.at(token, slot), experts); }
+  CUTE_DEVICE int expert(int row) const { return within(*ids.at(row), experts); }
 };
 
 struct MappedChoices {
-  Strided<const int, 2> ids;
-  Strided<const int, 1> map;
-  int all_experts, experts, top_k;
+  Strided<const int, 1> ids, map;
+  int all_experts, experts;
 
-  CUTE_DEVICE int expert(int token, int slot) const {
-    const int global = within(*ids.at(token, slot), all_experts);
+  CUTE_DEVICE int expert(int row) const {
+    const int global = within(*ids.at(row), all_experts);
     return global < 0 ? -1 : within(*map.at(global), experts);
   }
 };
@@ -32,6 +31,7 @@ struct MappedChoices {
 // One weight for all rows.
 template <int kBlockRows>
 struct DenseRouting {
+  static constexpr bool kOnDevice = false;
   int rows;
 
   CUTE_DEVICE int blocks() const { return (rows - 1) / kBlockRows + 1; }
@@ -43,17 +43,19 @@ struct DenseRouting {
 // Each choice is a block by itself. For a few tokens that saves the launch that sorts.
 template <class Choices>
 struct DirectRouting {
+  static constexpr bool kOnDevice = true;
   Choices choices;
   int rows, fan_out;
 
   CUTE_DEVICE int blocks() const { return rows; }
-  CUTE_DEVICE int expert(int block) const { return choices.expert(block / choices.top_k, block % choices.top_k); }
+  CUTE_DEVICE int expert(int block) const { return choices.expert(block); }
   CUTE_DEVICE int target(int block, int index) const { return index == 0 ? block : -1; }
   CUTE_DEVICE int source(int target) const { return target / fan_out; }
 };
 
 // What moe_align gives.
 struct SortedRouting {
+  static constexpr bool kOnDevice = true;
   Strided<const int, 1> sorted_ids, block_experts, padded_rows;
   int most_blocks, block_rows, rows, experts, fan_out;
 

@@ -1,0 +1,82 @@
+"""Judging a cost model against timed launches, and fitting its constants to them."""
+
+import argparse
+import dataclasses
+import json
+import math
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Timings = dict[str, dict[str, float]]  # microseconds by problem, then by launch
+
+
+class Model(NamedTuple):
+    """Both functions take constants and a problem's name."""
+
+    costs: Any  # a dataclass of floats, and of dicts of floats
+    scores: Callable[[Any, str], dict[str, float]]
+    choice: Callable[[Any, str], str]
+
+
+def judge(model: Model, costs: Any, timings: Timings) -> str:
+    """How much slower the model's choice is than the fastest launch."""
+    chosen = {problem: model.choice(costs, problem) for problem in timings}
+    losses = {
+        problem: times[chosen[problem]] / min(times.values()) - 1
+        for problem, times in timings.items()
+        if chosen[problem] in times
+    }
+    worst = max(losses, key=losses.__getitem__)
+    return (
+        f"{len(losses)} of {len(timings)} choices were timed; they lose "
+        f"{statistics.mean(losses.values()):.1%} on average and {losses[worst]:.1%} at {worst}"
+    )
+
+
+def fit(model: Model, timings: Timings) -> Any:
+    """Least squares on log times, weighted towards telling a problem's best launches apart."""
+    import numpy
+    from scipy.optimize import least_squares
+
+    fields = dataclasses.asdict(model.costs).values()
+    start = numpy.log([x for f in fields for x in (f.values() if isinstance(f, dict) else [f])])
+
+    def costs_from(logs: Any) -> Any:
+        values = map(float, numpy.exp(logs))
+        filled = [
+            {k: next(values) for k in f} if isinstance(f, dict) else next(values) for f in fields
+        ]
+        return type(model.costs)(*filled)
+
+    def residuals(logs: Any) -> list[float]:
+        costs, found = costs_from(logs), []
+        for problem, times in timings.items():
+            scores = model.scores(costs, problem)
+            timed = [name for name in times if name in scores]
+            errors = numpy.array([math.log(scores[name] / times[name]) for name in timed])
+            weights = numpy.array([(min(times.values()) / times[name]) ** 6 for name in timed])
+            shared = numpy.average(errors, weights=weights)  # common to all, it changes no choice
+            found += [*(weights * (errors - shared)), 0.3 * shared]
+        return [*found, *(0.005 * (logs - start))]  # what the data leave open stays put
+
+    return costs_from(least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=40).x)
+
+
+def main(description: str, model: Model, time_all: Callable[[], Timings]) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "action",
+        choices=["time", "fit"],
+        help="time every plausible launch on a GPU, or fit new constants to such times anywhere",
+    )
+    parser.add_argument("file", type=Path)
+    options = parser.parse_args()
+    if options.action == "time":
+        options.file.write_text(json.dumps(time_all(), indent=1))
+    timings = json.loads(options.file.read_text())
+    print("now:", judge(model, model.costs, timings))
+    if options.action == "fit":
+        fitted = fit(model, timings)
+        print("fitted:", judge(model, fitted, timings), fitted, sep="\n")
