@@ -1,18 +1,21 @@
 """What `make` does: generate and compile one kernel per op and, given a GPU, check and time it."""
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import cutegen
-from benchmarks import gemm, timing
+from benchmarks import gemm, moe, timing
+from benchmarks.case import OURS, Trial
 from cutegen import _build
 from cutegen.archs import SM90
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize.spec import QuantizeSpec
 
 M, N, K = 4096, 7168, 2048
@@ -22,7 +25,11 @@ FOLDER = Path("build/generated/first-run")
 def compile_kernels() -> None:
     choice = choose(GemmProblem(M, N, K), Machine(SM90, SM90.sm_count))
     assert choice is not None
-    specs = [choice.spec, QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1)]
+    specs = [
+        choice.spec,
+        QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1),
+        *marlin.samples(SM90),
+    ]
     _build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
     for spec, binary in zip(specs, _build.compile_all(specs, SM90), strict=True):
@@ -39,15 +46,6 @@ def show(
         sys.exit(f"that error is above its bound of {bound:.1e}")
 
 
-def run_gemm() -> None:
-    make = partial(gemm.Operands.random, M, N, K)
-    sets = timing.rotation(make(), make, gemm.moved_bytes(M, N, K))
-    result = cutegen.blockwise_gemm(*sets[0])
-    us = timing.race({"": [partial(cutegen.blockwise_gemm, *operands) for operands in sets]})[""]
-    speed = f"{us:.1f} us, {2 * M * N * K / us / 1e6:.0f} TFLOPS"
-    show(f"blockwise_gemm {M} x {N} x {K}", result, sets[0].product(), gemm.TOLERANCE, speed)
-
-
 def run_quantize() -> None:
     make = partial(torch.randn, M, N, dtype=torch.bfloat16, device="cuda")
     sets = timing.rotation(make(), make, 3 * M * N)
@@ -58,6 +56,15 @@ def run_quantize() -> None:
     show(f"quantize_fp8 {M} x {N}", restored, sets[0].float(), 2**-5, speed)
 
 
+def run_trial(label: str, make: Callable[[], Trial]) -> None:
+    first = make()
+    result = first.calls[OURS]()
+    calls = [trial.calls[OURS] for trial in timing.rotation(first, make, first.moved_bytes)]
+    us = timing.race({OURS: calls})[OURS]
+    rates = f"{first.flops / us / 1e6:.0f} TFLOPS, {first.moved_bytes / us / 1e3:.0f} GB/s"
+    show(label, result, first.reference(), first.tolerance, f"{us:.1f} us, {rates}")
+
+
 def main() -> None:
     compile_kernels()
     if not torch.cuda.is_available():
@@ -66,8 +73,13 @@ def main() -> None:
         print(f"stopped after compiling: {torch.cuda.get_device_name()} is not a Hopper GPU")
     else:
         print(f"running on {torch.cuda.get_device_name()}")
-        run_gemm()
+        run_trial(f"blockwise_gemm {M} x {N} x {K}", partial(gemm.trial, M, N, K))
         run_quantize()
+        run_trial("marlin_gemm int4 16 x 8192 x 8192", partial(moe.dense_trial, 16, 8192))
+        run_trial(
+            "fused_moe int4, Qwen3-30B, 1024 tokens",
+            partial(moe.trial, moe.MODELS["qwen3-30b"], 1024, with_peers=False),
+        )
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ class _PeerLayer:
         return routing
 
 
-def trial(model: Model, tokens: int, format: str = "int4") -> Trial:
+def trial(model: Model, tokens: int, format: str = "int4", with_peers: bool = True) -> Trial:
     weights, packed = layer_of(model, format)
     x = torch.randn(tokens, model.hidden, dtype=_BF16, device="cuda")
     gates, ids = torch.randn(tokens, model.experts, device="cuda").softmax(-1).topk(model.top_k)
@@ -155,7 +155,7 @@ def trial(model: Model, tokens: int, format: str = "int4") -> Trial:
         OURS: partial(cutegen.fused_moe, x, packed, gates, ids)
     }
     libraries = ("_C_stable_libtorch", "_moe_C_stable_libtorch")
-    if format == "int4" and all(map(peers.vllm_library, libraries)):
+    if with_peers and format == "int4" and all(map(peers.vllm_library, libraries)):
         layer = _PeerLayer(model, x, gates, ids)
         calls["marlin"] = layer.marlin()
         if peers.module("humming.layer"):

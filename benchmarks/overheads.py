@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import gemm, timing
+from benchmarks import gemm, moe, timing
+from benchmarks.case import OURS
 from cutegen._build import target_of
 from cutegen.archs import SM90
 from cutegen.emitters.choice import Machine
@@ -35,7 +36,27 @@ def measure() -> dict[str, float]:
     slowdowns = [_row_major_slowdown(m, n, k) for m in gemm.TOKENS for n, k in gemm.WEIGHTS]
     results["% more time with row-major a_scale, mean"] = statistics.mean(slowdowns)
     results["% more time with row-major a_scale, most"] = max(slowdowns)
-    return {name: round(value, 1) for name, value in results.items()}
+    return {name: round(value, 1) for name, value in (results | _marlin()).items()}
+
+
+def _marlin() -> dict[str, float]:
+    results, excess = {}, []
+    for model in moe.MODELS.values():
+        for tokens in (moe.TOKENS[0], moe.TOKENS[-1]):
+            call = moe.trial(model, tokens, with_peers=False).calls[OURS]
+            needed = 2 * tokens * model.top_k * (max(2 * model.inner, model.hidden) + model.inner)
+            excess.append((_temporary_bytes(call) - needed) / 1e6)
+    results["temporary MB of fused_moe beyond vLLM's, most"] = max(excess)
+    trials = [moe.trial(model, 16, with_peers=False) for _ in range(16)]
+    results["host us, fused_moe"] = _host_us([trial.calls[OURS] for trial in trials])
+    for format in ("int4", "mxfp4", "nvfp4"):
+        weights, packed = moe.layer_of(moe.MODELS["qwen3-30b"], format)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        cutegen.pack_experts(weights[0], weights[1], weights[2])
+        torch.cuda.synchronize()
+        results[f"GB/s packed, {format}"] = packed.nbytes / (time.perf_counter() - start) / 1e9
+    return results
 
 
 def _host_us(calls: Sequence[Callable[[], object]]) -> float:

@@ -31,6 +31,24 @@ def families(results: Results) -> dict[str, dict[str, float]]:
 
 
 def summary(results: Results) -> list[str]:
+    return _ratio_lines(results) + _format_lines(results)
+
+
+def _format_lines(results: Results) -> list[str]:
+    """How the FP4 layers compare with the int4 layers of the same shapes."""
+    times = {
+        name: case["us"][OURS] for name, case in results["cases"].items() if OURS in case["us"]
+    }
+    lines = []
+    for family in ("moe-mxfp4", "moe-nvfp4"):
+        twins = {name: name.replace(family, "moe") for name in times if name.startswith(family)}
+        shares = [times[name] / times[twin] for name, twin in twins.items() if twin in times]
+        if shares:
+            lines.append(f"{family}: {min(shares):.2f} to {max(shares):.2f} times int4's time")
+    return lines
+
+
+def _ratio_lines(results: Results) -> list[str]:
     return [
         f"{family}: ratio {statistics.geometric_mean(ratios.values()):.3f} over {len(ratios)} "
         f"cases; lowest {min(ratios.values()):.3f} at {min(ratios, key=ratios.__getitem__)}"

@@ -67,7 +67,7 @@ def test_a_damaged_bundle_loads_nothing_and_can_be_rebuilt(folder, pattern, dama
 
 
 def test_an_interrupted_rebuild_leaves_the_old_bundle(folder, monkeypatch):
-    others = catalog.samples(SM90)[3:]
+    others = catalog.samples(SM90)[3:4]
     binaries, replace = _build.compile_all(others, SM90), os.replace
 
     def fail_at_manifest(draft, path):

@@ -40,6 +40,7 @@ def test_explain_shows_candidates_winner_warps_and_memory(run):
     (winner,) = [row.split("  ")[-1] for row in rows if row[0] == "*"]
     assert f"Winner: blockwise_gemm_sm90_{winner}" in text
     assert all(word in text for word in ("tile_loader", "consumer", "inbox", "128 B swizzle"))
+    assert "token_loader" in run("explain marlin -m 16 -n 8192 -k 8192 --format nvfp4")
     assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
 
 

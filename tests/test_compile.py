@@ -16,7 +16,7 @@ from cutegen.runtime import compiler, headers
 from cutegen.runtime.artifact import Binary
 
 TARGET = _build.target_of(SM90)
-PERSISTENT, SPLIT_K, QUANTIZE = catalog.samples(SM90)[:3]
+PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
 
 
 @pytest.mark.timeout(1800)
@@ -51,8 +51,10 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
                       "stmatrix", "cp.async.bulk.tensor.2d.global", "fence.proxy.async"]),
         (SPLIT_K, [*GEMM, "m64n32k32.f32.e4m3.e4m3", "st.async", "barrier.cluster.wait"]),
         (QUANTIZE, ["cvt.rn.satfinite.e4m3x2.f32", "ld.global.v4"]),
+        (MARLIN, ["m64n8k16.f32.bf16.bf16", "m64n32k16.f32.bf16.bf16", "lop3.b32", "st.async",
+                  "cp.async.bulk.shared", "cp.async.cg", "cp.async.mbarrier.arrive.noinc"]),
     ],
-    ids=["persistent", "split_k", "quantize"],
+    ids=["persistent", "split_k", "quantize", "marlin"],
 )  # fmt: skip
 def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
     ptx = ptx_of(spec)
@@ -79,7 +81,7 @@ def test_a_debug_kernel_names_its_barriers():
 @pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
 def test_nvcc_is_selectable(monkeypatch):
     monkeypatch.setenv("CUTEGEN_COMPILER", "nvcc")
-    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE], emit(QUANTIZE)
+    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE, MARLIN], emit(QUANTIZE)
     assert compiler.find().name == "nvcc"
     assert any((folder / "cuda_fp8.h").exists() for folder in compiler.find().include_dirs)
     assert compiler.find().key(source, TARGET) != compiler.Nvrtc.find().key(source, TARGET)

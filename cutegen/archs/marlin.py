@@ -14,7 +14,10 @@ class MarlinLayout:
 
 @dataclass(frozen=True)
 class MarlinCosts:
-    """In microseconds, and bytes per microsecond. A slab is 64 channels by 128 columns."""
+    """In microseconds, and bytes per microsecond. A slab is 64 channels by 128 columns.
+
+    They are fitted together, so none is the hardware's own figure.
+    """
 
     dequantize_us: float  # a slab
     multiply_us: float  # a slab by one token

@@ -34,7 +34,7 @@ def samples(arch: Arch) -> list[Spec]:
 
 
 def _search(arch: Arch, pattern: str) -> list[Spec]:
-    """There are too many variants to make them all, so a family skips those that the text rules out."""
+    """The variants are too many to make, so a family skips those that the text rules out."""
     specs = _collect(arch, "variants", pattern)
     return [s for s in specs if fnmatchcase(s.name, pattern) and s.debug == ("debug" in pattern)]
 

@@ -11,7 +11,7 @@ SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
 
 
 def cluster_sum(tokens: int, consumer: Role) -> tuple[Buffer, Barriers]:
-    """A slot of a warp's inbox holds 16 rows by 8 tokens, four values a lane, from one other CTA."""
+    """A slot of an inbox holds 16 rows by 8 tokens, four values a lane, from one other CTA."""
     slots = max(ceil_div(tokens // 8, n) * (n - 1) for n in SPLITS)
     tile = Tile(DataType.f32, slots, WARP_THREADS * 4)
     return (

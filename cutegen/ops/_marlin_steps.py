@@ -145,7 +145,7 @@ def multiply(
     bias: Tensor | None = None,
     router_weights: Tensor | None = None,
 ) -> None:
-    """`out` is in vectors, and as wide as the weight's channels rounded up to 8. `bias` is [E, N]."""
+    """`out` is in vectors, with the channels rounded up to 8. `bias` is [E, N]."""
     header, sizes = weight.header, routing.sizes() | {"experts": len(weight.blocks)}
     if not weight.blocks.is_contiguous() or weight.blocks.data_ptr() % ALIGNMENT:
         raise ArgumentError("the packed blocks must be contiguous and start on 16 bytes")

@@ -72,11 +72,17 @@ def marlin_moe_gemm(
         "expert_ids": expert_ids,
         "num_tokens_past_padded": num_tokens_past_padded,
     }
-    check.tensors(x=x, **routing)  # type: ignore[arg-type]
+    check.tensors(optional=False, x=x, **routing)
     check.tensors(topk_weights=topk_weights, bias=bias, out=out, optional=True)
     check.instance("weight", weight, PackedWeight, "pack_weight")
     sizes = as_int("block_size", block_size, minimum=1), as_int("top_k", top_k, minimum=1)
     return _ROUTED(out, x, *parts_of(weight), *routing.values(), *sizes, topk_weights, bias)
+
+
+def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:
+    if bias is not None:
+        check.dtype(name, bias.dtype, FLOATS)
+        check.shape(name, bias, shape, "[N]" if len(shape) == 1 else "[E, N]")
 
 
 def check_operands(x: Tensor, weight: steps.Weight, tracing: bool, **others: Tensor | None) -> None:
@@ -107,9 +113,7 @@ def _dense(
     check_operands(x, weight, tracing, bias=bias, out=out)
     shape = x.shape[0], weight.header.n
     check.output(out, x, shape, "[M, N]")
-    if bias is not None:
-        check.dtype("bias", bias.dtype, FLOATS)
-        check.shape("bias", bias, shape[1:], "[N]")
+    check_bias("bias", bias, shape[1:])
     if tracing:
         return x.new_empty(shape)
     check.addressable("x", x.shape)
@@ -147,20 +151,18 @@ def _routed(
     for name, tensor in named.items():
         check.dtype(name, tensor.dtype, [torch.int32])
         check.shape(name, tensor, (1 if tensor is padded_rows else tensor.numel(),), "a vector")
-    if not 1 <= block_size <= MAX_BLOCK_SIZE or top_k < 1:
-        raise ArgumentError(
-            f"block_size is {block_size} and top_k {top_k}; they must be 1 to {MAX_BLOCK_SIZE}, and at least 1"
-        )
+    if not 1 <= block_size <= MAX_BLOCK_SIZE:
+        raise ArgumentError(f"block_size is {block_size}; it must be 1 to {MAX_BLOCK_SIZE}")
+    as_int("top_k", top_k, minimum=1)
     shape = x.shape[0] * top_k, weight.header.n
     check.output(out, x, shape, "[M * top_k, N]")
-    if bias is not None:
-        check.dtype("bias", bias.dtype, FLOATS)
-        check.shape("bias", bias, (len(blocks), shape[1]), "[E, N]")
+    check_bias("bias", bias, (len(blocks), shape[1]))
     if topk_weights is not None:
         check.dtype("topk_weights", topk_weights.dtype, FLOATS)
         if topk_weights.numel() != shape[0]:
             raise ArgumentError(
-                f"topk_weights has shape {list(topk_weights.shape)}; it must hold M * top_k = {shape[0]} values"
+                f"topk_weights has shape {list(topk_weights.shape)}; "
+                f"it must hold M * top_k = {shape[0]} values"
             )
     if tracing:
         return x.new_empty(shape)

@@ -14,11 +14,12 @@ from cutegen.emitters.marlin import choose
 from cutegen.emitters.marlin.helpers import MAX_EXPERTS
 from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.spec import Spec
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops._checks import FLOATS, INDICES
-from cutegen.ops.marlin import WEIGHT_SCHEMA, check_operands, parts_of, router_weights
+from cutegen.ops.marlin import WEIGHT_SCHEMA, check_bias, check_operands, parts_of, router_weights
 from cutegen.quant.packed import PackedExperts, check_packed
 
 
@@ -149,13 +150,8 @@ def _check_layer(tracing: bool, out: Tensor | None, x: Tensor, layer: _Layer) ->
     halves_fit = up.header.n in (inner, 2 * inner) and down.header.n == up.header.k
     if not halves_fit or down.order is not None or down.blocks.shape[0] != experts:
         raise ArgumentError(f"experts has the halves {up.text} and {down.text}, which do not fit")
-    for name, bias, weight in (
-        ("up_bias", layer.up_bias, up),
-        ("down_bias", layer.down_bias, down),
-    ):
-        if bias is not None:
-            check.dtype(name, bias.dtype, [torch.float32])
-            check.shape(name, bias, (experts, weight.header.n), "[E, N]")
+    check_bias("up_bias", layer.up_bias, (experts, up.header.n))
+    check_bias("down_bias", layer.down_bias, (experts, down.header.n))
     _check_routes(layer.topk_ids, layer.expert_map, experts)
     check.shape(
         "topk_ids", layer.topk_ids, (x.shape[0], layer.topk_ids.shape[1]), "[tokens, top_k]"
@@ -171,22 +167,23 @@ def _check_layer(tracing: bool, out: Tensor | None, x: Tensor, layer: _Layer) ->
 def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     """The size of block to sort the routes into, or 0 not to sort them."""
     machine, rows = _kernels.machine(x.get_device(), settings), layer.topk_ids.numel()
-    halves = (layer.up, layer.up_use, layer.up_bias), (layer.down, Use(), layer.down_bias)
-    up, down = (
-        steps.problem_of(
-            weight, x.dtype, rows, layer.spread,
-            use._replace(mapped=layer.expert_map is not None, bias=None if bias is None else FLOATS[bias.dtype]),
-        )
-        for weight, use, bias in halves
-    )  # fmt: skip
-    options = partial(choose.layer_options, up, down, len(layer.up.blocks), machine)
-    scores = {} if _kernels.can_compile() else options(_kernels.at_hand(x.get_device()))
-    if layer.up.order is not None:  # reordering follows the sorted routes
-        scores = {size: us for size, us in scores.items() if size}
-    scores = scores or {
-        size: us for size, us in options().items() if size or layer.up.order is None
-    }
-    return min(scores, key=scores.__getitem__)
+
+    def problem(weight: steps.Weight, use: Use, bias: Tensor | None) -> choose.MarlinProblem:
+        bias_type = None if bias is None else FLOATS[bias.dtype]
+        use = use._replace(mapped=layer.expert_map is not None, bias=bias_type)
+        return steps.problem_of(weight, x.dtype, rows, layer.spread, use)
+
+    up = problem(layer.up, layer.up_use, layer.up_bias)
+    down = problem(layer.down, Use(), layer.down_bias)
+
+    def scores(among: set[Spec] | None) -> dict[int, float]:
+        found = choose.layer_options(up, down, len(layer.up.blocks), machine, among)
+        # Reordering x's columns follows the sorted routes.
+        return {size: us for size, us in found.items() if size or layer.up.order is None}
+
+    usable = scores(None if _kernels.can_compile() else _kernels.at_hand(x.get_device()))
+    usable = usable or scores(None)  # the cache may have them; if not, the error says what to build
+    return min(usable, key=usable.__getitem__)
 
 
 _BLOCK_ROWS = library.Plans(_block_rows)
@@ -230,7 +227,8 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
 
 
 _ALIGN = library.register(
-    "moe_align(Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map) -> (Tensor, Tensor, Tensor)",
+    "moe_align(Tensor topk_ids, int num_experts, int block_size, Tensor? expert_map) "
+    "-> (Tensor, Tensor, Tensor)",
     partial(_align, False),
     partial(_align, True),
 )

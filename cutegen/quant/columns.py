@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, GROUPS
+from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, GROUPS
 from cutegen.quant.weight import BITS, QuantizedWeight
 
 _CHUNK = 8  # the kernel reads x in pieces of this many columns
@@ -51,7 +51,7 @@ def _by_group(weight: QuantizedWeight, groups: Tensor) -> Columns:
     def bits(group: int) -> float:
         return int(padded(group).sum(1).max()) * (BITS[weight.format] + 16 / group)
 
-    group = min((group for group in GROUPS if group), key=bits)
+    group = FIXED_GROUPS.get(weight.format) or min(filter(None, GROUPS), key=bits)
     ends = padded(group).cumsum(1)
     used = int(ends.max())
     sorted_groups, columns = groups.sort(stable=True)

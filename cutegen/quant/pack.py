@@ -1,6 +1,6 @@
 """cutegen.pack_weight and cutegen.pack_experts. They run wherever the weight is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,8 @@ _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its resu
 
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     """Lay a weight of shape [N, K] or [E, N, K] out for `marlin_gemm` or `marlin_moe_gemm`."""
-    stacked = _stacked("weight", weight)
+    _check_type("weight", weight)
+    stacked = _stacked(weight)
     columns = Columns.of(stacked)
     return _pack([stacked], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
 
@@ -44,7 +45,7 @@ def pack_experts(
     """
     _check_layer(gate, up, down, {"gate": gate_bias, "up": up_bias, "down": down_bias})
     experts, _, hidden = up.shape
-    # The first GEMM writes its channels straight in the order, and with the padding, of down's columns.
+    # The first GEMM writes its channels in the order, and with the padding, of down's columns.
     inner = Columns.of(down)
     rows = inner.source[:, : inner.used]
     halves = [up] if gate is None else [gate, up]
@@ -62,11 +63,24 @@ def pack_experts(
     return PackedExperts(first, second, first_bias, down_bias)
 
 
-def _stacked(name: str, weight: QuantizedWeight) -> QuantizedWeight:
+def _check_type(name: str, weight: object) -> None:
     if not isinstance(weight, QuantizedWeight):
         raise ArgumentTypeError(
             f"{name} is of type {type(weight).__name__}; it must be a QuantizedWeight"
         )
+
+
+def _check_shape(
+    name: str, given: QuantizedWeight | Tensor, shape: list[int], device: torch.device
+) -> None:
+    if (list(given.shape), given.device) != (shape, device):
+        raise ArgumentError(
+            f"{name} has shape {list(given.shape)} on {given.device}; "
+            f"it must have {shape} on {device}"
+        )
+
+
+def _stacked(weight: QuantizedWeight) -> QuantizedWeight:
     if len(weight.shape) == 3:
         return weight
     parts: dict[str, Any] = {
@@ -81,27 +95,24 @@ def _check_layer(
     down: QuantizedWeight,
     biases: dict[str, Tensor | None],
 ) -> None:
-    experts, inner, hidden = _stacked("up", up).shape
+    _check_type("up", up)
+    experts, inner, hidden = (1, *up.shape)[-3:]
     if experts > MAX_EXPERTS:
         raise ArgumentError(f"up has {experts} experts; there may be at most {MAX_EXPERTS}")
-    for name, weight in (("up", up), ("gate", gate), ("down", down)):
-        shape = [experts, hidden, inner] if name == "down" else [experts, inner, hidden]
-        bias = biases[name]
-        if weight is None and name == "gate":
-            if bias is not None:
-                raise ArgumentError("gate_bias is given, but gate is None")
-            continue
-        _stacked(name, weight)  # type: ignore[arg-type]
-        if weight is not None and (list(weight.shape), weight.device) != (shape, up.device):
-            raise ArgumentError(
-                f"{name} has shape {list(weight.shape)} on {weight.device}; it must have {shape} on {up.device}"
-            )
-        if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
-            raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
-        if bias is not None and (list(bias.shape), bias.device) != (shape[:2], up.device):
-            raise ArgumentError(
-                f"{name}_bias has shape {list(bias.shape)} on {bias.device}; it must have {shape[:2]} on {up.device}"
-            )
+    if gate is None and biases["gate"] is not None:
+        raise ArgumentError("gate_bias is given, but gate is None")
+    shapes = {
+        "gate": [experts, inner, hidden],
+        "up": [experts, inner, hidden],
+        "down": [experts, hidden, inner],
+    }
+    for name, weight in (("up", up), ("gate", up if gate is None else gate), ("down", down)):
+        _check_type(name, weight)
+        _check_shape(name, weight, shapes[name], up.device)
+        if (bias := biases[name]) is not None:
+            if not isinstance(bias, Tensor) or not bias.is_floating_point():
+                raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
+            _check_shape(f"{name}_bias", bias, shapes[name][:2], up.device)
     if gate is not None:
         kinds = [(w.format, w.group_size, w.group_offset, w.scales.shape) for w in (gate, up)]
         if kinds[0] != kinds[1] or not torch.equal(gate.groups(), up.groups()):
@@ -140,11 +151,11 @@ def _pack(
             for h, f in zip(halves, factors, strict=True)
         ]
         chosen = None if rows is None else rows[some]
-        joined = (
+        joined: Iterator[Any] = (
             None if each[0] is None else _interleaved([_select_rows(t, chosen) for t in each])
             for each in zip(*parts, strict=True)
         )
-        _assemble(blocks[some], _Rows(*joined), packing)  # type: ignore[arg-type]
+        _assemble(blocks[some], _Rows(*joined), packing)
 
     if packing.group:
         channel_scale = torch.stack([factors[0], factors[-1]], -1)

@@ -64,7 +64,7 @@ class PackedWeight:
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Plain tensors, for torch.save or safetensors. `header` begins with the format's version."""
+        """Plain tensors, for torch.save or safetensors. `header` begins with the version."""
         packing, n, k, lead = Header.parse(self._header)
         kinds = CODES.index(packing.code), packing.group or 0, ZEROS.index(packing.zeros)
         header = torch.tensor([VERSION, *kinds, n, k, lead, len(self.shape)], device="cpu")

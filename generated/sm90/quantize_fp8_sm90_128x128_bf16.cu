@@ -27,7 +27,6 @@ constexpr bool kPowerOfTwo = false;
 constexpr int kThreads = 256;
 static_assert(kRowsAtOnce * kRowLanes == kThreads);
 
-constexpr bool kBoundedWaits = false;
 
 using LargestBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<16>, Int<1>, Int<1>>, Stride<Int<1>, Int<1>, Int<16>>>>;

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.gpu
 
 BF16, FP16 = torch.bfloat16, torch.float16
 LAYOUTS = SM90.marlin.layouts
-FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel", "int8g128zint",
-           "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4"]  # fmt: skip
+FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel",
+           "int8g128zint", "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4"]  # fmt: skip
 
 
 def integers(*shape, dtype=BF16):

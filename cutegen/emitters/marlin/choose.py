@@ -135,9 +135,8 @@ def _scored(
     dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
     slab_us = together(dequantize_us, costs.multiply_us * width)
     sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
-    # The busiest SM's share. The count of parts is only expected, so rounding it up is softened.
     mean = parts / sms
-    per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)
+    per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest
     if spec.slabs == 1:
         slab_us *= costs.alone if min(spec.resident_ctas, math.ceil(mean)) == 1 else costs.paired
     part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)

@@ -50,7 +50,7 @@ def choice_arguments(mapped: bool) -> list[Argument]:
 
 @dataclass(frozen=True, kw_only=True)
 class MarlinSpec(Spec):
-    """Channels take wgmma's M side, from registers. Tokens take its N side, as wide as they need."""
+    """Channels take wgmma's M side, from registers. Tokens take as much of N as they need."""
 
     op = "marlin_gemm"
     template = "marlin.cu.j2"
@@ -79,12 +79,12 @@ class MarlinSpec(Spec):
 
     @property
     def splits_k(self) -> bool:
-        """Narrow tiles can be summed across a cluster; wide ones use the room for staging output."""
+        """Narrow tiles can be summed across a cluster; wide ones stage their output instead."""
         return self.slabs == 1
 
     @property
     def operand_buffers(self) -> int:
-        """Narrow wgmmas are bound by latency, and have the registers to wait for each other less."""
+        """Narrow wgmmas are bound by latency, and have the registers to wait less often."""
         return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
 
     @property

@@ -1,0 +1,141 @@
+"""Marlin's choices, and its ops' checks."""
+
+import pytest
+import torch
+import weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cutegen
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.marlin import choose, variants
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.variants import INT4, Use
+from cutegen.quant.packed import PackedExperts, PackedWeight
+
+GATED = Use(activation="silu", gated=True)
+
+
+@given(
+    st.integers(1, 100) | st.integers(1, 100_000),
+    st.integers(1, 2000),
+    st.integers(1, 2000),
+    st.integers(1, 1024),
+    st.sampled_from([0, 1, 8, 48, 128]),
+    st.builds(Machine, st.just(SM90), st.integers(1, 144), st.booleans(), st.booleans()),
+)
+def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_rows, machine):
+    layer = choose.MarlinProblem(rows, 16 * n, 8 * k, DataType.bf16, INT4, GATED, experts)
+    problem = choose.routed(layer, block_rows, experts)
+    choices = choose.ranked(problem, machine)
+    assert choices
+    for choice in choices:
+        ctas, splits = choice.launch["ctas"], choice.launch["cluster_ctas"]
+        assert 0 < choice.score < float("inf")
+        assert choice.spec.tile_m >= block_rows
+        assert 0 < ctas <= (machine.sm_count if machine.shared else 2**31)
+        if splits > 1:  # every possible tile has a cluster to itself, and every CTA a block
+            blocks = problem.most_blocks if block_rows else rows
+            assert ctas == blocks * -(-problem.n // choice.spec.tile_n) * splits
+            assert splits <= -(-problem.k // 128)
+            assert choice.spec.splits_k
+            assert not machine.batch_invariant
+
+
+@pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 128)])
+def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block_rows):
+    up, down = (
+        choose.MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)
+        for n, k, use in ((1536, 2048, GATED), (2048, 768, Use()))
+    )
+    scores = choose.layer_options(up, down, 128, Machine(SM90, 132))
+    assert min(scores, key=scores.get) == block_rows
+
+
+def test_every_format_fits_every_layout_and_is_found_by_its_name():
+    for packing in variants.packings():
+        assert Packing.parse(str(packing)) == packing
+        specs = variants.specs(SM90, DataType.f16, packing, Use("sorted", row_weight="output"))
+        assert all(s.shared.nbytes <= SM90.shared_budget(s.resident_ctas) for s in specs)
+        assert catalog.named(specs[0].name) == specs[0]
+    names = [spec.name for spec in variants.variants(SM90, "marlin_gemm_sm90_nvfp4_bf16*")]
+    assert len(set(names)) == len(names)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def on_meta(packed):
+    state = {k: t if k.endswith("header") else t.to("meta") for k, t in packed.state_dict().items()}
+    return (PackedExperts if isinstance(packed, PackedExperts) else PackedWeight).from_state_dict(
+        state
+    )
+
+
+def weight(*shape):
+    return weights.exact("int4g128", *shape, device="cpu")
+
+
+def calls():
+    ids, index = meta(5, 2, dtype=torch.int64), meta(16, dtype=torch.int32)
+    experts = on_meta(cutegen.pack_experts(None, weight(4, 130, 256), weight(4, 256, 130)))
+    routing = {"sorted_token_ids": index, "expert_ids": index, "num_tokens_past_padded": index[:1]}
+    return {
+        "marlin_gemm": {"x": meta(5, 256), "weight": on_meta(cutegen.pack_weight(weight(77, 256)))},
+        "marlin_moe_gemm": {
+            "x": meta(5, 256),
+            "weight": on_meta(cutegen.pack_weight(weight(4, 64, 256))),
+            "block_size": 8,
+            "top_k": 2,
+            **routing,
+        },
+        "moe_align": {"topk_ids": ids, "num_experts": 4, "block_size": 8},
+        "fused_moe": {
+            "x": meta(5, 256),
+            "experts": experts,
+            "topk_weights": meta(5, 2),
+            "topk_ids": ids,
+        },
+    }
+
+
+def test_shapes_of_the_results():
+    results = {op: getattr(cutegen, op)(**arguments) for op, arguments in calls().items()}
+    assert [tuple(tensor.shape) for tensor in results.pop("moe_align")] == [(38,), (5,), (1,)]
+    assert [tuple(result.shape) for result in results.values()] == [(5, 77), (10, 64), (5, 256)]
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        ("marlin_gemm", {"x": meta(5, 255)}, r"x has shape \[5, 255\]; .* = \[5, 256\]"),
+        ("marlin_gemm", {"x": meta(5, 256, dtype=torch.float32)}, "x is torch.float32"),
+        ("marlin_gemm", {"weight": weight(8, 256)}, "must come from pack_weight"),
+        ("marlin_gemm", {"bias": meta(80)}, r"bias has shape \[80\]"),
+        ("marlin_gemm", {"out": meta(5, 77, dtype=torch.half)}, "out is torch.float16"),
+        ("marlin_gemm", {"x": torch.ones(5, 256).bfloat16()}, "x is on cpu"),
+        ("marlin_moe_gemm", {"block_size": 256}, "block_size is 256"),
+        ("marlin_moe_gemm", {"top_k": 0}, "top_k is 0"),
+        (
+            "marlin_moe_gemm",
+            {"expert_ids": meta(2, dtype=torch.int64)},
+            "expert_ids is torch.int64",
+        ),
+        ("marlin_moe_gemm", {"topk_weights": meta(5, 3)}, r"topk_weights has shape \[5, 3\]"),
+        ("moe_align", {"num_experts": 1025}, "num_experts is 1025"),
+        ("moe_align", {"topk_ids": meta(5, 2)}, "topk_ids is torch.bfloat16"),
+        ("fused_moe", {"activation": "tanh"}, "activation is 'tanh'"),
+        ("fused_moe", {"activation": "swigluoai"}, "without a gate"),
+        ("fused_moe", {"topk_weights": meta(5, 3)}, r"topk_weights has shape \[5, 3\]"),
+        ("fused_moe", {"topk_ids": meta(4, 2, dtype=torch.int32)}, r"topk_ids has shape \[4, 2\]"),
+        ("fused_moe", {"expert_map": meta(8)}, "expert_map is torch.bfloat16"),
+        ("fused_moe", {"experts": None}, "must come from pack_experts"),
+    ],
+)
+def test_errors_name_the_argument_its_value_and_the_rule(op, changes, message):
+    with pytest.raises(cutegen.ArgumentError, match=message):
+        getattr(cutegen, op)(**calls()[op] | changes)
