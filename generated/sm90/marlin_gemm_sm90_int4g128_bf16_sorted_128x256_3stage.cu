@@ -184,7 +184,7 @@ CUTE_DEVICE void multiply(SharedStorage& shared, StageCursor& at, int count, int
     }
     at.advance();
     if (left > 1) shared.stages.wait_full(at);  // the next block has landed
-    // The last block opens itself again, in vain: a branch here would make ptxas serialise the wgmmas.
+    // The last block opens itself again, in vain, which keeps this free of branches.
     open_block(left > 1 ? at.stage : current.stage);
     // With wgmmas in flight from one block to the next, ptxas finds no registers for more than three widths.
     warpgroup_wait<0>();
