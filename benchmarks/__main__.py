@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, overheads, report, timing
+from benchmarks import gemm, moe, overheads, prefill, report, timing
 from benchmarks.case import OURS, Trial
 from cutegen.runtime import compiler, files
 
-CASES = gemm.cases() | moe.cases()
+CASES = gemm.cases() | moe.cases() | prefill.cases()
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:
@@ -30,7 +30,7 @@ def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, s
         except RuntimeError as error:
             failed[contender] = str(error)[:200]
             continue
-        distance = float((result - expected).norm() / expected.norm())
+        distance = float((result.reshape(expected.shape) - expected).norm() / expected.norm())
         if contender in trial.unchecked and result.isfinite().all():
             errors[contender] = None
         elif distance <= trial.tolerance:
@@ -62,11 +62,11 @@ def measure(name: str, make: Callable[[], Trial]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "patterns", nargs="*", default=["*"], help="such as 'gemm/m1-*' or overheads"
+        "patterns", nargs="*", default=["*"], help="such as 'gemm/m1-*' or 'overheads/*'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
     options = parser.parse_args()
-    known = [*CASES, "overheads"]
+    known = [*CASES, *overheads.FAMILIES]
     names = [name for name in known if any(fnmatchcase(name, p) for p in options.patterns)]
     if not names:
         parser.error(f"no case matches; the cases are {', '.join(known)}")
@@ -84,8 +84,8 @@ def main() -> None:
     }
     print(results["gpu"], report.HEADER, sep="\n")
     for name in names:
-        if name == "overheads":
-            results[name] = overheads.measure()
+        if name in overheads.FAMILIES:
+            results[name] = {k: round(v, 2) for k, v in overheads.FAMILIES[name]().items()}
             print(*(f"{label}: {value}" for label, value in results[name].items()), sep="\n")
         else:
             results["cases"][name] = measure(name, CASES[name])

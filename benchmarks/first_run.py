@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, timing
+from benchmarks import gemm, moe, prefill, timing
 from benchmarks.case import OURS, Trial
 from cutegen import _build
 from cutegen.archs import SM90
+from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, choose
@@ -29,6 +31,8 @@ def compile_kernels() -> None:
         choice.spec,
         QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(SM90),
+        attention.samples(SM90)[0],
+        MergeSpec(arch=SM90.name, dtype=DataType.bf16),
     ]
     _build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
@@ -56,6 +60,22 @@ def run_quantize() -> None:
     show(f"quantize_fp8 {M} x {N}", restored, sets[0].float(), 2**-5, speed)
 
 
+def run_merge() -> None:
+    def make() -> list[torch.Tensor]:
+        values, lse = (
+            torch.randn(2, M, 32, 128, device="cuda"),
+            torch.randn(2, M, 32, device="cuda"),
+        )
+        return [values[0].bfloat16(), lse[0], values[1].bfloat16(), lse[1]]
+
+    o_a, lse_a, o_b, lse_b = first = make()
+    sets, share = timing.rotation(first, make, 3 * o_a.nbytes), (lse_a - lse_b).sigmoid()[..., None]
+    result = cutegen.merge_attention(*first)[0]
+    us = timing.race({"": [partial(cutegen.merge_attention, *parts) for parts in sets]})[""]
+    speed = f"{us:.1f} us, {3 * o_a.nbytes / us / 1e3:.0f} GB/s"
+    show(f"merge_attention {M} x 32 x 128", result, share * o_a + (1 - share) * o_b, 2**-8, speed)
+
+
 def run_trial(label: str, make: Callable[[], Trial]) -> None:
     first = make()
     result = first.calls[OURS]()
@@ -80,6 +100,10 @@ def main() -> None:
             "fused_moe int4, Qwen3-30B, 1024 tokens",
             partial(moe.trial, moe.MODELS["qwen3-30b"], 1024, with_peers=False),
         )
+        run_trial(
+            "attention, 2 x 8192 tokens, causal", prefill.cases()["prefill/d128-s8192-causal"]
+        )
+        run_merge()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, timing
+from benchmarks import gemm, moe, prefill, timing
 from benchmarks.case import OURS
 from cutegen._build import target_of
 from cutegen.archs import SM90
@@ -20,7 +20,7 @@ from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.runtime import compiler
 
 
-def measure() -> dict[str, float]:
+def _gemm() -> dict[str, float]:
     results = {}
     for label, m in (("few tokens", 8), ("many tokens", 1024)):
         sets = [gemm.Operands.random(m, 2112, 512) for _ in range(16)]
@@ -36,7 +36,7 @@ def measure() -> dict[str, float]:
     slowdowns = [_row_major_slowdown(m, n, k) for m in gemm.TOKENS for n, k in gemm.WEIGHTS]
     results["% more time with row-major a_scale, mean"] = statistics.mean(slowdowns)
     results["% more time with row-major a_scale, most"] = max(slowdowns)
-    return {name: round(value, 1) for name, value in (results | _marlin()).items()}
+    return results
 
 
 def _marlin() -> dict[str, float]:
@@ -49,6 +49,9 @@ def _marlin() -> dict[str, float]:
     results["temporary MB of fused_moe beyond vLLM's, most"] = max(excess)
     trials = [moe.trial(model, 16, with_peers=False) for _ in range(16)]
     results["host us, fused_moe"] = _host_us([trial.calls[OURS] for trial in trials])
+    results["host us, marlin_gemm"] = _host_us(
+        [moe.dense_trial(16, 1024).calls[OURS] for _ in range(16)]
+    )
     for format in ("int4", "mxfp4", "nvfp4"):
         weights, packed = moe.layer_of(moe.MODELS["qwen3-30b"], format)
         torch.cuda.synchronize()
@@ -56,6 +59,37 @@ def _marlin() -> dict[str, float]:
         cutegen.pack_experts(weights[0], weights[1], weights[2])
         torch.cuda.synchronize()
         results[f"GB/s packed, {format}"] = packed.nbytes / (time.perf_counter() - start) / 1e9
+    return results
+
+
+def _attention() -> dict[str, float]:
+    results: dict[str, float] = {}
+    sets = [prefill.operands(64, 32, 8, 128, 128) for _ in range(16)]
+    runner = cutegen.AttentionRunner(
+        dtype=torch.bfloat16, heads=32, kv_heads=8, head_dim=128, causal=True
+    )
+    causal = partial(cutegen.attention, causal=True)
+    for label, op in (("attention", causal), ("AttentionRunner", runner)):
+        calls = [partial(op, *(x[None] for x in operands)) for operands in sets]
+        results[f"host us, {label}"] = _host_us(calls)
+    for length in (131072, 16384):
+        q, k, v = (x[None] for x in prefill.operands(length, 32, 8, 128, 128))
+        results[f"temporary bytes, {length} tokens"] = _temporary_bytes(partial(causal, q, k, v))
+
+    mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril_()
+    variants = {
+        "causal": partial(causal, q, k, v),
+        "window": partial(causal, q, k, v, window=(1023, 0)),
+        "mask": partial(cutegen.attention, q, k, v, mask=mask),
+    }
+    for call in variants.values():
+        call()
+    us = timing.race({name: [call] for name, call in variants.items()}, warm_rounds=5, rounds=15)
+    share = sum(min(row + 1, 1024) for row in range(length)) / (length * (length + 1) / 2)
+    results["time per visible score at 16k, window of 1,024 over causal"] = (
+        us["window"] / share / us["causal"]
+    )
+    results["time at 16k, causal as a boolean mask over causal=True"] = us["mask"] / us["causal"]
     return results
 
 
@@ -109,3 +143,6 @@ def _kernel_count(n: int, k: int) -> int:
     machine = Machine(SM90, torch.cuda.get_device_properties().multi_processor_count)
     choices = (choose(GemmProblem(m, n, k), machine) for m in range(1, 16385))
     return len({choice.spec for choice in choices if choice})
+
+
+FAMILIES = {"overheads/gemm": _gemm, "overheads/moe": _marlin, "overheads/prefill": _attention}

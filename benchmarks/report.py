@@ -24,7 +24,8 @@ def ratio(case: Results) -> float | None:
 def families(results: Results) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for name, case in results["cases"].items():
-        if (value := ratio(case)) is not None:
+        # FP8 attention's peer is weak, so its ratio would flatter the family's.
+        if (value := ratio(case)) is not None and not name.endswith("-fp8"):
             family, _, label = name.partition("/")
             found.setdefault(family, {})[label] = value
     return found

@@ -19,10 +19,13 @@ from cutegen._version import __version__
 if TYPE_CHECKING:
     from cutegen._kernels import load
     from cutegen.ops import (
+        AttentionRunner,
+        attention,
         blockwise_gemm,
         fused_moe,
         marlin_gemm,
         marlin_moe_gemm,
+        merge_attention,
         moe_align,
         quantize_fp8,
     )
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError",
+    "AttentionRunner",
     "BundleError",
     "CompileError",
     "CutegenError",
@@ -47,12 +51,14 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "__version__",
+    "attention",
     "blockwise_gemm",
     "configure",
     "fused_moe",
     "load",
     "marlin_gemm",
     "marlin_moe_gemm",
+    "merge_attention",
     "moe_align",
     "pack_experts",
     "pack_weight",
@@ -63,7 +69,8 @@ __all__ = [
 # Imported on first use, so that generating and building kernels never waits for torch.
 _HOMES = {
     "_kernels": "load",
-    "ops": "blockwise_gemm fused_moe marlin_gemm marlin_moe_gemm moe_align quantize_fp8",
+    "ops": "AttentionRunner attention blockwise_gemm fused_moe marlin_gemm marlin_moe_gemm "
+    "merge_attention moe_align quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }
 _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}

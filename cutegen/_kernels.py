@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,10 @@ from cutegen import _build, _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
 from cutegen.emitters import catalog
 from cutegen.emitters.arguments import parameters
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Choice, Chooser, Machine
 from cutegen.emitters.emit import emit
 from cutegen.emitters.spec import Spec
 from cutegen.runtime import bundle, cache, compiler, driver
-
-# Given the kernels that it must keep to, or None for any, a chooser returns the best of them.
-Chooser = Callable[[Collection[Spec] | None], Choice | None]
 
 
 @dataclass(frozen=True)

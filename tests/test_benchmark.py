@@ -18,6 +18,7 @@ def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
         "gemm/b": case(10, fast=2.5),
         "gemm/c": case(10, failed=["fast"], slow=90),
         "gemm/d": case(10),
+        "gemm/e-fp8": case(10, weak=90),
     }
     results = {"gpu": "a GPU", "cases": cases}
     assert report.summary(results) == ["gemm: ratio 1.000 over 2 cases; lowest 0.250 at b"]
@@ -34,6 +35,7 @@ def test_a_wrong_or_unwritten_result_is_not_timed():
     assert (errors, list(failed)) == ({"right": 0}, ["idle", "wrong"])
 
 
-def test_the_gemm_family_has_its_twenty_cases():
-    assert sum(name.startswith("gemm/") for name in CASES) == 20
+def test_the_families_have_all_their_cases():
+    for family, count in (("gemm/", 20), ("moe/", 15), ("prefill/", 15)):
+        assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES

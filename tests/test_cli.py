@@ -41,6 +41,7 @@ def test_explain_shows_candidates_winner_warps_and_memory(run):
     assert f"Winner: blockwise_gemm_sm90_{winner}" in text
     assert all(word in text for word in ("tile_loader", "consumer", "inbox", "128 B swizzle"))
     assert "token_loader" in run("explain marlin -m 16 -n 8192 -k 8192 --format nvfp4")
+    assert "transposer" in run("explain attention --head-dim 256 --fp8")
     assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
 
 
@@ -79,7 +80,7 @@ def test_build_reports_each_kernel_and_records_how_to_repeat_it(run, tmp_path):
         ("generate --arch sm80", "sm80 (A100, A30) has no kernels"),
         ("explain --arch sm120", "has no blockwise_gemm kernel"),
         ("build --arch hopper", "arch is 'hopper'"),
-        ("build 'attention*'", "no sm90 kernel matches"),
+        ("build 'convolution*'", "no sm90 kernel matches"),
         ("build --gemm 7168", "NxK or MxNxK"),
         ("build --gemm 7170x2048", "n is 7170"),
         ("build --bias bf16", "needs --gemm"),

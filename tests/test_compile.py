@@ -11,12 +11,14 @@ from cuda.bindings import nvrtc
 from cutegen import CompileError, _build
 from cutegen.archs import SM90
 from cutegen.emitters import catalog
+from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.emit import emit
 from cutegen.runtime import compiler, headers
 from cutegen.runtime.artifact import Binary
 
 TARGET = _build.target_of(SM90)
 PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
+ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
 
 
 @pytest.mark.timeout(1800)
@@ -53,8 +55,11 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
         (QUANTIZE, ["cvt.rn.satfinite.e4m3x2.f32", "ld.global.v4"]),
         (MARLIN, ["m64n8k16.f32.bf16.bf16", "m64n32k16.f32.bf16.bf16", "lop3.b32", "st.async",
                   "cp.async.bulk.shared", "cp.async.cg", "cp.async.mbarrier.arrive.noinc"]),
+        (ATTENTION, ["m64n128k16.f32.bf16.bf16", "cp.async.bulk.tensor.4d", "ex2.approx",
+                     "setmaxnreg.inc", "bar.arrive", "wgmma.wait_group.sync.aligned 1"]),
+        (FP8_ATTENTION, ["m64n128k32.f32.e4m3.e4m3", "ldmatrix.sync.aligned.x4.trans", "stmatrix"]),
     ],
-    ids=["persistent", "split_k", "quantize", "marlin"],
+    ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention"],
 )  # fmt: skip
 def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
     ptx = ptx_of(spec)
@@ -81,7 +86,7 @@ def test_a_debug_kernel_names_its_barriers():
 @pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
 def test_nvcc_is_selectable(monkeypatch):
     monkeypatch.setenv("CUTEGEN_COMPILER", "nvcc")
-    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE, MARLIN], emit(QUANTIZE)
+    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE, MARLIN, ATTENTION], emit(QUANTIZE)
     assert compiler.find().name == "nvcc"
     assert any((folder / "cuda_fp8.h").exists() for folder in compiler.find().include_dirs)
     assert compiler.find().key(source, TARGET) != compiler.Nvrtc.find().key(source, TARGET)
@@ -106,7 +111,9 @@ def test_bindings_pack_the_signatures_arguments_in_order():
         exec(source.binding, module)
         signature = source.cuda.partition(f"\n{spec.name}(\n")[2].partition(") {")[0] + ","
         declared = re.findall(r"^    const .*? (\w+),(?:  //|$)", signature, re.M)
-        packed = re.findall(r'runtime\.(?:TensorMap|Strided|Int32)\(\s*"(\w+)"', source.binding)
+        packed = re.findall(
+            r'runtime\.(?:TensorMap|Strided|Int32|Float32)\(\s*"(\w+)"', source.binding
+        )
         assert declared == packed == [argument.name for argument in spec.arguments]
         assert module["SHARED_BYTES"] == spec.shared.nbytes
         launch = inspect.signature(module["Binding"].launch)

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from cutegen._errors import UnsupportedError
+from cutegen.archs.attention import AttentionMenu
 from cutegen.archs.gemm import GemmMenu
 from cutegen.archs.marlin import MarlinMenu
 
@@ -39,6 +40,7 @@ class Arch:
     ops: frozenset[str] = frozenset()
     gemm: GemmMenu | None = None
     marlin: MarlinMenu | None = None
+    attention: AttentionMenu | None = None
 
     def require(self, op: str) -> None:
         if op not in self.ops:

@@ -1,6 +1,7 @@
 """Hopper."""
 
 from cutegen.archs.arch import Arch, Feature
+from cutegen.archs.attention import AttentionLayout, AttentionMenu
 from cutegen.archs.gemm import GemmCosts, GemmMenu, PersistentLayout, SplitKLayout
 from cutegen.archs.marlin import MarlinCosts, MarlinLayout, MarlinMenu
 
@@ -75,6 +76,24 @@ _MARLIN = MarlinMenu(
     ),
 )
 
+_ATTENTION = AttentionMenu(
+    halves=(
+        AttentionLayout(64, 64, block_keys=128, warpgroups=3, stages=4),
+        AttentionLayout(96, 96, block_keys=128, stages=3, queries="registers"),
+        AttentionLayout(128, 128, block_keys=128, stages=3, queries="registers"),
+        AttentionLayout(192, 128, block_keys=128, queries="single"),
+        AttentionLayout(192, 192, block_keys=96, queries="single"),
+        AttentionLayout(256, 256, block_keys=80, queries="single"),
+    ),
+    fp8=(
+        AttentionLayout(64, 64, block_keys=128, warpgroups=3, stages=4, overlap=False),
+        AttentionLayout(128, 128, block_keys=128, warpgroups=3, stages=3, overlap=False),
+        AttentionLayout(192, 128, block_keys=128, warpgroups=3, overlap=False),
+        AttentionLayout(256, 128, block_keys=128, warpgroups=3, overlap=False),
+    ),
+    l2_bytes=20 << 20,
+)
+
 SM90 = Arch(
     name="sm90",
     cards="H100, H200",
@@ -95,7 +114,9 @@ SM90 = Arch(
     ),
     ops=frozenset(
         {"blockwise_gemm", "quantize_fp8", "marlin_gemm", "moe_align", "moe_sum", "marlin_reorder"}
+        | {"attention", "merge_attention"}
     ),
+    attention=_ATTENTION,
     marlin=_MARLIN,
     gemm=_GEMM,
 )

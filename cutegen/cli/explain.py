@@ -8,7 +8,9 @@ import typer
 from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
 from cutegen.emitters import catalog
+from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.choice import Choice
+from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, ranked, shortlist
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin.packing import Packing
@@ -20,12 +22,17 @@ _EXAMPLE = {"m": 128, "n": 7168, "k": 2048}
 
 def explain(
     subject: Annotated[
-        str, typer.Argument(help="gemm, marlin, or the name of a kernel from `cutegen list`.")
+        str,
+        typer.Argument(help="gemm, marlin, attention, or a name from `cutegen list`."),
     ] = "gemm",
     m: Annotated[int, typer.Option("--m", "-m", help="Tokens.")] = _EXAMPLE["m"],
     n: Annotated[int, typer.Option("--n", "-n", help="Weight rows.")] = _EXAMPLE["n"],
     k: Annotated[int, typer.Option("--k", "-k", help="Weight columns.")] = _EXAMPLE["k"],
     packing: Annotated[str, typer.Option("--format", help="Marlin's packed format.")] = "int4g128",
+    heads: Annotated[int, typer.Option(min=1, help="Attention's query heads.")] = 32,
+    kv_heads: Annotated[int, typer.Option(min=1, help="Attention's KV heads.")] = 8,
+    head_dim: Annotated[int, typer.Option(min=8, help="Attention's head dim.")] = 128,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Attention's inputs are FP8.")] = False,
     arch: o.ArchName = "sm90",
     out_dtype: o.OutDtype = "bf16",
     bias: o.Bias = None,
@@ -36,21 +43,30 @@ def explain(
     """Show a problem's candidates and scores, and the winner's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
     machine = request.machine
-    if subject not in ("gemm", "blockwise_gemm", "marlin", "marlin_gemm"):
+    if subject not in ("gemm", "blockwise_gemm", "marlin", "marlin_gemm", "attention"):
         specs = catalog.matching(machine.arch, [subject])
         if len(specs) > 1:
             raise ArgumentError(f"{subject!r} matches {len(specs)} kernels; name one of them")
         print(specs[0].name)
         _describe(specs[0])
         return
-    problem: GemmProblem | marlin.MarlinProblem
-    if subject.startswith("marlin"):
-        out, bias_type, _ = request.epilogue
+    problem: GemmProblem | marlin.MarlinProblem | attention.AttentionProblem
+    out, bias_type, _ = request.epilogue
+    if subject == "attention":
+        attention.check_heads(heads, kv_heads, head_dim, head_dim)
+        if m < 1 or (out == DataType.f32 and not fp8):
+            raise ArgumentError("attention takes --m of at least 1, and bf16 or fp16 without --fp8")
+        dims = head_dim, min(head_dim, attention.FP8_VALUE_COLUMNS) if fp8 else head_dim
+        dtype = DataType.e4m3 if fp8 else out
+        problem = attention.AttentionProblem(1, m, heads, kv_heads, *dims, dtype, out)
+        choices = attention.ranked(problem, machine)
+        kept: Collection[Spec] = [choice.spec for choice in choices]
+    elif subject.startswith("marlin"):
         if accumulate or min(m, n, k) < 1:
             raise ArgumentError("marlin takes sizes of at least 1, and has no --accumulate")
         problem = marlin.MarlinProblem(m, n, k, out, Packing.parse(packing), Use(bias=bias_type))
         choices = marlin.ranked(problem, machine)
-        kept: Collection[Spec] = [choice.spec for choice in choices]
+        kept = [choice.spec for choice in choices]
     else:
         problem = GemmProblem(m, n, k, request.epilogue)
         choices, kept = ranked(problem, machine), shortlist(n, k, problem.epilogue, machine)
@@ -62,8 +78,11 @@ def explain(
 
 
 def _list(choices: list[Choice], winner: Choice, kept: Collection[Spec]) -> None:
-    print("Candidates, with the cost model's score and its terms in microseconds.")
-    print("* marks the winner, and + the other launches of this weight's shortlist of kernels.")
+    meaning = "the columns that each computes for one that the heads have"
+    if winner.terms:
+        meaning = "the cost model's score and its terms in microseconds"
+    print(f"Candidates, with {meaning}.")
+    print("* marks the winner, and + the other launches of the kernels that the op may choose.")
     print(f"  {'score':>8}", *(f"{term:>7}" for term in winner.terms), " kernel and launch")
     for choice in choices:
         mark = "*" if choice == winner else "+" if choice.spec in kept else " "

@@ -31,6 +31,17 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
+class PanelMap:
+    """A tensor of any rank whose box is one `panel` wide. The launch sets the box's other sides."""
+
+    is_scalar = False
+
+    name: str
+    panel: Tile
+    about: str
+
+
+@dataclass(frozen=True)
 class Strided:
     """A tensor that threads address themselves, with any strides."""
 
@@ -47,19 +58,30 @@ class Strided:
 @dataclass(frozen=True)
 class Int32:
     is_scalar = True
+    number = "int"  # in C++ and in Python
 
     name: str
     about: str
 
 
-Argument = TensorMap | Strided | Int32
+@dataclass(frozen=True)
+class Float32:
+    is_scalar = True
+    number = "float"
+
+    name: str
+    about: str
 
 
-def tensor_of(argument: TensorMap | Strided) -> str:
+Argument = TensorMap | PanelMap | Strided | Int32 | Float32
+
+
+def tensor_of(argument: TensorMap | PanelMap | Strided) -> str:
     """The tensor that the argument points into."""
-    return (
-        argument.tail_of if isinstance(argument, TensorMap) else argument.view_of
-    ) or argument.name
+    match argument:
+        case TensorMap(tail_of=str(other)) | Strided(view_of=str(other)):
+            return other
+    return argument.name
 
 
 def parameters(argument: Argument) -> tuple[str, ...]:
@@ -67,8 +89,10 @@ def parameters(argument: Argument) -> tuple[str, ...]:
     match argument:
         case TensorMap(name, tail_of=None):
             return f"{name}_shape", f"{name}_strides"
+        case PanelMap(name):
+            return f"{name}_shape", f"{name}_strides", f"{name}_box"
         case Strided(name, view_of=None):
             return (f"{name}_strides",)
-        case Int32(name):
+        case Int32(name) | Float32(name):
             return (name,)
     return ()

@@ -7,12 +7,18 @@ from fnmatch import fnmatchcase
 from cutegen import archs
 from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.archs import Arch
+from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.gemm import variants as gemm
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize import choose as quantize
 from cutegen.emitters.spec import Spec
 
-_FAMILIES = {"blockwise_gemm": gemm, "quantize_fp8": quantize, "marlin_gemm": marlin}
+_FAMILIES = {
+    "blockwise_gemm": gemm,
+    "quantize_fp8": quantize,
+    "marlin_gemm": marlin,
+    "attention": attention,
+}
 
 
 def _collect(arch: Arch, listing: str, *arguments: str) -> list[Spec]:

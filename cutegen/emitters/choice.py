@@ -1,7 +1,8 @@
 """What every family's `choose` takes and gives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from cutegen.archs import Arch
 from cutegen.emitters.spec import Spec
@@ -23,9 +24,19 @@ class Choice:
     """A kernel and how to launch it on one problem."""
 
     spec: Spec
-    launch: Mapping[str, int]  # the binding's grid and scheduling arguments
+    launch: Mapping[str, Any]  # the binding's grid and scheduling arguments
     score: float = 0.0  # the cost model's microseconds
     terms: Mapping[str, float] = field(default_factory=dict)  # what the score is made of
 
     def __str__(self) -> str:
         return " ".join([self.spec.name, *(f"{k}={v}" for k, v in self.launch.items())])
+
+
+# Given the kernels that it must keep to, or None for any, a chooser returns the best of them.
+Chooser = Callable[[Collection[Spec] | None], Choice | None]
+
+
+def only(spec: Spec, ctas: int) -> Chooser:
+    """For an op that has one kernel."""
+    choice = Choice(spec, {"ctas": ctas, "cluster_ctas": 1})
+    return lambda among: choice if among is None or spec in among else None

@@ -17,7 +17,7 @@ class Pipeline:
     name: str
     by_tma: tuple[Buffer, ...]  # filled by one thread, which announces the bytes
     by_threads: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
-    copier: Role | None
+    copier: Role | None  # it may also amend what TMA has brought
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
     unrolled: bool = False  # see Cursor in pipeline.cuh
@@ -28,8 +28,8 @@ class Pipeline:
         counts = {buffer.name: buffer.count for buffer in self.buffers}
         if len(set(counts.values())) != 1:
             raise ArgumentError(f"the buffers of {self.name} differ in their stages: {counts}")
-        if bool(self.by_threads) != (self.copier is not None):
-            raise ArgumentError(f"{self.name} needs a copier exactly if threads fill a buffer")
+        if self.by_threads and self.copier is None:
+            raise ArgumentError(f"{self.name} needs a copier, since threads fill a buffer")
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -1,15 +1,21 @@
 """The PyTorch ops. Importing this package registers them as torch.ops.cutegen."""
 
+from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
+from cutegen.ops.merge import merge_attention
 from cutegen.ops.moe import fused_moe, moe_align
+from cutegen.ops.prefill import attention
 from cutegen.ops.quantize import quantize_fp8
 
 __all__ = [
+    "AttentionRunner",
+    "attention",
     "blockwise_gemm",
     "fused_moe",
     "marlin_gemm",
     "marlin_moe_gemm",
+    "merge_attention",
     "moe_align",
     "quantize_fp8",
 ]

@@ -53,9 +53,12 @@ def current_stream(device_index: int) -> int:
 
 
 def allocate(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device_index: int
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device_index: int
 ) -> Tensor:
-    """On the current device this is Inductor's way, at a third of torch.empty's cost."""
+    """On the current device this is Inductor's way, at a third of torch.empty's cost.
+
+    It takes plain tuples only, and no torch.Size.
+    """
     if device_index == torch._C._cuda_getDevice():
         return _empty_strided_cuda(shape, strides, dtype)
     return torch.empty_strided(

@@ -12,12 +12,13 @@ from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX, ceil_div, round_up
 from cutegen._settings import Settings
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Chooser, Machine, only
 from cutegen.emitters.marlin.choose import MarlinProblem, choose, sorted_slots
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.spec import Spec
 from cutegen.ops import _library as library
+from cutegen.ops import _replay as replay
 from cutegen.ops._checks import ALIGNMENT, FLOATS
 from cutegen.ops._library import describe
 from cutegen.quant.packed import Header
@@ -68,7 +69,7 @@ def _launch(
     key: Any,
     tensors: _Tensors,
     sizes: dict[str, int],
-    plan: Callable[[Machine], tuple[object, _kernels.Chooser]],
+    plan: Callable[[Machine], tuple[object, Chooser]],
 ) -> None:
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     device = next(iter(given.values())).get_device()
@@ -79,7 +80,7 @@ def _launch(
 
     whole_key = key, *sizes.values(), *map(describe, tensors.values())
     binding = _PLANS.get(whole_key, bind, device)
-    binding.launch(library.current_stream(device), *[t.data_ptr() for t in given.values()])
+    replay.launch(binding, device, list(given.values()))
 
 
 def _strides(name: str, tensor: Tensor) -> tuple[int, ...]:
@@ -90,9 +91,8 @@ def _strides(name: str, tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride()[:3]
 
 
-def _only(spec: Spec, ctas: int) -> tuple[object, _kernels.Chooser]:
-    choice = Choice(spec, {"ctas": ctas, "cluster_ctas": 1})
-    return spec.op, lambda among: choice if among is None or spec in among else None
+def _only(spec: Spec, ctas: int) -> tuple[object, Chooser]:
+    return spec.op, only(spec, ctas)
 
 
 def in_vectors(matrix: Tensor) -> bool:
@@ -105,7 +105,7 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows:
     top_k, rows = topk_ids.shape[1], topk_ids.numel()
     slots = sorted_slots(rows, experts, block_rows)
     outputs = {
-        name: library.allocate((size,), (1,), torch.int32, topk_ids.get_device())
+        name: replay.empty(topk_ids, size, dtype=torch.int32)
         for name, size in (
             ("sorted_ids", slots),
             ("block_experts", ceil_div(slots, block_rows)),
@@ -115,7 +115,7 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows:
     spread = experts if expert_map is None else len(expert_map)
     sizes = {"rows": rows, "experts": experts, "all_experts": spread}
 
-    def plan(machine: Machine) -> tuple[object, _kernels.Chooser]:
+    def plan(machine: Machine) -> tuple[object, Chooser]:
         spec = AlignSpec(arch=machine.arch.name, mapped=expert_map is not None)
         ctas = max(ceil_div(rows, spec.roles.threads), ceil_div(slots, 4 * spec.roles.threads))
         return _only(spec, min(ctas, _MOST_SORTING_CTAS))
@@ -161,7 +161,7 @@ def multiply(
         bias=None if bias is None else FLOATS[bias.dtype],
     )
 
-    def plan(machine: Machine) -> tuple[object, _kernels.Chooser]:
+    def plan(machine: Machine) -> tuple[object, Chooser]:
         problem = problem_of(weight, x.dtype, routing.rows, routing.spread, use)
         problem = replace(
             problem, block_rows=routing.block_rows, most_blocks=sizes.get("most_blocks", 0)
@@ -177,7 +177,7 @@ def multiply(
 
 
 def _reordered(x: Tensor, order: Tensor, routing: Routing, sizes: dict[str, int]) -> Tensor:
-    out = x.new_empty(routing.rows, order.shape[1])
+    out = replay.empty(x, routing.rows, order.shape[1])
     ctas = sizes["most_blocks"] * routing.block_rows if routing.kind == "sorted" else routing.rows
     _launch(
         "reorder",
@@ -200,7 +200,7 @@ def add_up(
 ) -> None:
     (tokens, n), mapped = out.shape, expert_map is not None
 
-    def plan(machine: Machine) -> tuple[object, _kernels.Chooser]:
+    def plan(machine: Machine) -> tuple[object, Chooser]:
         options = {"mapped": mapped, "weighted": router_weights is not None}
         spec = SumSpec(arch=machine.arch.name, dtype=FLOATS[out.dtype], **options)
         return _only(spec, tokens * ceil_div(n, spec.roles.threads * spec.vector))
@@ -231,7 +231,7 @@ def delivering(
         if rows:
             write(out)
         return out
-    padded = (like.new_zeros if partly else like.new_empty)(rows, round_up(n, 8))
+    padded = (like.new_zeros if partly else partial(replay.empty, like))(rows, round_up(n, 8))
     if partly and out is not None:
         padded[:, :n] = out
     if rows:

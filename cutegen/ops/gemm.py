@@ -61,8 +61,10 @@ def blockwise_gemm(
         check.dtype("a", a.dtype, [E4M3])
         check.dtype("b", b.dtype, [E4M3])
     if out is None:
-        out_dtype = torch.bfloat16 if out_dtype is None else out_dtype
-        check.dtype("out_dtype", out_dtype, FLOATS)
+        if out_dtype is None:
+            out_dtype = torch.bfloat16
+        else:
+            check.dtype("out_dtype", out_dtype, FLOATS)
         return _FUNCTIONAL(*inputs, out_dtype) if dispatch else _run(inputs, None, out_dtype, False)
     if out_dtype is not None and out_dtype != out.dtype:
         raise ArgumentError(f"out_dtype is {out_dtype}, but out is {out.dtype}; they must agree")
@@ -182,7 +184,13 @@ def _run(
     accumulate: bool,
 ) -> Tensor:
     a, a_scale, b, b_scale, bias = inputs
-    key = (*map(describe, inputs), describe(out), out_dtype, accumulate)
+    key = (  # `describe` written out, which saves a microsecond
+        a.shape, a.stride(), a.dtype, a.get_device(),
+        b.shape, b.stride(), b.dtype, b.get_device(),
+        a_scale.shape, a_scale.stride(), a_scale.dtype, a_scale.get_device(),
+        b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.get_device(),
+        bias is None or describe(bias), out is None or describe(out), out_dtype, accumulate,
+    )  # fmt: skip
     plan = _PLANS.get(key, inputs, out, out_dtype, accumulate)
     if plan.binding is None and not (plan.copy_a or plan.copy_out):
         return _empty_product(plan, bias, out, out_dtype, accumulate)

@@ -11,6 +11,7 @@ from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
+from cutegen.ops import _replay as replay
 from cutegen.ops._checks import FLOATS, HALVES
 from cutegen.quant.packed import PackedWeight, check_packed
 
@@ -183,7 +184,10 @@ def _routed(
 
 _OPERANDS = f"Tensor x, {WEIGHT_SCHEMA.format('')}"
 _DENSE = library.register_with_out(
-    "marlin_gemm", f"{_OPERANDS}, Tensor? bias", partial(_dense, False), partial(_dense, True)
+    "marlin_gemm",
+    f"{_OPERANDS}, Tensor? bias",
+    replay.replayed(partial(_dense, False)),
+    partial(_dense, True),
 )
 _ROUTED = library.register_with_out(
     "marlin_moe_gemm",

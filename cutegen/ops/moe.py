@@ -18,6 +18,7 @@ from cutegen.emitters.spec import Spec
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
+from cutegen.ops import _replay as replay
 from cutegen.ops._checks import FLOATS, INDICES
 from cutegen.ops.marlin import WEIGHT_SCHEMA, check_bias, check_operands, parts_of, router_weights
 from cutegen.quant.packed import PackedExperts, check_packed
@@ -217,11 +218,11 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
         choices = {"topk_ids": ids.reshape(-1), "expert_map": expert_map}
         routing = steps.Routing("direct", choices, rows, ids.shape[1], spread=layer.spread)
 
-    inner = x.new_empty(rows, down.header.k)
+    inner = replay.empty(x, rows, down.header.k)
     steps.multiply(
         x, up, routing, inner, layer.up_use, layer.up_bias, weights if layer.on_input else None
     )
-    parts = x.new_empty(rows, round_up(down.header.n, 8))
+    parts = replay.empty(x, rows, round_up(down.header.n, 8))
     steps.multiply(inner, down, routing._replace(fan_out=1), parts, Use(), layer.down_bias)
     steps.add_up(parts, out, None if layer.on_input else weights, ids, expert_map, experts)
 
@@ -237,6 +238,6 @@ _LAYER = library.register_with_out(
     f"Tensor x, {WEIGHT_SCHEMA.format('up_')}, {WEIGHT_SCHEMA.format('down_')}, Tensor? up_bias, "
     "Tensor? down_bias, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, str activation, "
     "bool router_weight_on_input",
-    partial(_layer, False),
+    replay.replayed(partial(_layer, False)),
     partial(_layer, True),
 )

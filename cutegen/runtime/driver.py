@@ -63,7 +63,7 @@ def device(index: int) -> Device:
 
 
 @cache
-def _primary_context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     start()
     handle = check(cu.cuDeviceGet(index), f"find GPU {index}")
     return check(cu.cuDevicePrimaryCtxRetain(handle), f"open GPU {index}")
@@ -88,7 +88,7 @@ class Function:
 
 
 def load(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> Function:
-    context = _primary_context(device_index)
+    context = primary_context(device_index)
     with entered(context):
         module = check(cu.cuModuleLoadData(cubin), f"load {name}")
         handle = check(cu.cuModuleGetFunction(module, name.encode()), f"find {name}")

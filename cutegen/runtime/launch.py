@@ -1,6 +1,7 @@
 """The parts that generated bindings are made of: kernel arguments and a prepared launch."""
 
 import ctypes
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
 from cutegen.runtime.driver import Function, check, entered
 
-__all__ = ["Call", "Function", "Int32", "Strided", "TensorMap"]
+__all__ = ["Call", "Float32", "Function", "Int32", "Strided", "TensorMap"]
 
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
 
@@ -25,6 +26,14 @@ def _signed(name: str, value: int, bits: int) -> int:
 class Int32:
     def __init__(self, name: str, value: int) -> None:
         self._value = ctypes.c_int32(_signed(name, value, 32))
+        self.location = ctypes.addressof(self._value)
+
+
+class Float32:
+    def __init__(self, name: str, value: float) -> None:
+        self._value = ctypes.c_float(value)
+        if not math.isfinite(self._value.value):
+            raise ArgumentError(f"{name} is {value}; it must be finite in float32")
         self.location = ctypes.addressof(self._value)
 
 
@@ -104,7 +113,7 @@ class Call:
     def __init__(
         self,
         function: Function,
-        arguments: Sequence[Int32 | Strided | TensorMap],
+        arguments: Sequence[Int32 | Float32 | Strided | TensorMap],
         *,
         ctas: int,
         cluster_ctas: int,
@@ -132,7 +141,7 @@ class Call:
                 return self.launch(stream, addresses)
         with self._lock:
             if not self._slots:
-                tensors = (each for each in self._arguments if not isinstance(each, Int32))
+                tensors = (x for x in self._arguments if isinstance(x, Strided | TensorMap))
                 self._slots = [x.point_at(at) for x, at in zip(tensors, addresses, strict=True)]
             for slot, address in zip(self._slots, addresses):  # noqa: B905 (a keyword costs time)
                 slot.value = address

@@ -3,7 +3,7 @@ import pytest
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
-from cutegen.ops import _marlin_steps, gemm
+from cutegen.ops import _marlin_steps, _replay, gemm
 
 
 @pytest.fixture
@@ -38,5 +38,6 @@ def force_marlin(monkeypatch):
 
         monkeypatch.setattr(_marlin_steps, "choose", choose)
         monkeypatch.setattr(_marlin_steps._PLANS, "_plans", {})
+        monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})
 
     return use

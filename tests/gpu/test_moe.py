@@ -173,6 +173,21 @@ def test_the_same_bits_again_and_with_batch_invariance_per_token():
         assert all(same_bits(run(shuffle[:m]), whole[shuffle[:m]]) for m in (1, 5, 40, 150, 600))
 
 
+@both_routings
+@pytest.mark.parametrize("copied", [False, True], ids=["replayed", "copied"])
+def test_a_repeated_shape_follows_its_new_tensors(tokens, copied):
+    """Router weights in bf16 and ids with gaps are copied by torch, which no replay would do."""
+    for seed in range(3):
+        layer, (x, gates, ids) = experts_of(seed=3 * seed), inputs(tokens, seed=seed)
+        if copied:
+            gates, ids = gates.bfloat16(), ids.repeat(1, 2)[:, :2]
+        packed = cutegen.pack_experts(*layer)
+        expected = cutegen.fused_moe(x, packed, gates, ids)
+        check(expected, x, layer, gates.float(), ids)
+        for out in (torch.empty_like(x), x):
+            assert same_bits(cutegen.fused_moe(x, packed, gates, ids, out=out), expected)
+
+
 def test_one_layer_on_two_streams():
     packed, calls = cutegen.pack_experts(*experts_of()), [inputs(1), inputs(4096)]
     expected = [cutegen.fused_moe(x, packed, *routes) for x, *routes in calls]

@@ -37,6 +37,18 @@ for tokens in (1, 40, 600):
 print("right", flush=True)
 """
 
+ATTENTION_WORK = """
+import torch, cutegen, heads
+for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+    tensors, bounds = heads.ragged([150, 0, 9], [300, 4, 0], heads=5, kv_heads=1, dtype=dtype)
+    options = {"causal": True, "return_lse": True, "sinks": torch.ones(5).cuda(), **bounds}
+    for mask in (None, (torch.rand(149, 299) < 0.01).cuda()):
+        with cutegen.configure(sm_count=2):
+            parts = cutegen.attention(*tensors, mask=mask, **options)
+        assert cutegen.merge_attention(*parts, *parts)[0].isfinite().all()
+print("right", flush=True)
+"""
+
 
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
     specs = catalog.samples(SM90)
@@ -70,6 +82,17 @@ def test_a_first_call_may_be_captured(python):
     assert done.stdout == "True\n", done.stderr
 
 
+def test_attentions_first_call_may_be_captured(python):
+    script = (
+        "import torch, cutegen, heads\n"
+        "inputs, graph = heads.padded(9, 999, 999), torch.cuda.CUDAGraph()\n"
+        "with torch.cuda.graph(graph): out = cutegen.attention(*inputs)\n"
+        "graph.replay(); print(torch.equal(out, cutegen.attention(*inputs)))"
+    )
+    done = python("-c", script)
+    assert done.stdout == "True\n", done.stderr
+
+
 def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     script = WORK + (
         "from cutegen.emitters.pipeline import Pipeline\n"
@@ -86,11 +109,15 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("work", [WORK + "work()", MOE_WORK], ids=["fp8", "marlin"])
+@pytest.mark.parametrize(
+    "work", [WORK + "work()", MOE_WORK, ATTENTION_WORK], ids=["fp8", "marlin", "attention"]
+)
 def test_compute_sanitizer_is_clean(python, tool, work):
     ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
     sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack
+    if tool == "racecheck":  # see kEveryLane in pipeline.cuh
+        work = f"import cutegen; cutegen.configure(debug=True)\n{work}"
     done = python("-c", work, prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "right\n" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout

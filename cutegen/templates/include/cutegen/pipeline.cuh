@@ -98,6 +98,8 @@ template <class Protocol>
 struct Pipeline {
   static constexpr int kStages = Protocol::kStages;
   static constexpr bool kMulticast = Protocol::kMulticast;
+  // compute-sanitizer's racecheck does not let one lane arrive for its warp, so in debug kernels all do.
+  static constexpr bool kEveryLane = Protocol::kBounded;
   using Cursor = cutegen::Cursor<kStages, Protocol::kUnrolled>;
   using Barrier = cutegen::Barrier<Protocol::kBounded>;
 
@@ -110,7 +112,7 @@ struct Pipeline {
     CUTE_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(Protocol::kFullArrivals);
-      empty[stage].init(Protocol::kEmptyArrivals * ctas);
+      empty[stage].init(Protocol::kEmptyArrivals * ctas * (kEveryLane ? 32 : 1));
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -144,9 +146,11 @@ struct Pipeline {
   CUTE_DEVICE void release(Cursor at, int ctas = 1) {
     __syncwarp();
     const int lane = lane_index();
-    if constexpr (Protocol::kMulticast) {
+    if constexpr (kEveryLane && kMulticast) {
+      for (int rank = 0; rank < ctas; ++rank) Barrier::Native::arrive(&empty[at.stage].word, rank, true);
+    } else if constexpr (kMulticast) {
       Barrier::Native::arrive(&empty[at.stage].word, lane, lane < ctas);
-    } else if (lane == 0) {
+    } else if (kEveryLane || lane == 0) {
       Barrier::Native::arrive(&empty[at.stage].word);
     }
   }

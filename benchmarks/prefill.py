@@ -1,0 +1,101 @@
+"""The `prefill` family: attention over 16,384 tokens, in sequences of one length or of many."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import cutegen
+from benchmarks import peers
+from benchmarks.case import OURS, Cases, Trial
+
+TOKENS = 16384
+HEADS = {64: (32, 32), 128: (32, 8), 256: (8, 8)}  # of Q and of KV, by head dim
+_FP8 = torch.float8_e4m3fn
+TOLERANCES = {torch.bfloat16: 4e-3, _FP8: 4e-2}  # the weights are rounded to the inputs' type
+
+
+def operands(
+    tokens: int,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    dim_v: int,
+    dtype: torch.dtype = torch.bfloat16,
+) -> list[Tensor]:
+    shapes = (heads, dim), (kv_heads, dim), (kv_heads, dim_v)
+    return [torch.randn(tokens, *s, dtype=torch.bfloat16, device="cuda").to(dtype) for s in shapes]
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal: bool) -> Tensor:
+    result = q.new_empty(*q.shape[:2], v.shape[2], dtype=torch.float64)
+    group = q.shape[1] // k.shape[1]
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)]):
+        hidden = torch.full((stop - start,) * 2, causal, device="cuda").triu_(1)
+        for head in range(q.shape[1]):
+            keys, values = (x[start:stop, head // group].double() for x in (k, v))
+            scores = q[start:stop, head].double() * q.shape[2] ** -0.5 @ keys.T
+            result[start:stop, head] = scores.masked_fill_(hidden, -torch.inf).softmax(1) @ values
+    return result
+
+
+def _fa3(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool) -> Any:
+    lengths = [bounds, bounds, None, None, None, longest, longest]
+    unbounded, no_cap, splits_by_itself = (-1, -1), 0.0, 0
+    return torch.ops._vllm_fa3_C.fwd(
+        q, k, v, *[None] * 4, *lengths, *[None] * 9, q.shape[2] ** -0.5, causal, *unbounded, no_cap,
+        True, None, splits_by_itself, None, 0, None, 1, 0, None,
+    )[0]  # fmt: skip
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, batch: int, causal: bool) -> Tensor:
+    q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (q, k, v))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    return out.transpose(1, 2)
+
+
+def trial(
+    lengths: Sequence[int],
+    heads: tuple[int, int],
+    dims: tuple[int, int],
+    causal: bool,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Trial:
+    q, k, v = operands(sum(lengths), *heads, *dims, dtype)
+    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
+    calls: dict[str, Callable[[], Tensor]] = {
+        OURS: partial(
+            cutegen.attention, q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds, causal=causal
+        )
+    }
+    if peers.vllm_library("vllm_flash_attn/_vllm_fa3_C"):
+        calls["fa3"] = partial(_fa3, q, k, v, bounds, max(lengths), causal)
+    if len(set(lengths)) == 1 and dtype != _FP8:
+        calls["cudnn"] = partial(_cudnn, q, k, v, len(lengths), causal)
+    flops = sum(2 * length**2 for length in lengths) * heads[0] * sum(dims) / (1 + causal)
+    moved = q.nbytes + k.nbytes + v.nbytes + 2 * len(q) * heads[0] * dims[1]
+    reference = partial(_reference, q, k, v, lengths, causal)
+    return Trial(calls, reference, TOLERANCES[dtype], flops, moved)
+
+
+def cases() -> Cases:
+    found: Cases = {}
+    for dim, length, causal in itertools.product(HEADS, (1024, 8192), (False, True)):
+        found[f"prefill/d{dim}-s{length}-{'causal' if causal else 'full'}"] = partial(
+            trial, [length] * (TOKENS // length), HEADS[dim], (dim, dim), causal
+        )
+    ragged = [37 + i * i * 977 % 4000 for i in range(16)]
+    return found | {
+        "prefill/d128-ragged-causal": partial(trial, ragged, HEADS[128], (128, 128), True),
+        "prefill/d192v128-s4096-causal": partial(trial, [4096] * 4, (16, 16), (192, 128), True),
+        "prefill/d128-s8192-causal-fp8": partial(
+            trial, [8192] * 2, HEADS[128], (128, 128), True, _FP8
+        ),
+    }

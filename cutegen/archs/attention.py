@@ -1,0 +1,27 @@
+"""The terms in which a target lists its attention layouts."""
+
+from dataclasses import KW_ONLY, dataclass
+
+
+@dataclass(frozen=True)
+class AttentionLayout:
+    """It serves heads up to `dim` wide in Q and K, and `dim_v` in V."""
+
+    dim: int
+    dim_v: int
+    _: KW_ONLY
+    block_keys: int
+    warpgroups: int = 2  # of 64 rows each
+    stages: int = 2  # of K, and of V
+    queries: str = "double"  # a tile's Q stays in "registers", or in a "single" or "double" buffer
+    turns: bool = True  # the warpgroups take turns at the tensor cores
+    overlap: bool = True  # a warpgroup's softmax runs under its own product, which costs registers
+
+
+@dataclass(frozen=True)
+class AttentionMenu:
+    """Each list runs from narrow heads to wide ones."""
+
+    halves: tuple[AttentionLayout, ...]
+    fp8: tuple[AttentionLayout, ...]
+    l2_bytes: int  # of K and V that tiles in flight may share

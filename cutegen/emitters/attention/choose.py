@@ -1,0 +1,100 @@
+"""Choosing attention's kernel. The lengths may be on the device, so they play no part in it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
+from cutegen.emitters.attention import variants
+from cutegen.emitters.attention.spec import AttentionSpec
+from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.elements import DataType, byte_size, short_name
+from cutegen.emitters.spec import Spec
+
+_WIDEST = 256
+FP8_VALUE_COLUMNS = 128  # of one launch: FP8 keeps two sums of each column in registers
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    sequences: int
+    tokens: int  # queries in the whole batch
+    heads: int
+    kv_heads: int
+    dim: int
+    dim_v: int
+    dtype: DataType
+    out: DataType
+    features: Features = Features()  # noqa: RUF009 (immutable)
+
+    def __str__(self) -> str:
+        sizes = (
+            f"sequences={self.sequences} tokens={self.tokens} heads={self.heads}/{self.kv_heads} "
+            f"dim={self.dim}/{self.dim_v}"
+        )
+        features = [name for name, on in self.features._asdict().items() if on]
+        return " ".join(["attention", short_name(self.dtype), sizes, *features])
+
+
+def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
+    if kv_heads < 1 or heads % kv_heads:
+        raise ArgumentError(
+            f"there are {heads} query heads and {kv_heads} KV heads; the former must be a multiple "
+            "of the latter"
+        )
+    for name, width in (("the head dim", dim), ("V's head dim", dim_v)):
+        if width % 8 or not 0 < width <= _WIDEST:
+            raise ArgumentError(f"{name} is {width}; it must be a multiple of 8 up to {_WIDEST}")
+
+
+def choose(
+    problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
+) -> Choice | None:
+    usable = (c for c in ranked(problem, machine) if among is None or c.spec in among)
+    return next(usable, None)
+
+
+def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
+    """Every layout that holds the heads, scored by its columns for each one that they have."""
+    specs = (
+        variants.derive(
+            machine.arch, x, problem.dtype, problem.out, problem.features, machine.debug
+        )
+        for x in variants.covering(machine.arch, problem.dtype, problem.dim, problem.dim_v)
+    )
+    return [
+        Choice(
+            spec,
+            _launch(spec, problem, machine),
+            (spec.dim + spec.dim_v) / (problem.dim + problem.dim_v),
+        )
+        for spec in specs
+    ]
+
+
+def pack_heads(group: int, tile_rows: int) -> int:
+    """The most heads of a group that can share a tile, with at most 1 in 16 of its rows idle."""
+    divisors = (count for count in range(1, min(group, tile_rows) + 1) if group % count == 0)
+    return max(count for count in divisors if 16 * (tile_rows % count) <= tile_rows)
+
+
+def _launch(spec: AttentionSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
+    group = problem.heads // problem.kv_heads
+    pack = pack_heads(group, spec.tile_rows)
+    tile_tokens = spec.tile_rows // pack
+    most_tiles = min(problem.tokens // tile_tokens + problem.sequences, problem.tokens)
+    key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.dtype)
+    return {
+        "ctas": min(most_tiles * problem.heads // pack, machine.sm_count),
+        "cluster_ctas": 1,
+        "pack_heads": pack,
+        "pack_inverse": ceil_div(1 << 16, pack),
+        "packs_per_kv_head": group // pack,
+        "tile_tokens": tile_tokens,
+        "section_keys": variants.menu_of(machine.arch).l2_bytes // key_bytes,
+        "q_box": (1, tile_tokens, pack),
+        "k_box": (1, spec.block_keys, 1),
+        "v_box": (1, spec.block_keys, 1),
+    }

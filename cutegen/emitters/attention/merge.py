@@ -1,0 +1,51 @@
+"""The kernel that merges two partial results of attention."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSpec(Spec):
+    op = "merge_attention"
+    template = "merge_attention.cu.j2"
+    vector = 8
+
+    dtype: DataType
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles((Role("worker", 8, f"each thread takes {self.vector} columns of a head"),))
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        rows = "[sequence, token, head]"
+        pairs = (("o_a", "lse_a", False), ("o_b", "lse_b", False), ("out", "lse", True))
+        return (
+            *(
+                argument
+                for values, sums, written in pairs
+                for argument in (
+                    Strided(values, self.dtype, 3, f"{rows}; columns are contiguous", written),
+                    Strided(sums, DataType.f32, 3, rows, written),
+                )
+            ),
+            Int32("rows", "sequences * tokens * heads"),
+            Int32("tokens", "of a sequence"),
+            Int32("heads", "of a token"),
+            Int32("vectors", "of a head"),
+        )
+
+    def _validate(self) -> None:
+        require_float("dtype", self.dtype)
+
+    def _name_words(self) -> list[str]:
+        return [short_name(self.dtype)]
+
+    def _regions(self) -> list[Region]:
+        return []

@@ -1,0 +1,159 @@
+"""cutegen.AttentionRunner"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen import _settings, archs
+from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from cutegen._numbers import as_int
+from cutegen._settings import Settings
+from cutegen.emitters.attention.choose import check_heads
+from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _attention_launch as launcher
+from cutegen.ops import _checks as check
+from cutegen.ops import _library as library
+from cutegen.ops._attention_checks import Options, Tensors
+from cutegen.ops.prefill import dispatch
+
+_OPTIONS = (
+    "causal", "window", "chunk", "scale", "softcap", "q_scale", "k_scale", "v_scale", "return_lse",
+    "out_dtype",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Support:
+    """True if the parameters are supported. Otherwise `reason` says why not."""
+
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return not self.reason
+
+    def __str__(self) -> str:
+        return self.reason or "supported"
+
+
+class AttentionRunner:
+    """`attention` with a layer's parameters fixed and checked once, at the least cost per call.
+
+    Args:
+        dtype: Of q, k and v.
+        heads: Query heads.
+        kv_heads: Heads of k and v.
+        head_dim: Of q and k.
+        head_dim_v: Of v. The default is head_dim.
+        kv_dtype: Of k and v; it must be dtype.
+        page_size: Must be None: K and V are not paged.
+        varlen: Whether calls give cu_seqlens. The default allows both.
+        arch: The target. The default is that of `configure`, or else the GPU at hand, or else sm90.
+        **options: Those of `attention` that are not tensors.
+    """
+
+    def __init__(
+        self,
+        *,
+        dtype: torch.dtype,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        head_dim_v: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        page_size: int | None = None,
+        varlen: bool | None = None,
+        arch: str | None = None,
+        **options: Any,
+    ) -> None:
+        options.pop("max_seqlen_q", None)
+        for name, value in options.items():
+            if name not in _OPTIONS or isinstance(value, Tensor):
+                raise ArgumentTypeError(
+                    f"{name} cannot be fixed; tensors are given to each call, and the options are "
+                    f"{', '.join(_OPTIONS)}"
+                )
+        check.dtype("dtype", dtype, rules.INPUTS)
+        if kv_dtype not in (None, dtype):
+            raise UnsupportedError(f"kv_dtype is {kv_dtype}; it must be dtype, {dtype}")
+        if page_size is not None:
+            raise UnsupportedError(f"page_size is {page_size}; K and V must not be paged")
+        if varlen is not None:
+            check.flag("varlen", varlen)
+        sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+        sizes["head_dim_v"] = head_dim if head_dim_v is None else head_dim_v
+        self._sizes = {name: as_int(name, size, minimum=1) for name, size in sizes.items()}
+        check_heads(*self._sizes.values())
+        _target(arch).require("attention")
+        self._dtype, self._varlen, self._arch = dtype, varlen, arch and archs.get(arch).name
+        self._options: Options = rules.options(**options)
+        self._plans = library.Plans(self._plan)
+
+    @classmethod
+    def supports(cls, **fixed: Any) -> Support:
+        """Whether the constructor takes these parameters. It needs no GPU and compiles nothing."""
+        try:
+            cls(**fixed)
+        except ArgumentError as refusal:
+            return Support(str(refusal))
+        return Support()
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        mask: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        q_scale: Tensor | None = None,
+        k_scale: Tensor | None = None,
+        v_scale: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Any:
+        """As `attention`. A scale given here multiplies the fixed one."""
+        tensors = Tensors(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale, sinks, mask,
+            alibi_slopes,
+        )  # fmt: skip
+        if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
+            check.tensors(q=q, k=k, v=v)
+            self._check(tensors)
+            return dispatch(tensors, self._options, out)
+        key = (*[x if x is None else library.describe(x) for x in (*tensors, out)],)
+        result = launcher.launch(self._plans.get(key, tensors, out), tensors, self._options, out)
+        if out is not None:
+            library.mark_written(out)
+        return result if self._options.return_lse else result[0]
+
+    def _check(self, tensors: Tensors) -> None:
+        q, k, v = tensors[:3]
+        check.dtype("q", q.dtype, [self._dtype])
+        heads, kv_heads, dim, dim_v = self._sizes.values()
+        for name, tensor, tail in (
+            ("q", q, (heads, dim)), ("k", k, (kv_heads, dim)), ("v", v, (kv_heads, dim_v)),
+        ):  # fmt: skip
+            check.shape(name, tensor, (*tensor.shape[:-2], *tail), "of the runner's heads and dim")
+        if self._varlen is not None and self._varlen != (tensors.cu_seqlens_q is not None):
+            raise ArgumentError(
+                f"the runner has varlen={self._varlen}, so cu_seqlens_q must "
+                f"{'be' if self._varlen else 'not be'} given"
+            )
+
+    def _plan(self, settings: Settings, tensors: Tensors, out: Tensor | None) -> launcher.Plan:
+        self._check(tensors)
+        settings = settings._replace(arch=self._arch or settings.arch)
+        return launcher.plan(settings, tensors, self._options, out)
+
+
+def _target(name: str | None) -> archs.Arch:
+    if name := name or _settings.current().arch:
+        return archs.get(name)
+    if torch.cuda.is_available():
+        return archs.of_capability(torch.cuda.get_device_capability())
+    return archs.SM90

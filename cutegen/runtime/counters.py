@@ -1,0 +1,65 @@
+"""Device words that are zero between launches: a kernel that counts in them resets them.
+
+Launches that may overlap must not share them, so each stream has its own, and so has each stream of
+each captured graph. They are never freed, since a graph's lifetime cannot be seen from here.
+"""
+
+import threading
+from collections.abc import Hashable, Iterator
+
+from cuda.bindings import driver as cu
+
+from cutegen.runtime.driver import check, entered, primary_context
+
+_SLOT_BYTES = 32  # one L2 sector
+_POOL_BYTES = 1 << 20
+_PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
+
+_slots: dict[Hashable, int] = {}
+_unused: dict[int, Iterator[int]] = {}
+_lock = threading.Lock()
+
+
+def address(device_index: int, stream: int) -> int:
+    """The counters for a launch that is about to be queued on this raw stream handle."""
+    thread = threading.get_ident() if stream == _PER_THREAD_STREAM else None
+    key = device_index, stream, thread, _capture(device_index, stream) if stream else None
+    if key not in _slots:
+        with _lock:
+            if key not in _slots:
+                _slots[key] = _fresh_slot(device_index)
+    return _slots[key]
+
+
+def _capture(device_index: int, stream: int) -> int | None:
+    """The id of the capture that the stream is in."""
+    result = cu.cuStreamGetCaptureInfo(stream)
+    if result[0]:  # as in a thread that has no context yet
+        with entered(primary_context(device_index)):
+            check(result := cu.cuStreamGetCaptureInfo(stream), "query the stream")
+    return int(result[2]) if result[1] else None
+
+
+def _fresh_slot(device_index: int) -> int:
+    if slot := next(_unused.get(device_index, iter(())), 0):
+        return slot
+    with entered(primary_context(device_index)):
+        start = _zeroed_pool()
+    _unused[device_index] = iter(range(start + _SLOT_BYTES, start + _POOL_BYTES, _SLOT_BYTES))
+    return start
+
+
+def _zeroed_pool() -> int:
+    """It waits for no stream but its own, and leaves a capture in progress undisturbed."""
+    action = "set up the tile counters"
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = check(cu.cuThreadExchangeStreamCaptureMode(relaxed), action)
+    try:
+        pool = check(cu.cuMemAlloc(_POOL_BYTES), action)
+        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), action)
+        check(cu.cuMemsetD8Async(pool, 0, _POOL_BYTES, stream), action)
+        check(cu.cuStreamSynchronize(stream), action)
+        check(cu.cuStreamDestroy(stream), action)
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+    return int(pool)

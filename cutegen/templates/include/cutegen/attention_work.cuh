@@ -1,0 +1,152 @@
+// Handing out attention's tiles: one warp claims each, and describes it to the CTA's other roles.
+#pragma once
+
+#include "cutegen/attention_order.cuh"
+#include "cutegen/pipeline.cuh"
+#include "cutegen/tensors.cuh"
+
+namespace cutegen {
+
+// Read anew each time. The compiler would otherwise hold all that follows from it in scarce registers.
+CUTE_DEVICE int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+struct ThisWarp {
+  struct PerLane {
+    int own = 0;
+    CUTE_DEVICE int& operator[](int) { return own; }
+  };
+
+  template <class F> CUTE_DEVICE static void each(F f) { f(fresh_lane()); }
+  template <class F> CUTE_DEVICE static int sum(F f) { return __reduce_add_sync(~0u, int(f(fresh_lane()))); }
+  template <class F> CUTE_DEVICE static unsigned ballot(F f) { return __ballot_sync(~0u, f(fresh_lane())); }
+  CUTE_DEVICE static int count(unsigned bits) { return __popc(bits); }
+};
+
+// A tile's rows are tokens, each with some query heads of one KV head.
+struct Pack {
+  int heads;
+  int inverse;  // 2^16 / heads, rounded up
+
+  CUTE_DEVICE int token_of(int row) const { return row * inverse >> 16; }
+  CUTE_DEVICE int head_of(int row) const { return row - token_of(row) * heads; }
+};
+
+// A tile. Its rows count from `token` and `head`.
+struct Work {
+  KeyBlocks blocks;  // a count of 0 says that no work is left
+  int sequence, head, kv_head;
+  int token, tokens;  // within the sequence
+  int position;       // of `token` among the keys
+  int keys;           // of the sequence
+  int outer;          // the sequence in a padded batch, or else 0
+  int q_row, k_row;   // where `token` and the sequence's first key lie in their tensors
+  float score_scale, value_scale;
+};
+
+// What sets the scores' and the values' scale. Any of the tensors may be null.
+struct Scales {
+  float score, value;
+  Strided<const float, 2> q, k, v;
+
+  CUTE_DEVICE void apply(Work& work) const {
+    const auto read = [&](Strided<const float, 2> scale) {
+      return scale.data ? *scale.at(work.sequence, work.kv_head) : 1.0f;
+    };
+    work.score_scale = score * read(q) * read(k);
+    work.value_scale = value * read(v);
+  }
+};
+
+// A whole warp runs this. Its first tile is its CTA's number, and the later ones come from a counter.
+template <int kBlockKeys, class Band>
+struct Scheduler {
+  const Batch& batch;
+  const Band& band;
+  const Scales& scales;
+  int pack_heads;
+  unsigned* counters;  // tiles claimed and CTAs finished; both are zero between launches
+  LongestFirst<ThisWarp> order = {};
+
+  // The result is lane 0's, and takes a trip to L2.
+  CUTE_DEVICE int claim() const { return lane_index() == 0 ? gridDim.x + atomicAdd(counters, 1) : 0; }
+
+  CUTE_DEVICE void retire() const {
+    if (lane_index() == 0 && atomicInc(counters + 1, gridDim.x - 1) == gridDim.x - 1) atomicExch(counters, 0);
+  }
+
+  // Describes a tile in shared memory.
+  CUTE_DEVICE void describe(int index, Work& work) {
+    const TilePlace place = order.locate(batch, index);
+    if (place.sequence < 0) {
+      if (lane_index() == 0) work.blocks.count = 0;
+    } else if (lane_index() == 0) {
+      const Span queries = batch.queries.of(place.sequence), keys = batch.keys.of(place.sequence);
+      work.sequence = place.sequence;
+      work.head = place.pack * pack_heads;
+      work.kv_head = unsigned(place.pack) / batch.packs_per_kv_head;
+      const Span tokens = batch.tokens_at(place.level, queries.size());
+      work.token = tokens.begin, work.tokens = tokens.size();
+      work.position = work.token + keys.size() - queries.size();
+      work.keys = keys.size();
+      work.outer = batch.queries.bounds ? 0 : place.sequence;
+      work.q_row = queries.begin + work.token, work.k_row = keys.begin;
+    }
+    __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
+    if (place.sequence >= 0 && lane_index() == 0) {
+      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys);
+      scales.apply(work);
+    }
+    __syncwarp();
+  }
+};
+
+template <class Storage>
+CUTE_DEVICE Work& work_at(Storage& shared, int stage) {
+  static_assert(sizeof(Work) == decltype(shared.work)::kTileBytes);
+  return *reinterpret_cast<Work*>(shared.work.box(stage));
+}
+
+// Where a CTA's tile stands in a ring that advances once for each. One register serves all such rings.
+template <class Ring>
+CUTE_DEVICE typename Ring::Cursor place_in(const Ring&, unsigned tile) {
+  return {int(tile % Ring::kStages), tile / Ring::kStages % 2};
+}
+
+// Every role visits a tile's blocks from the last to the first, and calls `leave` after each.
+struct EveryBlock {
+  CUTE_DEVICE int before(int block) const { return block - 1; }
+  CUTE_DEVICE void leave() const {}
+
+  // Whether any query of the tile may see this key of the current block, which starts at `first`.
+  CUTE_DEVICE bool seen(const Work& work, int first, int key) const { return first + key < work.keys; }
+};
+
+// Calls `visit(work)` for each of the CTA's tiles.
+template <class Storage, class Visit>
+CUTE_DEVICE void follow_tiles(Storage& shared, Visit visit) {
+  for (unsigned tile = 0;; ++tile) {
+    const auto at = place_in(shared.tiles, tile);
+    shared.tiles.wait_full(at);  // the scheduler has described the tile
+    const Work& work = work_at(shared, at.stage);
+    if (work.blocks.count == 0) return;
+    visit(work);
+    shared.tiles.release(at);
+    __syncwarp();
+  }
+}
+
+// Calls `visit(first key, whether it is the tile's last visit)` for each block that `walk` keeps.
+template <int kBlockKeys, class Walk, class Visit>
+CUTE_DEVICE void follow_blocks(const Work& work, Walk& walk, Visit visit) {
+  CUTE_NO_UNROLL
+  for (int block = work.blocks.count; block > 0; walk.leave()) {
+    block = walk.before(block);
+    visit(work.blocks.first_key + block * kBlockKeys, block == 0);
+  }
+}
+
+}  // namespace cutegen

@@ -1,0 +1,59 @@
+// Which keys a query sees. Plain C++, so the tests run it on the host.
+#pragma once
+
+#include "cutegen/tile_order.cuh"
+
+namespace cutegen {
+
+// A half-open range.
+struct Span {
+  int begin, end;
+
+  CUTEGEN_ANYWHERE int size() const { return end - begin; }
+};
+
+CUTEGEN_ANYWHERE int clamped(int value, int low, int high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+// Causal masks, windows and chunks. A query's position is counted so that the last query stands on the
+// last key, which makes it negative where there are more queries than keys. Without kLocal, every
+// query sees the first key.
+template <bool kLocal>
+struct Band {
+  int right;      // keys past the query's own position
+  int left = 0;   // keys before it
+  int chunk = 0;  // or 0 for none
+
+  // Both ends rise with the position.
+  CUTEGEN_ANYWHERE Span visible(int position, int keys) const {
+    Span span{0, clamped(position + right + 1, 0, keys)};
+    if constexpr (kLocal) {
+      span.begin = clamped(position - left, 0, keys);
+      if (chunk) {
+        const int start = position < 0 ? -chunk : position - int(unsigned(position) % chunk);
+        span = {clamped(start, span.begin, keys), clamped(start + chunk, 0, span.end)};
+      }
+    }
+    return span;
+  }
+};
+
+// The blocks of keys that a tile of queries visits. They start at the first key that it sees, so what
+// lies left of a window is never loaded.
+struct KeyBlocks {
+  int first_key, count;
+  Span clear;  // the blocks whose keys every query of the tile sees
+
+  // A tile that sees nothing gets one block past the end, which is all hidden.
+  template <int kBlockKeys, class Band>
+  CUTEGEN_ANYWHERE static KeyBlocks of(const Band& band, Span positions, int keys) {
+    const Span first = band.visible(positions.begin, keys), last = band.visible(positions.end - 1, keys);
+    if (last.end <= first.begin) return {keys, 1, {0, 0}};
+    const auto blocks_before = [&](int key) { return key > first.begin ? int(unsigned(key - first.begin) / kBlockKeys) : 0; };
+    const Span clear{blocks_before(last.begin + kBlockKeys - 1), blocks_before(first.end)};
+    return {first.begin, blocks_before(last.end - 1) + 1, clear};
+  }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,106 @@
+"""Inputs for attention, and what it should give."""
+
+import itertools
+
+import torch
+from operands import E4M3
+from weights import assert_as_good_as_torch
+
+import cutegen
+
+BF16, FP16 = torch.bfloat16, torch.float16
+FP8_BOUND = 0.031  # on the error's relative norm: 1.5 times FlashAttention-3's in the benchmark
+
+
+def bounds_of(lengths):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cuda")
+
+
+def padded(batch, queries, keys, heads=4, kv_heads=2, dim=128, dim_v=None, dtype=BF16, seed=0):
+    torch.manual_seed(seed)
+    shapes = (queries, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, dim_v or dim)
+    return [torch.randn(batch, *shape, device="cuda").to(dtype) for shape in shapes]
+
+
+def ragged(q_lengths, k_lengths, **options):
+    """Returns q, k and v, and the bounds as keywords."""
+    tensors = [x[0] for x in padded(1, sum(q_lengths), sum(k_lengths), **options)]
+    return tensors, {"cu_seqlens_q": bounds_of(q_lengths), "cu_seqlens_k": bounds_of(k_lengths)}
+
+
+def visible(queries, keys, causal=False, window=None, chunk=None, device="cuda"):
+    position = torch.arange(keys - queries, keys, device=device)[:, None]
+    key = torch.arange(keys, device=device)
+    left, right = window or (-1, -1)
+    seen = (key <= position) | (not causal)
+    seen &= ((key >= position - left) | (left < 0)) & ((key <= position + right) | (right < 0))
+    return seen & (key // chunk == position // chunk) if chunk else seen
+
+
+def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **band):
+    """One sequence in plain torch, with both products in `dtype`."""
+    (queries, heads, dim), keys = q.shape, len(k)
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    q, k, v = (x.transpose(0, 1).to(dtype) for x in (q, k, v))
+    scores = (q @ k.mT).double() * (dim**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if slopes is not None:
+        position, key = (torch.arange(a, keys, device="cuda") for a in (keys - queries, 0))
+        scores -= slopes[:, None, None] * (position[:, None] - key).abs()
+    seen = visible(queries, keys, **band) & (True if mask is None else mask)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks[:, None].double())
+    weights = (scores - lse[..., None]).exp().nan_to_num(0).to(dtype)
+    return (weights @ v).transpose(0, 1), lse.T
+
+
+def reference(q, k, v, dtype=torch.float64, cu_seqlens_q=None, cu_seqlens_k=None, **options):
+    if cu_seqlens_q is None:
+        sequences = list(zip(q.double(), k.double(), v.double(), strict=True))
+    else:
+        spans = [itertools.pairwise(x.tolist()) for x in (cu_seqlens_q, cu_seqlens_k)]
+        sequences = [
+            (q[a:b].double(), k[c:d].double(), v[c:d].double())
+            for (a, b), (c, d) in zip(*spans, strict=True)
+        ]
+    batch, heads, kv_heads = len(sequences), q.shape[-2], k.shape[-2]
+    mask, slopes = options.pop("mask", None), options.pop("alibi_slopes", None)
+    scales = [torch.as_tensor(options.pop(f"{x}_scale", 1.0)).cuda() for x in "qkv"]
+    results = []
+    for index, parts in enumerate(sequences):
+        scaled = [
+            x * s.expand(batch, kv_heads)[index].repeat_interleave(x.shape[1] // kv_heads)[:, None]
+            for x, s in zip(parts, scales, strict=True)
+        ]
+        own_mask = own_slopes = None
+        if mask is not None:
+            own_mask = mask[(None,) * (4 - mask.dim())].expand(batch, -1, -1, -1)[index]
+            own_mask = own_mask[:, : len(parts[0]), : len(parts[1])]
+        if slopes is not None:
+            own_slopes = slopes.expand(batch, heads)[index]
+        results.append(_sequence(*scaled, dtype, own_mask, own_slopes, **options))
+    join = torch.stack if cu_seqlens_q is None else torch.cat
+    return [join(parts) for parts in zip(*results, strict=True)]
+
+
+def check(q, k, v, **options):
+    """Runs attention into memory full of NaN, and compares both results with fp64's."""
+    dtype = BF16 if q.dtype == E4M3 else q.dtype
+    out = torch.full((*q.shape[:-1], v.shape[-1]), torch.nan, dtype=dtype, device="cuda")
+    _, lse = cutegen.attention(q, k, v, return_lse=True, out=out, **options)
+    compare(out, lse, q, k, v, **options)
+    return out
+
+
+def compare(out, lse, q, k, v, **options):
+    expected, expected_lse = reference(q, k, v, **options)
+    if q.dtype == E4M3:
+        assert (out - expected).norm() <= FP8_BOUND * expected.norm()
+        assert ((out - expected).norm(dim=-1) <= 4 * FP8_BOUND * expected.norm(dim=-1)).all()
+    else:
+        assert_as_good_as_torch(out, reference(q, k, v, q.dtype, **options)[0], expected)
+    slack = 2e-2 if q.dtype == E4M3 or options.get("softcap") else 1e-4
+    torch.testing.assert_close(lse.double(), expected_lse, atol=slack, rtol=1e-5)
