@@ -15,7 +15,7 @@ from benchmarks import gemm, moe, overheads, prefill, report, timing
 from benchmarks.case import OURS, Trial
 from cutegen.runtime import compiler, files
 
-CASES = gemm.cases() | moe.cases() | prefill.cases()
+CASES = gemm.cases() | prefill.cases() | moe.cases()
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:

@@ -54,7 +54,7 @@ def configure(
     Args:
         arch: Whose kernels and limits to use, such as "sm90". None follows the GPU.
         batch_invariant: Make a token's result independent of the rest of its batch.
-        sm_count: The most SMs that a GEMM may occupy. None takes them all.
+        sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
         debug: Use kernels whose barrier waits time out and name the barrier.
     """
     changes: dict[str, Any] = {}

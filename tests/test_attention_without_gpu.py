@@ -147,6 +147,15 @@ def test_any_heads_get_a_full_tile(group, dim, dim_v, tokens):
     ]
 
 
+def test_tall_tiles_are_for_many_tokens_unless_the_batch_must_not_matter():
+    def rows(tokens, kv_heads, **settings):
+        problem = AttentionProblem(1, tokens, 32, kv_heads, 128, 128, *[DataType.bf16] * 2)
+        return choose(problem, Machine(SM90, 132, **settings)).spec.tile_rows
+
+    assert (rows(256, 8), rows(1024, 32), rows(16384, 8)) == (128, 128, 192)
+    assert rows(16384, 8, batch_invariant=True) == 128
+
+
 def test_a_wider_kernel_serves_where_the_best_is_not_loaded():
     problem = AttentionProblem(1, 100, 8, 8, 64, 64, *[DataType.bf16] * 2)
     plain, fp8 = variants.samples(SM90)[:2]

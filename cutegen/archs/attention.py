@@ -14,13 +14,13 @@ class AttentionLayout:
     warpgroups: int = 2  # of 64 rows each
     stages: int = 2  # of K, and of V
     queries: str = "double"  # a tile's Q stays in "registers", or in a "single" or "double" buffer
-    turns: bool = True  # the warpgroups take turns at the tensor cores
     overlap: bool = True  # a warpgroup's softmax runs under its own product, which costs registers
+    cost: float = 1.0  # time per row and column, against other layouts of its width
 
 
 @dataclass(frozen=True)
 class AttentionMenu:
-    """Each list runs from narrow heads to wide ones."""
+    """Each list runs from narrow heads to wide ones. Batch invariance takes a width's first."""
 
     halves: tuple[AttentionLayout, ...]
     fp8: tuple[AttentionLayout, ...]

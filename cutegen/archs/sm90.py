@@ -81,6 +81,7 @@ _ATTENTION = AttentionMenu(
         AttentionLayout(64, 64, block_keys=128, warpgroups=3, stages=4),
         AttentionLayout(96, 96, block_keys=128, stages=3, queries="registers"),
         AttentionLayout(128, 128, block_keys=128, stages=3, queries="registers"),
+        AttentionLayout(128, 128, block_keys=128, warpgroups=3, overlap=False, cost=0.95),
         AttentionLayout(192, 128, block_keys=128, queries="single"),
         AttentionLayout(192, 192, block_keys=96, queries="single"),
         AttentionLayout(256, 256, block_keys=80, queries="single"),

@@ -78,7 +78,7 @@ def explain(
 
 
 def _list(choices: list[Choice], winner: Choice, kept: Collection[Spec]) -> None:
-    meaning = "the columns that each computes for one that the heads have"
+    meaning = "each one's time over that of a perfect fit"
     if winner.terms:
         meaning = "the cost model's score and its terms in microseconds"
     print(f"Candidates, with {meaning}.")

@@ -163,7 +163,7 @@ def launch(
         lse = library.allocate(plan.shape[:-1], plan.lse_strides, torch.float32, plan.device)
     if plan.empty:
         if lse is not None:
-            lse.fill_(-math.inf) if tensors.sinks is None else lse.copy_(tensors.sinks)
+            lse[...] = -math.inf if tensors.sinks is None else tensors.sinks
         return out.zero_(), lse
 
     stream, target = library.current_stream(plan.device), out.data_ptr()

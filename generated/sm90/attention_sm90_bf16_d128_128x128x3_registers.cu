@@ -10,8 +10,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 out=bf16 dim=128 dim_v=128 block_keys=128 warpgroups=2
-//   stages=3 queries=registers turns=True overlap=True local=False masked=False softcap=False
-//   alibi=False
+//   stages=3 queries=registers overlap=True local=False masked=False softcap=False alibi=False
 //
 // Warps
 //    0-7  consumer      16 rows each (232 registers)
@@ -164,8 +163,8 @@ struct Consumer {
 
   unsigned tile = 0;  // counts up
   decltype(shared.keys)::Cursor key_at, value_at;
-  int block;    // counts down to 0
-  Span clear;   // the blocks that need no mask
+  int block;   // counts down to 0
+  Span clear;  // the blocks that need no mask
 
   CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, int warp)
       : shared(shared), problem(problem), warp(warp), walk{} {}

@@ -8,8 +8,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=e4m3 out=bf16 dim=128 dim_v=128 block_keys=128 warpgroups=3
-//   stages=3 queries=double turns=True overlap=False local=False masked=False softcap=False
-//   alibi=False
+//   stages=3 queries=double overlap=False local=False masked=False softcap=False alibi=False
 //
 // Warps
 //   0-11  consumer      16 rows each (160 registers)
@@ -182,8 +181,8 @@ struct Consumer {
 
   unsigned tile = 0;  // counts up
   decltype(shared.keys)::Cursor key_at;
-  int block;    // counts down to 0
-  Span clear;   // the blocks that need no mask
+  int block;   // counts down to 0
+  Span clear;  // the blocks that need no mask
 
   CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, int warp)
       : shared(shared), problem(problem), warp(warp), walk{} {}

@@ -1,9 +1,10 @@
 import pytest
 
+from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
-from cutegen.ops import _marlin_steps, _replay, gemm
+from cutegen.ops import _attention_launch, _marlin_steps, _replay, gemm
 
 
 @pytest.fixture
@@ -41,3 +42,17 @@ def force_marlin(monkeypatch):
         monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})
 
     return use
+
+
+@pytest.fixture(params=[128, 192], ids="{}rows".format)
+def each_tile_height(request, monkeypatch):
+    """Make attention prefer one height among its narrowest layouts."""
+
+    def choose(problem, machine, among=None):
+        choices = attention.ranked(problem, machine)
+        return min(
+            choices, key=lambda c: (c.spec.dim + c.spec.dim_v, c.spec.tile_rows != request.param)
+        )
+
+    monkeypatch.setattr(_attention_launch, "choose", choose)
+    monkeypatch.setattr(_attention_launch._PLANS, "_plans", {})

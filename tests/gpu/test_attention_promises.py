@@ -23,6 +23,7 @@ def poison(*views):
 
 
 @both_widths
+@pytest.mark.usefixtures("each_tile_height")
 def test_other_sequences_and_padding_may_hold_nan(dtype):
     (q, k, v), _ = ragged([600], [900], dtype=dtype)
     bounds = {"cu_seqlens_q": bounds_of([50, 200, 30]), "cu_seqlens_k": bounds_of([70, 333, 5])}
@@ -130,9 +131,11 @@ def test_the_same_bits_again_and_in_any_batch(dtype):
         (cutegen.attention(q, k, v, **bounds, causal=True) != first).sum() for _ in range(200)
     )
     assert wrong == 0
-    rows = slice(sum(lengths[:40]), sum(lengths[:41]))
-    alone = cutegen.attention(q[None, rows], k[None, rows], v[None, rows], causal=True)
-    assert same_bits(alone[0], first[rows])
+    with cutegen.configure(batch_invariant=True):
+        whole = cutegen.attention(q, k, v, **bounds, window=(200, 0))
+        rows = slice(sum(lengths[:40]), sum(lengths[:41]))
+        alone = cutegen.attention(q[None, rows], k[None, rows], v[None, rows], window=(200, 0))
+    assert same_bits(alone[0], whole[rows])
 
 
 def test_one_graph_serves_any_lengths():

@@ -35,6 +35,7 @@ def test_every_head_dim(dtype, first):
 @pytest.mark.parametrize(
     "dims", [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 )
+@pytest.mark.usefixtures("each_tile_height")
 def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
     sizes = {"dim": dims[0], "dim_v": dims[1], "dtype": dtype}
     tensors, bounds = ragged(Q_LENGTHS, K_LENGTHS, **sizes)
@@ -46,6 +47,7 @@ def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.usefixtures("each_tile_height")
 def test_scores_that_keep_growing_or_shrinking(dtype):
     q, k, v = padded(1, 200, 1500, dtype=dtype)
     ramp = torch.linspace(0.1, 12, 1500, device="cuda").to(dtype)[:, None, None]
@@ -55,6 +57,7 @@ def test_scores_that_keep_growing_or_shrinking(dtype):
 
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 16, 48, 71, 256])
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.usefixtures("each_tile_height")
 def test_any_heads_per_kv_head_with_sinks(group, dim):
     tensors, bounds = ragged([150, 3], [150, 260], heads=2 * group, dim=dim)
     check(*tensors, **bounds, causal=True, sinks=3 * torch.randn(2 * group, device="cuda"))
@@ -74,6 +77,7 @@ def test_any_heads_per_kv_head_with_sinks(group, dim):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("each_tile_height")
 def test_each_row_sees_exactly_its_band(band):
     """With Q = K = 0 and V one-hot by position, a row of the result is its visible set."""
     for queries, keys in ((4, 700), (700, 700), (500, 130)):
@@ -124,6 +128,7 @@ def test_soft_cap_and_alibi_alone():
 
 
 @both_widths
+@pytest.mark.usefixtures("each_tile_height")
 def test_scales_as_numbers_and_tensors(dtype):
     tensors = padded(3, 150, 300, dtype=dtype)
     scales = torch.tensor([[0.5, 2], [0, -1], [1.25, 0.25]], device="cuda")
@@ -146,6 +151,13 @@ def test_rows_with_no_key():
         assert sums.isneginf().all(1).nonzero().flatten().tolist() == empty
         assert not values[empty].any()
     heads.compare(out, lse, *tensors, **bounds, causal=True)
+
+
+@both_widths
+def test_rows_whose_scores_are_all_negative_beside_rows_whose_are_not(dtype):
+    q, k, v = (x.float() for x in padded(1, 200, 700))
+    q[:, ::3] -= 1
+    check(*(x.to(dtype) for x in (q, k + 2, v)), scale=0.2)
 
 
 def test_very_negative_scores_give_the_mean():

@@ -1,4 +1,4 @@
-"""Choosing attention's kernel. The lengths may be on the device, so they play no part in it."""
+"""Choosing attention's kernel. The lengths may be on the device, so it goes by their mean."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -57,21 +57,27 @@ def choose(
 
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
-    """Every layout that holds the heads, scored by its columns for each one that they have."""
-    specs = (
-        variants.derive(
-            machine.arch, x, problem.dtype, problem.out, problem.features, machine.debug
-        )
-        for x in variants.covering(machine.arch, problem.dtype, problem.dim, problem.dim_v)
-    )
-    return [
-        Choice(
-            spec,
-            _launch(spec, problem, machine),
-            (spec.dim + spec.dim_v) / (problem.dim + problem.dim_v),
-        )
-        for spec in specs
-    ]
+    """The layouts that hold the heads, narrowest first. A score is time over a perfect fit's."""
+    options = problem.dtype, problem.out, problem.features, machine.debug
+    choices = []
+    for layout in variants.covering(machine.arch, problem.dtype, problem.dim, problem.dim_v):
+        spec = variants.derive(machine.arch, layout, *options)
+        launch = _launch(spec, problem, machine)
+        score = _columns(spec) / (problem.dim + problem.dim_v)
+        # A window's blocks start where its tile does, so the tile's height can change the bits.
+        if not machine.batch_invariant:
+            levels = ceil_div(problem.tokens, problem.sequences * launch["tile_tokens"])
+            tiles = problem.sequences * levels * problem.heads // launch["pack_heads"]
+            rows = (tiles + machine.sm_count / 2) * spec.tile_rows  # SMs end half a tile apart
+            speed = 1 if problem.features.masked else layout.cost
+            score *= speed * rows / (problem.tokens * problem.heads)
+        choices.append(Choice(spec, launch, score))
+    return sorted(choices, key=lambda choice: (_columns(choice.spec), choice.score))
+
+
+def _columns(spec: Spec) -> int:
+    assert isinstance(spec, AttentionSpec)
+    return spec.dim + spec.dim_v
 
 
 def pack_heads(group: int, tile_rows: int) -> int:

@@ -43,7 +43,6 @@ class AttentionSpec(Spec):
     warpgroups: int
     stages: int
     queries: str
-    turns: bool
     overlap: bool
     local: bool = False  # a left bound or chunks
     masked: bool = False  # a boolean mask
@@ -69,7 +68,7 @@ class AttentionSpec(Spec):
 
     @property
     def joins_tiles(self) -> bool:
-        return self.queries_first and self.overlap and not self.fp8  # FP8 has no registers left
+        return self.queries_first and self.overlap
 
     @property
     def extended_wgmma(self) -> bool:
@@ -184,6 +183,7 @@ class AttentionSpec(Spec):
                 f"{name} is {width}; it must be a multiple of {step} up to 256",
             )
         require(not self.fp8 or self.dim_v <= 128, f"dim_v is {self.dim_v}; FP8 allows 128")
+        require(not (self.fp8 and self.overlap), "overlap is True; FP8 has no registers for it")
         sizes = (64, 128) if self.fp8 or self.masked else range(16, 257, 16)
         require(
             self.block_keys in sizes,
@@ -198,7 +198,6 @@ class AttentionSpec(Spec):
             f"{self.tile_rows}x{self.block_keys}x{self.stages}",
             self.queries,
             *["serial"] * (not self.overlap),
-            *["free"] * (not self.turns),
             *(name for name in FEATURES if getattr(self, name)),
             *[f"to_{short_name(self.out)}"] * (self.out != self.dtype),
         ]

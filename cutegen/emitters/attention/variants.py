@@ -56,6 +56,7 @@ def derive(
             layout, warpgroups=2, stages=2, block_keys=keys, queries=queries
         )
     fields = dataclasses.asdict(layout) | features._asdict()
+    del fields["cost"]
     return AttentionSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, **fields)
 
 

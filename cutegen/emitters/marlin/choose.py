@@ -137,8 +137,12 @@ def _scored(
     sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
     mean = parts / sms
     per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest
+    sharing = min(spec.resident_ctas, math.ceil(mean))
+    if problem.use.routing != "dense" and not problem.use.activation:
+        # A layer's second GEMM starts on the SMs that the first leaves early, and doubles up there.
+        sharing, per_sm = spec.resident_ctas, max(per_sm, spec.resident_ctas)
     if spec.slabs == 1:
-        slab_us *= costs.alone if min(spec.resident_ctas, math.ceil(mean)) == 1 else costs.paired
+        slab_us *= costs.alone if sharing == 1 else costs.paired
     part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
     part_us += costs.tile_us / spec.resident_ctas + costs.reduce_us * math.log2(splits)
 

@@ -135,36 +135,25 @@ CUTE_DEVICE void load_values(Storage& shared, Source source, Walk walk) {
 template <int kWarps, class Storage, class Walk>
 CUTE_DEVICE void transpose_values(Storage& shared, int warp, Walk walk) {
   constexpr int kKeys = decltype(shared.v)::kRows, kColumns = decltype(shared.v)::kColumns;
-  const int lane = lane_index();
-  // ldmatrix gives a lane two adjacent columns. The upper lanes take the odd one first, which spreads the
-  // rows of each stmatrix over all banks.
-  const uint32_t one = lane < 16 ? 0x6420 : 0x7531, other = one ^ 0x1111;
-  const int own_column = lane % 8 * 2 + ((lane / 4 ^ lane / 8) & 1);
   typename decltype(shared.values)::Cursor at;  // in both rings
   follow_tiles(shared, [&](const Work& work) {
     follow_blocks<kKeys>(work, walk, [&](int, bool) {
+      const int lane = fresh_lane();
+      // ldmatrix gives a lane two adjacent columns. The upper lanes take the odd one first, which spreads the
+      // rows of each stmatrix over all banks.
+      const uint32_t one = lane < 16 ? 0x6420 : 0x7531, other = one ^ 0x1111;
+      const int own_column = lane % 8 * 2 + ((lane / 4 ^ lane / 8) & 1);
       shared.values.wait_full(at);       // the block has landed
       shared.transposed.wait_empty(at);  // every warpgroup has multiplied by the earlier one
       CUTE_NO_UNROLL
-      for (int column = 16 * warp; column < kColumns; column += 16 * kWarps) {
-        auto* source = shared.v.at(lane, column, at.stage);
+      for (int key = 32 * warp; key < kKeys; key += 32 * kWarps) {
+        auto* target = shared.v_transposed.at(own_column, key | lane / 16 * 16, at.stage);
         CUTE_UNROLL
-        for (int first = 0; first < kKeys; first += 64) {
-          uint32_t words[2][4];
-          CUTE_UNROLL
-          for (int i = 0; i < 2; ++i) {
-            uint32_t (&w)[4] = words[i];
-            auto* rows = reinterpret_cast<cute::uint128_t*>(source + (first + 32 * i) * kColumns);
-            cute::SM75_U16x8_LDSM_T::copy(*rows, w[0], w[1], w[2], w[3]);
-          }
-          CUTE_UNROLL
-          for (int i = 0; i < 2; ++i) {
-            const uint32_t (&w)[4] = words[i];
-            auto* rows = shared.v_transposed.at(column + own_column, first + 32 * i | lane / 16 * 16, at.stage);
-            cute::SM90_U32x4_STSM_N::copy(__byte_perm(w[0], w[1], one), __byte_perm(w[0], w[1], other),
-                                          __byte_perm(w[2], w[3], one), __byte_perm(w[2], w[3], other),
-                                          *reinterpret_cast<cute::uint128_t*>(rows));
-          }
+        for (int column = 0; column < kColumns; column += 16) {
+          uint32_t a, b, c, d;
+          cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<cute::uint128_t*>(shared.v.at(key + lane, column, at.stage)), a, b, c, d);
+          cute::SM90_U32x4_STSM_N::copy(__byte_perm(a, b, one), __byte_perm(a, b, other), __byte_perm(c, d, one),
+                                        __byte_perm(c, d, other), *reinterpret_cast<cute::uint128_t*>(target + column * kKeys));
         }
       }
       cutlass::arch::fence_view_async_shared();  // wgmma will see these stores

@@ -55,6 +55,43 @@ CUTE_DEVICE void hide_unset(Scores& scores, const uint32_t* upper, const uint32_
   });
 }
 
+// The float whose bits are the greatest as signed integers, or the least as unsigned ones.
+template <bool kGreatest>
+CUTE_DEVICE float extreme_bits(float a, float b, float c) {
+  if constexpr (kGreatest) {
+    asm("{ .reg .b32 x, y, z; mov.b32 x, %0; mov.b32 y, %1; mov.b32 z, %2;"
+        " max.s32 x, x, y; max.s32 x, x, z; mov.b32 %0, x; }" : "+f"(a) : "f"(b), "f"(c));
+  } else {
+    asm("{ .reg .b32 x, y, z; mov.b32 x, %0; mov.b32 y, %1; mov.b32 z, %2;"
+        " min.u32 x, x, y; min.u32 x, x, z; mov.b32 %0, x; }" : "+f"(a) : "f"(b), "f"(c));
+  }
+  return a;
+}
+
+// The same over a row, which four lanes hold.
+template <bool kGreatest, class Scores>
+CUTE_DEVICE float extreme_bits(const Scores& scores, int row) {
+  float parts[] = {scores(2 * row), scores(2 * row + 1)};
+  CUTE_UNROLL
+  for (int j = 1; j < cute::size(scores) / 4; ++j) {
+    parts[j % 2] = extreme_bits<kGreatest>(parts[j % 2], scores(4 * j + 2 * row), scores(4 * j + 2 * row + 1));
+  }
+  const float own = extreme_bits<kGreatest>(parts[0], parts[1], parts[1]);
+  const float pair = extreme_bits<kGreatest>(own, own, __shfl_xor_sync(~0u, own, 1));
+  return extreme_bits<kGreatest>(pair, pair, __shfl_xor_sync(~0u, pair, 2));
+}
+
+// Only integers have a maximum of three in one instruction. The largest float has the greatest bits,
+// unless all are negative: then it has the least.
+template <class Scores>
+CUTE_DEVICE void row_maxima(const Scores& scores, float (&top)[2]) {
+  top[0] = extreme_bits<true>(scores, 0), top[1] = extreme_bits<true>(scores, 1);
+  if (__any_sync(~0u, top[0] < 0 || top[1] < 0)) {
+    CUTE_UNROLL
+    for (int row = 0; row < 2; ++row) top[row] = fmaxf(top[row], extreme_bits<false>(scores, row));
+  }
+}
+
 // A row's weights are 2^(score - reference), and the reference need not be its maximum.
 //
 // For 16-bit weights it moves only when a score exceeds it by kHeadroom, so the output is seldom rescaled.
@@ -71,15 +108,11 @@ struct Softmax {
   // Turns scores into weights. `scale` is positive; `factor` takes earlier sums to the new reference.
   template <class Scores>
   CUTE_DEVICE void update(Scores& scores, float scale, float (&factor)[2]) {
-    float most[2][2] = {};
-    each_value(scores, [&](float& score, int row, int column) {
-      most[row][column % 2] = column < 8 ? score : fmaxf(most[row][column % 2], score);
-    });
+    float maxima[2];
+    row_maxima(scores, maxima);
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
-      float top = fmaxf(most[row][0], most[row][1]);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2)) * scale;
+      const float top = maxima[row] * scale;
       const float before = reference[row];
       if constexpr (kFp8) {
         highest[row] = fmaxf(highest[row], top);
