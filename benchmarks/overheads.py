@@ -29,10 +29,6 @@ def _gemm() -> dict[str, float]:
         results[f"temporary bytes, blockwise_gemm, {label}"] = _temporary_bytes(calls[0])
     inputs = torch.randn(16, 8, 7168, dtype=torch.bfloat16, device="cuda")
     results["host us, quantize_fp8"] = _host_us([partial(cutegen.quantize_fp8, x) for x in inputs])
-    results["seconds to compile the slowest GEMM kernel, one core"] = _compile_seconds()
-    results["kernels for M = 1 to 16,384, most for one weight"] = max(
-        _kernel_count(n, k) for n, k in gemm.WEIGHTS
-    )
     slowdowns = [_row_major_slowdown(m, n, k) for m in gemm.TOKENS for n, k in gemm.WEIGHTS]
     results["% more time with row-major a_scale, mean"] = statistics.mean(slowdowns)
     results["% more time with row-major a_scale, most"] = max(slowdowns)
@@ -93,6 +89,15 @@ def _attention() -> dict[str, float]:
     return results
 
 
+def _compiling() -> dict[str, float]:
+    return {
+        "seconds to compile the slowest GEMM kernel, one core": _compile_seconds(),
+        "kernels for M = 1 to 16,384, most for one weight": max(
+            _kernel_count(n, k) for n, k in gemm.WEIGHTS
+        ),
+    }
+
+
 def _host_us(calls: Sequence[Callable[[], object]]) -> float:
     """Eager calls on ever different tensors, in bursts too short to fill the driver's queue."""
     samples = []
@@ -145,4 +150,9 @@ def _kernel_count(n: int, k: int) -> int:
     return len({choice.spec for choice in choices if choice})
 
 
-FAMILIES = {"overheads/gemm": _gemm, "overheads/moe": _marlin, "overheads/prefill": _attention}
+FAMILIES = {
+    "overheads/gemm": _gemm,
+    "overheads/moe": _marlin,
+    "overheads/prefill": _attention,
+    "overheads/compiling": _compiling,
+}

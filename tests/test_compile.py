@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 
+import precompile
 import pytest
 from checkout import ROOT
 from cuda.bindings import nvrtc
@@ -127,3 +128,9 @@ def test_the_committed_sample_is_current(tmp_path):
         for folder in (tmp_path, ROOT / "generated" / "sm90")
     )
     assert committed == fresh, "run `make generate`"
+
+
+def test_precompiling_lists_only_kernels_that_ops_can_choose():
+    beyond = set(precompile.kernels()) - set(catalog.catalog(SM90))
+    assert {spec.op for spec in beyond} == {"blockwise_gemm", "marlin_gemm", "attention"}
+    assert all(catalog.named(spec.name) == spec for spec in beyond)

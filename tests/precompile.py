@@ -1,0 +1,132 @@
+"""Fill the cache with the kernels that the GPU tests and the benchmark use. It needs no GPU.
+
+    python tests/precompile.py
+
+Copy the cache to the GPU's machine to spare it the compiling. What is missed here compiles there.
+"""
+
+import itertools
+
+from gpu.test_gemm_results import SPLIT_K
+from gpu.test_marlin_gemm import FORMATS
+from rich.progress import Progress
+
+from benchmarks import moe
+from cutegen import _build
+from cutegen.archs import SM90
+from cutegen.emitters import catalog
+from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.gemm import choose as gemm
+from cutegen.emitters.gemm import variants as gemm_variants
+from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.marlin import choose as marlin
+from cutegen.emitters.marlin import variants as marlin_variants
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.variants import Use
+
+BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
+WHOLE, DEBUG = Machine(SM90, SM90.sm_count), Machine(SM90, SM90.sm_count, debug=True)
+SILU = Use(activation="silu", gated=True)
+
+
+def gemm_kernels():
+    epilogues = [(F16,), (F32,), (BF16, BF16), (F16, F16), (BF16, None, True), (F32, None, True)]
+    both = Epilogue(F16, F32, True)
+    for layout, epilogue in itertools.product(
+        [*SM90.gemm.layouts[:3], SPLIT_K[0]], [*epilogues, both]
+    ):
+        yield gemm_variants.derive(SM90, layout, Epilogue(*epilogue))
+    for shape, epilogue, machine in [
+        ((4, 2112, 7168), both, WHOLE),
+        ((1024, 4096, 512), both, WHOLE),
+        *(((m, 256, k), Epilogue(F32), WHOLE) for m in (8, 512) for k in (512, 32768)),
+        *(((m, 256, 384), Epilogue(BF16, BF16), WHOLE) for m in (5, 24, 83)),
+        *(((m, 256, 384), Epilogue(BF16, None, True), WHOLE) for m in (5, 24, 83)),
+        ((40, 64, 256), Epilogue(BF16, None, True), WHOLE),
+        ((83, 2112, 576), Epilogue(F32, None, True), WHOLE),
+        ((3, 576, 2064), Epilogue(), DEBUG),
+        ((300, 584, 656), Epilogue(), DEBUG),
+    ]:
+        yield gemm.choose(gemm.GemmProblem(*shape, epilogue), machine).spec
+
+
+def layer(name, model, tokens, dtype=BF16, use=SILU, machine=WHOLE):
+    experts, top_k, hidden, inner = model
+    packing, down_use = Packing.parse(name), Use(mapped=use.mapped, bias=use.bias)
+    for rows in (count * top_k for count in tokens):
+        halves = [
+            marlin.MarlinProblem(rows, n, k, dtype, packing, half_use, experts)
+            for n, k, half_use in (
+                (inner * (1 + use.gated), hidden, use),
+                (hidden, inner, down_use),
+            )
+        ]
+        scores = marlin.layer_options(*halves, experts, machine)
+        for half in halves:
+            yield marlin.choose(
+                marlin.routed(half, min(scores, key=scores.get), experts), machine
+            ).spec
+
+
+def marlin_kernels():
+    for dtype in (BF16, F16):
+        for name in FORMATS:
+            yield marlin_variants.derive(
+                SM90, SM90.marlin.layouts[0], dtype, Packing.parse(name), Use()
+            )
+        for name, rows in itertools.product(
+            ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
+        ):
+            problem = marlin.MarlinProblem(
+                rows, 1024, 2880, dtype, Packing.parse(name), Use(bias=dtype)
+            )
+            yield marlin.choose(problem, WHOLE).spec
+    int4 = marlin_variants.INT4
+    yield from marlin_variants.specs(SM90, BF16, int4, Use("sorted", False, BF16, "output"))
+    for name, model in itertools.product(("mxfp4", "nvfp4"), moe.MODELS.values()):
+        yield from layer(name, model, moe.TOKENS)
+    odd, plain = ((8, 2, 360, 256), (1, 150)), (8, 2, 512, 256)
+    yield from layer("mxfp4", *odd, use=Use(bias=F32, activation="swigluoai", gated=True))
+    yield from layer("int8g128", *odd, F16, Use("dense", False, F32, "input", "gelu", True))
+    yield from layer("int4g128", *odd, use=Use(bias=F32, activation="relu2"))
+    yield from layer("int4g128", plain, [1], use=SILU._replace(mapped=True))
+    yield from layer("nvfp4", plain, [1])
+    yield from layer("mxfp4", (8, 2, 2048, 768), [5])
+    yield from layer("int4g128", (4, 2, 1032, 256), (1, 40, 600), machine=DEBUG)
+
+
+def attention_kernels():
+    everything = Features(True, True, True, True)
+    for dtype, dim, features, options in [
+        (F16, 128, Features(), {}),
+        (BF16, 64, Features(local=True), {}),
+        (BF16, 128, Features(local=True), {}),
+        (BF16, 128, Features(alibi=True), {}),
+        (BF16, 128, Features(), {"out": F32}),
+        (E4M3, 128, Features(local=True), {}),
+        (E4M3, 128, Features(masked=True), {}),
+        *((*head, everything, {}) for head in ((F16, 64), (BF16, 256), (E4M3, 128))),
+        *itertools.product(
+            (BF16, E4M3), [128], (Features(), Features(masked=True)), [{"debug": True}]
+        ),
+    ]:
+        layouts = attention.covering(SM90, dtype, dim, dim)
+        out, debug = options.get("out", attention.usual_out(dtype)), "debug" in options
+        for layout in layouts:
+            if (layout.dim, layout.dim_v) == (layouts[0].dim, layouts[0].dim_v):
+                yield attention.derive(SM90, layout, dtype, out, features, debug)
+
+
+def kernels():
+    every = [*catalog.catalog(SM90), *gemm_kernels(), *marlin_kernels(), *attention_kernels()]
+    return list(dict.fromkeys(every))
+
+
+if __name__ == "__main__":
+    specs = kernels()
+    with Progress() as progress:
+        task = progress.add_task(f"compiling {len(specs)} kernels", total=len(specs))
+        _build.compile_all(specs, SM90, on_done=lambda: progress.advance(task))
