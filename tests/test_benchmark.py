@@ -1,7 +1,11 @@
 """The benchmark's own arithmetic, and its refusal to time a wrong result."""
 
+import json
+import statistics
+
 import pytest
 import torch
+from checkout import ROOT
 
 from benchmarks import report
 from benchmarks.__main__ import CASES, check
@@ -39,3 +43,18 @@ def test_the_families_have_all_their_cases():
     for family, count in (("gemm/", 20), ("moe/", 15), ("prefill/", 15)):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES
+
+
+def test_the_docs_give_the_committed_runs_figures():
+    results = json.loads((ROOT / "docs/results.json").read_text())
+    page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
+    assert list(results["cases"]) == list(CASES)
+    for name, measured in results["cases"].items():
+        assert not measured["failed"], name
+        assert not report.best_peer(measured) or report.row(name, measured) in page
+    for ratios in report.families(results).values():
+        headline = (
+            f"| {statistics.geometric_mean(ratios.values()):.2f} | {min(ratios.values()):.2f} |"
+        )
+        assert headline in page
+        assert headline in readme
