@@ -181,7 +181,7 @@ def dense_trial(m: int, size: int) -> Trial:
 
 
 def cases() -> Cases:
-    """`moe` is the scoreboard's. The others have no peer."""
+    """Only the `moe` cases have peers."""
     found: Cases = {}
     for family, format in (("moe", "int4"), ("moe-mxfp4", "mxfp4"), ("moe-nvfp4", "nvfp4")):
         for name, model in MODELS.items():
