@@ -1,6 +1,7 @@
 """What every family's `choose` takes and gives."""
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,7 @@ from cutegen.emitters.spec import Spec
 class Machine:
     arch: Arch
     sm_count: int
-    shared: bool = (
-        False  # other work has the GPU's remaining SMs, so a grid may not exceed sm_count
-    )
+    shared: bool = False  # other work has the remaining SMs, so a grid may not exceed sm_count
     batch_invariant: bool = False
     debug: bool = False
 
@@ -36,7 +35,16 @@ class Choice:
 Chooser = Callable[[Collection[Spec] | None], Choice | None]
 
 
+def first_among(choices: Iterable[Choice], among: Collection[Spec] | None) -> Choice | None:
+    return next((choice for choice in choices if among is None or choice.spec in among), None)
+
+
+def together(times: Iterable[float], overlap: float) -> float:
+    """How long things take that overlap imperfectly: their sum at 1, their maximum at infinity."""
+    return math.pow(sum(us**overlap for us in times), 1 / overlap)
+
+
 def only(spec: Spec, ctas: int) -> Chooser:
     """For an op that has one kernel."""
     choice = Choice(spec, {"ctas": ctas, "cluster_ctas": 1})
-    return lambda among: choice if among is None or spec in among else None
+    return lambda among: first_among([choice], among)

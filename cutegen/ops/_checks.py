@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import INT32_MAX
+from cutegen._tensor_checks import dense
+from cutegen._tensor_checks import shape as shape
 from cutegen.emitters.elements import DataType
 
 E4M3 = torch.float8_e4m3fn
@@ -20,14 +22,8 @@ _LARGEST_SIZE = INT32_MAX - 1023  # coordinates are 32-bit and run to the end of
 
 def tensors(*, optional: bool = False, **named: Any) -> None:
     for name, value in named.items():
-        if value is None and optional:
-            continue
-        if not isinstance(value, Tensor):
-            raise ArgumentTypeError(
-                f"{name} is of type {type(value).__name__}; it must be a tensor"
-            )
-        if value.layout != torch.strided:
-            raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
+        if value is not None or not optional:
+            dense(name, value)
 
 
 def as_e4m3(tensor: Tensor) -> Tensor:
@@ -62,13 +58,6 @@ def flag(name: str, value: Any) -> None:
 def dtype(name: str, value: Any, allowed: Collection[torch.dtype]) -> None:
     if not isinstance(value, torch.dtype) or value not in allowed:
         raise ArgumentTypeError(f"{name} is {value}; it must be {' or '.join(map(str, allowed))}")
-
-
-def shape(name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
-    if tuple(tensor.shape) != tuple(expected):
-        raise ArgumentError(
-            f"{name} has shape {list(tensor.shape)}; it must be {meaning} = {list(expected)}"
-        )
 
 
 def one_gpu(*, tracing: bool = False, **named: Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """Checking the tensors that a weight is made from, and taking their bit fields apart."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div, round_up
+from cutegen._tensor_checks import dense
+from cutegen._tensor_checks import shape as shape
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -16,16 +18,13 @@ SMALL_GROUP_SIZES = (16, 32, 64)  # the others are multiples of 128
 
 def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> Tensor:
     """A dense tensor of one of these types, outside autograd."""
-    if not isinstance(value, Tensor):
-        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
-    if value.layout != torch.strided:
-        raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
-    if value.dtype not in dtypes:
+    checked = dense(name, value)
+    if checked.dtype not in dtypes:
         allowed = " or ".join(map(str, dtypes))
-        raise ArgumentTypeError(f"{name} has dtype {value.dtype}; it must be {allowed}")
-    if value.is_meta:
+        raise ArgumentTypeError(f"{name} has dtype {checked.dtype}; it must be {allowed}")
+    if checked.is_meta:
         raise ArgumentError(f"{name} is on meta; it must be on a device that holds data")
-    return value.detach()
+    return checked.detach()
 
 
 def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], sides: str) -> Tensor:
@@ -37,13 +36,6 @@ def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], sides: str) -
             f"it must be [{sides}] or [E, {sides}], with no empty side"
         )
     return checked
-
-
-def shape(name: str, value: Tensor, expected: Sequence[int], meaning: str) -> None:
-    if tuple(value.shape) != tuple(expected):
-        raise ArgumentError(
-            f"{name} has shape {list(value.shape)}; it must be {meaning} = {list(expected)}"
-        )
 
 
 def one_device(**named: Any) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, GROUPS
-from cutegen.quant.weight import BITS, QuantizedWeight
+from cutegen.emitters.marlin.packing import BITS, BLOCK, FIXED_GROUPS, GROUPS
+from cutegen.quant.weight import QuantizedWeight
 
 _CHUNK = 8  # the kernel reads x in pieces of this many columns
 

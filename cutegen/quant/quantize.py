@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen.emitters.marlin.packing import BITS
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.weight import (
-    BITS,
     DEFAULT_GROUP_SIZE,
     INTEGER_FORMATS,
     QuantizedWeight,

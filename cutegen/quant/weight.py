@@ -10,14 +10,13 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div
+from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.checkpoints import Importers
 
-BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
 INTEGER_FORMATS = ("int4", "int8")
 DEFAULT_GROUP_SIZE = 128
-_FIXED_GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
 
 
 class QuantizedWeight(Importers):
@@ -56,7 +55,7 @@ class QuantizedWeight(Importers):
             check.shape("scales", self.scales, expected, "[..., N, groups]")
         if g_idx is not None:
             self._take_g_idx(g_idx)
-        if self.scales.shape[-1] == 1 and format not in _FIXED_GROUP_SIZES:
+        if self.scales.shape[-1] == 1 and format not in FIXED_GROUPS:
             self.group_size, self.group_offset, self.g_idx = None, 0, None
 
     @property
@@ -184,7 +183,7 @@ def checked_format(format: Any) -> str:
 
 def checked_group_size(format: str, value: Any, columns: int) -> int | None:
     size = check.group_size(value)
-    if fixed := _FIXED_GROUP_SIZES.get(format):
+    if fixed := FIXED_GROUPS.get(format):
         if size not in (fixed, DEFAULT_GROUP_SIZE):
             raise ArgumentError(f"group_size is {value}; for {format} it must be {fixed}")
         return fixed
@@ -211,7 +210,7 @@ def _codes(format: str, value: Any) -> Tensor:
 
 
 def _scales(format: str, value: Any) -> Tensor:
-    if format not in _FIXED_GROUP_SIZES:
+    if format not in FIXED_GROUPS:
         scales = check.matrix("scales", value, check.FLOATS, "N, groups")
         check.finite("scales", scales)
         return scales

@@ -9,7 +9,7 @@ from cutegen._numbers import ceil_div
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.spec import AttentionSpec
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Choice, Machine, first_among
 from cutegen.emitters.elements import DataType, byte_size, short_name
 from cutegen.emitters.spec import Spec
 
@@ -52,8 +52,7 @@ def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
 def choose(
     problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
 ) -> Choice | None:
-    usable = (c for c in ranked(problem, machine) if among is None or c.spec in among)
-    return next(usable, None)
+    return first_among(ranked(problem, machine), among)
 
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:

@@ -5,12 +5,12 @@ from memory. They overlap imperfectly, and a fixed time for starting and finishi
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.gemm import GemmCosts
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Choice, Machine, together
 from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import byte_size
 from cutegen.emitters.gemm.spec import BLOCK, GemmSpec, PersistentSpec, SplitKSpec
@@ -88,7 +88,7 @@ def _split_k(
     chain_us = math.ceil(parts / min(ctas, room)) * part_us
     part_bytes = blocks * BLOCK * (min(m, spec.tile_m) + spec.tile_n)
     intake_us = math.ceil(parts / sms) * part_bytes / costs.sm_rate
-    sm_us = _together((chain_us, intake_us), costs)
+    sm_us = together((chain_us, intake_us), costs.overlap)
 
     crowded = min(1.0, max(0.0, 2 * ctas - room) / min(ctas, room))
     start_us = costs.split_k_start_us + costs.late_start_us * crowded
@@ -119,10 +119,5 @@ def _scored(
         "l2": (k * (m * ceil_div(n, spec.tile_n) + n * weight_reads) + out_bytes) / costs.l2_rate,
         "memory": (k * (m + n) + out_bytes) / memory_rate,
     }
-    return Choice(
-        spec, launch, start_us + _together(bounds.values(), costs), {"start": start_us, **bounds}
-    )
-
-
-def _together(times: Iterable[float], costs: GemmCosts) -> float:
-    return math.pow(sum(us**costs.overlap for us in times), 1 / costs.overlap)
+    score = start_us + together(bounds.values(), costs.overlap)
+    return Choice(spec, launch, score, {"start": start_us, **bounds})

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Choice, Machine, first_among, together
 from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import DataType, short_name
 from cutegen.emitters.marlin import variants
@@ -60,8 +60,7 @@ def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
 def choose(
     problem: MarlinProblem, machine: Machine, among: Collection[Spec] | None = None
 ) -> Choice | None:
-    usable = (c for c in ranked(problem, machine) if among is None or c.spec in among)
-    return next(usable, None)
+    return first_among(ranked(problem, machine), among)
 
 
 def ranked(
@@ -125,15 +124,12 @@ def _scored(
     machine: Machine,
     costs: MarlinCosts,
 ) -> Choice:
-    def together(*times: float) -> float:
-        return math.pow(sum(us**costs.overlap for us in times), 1 / costs.overlap)
-
     blocks, columns = max(problem.blocks(spec.tile_m)[0], 1), ceil_div(problem.n, spec.tile_n)
     parts, k_blocks = blocks * columns * splits, ceil_div(problem.k, BLOCK)
     rows = min(problem.rows / blocks, spec.tile_m)
     width = next(width for width in spec.widths if width >= rows)
     dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
-    slab_us = together(dequantize_us, costs.multiply_us * width)
+    slab_us = together((dequantize_us, costs.multiply_us * width), costs.overlap)
     sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
     mean = parts / sms
     per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest
@@ -164,5 +160,5 @@ def _scored(
         "band": 1 if single_use else _BAND,
         "single_use": int(single_use),
     }
-    score = costs.start_us + together(*bounds.values())
+    score = costs.start_us + together(bounds.values(), costs.overlap)
     return Choice(spec, launch, score, {"start": costs.start_us, **bounds})

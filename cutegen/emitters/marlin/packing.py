@@ -17,7 +17,8 @@ SLAB = 64  # channels
 BLOCK = 128  # columns
 PAIRS = SLAB // 2  # a thread's two rows of the operand are adjacent channels
 
-CODES = ("int4", "int8", "fp8", "mxfp4", "nvfp4")
+BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
+CODES = tuple(BITS)  # stored headers number them in this order
 GROUPS = (16, 32, 64, 128, None)
 ZEROS = (None, "int", "float")
 FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16}
@@ -48,7 +49,7 @@ class Packing:
 
     @property
     def bits(self) -> int:
-        return 8 if self.code in ("int8", "fp8") else 4
+        return BITS[self.code]
 
     @property
     def groups(self) -> int:

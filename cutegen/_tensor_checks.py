@@ -1,0 +1,24 @@
+"""Checks on tensors that the ops and the weight formats share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError, ArgumentTypeError
+
+
+def dense(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} is of type {type(value).__name__}; it must be a tensor")
+    if value.layout != torch.strided:
+        raise ArgumentTypeError(f"{name} has the layout {value.layout}; it must be dense")
+    return value
+
+
+def shape(name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
+    if tuple(tensor.shape) != tuple(expected):
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; it must be {meaning} = {list(expected)}"
+        )
