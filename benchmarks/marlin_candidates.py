@@ -14,7 +14,6 @@ from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
-from cutegen.ops.marlin import parts_of
 
 TOKENS = (1, 4, 16, 48, 128, 384, 1024, 3000, 8192)
 MODELS = moe.MODELS | {"qwen3-235b": moe.Model(128, 8, 4096, 1536)}
@@ -59,7 +58,7 @@ def scores(costs: MarlinCosts, name: str) -> dict[str, float]:
 def time_half(name: str) -> dict[str, float]:
     model, tokens, half, problem = _problem(name)
     packed, use, rows = moe.layer_of(model, "int4")[1], problem.use, problem.rows
-    weight = steps.Weight(*parts_of(packed._up if half == "up" else packed._down))
+    weight = (packed._up if half == "up" else packed._down)._parts
     x = torch.randn(tokens if half == "up" else rows, problem.k, device="cuda").bfloat16()
     out = x.new_empty(rows, problem.n // (1 + use.gated))
 

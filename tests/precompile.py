@@ -6,9 +6,10 @@ Copy the cache to the GPU's machine to spare it the compiling. What is missed he
 """
 
 import itertools
+from dataclasses import replace
 
 from gpu.test_gemm_results import SPLIT_K
-from gpu.test_marlin_gemm import FORMATS
+from gpu.test_marlin_gemm import FORMATS, ORDERED
 from rich.progress import Progress
 
 from benchmarks import moe
@@ -24,7 +25,7 @@ from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.packing import LOOKUP, Packing
 from cutegen.emitters.marlin.variants import Use
 
 BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
@@ -73,10 +74,9 @@ def layer(name, model, tokens, dtype=BF16, use=SILU, machine=WHOLE):
 
 def marlin_kernels():
     for dtype in (BF16, F16):
-        for name in FORMATS:
-            yield marlin_variants.derive(
-                SM90, SM90.marlin.layouts[0], dtype, Packing.parse(name), Use()
-            )
+        looked_up = [replace(Packing.parse(name), group=LOOKUP) for name in ORDERED]
+        for packing in (*map(Packing.parse, FORMATS), *looked_up):
+            yield marlin_variants.derive(SM90, SM90.marlin.layouts[0], dtype, packing, Use())
         for name, rows in itertools.product(
             ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
         ):

@@ -5,15 +5,13 @@ import subprocess
 import pytest
 import torch
 import weights
-from checkout import ROOT
 
 import cutegen
 from cutegen.emitters.marlin.packing import Packing
-from cutegen.quant.packed import Header
 from cutegen.runtime import headers
 
 FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel"]
-FORMATS += ["int8g128zint", "fp8g128", "fp8channel", "mxfp4", "nvfp4"]
+FORMATS += ["int8g128zint", "fp8g128", "fp8channel", "mxfp4", "nvfp4", "int4channelzfloat"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 # Prints, for each thread and value of the A operand, its row and column in a 64 x 16 step.
@@ -47,8 +45,21 @@ def operand_layouts(tmp_path_factory):
     return torch.tensor([int(number) for number in numbers]).reshape(2, 128, 8, 2)
 
 
-def read_block(block, packing):
-    """[step, thread, value]: the weights as dequantize.cuh takes them out of a block."""
+def staged(state, packing, expert, slab, step):
+    """What the loader puts in a stage: a block with its table's window, and its columns' groups."""
+    block, first, rows, groups = step, 0, 1, None
+    if packing.lookup:
+        visit = state["visits"][expert, step].clone()
+        groups, (block, first, rows, _) = visit[:32].view(torch.uint8).long(), visit[32:].tolist()
+        assert groups.max() < rows <= packing.window_rows
+    parts = [state["blocks"][expert, slab, block]]
+    if packing.row_bytes:
+        parts.append(state["table"][expert, slab, first : first + rows].flatten())
+    return torch.cat(parts), groups
+
+
+def read_block(block, groups, packing):
+    """[step, thread, value]: the weights as dequantize.cuh takes them out of a stage."""
     step, thread, value = torch.meshgrid(*map(torch.arange, (8, 128, 8)), indexing="ij")
     register, half, per_vector = value // 2, value % 2, 16 // packing.bits
     word = (step // per_vector * 128 + thread) * 4 + step % per_vector * packing.bits // 4
@@ -56,7 +67,13 @@ def read_block(block, packing):
     shift = 16 * half + (4 * register if packing.bits == 4 else 8 * (register % 2))
     codes = block[: packing.code_bytes].view(torch.int32)[word] >> shift & (1 << packing.bits) - 1
     index = (thread // 4 * packing.groups + step * packing.groups // 8) * 2 + register % 2
-    scales, zeros = block[packing.code_bytes :].split([packing.scale_bytes, packing.zero_bytes])
+    if packing.lookup:
+        index = index + 64 * groups[(thread % 4 * 8 + step) * 4 + register // 2 * 2 + half]
+    sizes = [packing.scale_bytes, packing.zero_bytes]
+    rows = block[packing.code_bytes :].view(
+        len(block[packing.code_bytes :]) // max(sum(sizes), 1), sum(sizes)
+    )
+    scales, zeros = (part.flatten().clone() for part in rows.split(sizes, 1))
 
     if packing.code == "mxfp4":
         return E2M1[codes].double() * 2.0 ** (scales[index].double() - 253)
@@ -75,20 +92,23 @@ def read_block(block, packing):
 
 def as_the_kernel_sees_it(state, layout):
     """The [E, N, K] matrix that a stored weight multiplies by."""
-    packing, n, k, lead = Header.parse(cutegen.PackedWeight.from_state_dict(state)._header)
+    packing, n, k, lead = cutegen.PackedWeight.from_state_dict(state)._parts.header
     experts, slabs, k_blocks, _ = state["blocks"].shape
+    k_blocks = state["visits"].shape[1] if packing.lookup else k_blocks
     rows, columns = layout.unbind(-1)
     channels = rows // 16 * 16 + rows % 8 * 2 + rows % 16 // 8  # as the epilogue numbers them
     packed = torch.zeros(experts, slabs, 64, k_blocks, 8, 16, dtype=torch.float64)
     for e, slab, b in torch.cartesian_prod(*map(torch.arange, (experts, slabs, k_blocks))):
-        for step, values in enumerate(read_block(state["blocks"][e, slab, b].clone(), packing)):
+        for step, values in enumerate(read_block(*staged(state, packing, e, slab, b), packing)):
             packed[e, slab, channels, b, step, columns] = values.double()
     scales = state["channel_scale"].expand(-1, -(-n // 8) * 4, -1).reshape(experts, -1, 1)
     packed = packed.reshape(experts, slabs * 64, -1)[:, :n] * scales[:, :n]
     if "order" not in state:
         return packed[..., lead : lead + k]
     order = (state["order"].long() % (k + 1))[:, None].expand(-1, n, -1)  # padding goes to column k
-    return packed.new_zeros(experts, n, k + 1).scatter_add(2, order, packed)[..., :k]
+    return packed.new_zeros(experts, n, k + 1).scatter_add(2, order, packed[..., : order.shape[2]])[
+        ..., :k
+    ]
 
 
 def test_one_layout_serves_wgmma_and_mma_sync(operand_layouts):
@@ -114,10 +134,10 @@ def stored_cases():
         2, 200, 424
     )
     cases["odd shard"] = cases["int4g32zint"].shard(2, 27, 100)
-    for name in ("int4g32zint", "mxfp4"):
-        g_idx = weights.shuffled_groups(2, 256, group=32, device="cpu")
-        whole = weights.exact(name, 2, 10, 256, device="cpu", g_idx=g_idx)
-        cases[f"ordered {name}"] = whole.shard(2, 64, 160)
+    for name in ("int4g32zint", "int8g64zfloat", "fp8g128", "mxfp4", "nvfp4"):
+        whole = weights.ordered(name, 2, 10, 2048, device="cpu")
+        cases[f"ordered {name}"] = whole.shard(2, 64, 259)
+    cases["ordered whole"] = weights.ordered("int4g32zint", 2, 10, 136, device="cpu")
     return cases
 
 
@@ -127,11 +147,12 @@ def test_packing_keeps_every_weight(operand_layouts):
         assert torch.equal(seen.float(), weight.dequantize()), name
 
 
-def test_weights_stored_in_format_1_open_whole(operand_layouts):
-    stored = torch.load(ROOT / "tests/data/packed-format-1.pt")
-    assert len(stored["weights"]) == 14
+@pytest.mark.parametrize(("version", "count"), [(1, 15), (2, 6)])
+def test_stored_weights_open_whole(operand_layouts, version, count):
+    stored = weights.stored(version)
+    assert len(stored["weights"]) == count
     for name, (state, expected) in stored["weights"].items():
-        assert state["header"][0] == 1
+        assert state["header"][0] == version
         opened = cutegen.PackedWeight.from_state_dict(state)
         seen = as_the_kernel_sees_it(opened.state_dict(), operand_layouts[0])
         assert opened.shape == expected.shape
@@ -147,26 +168,53 @@ def test_weights_stored_in_format_1_open_whole(operand_layouts):
     assert opened.state_dict().keys() == state.keys() > {"up.bias", "down.bias"}
 
 
+def checkpoint_bytes(weight, name):
+    packing = Packing.parse(name)
+    scale_bits = 8 if packing.code.endswith("fp4") else 16
+    zero_bits = {None: 0, "int": packing.bits, "float": 16}[packing.zeros]
+    bits = weight.codes.numel() * packing.bits + weight.scales.numel() * (scale_bits + zero_bits)
+    return bits // 8 + (0 if weight.g_idx is None else weight.g_idx.nbytes)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("k", [256, 4096])
 def test_packing_costs_at_most_two_percent_more_memory(name, k):
-    weight, packing = weights.exact(name, 2, 128, k, device="cpu"), Packing.parse(name)
-    scale_bits = 8 if packing.code.endswith("fp4") else 16
-    zero_bits = {None: 0, "int": packing.bits, "float": 16}[packing.zeros]
-    checkpoint_bits = weight.codes.numel() * packing.bits + weight.scales.numel() * (
-        scale_bits + zero_bits
+    weight = weights.exact(name, 2, 128, k, device="cpu")
+    assert cutegen.pack_weight(weight).nbytes <= 1.02 * checkpoint_bytes(weight, name)
+
+
+@pytest.mark.parametrize("name", ["int4g128", "int4g32zint", "int8g64zfloat"])
+@pytest.mark.parametrize("parts", [1, 2, 4, 8])
+def test_activation_order_costs_no_more_on_a_shard_of_k(name, parts):
+    up = weights.ordered(name, 1, 4096, 512, device="cpu").shard(1, 0, 4096 // parts)
+    down = weights.ordered(name, 1, 512, 4096, device="cpu").shard(2, 0, 4096 // parts)
+    assert cutegen.pack_weight(down).nbytes <= 1.02 * checkpoint_bytes(down, name)
+    layer_bytes = sum(checkpoint_bytes(weight, name) for weight in (up, up, down))
+    assert cutegen.pack_experts(up, up, down).nbytes <= 1.02 * layer_bytes
+
+
+@pytest.mark.parametrize(("name", "reorders"), [("int4g128", False), ("int4g16", True)])
+def test_a_layer_on_a_shard_in_activation_order_keeps_its_product(operand_layouts, name, reorders):
+    up = weights.exact("int4g128", 2, 1024, 128, device="cpu").shard(1, 100, 303)
+    down = weights.ordered(name, 2, 128, 1024, device="cpu").shard(2, 100, 303)
+    packed = cutegen.pack_experts(None, up, down)
+    first, second = (
+        as_the_kernel_sees_it(half.state_dict(), operand_layouts[0])
+        for half in (packed._up, packed._down)
     )
-    assert cutegen.pack_weight(weight).nbytes <= 1.02 * checkpoint_bits / 8
+    assert ("down.order" in packed.state_dict()) == reorders
+    assert torch.equal(second @ first, down.dequantize().double() @ up.dequantize().double())
 
 
 def test_damaged_and_future_states_are_refused():
     state = cutegen.pack_weight(weights.exact("int4g128", 64, 256, device="cpu")).state_dict()
     future = state["header"].clone()
-    future[0] = 2
+    future[0] = 3
     for changes, message in [
-        ({"header": future}, "reads packed format 1"),
+        ({"header": future}, "reads packed formats 1 to 2"),
         ({"header": state["header"][:3]}, "damaged"),
         ({"blocks": state["blocks"][:, :, :1]}, r"blocks is .* it must be .* \[1, 1, 2, 4224\]"),
+        ({"table": state["blocks"]}, "int4g128 has"),
         ({"channel_scale": state["channel_scale"].half()}, "channel_scale is torch.float16"),
     ]:
         with pytest.raises(cutegen.ArgumentError, match=message):

@@ -1,6 +1,7 @@
 """Quantised weights for the Marlin tests, and what a layer of them should give."""
 
 import torch
+from checkout import ROOT
 
 import cutegen
 from cutegen.emitters.marlin.packing import Packing
@@ -42,6 +43,21 @@ def shuffled_groups(*shape, group, device="cuda", seed=0):
     """GPTQ's g_idx under activation order."""
     noise = torch.rand(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
     return (noise.argsort(-1) // group).int()
+
+
+def ordered(name, *shape, device="cuda"):
+    """An exact weight under activation order."""
+    g_idx = shuffled_groups(*shape[:-2], shape[-1], group=Packing.parse(name).group, device=device)
+    return exact(name, *shape, device=device, g_idx=g_idx)
+
+
+def stored(version, device="cpu"):
+    """What the release that wrote this packed format stored, with each weight's values."""
+    found = {"weights": {}}
+    for path in (ROOT / "tests/data").glob(f"packed-format-{version}*.pt"):
+        more = torch.load(path, map_location=device)
+        found |= more | {"weights": found["weights"] | more["weights"]}
+    return found
 
 
 def activate(name, gate, up):

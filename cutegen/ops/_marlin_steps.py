@@ -21,23 +21,10 @@ from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
 from cutegen.ops._checks import ALIGNMENT, FLOATS
 from cutegen.ops._library import describe
-from cutegen.quant.packed import Header
+from cutegen.quant.packed import Parts
 
 _Tensors = Mapping[str, Tensor | None]  # in the binding's order, under its names
 _MOST_SORTING_CTAS = 128
-
-
-class Weight(NamedTuple):
-    """A PackedWeight as it comes out of a torch op's arguments."""
-
-    text: str
-    blocks: Tensor
-    channel_scale: Tensor
-    order: Tensor | None
-
-    @property
-    def header(self) -> Header:
-        return Header.parse(self.text)
 
 
 class Routing(NamedTuple):
@@ -88,7 +75,7 @@ def _strides(name: str, tensor: Tensor) -> tuple[int, ...]:
         return tuple(2 * stride for stride in tensor.stride())
     if name == "channel_scale" and tensor.shape[1] == 1:  # one pair serves all channels
         return tensor.stride(0), 0, tensor.stride(2)
-    return tensor.stride()[:3]
+    return tensor.stride()[: 2 if name == "visits" else 3]
 
 
 def _only(spec: Spec, ctas: int) -> tuple[object, Chooser]:
@@ -129,7 +116,7 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows:
 
 
 def problem_of(
-    weight: Weight, dtype: torch.dtype, rows: int, spread: int, use: Use
+    weight: Parts, dtype: torch.dtype, rows: int, spread: int, use: Use
 ) -> MarlinProblem:
     packing, n, k, lead = weight.header
     k = lead + k if weight.order is None else weight.order.shape[1]
@@ -138,7 +125,7 @@ def problem_of(
 
 def multiply(
     x: Tensor,
-    weight: Weight,
+    weight: Parts,
     routing: Routing,
     out: Tensor,
     use: Use,
@@ -147,8 +134,10 @@ def multiply(
 ) -> None:
     """`out` is in vectors, with the channels rounded up to 8. `bias` is [E, N]."""
     header, sizes = weight.header, routing.sizes() | {"experts": len(weight.blocks)}
-    if not weight.blocks.is_contiguous() or weight.blocks.data_ptr() % ALIGNMENT:
-        raise ArgumentError("the packed blocks must be contiguous and start on 16 bytes")
+    for name in ("blocks", "table", "visits"):
+        part = getattr(weight, name)
+        if part is not None and (not part.is_contiguous() or part.data_ptr() % ALIGNMENT):
+            raise ArgumentError(f"the packed {name} must be contiguous and start on 16 bytes")
     if weight.order is not None:
         x, sizes["fan_out"] = _reordered(x, weight.order, routing, sizes), 1
     elif not in_vectors(x) or x.stride(0) > INT32_MAX:
@@ -170,9 +159,12 @@ def multiply(
 
     tensors = {
         "x": x, "packed": weight.blocks, "channel_scale": weight.channel_scale, "out": out,
+        "table": weight.table, "visits": weight.visits,
         "bias": bias, "router_weights": router_weights, **routing.tensors,
     }  # fmt: skip
     sizes |= {"n": round_up(header.n, 8), "k": x.shape[1], "lead": header.lead}
+    if weight.table is not None:
+        sizes |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
     _launch((weight.text, use), tensors, sizes, plan)
 
 

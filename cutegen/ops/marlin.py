@@ -13,14 +13,13 @@ from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops import _replay as replay
 from cutegen.ops._checks import FLOATS, HALVES
-from cutegen.quant.packed import PackedWeight, check_packed
+from cutegen.quant.packed import PackedWeight, Parts, check_packed
 
 MAX_BLOCK_SIZE = 128
-WEIGHT_SCHEMA = "str {0}header, Tensor {0}blocks, Tensor {0}channel_scale, Tensor? {0}order"
-
-
-def parts_of(weight: PackedWeight) -> tuple[str, Tensor, Tensor, Tensor | None]:
-    return weight._header, weight._blocks, weight._channel_scale, weight._order
+WEIGHT_SCHEMA = (
+    "str {0}header, Tensor {0}blocks, Tensor {0}channel_scale, Tensor? {0}order, Tensor? {0}table, "
+    "Tensor? {0}visits"
+)
 
 
 def marlin_gemm(
@@ -39,7 +38,7 @@ def marlin_gemm(
     check.instance("weight", weight, PackedWeight, "pack_weight")
     if len(weight.shape) != 2:
         raise ArgumentError(f"weight has shape {list(weight.shape)}; it must be [N, K]")
-    return _DENSE(out, x, *parts_of(weight), bias)
+    return _DENSE(out, x, *weight._parts, bias)
 
 
 def marlin_moe_gemm(
@@ -77,7 +76,7 @@ def marlin_moe_gemm(
     check.tensors(topk_weights=topk_weights, bias=bias, out=out, optional=True)
     check.instance("weight", weight, PackedWeight, "pack_weight")
     sizes = as_int("block_size", block_size, minimum=1), as_int("top_k", top_k, minimum=1)
-    return _ROUTED(out, x, *parts_of(weight), *routing.values(), *sizes, topk_weights, bias)
+    return _ROUTED(out, x, *weight._parts, *routing.values(), *sizes, topk_weights, bias)
 
 
 def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:
@@ -86,11 +85,11 @@ def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:
         check.shape(name, bias, shape, "[N]" if len(shape) == 1 else "[E, N]")
 
 
-def check_operands(x: Tensor, weight: steps.Weight, tracing: bool, **others: Tensor | None) -> None:
-    check_packed(weight.header, *weight[1:])
+def check_operands(x: Tensor, weight: Parts, tracing: bool, **others: Tensor | None) -> None:
+    check_packed(weight)
     check.matrix("x", x, HALVES, "[M, K]")
     check.shape("x", x, (x.shape[0], weight.header.k), "[M, K]")
-    packed = dict(zip(("weight", "channel_scale", "order"), weight[1:], strict=True))
+    packed = dict(zip(("weight", *Parts._fields[2:]), weight[1:], strict=True))
     check.one_gpu(x=x, **packed, **others, tracing=tracing)
     if not tracing and (out := others.get("out")) is not None:
         check.writable("out", out)
@@ -108,9 +107,11 @@ def _dense(
     blocks: Tensor,
     channel_scale: Tensor,
     order: Tensor | None,
+    table: Tensor | None,
+    visits: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    weight = steps.Weight(header, blocks, channel_scale, order)
+    weight = Parts(header, blocks, channel_scale, order, table, visits)
     check_operands(x, weight, tracing, bias=bias, out=out)
     shape = x.shape[0], weight.header.n
     check.output(out, x, shape, "[M, N]")
@@ -134,6 +135,8 @@ def _routed(
     blocks: Tensor,
     channel_scale: Tensor,
     order: Tensor | None,
+    table: Tensor | None,
+    visits: Tensor | None,
     sorted_ids: Tensor,
     block_experts: Tensor,
     padded_rows: Tensor,
@@ -142,7 +145,7 @@ def _routed(
     topk_weights: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    weight = steps.Weight(header, blocks, channel_scale, order)
+    weight = Parts(header, blocks, channel_scale, order, table, visits)
     named = {
         "sorted_token_ids": sorted_ids,
         "expert_ids": block_experts,

@@ -20,8 +20,8 @@ from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops import _replay as replay
 from cutegen.ops._checks import FLOATS, INDICES
-from cutegen.ops.marlin import WEIGHT_SCHEMA, check_bias, check_operands, parts_of, router_weights
-from cutegen.quant.packed import PackedExperts, check_packed
+from cutegen.ops.marlin import WEIGHT_SCHEMA, check_bias, check_operands, router_weights
+from cutegen.quant.packed import PackedExperts, Parts, check_packed
 
 
 def moe_align(
@@ -77,7 +77,7 @@ def fused_moe(
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)
     _check_activation(activation)
-    weights = *parts_of(experts._up), *parts_of(experts._down), experts._up_bias, experts._down_bias
+    weights = *experts._up._parts, *experts._down._parts, experts._up_bias, experts._down_bias
     routes = topk_weights, topk_ids, expert_map
     return _LAYER(out, x, *weights, *routes, activation, router_weight_on_input)
 
@@ -116,8 +116,8 @@ def _align(
 class _Layer(NamedTuple):
     """The op's arguments after x."""
 
-    up: steps.Weight
-    down: steps.Weight
+    up: Parts
+    down: Parts
     up_bias: Tensor | None
     down_bias: Tensor | None
     topk_weights: Tensor
@@ -143,13 +143,12 @@ class _Layer(NamedTuple):
 def _check_layer(tracing: bool, out: Tensor | None, x: Tensor, layer: _Layer) -> None:
     up, down = layer.up, layer.down
     others = {name: getattr(layer, name) for name in _Layer._fields[2:7]}
-    check_operands(
-        x, up, tracing, down=down.blocks, down_scale=down.channel_scale, **others, out=out
-    )
-    check_packed(down.header, *down[1:])
+    others |= {f"down's {name}": tensor for name, tensor in down.tensors().items()}
+    check_operands(x, up, tracing, **others, out=out)
+    check_packed(down)
     experts, inner = up.blocks.shape[0], down.header.k
     halves_fit = up.header.n in (inner, 2 * inner) and down.header.n == up.header.k
-    if not halves_fit or down.order is not None or down.blocks.shape[0] != experts:
+    if not halves_fit or down.blocks.shape[0] != experts:
         raise ArgumentError(f"experts has the halves {up.text} and {down.text}, which do not fit")
     check_bias("up_bias", layer.up_bias, (experts, up.header.n))
     check_bias("down_bias", layer.down_bias, (experts, down.header.n))
@@ -169,7 +168,7 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     """The size of block to sort the routes into, or 0 not to sort them."""
     machine, rows = _kernels.machine(x.get_device(), settings), layer.topk_ids.numel()
 
-    def problem(weight: steps.Weight, use: Use, bias: Tensor | None) -> choose.MarlinProblem:
+    def problem(weight: Parts, use: Use, bias: Tensor | None) -> choose.MarlinProblem:
         bias_type = None if bias is None else FLOATS[bias.dtype]
         use = use._replace(mapped=layer.expert_map is not None, bias=bias_type)
         return steps.problem_of(weight, x.dtype, rows, layer.spread, use)
@@ -180,7 +179,8 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     def scores(among: set[Spec] | None) -> dict[int, float]:
         found = choose.layer_options(up, down, len(layer.up.blocks), machine, among)
         # Reordering x's columns follows the sorted routes.
-        return {size: us for size, us in found.items() if size or layer.up.order is None}
+        reorders = layer.up.order is not None or layer.down.order is not None
+        return {size: us for size, us in found.items() if size or not reorders}
 
     usable = scores(None if _kernels.can_compile() else _kernels.at_hand(x.get_device()))
     usable = usable or scores(None)  # the cache may have them; if not, the error says what to build
@@ -191,7 +191,7 @@ _BLOCK_ROWS = library.Plans(_block_rows)
 
 
 def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Tensor:
-    layer = _Layer(steps.Weight(*arguments[:4]), steps.Weight(*arguments[4:8]), *arguments[8:])
+    layer = _Layer(Parts(*arguments[:6]), Parts(*arguments[6:12]), *arguments[12:])
     _check_layer(tracing, out, x, layer)
     if tracing:
         return x.new_empty(x.shape)
@@ -207,7 +207,7 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
         out.zero_()
         return
     key = (
-        *map(library.describe, (x, up.blocks, up.order, *layer[2:7])),
+        *map(library.describe, (x, up.blocks, up.order, down.order, *layer[2:7])),
         up.text,
         down.text,
         *layer[7:],

@@ -1,12 +1,13 @@
-"""Where a weight's columns go when it is packed: every run of a group's size must share a scale."""
+"""Where a weight's columns go when it is packed, and which group each run of them has."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BITS, BLOCK, FIXED_GROUPS, GROUPS
+from cutegen._numbers import round_up
+from cutegen.emitters.marlin.packing import BLOCK, LOOKUP
 from cutegen.quant.weight import QuantizedWeight
 
 _CHUNK = 8  # the kernel reads x in pieces of this many columns
@@ -41,23 +42,42 @@ def _in_order(weight: QuantizedWeight) -> Columns:
 
 
 def _by_group(weight: QuantizedWeight, groups: Tensor) -> Columns:
-    """Sort the columns by group. On a shard of K, groups have uneven sizes and each is padded."""
-    experts, _, count = weight.scales.shape
-    sizes = groups.new_zeros(experts, count).scatter_add_(1, groups, torch.ones_like(groups))
-
-    def padded(group: int) -> Tensor:
-        return (sizes + group - 1) // group * group
-
-    def bits(group: int) -> float:
-        return int(padded(group).sum(1).max()) * (BITS[weight.format] + 16 / group)
-
-    group = FIXED_GROUPS.get(weight.format) or min(filter(None, GROUPS), key=bits)
-    ends = padded(group).cumsum(1)
-    used = int(ends.max())
+    """Sort the columns by group. On a shard of K the groups are uneven, so they are looked up."""
+    k, group = weight.shape[-1], min(weight.group_size or BLOCK, BLOCK)
     sorted_groups, columns = groups.sort(stable=True)
-    gaps = (ends - padded(group)) - (sizes.cumsum(1) - sizes)  # padding ahead of each group
-    places = torch.arange(groups.shape[1], device=groups.device) + gaps.gather(1, sorted_groups)
-    source = groups.new_full((experts, round_up(used, BLOCK)), -1).scatter_(1, places, columns)
-    source_group = groups.new_zeros(experts, ceil_div(used, BLOCK) * BLOCK // group)
-    source_group.scatter_(1, places // group, sorted_groups)
-    return Columns(group, source, source_group, used, None)
+    source = torch.nn.functional.pad(columns, (0, -k % BLOCK), value=-1)
+    sorted_groups = torch.cat([sorted_groups, sorted_groups[:, -1:].expand(-1, -k % BLOCK)], 1)
+    runs, used = sorted_groups.unflatten(1, (-1, group)), round_up(k, _CHUNK)
+    if torch.equal(runs[..., 0], runs[..., -1]):
+        return Columns(group, source, runs[..., 0], used, None)
+    return Columns(LOOKUP, source, sorted_groups, used, None)
+
+
+class Visits(NamedTuple):
+    order: Tensor  # int32 [experts, columns of all visits]: the weight's column, or -1
+    words: Tensor  # int32 [experts, visits, VISIT_WORDS]
+
+
+def plan_visits(columns: Columns, window_rows: int) -> Visits:
+    """Cut each block's groups into windows. Experts with fewer visits end with empty ones."""
+    groups = columns.source_group
+    places = torch.arange(groups.shape[1], device=groups.device).expand_as(groups)
+    windows = (groups - groups[:, ::BLOCK].repeat_interleave(BLOCK, 1)) // window_rows
+    visit = ((windows != windows.roll(1, 1)) | (places % BLOCK == 0)).cumsum(1) - 1
+    experts, count = len(groups), int(visit.max()) + 1
+
+    def per_visit(values: Tensor, reduction: str) -> Tensor:
+        empty = groups.new_zeros(experts, count)
+        return empty.scatter_reduce_(1, visit, values, reduction, include_self=False)
+
+    def per_column(values: Tensor, absent: int) -> Tensor:
+        empty = groups.new_full((experts, count * BLOCK), absent)
+        return empty.scatter_(1, visit * BLOCK + places % BLOCK, values)
+
+    first, last = per_visit(groups, "amin"), per_visit(groups, "amax")
+    rows = per_column(groups - first.gather(1, visit), 0).to(torch.uint8)
+    by_lane = rows.view(experts, count, BLOCK // 16, 2, 4, 2).permute(0, 1, 4, 2, 3, 5).flatten(2)
+    place = per_visit(places // BLOCK, "amin"), first, last - first + 1, torch.zeros_like(first)
+    words = torch.cat([by_lane.view(torch.int32), torch.stack(place, 2).int()], 2)
+    used = columns.used if count * BLOCK == groups.shape[1] else count * BLOCK
+    return Visits(per_column(columns.source, -1)[:, :used].int().contiguous(), words)

@@ -1,6 +1,7 @@
 """cutegen.pack_weight and cutegen.pack_experts. They run wherever the weight is."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.helpers import MAX_EXPERTS
 from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Packing
-from cutegen.quant.columns import Columns
-from cutegen.quant.packed import Header, PackedExperts, PackedWeight
+from cutegen.quant.columns import Columns, plan_visits
+from cutegen.quant.packed import Header, PackedExperts, PackedWeight, Parts
 from cutegen.quant.weight import QuantizedWeight
 
 _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result
@@ -143,6 +144,9 @@ def _pack(
     size = experts, ceil_div(n, SLAB), columns.source.shape[1] // BLOCK, packing.block_bytes
     blocks = torch.empty(size, dtype=torch.uint8, device=first.device)
     factors = [_common_factor(half, packing) for half in halves]
+    table = None
+    if packing.row_bytes:
+        table = blocks.new_empty(*size[:2], first.scales.shape[-1], packing.row_bytes)
 
     step = max(_CODES_AT_ONCE // (n * columns.source.shape[1]), 1)
     for some in (slice(start, start + step) for start in range(0, experts, step)):
@@ -155,17 +159,33 @@ def _pack(
             None if each[0] is None else _interleaved([_select_rows(t, chosen) for t in each])
             for each in zip(*parts, strict=True)
         )
-        _assemble(blocks[some], _Rows(*joined), packing)
+        _assemble(blocks[some], None if table is None else table[some], _Rows(*joined), packing)
 
     if packing.group:
         channel_scale = torch.stack([factors[0], factors[-1]], -1)
     else:
         scales = _interleaved([_select_rows(factor, rows) for factor in factors])
         channel_scale = _pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
-    ordered = columns.lead is None and not reads_packed_order
-    order = columns.source[:, : columns.used].int().contiguous() if ordered else None
+    order, visits = _reading_order(columns, packing, reads_packed_order)
     header = Header(packing, n, k, 0 if reads_packed_order else columns.lead or 0)
-    return PackedWeight(str(header), blocks, channel_scale, order, shape=shape)
+    return PackedWeight(
+        Parts(str(header), blocks, channel_scale, order, table, visits), shape=shape
+    )
+
+
+def _reading_order(
+    columns: Columns, packing: Packing, reads_packed_order: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """How x must be reordered, if at all, and the visits of a weight whose groups are looked up."""
+    if not packing.lookup:
+        ordered = columns.lead is None and not reads_packed_order
+        return columns.source[:, : columns.used].int().contiguous() if ordered else None, None
+    if reads_packed_order:
+        places = torch.arange(columns.source.shape[1], device=columns.source.device)
+        columns = replace(columns, source=places.where(columns.source >= 0, -1))
+    order, visits = plan_visits(columns, packing.window_rows)
+    repeats = order.shape[1] > columns.used
+    return order if repeats or not reads_packed_order else None, visits
 
 
 def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
@@ -194,26 +214,26 @@ def _recoded(
         index = index[some].clamp(min=0).unsqueeze(1).expand(-1, weight.shape[1], -1)
         return values.detach()[some].gather(2, index)
 
+    def of_groups(values: Tensor) -> Tensor:
+        return values.detach()[some] if packing.row_bytes else take(values, columns.source_group)
+
     # Padded columns repeat a real one. They only ever meet zeros.
     codes, scales, zeros = take(weight.codes, columns.source), None, None
     if packing.code == "mxfp4":  # bf16's exponent, with the largest scale at 2^126
-        stored = take(weight.scales, columns.source_group).int()
+        stored = of_groups(weight.scales).int()
         largest = weight.scales[some].flatten(1).amax(1).int()[:, None, None]
         scales = (stored - largest + 253).clamp_(min=0).to(torch.uint8)
-    elif (
-        packing.code == "nvfp4"
-    ):  # the top of the fp16 that is 2^7 times the scale, without its sign
-        stored = take(weight.scales.view(torch.uint8), columns.source_group).view(
-            weight.scales.dtype
-        )
+    elif packing.code == "nvfp4":  # the top of the fp16 that is 2^7 times the scale, unsigned
+        stored = of_groups(weight.scales.view(torch.uint8)).view(weight.scales.dtype)
         scales = ((stored.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)
-        codes.unflatten(2, (-1, 16)).mul_((scales != 0).unsqueeze(3))  # bf16 cannot decode a zero
+        kept = take(weight.scales.view(torch.uint8), columns.source_group) != 0
+        codes.unflatten(2, (-1, packing.group)).mul_(kept.unsqueeze(3))  # bf16 cannot decode a zero
     elif packing.group:
-        scales = (take(weight.scales, columns.source_group).float() / factor.unsqueeze(2)).half()
+        scales = (of_groups(weight.scales).float() / factor.unsqueeze(2)).half()
     if packing.zeros:
         centre = 1 << packing.bits - 1
         points = torch.full_like(weight.scales, centre) if weight.zeros is None else weight.zeros
-        zeros = take(points, columns.source_group)
+        zeros = of_groups(points)
         zeros = zeros.to(torch.uint8) if packing.zeros == "int" else (centre - zeros.float()).half()
     return _Rows(codes, scales, zeros)
 
@@ -236,16 +256,17 @@ def _pad_rows(values: Tensor, count: int) -> Tensor:
     return torch.cat([values, missing], 1) if missing.numel() else values
 
 
-def _assemble(blocks: Tensor, rows: _Rows, packing: Packing) -> None:
+def _assemble(blocks: Tensor, table: Tensor | None, rows: _Rows, packing: Packing) -> None:
     experts, slabs, k_blocks, _ = blocks.shape
+    records = k_blocks if table is None else table.shape[2]
 
     def as_bytes(values: Tensor, nibbles: bool) -> Tensor:
-        flat = values.reshape(experts, slabs, k_blocks, -1).contiguous().view(torch.uint8)
+        flat = values.reshape(experts, slabs, values.shape[1], -1).contiguous().view(torch.uint8)
         return flat[..., 1::2] << 4 | flat[..., ::2] if nibbles else flat
 
     def by_pair(values: Tensor) -> Tensor:
         padded = _pad_rows(values, slabs * SLAB)
-        return padded.reshape(experts * slabs, PAIRS, 2, k_blocks, -1).permute(0, 3, 1, 4, 2)
+        return padded.reshape(experts * slabs, PAIRS, 2, records, -1).permute(0, 3, 1, 4, 2)
 
     codes = _pad_rows(rows.codes, slabs * SLAB).contiguous()
     layout, row_bytes = packing.code_order, k_blocks * BLOCK
@@ -258,4 +279,6 @@ def _assemble(blocks: Tensor, rows: _Rows, packing: Packing) -> None:
         pieces.append(as_bytes(by_pair(rows.scales), False))
     if rows.zeros is not None:
         pieces.append(as_bytes(by_pair(rows.zeros), packing.zeros == "int" and packing.bits == 4))
-    torch.cat(pieces, 3, out=blocks)
+    if table is not None:
+        torch.cat(pieces[1:], 3, out=table)
+    torch.cat(pieces if table is None else pieces[:1], 3, out=blocks)

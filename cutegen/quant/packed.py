@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, CODES, SLAB, VERSION, ZEROS, Packing
+from cutegen.emitters.marlin.packing import BLOCK, CODES, SLAB, VERSION, VISIT_WORDS, ZEROS, Packing
 
 Device = torch.device | str | int
 
@@ -33,26 +33,41 @@ class Header(NamedTuple):
         return Header(Packing.parse(packing), *map(int, sizes))
 
 
+class Parts(NamedTuple):
+    """A packed weight as it passes through a torch op. See packing.py."""
+
+    text: str
+    blocks: Tensor  # uint8 [experts, slabs, k_blocks, block bytes]
+    channel_scale: Tensor  # fp32 [experts, pairs of channels or 1, 2]
+    order: Tensor | None  # int32 [experts, columns that the kernel reads]: the column of x, or -1
+    table: Tensor | None  # uint8 [experts, slabs, groups, row bytes]
+    visits: Tensor | None  # int32 [experts, visits, words]
+
+    @property
+    def header(self) -> Header:
+        return Header.parse(self.text)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {k: value for k, value in self._asdict().items() if isinstance(value, Tensor)}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight:
     """What `pack_weight` makes: one layout for every batch size, and for bf16 and fp16 alike."""
 
-    _header: str
-    _blocks: Tensor  # uint8 [experts, slabs, k_blocks, block bytes]
-    _channel_scale: Tensor  # fp32 [experts, pairs of channels or 1, 2]
-    _order: Tensor | None  # int32 [experts, packed columns]: the column of x, or -1
+    _parts: Parts
     shape: tuple[int, ...] = field(kw_only=True)  # [N, K] or [E, N, K]
 
     @property
     def device(self) -> torch.device:
-        return self._blocks.device
+        return self._parts.blocks.device
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
+        return sum(tensor.nbytes for tensor in self._parts.tensors().values())
 
     def __repr__(self) -> str:
-        packing = Header.parse(self._header).packing
+        packing = self._parts.header.packing
         return f"PackedWeight({packing}, shape={list(self.shape)}, device='{self.device}')"
 
     def to(self, device: Device) -> "PackedWeight":
@@ -65,10 +80,10 @@ class PackedWeight:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors, for torch.save or safetensors. `header` begins with the version."""
-        packing, n, k, lead = Header.parse(self._header)
+        packing, n, k, lead = self._parts.header
         kinds = CODES.index(packing.code), packing.group or 0, ZEROS.index(packing.zeros)
         header = torch.tensor([VERSION, *kinds, n, k, lead, len(self.shape)], device="cpu")
-        return {"header": header, **self._tensors()}
+        return {"header": header, **self._parts.tensors()}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedWeight":
@@ -76,22 +91,21 @@ class PackedWeight:
         if missing:
             raise ArgumentError(f"state has no {missing[0]!r}; it must come from state_dict()")
         numbers = state["header"].flatten().tolist()
-        if numbers[:1] != [VERSION]:
+        if not numbers or numbers[0] not in range(1, VERSION + 1):
             raise ArgumentError(
-                f"header is {numbers}; this release reads packed format {VERSION}, its first number"
+                f"header is {numbers}; this release reads packed formats 1 to {VERSION}, "
+                "its first number"
             )
         try:
             _, code, group, zeros, n, k, lead, rank = numbers
             header = Header(Packing(CODES[code], group or None, ZEROS[zeros]), n, k, lead)
         except (ValueError, IndexError, TypeError):
             raise ArgumentError(f"header is {numbers}, which is damaged") from None
-        tensors = state["blocks"], state["channel_scale"], state.get("order")
-        check_packed(header, *tensors)
-        return cls(str(header), *tensors, shape=(len(tensors[0]), n, k)[-rank:])
-
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors = {"blocks": self._blocks, "channel_scale": self._channel_scale}
-        return tensors if self._order is None else tensors | {"order": self._order}
+        parts = Parts._make([str(header), *map(state.get, Parts._fields[1:])])
+        if numbers[0] == 1:
+            parts = _from_format_1(parts)
+        check_packed(parts)
+        return cls(parts, shape=(len(parts.blocks), n, k)[-rank:])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,25 +154,47 @@ class PackedExperts:
         return cls(half("up."), half("down."), state.get("up.bias"), state.get("down.bias"))
 
 
-def check_packed(
-    header: Header, blocks: Tensor, channel_scale: Tensor, order: Tensor | None
-) -> None:
+def _from_format_1(parts: Parts) -> Parts:
+    """It had no tables: every block repeated per-channel float zero points."""
+    packing, blocks = parts.header.packing, parts.blocks
+    if not packing.row_bytes or blocks.dim() != 4:
+        return parts
+    codes, table = blocks[..., : packing.block_bytes], blocks[:, :, :1, packing.block_bytes :]
+    dense = torch.contiguous_format
+    return parts._replace(
+        blocks=codes.clone(memory_format=dense), table=table.clone(memory_format=dense)
+    )
+
+
+def check_packed(parts: Parts) -> None:
     """The kernels trust these shapes."""
-    packing, n, k, lead = header
-    experts = blocks.shape[0] if blocks.dim() else 0
-    columns = k if order is None else order.shape[-1]
+    packing, n, k, lead = parts.header
+    experts, slabs = parts.blocks.shape[0] if parts.blocks.dim() else 0, ceil_div(n, SLAB)
+    columns = k if parts.order is None else parts.order.shape[-1]
     if min(n, columns) < 1 or lead < 0 or lead % 8 or columns % 8:
-        raise ArgumentError(f"the packed header {header} is damaged")
+        raise ArgumentError(f"the packed header {parts.text} is damaged")
     pairs = 1 if packing.group else round_up(n, 8) // 2
-    in_blocks = experts, ceil_div(n, SLAB), ceil_div(lead + columns, BLOCK), packing.block_bytes
-    for name, tensor, dtype, shape in (
-        ("blocks", blocks, torch.uint8, in_blocks),
-        ("channel_scale", channel_scale, torch.float32, (experts, pairs, 2)),
-        ("order", order, torch.int32, (experts, columns)),
-    ):
-        if tensor is not None and (tensor.dtype, tuple(tensor.shape)) != (dtype, shape):
+    steps = ceil_div(lead + columns, BLOCK)
+    k_blocks = ceil_div(k, BLOCK) if packing.lookup else steps
+    expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
+        "blocks": (torch.uint8, (experts, slabs, k_blocks, packing.block_bytes)),
+        "channel_scale": (torch.float32, (experts, pairs, 2)),
+    }
+    given = parts.tensors()
+    if "order" in given:
+        expected["order"] = torch.int32, (experts, columns)
+    if packing.row_bytes:
+        rows = parts.table.shape[2:3] if packing.lookup and parts.table is not None else ()
+        expected["table"] = torch.uint8, (experts, slabs, max((1, *rows)), packing.row_bytes)
+    if packing.lookup:
+        expected["visits"] = torch.int32, (experts, steps, VISIT_WORDS)
+    if given.keys() != expected.keys():
+        raise ArgumentError(f"the tensors are {list(given)}; {packing} has {list(expected)}")
+    for name, (dtype, shape) in expected.items():
+        if (given[name].dtype, tuple(given[name].shape)) != (dtype, shape):
             raise ArgumentError(
-                f"{name} is {tensor.dtype} {list(tensor.shape)}; it must be {dtype} {list(shape)}"
+                f"{name} is {given[name].dtype} {list(given[name].shape)}; "
+                f"it must be {dtype} {list(shape)}"
             )
 
 

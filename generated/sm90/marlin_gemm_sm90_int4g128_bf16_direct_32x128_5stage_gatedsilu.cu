@@ -115,6 +115,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 113040, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, delivered, 113104, 64));
 
 struct Format {
+  static_assert(kSlab == 64 && kBlock == 128);
   static constexpr Code kCode = Code::kInt4;
   static constexpr Zeros kZeros = Zeros::kNone;
   static constexpr int kGroup = 128;
@@ -241,7 +242,8 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
       const DirectRouting<Choices> routing{Choices{topk_ids, experts}, rows, fan_out};
       schedule_tiles<kTileN>(shared, routing, n, band, [](int, int, int) {});
     } else if (warp == kWeightLoaderWarp) {
-      load_weights(shared, packed, blocks, n, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL);
+      const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
+      load_weights(shared, packed, blocks, n, hint);
     } else if (warp >= kTokenLoaderWarp) {
       load_tokens(shared, x, blocks, k, lead);
     }
@@ -249,7 +251,7 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     const int warpgroup = warp / 4, pair = threadIdx.x % 128 / 4;
     StageCursor at;
-    for_each_tile(shared, [&](TileHead tile, int slot) {
+    for_each_tile(shared, [&](TileHead tile, int slot) __attribute__((always_inline)) {
       const int first_channel = tile.channel + warpgroup * kSlabs * kSlab;
       Channels channels[kSlabs];
       CUTE_UNROLL

@@ -108,6 +108,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 222784, 48));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 222832, 64));
 
 struct Format {
+  static_assert(kSlab == 64 && kBlock == 128);
   static constexpr Code kCode = Code::kInt4;
   static constexpr Zeros kZeros = Zeros::kNone;
   static constexpr int kGroup = 128;
@@ -238,7 +239,8 @@ marlin_gemm_sm90_int4g128_bf16_sorted_128x256_3stage(
       const SortedRouting routing{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out};
       schedule_tiles<kTileN>(shared, routing, n, band, [](int, int, int) {});
     } else if (warp == kWeightLoaderWarp) {
-      load_weights(shared, packed, blocks, n, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL);
+      const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
+      load_weights(shared, packed, blocks, n, hint);
     } else if (warp >= kTokenLoaderWarp) {
       load_tokens(shared, x, blocks, k, lead);
     }
@@ -246,7 +248,7 @@ marlin_gemm_sm90_int4g128_bf16_sorted_128x256_3stage(
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     const int warpgroup = warp / 4, pair = threadIdx.x % 128 / 4;
     StageCursor at;
-    for_each_tile(shared, [&](TileHead tile, int slot) {
+    for_each_tile(shared, [&](TileHead tile, int slot) __attribute__((always_inline)) {
       const int first_channel = tile.channel + warpgroup * kSlabs * kSlab;
       Channels channels[kSlabs];
       CUTE_UNROLL

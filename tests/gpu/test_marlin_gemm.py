@@ -13,7 +13,9 @@ pytestmark = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
 LAYOUTS = SM90.marlin.layouts
 FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel",
-           "int8g128zint", "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4"]  # fmt: skip
+           "int8g128zint", "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4",
+           "int4channelzfloat"]  # fmt: skip
+ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "nvfp4"]
 
 
 def integers(*shape, dtype=BF16):
@@ -102,6 +104,35 @@ def test_shards_make_up_the_whole(force_marlin, width, act_order):
     by_n = [cutegen.marlin_gemm(eye, cutegen.pack_weight(whole.shard(0, a, b))) for a, b in cuts]
     assert torch.equal(sum(by_k), matrix)
     assert torch.equal(torch.cat(by_n, 1), matrix)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("name", ORDERED)
+def test_each_column_of_a_shard_in_activation_order_finds_its_group(force_marlin, name, dtype):
+    force_marlin(LAYOUTS[0])
+    for width in (1024, 203):
+        weight = weights.ordered(name, 200, 2048).shard(1, 64, 64 + width)
+        eye = torch.eye(width, dtype=dtype, device="cuda")
+        out = cutegen.marlin_gemm(eye, cutegen.pack_weight(weight))
+        assert torch.equal(out.float(), weight.dequantize().T)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_every_layout_looks_groups_up(force_marlin, layout):
+    force_marlin(layout, 2 if layout.slabs == 1 else 1)
+    check_exact(weights.ordered("int4g32zint", 328, 65536).shard(1, 0, 5000), layout.widths[-1] + 3)
+
+
+def test_weights_stored_in_any_format_run(force_marlin):
+    force_marlin(LAYOUTS[0])
+    for version in (1, 2):
+        for name in ("int4channelzfloat", "ordered int4g32zint"):
+            state, expected = weights.stored(version, "cuda")["weights"][name]
+            first = {key: x if key == "header" else x[:1] for key, x in state.items()}
+            first["header"][-1] = 2  # the first expert, as a dense weight
+            eye = torch.eye(expected.shape[-1], dtype=BF16, device="cuda")
+            out = cutegen.marlin_gemm(eye, cutegen.PackedWeight.from_state_dict(first))
+            assert torch.equal(out.float(), expected[0].T)
 
 
 def test_awkward_and_empty_activations():

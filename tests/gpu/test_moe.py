@@ -125,6 +125,14 @@ def test_a_tensor_parallel_shard_that_cuts_groups(tokens, act_order):
     check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
 
 
+def test_a_shard_whose_blocks_hold_more_groups_than_one_window():
+    layer, (x, gates, ids) = experts_of(inner=256), inputs(40)
+    down = weights.ordered("int4g32zint", 8, 512, 4096).shard(2, 0, 256)
+    packed = cutegen.pack_experts(*layer[:2], down)
+    assert "down.order" in packed.state_dict()
+    check(cutegen.fused_moe(x, packed, gates, ids), x, [*layer[:2], down], gates, ids)
+
+
 @pytest.mark.parametrize("repeats", [1, 100])
 def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
     packed, x = cutegen.pack_experts(*experts_of()), inputs(1)[0].expand(repeats, -1)

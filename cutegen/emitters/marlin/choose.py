@@ -129,6 +129,7 @@ def _scored(
     rows = min(problem.rows / blocks, spec.tile_m)
     width = next(width for width in spec.widths if width >= rows)
     dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
+    dequantize_us *= 2 if problem.packing.lookup else 1
     slab_us = together((dequantize_us, costs.multiply_us * width), costs.overlap)
     sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
     mean = parts / sms

@@ -55,6 +55,7 @@ class MarlinSpec(Spec):
     op = "marlin_gemm"
     template = "marlin.cu.j2"
     warpgroups = 2
+    slab_shape = SLAB, BLOCK
 
     dtype: DataType
     packing: Packing
@@ -105,11 +106,17 @@ class MarlinSpec(Spec):
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        weights = Tile(DataType.u8, self.tile_n // SLAB, self.packing.block_bytes)
+        packing = self.packing
+        slab_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
+        weights = Tile(DataType.u8, self.tile_n // SLAB, slab_bytes)
+        groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
         tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
         return Pipeline(
             "stages",
-            by_tma=(Buffer("weights", weights, self.stages, "a packed block per slab"),),
+            by_tma=(
+                Buffer("weights", weights, self.stages, "a packed block per slab"),
+                *[groups] * packing.lookup,
+            ),
             by_threads=(Buffer("tokens", tokens, self.stages, "each half of a block's columns"),),
             copier=self.roles["token_loader"],
             consumers=(self.roles["consumer"],),
@@ -138,6 +145,16 @@ class MarlinSpec(Spec):
             Strided("channel_scale", DataType.f32, 3, "[experts, n / 2, 2]"),
             Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
         ]
+        if self.packing.row_bytes:
+            arguments.append(
+                Strided("table", DataType.u8, 3, "[experts, slabs, table_rows] of rows")
+            )
+        if self.packing.lookup:
+            arguments += [
+                Strided("visits", DataType.s32, 2, "[experts, k / 128] of visits"),
+                Int32("code_blocks", "of a slab"),
+                Int32("table_rows", "of a slab"),
+            ]
         if self.bias is not None:
             arguments.append(Strided("bias", self.bias, 2, "[experts, n]"))
         if self.row_weight:

@@ -10,7 +10,7 @@ from cutegen.archs import Arch
 from cutegen.archs.marlin import MarlinLayout, MarlinMenu
 from cutegen.emitters.elements import FLOATS, DataType, short_name
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
-from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, ZEROS, Packing
+from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
 from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES, MarlinSpec
 from cutegen.emitters.spec import Spec, deepened, may_name
 
@@ -65,7 +65,7 @@ def packings() -> list[Packing]:
     return [
         *itertools.starmap(Packing, integers),
         *(Packing("fp8", group) for group in GROUPS),
-        *itertools.starmap(Packing, FIXED_GROUPS.items()),
+        *(Packing(code, group) for code, size in FIXED_GROUPS.items() for group in (size, LOOKUP)),
     ]
 
 
@@ -113,6 +113,7 @@ def catalog(arch: Arch) -> list[Spec]:
     gated = Use("sorted", activation="silu", gated=True)
     uses = [Use(), Use("sorted"), gated, Use("direct"), gated._replace(routing="direct")]
     others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
+    others += ["int4g1zint", "int4channelzfloat"]
     formats = [(DataType.bf16, Packing.parse(name)) for name in others] + [(DataType.f16, INT4)]
     return [
         *(spec for use in uses for spec in specs(arch, DataType.bf16, INT4, use)),

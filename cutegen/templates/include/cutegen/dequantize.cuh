@@ -43,8 +43,9 @@ CUTE_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   return result;
 }
 
-// One thread's view of one block. Format gives kCode, kZeros, kGroup (0 without group scales) and the
-// block's kScaleOffset and kZeroOffset. Steps are taken in order, each a constant after unrolling.
+// One thread's view of one block. Format gives kCode, kZeros, kGroup (0 without group scales, 1 where
+// each column looks its group up) and the block's kScaleOffset and kZeroOffset. Steps are taken in order,
+// each a constant after unrolling.
 template <class T, class Format>
 struct Dequantizer {
   using P = Pair<T>;
@@ -52,26 +53,31 @@ struct Dequantizer {
   static constexpr bool kFp4 = kCode == Code::kMxfp4 || kCode == Code::kNvfp4;
   static constexpr int kBits = kCode == Code::kInt8 || kCode == Code::kFp8 ? 8 : 4;
   static constexpr int kVectorSteps = 16 / kBits;
-  static constexpr int kGroupSteps = Format::kGroup ? Format::kGroup / 16 : 8, kGroups = 8 / kGroupSteps;
+  static constexpr int kGroupSteps = Format::kGroup > 1 ? Format::kGroup / 16 : 8, kGroups = 8 / kGroupSteps;
   // An integer ORed into this number's mantissa is added to it exactly.
   static constexpr uint32_t kMagic = P::power_of_two(P::kMantissa);
   static constexpr uint32_t kMagicFloat = 0x4b000000;
   static constexpr int kCentre = 1 << kBits - 1;
 
   const uint8_t* block;
-  int thread;  // in the warpgroup
+  const uint8_t* groups;  // each column's row of the window that follows the codes
+  int thread;             // in the warpgroup
   Vector<uint32_t, 4> codes;
-  Vector<uint32_t, kFp4 ? kGroups / 2 : 1> scale_bytes;
+  Vector<uint32_t, kFp4 ? (kGroups + 1) / 2 : 1> scale_bytes;
   uint32_t scales, shifts;  // of both channels
   uint32_t zero[2];         // per channel, as an integer
 
   CUTE_DEVICE void operand(int step, uint32_t (&registers)[4]) {
     if (step % kVectorSteps == 0) codes = read<Vector<uint32_t, 4>>(0, step / kVectorSteps * 128 + thread);
-    if (step % kGroupSteps == 0) load_group(step / kGroupSteps);
+    if (Format::kGroup != 1 && step % kGroupSteps == 0) load_group(step / kGroupSteps);
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint32_t word = codes.value[step % kVectorSteps * (kBits / 4) + (kBits == 8 ? i / 2 : 0)];
-      registers[i] = scaled(unscaled(word, i), i % 2);
+      if constexpr (Format::kGroup == 1) {
+        registers[i] = looked_up(word, i, reinterpret_cast<const uint32_t*>(groups)[thread % 4 * 8 + step]);
+      } else {
+        registers[i] = scaled(unscaled(word, i, zero[i % 2], zero[i % 2]), i % 2);
+      }
     }
   }
 
@@ -103,6 +109,37 @@ struct Dequantizer {
     }
   }
 
+  // Register i, whose two columns each have a row of their own. The two channels share their reads.
+  CUTE_DEVICE uint32_t looked_up(uint32_t word, int i, uint32_t rows) const {
+    const int channel = i % 2;
+    const auto start_of = [&](uint32_t row_bytes) { return i / 2 ? __dp2a_hi(row_bytes, rows, 0u) : __dp2a_lo(row_bytes, rows, 0u); };
+    const int starts[] = {int(start_of(Format::kRowBytes)), int(start_of(Format::kRowBytes << 16))};
+    const auto own_half = [&](int offset, int column) {
+      const __half2 both = read<__half2>(offset + starts[column], thread / 4);
+      return channel ? both.y : both.x;
+    };
+    uint32_t zeros[] = {kCentre, kCentre};
+    if constexpr (Format::kZeros == Zeros::kInt) {
+      CUTE_UNROLL
+      for (int column = 0; column < 2; ++column) {
+        const uint32_t both = read<cute::uint_bit_t<2 * kBits>>(Format::kZeroOffset + starts[column], thread / 4);
+        zeros[column] = channel ? both >> kBits : both % (1 << kBits);
+      }
+    }
+    const uint32_t values = unscaled(word, i, zeros[0], zeros[1]);
+    if constexpr (kFp4) {
+      const auto bytes = [&](int column) { return read<uint16_t>(Format::kScaleOffset + starts[column], thread / 4); };
+      return P::mul(values, fp4_scales(__byte_perm(bytes(0), bytes(1), 0x2420 + 0x101 * channel)));
+    } else {
+      const __half2 stored{own_half(Format::kScaleOffset, 0), own_half(Format::kScaleOffset, 1)};
+      const float2 scale = __half22float2(stored);
+      const uint32_t rounded = P::kHalf ? reinterpret_cast<const uint32_t&>(stored) : pack_pair<T>(scale.x, scale.y);
+      if constexpr (Format::kZeros != Zeros::kFloat) return P::mul(values, rounded);
+      const auto shift = [&](int column) { return __half2float(own_half(Format::kZeroOffset, column)); };
+      return P::fma(values, rounded, pack_pair<T>(shift(0) * scale.x, shift(1) * scale.y));
+    }
+  }
+
   // The packer has folded into these scales what makes up for the exponents in `unscaled`.
   CUTE_DEVICE static uint32_t fp4_scales(uint32_t bytes) {
     constexpr uint32_t kGap = 224;  // between the largest exponents of bf16 and fp16, as stored
@@ -113,19 +150,20 @@ struct Dequantizer {
     }
   }
 
-  // Register i's two codes, exactly. FP4 is left 2^(bias - 1) times too small.
-  CUTE_DEVICE uint32_t unscaled(uint32_t word, int i) const {
+  // Register i's two codes less their zero points, exactly. FP4 is left 2^(bias - 1) times too small.
+  CUTE_DEVICE static uint32_t unscaled(uint32_t word, int i, uint32_t low_zero, uint32_t high_zero) {
+    const uint32_t magic_zeros = kMagic + (Format::kGroup == 1 ? low_zero | high_zero << 16 : P::both(low_zero));
     const int channel = i % 2;
     if constexpr (kCode == Code::kInt4) {
-      return P::sub(mask_and_set(word >> 4 * i, P::both(0xf), kMagic), kMagic + P::both(zero[channel]));
+      return P::sub(mask_and_set(word >> 4 * i, P::both(0xf), kMagic), magic_zeros);
     } else if constexpr (kCode == Code::kInt8 && P::kHalf) {
-      return P::sub(__byte_perm(word, kMagic, 0x5250 + 0x101 * channel), kMagic + P::both(zero[channel]));
+      return P::sub(__byte_perm(word, kMagic, 0x5250 + 0x101 * channel), magic_zeros);
     } else if constexpr (kCode == Code::kInt8) {  // bf16 has no room for eight bits, so go through fp32
-      const auto value = [&](int byte) {
+      const auto value = [&](int byte, uint32_t point) {
         const float biased = __uint_as_float(__byte_perm(word, kMagicFloat, 0x7650 + byte));
-        return __float_as_uint(biased - __uint_as_float(kMagicFloat + zero[channel]));
+        return __float_as_uint(biased - __uint_as_float(kMagicFloat + point));
       };
-      return __byte_perm(value(channel), value(channel + 2), 0x7632);
+      return __byte_perm(value(channel, low_zero), value(channel + 2, high_zero), 0x7632);
     } else if constexpr (kCode == Code::kFp8) {  // move the bits into place, then mend the exponent's bias
       const uint32_t top = channel ? word : word << 8;
       constexpr int kShift = 11 - P::kMantissa;

@@ -72,8 +72,10 @@ CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, 
 }
 
 // Slabs past the last channel are left out; their stale data only meets results that are never stored.
-template <class Storage>
-CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n, L2Hint hint) {
+// With kRowBytes, each block is followed by the only row of its slab's table.
+template <int kRowBytes = 0, class Storage>
+CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n, L2Hint hint,
+                              Strided<const uint8_t, 3> table = {}) {
   constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int) {
@@ -86,13 +88,59 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
         uint64_t* full = shared.stages.expect_tma(at, (kSlabs - slabs) * kBytes);
         CUTE_UNROLL
         for (int slab = 0; slab < kSlabs; ++slab) {
-          if (slab < slabs) bulk_load(shared.weights.box(at.stage, slab), source + slab * packed.stride[1], kBytes, full, hint);
+          uint8_t* target = shared.weights.box(at.stage, slab);
+          if (slab < slabs) bulk_load(target, source + slab * packed.stride[1], kBytes - kRowBytes, full, hint);
+          if (slab < slabs && kRowBytes) {
+            const uint8_t* row = table.at(tile.expert, tile.channel / kSlab + slab, 0);
+            bulk_load(target + kBytes - kRowBytes, row, kRowBytes, full, L2Hint::EVICT_NORMAL);
+          }
         }
       }
       __syncwarp();
       source += packed.stride[2];
       at.advance();
     });
+  });
+}
+
+struct Lookup {
+  Strided<const uint8_t, 3> table;
+  int table_rows;
+  Strided<const int, 2> visits;
+  int code_blocks;
+};
+
+// The same where columns look their groups up: a stage takes a visit's block, window and columns' groups.
+// Each lane reads one of the next 32 visits, and starts its copies when its turn comes.
+template <class Format, class Storage>
+CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, const Lookup& lookup, BlockRange blocks,
+                             int n, L2Hint hint) {
+  constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
+  typename decltype(shared.stages)::Cursor at;
+  for_each_tile(shared, [&](TileHead tile, int) {
+    admit_successor();
+    const int first_slab = tile.channel / kSlab, slabs = min((n - tile.channel + kSlab - 1) / kSlab, kSlabs);
+    for (int first = blocks.begin; first < blocks.end; first += 32) {
+      const int* visit = lookup.visits.at(tile.expert, min(first + lane_index(), blocks.end - 1));
+      const uint4 place = *reinterpret_cast<const uint4*>(visit + kBlock / 4);
+      const int block = min(place.x, lookup.code_blocks - 1u), row = min(place.y, lookup.table_rows - 1u);
+      const int window_bytes = min(max(place.z, 1u), min(Format::kWindowRows, lookup.table_rows - row)) * Format::kRowBytes;
+      CUTE_NO_UNROLL
+      for (int turn = 0; turn < min(blocks.end - first, 32); ++turn, at.advance()) {
+        shared.stages.wait_empty(at);  // the consumers have read the stage's old weights
+        if (lane_index() == turn) {
+          uint64_t* full = shared.stages.expect_tma(at, kSlabs * kBytes - slabs * (Format::kScaleOffset + window_bytes));
+          bulk_load(shared.groups.box(at.stage), visit, kBlock, full, L2Hint::EVICT_NORMAL);
+          CUTE_NO_UNROLL
+          for (int slab = 0; slab < slabs; ++slab) {
+            uint8_t* target = shared.weights.box(at.stage, slab);
+            bulk_load(target, packed.at(tile.expert, first_slab + slab, block), Format::kScaleOffset, full, hint);
+            bulk_load(target + Format::kScaleOffset, lookup.table.at(tile.expert, first_slab + slab, row), window_bytes, full, hint);
+          }
+        }
+        __syncwarp();
+      }
+    }
   });
 }
 
