@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, overheads, prefill, report, timing
+from benchmarks import decode, gemm, moe, overheads, prefill, report, timing
 from benchmarks.case import OURS, Trial
 from cutegen.runtime import compiler, files
 
-CASES = gemm.cases() | prefill.cases() | moe.cases()
+CASES = gemm.cases() | prefill.cases() | decode.cases() | moe.cases()
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:

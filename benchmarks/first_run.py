@@ -8,12 +8,11 @@ from pathlib import Path
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, prefill, timing
+from benchmarks import decode, gemm, moe, prefill, timing
 from benchmarks.case import OURS, Trial
 from cutegen import _build
 from cutegen.archs import SM90
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, choose
@@ -31,8 +30,7 @@ def compile_kernels() -> None:
         choice.spec,
         QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(SM90),
-        attention.samples(SM90)[0],
-        MergeSpec(arch=SM90.name, dtype=DataType.bf16),
+        *{spec.op: spec for spec in reversed(attention.samples(SM90))}.values(),
     ]
     _build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
@@ -76,6 +74,20 @@ def run_merge() -> None:
     show(f"merge_attention {M} x 32 x 128", result, share * o_a + (1 - share) * o_b, 2**-8, speed)
 
 
+def run_append() -> None:
+    def make() -> list[torch.Tensor]:
+        new = torch.randn(2, M, 8, 128, dtype=torch.bfloat16, device="cuda")
+        pool = torch.empty(2, M // 16, 16, 8, 128, dtype=torch.float8_e4m3fn, device="cuda")
+        return [*new, *pool, torch.randperm(M, device="cuda")]
+
+    k, _, k_cache, _, slots = first = make()
+    cutegen.append_kv(*first)
+    sets = timing.rotation(first, make, 3 * k.nbytes)
+    us = timing.race({"": [partial(cutegen.append_kv, *each) for each in sets]})[""]
+    speed = f"{us:.1f} us, {3 * k.nbytes / us / 1e3:.0f} GB/s"
+    show(f"append_kv {M} x 8 x 128", k_cache.float().flatten(0, 1)[slots], k.float(), 2**-5, speed)
+
+
 def run_trial(label: str, make: Callable[[], Trial]) -> None:
     first = make()
     result = first.calls[OURS]()
@@ -104,6 +116,8 @@ def main() -> None:
             "attention, 2 x 8192 tokens, causal", prefill.cases()["prefill/d128-s8192-causal"]
         )
         run_merge()
+        run_trial("paged_attention, 16 x 4096 keys", decode.cases()["decode/h32kv8-b16-s4k-bf16"])
+        run_append()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import gemm, moe, prefill, timing
+from benchmarks import decode, gemm, moe, prefill, timing
 from benchmarks.case import OURS
 from cutegen._build import target_of
 from cutegen.archs import SM90
@@ -55,7 +55,30 @@ def _marlin() -> dict[str, float]:
         cutegen.pack_experts(weights[0], weights[1], weights[2])
         torch.cuda.synchronize()
         results[f"GB/s packed, {format}"] = packed.nbytes / (time.perf_counter() - start) / 1e9
+    for m in (16, 4096):
+        results[f"time of half of K in activation order over a plain weight's, M = {m}"] = (
+            _lookup_slowdown(m)
+        )
     return results
+
+
+def _lookup_slowdown(m: int, size: int = 8192) -> float:
+    def make() -> dict[str, Callable[[], object]]:
+        x = torch.randn(m, size, dtype=torch.bfloat16, device="cuda")
+        whole = moe.random_weight("int4", size, 2 * size)
+        groups = torch.randperm(2 * size, device="cuda").int() // 128
+        ordered = cutegen.QuantizedWeight("int4", whole.codes, whole.scales, g_idx=groups)
+        halves = {"plain": whole.shard(1, 0, size), "ordered": ordered.shard(1, 0, size)}
+        return {
+            name: partial(cutegen.marlin_gemm, x, cutegen.pack_weight(half))
+            for name, half in halves.items()
+        }
+
+    sets = timing.rotation(make(), make, size * size / 2)
+    for call in sets[0].values():
+        call()
+    us = timing.race({name: [each[name] for each in sets] for name in sets[0]}, 3, 11)
+    return us["ordered"] / us["plain"]
 
 
 def _attention() -> dict[str, float]:
@@ -86,6 +109,18 @@ def _attention() -> dict[str, float]:
         us["window"] / share / us["causal"]
     )
     results["time at 16k, causal as a boolean mask over causal=True"] = us["mask"] / us["causal"]
+    return results
+
+
+def _paged() -> dict[str, float]:
+    steps = [decode.Step.random([1] * 16, [64] * 16) for _ in range(16)]
+    results = {"host us, paged_attention": _host_us([step.ours() for step in steps])}
+    slots = torch.arange(16, device="cuda")
+    appends = [partial(cutegen.append_kv, x.q[:, :8], x.q[:, :8], x.k, x.v, slots) for x in steps]
+    results["host us, append_kv"] = _host_us(appends)
+    for length in (2048, 131072):
+        call = decode.Step.random([16], [length]).ours()
+        results[f"workspace MB, 16 drafts over {length} keys"] = _temporary_bytes(call) / 1e6
     return results
 
 
@@ -154,5 +189,6 @@ FAMILIES = {
     "overheads/gemm": _gemm,
     "overheads/moe": _marlin,
     "overheads/prefill": _attention,
+    "overheads/decode": _paged,
     "overheads/compiling": _compiling,
 }

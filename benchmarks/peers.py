@@ -1,5 +1,6 @@
 """Finding the peers that are installed."""
 
+import ctypes
 import importlib
 import importlib.util
 from functools import cache
@@ -20,12 +21,24 @@ def module(*names: str) -> Any:
     return None
 
 
+def _file_in(package: str, name: str) -> Path | None:
+    """It does not import the package."""
+    found = importlib.util.find_spec(package)
+    paths = (Path(folder, name) for folder in (found and found.submodule_search_locations) or ())
+    return next((path for path in paths if path.is_file()), None)
+
+
 @cache
 def vllm_library(name: str) -> bool:
-    """Register the torch ops in one of vLLM's libraries, without importing vLLM."""
-    package = importlib.util.find_spec("vllm")
-    for folder in (package and package.submodule_search_locations) or ():
-        if (path := Path(folder, f"{name}.abi3.so")).is_file():
-            torch.ops.load_library(str(path))
-            return True
-    return False
+    """Register the torch ops in one of vLLM's libraries."""
+    if path := _file_in("vllm", f"{name}.abi3.so"):
+        torch.ops.load_library(str(path))
+    return path is not None
+
+
+@cache
+def shared_library(package: str, name: str) -> ctypes.CDLL | None:
+    if path := _file_in(package, f"{name}.so"):
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # it may expect the driver to be loaded
+        return ctypes.CDLL(str(path))
+    return None

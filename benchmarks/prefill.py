@@ -31,16 +31,23 @@ def operands(
     return [torch.randn(tokens, *s, dtype=torch.bfloat16, device="cuda").to(dtype) for s in shapes]
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal: bool) -> Tensor:
+def reference(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
+    """One sequence in fp64."""
     result = q.new_empty(*q.shape[:2], v.shape[2], dtype=torch.float64)
+    hidden = torch.full((len(q), len(k)), causal, device="cuda").triu_(len(k) - len(q) + 1)
     group = q.shape[1] // k.shape[1]
-    for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)]):
-        hidden = torch.full((stop - start,) * 2, causal, device="cuda").triu_(1)
-        for head in range(q.shape[1]):
-            keys, values = (x[start:stop, head // group].double() for x in (k, v))
-            scores = q[start:stop, head].double() * q.shape[2] ** -0.5 @ keys.T
-            result[start:stop, head] = scores.masked_fill_(hidden, -torch.inf).softmax(1) @ values
+    step = group if len(q) < 64 else 1  # the heads of a product
+    for head in range(0, q.shape[1], step):
+        keys, values = (x[:, head // group].double() for x in (k, v))
+        scores = q[:, head : head + step].double() * q.shape[2] ** -0.5 @ keys.T
+        weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(2)
+        result[:, head : head + step] = weights @ values
     return result
+
+
+def _references(q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], causal: bool) -> Tensor:
+    sequences = zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True)
+    return torch.cat([reference(*each, causal=causal) for each in sequences])
 
 
 def _fa3(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: bool) -> Any:
@@ -81,8 +88,8 @@ def trial(
         calls["cudnn"] = partial(_cudnn, q, k, v, len(lengths), causal)
     flops = sum(2 * length**2 for length in lengths) * heads[0] * sum(dims) / (1 + causal)
     moved = q.nbytes + k.nbytes + v.nbytes + 2 * len(q) * heads[0] * dims[1]
-    reference = partial(_reference, q, k, v, lengths, causal)
-    return Trial(calls, reference, TOLERANCES[dtype], flops, moved)
+    expected = partial(_references, q, k, v, lengths, causal)
+    return Trial(calls, expected, TOLERANCES[dtype], flops, moved)
 
 
 def cases() -> Cases:

@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ Results = dict[str, Any]
 
 
 def best_peer(case: Results) -> str | None:
-    return min((name for name in case["us"] if name != OURS), key=case["us"].get, default=None)
+    """A name that starts with ours is a yardstick: the same work, done by other calls of ours."""
+    peers = (name for name in case["us"] if not name.startswith(OURS))
+    return min(peers, key=case["us"].get, default=None)
 
 
 def ratio(case: Results) -> float | None:
@@ -24,15 +27,28 @@ def ratio(case: Results) -> float | None:
 def families(results: Results) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for name, case in results["cases"].items():
-        # FP8 attention's peer is weak, so its ratio would flatter the family's.
-        if (value := ratio(case)) is not None and not name.endswith("-fp8"):
+        # FP8 prefill's peer is weak, so its ratio would flatter the family's.
+        if (value := ratio(case)) is not None and not fnmatchcase(name, "*prefill*-fp8"):
             family, _, label = name.partition("/")
             found.setdefault(family, {})[label] = value
     return found
 
 
 def summary(results: Results) -> list[str]:
-    return _ratio_lines(results) + _format_lines(results)
+    return _ratio_lines(results) + _format_lines(results) + _paged_lines(results)
+
+
+def _paged_lines(results: Results) -> list[str]:
+    """How the paged cases compare with other calls of ours."""
+    times, lines = {name: case["us"] for name, case in results["cases"].items()}, []
+    for name, us in times.items():
+        yardsticks = {who.partition("-")[2]: us[who] for who in us if who.startswith(f"{OURS}-")}
+        twin = name.replace("paged/drafts4", "decode/h32kv8")
+        if twin != name and OURS in times.get(twin, ()):
+            yardsticks["one token"] = times[twin][OURS]
+        for label, other in yardsticks.items() if OURS in us else ():
+            lines.append(f"{name}: {us[OURS] / other:.3f} times the time of {label}")
+    return lines
 
 
 def _format_lines(results: Results) -> list[str]:

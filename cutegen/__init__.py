@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cutegen._kernels import load
     from cutegen.ops import (
         AttentionRunner,
+        append_kv,
         attention,
         blockwise_gemm,
         fused_moe,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
         marlin_moe_gemm,
         merge_attention,
         moe_align,
+        paged_attention,
         quantize_fp8,
     )
     from cutegen.quant import (
@@ -51,6 +53,7 @@ __all__ = [
     "StorageError",
     "UnsupportedError",
     "__version__",
+    "append_kv",
     "attention",
     "blockwise_gemm",
     "configure",
@@ -62,6 +65,7 @@ __all__ = [
     "moe_align",
     "pack_experts",
     "pack_weight",
+    "paged_attention",
     "quantize_fp8",
     "quantize_weight",
 ]
@@ -69,8 +73,8 @@ __all__ = [
 # Imported on first use, so that generating and building kernels never waits for torch.
 _HOMES = {
     "_kernels": "load",
-    "ops": "AttentionRunner attention blockwise_gemm fused_moe marlin_gemm marlin_moe_gemm "
-    "merge_attention moe_align quantize_fp8",
+    "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe marlin_gemm "
+    "marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }
 _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}

@@ -64,6 +64,12 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
 
 def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
     """Choose a kernel, load it, and return its binding. It takes what it needs of `geometry`."""
+    return choose_and_bind(problem, choose, device_index, geometry)[1]
+
+
+def choose_and_bind(
+    problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]
+) -> tuple[Choice, Any]:
     choice, loaded = _obtain(choose, device_index)
     if _settings.switched_on("CUTEGEN_PRINT_CONFIGS"):
         line = f"cutegen: {problem}: {choice}"
@@ -72,7 +78,7 @@ def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[
             print(line, file=sys.stderr, flush=True)
     wanted = {name for argument in choice.spec.arguments for name in parameters(argument)}
     needed = {name: value for name, value in geometry.items() if name in wanted}
-    return loaded.binding(loaded.function, **choice.launch, **needed)
+    return choice, loaded.binding(loaded.function, **choice.launch, **needed)
 
 
 def can_compile() -> bool:

@@ -23,13 +23,26 @@ extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
 """
 
 
+def compiled(name, text):
+    return cache.get(compiler.find(), Source(name, text, "", INCLUDE_DIR, 0), target_of(SM90)).cubin
+
+
+def launch_source(name, text, tensors, *numbers, ctas, threads):
+    """Returns a function that queues a test's own kernel."""
+    function = driver.load(compiled(name, text), name, 0, torch.cuda.current_device())
+    arguments = [launch.Strided(name, [1], 1) for _ in tensors]
+    arguments += [launch.Int32(name, number) for number in numbers]
+    call = launch.Call(
+        function, arguments, ctas=ctas, cluster_ctas=1, threads=threads, shared_bytes=0
+    )
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    return lambda: call.launch(torch.cuda.current_stream().cuda_stream, addresses)
+
+
 def write_late(target, source):
     """Queue a copy that lets its successor start, and only then, much later, does its work."""
-    code = Source("late_writer", LATE_WRITER, "", INCLUDE_DIR, 0)
-    cubin = cache.get(compiler.find(), code, target_of(SM90)).cubin
-    function = driver.load(cubin, code.name, 0, torch.cuda.current_device())
-    pointers = [launch.Strided(name, [1], 1) for name in ("target", "source")]
-    arguments = [*pointers, launch.Int32("count", source.nbytes)]
-    call = launch.Call(function, arguments, ctas=8, cluster_ctas=1, threads=256, shared_bytes=0)
+    queue = launch_source(
+        "late_writer", LATE_WRITER, [target, source], source.nbytes, ctas=8, threads=256
+    )
     torch.cuda._sleep(20_000_000)  # holds the stream until the successor is queued too
-    call.launch(torch.cuda.current_stream().cuda_stream, (target.data_ptr(), source.data_ptr()))
+    queue()

@@ -30,6 +30,7 @@ from cutegen.emitters.marlin.variants import Use
 
 BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
 WHOLE, DEBUG = Machine(SM90, SM90.sm_count), Machine(SM90, SM90.sm_count, debug=True)
+INT8, EVERYTHING = DataType.s8, Features(True, True, True, True)
 SILU = Use(activation="silu", gated=True)
 
 
@@ -99,7 +100,6 @@ def marlin_kernels():
 
 
 def attention_kernels():
-    everything = Features(True, True, True, True)
     for dtype, dim, features, options in [
         (F16, 128, Features(), {}),
         (BF16, 64, Features(local=True), {}),
@@ -108,21 +108,41 @@ def attention_kernels():
         (BF16, 128, Features(), {"out": F32}),
         (E4M3, 128, Features(local=True), {}),
         (E4M3, 128, Features(masked=True), {}),
-        *((*head, everything, {}) for head in ((F16, 64), (BF16, 256), (E4M3, 128))),
+        *((*head, EVERYTHING, {}) for head in ((F16, 64), (BF16, 256), (E4M3, 128))),
         *itertools.product(
             (BF16, E4M3), [128], (Features(), Features(masked=True)), [{"debug": True}]
         ),
     ]:
-        layouts = attention.covering(SM90, dtype, dim, dim)
         out, debug = options.get("out", attention.usual_out(dtype)), "debug" in options
-        for layout in layouts:
-            if (layout.dim, layout.dim_v) == (layouts[0].dim, layouts[0].dim_v):
-                yield attention.derive(SM90, layout, dtype, out, features, debug)
+        for layout in narrowest(attention.covering(SM90, dtype, dim, dim)):
+            yield attention.derive(SM90, layout, dtype, out, features, debug)
+
+
+def paged_kernels():
+    plain, local, masked = Features(), Features(local=True), Features(masked=True)
+    for dtype, cache, dims, features, out, debug in [
+        *((x, y, (128, 128), plain, x, False) for x in (BF16, F16) for y in (x, E4M3, INT8)),
+        *((BF16, E4M3, (x.dim, x.dim_v), plain, BF16, False) for x in SM90.attention.halves),
+        *itertools.product([BF16], (BF16, E4M3), [(128, 128)], (local, masked), [BF16], [False]),
+        *itertools.product([BF16], (BF16, E4M3), [(128, 128)], (plain, masked), [BF16], [True]),
+        (F16, F16, (64, 64), EVERYTHING, F16, False),
+        (BF16, E4M3, (128, 128), EVERYTHING, BF16, False),
+        (BF16, BF16, (128, 128), plain, F32, False),
+    ]:
+        for layout in narrowest(attention.covering(SM90, dtype, *dims, paged=True)):
+            yield attention.derive(SM90, layout, dtype, out, features, debug, cache)
+        layout = attention.covering_decode(SM90, cache, *dims)[0]
+        yield attention.derive_decode(SM90, layout, dtype, cache, out, features, debug)
+    yield from attention.variants(SM90, "append_kv*")
+
+
+def narrowest(layouts):
+    return [x for x in layouts if (x.dim, x.dim_v) == (layouts[0].dim, layouts[0].dim_v)]
 
 
 def kernels():
-    every = [*catalog.catalog(SM90), *gemm_kernels(), *marlin_kernels(), *attention_kernels()]
-    return list(dict.fromkeys(every))
+    families = paged_kernels(), attention_kernels(), marlin_kernels(), gemm_kernels()
+    return list(dict.fromkeys(itertools.chain(catalog.catalog(SM90), *families)))
 
 
 if __name__ == "__main__":

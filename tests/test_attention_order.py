@@ -2,33 +2,22 @@
 
 import ctypes
 import itertools
-import subprocess
 
 import heads
 import pytest
 import torch
+from host import as_arrays, built
 from hypothesis import given
 from hypothesis import strategies as st
-
-from cutegen.emitters.emit import INCLUDE_DIR
 
 DRIVER = """
 #include "cutegen/attention_order.cuh"
 using namespace cutegen;
-struct HostWarp {
-  using PerLane = int[32];
-  template <class F> static void each(F f) { for (int lane = 0; lane < 32; ++lane) f(lane); }
-  template <class F> static int sum(F f) { int s = 0; each([&](int i) { s += f(i); }); return s; }
-  template <class F> static unsigned ballot(F f) {
-    unsigned bits = 0;
-    each([&](int lane) { bits |= unsigned(f(lane)) << lane; });
-    return bits;
-  }
-  static int count(unsigned bits) { return __builtin_popcount(bits); }
-};
 extern "C" int walk(int* out, int first, int step, const int* q, const int* k, int q_rows,
-                    int k_rows, int size, int kv_heads, int packs, int tokens, int section_keys) {
-  const Batch batch{{q, 1, q_rows}, {k, 1, k_rows}, size, kv_heads, packs, tokens, section_keys};
+                    int k_rows, int size, int kv_heads, int packs, int tokens, int section_keys,
+                    int short_tokens) {
+  const Batch batch{{q, 1, q_rows}, {k, 1, k_rows, short_tokens > 0}, size, kv_heads, packs, tokens,
+                    section_keys, short_tokens};
   LongestFirst<HostWarp> order{};
   for (int count = 0;; first += step) {
     const TilePlace place = order.locate(batch, first);
@@ -40,9 +29,10 @@ extern "C" void tokens_at(int* out, int level, int tokens, int tile_tokens) {
   const Span span = Batch{{}, {}, 1, 1, 1, tile_tokens, 1}.tokens_at(level, tokens);
   out[0] = span.begin, out[1] = span.end;
 }
-extern "C" void ranges(int* out, int right, int left, int chunk, int begin, int end, int keys) {
+extern "C" void ranges(int* out, int right, int left, int chunk, int begin, int end, int keys,
+                       int box) {
   const Band<true> band{right, left, chunk};
-  const KeyBlocks blocks = KeyBlocks::of<16>(band, {begin, end}, keys);
+  const KeyBlocks blocks = KeyBlocks::of<16>(band, {begin, end}, keys, box);
   *out++ = blocks.first_key, *out++ = blocks.count;
   *out++ = blocks.clear.begin, *out++ = blocks.clear.end;
   for (int position = begin; position < end; ++position) {
@@ -55,16 +45,12 @@ BUFFER = (ctypes.c_int * 300_000)()
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    library = tmp_path_factory.mktemp("order") / "order.so"
-    flags = ["-std=c++17", "-O1", "-ftrapv", "-shared", "-fPIC", f"-I{INCLUDE_DIR}", "-xc++"]
-    subprocess.run(["g++", *flags, "-", "-o", library], input=DRIVER, text=True, check=True)
-    return ctypes.CDLL(str(library))
+    return built(DRIVER, tmp_path_factory.mktemp("order"))
 
 
 def tiles(host, *arguments, first=0, step=1):
     """A list of (sequence, pack, level)."""
-    values = [(ctypes.c_int * len(x))(*x) if isinstance(x, list) else x for x in arguments]
-    count = host.walk(BUFFER, first, step, *values)
+    count = host.walk(BUFFER, first, step, *as_arrays(arguments))
     return [tuple(BUFFER[i : i + 3]) for i in range(0, count, 3)]
 
 
@@ -75,16 +61,20 @@ def tiles(host, *arguments, first=0, step=1):
     st.integers(18, 128),
     st.integers(1, 50_000),
     st.integers(1, 9),
+    st.sampled_from([0, 16]),
 )
-def test_every_tile_has_one_owner(host, lengths, kv_heads, packs, tokens, section_keys, ctas):
+def test_every_tile_has_one_owner(
+    host, lengths, kv_heads, packs, tokens, section_keys, ctas, short
+):
+    """With short requests the cache is paged, and the bounds of the keys pass for lengths."""
     q, k = ([0, *itertools.accumulate(each)] for each in zip(*lengths, strict=True))
-    batch = q, k, q[-1], k[-1], len(lengths), kv_heads, packs, tokens, section_keys
+    batch = q, k, q[-1], k[-1], len(lengths), kv_heads, packs, tokens, section_keys, short
     found = [tile for cta in range(ctas) for tile in tiles(host, *batch, first=cta, step=ctas)]
     assert sorted(found) == [
         (sequence, pack, level)
         for sequence, (queries, _) in enumerate(lengths)
         for pack in range(kv_heads * packs)
-        for level in range(-(-queries // tokens))
+        for level in range(-(-queries // tokens) * (queries > short))
     ]
 
 
@@ -99,7 +89,7 @@ def test_a_sequences_tiles_hold_each_token_once(host, tokens, tile_tokens):
 
 
 def test_a_section_fits_l2_and_runs_longest_first(host):
-    order = tiles(host, None, None, 1024, 1024, 16, 8, 1, 128, 32768)
+    order = tiles(host, None, None, 1024, 1024, 16, 8, 1, 128, 32768, 0)
     for start in range(0, 1024, 256):
         sequences, packs, levels = zip(*order[start : start + 256], strict=True)
         assert (len(set(sequences)), len(set(packs))) == (16, 2)
@@ -109,7 +99,7 @@ def test_a_section_fits_l2_and_runs_longest_first(host):
 @given(st.lists(st.integers(-(2**31), 2**31 - 1) | st.integers(0, 500), min_size=2, max_size=50))
 def test_nonsense_bounds_give_tiles_inside_the_tensor(host, bounds):
     for sequence, pack, level in tiles(
-        host, bounds, bounds[::-1], 400, 400, len(bounds) - 1, 2, 1, 64, 300
+        host, bounds, bounds[::-1], 400, 400, len(bounds) - 1, 2, 1, 64, 300, 0
     ):
         assert pack < 2
         assert max(bounds[sequence], 0) + 64 * level < min(bounds[sequence + 1], 400)
@@ -120,9 +110,10 @@ def test_nonsense_bounds_give_tiles_inside_the_tensor(host, bounds):
     st.integers(0, 150),
     st.tuples(st.integers(-1, 90), st.integers(-1, 90)),
     st.integers(0, 70),
+    st.sampled_from([1, 4, 16]),
 )
 def test_a_tile_visits_the_blocks_that_it_sees_and_masks_those_that_it_must(
-    host, queries, keys, window, chunk
+    host, queries, keys, window, chunk, box
 ):
     expected = heads.visible(queries, keys, window=window, chunk=chunk, device="cpu")
     left, right = (
@@ -130,11 +121,12 @@ def test_a_tile_visits_the_blocks_that_it_sees_and_masks_those_that_it_must(
     )
     for token in range(0, queries, 24):
         rows, position = expected[token : token + 24], token + keys - queries
-        host.ranges(BUFFER, right, left, chunk, position, position + len(rows), keys)
+        host.ranges(BUFFER, right, left, chunk, position, position + len(rows), keys, box)
         first, count, *clear = BUFFER[:4]
         spans, key = torch.tensor(BUFFER[4 : 4 + 2 * len(rows)]).view(-1, 2), torch.arange(keys)
         assert torch.equal((key >= spans[:, :1]) & (key < spans[:, 1:]), rows)
         seen = rows.any(0).nonzero().flatten().tolist()
-        assert (first, count) == ((seen[0], (seen[-1] - seen[0]) // 16 + 1) if seen else (keys, 1))
+        start = seen[0] // box * box if seen else keys
+        assert (first, count) == (start, (seen[-1] - start) // 16 + 1 if seen else 1)
         whole = [rows[:, first + 16 * i :][:, :16].sum() == 16 * len(rows) for i in range(count)]
         assert whole == [i in range(*clear) for i in range(count)]

@@ -22,10 +22,14 @@ def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
         "gemm/b": case(10, fast=2.5),
         "gemm/c": case(10, failed=["fast"], slow=90),
         "gemm/d": case(10),
-        "gemm/e-fp8": case(10, weak=90),
+        "prefill/e-fp8": case(10, weak=90),
+        "paged/f": case(10, **{"cutegen-apart": 8}),
     }
     results = {"gpu": "a GPU", "cases": cases}
-    assert report.summary(results) == ["gemm: ratio 1.000 over 2 cases; lowest 0.250 at b"]
+    assert report.summary(results) == [
+        "gemm: ratio 1.000 over 2 cases; lowest 0.250 at b",
+        "paged/f: 1.250 times the time of apart",
+    ]
     assert "failed: fast" in report.row("gemm/c", cases["gemm/c"])
     pytest.importorskip("matplotlib")
     report.chart(results, tmp_path / "chart.png")
@@ -40,7 +44,7 @@ def test_a_wrong_or_unwritten_result_is_not_timed():
 
 
 def test_the_families_have_all_their_cases():
-    for family, count in (("gemm/", 20), ("moe/", 15), ("prefill/", 15)):
+    for family, count in (("gemm/", 20), ("moe/", 15), ("prefill/", 15), ("decode/", 12)):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES
 

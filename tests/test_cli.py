@@ -42,6 +42,7 @@ def test_explain_shows_candidates_winner_warps_and_memory(run):
     assert all(word in text for word in ("tile_loader", "consumer", "inbox", "128 B swizzle"))
     assert "token_loader" in run("explain marlin -m 16 -n 8192 -k 8192 --format nvfp4")
     assert "transposer" in run("explain attention --head-dim 256 --fp8")
+    assert "Winner: decode_sm90_bf16_d64" in run("explain decode --head-dim 64 --fp8")
     assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
 
 

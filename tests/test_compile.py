@@ -20,6 +20,7 @@ from cutegen.runtime.artifact import Binary
 TARGET = _build.target_of(SM90)
 PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
 ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
+DECODE = attention.samples(SM90)[5]
 
 
 @pytest.mark.timeout(1800)
@@ -59,8 +60,10 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
         (ATTENTION, ["m64n128k16.f32.bf16.bf16", "cp.async.bulk.tensor.4d", "ex2.approx",
                      "setmaxnreg.inc", "bar.arrive", "wgmma.wait_group.sync.aligned 1"]),
         (FP8_ATTENTION, ["m64n128k32.f32.e4m3.e4m3", "ldmatrix.sync.aligned.x4.trans", "stmatrix"]),
+        (DECODE, ["mma.sync.aligned.m16n8k16", "cp.async.cg.shared.global.L2::128B",
+                  "cp.async.mbarrier.arrive.noinc", "atom.acq_rel.gpu", "ldmatrix"]),
     ],
-    ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention"],
+    ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention", "decode"],
 )  # fmt: skip
 def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
     ptx = ptx_of(spec)
@@ -87,7 +90,7 @@ def test_a_debug_kernel_names_its_barriers():
 @pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
 def test_nvcc_is_selectable(monkeypatch):
     monkeypatch.setenv("CUTEGEN_COMPILER", "nvcc")
-    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE, MARLIN, ATTENTION], emit(QUANTIZE)
+    specs, source = [PERSISTENT, SPLIT_K, QUANTIZE, MARLIN, ATTENTION, DECODE], emit(QUANTIZE)
     assert compiler.find().name == "nvcc"
     assert any((folder / "cuda_fp8.h").exists() for folder in compiler.find().include_dirs)
     assert compiler.find().key(source, TARGET) != compiler.Nvrtc.find().key(source, TARGET)
@@ -132,5 +135,11 @@ def test_the_committed_sample_is_current(tmp_path):
 
 def test_precompiling_lists_only_kernels_that_ops_can_choose():
     beyond = set(precompile.kernels()) - set(catalog.catalog(SM90))
-    assert {spec.op for spec in beyond} == {"blockwise_gemm", "marlin_gemm", "attention"}
+    assert {spec.op for spec in beyond} == {
+        "blockwise_gemm",
+        "marlin_gemm",
+        "attention",
+        "decode",
+        "append_kv",
+    }
     assert all(catalog.named(spec.name) == spec for spec in beyond)

@@ -37,6 +37,7 @@ class Arch:
     sm_count: int  # of the first of `cards`; assumed where there is no GPU to ask
     shared_bytes: int  # the most that one CTA may use
     features: frozenset[Feature]
+    prefetch_lines: bool = True  # cp.async carries the L2::128B hint
     ops: frozenset[str] = frozenset()
     gemm: GemmMenu | None = None
     marlin: MarlinMenu | None = None

@@ -19,9 +19,27 @@ class AttentionLayout:
 
 
 @dataclass(frozen=True)
+class DecodeLayout:
+    """A stage has a tile of keys for each consumer warp."""
+
+    dim: int
+    dim_v: int
+    _: KW_ONLY
+    tile_keys: int
+    stages: int
+    consumers: int = 4
+    loaders: int = 4
+
+
+@dataclass(frozen=True)
 class AttentionMenu:
     """Each list runs from narrow heads to wide ones. Batch invariance takes a width's first."""
 
     halves: tuple[AttentionLayout, ...]
     fp8: tuple[AttentionLayout, ...]
     l2_bytes: int  # of K and V that tiles in flight may share
+    decode_halves: tuple[DecodeLayout, ...]  # by the cache's type
+    decode_bytes: tuple[DecodeLayout, ...]
+    decode_rows: int  # a request with no more tokens times heads for each KV head always decodes
+    prefill_lead: float  # an SM's speed in the prefill kernel over that in the decode kernel
+    whole_steps: int  # so few steps take less time than merging their parts would

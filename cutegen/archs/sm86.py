@@ -11,4 +11,5 @@ SM86 = Arch(
     sm_count=84,
     shared_bytes=99 * 1024,
     features=frozenset({Feature.CP_ASYNC, Feature.MMA_SYNC}),
+    prefetch_lines=False,  # XQA's authors found it slower on these cards
 )

@@ -1,7 +1,7 @@
 """Hopper."""
 
 from cutegen.archs.arch import Arch, Feature
-from cutegen.archs.attention import AttentionLayout, AttentionMenu
+from cutegen.archs.attention import AttentionLayout, AttentionMenu, DecodeLayout
 from cutegen.archs.gemm import GemmCosts, GemmMenu, PersistentLayout, SplitKLayout
 from cutegen.archs.marlin import MarlinCosts, MarlinLayout, MarlinMenu
 
@@ -93,6 +93,21 @@ _ATTENTION = AttentionMenu(
         AttentionLayout(256, 128, block_keys=128, warpgroups=3, overlap=False),
     ),
     l2_bytes=20 << 20,
+    decode_halves=(
+        DecodeLayout(64, 64, tile_keys=32, stages=4),
+        DecodeLayout(128, 128, tile_keys=16, stages=4),
+        DecodeLayout(192, 128, tile_keys=16, stages=4, loaders=2),
+        DecodeLayout(256, 256, tile_keys=16, stages=2, loaders=2),
+    ),
+    decode_bytes=(
+        DecodeLayout(64, 64, tile_keys=32, stages=8),
+        DecodeLayout(128, 128, tile_keys=32, stages=4),
+        DecodeLayout(192, 128, tile_keys=32, stages=4, loaders=2),
+        DecodeLayout(256, 256, tile_keys=16, stages=4, loaders=2),
+    ),
+    decode_rows=64,
+    prefill_lead=3.3,
+    whole_steps=2,
 )
 
 SM90 = Arch(
@@ -115,7 +130,7 @@ SM90 = Arch(
     ),
     ops=frozenset(
         {"blockwise_gemm", "quantize_fp8", "marlin_gemm", "moe_align", "moe_sum", "marlin_reorder"}
-        | {"attention", "merge_attention"}
+        | {"attention", "merge_attention", "decode", "append_kv"}
     ),
     attention=_ATTENTION,
     marlin=_MARLIN,

@@ -9,6 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import choose as attention
+from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.choice import Choice
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, ranked, shortlist
@@ -18,12 +19,13 @@ from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.spec import Spec
 
 _EXAMPLE = {"m": 128, "n": 7168, "k": 2048}
+_ATTENTIONS = ("attention", "decode")
 
 
 def explain(
     subject: Annotated[
         str,
-        typer.Argument(help="gemm, marlin, attention, or a name from `cutegen list`."),
+        typer.Argument(help="gemm, marlin, attention, decode, or a name from `cutegen list`."),
     ] = "gemm",
     m: Annotated[int, typer.Option("--m", "-m", help="Tokens.")] = _EXAMPLE["m"],
     n: Annotated[int, typer.Option("--n", "-n", help="Weight rows.")] = _EXAMPLE["n"],
@@ -32,7 +34,9 @@ def explain(
     heads: Annotated[int, typer.Option(min=1, help="Attention's query heads.")] = 32,
     kv_heads: Annotated[int, typer.Option(min=1, help="Attention's KV heads.")] = 8,
     head_dim: Annotated[int, typer.Option(min=8, help="Attention's head dim.")] = 128,
-    fp8: Annotated[bool, typer.Option("--fp8", help="Attention's inputs are FP8.")] = False,
+    fp8: Annotated[
+        bool, typer.Option("--fp8", help="Attention's inputs, or decoding's cache, are FP8.")
+    ] = False,
     arch: o.ArchName = "sm90",
     out_dtype: o.OutDtype = "bf16",
     bias: o.Bias = None,
@@ -43,7 +47,7 @@ def explain(
     """Show a problem's candidates and scores, and the winner's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
     machine = request.machine
-    if subject not in ("gemm", "blockwise_gemm", "marlin", "marlin_gemm", "attention"):
+    if subject not in ("gemm", "blockwise_gemm", "marlin", "marlin_gemm", *_ATTENTIONS):
         specs = catalog.matching(machine.arch, [subject])
         if len(specs) > 1:
             raise ArgumentError(f"{subject!r} matches {len(specs)} kernels; name one of them")
@@ -52,14 +56,9 @@ def explain(
         return
     problem: GemmProblem | marlin.MarlinProblem | attention.AttentionProblem
     out, bias_type, _ = request.epilogue
-    if subject == "attention":
-        attention.check_heads(heads, kv_heads, head_dim, head_dim)
-        if m < 1 or (out == DataType.f32 and not fp8):
-            raise ArgumentError("attention takes --m of at least 1, and bf16 or fp16 without --fp8")
-        dims = head_dim, min(head_dim, attention.FP8_VALUE_COLUMNS) if fp8 else head_dim
-        dtype = DataType.e4m3 if fp8 else out
-        problem = attention.AttentionProblem(1, m, heads, kv_heads, *dims, dtype, out)
-        choices = attention.ranked(problem, machine)
+    if subject in _ATTENTIONS:
+        problem = _attention_problem(subject, m, heads, kv_heads, head_dim, fp8, out)
+        choices = (choose_decode if problem.cache else attention).ranked(problem, machine)
         kept: Collection[Spec] = [choice.spec for choice in choices]
     elif subject.startswith("marlin"):
         if accumulate or min(m, n, k) < 1:
@@ -75,6 +74,22 @@ def explain(
     _list(choices, winner, kept)
     print(f"\nWinner: {winner}")
     _describe(winner.spec)
+
+
+def _attention_problem(
+    subject: str, m: int, heads: int, kv_heads: int, dim: int, fp8: bool, out: DataType
+) -> attention.AttentionProblem:
+    """One sequence of m tokens, or m requests that decode a token each."""
+    attention.check_heads(heads, kv_heads, dim, dim)
+    stored = DataType.e4m3 if fp8 else out
+    dtype = out if subject == "decode" else stored
+    if m < 1 or dtype == DataType.f32:
+        raise ArgumentError(f"{subject} takes --m of at least 1, and queries that are not fp32")
+    if subject == "decode":
+        sizes = m, m, heads, kv_heads, dim, dim
+        return attention.AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16)
+    dim_v = min(dim, attention.FP8_VALUE_COLUMNS) if fp8 else dim
+    return attention.AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
 
 
 def _list(choices: list[Choice], winner: Choice, kept: Collection[Spec]) -> None:

@@ -20,7 +20,7 @@ def cpp_name(dtype: DataType) -> str:
 
 
 def short_name(dtype: DataType) -> str:
-    return _SHORT_NAMES.get(dtype) or str(dtype.name)
+    return "int8" if dtype == DataType.s8 else _SHORT_NAMES.get(dtype) or str(dtype.name)
 
 
 def parse_float(argument: str, value: object) -> DataType:

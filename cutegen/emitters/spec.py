@@ -33,7 +33,7 @@ class Spec(ABC):
                 object.__setattr__(self, member.name, as_int(member.name, value, minimum=1))
             elif member.type is bool and not isinstance(value, bool):
                 raise ArgumentTypeError(f"{member.name} is {value!r}; it must be True or False")
-        target = archs.get(self.arch)
+        target = self.target
         object.__setattr__(self, "arch", target.name)
         target.require(self.op)
         self._validate()
@@ -44,6 +44,10 @@ class Spec(ABC):
         """The entry point. No two specs share one."""
         words = [self.op, self.arch, *self._name_words(), *["debug"] * self.debug]
         return "_".join(words)
+
+    @property
+    def target(self) -> archs.Arch:
+        return archs.get(self.arch)
 
     @cached_property
     def shared(self) -> SharedPlan:

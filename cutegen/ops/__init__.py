@@ -1,15 +1,18 @@
 """The PyTorch ops. Importing this package registers them as torch.ops.cutegen."""
 
+from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
 from cutegen.ops.merge import merge_attention
 from cutegen.ops.moe import fused_moe, moe_align
+from cutegen.ops.paged import paged_attention
 from cutegen.ops.prefill import attention
 from cutegen.ops.quantize import quantize_fp8
 
 __all__ = [
     "AttentionRunner",
+    "append_kv",
     "attention",
     "blockwise_gemm",
     "fused_moe",
@@ -17,5 +20,6 @@ __all__ = [
     "marlin_moe_gemm",
     "merge_attention",
     "moe_align",
+    "paged_attention",
     "quantize_fp8",
 ]

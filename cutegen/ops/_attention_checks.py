@@ -10,6 +10,7 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
 from cutegen.emitters.attention.choose import check_heads
+from cutegen.ops import _caches, _heads
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, HALVES, INDICES
 
@@ -18,6 +19,8 @@ LONGEST = 2**30 - 1024  # a position and a bound add up within 32 bits
 
 
 class Tensors(NamedTuple):
+    """In the order in which the kernel takes them."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -29,6 +32,42 @@ class Tensors(NamedTuple):
     sinks: Tensor | None = None
     mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
+
+    @staticmethod
+    def required() -> tuple[str, ...]:
+        return "q", "k", "v"
+
+    def usable(self) -> "Tensors":
+        q, k, v = map(_heads.usable, self[:3])
+        return self._replace(q=q, k=k, v=v)
+
+
+class PagedTensors(NamedTuple):
+    """Likewise."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    cu_seqlens_q: Tensor | None
+    kv_lens: Tensor
+    q_scale: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    sinks: Tensor | None
+    page_table: Tensor
+    mask: Tensor | None
+    alibi_slopes: Tensor | None
+
+    @staticmethod
+    def required() -> tuple[str, ...]:
+        return "q", "k_cache", "v_cache", "page_table", "kv_lens"
+
+    def usable(self) -> "PagedTensors":
+        _caches.check_in_place(self.k_cache, self.v_cache)
+        return self._replace(q=_heads.usable(self.q))
+
+
+AnyTensors = Tensors | PagedTensors
 
 
 class Options(NamedTuple):
@@ -79,16 +118,32 @@ def options(
         0 if causal else right,
         0 if chunk is None else min(as_int("chunk", chunk, 1), LONGEST),
         None if scale is None else _number("scale", scale),
-        _factor("q_scale", q_scale) * _factor("k_scale", k_scale),
-        _factor("v_scale", v_scale),
+        factor("q_scale", q_scale) * factor("k_scale", k_scale),
+        factor("v_scale", v_scale),
         0.0 if softcap is None else _number("softcap", softcap, positive=True),
         return_lse,
         out_dtype,
     )
 
 
-def _factor(name: str, scale: Any) -> float:
-    return 1.0 if scale is None or isinstance(scale, Tensor) else _number(name, scale)
+def factor(name: str, scale: Any, positive: bool = False) -> float:
+    return 1.0 if scale is None or isinstance(scale, Tensor) else _number(name, scale, positive)
+
+
+def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:
+    """`sides` of the mask, from that of its queries on, must cover so many."""
+    if max_seqlen_q is None:
+        return None
+    if type(max_seqlen_q) not in (int, torch.SymInt) or max_seqlen_q < 0:
+        max_seqlen_q = as_int("max_seqlen_q", max_seqlen_q, minimum=0)
+    for size in (1, 1, *mask.shape)[-2:][:sides] if isinstance(mask, Tensor) else ():
+        if size != 1 and size < max_seqlen_q:
+            raise ArgumentError(
+                f"mask has shape {list(mask.shape)}; it must cover max_seqlen_q = {max_seqlen_q} "
+                "queries"
+            )
+    tokens: int = max_seqlen_q
+    return tokens
 
 
 def out_dtype(dtype: torch.dtype, wanted: torch.dtype | None, out: Tensor | None) -> torch.dtype:
@@ -100,29 +155,56 @@ def out_dtype(dtype: torch.dtype, wanted: torch.dtype | None, out: Tensor | None
     return out.dtype
 
 
-def sequences(tensors: Tensors) -> int:
+def sequences(tensors: AnyTensors) -> int:
     bounds = tensors.cu_seqlens_q
     return tensors.q.shape[0] if bounds is None else bounds.shape[0] - 1
 
 
-def check_tensors(tensors: Tensors, out: Tensor | None, tracing: bool = False) -> None:
+def check_types(tensors: AnyTensors, out: Any) -> None:
+    """What must hold before the dispatcher sees a call. It would take uint8 for FP8."""
+    named = tensors._asdict()
+    check.tensors(**{name: named[name] for name in tensors.required()})
+    check.tensors(**named, out=out, optional=True)
+    allowed = _caches.TYPES if isinstance(tensors, PagedTensors) else INPUTS
+    for name in tensors._fields[:3]:
+        check.dtype(name, named[name].dtype, INPUTS if name == "q" else allowed)
+
+
+def check_length(name: str, tensor: Tensor) -> None:
+    if math.prod(tensor.shape[:-2]) > LONGEST:
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; it may hold {LONGEST} tokens at most"
+        )
+
+
+def check_tensors(tensors: AnyTensors, out: Tensor | None, tracing: bool = False) -> None:
     q, k, v = tensors[:3]
-    _check_operands(tensors)
+    if isinstance(tensors, PagedTensors):
+        _check_paged_operands(tensors)
+    else:
+        _check_operands(tensors)
     batch, heads, kv_heads = sequences(tensors), q.shape[-2], k.shape[-2]
     for name in ("q_scale", "k_scale", "v_scale"):
         if (scale := getattr(tensors, name)) is not None:
             check.dtype(name, scale.dtype, [torch.float32])
-            _broadcasts(name, scale, (batch, kv_heads), "[batch, kv_heads]")
+            check.broadcasts(name, scale, (batch, kv_heads), "[batch, kv_heads]")
     if (sinks := tensors.sinks) is not None:
         check.dtype("sinks", sinks.dtype, FLOATS)
         check.shape("sinks", sinks, (heads,), "[heads]")
     if (slopes := tensors.alibi_slopes) is not None:
         check.dtype("alibi_slopes", slopes.dtype, FLOATS)
-        _broadcasts("alibi_slopes", slopes, (batch, heads), "[batch, heads]")
+        check.broadcasts("alibi_slopes", slopes, (batch, heads), "[batch, heads]")
     if (mask := tensors.mask) is not None:
         check.dtype("mask", mask.dtype, [torch.bool])
-        lengths = (q.shape[1], k.shape[1]) if q.dim() == 4 else (1, 1, *mask.shape)[-2:]
-        _broadcasts("mask", mask, (batch, heads, *lengths), "[batch, heads, max_q, max_kv]")
+        own = (1, 1, *mask.shape)[-2:]
+        if isinstance(tensors, PagedTensors):
+            lengths = (q.shape[1], q.shape[1]) if q.dim() == 4 else own
+            check.broadcasts("mask", mask, (batch, *lengths), "[batch, max_q, max_q]")
+        else:
+            lengths = (q.shape[1], k.shape[1]) if q.dim() == 4 else own
+            check.broadcasts(
+                "mask", mask, (batch, heads, *lengths), "[batch, heads, max_q, max_kv]"
+            )
     if out is not None:
         check.shape("out", out, (*q.shape[:-1], v.shape[-1]), "that of q with V's head dim")
     check.one_gpu(**tensors._asdict(), out=out, tracing=tracing)
@@ -147,9 +229,22 @@ def _check_operands(tensors: Tensors) -> None:
     check_heads(q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1])
 
 
-def _broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
-        raise ArgumentError(
-            f"{name} has shape {list(tensor.shape)}; it must broadcast to {meaning} = {list(shape)}"
-        )
+def _check_paged_operands(tensors: PagedTensors) -> None:
+    q, k_cache, v_cache, bounds, lengths = tensors[:5]
+    check.dtype("q", q.dtype, HALVES)
+    rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
+    if bounds is not None:
+        rank, form = 3, "[tokens, heads, dim], since cu_seqlens_q is given"
+        check.dtype("cu_seqlens_q", bounds.dtype, INDICES)
+        check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
+    if q.dim() != rank:
+        raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
+    check.dtype("k_cache", k_cache.dtype, [q.dtype, *_caches.BYTES])
+    _caches.check_shapes(k_cache, v_cache)
+    check.shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[-1]), "of q's head dim")
+    check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])
+    batch, table = sequences(tensors), tensors.page_table
+    check.dtype("kv_lens", lengths.dtype, INDICES)
+    check.shape("kv_lens", lengths, (batch,), "[batch]")
+    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
+    check.shape("page_table", table, (batch, table.shape[1]), "[batch, max_pages]")

@@ -1,35 +1,31 @@
-"""Preparing and launching attention."""
+"""Launching attention's kernels, on contiguous keys or on pages."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
-from cutegen._errors import ArgumentError
-from cutegen._settings import Settings
-from cutegen.emitters.attention.choose import FP8_VALUE_COLUMNS, AttentionProblem, choose
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _checks as check
 from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
-from cutegen.ops._attention_checks import Options, Tensors
-from cutegen.ops._checks import ALIGNMENT, E4M3, FLOATS
+from cutegen.ops._attention_checks import AnyTensors, Options
+from cutegen.ops._checks import ALIGNMENT
 from cutegen.runtime import counters
 
-_TYPES = {E4M3: DataType.e4m3, **FLOATS}
+Result = tuple[Tensor, Tensor | None]
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     binding: Any
-    v_offset: int  # in bytes
-    out_offset: int
+    v_offset: int = 0  # in bytes
+    out_offset: int = 0
+    counter_words: int = 2
+    workspace_floats: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,88 +35,57 @@ class Plan:
     strides: tuple[int, ...]
     lse_strides: tuple[int, ...]
     dtype: torch.dtype
-    empty: bool = False  # there is no query or no key
-    launches: tuple[_Launch, ...] = ()  # none if a tensor must be copied first
+    again: Callable[[Any, Tensor | None], Result]  # the same call on other tensors
+    empty: bool  # there is no query or no key
+    launches: tuple[Launch, ...] = ()  # none if a tensor must be copied first
     extents: tuple[int, ...] = ()  # in bytes: out, then the tensors
 
 
-def plan(settings: Settings, tensors: Tensors, options: Options, out: Tensor | None) -> Plan:
-    rules.check_tensors(tensors, out)
-    q, k, v = tensors[:3]
+def plan(
+    tensors: AnyTensors,
+    options: Options,
+    out: Tensor | None,
+    again: Callable[[Any, Tensor | None], Result],
+    prepare: Callable[[Tensor], Iterable[Launch]],
+) -> Plan:
+    """Of checked tensors. `prepare` gives the launches that write a tensor like its argument."""
+    q, v = tensors[0], tensors[2]
     dtype, shape = rules.out_dtype(q.dtype, options.out_dtype, out), (*q.shape[:-1], v.shape[-1])
-    for name, tensor in (("q", q), ("k", k)):
-        if math.prod(tensor.shape[:-2]) > rules.LONGEST:
-            raise ArgumentError(
-                f"{name} has shape {list(tensor.shape)}; it may hold {rules.LONGEST} tokens at most"
-            )
     if out is not None:
         check.writable("out", out)
-    machine = _kernels.machine(q.get_device(), settings)
-    machine.arch.require("attention")
+    empty = not rules.sequences(tensors) or any(x is not None and not x.numel() for x in tensors)
     strides, lse_strides = map(heads.dense_strides, (shape, shape[:-1]))
-    result = partial(Plan, q.get_device(), shape, strides, lse_strides, dtype)
-    mask = tensors.mask
-    if not (
-        q.numel() and k.numel() and rules.sequences(tensors) and (mask is None or mask.numel())
-    ):
-        return result(empty=True)
-    aligned = all(heads.in_vectors(x) for x in (q, k, v, out) if x is not None)
-    if not aligned or any(x is not None and x.dtype != torch.float32 for x in _per_head(tensors)):
-        return result()
-    target = torch.empty(shape, dtype=dtype, device="meta") if out is None else out
-    step = FP8_VALUE_COLUMNS if q.dtype == E4M3 else shape[-1]
-    launches = tuple(
-        _prepare(machine, tensors, options, target, first, min(step, shape[-1] - first))
-        for first in range(0, shape[-1], step)
-    )
-    return result(launches=launches, extents=tuple(map(check.extent_bytes, (out, *tensors))))
+    bare = Plan(q.get_device(), shape, strides, lse_strides, dtype, again, empty)
+    aligned = all(heads.in_vectors(x) for x in (*tensors[:3], out) if x is not None)
+    in_fp32 = all(x is None or x.dtype == torch.float32 for x in _per_head(tensors))
+    if empty or not (aligned and in_fp32):
+        return bare
+    launches = prepare(torch.empty(shape, dtype=dtype, device="meta") if out is None else out)
+    extents = map(check.extent_bytes, (out, *tensors))
+    return replace(bare, launches=tuple(launches), extents=tuple(extents))
 
 
-def _per_head(tensors: Tensors) -> tuple[Tensor | None, Tensor | None]:
+def _per_head(tensors: AnyTensors) -> tuple[Tensor | None, Tensor | None]:
     return tensors.sinks, tensors.alibi_slopes
 
 
-def features(options: Options, masked: bool, alibi: bool) -> Features:
-    return Features(options.left >= 0 or options.chunk > 0, masked, options.softcap > 0, alibi)
+def features(tensors: AnyTensors, options: Options) -> Features:
+    local, masked = options.left >= 0 or options.chunk > 0, tensors.mask is not None
+    return Features(local, masked, options.softcap > 0, tensors.alibi_slopes is not None)
 
 
-def _prepare(
-    machine: Machine, tensors: Tensors, options: Options, out: Tensor, first: int, columns: int
-) -> _Launch:
-    """The launch for `columns` of V, from the `first`."""
-    q, k, v = tensors[:3]
-    problem = AttentionProblem(
-        rules.sequences(tensors), math.prod(q.shape[:-2]), q.shape[-2], k.shape[-2], q.shape[-1],
-        columns, _TYPES[q.dtype], FLOATS[out.dtype],
-        features(options, tensors.mask is not None, tensors.alibi_slopes is not None),
-    )  # fmt: skip
-    geometry = _geometry(tensors, options, out) | {"value_dim": columns}
-    for name, tensor, width in (("q", q, problem.dim), ("k", k, problem.dim), ("v", v, columns)):
-        geometry[f"{name}_shape"] = (1, *tensor.shape[:-1], width)[-4:]
-        geometry[f"{name}_strides"] = (*heads.row_strides(tensor, q.dim() - 1), 1)
-    binding = _kernels.bind(problem, partial(choose, problem, machine), q.get_device(), geometry)
-    return _Launch(binding, first * v.element_size(), first * out.element_size())
-
-
-def _geometry(tensors: Tensors, options: Options, out: Tensor) -> dict[str, Any]:
-    """Sizes and strides, under the names that the binding has for them."""
-
-    def strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
-        """Of the tensor when broadcast. The kernel reads the low word of a 64-bit index."""
-        pairs = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
-        words = 2 if tensor is not None and tensor.dtype == torch.int64 else 1
-        return (*[0] * rank, *(words * stride * (size > 1) for size, stride in pairs))[-rank:]
-
-    q, k, mask = tensors.q, tensors.k, tensors.mask
-    q_rows, k_rows, rank = q.shape[-3], k.shape[-3], q.dim() - 1
+def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) -> dict[str, Any]:
+    """The sizes and strides that all the kernels take, under their bindings' names."""
+    q, mask, strides = tensors.q, tensors.mask, heads.broadcast_strides
+    q_rows, rank = q.shape[-3], q.dim() - 1
     mask_queries, mask_keys = (1, 1, *(() if mask is None else mask.shape))[-2:]
     scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
     return {
         "out_strides": heads.row_strides(out, rank),
         "lse_strides": heads.row_strides(torch.empty(out.shape[:-1], device="meta"), rank),
         "counters_strides": (1,),
-        "q_bounds_strides": strides(tensors.cu_seqlens_q, 1),
-        "k_bounds_strides": strides(tensors.cu_seqlens_k, 1),
+        "q_bounds_strides": strides(tensors[3], 1),
+        "k_bounds_strides": strides(tensors[4], 1),
         **{f"{x}_scale_strides": strides(getattr(tensors, f"{x}_scale"), 2) for x in "qkv"},
         "sinks_strides": strides(tensors.sinks, 1),
         "slopes_strides": strides(tensors.alibi_slopes, 2),
@@ -128,7 +93,7 @@ def _geometry(tensors: Tensors, options: Options, out: Tensor) -> dict[str, Any]
         "mask_queries": q_rows if mask_queries == 1 else min(mask_queries, q_rows),
         "mask_keys": k_rows if mask_keys == 1 else min(mask_keys, k_rows),
         "sequences": rules.sequences(tensors), "q_rows": q_rows, "k_rows": k_rows,
-        "kv_heads": k.shape[-2],
+        "kv_heads": tensors[1].shape[-2], "value_dim": out.shape[-1],
         "left": k_rows if options.left < 0 else options.left,
         "right": q_rows if options.right < 0 else options.right,
         "chunk": options.chunk, "softcap": options.softcap,
@@ -136,26 +101,25 @@ def _geometry(tensors: Tensors, options: Options, out: Tensor) -> dict[str, Any]
     }  # fmt: skip
 
 
-_PLANS = library.Plans(plan)
+def tensor_maps(**operands: Tensor) -> dict[str, Any]:
+    """Their shapes and strides as the prefill kernel takes them."""
+    found = {}
+    for name, tensor in operands.items():
+        found[f"{name}_shape"] = (1, *tensor.shape)[-4:]
+        found[f"{name}_strides"] = (*heads.row_strides(tensor, tensor.dim() - 1), 1)
+    return found
 
 
-def run(tensors: Tensors, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    key = options, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-    return launch(_PLANS.get(key, tensors, options, out), tensors, options, out)
-
-
-def launch(
-    plan: Plan, tensors: Tensors, options: Options, out: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def launch(plan: Plan, tensors: AnyTensors, options: Options, out: Tensor | None) -> Result:
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     q, k, v = addresses[:3]
     if not plan.empty:
         if not plan.launches or (q | k | v) % ALIGNMENT:
-            return _through_copies(tensors, options, out)
+            return _through_copies(plan, tensors, out)
         if out is not None and (
             out.data_ptr() % ALIGNMENT or library.overlaps(out.data_ptr(), addresses, plan.extents)
         ):
-            return _through_copies(tensors, options, out)
+            return _through_copies(plan, tensors, out)
     if out is None:
         out = library.allocate(plan.shape, plan.strides, plan.dtype, plan.device)
     lse = None
@@ -167,28 +131,22 @@ def launch(
         return out.zero_(), lse
 
     stream, target = library.current_stream(plan.device), out.data_ptr()
-    others = (
-        0 if lse is None else lse.data_ptr(),
-        counters.address(plan.device, stream),
-        *addresses[3:-2],
-        *filter(None, addresses[-2:]),  # only a kernel that has the feature takes these
-    )
-    for binding, v_offset, out_offset in plan.launches:
-        binding.launch(stream, q, k, v + v_offset, target + out_offset, *others)
+    sums = 0 if lse is None else lse.data_ptr()
+    # Only a kernel that has the feature takes a mask or slopes.
+    others = [*addresses[3:-2], *filter(None, addresses[-2:])]
+    for binding, v_offset, out_offset, words, floats in plan.launches:
+        if floats:
+            workspace = library.allocate((floats,), (1,), torch.float32, plan.device)
+            others.append(workspace.data_ptr())
+        counts = counters.address(plan.device, stream, words)
+        binding.launch(stream, q, k, v + v_offset, target + out_offset, sums, counts, *others)
     return out, lse
 
 
-def _through_copies(
-    tensors: Tensors, options: Options, out: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    q, k, v = map(heads.usable, tensors[:3])
+def _through_copies(plan: Plan, tensors: AnyTensors, out: Tensor | None) -> Result:
     sinks, slopes = (None if x is None else x.float() for x in _per_head(tensors))
-    ready = tensors._replace(q=q, k=k, v=v, sinks=sinks, alibi_slopes=slopes)
-    if out is None or (
-        heads.in_vectors(out)
-        and not out.data_ptr() % ALIGNMENT
-        and not library.shares_memory(out, ready)
-    ):
-        return run(ready, options, out)
-    result, lse = run(ready, options, out.clone(memory_format=torch.contiguous_format))
+    ready = tensors.usable()._replace(sinks=sinks, alibi_slopes=slopes)
+    if out is None or (heads.in_place(out) and not library.shares_memory(out, ready)):
+        return plan.again(ready, out)
+    result, lse = plan.again(ready, out.clone(memory_format=torch.contiguous_format))
     return out.copy_(result), lse

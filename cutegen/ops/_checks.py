@@ -50,6 +50,14 @@ def output(out: Tensor | None, like: Tensor, expected: Sequence[int], meaning: s
         shape("out", out, expected, meaning)
 
 
+def broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; it must broadcast to {meaning} = {list(shape)}"
+        )
+
+
 def flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")

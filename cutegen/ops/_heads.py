@@ -13,6 +13,13 @@ def row_strides(tensor: Tensor, rows_rank: int) -> tuple[int, ...]:
     return (0, 0, 0, *(stride if size > 1 else 0 for size, stride in pairs))[-3:]
 
 
+def broadcast_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+    """A 64-bit index counts as two words, of which kernels read the low one."""
+    pairs = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
+    words = 2 if tensor is not None and tensor.dtype == torch.int64 else 1
+    return (*[0] * rank, *(words * stride * (size > 1) for size, stride in pairs))[-rank:]
+
+
 def in_vectors(tensor: Tensor) -> bool:
     """Whether each head is contiguous and a multiple of 16 bytes from the first."""
     strides = row_strides(tensor, tensor.dim() - 1)
@@ -20,9 +27,14 @@ def in_vectors(tensor: Tensor) -> bool:
     return aligned and tensor.stride(-1) == 1
 
 
+def in_place(tensor: Tensor) -> bool:
+    """Whether a kernel can take it as it lies."""
+    return in_vectors(tensor) and tensor.data_ptr() % ALIGNMENT == 0
+
+
 def usable(tensor: Tensor) -> Tensor:
     """The tensor, or a copy of it if its heads do not start on 16 bytes."""
-    if in_vectors(tensor) and tensor.data_ptr() % ALIGNMENT == 0:
+    if in_place(tensor):
         return tensor
     *rows, dim = tensor.shape
     padded = (*rows, round_up(dim, ALIGNMENT // tensor.element_size()))

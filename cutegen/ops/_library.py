@@ -109,7 +109,7 @@ class Plans(Generic[T]):
 
 
 def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define a forward-only op. One that writes to `out` has it as its first argument."""
+    """Define a forward-only op. The tensors that it writes are its first arguments."""
     name = schema.partition("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     # One kernel for all devices, so that a CPU tensor gets our error and not the dispatcher's.
@@ -156,15 +156,18 @@ def register_with_out(
 
 
 def _refusing_gradients(op: Any) -> Callable[..., Any]:
-    def kernel(out: Tensor, *arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(out, *arguments):
+    written = [argument.name for argument in op._schema.arguments if argument.is_write]
+
+    def kernel(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             raise ArgumentError(
-                "out is given and a tensor requires grad, but cutegen's ops are forward only; "
-                "call them under torch.no_grad()"
+                f"{written[0]} is written and a tensor requires grad, but cutegen's ops are "
+                "forward only; call them under torch.no_grad()"
             )
-        mark_written(out)
+        for tensor in arguments[: len(written)]:
+            mark_written(tensor)
         with torch._C._AutoDispatchBelowAutograd():
-            return op(out, *arguments)
+            return op(*arguments)
 
     return kernel
 

@@ -10,13 +10,13 @@ from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen._settings import Settings
-from cutegen.emitters.attention.choose import check_heads
+from cutegen.emitters.attention.choose import check_heads, check_page_size
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
+from cutegen.ops import _caches, paged, prefill
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
-from cutegen.ops._attention_checks import Options, Tensors
-from cutegen.ops.prefill import dispatch
+from cutegen.ops._attention_checks import AnyTensors, Options, PagedTensors, Tensors
 
 _OPTIONS = (
     "causal", "window", "chunk", "scale", "softcap", "q_scale", "k_scale", "v_scale", "return_lse",
@@ -38,16 +38,17 @@ class Support:
 
 
 class AttentionRunner:
-    """`attention` with a layer's parameters fixed and checked once, at the least cost per call.
+    """`attention` or `paged_attention` with a layer's parameters fixed and checked once, at the
+    least cost per call.
 
     Args:
-        dtype: Of q, k and v.
+        dtype: Of q.
         heads: Query heads.
         kv_heads: Heads of k and v.
         head_dim: Of q and k.
         head_dim_v: Of v. The default is head_dim.
-        kv_dtype: Of k and v; it must be dtype.
-        page_size: Must be None: K and V are not paged.
+        kv_dtype: Of k and v. The default is dtype; a paged cache may also be FP8 or int8.
+        page_size: Makes k and v paged caches, and `causal` True by default.
         varlen: Whether calls give cu_seqlens. The default allows both.
         arch: The target. The default is that of `configure`, or else the GPU at hand, or else sm90.
         **options: Those of `attention` that are not tensors.
@@ -67,18 +68,26 @@ class AttentionRunner:
         arch: str | None = None,
         **options: Any,
     ) -> None:
-        options.pop("max_seqlen_q", None)
+        self._longest = rules.longest(options.pop("max_seqlen_q", None), None, sides=0)
         for name, value in options.items():
             if name not in _OPTIONS or isinstance(value, Tensor):
                 raise ArgumentTypeError(
                     f"{name} cannot be fixed; tensors are given to each call, and the options are "
                     f"{', '.join(_OPTIONS)}"
                 )
-        check.dtype("dtype", dtype, rules.INPUTS)
-        if kv_dtype not in (None, dtype):
-            raise UnsupportedError(f"kv_dtype is {kv_dtype}; it must be dtype, {dtype}")
-        if page_size is not None:
-            raise UnsupportedError(f"page_size is {page_size}; K and V must not be paged")
+        self._kv_dtype = dtype if kv_dtype is None else kv_dtype
+        self._page_size = None if page_size is None else as_int("page_size", page_size)
+        if self._page_size is None:
+            check.dtype("dtype", dtype, rules.INPUTS)
+            if self._kv_dtype != dtype:
+                raise UnsupportedError(
+                    f"kv_dtype is {kv_dtype}; without page_size it must be dtype, {dtype}"
+                )
+        else:
+            check.dtype("dtype", dtype, check.HALVES)
+            check.dtype("kv_dtype", self._kv_dtype, [dtype, *_caches.BYTES])
+            check_page_size(self._page_size)
+            options.setdefault("causal", True)
         if varlen is not None:
             check.flag("varlen", varlen)
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -104,6 +113,8 @@ class AttentionRunner:
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        page_table: Tensor | None = None,
+        kv_lens: Tensor | None = None,
         *,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_k: Tensor | None = None,
@@ -116,39 +127,60 @@ class AttentionRunner:
         v_scale: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Any:
-        """As `attention`. A scale given here multiplies the fixed one."""
-        tensors = Tensors(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, q_scale, k_scale, v_scale, sinks, mask,
-            alibi_slopes,
-        )  # fmt: skip
+        """As the op. A scale given here multiplies the fixed one."""
+        tensors: AnyTensors
+        scales, more = (q_scale, k_scale, v_scale, sinks), (mask, alibi_slopes)
+        if self._page_size is None:
+            if page_table is not None or kv_lens is not None:
+                raise ArgumentError("page_table or kv_lens is given; the runner has no page_size")
+            tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, *more)
+            op, extras = prefill.dispatch, []
+        else:
+            if page_table is None or kv_lens is None or cu_seqlens_k is not None:
+                raise ArgumentError(
+                    "the runner has a page_size, so it takes page_table and kv_lens, and no "
+                    "cu_seqlens_k"
+                )
+            tensors = PagedTensors(q, k, v, cu_seqlens_q, kv_lens, *scales, page_table, *more)
+            longest = self._longest if max_seqlen_q is None else max_seqlen_q
+            op, extras = paged.dispatch, [rules.longest(longest, mask, sides=2)]
         if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
             check.tensors(q=q, k=k, v=v)
             self._check(tensors)
-            return dispatch(tensors, self._options, out)
-        key = (*[x if x is None else library.describe(x) for x in (*tensors, out)],)
-        result = launcher.launch(self._plans.get(key, tensors, out), tensors, self._options, out)
+            return op(tensors, self._options, out, *extras)
+        key = *extras, *[x if x is None else library.describe(x) for x in (*tensors, out)]
+        plan = self._plans.get(key, tensors, out, *extras)
+        result = launcher.launch(plan, tensors, self._options, out)
         if out is not None:
             library.mark_written(out)
         return result if self._options.return_lse else result[0]
 
-    def _check(self, tensors: Tensors) -> None:
+    def _check(self, tensors: AnyTensors) -> None:
         q, k, v = tensors[:3]
         check.dtype("q", q.dtype, [self._dtype])
+        check.dtype("k", k.dtype, [self._kv_dtype])
         heads, kv_heads, dim, dim_v = self._sizes.values()
         for name, tensor, tail in (
             ("q", q, (heads, dim)), ("k", k, (kv_heads, dim)), ("v", v, (kv_heads, dim_v)),
         ):  # fmt: skip
             check.shape(name, tensor, (*tensor.shape[:-2], *tail), "of the runner's heads and dim")
+        if self._page_size is not None:
+            pool = *k.shape[:1], self._page_size, kv_heads, dim
+            check.shape("k", k, pool, "of the runner's page_size")
         if self._varlen is not None and self._varlen != (tensors.cu_seqlens_q is not None):
             raise ArgumentError(
                 f"the runner has varlen={self._varlen}, so cu_seqlens_q must "
                 f"{'be' if self._varlen else 'not be'} given"
             )
 
-    def _plan(self, settings: Settings, tensors: Tensors, out: Tensor | None) -> launcher.Plan:
+    def _plan(
+        self, settings: Settings, tensors: AnyTensors, out: Tensor | None, *longest: int | None
+    ) -> launcher.Plan:
         self._check(tensors)
         settings = settings._replace(arch=self._arch or settings.arch)
-        return launcher.plan(settings, tensors, self._options, out)
+        if isinstance(tensors, PagedTensors):
+            return paged.plan(settings, tensors, self._options, out, *longest)
+        return prefill.plan(settings, tensors, self._options, out)
 
 
 def _target(name: str | None) -> archs.Arch:

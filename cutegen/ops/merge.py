@@ -14,7 +14,7 @@ from cutegen.emitters.choice import only
 from cutegen.ops import _checks as check
 from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
-from cutegen.ops._checks import ALIGNMENT, FLOATS
+from cutegen.ops._checks import FLOATS
 
 _NAMES = ("o_a", "lse_a", "o_b", "lse_b", "out", "lse")
 _WIDEST = 2048  # a CTA takes whole heads
@@ -98,7 +98,7 @@ def _run(out: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         # A thread reads all that it overwrites, so the very same view may be an input.
         place = out.data_ptr(), library.describe(out)
         others = [x for x in inputs if (x.data_ptr(), library.describe(x)) != place]
-        if not heads.in_vectors(out) or place[0] % ALIGNMENT or library.shares_memory(out, others):
+        if not heads.in_place(out) or library.shares_memory(out, others):
             result = out.new_empty(out.shape)
     tensors = (*inputs, result, lse)
     binding = _PLANS.get(tuple(map(library.describe, tensors)), tensors)

@@ -1,18 +1,26 @@
 """cutegen.attention"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError
-from cutegen._numbers import as_int
+from cutegen import _kernels
+from cutegen._settings import Settings
+from cutegen.emitters.attention.choose import FP8_VALUE_COLUMNS, AttentionProblem, choose
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
-from cutegen.ops import _checks as check
+from cutegen.ops import _attention_ops
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import Options, Tensors
+from cutegen.ops._attention_launch import Launch, Plan, Result
+from cutegen.ops._checks import E4M3, FLOATS
+
+_TYPES = {E4M3: DataType.e4m3, **FLOATS}
 
 
 def attention(
@@ -76,68 +84,50 @@ def attention(
     tensors = Tensors._make(
         (q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes)
     )
-    if max_seqlen_q is not None and isinstance(mask, Tensor) and mask.dim() > 1:
-        longest = as_int("max_seqlen_q", max_seqlen_q, minimum=0)
-        if mask.shape[-2] != 1 and mask.shape[-2] < longest:
-            raise ArgumentError(
-                f"mask has shape {list(mask.shape)}; it must cover max_seqlen_q = {longest} queries"
-            )
+    if mask is not None:
+        rules.longest(max_seqlen_q, mask, sides=1)
     if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
         return dispatch(tensors, options, out)
-    result = launcher.run(tensors, options, out)
+    result = _run(tensors, options, out)
     if out is not None:
         library.mark_written(out)
     return result if return_lse else result[0]
 
 
-def dispatch(tensors: Tensors, options: Options, out: Tensor | None) -> Any:
-    """The call as a registered op."""
-    check.tensors(q=tensors.q, k=tensors.k, v=tensors.v)
-    check.tensors(**tensors._asdict(), out=out, optional=True)
-    for name, tensor in zip("qkv", tensors[:3], strict=True):
-        check.dtype(name, tensor.dtype, rules.INPUTS)
-    if out is None:
-        out, lse = _FUNCTIONAL(*tensors, *options)
-    else:
-        lse = _MUTATING(out, *tensors, *options)
-    return (out, lse) if options.return_lse else out
+def plan(settings: Settings, tensors: Tensors, options: Options, out: Tensor | None) -> Plan:
+    rules.check_tensors(tensors, out)
+    rules.check_length("q", tensors.q)
+    rules.check_length("k", tensors.k)
+    machine = _kernels.machine(tensors.q.get_device(), settings)
+    machine.arch.require("attention")
+    prepare = partial(_prepare, machine, tensors, options)
+    return launcher.plan(tensors, options, out, lambda t, o: _run(t, options, o), prepare)
 
 
-def _parts(arguments: Sequence[Any]) -> tuple[Tensors, Options]:
-    count = len(Tensors._fields)
-    operands = [check.as_e4m3(tensor) for tensor in arguments[:3]]
-    return Tensors._make([*operands, *arguments[3:count]]), Options(*arguments[count:])
+def _prepare(machine: Machine, tensors: Tensors, options: Options, out: Tensor) -> Iterator[Launch]:
+    """A launch for each range of V's columns that a kernel can hold."""
+    q, k, v = tensors[:3]
+    step = FP8_VALUE_COLUMNS if q.dtype == E4M3 else v.shape[-1]
+    for first in range(0, v.shape[-1], step):
+        columns = slice(first, first + step)
+        part = out[..., columns]
+        problem = AttentionProblem(
+            rules.sequences(tensors), q.shape[:-2].numel(), q.shape[-2], k.shape[-2], q.shape[-1],
+            part.shape[-1], _TYPES[q.dtype], FLOATS[out.dtype], launcher.features(tensors, options),
+        )  # fmt: skip
+        geometry = launcher.geometry(tensors, options, part, k.shape[-3])
+        geometry |= launcher.tensor_maps(q=q, k=k, v=v[..., columns])
+        chooser = partial(choose, problem, machine)
+        binding = _kernels.bind(problem, chooser, q.get_device(), geometry)
+        yield Launch(binding, first * v.element_size(), first * out.element_size())
 
 
-def _run(out: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """An op cannot leave a result out, so a log-sum-exp that nobody asked for is empty."""
-    out, lse = launcher.run(*_parts(arguments), out)
-    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+_PLANS = library.Plans(plan)
 
 
-def _trace(out: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, options = _parts(arguments)
-    rules.check_tensors(tensors, out, tracing=True)
-    q, rows = tensors.q, tensors.q.shape[:-1]
-    dtype = rules.out_dtype(q.dtype, options.out_dtype, out)
-    return (
-        q.new_empty((*rows, tensors.v.shape[-1]), dtype=dtype),
-        q.new_empty(rows if options.return_lse else (0,), dtype=torch.float32),
-    )
+def _run(tensors: Tensors, options: Options, out: Tensor | None) -> Result:
+    key = options, *[x if x is None else library.describe(x) for x in (*tensors, out)]
+    return launcher.launch(_PLANS.get(key, tensors, options, out), tensors, options, out)
 
 
-_SCHEMA = (
-    f"Tensor q, Tensor k, Tensor v, {', '.join(f'Tensor? {x}' for x in Tensors._fields[3:])}, "
-    "int left, int right, int chunk, float? scale, float qk_factor, float v_factor, float softcap, "
-    "bool return_lse, ScalarType? out_dtype"
-)
-_FUNCTIONAL = library.register(
-    f"attention({_SCHEMA}) -> (Tensor, Tensor)",
-    lambda *arguments: _run(None, *arguments),
-    lambda *arguments: _trace(None, *arguments),
-)
-_MUTATING = library.register(
-    f"attention_out(Tensor(a!) out, {_SCHEMA}) -> Tensor",
-    lambda *arguments: _run(*arguments)[1],
-    lambda *arguments: _trace(*arguments)[1],
-)
+dispatch = _attention_ops.register("attention", Tensors, _run)

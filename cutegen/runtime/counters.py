@@ -5,29 +5,33 @@ each captured graph. They are never freed, since a graph's lifetime cannot be se
 """
 
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from cuda.bindings import driver as cu
 
+from cutegen._numbers import round_up
 from cutegen.runtime.driver import check, entered, primary_context
 
-_SLOT_BYTES = 32  # one L2 sector
+_SECTOR_BYTES = 32
 _POOL_BYTES = 1 << 20
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
 
 _slots: dict[Hashable, int] = {}
-_unused: dict[int, Iterator[int]] = {}
+_unused: dict[int, range] = {}  # addresses, by device
 _lock = threading.Lock()
 
 
-def address(device_index: int, stream: int) -> int:
-    """The counters for a launch that is about to be queued on this raw stream handle."""
+def address(device_index: int, stream: int, words: int) -> int:
+    """The counters for a launch that is about to be queued on this raw stream handle.
+
+    Kernels that ask for different numbers of words get different ones.
+    """
     thread = threading.get_ident() if stream == _PER_THREAD_STREAM else None
-    key = device_index, stream, thread, _capture(device_index, stream) if stream else None
+    key = device_index, words, stream, thread, _capture(device_index, stream) if stream else None
     if key not in _slots:
         with _lock:
             if key not in _slots:
-                _slots[key] = _fresh_slot(device_index)
+                _slots[key] = _fresh_slot(device_index, round_up(4 * words, _SECTOR_BYTES))
     return _slots[key]
 
 
@@ -40,13 +44,14 @@ def _capture(device_index: int, stream: int) -> int | None:
     return int(result[2]) if result[1] else None
 
 
-def _fresh_slot(device_index: int) -> int:
-    if slot := next(_unused.get(device_index, iter(())), 0):
-        return slot
-    with entered(primary_context(device_index)):
-        start = _zeroed_pool()
-    _unused[device_index] = iter(range(start + _SLOT_BYTES, start + _POOL_BYTES, _SLOT_BYTES))
-    return start
+def _fresh_slot(device_index: int, nbytes: int) -> int:
+    free = _unused.get(device_index, range(0))
+    if len(free) < nbytes:
+        with entered(primary_context(device_index)):
+            start = _zeroed_pool()
+        free = range(start, start + _POOL_BYTES)
+    _unused[device_index] = free[nbytes:]
+    return free[0]
 
 
 def _zeroed_pool() -> int:

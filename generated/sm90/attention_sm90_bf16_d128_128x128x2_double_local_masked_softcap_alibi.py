@@ -6,7 +6,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "attention_sm90_bf16_d128_128x128x2_double_local_masked_softcap_alibi"
 THREADS = 384
-SHARED_BYTES = 205416
+SHARED_BYTES = 205432
 
 
 class Binding:
@@ -29,7 +29,7 @@ class Binding:
         v_box: Sequence[int],
         out_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
         lse_strides: Sequence[int],  # [sequence, token, head], or null
-        counters_strides: Sequence[int],  # see Scheduler
+        counters_strides: Sequence[int],  # zero between launches
         q_bounds_strides: Sequence[int],  # [sequences + 1], or null
         k_bounds_strides: Sequence[int],  # [sequences + 1], or null
         q_scale_strides: Sequence[int],  # [sequence, KV head], or null
@@ -40,11 +40,6 @@ class Binding:
         q_rows: int,  # of a padded sequence, or of all that have bounds
         k_rows: int,  # of a padded sequence, or of all that have bounds
         kv_heads: int,  # of K and V
-        pack_heads: int,  # see Pack
-        pack_inverse: int,  # see Pack
-        packs_per_kv_head: int,  # see Batch
-        tile_tokens: int,  # the tile's rows over its heads
-        section_keys: int,  # see Batch
         value_dim: int,  # the columns of out
         right: int,  # see Band
         score_scale: float,  # with those of Q and K that are numbers
@@ -56,6 +51,11 @@ class Binding:
         mask_keys: int,  # likewise
         softcap: float,  # the largest magnitude of a score
         slopes_strides: Sequence[int],  # [sequence, head]
+        pack_heads: int,  # see Pack
+        pack_inverse: int,  # see Pack
+        packs_per_kv_head: int,  # see Batch
+        tile_tokens: int,  # the tile's rows over its heads
+        section_keys: int,  # see Batch
     ) -> None:
         self._call = runtime.Call(
             function,
@@ -85,11 +85,6 @@ class Binding:
                 runtime.Int32("q_rows", q_rows),
                 runtime.Int32("k_rows", k_rows),
                 runtime.Int32("kv_heads", kv_heads),
-                runtime.Int32("pack_heads", pack_heads),
-                runtime.Int32("pack_inverse", pack_inverse),
-                runtime.Int32("packs_per_kv_head", packs_per_kv_head),
-                runtime.Int32("tile_tokens", tile_tokens),
-                runtime.Int32("section_keys", section_keys),
                 runtime.Int32("value_dim", value_dim),
                 runtime.Int32("right", right),
                 runtime.Float32("score_scale", score_scale),
@@ -101,6 +96,11 @@ class Binding:
                 runtime.Int32("mask_keys", mask_keys),
                 runtime.Float32("softcap", softcap),
                 runtime.Strided("slopes", slopes_strides, rank=2),
+                runtime.Int32("pack_heads", pack_heads),
+                runtime.Int32("pack_inverse", pack_inverse),
+                runtime.Int32("packs_per_kv_head", packs_per_kv_head),
+                runtime.Int32("tile_tokens", tile_tokens),
+                runtime.Int32("section_keys", section_keys),
             ],
             ctas=ctas,
             cluster_ctas=cluster_ctas,

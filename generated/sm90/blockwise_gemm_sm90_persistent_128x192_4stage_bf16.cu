@@ -44,6 +44,7 @@ constexpr int kThreads = 384;
 constexpr int kTileLoaderWarp = 8;
 constexpr int kScaleLoaderWarp = 9;
 constexpr bool kBoundedWaits = false;
+constexpr bool kPrefetchLines = true;  // see CpAsync
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<128>, Int<4>>, Stride<Int<128>, Int<1>, Int<16384>>>>;
@@ -63,7 +64,7 @@ struct StagesProtocol {
   static constexpr int kEmptyArrivals = 8;
   static constexpr bool kMulticast = true;
   static constexpr bool kUnrolled = true;
-  static constexpr bool kBounded = kBoundedWaits;
+  static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
   CUTE_DEVICE static const char* full_name() { return "stages.full"; }
   CUTE_DEVICE static const char* empty_name() { return "stages.empty"; }
 };

@@ -36,6 +36,7 @@ constexpr int kThreads = 192;
 constexpr int kTileLoaderWarp = 4;
 constexpr int kScaleLoaderWarp = 5;
 constexpr bool kBoundedWaits = false;
+constexpr bool kPrefetchLines = true;  // see CpAsync
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<32>, Int<128>, Int<8>>, Stride<Int<128>, Int<1>, Int<4096>>>>;
@@ -55,7 +56,7 @@ struct StagesProtocol {
   static constexpr int kEmptyArrivals = 4;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
-  static constexpr bool kBounded = kBoundedWaits;
+  static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
   CUTE_DEVICE static const char* full_name() { return "stages.full"; }
   CUTE_DEVICE static const char* empty_name() { return "stages.empty"; }
 };

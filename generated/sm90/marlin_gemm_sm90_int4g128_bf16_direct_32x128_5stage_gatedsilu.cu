@@ -54,6 +54,7 @@ constexpr int kSchedulerWarp = 8;
 constexpr int kWeightLoaderWarp = 9;
 constexpr int kTokenLoaderWarp = 10;
 constexpr bool kBoundedWaits = false;
+constexpr bool kPrefetchLines = true;  // see CpAsync
 
 using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<64>, Int<64>, Int<5>>, Stride<Int<64>, Int<1>, Int<4096>>>>;
@@ -75,7 +76,7 @@ struct StagesProtocol {
   static constexpr int kEmptyArrivals = 8;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
-  static constexpr bool kBounded = kBoundedWaits;
+  static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
   CUTE_DEVICE static const char* full_name() { return "stages.full"; }
   CUTE_DEVICE static const char* empty_name() { return "stages.empty"; }
 };
@@ -88,7 +89,7 @@ struct TilesProtocol {
   static constexpr int kEmptyArrivals = 11;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
-  static constexpr bool kBounded = kBoundedWaits;
+  static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
   CUTE_DEVICE static const char* full_name() { return "tiles.full"; }
   CUTE_DEVICE static const char* empty_name() { return "tiles.empty"; }
 };

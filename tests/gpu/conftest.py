@@ -4,7 +4,7 @@ from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
-from cutegen.ops import _attention_launch, _marlin_steps, _replay, gemm
+from cutegen.ops import _marlin_steps, _replay, gemm, paged, prefill
 
 
 @pytest.fixture
@@ -54,5 +54,6 @@ def each_tile_height(request, monkeypatch):
             choices, key=lambda c: (c.spec.dim + c.spec.dim_v, c.spec.tile_rows != request.param)
         )
 
-    monkeypatch.setattr(_attention_launch, "choose", choose)
-    monkeypatch.setattr(_attention_launch._PLANS, "_plans", {})
+    for op in (prefill, paged):
+        monkeypatch.setattr(op, "choose", choose)
+        monkeypatch.setattr(op._PLANS, "_plans", {})

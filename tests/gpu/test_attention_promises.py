@@ -8,7 +8,7 @@ import torch
 from heads import BF16, bounds_of, padded, ragged
 from late_writer import write_late
 from operands import E4M3, frame_is_intact, framed, same_bits
-from torch.utils._python_dispatch import TorchDispatchMode
+from promises import assert_overlapping_runs_agree, assert_traceable
 
 import cutegen
 
@@ -154,28 +154,8 @@ def test_one_graph_serves_any_lengths():
 @pytest.mark.parametrize("graphs", [False, True], ids=["streams", "graphs"])
 def test_launches_that_overlap_share_no_counter(graphs):
     tensors = padded(4, 1000, 1000)
-    expected, wrong = cutegen.attention(*tensors), torch.zeros(2, device="cuda")
-    outs = [torch.empty_like(expected) for _ in range(2)]
-
-    def step(index):
-        with cutegen.configure(sm_count=20):
-            cutegen.attention(*tensors, out=outs[index].zero_())
-        wrong[index] += (outs[index] != expected).sum()
-
-    steps = [lambda: step(0), lambda: step(1)]
-    for index in range(2 * graphs):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step(index)
-        steps[index] = graph.replay
-    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    torch.cuda.synchronize()
-    for _ in range(100):
-        for stream, run in zip(streams, steps, strict=True):
-            with torch.cuda.stream(stream):
-                run()
-    torch.cuda.synchronize()
-    assert wrong.tolist() == [0, 0]
+    with cutegen.configure(sm_count=20):
+        assert_overlapping_runs_agree(lambda: cutegen.attention(*tensors), graphs)
 
 
 def test_a_fresh_thread_on_its_own_stream():
@@ -228,7 +208,7 @@ def test_the_runner_gives_attentions_bits():
 
 
 def test_opcheck_and_torch_compile():
-    (q, k, v), calls = padded(2, 100, 200), []
+    q, k, v = padded(2, 100, 200)
     runner = cutegen.AttentionRunner(dtype=BF16, heads=4, kv_heads=2, head_dim=128, causal=True)
 
     def model(q):
@@ -239,18 +219,6 @@ def test_opcheck_and_torch_compile():
         cutegen.merge_attention(merged, lse, *first, out=out)
         return runner(out, k, v)
 
-    class Record(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, arguments=(), options=None):
-            if op.namespace == "cutegen":
-                calls.append((op, arguments))
-            return op(*arguments, **options or {})
-
-    with Record():
-        expected = model(q)
-    assert len(calls) == 5
-    for op, arguments in calls:
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-    assert same_bits(model(q), expected)
-    assert same_bits(torch.compile(model, fullgraph=True)(q), expected)
+    assert_traceable(model, q, ops=5)
     with pytest.raises(NotImplementedError, match="forward only"):
         cutegen.attention(q.requires_grad_(), k, v).sum().backward()

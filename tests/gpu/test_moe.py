@@ -5,7 +5,7 @@ import torch
 import weights
 from late_writer import write_late
 from operands import same_bits
-from torch.utils._python_dispatch import TorchDispatchMode
+from promises import assert_traceable
 
 import cutegen
 
@@ -247,7 +247,7 @@ def test_temporary_memory_is_two_activations():
 def test_opcheck_and_torch_compile():
     layer, (x, gates, ids) = experts_of(), inputs(40)
     packed, stacked = cutegen.pack_experts(*layer), cutegen.pack_weight(layer[0])
-    dense, calls = cutegen.pack_weight(weights.normal("int4", 512, 512)), []
+    dense = cutegen.pack_weight(weights.normal("int4", 512, 512))
 
     def model(x):
         y = cutegen.fused_moe(cutegen.marlin_gemm(x, dense), packed, gates, ids)
@@ -258,17 +258,6 @@ def test_opcheck_and_torch_compile():
             y, stacked, *cutegen.moe_align(ids, 8, 16), block_size=16, top_k=2
         )
 
-    class Record(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, arguments=(), options=None):
-            if op.namespace == "cutegen":
-                calls.append((op, arguments))
-            return op(*arguments, **options or {})
-
-    with Record():
-        expected = model(x)
-    assert len(calls) == 6
-    for op, arguments in calls:
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-    assert same_bits(torch.compile(model, fullgraph=True)(x), expected)
+    assert_traceable(model, x, ops=6)
     with pytest.raises(NotImplementedError, match="forward only"):
         cutegen.fused_moe(x.requires_grad_(), packed, gates, ids).sum().backward()

@@ -49,6 +49,21 @@ for dtype in (torch.bfloat16, torch.float8_e4m3fn):
 print("right", flush=True)
 """
 
+PAGED_WORK = """
+import torch, cutegen, pages
+for cache in (torch.bfloat16, torch.float8_e4m3fn):
+    inputs = pages.batch([1, 150, 0, 9, 2], [5000, 300, 4, 0, 70], 5, 1, cache, dim=72)
+    arguments, slots = inputs.arguments(), inputs.slots(16)[1]
+    arguments["page_table"][:2, 1] = 1 << 20
+    caches = arguments["k_cache"], arguments["v_cache"]
+    cutegen.append_kv(inputs.k.bfloat16(), inputs.v.bfloat16(), *caches, slots)
+    for mask in (None, (torch.rand(149, 149) < 0.01).cuda()):
+        with cutegen.configure(sm_count=3 if mask is None else 32):
+            out = cutegen.paged_attention(**arguments, mask=mask, sinks=torch.ones(5).cuda())
+        assert out.isfinite().all()
+print("right", flush=True)
+"""
+
 
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
     specs = catalog.samples(SM90)
@@ -110,7 +125,9 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 @pytest.mark.parametrize(
-    "work", [WORK + "work()", MOE_WORK, ATTENTION_WORK], ids=["fp8", "marlin", "attention"]
+    "work",
+    [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK],
+    ids=["fp8", "marlin", "attention", "paged"],
 )
 def test_compute_sanitizer_is_clean(python, tool, work):
     ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]

@@ -1,5 +1,6 @@
 """Choosing attention's kernel. The lengths may be on the device, so it goes by their mean."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen.emitters.attention import variants
+from cutegen.emitters.attention.heads import HeadsSpec
 from cutegen.emitters.attention.spec import AttentionSpec
 from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Choice, Machine, first_among
@@ -14,6 +16,7 @@ from cutegen.emitters.elements import DataType, byte_size, short_name
 from cutegen.emitters.spec import Spec
 
 _WIDEST = 256
+_LARGEST_PAGE = 256
 FP8_VALUE_COLUMNS = 128  # of one launch: FP8 keeps two sums of each column in registers
 
 
@@ -28,6 +31,8 @@ class AttentionProblem:
     dtype: DataType
     out: DataType
     features: Features = Features()  # noqa: RUF009 (immutable)
+    cache: DataType | None = None  # of K and V, where they are paged
+    page_size: int = 1
 
     def __str__(self) -> str:
         sizes = (
@@ -35,6 +40,8 @@ class AttentionProblem:
             f"dim={self.dim}/{self.dim_v}"
         )
         features = [name for name, on in self.features._asdict().items() if on]
+        if self.cache:
+            sizes += f" cache={short_name(self.cache)} page_size={self.page_size}"
         return " ".join(["attention", short_name(self.dtype), sizes, *features])
 
 
@@ -49,6 +56,13 @@ def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
             raise ArgumentError(f"{name} is {width}; it must be a multiple of 8 up to {_WIDEST}")
 
 
+def check_page_size(page_size: int) -> None:
+    if not 0 < page_size <= _LARGEST_PAGE or page_size & page_size - 1:
+        raise ArgumentError(
+            f"the page size is {page_size}; it must be a power of two up to {_LARGEST_PAGE}"
+        )
+
+
 def choose(
     problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
 ) -> Choice | None:
@@ -57,12 +71,13 @@ def choose(
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     """The layouts that hold the heads, narrowest first. A score is time over a perfect fit's."""
-    options = problem.dtype, problem.out, problem.features, machine.debug
+    options = problem.dtype, problem.out, problem.features, machine.debug, problem.cache
+    heads = problem.dtype, problem.dim, problem.dim_v, problem.cache is not None
     choices = []
-    for layout in variants.covering(machine.arch, problem.dtype, problem.dim, problem.dim_v):
+    for layout in variants.covering(machine.arch, *heads):
         spec = variants.derive(machine.arch, layout, *options)
         launch = _launch(spec, problem, machine)
-        score = _columns(spec) / (problem.dim + problem.dim_v)
+        score = columns(spec) / (problem.dim + problem.dim_v)
         # A window's blocks start where its tile does, so the tile's height can change the bits.
         if not machine.batch_invariant:
             levels = ceil_div(problem.tokens, problem.sequences * launch["tile_tokens"])
@@ -71,11 +86,11 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
             speed = 1 if problem.features.masked else layout.cost
             score *= speed * rows / (problem.tokens * problem.heads)
         choices.append(Choice(spec, launch, score))
-    return sorted(choices, key=lambda choice: (_columns(choice.spec), choice.score))
+    return sorted(choices, key=lambda choice: (columns(choice.spec), choice.score))
 
 
-def _columns(spec: Spec) -> int:
-    assert isinstance(spec, AttentionSpec)
+def columns(spec: Spec) -> int:
+    assert isinstance(spec, HeadsSpec)
     return spec.dim + spec.dim_v
 
 
@@ -90,7 +105,8 @@ def _launch(spec: AttentionSpec, problem: AttentionProblem, machine: Machine) ->
     pack = pack_heads(group, spec.tile_rows)
     tile_tokens = spec.tile_rows // pack
     most_tiles = min(problem.tokens // tile_tokens + problem.sequences, problem.tokens)
-    key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.dtype)
+    key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.cache or problem.dtype)
+    box_keys = math.gcd(spec.block_keys, problem.page_size if spec.paged else 0)
     return {
         "ctas": min(most_tiles * problem.heads // pack, machine.sm_count),
         "cluster_ctas": 1,
@@ -100,6 +116,7 @@ def _launch(spec: AttentionSpec, problem: AttentionProblem, machine: Machine) ->
         "tile_tokens": tile_tokens,
         "section_keys": variants.menu_of(machine.arch).l2_bytes // key_bytes,
         "q_box": (1, tile_tokens, pack),
-        "k_box": (1, spec.block_keys, 1),
-        "v_box": (1, spec.block_keys, 1),
+        "k_box": (1, box_keys, 1),
+        "v_box": (1, box_keys, 1),
+        **({"box_keys": box_keys} if spec.paged else {}),
     }

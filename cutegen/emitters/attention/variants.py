@@ -2,17 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
-from cutegen.archs.attention import AttentionLayout, AttentionMenu
+from cutegen.archs.attention import AttentionLayout, AttentionMenu, DecodeLayout
+from cutegen.emitters.attention.append import AppendSpec
+from cutegen.emitters.attention.decode import DecodeSpec
+from cutegen.emitters.attention.heads import BYTES, HALVES
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.spec import INPUT_TYPES, AttentionSpec
-from cutegen.emitters.elements import FLOATS, DataType
+from cutegen.emitters.elements import FLOATS, DataType, short_name
 from cutegen.emitters.spec import Spec, may_name
+
+_Layout = TypeVar("_Layout", AttentionLayout, DecodeLayout)
 
 
 class Features(NamedTuple):
@@ -30,9 +35,16 @@ def menu_of(arch: Arch) -> AttentionMenu:
     return arch.attention
 
 
-def layouts(arch: Arch, dtype: DataType) -> tuple[AttentionLayout, ...]:
+def layouts(arch: Arch, dtype: DataType, paged: bool = False) -> list[AttentionLayout]:
+    """Pages land in panels of 128 bytes."""
     menu = menu_of(arch)
-    return menu.fp8 if dtype == DataType.e4m3 else menu.halves
+    listed = menu.fp8 if dtype == DataType.e4m3 else menu.halves
+    return [layout for layout in listed if not (paged and layout.dim % 64)]
+
+
+def decode_layouts(arch: Arch, cache: DataType) -> tuple[DecodeLayout, ...]:
+    menu = menu_of(arch)
+    return menu.decode_bytes if cache in BYTES else menu.decode_halves
 
 
 def usual_out(dtype: DataType) -> DataType:
@@ -47,6 +59,7 @@ def derive(
     out: DataType,
     features: Features = Features(),  # noqa: B008 (immutable)
     debug: bool = False,
+    cache: DataType | None = None,
 ) -> AttentionSpec:
     """Features take registers and shared memory, which the layout gives up for them."""
     if features.masked:
@@ -57,38 +70,81 @@ def derive(
         )
     fields = dataclasses.asdict(layout) | features._asdict()
     del fields["cost"]
-    return AttentionSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, **fields)
+    return AttentionSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
-def covering(arch: Arch, dtype: DataType, dim: int, dim_v: int) -> list[AttentionLayout]:
-    """The layouts that hold such heads, narrowest first."""
-    if found := [x for x in layouts(arch, dtype) if x.dim >= dim and x.dim_v >= dim_v]:
+@cache
+def derive_decode(
+    arch: Arch,
+    layout: DecodeLayout,
+    dtype: DataType,
+    cache: DataType,
+    out: DataType,
+    features: Features = Features(),  # noqa: B008 (immutable)
+    debug: bool = False,
+) -> DecodeSpec:
+    fields = dataclasses.asdict(layout) | features._asdict()
+    return DecodeSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
+
+
+def _holding(arch: Arch, listed: Iterable[_Layout], dim: int, dim_v: int) -> list[_Layout]:
+    if found := [x for x in listed if x.dim >= dim and x.dim_v >= dim_v]:
         return found
     raise ArgumentError(f"no {arch.name} layout holds heads of {dim} and {dim_v}")
 
 
+def covering(
+    arch: Arch, dtype: DataType, dim: int, dim_v: int, paged: bool = False
+) -> list[AttentionLayout]:
+    """The layouts that hold such heads, narrowest first."""
+    return _holding(arch, layouts(arch, dtype, paged), dim, dim_v)
+
+
+def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[DecodeLayout]:
+    return _holding(arch, decode_layouts(arch, cache), dim, dim_v)
+
+
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Every kernel that the ops can choose."""
-    yield from (MergeSpec(arch=arch.name, dtype=dtype) for dtype in FLOATS.values())
-    if may_name(pattern, AttentionSpec.op):
-        every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
-        for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
-            for layout in layouts(arch, dtype):
-                yield derive(arch, layout, dtype, out, features, "debug" in pattern)
+    for dtype in FLOATS.values():
+        yield MergeSpec(arch=arch.name, dtype=dtype)
+        yield from (AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*HALVES, *BYTES))
+    every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
+    debug = "debug" in pattern
+    for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
+        caches = (dtype, *BYTES) if dtype in HALVES else ()
+        if may_name(pattern, f"{AttentionSpec.op}_{arch.name}_{short_name(dtype)}"):
+            for kind in (None, *caches):
+                for layout in layouts(arch, dtype, kind is not None):
+                    yield derive(arch, layout, dtype, out, features, debug, kind)
+        if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
+            for kind in caches:
+                for shape in decode_layouts(arch, kind):
+                    yield derive_decode(arch, shape, dtype, kind, out, features, debug)
 
 
-def _usual(arch: Arch, dtype: DataType, dim: int, **features: bool) -> AttentionSpec:
+def _usual(
+    arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: bool
+) -> AttentionSpec:
     layout = covering(arch, dtype, dim, dim)[0]
-    return derive(arch, layout, dtype, usual_out(dtype), Features(**features))
+    return derive(arch, layout, dtype, usual_out(dtype), Features(**features), False, cache)
+
+
+def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: bool) -> DecodeSpec:
+    layout = covering_decode(arch, cache, dim, dim)[0]
+    return derive_decode(arch, layout, dtype, cache, dtype, Features(**features))
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """The plain kernel, the FP8 one, one with every feature, and the merge."""
+    """The plain kernel, the FP8 one, one with every feature, the merge, and the paged ones."""
     return [
         _usual(arch, DataType.bf16, 128),
         _usual(arch, DataType.e4m3, 128),
         _usual(arch, DataType.bf16, 128, **dict.fromkeys(Features._fields, True)),
         MergeSpec(arch=arch.name, dtype=DataType.bf16),
+        _usual(arch, DataType.bf16, 128, DataType.e4m3),
+        _decode(arch, DataType.bf16, 128, DataType.bf16),
+        AppendSpec(arch=arch.name, dtype=DataType.bf16, cache=DataType.e4m3),
     ]
 
 
@@ -107,4 +163,19 @@ def catalog(arch: Arch) -> list[Spec]:
         _usual(arch, DataType.bf16, 128, masked=True),
         *(MergeSpec(arch=arch.name, dtype=dtype) for dtype in FLOATS.values()),
     ]
-    return list(dict.fromkeys([*plain, *samples(arch), *others]))
+    return list(dict.fromkeys([*plain, *samples(arch), *others, *_paged_catalog(arch)]))
+
+
+def _paged_catalog(arch: Arch) -> Iterator[Spec]:
+    bf16, f16 = HALVES
+    for layout in layouts(arch, bf16, paged=True):
+        yield derive(arch, layout, bf16, bf16, cache=bf16)
+    for kind in (bf16, DataType.e4m3):
+        for shape in decode_layouts(arch, kind):
+            yield derive_decode(arch, shape, bf16, kind, bf16)
+    for dtype, kind in ((f16, f16), (f16, DataType.s8)):
+        yield from (make(arch, dtype, 128, kind) for make in (_usual, _decode))
+    yield _decode(arch, bf16, 64, bf16, local=True)
+    yield _decode(arch, bf16, 128, bf16, masked=True)
+    for dtype, kind in ((bf16, bf16), (f16, f16), (bf16, DataType.s8)):
+        yield AppendSpec(arch=arch.name, dtype=dtype, cache=kind)

@@ -20,29 +20,38 @@ CUTE_DEVICE void load_panels(const cute::TmaDescriptor& map, int outer, int row,
   }
 }
 
-// K or V as one tensor. The loaders ask no more of a source than `load`.
+// K or V as one tensor. A whole warp calls a source's `find` ahead of its wait for a stage, and then `load`.
 template <int kBlockKeys>
 struct ContiguousSource {
   static constexpr int kKeys = kBlockKeys;
   const cute::TmaDescriptor& map;
 
+  CUTE_DEVICE int find(const Work& work, int key) const { return work.k_row + key; }
+
   template <class Buffer>
-  CUTE_DEVICE void load(const Work& work, int key, Buffer& buffer, int stage, uint64_t* barrier) const {
-    load_panels<kKeys>(map, work.outer, work.k_row + key, work.kv_head, buffer, stage, barrier, L2Hint::EVICT_NORMAL);
+  CUTE_DEVICE void load(const Work& work, int, int row, Buffer& buffer, int stage, uint64_t* barrier) const {
+    if (cute::elect_one_sync()) load_panels<kKeys>(map, work.outer, row, work.kv_head, buffer, stage, barrier, L2Hint::EVICT_NORMAL);
   }
 };
+
+// Requests a block of keys that the consumers take as it lands.
+template <class Storage, class Source, class Cursor>
+CUTE_DEVICE void load_keys(Storage& shared, const Source& source, const Work& work, int key, Cursor at) {
+  const int found = source.find(work, key);
+  shared.keys.wait_empty(at);  // every warpgroup has its scores from the earlier keys
+  if (cute::elect_one_sync()) shared.keys.expect_tma(at);
+  source.load(work, key, found, shared.k, at.stage, &shared.keys.full[at.stage].word);
+}
 
 // Claims tiles, and loads their queries and keys. A tile is claimed only as the last keys of the one
 // before are requested, since a tile claimed early is one that an idle CTA cannot take.
 //
 // Without kQueriesFirst, Q's place is free only when a tile ends, so the next one's first keys go ahead.
-template <int kTileRows, bool kQueriesFirst, class Storage, class Scheduler, class Source, class Walk>
+template <int kTileRows, int kBlockKeys, bool kQueriesFirst, class Storage, class Scheduler, class Walk, class LoadKeys>
 CUTE_DEVICE void load_queries_and_keys(Storage& shared, Scheduler scheduler, const cute::TmaDescriptor& q,
-                                       Source source, Walk walk) {
+                                       Walk walk, LoadKeys load_keys) {
   using Queries = decltype(shared.q);
   typename decltype(shared.keys)::Cursor key_at;
-  wait_for_predecessor();
-  admit_successor();
 
   for (int tile = 0, index = blockIdx.x;; ++tile) {
     const auto tile_at = place_in(shared.tiles, tile);
@@ -50,7 +59,7 @@ CUTE_DEVICE void load_queries_and_keys(Storage& shared, Scheduler scheduler, con
     Work& work = work_at(shared, tile_at.stage);
     scheduler.describe(uniform(index), work);
     shared.tiles.arrive(tile_at);
-    if (work.blocks.count == 0) return scheduler.retire();
+    if (work.is_end()) return scheduler.retire();
 
     const auto load_queries = [&] {
       const auto query_at = place_in(shared.queries, tile);
@@ -70,10 +79,9 @@ CUTE_DEVICE void load_queries_and_keys(Storage& shared, Scheduler scheduler, con
       }
     }
     bool queries_due = !kQueriesFirst;
-    follow_blocks<Source::kKeys>(work, walk, [&](int key, bool last) {
+    follow_blocks<kBlockKeys>(work, walk, [&](int key, bool last) {
       if (last) index = scheduler.claim();
-      shared.keys.wait_empty(key_at);  // every warpgroup has its scores from the earlier keys
-      if (cute::elect_one_sync()) source.load(work, key, shared.k, key_at.stage, shared.keys.expect_tma(key_at));
+      load_keys(work, key, key_at);
       key_at.advance();
       if (queries_due) load_queries();
       queries_due = false;
@@ -103,6 +111,7 @@ CUTE_DEVICE void load_values(Storage& shared, Source source, Walk walk) {
   int landings = 0;
   follow_tiles(shared, [&](const Work& work) {
     follow_blocks<kKeys>(work, walk, [&](int first, bool) {
+      const int found = source.find(work, first);
       uint32_t unseen = 0;  // bit i is key 32 i + lane
       CUTE_UNROLL
       for (int i = 0, key = lane_index(); 32 * i < kKeys; ++i, key += 32) {
@@ -112,10 +121,10 @@ CUTE_DEVICE void load_values(Storage& shared, Source source, Walk walk) {
       shared.values.wait_empty(at);  // the earlier values have been read
       if (cute::elect_one_sync()) {
         constexpr int kBytes = decltype(shared.v)::kTileBytes;
-        uint64_t* full = shared.values.expect_tma(at, whole ? 0 : kBytes);
+        shared.values.expect_tma(at, whole ? 0 : kBytes);
         if (!whole) shared.landed[0].expect_bytes(kBytes);
-        source.load(work, first, shared.v, at.stage, whole ? full : &shared.landed[0].word);
       }
+      source.load(work, first, found, shared.v, at.stage, &(whole ? shared.values.full[at.stage] : shared.landed[0]).word);
       if (!whole) {
         shared.landed[0].wait(landings++ % 2, "landed");
         for (; unseen; unseen &= unseen - 1) zero_key<kKeys>(shared.v, at.stage, 32 * (__ffs(unseen) - 1) + lane_index());

@@ -10,13 +10,30 @@ struct Sequences {
   const int* bounds;  // prefix sums; null in a padded batch, whose sequences all have `rows` rows
   long long stride;
   int rows;
+  bool lengths = false;  // `bounds` has each sequence's own length, as for a paged cache
 
   CUTEGEN_ANYWHERE Span of(int sequence) const {
+    if (lengths) return {0, clamped(bounds[sequence * stride], 0, rows)};
     if (!bounds) return {0, rows};
     const int begin = clamped(bounds[sequence * stride], 0, rows);
     return {begin, clamped(bounds[(sequence + 1) * stride], begin, rows)};
   }
 };
+
+// The most lanes from the first whose values add up to no more than a limit.
+struct Leading {
+  int lanes, sum;
+};
+
+template <class Warp>
+CUTEGEN_ANYWHERE Leading leading_within(typename Warp::PerLane& values, int limit) {
+  Leading found{0, 0};
+  for (int more = 32; more && found.lanes < 32; more /= 2) {
+    const int sum = Warp::sum([&](int lane) { return lane < found.lanes + more ? values[lane] : 0; });
+    if (sum <= limit) found = {found.lanes + more, sum};
+  }
+  return found;
+}
 
 struct Batch {
   Sequences queries, keys;
@@ -25,6 +42,7 @@ struct Batch {
   int packs_per_kv_head;  // a pack is the query heads that share a tile
   int tile_tokens;
   int section_keys;  // this many keys of one head stay in L2 together
+  int short_tokens = 0;  // a sequence with no more is the decode kernel's
 
   // The tile that is not full is a sequence's first, which under a causal mask costs least.
   CUTEGEN_ANYWHERE Span tokens_at(int level, int tokens) const {
@@ -84,20 +102,21 @@ struct LongestFirst {
 
   CUTEGEN_ANYWHERE void open_group(const Batch& batch) {
     const int first = group_end, most = clamped(batch.size - first, 1, 32);
-    const auto keys_in = [&](int count) -> long long {
-      if (!batch.keys.bounds) return 1ll * count * batch.keys.rows;
-      return batch.keys.of(first + count - 1).end - batch.keys.of(first).begin;
-    };
-    const int fitting = Warp::sum([&](int lane) { return lane < most && keys_in(lane + 1) <= batch.section_keys; });
-    group_size = clamped(fitting, 1, most);
-    group_end += group_size;
+    typename Warp::PerLane lengths;
     Warp::each([&](int lane) {
-      const unsigned tokens = lane < group_size ? batch.queries.of(first + lane).size() : 0;
-      levels[lane] = (tokens + batch.tile_tokens - 1) / batch.tile_tokens;
+      const int sequence = first + (lane < most ? lane : 0), tokens = batch.queries.of(sequence).size();
+      const int length = clamped(batch.keys.of(sequence).size(), 0, batch.section_keys);
+      const bool taken = lane < most && tokens > batch.short_tokens;
+      levels[lane] = taken ? unsigned(tokens + batch.tile_tokens - 1) / batch.tile_tokens : 0;
+      lengths[lane] = taken ? length : 0;
     });
+    const Leading fitting = leading_within<Warp>(lengths, batch.section_keys);
+    group_size = clamped(fitting.lanes, 1, most);
+    group_end += group_size;
+    Warp::each([&](int lane) { levels[lane] = lane < group_size ? levels[lane] : 0; });
     pack_tiles = tiles_from(0);
 
-    const unsigned keys = clamped(int(keys_in(group_size)), 1, batch.section_keys);
+    const unsigned keys = clamped(fitting.sum, 1, batch.section_keys);
     const unsigned sections = (batch.kv_heads - 1) / (batch.section_keys / keys) + 1;
     section_packs = ((batch.kv_heads - 1) / sections + 1) * batch.packs_per_kv_head;
   }

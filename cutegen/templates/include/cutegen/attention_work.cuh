@@ -45,6 +45,8 @@ struct Work {
   int outer;          // the sequence in a padded batch, or else 0
   int q_row, k_row;   // where `token` and the sequence's first key lie in their tensors
   float score_scale, value_scale;
+
+  CUTE_DEVICE bool is_end() const { return blocks.count == 0; }
 };
 
 // What sets the scores' and the values' scale. Any of the tensors may be null.
@@ -52,7 +54,8 @@ struct Scales {
   float score, value;
   Strided<const float, 2> q, k, v;
 
-  CUTE_DEVICE void apply(Work& work) const {
+  template <class Note>
+  CUTE_DEVICE void apply(Note& work) const {
     const auto read = [&](Strided<const float, 2> scale) {
       return scale.data ? *scale.at(work.sequence, work.kv_head) : 1.0f;
     };
@@ -69,6 +72,7 @@ struct Scheduler {
   const Scales& scales;
   int pack_heads;
   unsigned* counters;  // tiles claimed and CTAs finished; both are zero between launches
+  int box_keys = 1;    // see KeyBlocks
   LongestFirst<ThisWarp> order = {};
 
   // The result is lane 0's, and takes a trip to L2.
@@ -97,17 +101,17 @@ struct Scheduler {
     }
     __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
     if (place.sequence >= 0 && lane_index() == 0) {
-      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys);
+      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys);
       scales.apply(work);
     }
     __syncwarp();
   }
 };
 
-template <class Storage>
-CUTE_DEVICE Work& work_at(Storage& shared, int stage) {
-  static_assert(sizeof(Work) == decltype(shared.work)::kTileBytes);
-  return *reinterpret_cast<Work*>(shared.work.box(stage));
+template <class Note = Work, class Storage>
+CUTE_DEVICE Note& work_at(Storage& shared, int stage) {
+  static_assert(sizeof(Note) == decltype(shared.work)::kTileBytes);
+  return *reinterpret_cast<Note*>(shared.work.box(stage));
 }
 
 // Where a CTA's tile stands in a ring that advances once for each. One register serves all such rings.
@@ -122,17 +126,19 @@ struct EveryBlock {
   CUTE_DEVICE void leave() const {}
 
   // Whether any query of the tile may see this key of the current block, which starts at `first`.
-  CUTE_DEVICE bool seen(const Work& work, int first, int key) const { return first + key < work.keys; }
+  CUTE_DEVICE bool seen(const Work& work, int first, int key) const {
+    return first + key >= work.blocks.first_seen && first + key < work.keys;
+  }
 };
 
 // Calls `visit(work)` for each of the CTA's tiles.
-template <class Storage, class Visit>
+template <class Note = Work, class Storage, class Visit>
 CUTE_DEVICE void follow_tiles(Storage& shared, Visit visit) {
   for (unsigned tile = 0;; ++tile) {
     const auto at = place_in(shared.tiles, tile);
     shared.tiles.wait_full(at);  // the scheduler has described the tile
-    const Work& work = work_at(shared, at.stage);
-    if (work.blocks.count == 0) return;
+    const Note& work = work_at<Note>(shared, at.stage);
+    if (work.is_end()) return;
     visit(work);
     shared.tiles.release(at);
     __syncwarp();

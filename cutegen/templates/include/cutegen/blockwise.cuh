@@ -55,6 +55,7 @@ template <int kRun, class Storage, class Order>
 CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
                              int m, int n) {
+  using Ring = decltype(shared.stages);
   using TokenScales = decltype(shared.a_scale);
   using WeightScales = decltype(shared.b_scale);
   constexpr int kTokens = TokenScales::kRows, kSpans = WeightScales::kRows;
@@ -65,7 +66,7 @@ CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blo
   const uint32_t token_slot = cute::cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
   const uint32_t span_slot = cute::cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
   const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
-  typename decltype(shared.stages)::Cursor at;
+  typename Ring::Cursor at;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
     const int tokens_left = min(m - origin.m, kTokens) - kRun * lane;
@@ -81,9 +82,9 @@ CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blo
       CUTE_UNROLL
       for (int row = 0; row < kTokens; row += 32 * kRun, source += token_step) {
         const uint32_t slot = token_slot + at.stage * TokenScales::kTileBytes + 4 * row;
-        if (row < tokens_left) cp_async<4 * kRun>(slot, source, kRun == 1 ? 4 : 4 * min(tokens_left - row, kRun));
+        if (row < tokens_left) Ring::template Copy<4 * kRun>::copy(slot, source, kRun == 1 ? 4 : 4 * min(tokens_left - row, kRun));
       }
-      if (has_span) cp_async<4>(span_slot + at.stage * WeightScales::kTileBytes, span);
+      Ring::template Copy<4>::copy_if(span_slot + at.stage * WeightScales::kTileBytes, span, has_span);
       shared.stages.arrive_after_copies(at);
       token += a_scale.stride[1], span += b_scale.stride[1];
       at.advance();

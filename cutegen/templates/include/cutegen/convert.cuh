@@ -22,7 +22,7 @@ CUTE_DEVICE uint32_t pack_pair(float low, float high) {
   }
 }
 
-// Writes kCount values with one aligned access. FP8 saturates.
+// Writes kCount values with one aligned access. 8-bit types saturate.
 template <class T, int kCount>
 CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
   constexpr int kWords = kCount * sizeof(T) / 4;
@@ -33,6 +33,9 @@ CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
       words.value[i] = __float_as_uint(values[i]);
     } else if constexpr (sizeof(T) == 2) {
       words.value[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    } else if constexpr (cute::is_same_v<T, int8_t>) {
+      const auto byte = [&](int at) -> uint32_t { return uint8_t(min(max(__float2int_rn(values[4 * i + at]), -128), 127)) << 8 * at; };
+      words.value[i] = byte(0) | byte(1) | byte(2) | byte(3);
     } else {
       static_assert(cute::is_same_v<T, cutlass::float_e4m3_t>);
       const auto pair = [&](int first) -> uint32_t {

@@ -1,4 +1,4 @@
-// Asynchronous copies: TMA, cp.async, and stores into another CTA's shared memory.
+// Hopper's asynchronous copies: TMA, and stores into another CTA's shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90_desc.hpp>
@@ -30,27 +30,6 @@ CUTE_DEVICE void bulk_load(void* shared, const void* global, int bytes, uint64_t
                :: "r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global), "r"(bytes),
                   "r"(cute::cast_smem_ptr_to_uint(barrier)), "l"(uint64_t(hint)) : "memory");
 }
-
-// Copies kBytes to a shared-memory address: `valid_bytes` of them from `global`, then zeros.
-template <int kBytes>
-CUTE_DEVICE void cp_async(uint32_t shared, const void* global, int valid_bytes = kBytes) {
-  if constexpr (kBytes == 16) {  // only this size can bypass L1
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared), "l"(global), "r"(valid_bytes) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 :: "r"(shared), "l"(global), "n"(kBytes), "r"(valid_bytes) : "memory");
-  }
-}
-
-// Copies 16 bytes, or writes as many zeros without reading anything.
-CUTE_DEVICE void cp_async_or_zero(uint32_t shared, const void* global, bool copy) {
-  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
-               :: "r"(shared), "l"(global), "r"(int(copy)) : "memory");
-}
-
-// A thread must not exit with copies in flight.
-CUTE_DEVICE void cp_async_drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Writes 16 bytes to CTA `rank` and counts them on its barrier. Both pointers are this CTA's own.
 CUTE_DEVICE void send_to_cta(int rank, float* shared, uint64_t* barrier, float4 value) {

@@ -39,8 +39,9 @@ struct BooleanMask {
   Strided<const uint8_t, 4> bytes;  // [sequence, head, query, key]
   int queries, keys;                // what lies past these is hidden
   int sequences, heads;
+  bool new_keys_only = false;  // its keys count from the first query's position, and all before are visible
 
-  // Packs the keys from `key` on that lie within `visible`.
+  // Packs the keys from `key` on that lie within `visible`, which starts at 0 or later.
   template <int kWords>
   CUTE_DEVICE void read(int sequence, int head, int query, int key, Span visible, uint32_t (&words)[kWords]) const {
     constexpr int kVectors = 2 * kWords + 1;  // cover the keys wherever they start
@@ -71,7 +72,7 @@ struct BooleanMask {
       CUTE_UNROLL
       for (int i = 0; i < kWords; ++i) {
 #pragma unroll 4
-        for (int bit = 0; bit < min(end - 32 * i, 32); ++bit) {
+        for (int bit = max(begin - 32 * i, 0); bit < min(end - 32 * i, 32); ++bit) {
           packed[i] |= (first[(32 * i + bit) * bytes.stride[3]] & 1u) << bit;
         }
       }
@@ -99,8 +100,14 @@ CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band&
       CUTE_NO_UNROLL
       for (int row = lane_index() * sharing; row < work.tokens * pack.heads; row += 32 * sharing) {
         const int token = pack.token_of(row);
-        mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, work.blocks.first_key + block * 32 * kWords,
-                  band.visible(work.position + token, work.keys), words.value);
+        const int key = work.blocks.first_key + block * 32 * kWords, origin = mask.new_keys_only ? work.position - work.token : 0;
+        const Span visible = band.visible(work.position + token, work.keys);
+        mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, key - origin,
+                  {max(visible.begin - origin, 0), visible.end - origin}, words.value);
+        CUTE_UNROLL
+        for (int i = 0; i < kWords * mask.new_keys_only; ++i) {
+          words.value[i] |= low_bits(min(visible.end, origin) - key - 32 * i) & ~low_bits(visible.begin - key - 32 * i);
+        }
         CUTE_NO_UNROLL
         for (int head = 0; head < sharing; ++head) write(row + head, words);
         CUTE_UNROLL

@@ -39,20 +39,22 @@ struct Band {
   }
 };
 
-// The blocks of keys that a tile of queries visits. They start at the first key that it sees, so what
-// lies left of a window is never loaded.
+// The blocks of keys that a tile of queries visits. They start at the first key that it sees, or at
+// the start of that key's box in a paged cache.
 struct KeyBlocks {
   int first_key, count;
+  int first_seen;
   Span clear;  // the blocks whose keys every query of the tile sees
 
   // A tile that sees nothing gets one block past the end, which is all hidden.
   template <int kBlockKeys, class Band>
-  CUTEGEN_ANYWHERE static KeyBlocks of(const Band& band, Span positions, int keys) {
+  CUTEGEN_ANYWHERE static KeyBlocks of(const Band& band, Span positions, int keys, int box_keys = 1) {
     const Span first = band.visible(positions.begin, keys), last = band.visible(positions.end - 1, keys);
-    if (last.end <= first.begin) return {keys, 1, {0, 0}};
-    const auto blocks_before = [&](int key) { return key > first.begin ? int(unsigned(key - first.begin) / kBlockKeys) : 0; };
+    if (last.end <= first.begin) return {keys, 1, keys, {0, 0}};
+    const int start = first.begin & -box_keys;
+    const auto blocks_before = [&](int key) { return key > start ? int(unsigned(key - start) / kBlockKeys) : 0; };
     const Span clear{blocks_before(last.begin + kBlockKeys - 1), blocks_before(first.end)};
-    return {first.begin, blocks_before(last.end - 1) + 1, clear};
+    return {start, blocks_before(last.end - 1) + 1, first.begin, clear};
   }
 };
 

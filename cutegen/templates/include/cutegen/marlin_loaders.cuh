@@ -149,6 +149,7 @@ CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, 
 template <class Storage, class T>
 CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange blocks, int k, int lead) {
   using Tokens = decltype(shared.tokens);
+  using Copy = typename decltype(shared.stages)::template Copy<16>;
   constexpr int kPasses = decltype(shared.sources)::kColumns / 16, kPassesAtOnce = kPasses < 4 ? kPasses : 4;
   constexpr int kPassBytes = 16 * Tokens::kColumns * sizeof(T);
   static_assert(kPasses % kPassesAtOnce == 0);
@@ -178,7 +179,7 @@ CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange 
         for (int i = 0; i < 4 * kPassesAtOnce; ++i) {
           const int row = rows[i / 4].value[i % 4];
           const uint32_t target = slot[i % 4] + at.stage * Tokens::kTileBytes + (first + i / 4) * kPassBytes;
-          if (row >= 0) cp_async_or_zero(target, source + uint64_t(uint32_t(row)) * row_bytes, inside);
+          if (row >= 0) Copy::copy_or_zero(target, source + uint64_t(uint32_t(row)) * row_bytes, inside);
         }
       }
       shared.stages.arrive_after_copies(at);

@@ -3,6 +3,7 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include "cutegen/cp_async.cuh"
 #include "cutegen/grid.cuh"
 
 #ifndef __CUDACC_RTC__  // nvcc hides it under NDEBUG
@@ -102,6 +103,8 @@ struct Pipeline {
   static constexpr bool kEveryLane = Protocol::kBounded;
   using Cursor = cutegen::Cursor<kStages, Protocol::kUnrolled>;
   using Barrier = cutegen::Barrier<Protocol::kBounded>;
+  template <int kBytes>
+  using Copy = CpAsync<kBytes, Protocol::kPrefetch>;
 
   Barrier full[kStages];
   Barrier empty[kStages];
@@ -129,10 +132,7 @@ struct Pipeline {
   }
 
   // The calling thread's arrival takes place when all its cp.async copies have landed.
-  CUTE_DEVICE void arrive_after_copies(Cursor at) {
-    compiler_fence();
-    cutlass::arch::cpasync_barrier_arrive_noinc(&full[at.stage].word);
-  }
+  CUTE_DEVICE void arrive_after_copies(Cursor at) { cp_async_arrive(&full[at.stage].word); }
 
   // The calling thread has made its ordinary stores to the stage.
   CUTE_DEVICE void arrive(Cursor at) {

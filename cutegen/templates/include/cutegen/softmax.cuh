@@ -128,17 +128,22 @@ struct Softmax {
     });
   }
 
-  struct Total {
-    float normalizer;  // of the weighted values; 0 for a row that saw no key
-    float log_sum;     // natural
-  };
+  // Of a row's weights. The whole warp calls this.
+  CUTE_DEVICE float total(int row) const {
+    const float pair = sum[row] + __shfl_xor_sync(~0u, sum[row], 1);
+    return pair + __shfl_xor_sync(~0u, pair, 2);
+  }
+};
+
+// What ends a row's softmax.
+struct Total {
+  float normalizer;  // of the weighted values; 0 for a row that saw no key
+  float log_sum;     // natural
 
   // `sink` is one more score, with no value; minus infinity is none.
-  CUTE_DEVICE Total finish(int row, float sink) const {
-    float total = sum[row] + __shfl_xor_sync(~0u, sum[row], 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    const float common = fmaxf(reference[row], sink * kLog2E), share = fast_exp2(reference[row] - common);
-    total = fmaf(total, share, fast_exp2(sink * kLog2E - common));
+  CUTE_DEVICE static Total of(float reference, float weights, float sink) {
+    const float common = fmaxf(reference, sink * kLog2E), share = fast_exp2(reference - common);
+    const float total = fmaf(weights, share, fast_exp2(sink * kLog2E - common));
     return {total == 0 ? 0 : __fdividef(share, total), (common + __log2f(total)) * (1 / kLog2E)};
   }
 };

@@ -1,0 +1,59 @@
+"""The kernel that writes new keys and values into a paged cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
+from cutegen.emitters.attention.heads import BYTES, HALVES
+from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import Spec, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppendSpec(Spec):
+    op = "append_kv"
+    template = "append_kv.cu.j2"
+    vector = 8
+
+    dtype: DataType
+    cache: DataType
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles((Role("worker", 8, f"each thread takes {self.vector} columns of K or V"),))
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        new, pool = (
+            "[sequence, token, head]; columns are contiguous",
+            "[page, slot, head]; likewise",
+        )
+        return (
+            *(Strided(x, self.dtype, 3, new) for x in "kv"),
+            *(Strided(f"{x}_cache", self.cache, 3, pool, written=True) for x in "kv"),
+            Strided("slots", DataType.s32, 2, "[sequence, token]: page * page size + slot"),
+            *(Strided(f"{x}_scale", DataType.f32, 1, "[head], or null") for x in "kv"),
+            *(Float32(f"{x}_factor", "the scale, if it is a number") for x in "kv"),
+            Int32("wide_slots", "whether they have 64 bits"),
+            Int32("pages", "of the cache"),
+            Int32("page_shift", "a page has 2^page_shift slots"),
+            Int32("rows", "sequences * tokens * kv_heads"),
+            Int32("tokens", "of a sequence"),
+            Int32("kv_heads", "of a token"),
+            *(Int32(f"{x}_vectors", "of a head") for x in ("key", "value")),
+        )
+
+    def _validate(self) -> None:
+        require_float("dtype", self.dtype)
+        require(
+            self.cache in (*HALVES, *BYTES),
+            f"cache is {self.cache}; it must be bf16, fp16, e4m3 or int8",
+        )
+
+    def _name_words(self) -> list[str]:
+        return [short_name(self.dtype), "to", short_name(self.cache)]
+
+    def _regions(self) -> list[Region]:
+        return []

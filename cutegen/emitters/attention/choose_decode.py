@@ -1,0 +1,71 @@
+"""Choosing the decode kernel, and the requests that it takes. Their lengths are on the device."""
+
+from collections.abc import Collection
+from typing import Any
+
+from cutegen._numbers import INT32_MAX, ceil_div
+from cutegen.emitters.attention import variants
+from cutegen.emitters.attention.choose import AttentionProblem, columns
+from cutegen.emitters.attention.decode import DecodeSpec
+from cutegen.emitters.choice import Choice, Machine, first_among
+from cutegen.emitters.spec import Spec
+
+_PREFILL_ROWS = 128
+_LEAST_STEP_KEYS = _LEAST_ITEM_ROWS = 32
+
+
+def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
+    """A request with more queries goes to the prefill kernel.
+
+    That kernel is the faster on each SM, but cannot split a request's keys. So decoding also takes
+    longer requests from a batch so small that their tiles would leave most SMs idle.
+    """
+    menu = variants.menu_of(machine.arch)
+    rows = menu.decode_rows
+    if not machine.batch_invariant:
+        tiles = machine.sm_count / menu.prefill_lead / (problem.sequences * problem.kv_heads)
+        rows = max(rows, int(tiles) * _PREFILL_ROWS)
+    return max(rows * problem.kv_heads // problem.heads, 1)
+
+
+def countable_tokens(problem: AttentionProblem, keys: int) -> int:
+    """The most queries for each request, whatever its keys, whose steps 31 bits can count."""
+    steps = problem.sequences * problem.kv_heads * ceil_div(keys, _LEAST_STEP_KEYS)
+    return min(2**30 // steps * _LEAST_ITEM_ROWS, 2**30) * problem.kv_heads // problem.heads
+
+
+def choose(
+    problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
+) -> Choice | None:
+    return first_among(ranked(problem, machine), among)
+
+
+def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
+    """The layouts that hold the heads, narrowest first. A score is their width over the heads'."""
+    assert problem.cache is not None
+    options = problem.dtype, problem.cache, problem.out, problem.features, machine.debug
+    layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
+    specs = [variants.derive_decode(machine.arch, layout, *options) for layout in layouts]
+    width = problem.dim + problem.dim_v
+    return [Choice(s, _launch(s, problem, machine), columns(s) / width) for s in specs]
+
+
+def _launch(spec: DecodeSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
+    menu = variants.menu_of(machine.arch)
+    # Memory is saturated without the last few SMs, and a round number of CTAs cuts fewer items.
+    ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, spec.most_ctas)
+    rows = problem.tokens * problem.heads // problem.kv_heads
+    return {
+        "ctas": ctas,
+        "cluster_ctas": 1,
+        "least_steps": 1,
+        "whole_steps": INT32_MAX // 2 if machine.batch_invariant else menu.whole_steps,
+        "workspace_strides": (min(rows, spec.item_rows) * spec.row_floats,),
+    }
+
+
+def scratch(choice: Choice) -> tuple[int, int]:
+    """The counters' words and the workspace's floats. See MergeTree."""
+    levels = DecodeSpec.merge_levels
+    slots = 2 * levels * choice.launch["ctas"]
+    return levels * DecodeSpec.most_ctas, slots * choice.launch["workspace_strides"][0]

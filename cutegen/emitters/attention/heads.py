@@ -1,0 +1,96 @@
+"""What the prefill and decode kernels' specs share: types, features and the arguments for them."""
+
+from dataclasses import dataclass
+
+from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
+from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.spec import Spec, require
+
+HALVES = (DataType.bf16, DataType.f16)
+BYTES = (DataType.e4m3, DataType.s8)
+FEATURES = ("local", "masked", "softcap", "alibi")
+NOTE_STAGES = 4  # of the rings that carry descriptions of work, and masks
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadsSpec(Spec):
+    """Lengths, heads, the causal bound, sinks, scales and the log-sum-exp are run-time values:
+    they cost nothing inside a tile."""
+
+    dtype: DataType
+    cache: DataType | None = None  # of K and V, where they are paged
+    out: DataType
+    dim: int
+    dim_v: int
+    local: bool = False  # a left bound or chunks
+    masked: bool = False  # a boolean mask
+    softcap: bool = False
+    alibi: bool = False
+
+    @property
+    def paged(self) -> bool:
+        return self.cache is not None
+
+    def _shared_arguments(self) -> list[Argument]:
+        """They follow Q, K and V, and have their tensors in the order of the ops' own."""
+        f32, s32, rows = DataType.f32, DataType.s32, "[sequence, token, head]"
+        optional: dict[str, list[Argument]] = {
+            "paged": [
+                Strided("page_table", s32, 2, "[sequence, page]"),
+                Int32("page_shift", "see PageTable"),
+                Int32("short_tokens", "the most of a sequence that the decode kernel takes"),
+            ],
+            "local": [Int32("left", "see Band"), Int32("chunk", "see Band")],
+            "masked": [
+                Strided("mask", DataType.u8, 4, "[sequence, head, query, key]"),
+                Int32("mask_queries", "that the mask covers"),
+                Int32("mask_keys", "likewise"),
+            ],
+            "softcap": [Float32("softcap", "the largest magnitude of a score")],
+            "alibi": [Strided("slopes", f32, 2, "[sequence, head]")],
+        }
+        bounds, most = (
+            "[sequences + 1], or null",
+            "of a padded sequence, or of all that have bounds",
+        )
+        return [
+            Strided("out", self.out, 3, f"{rows}; columns are contiguous", written=True),
+            Strided("lse", f32, 3, f"{rows}, or null", written=True),
+            Strided("counters", DataType.u32, 1, "zero between launches", written=True),
+            Strided("q_bounds", s32, 1, bounds),
+            Strided("k_bounds", s32, 1, "[sequences] lengths" if self.paged else bounds),
+            *(Strided(f"{x}_scale", f32, 2, "[sequence, KV head], or null") for x in "qkv"),
+            Strided("sinks", f32, 1, "[head], or null"),
+            Int32("sequences", "in the batch"),
+            Int32("q_rows", most),
+            Int32("k_rows", "that a row of the page table holds" if self.paged else most),
+            Int32("kv_heads", "of K and V"),
+            Int32("value_dim", "the columns of out"),
+            Int32("right", "see Band"),
+            Float32("score_scale", "with those of Q and K that are numbers"),
+            Float32("value_scale", "V's, if it is a number"),
+            *(each for name, group in optional.items() if getattr(self, name) for each in group),
+        ]
+
+    def _validate_heads(self, step: int) -> None:
+        require_float("out", self.out)
+        require(
+            not self.paged or (self.dtype in HALVES and self.cache in (self.dtype, *BYTES)),
+            f"dtype is {self.dtype} and cache is {self.cache}; a paged cache takes bf16 or fp16 "
+            "queries, and has their type, e4m3 or int8",
+        )
+        for name, width in (("dim", self.dim), ("dim_v", self.dim_v)):
+            require(
+                width % step == 0 and width <= 256,
+                f"{name} is {width}; it must be a multiple of {step} up to 256",
+            )
+
+    def _named(self, *layout: str) -> list[str]:
+        return [
+            short_name(self.dtype),
+            f"d{self.dim}" + f"v{self.dim_v}" * (self.dim_v != self.dim),
+            *layout,
+            *([f"paged_{short_name(self.cache)}"] if self.cache else []),
+            *(name for name in FEATURES if getattr(self, name)),
+            *[f"to_{short_name(self.out)}"] * (self.out != self.dtype),
+        ]

@@ -1,0 +1,42 @@
+"""What a paged cache must be."""
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError
+from cutegen.emitters.attention.choose import check_page_size
+from cutegen.emitters.elements import DataType
+from cutegen.ops import _checks as check
+from cutegen.ops import _heads as heads
+from cutegen.ops._checks import E4M3, FLOATS, HALVES
+
+BYTES = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
+TYPES = {**{dtype: FLOATS[dtype] for dtype in HALVES}, **BYTES}
+
+
+def check_shapes(k_cache: Tensor, v_cache: Tensor) -> None:
+    check.dtype("k_cache", k_cache.dtype, TYPES)
+    check.dtype("v_cache", v_cache.dtype, [k_cache.dtype])
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if cache.dim() != 4:
+            raise ArgumentError(
+                f"{name} has shape {list(cache.shape)}; it must be "
+                "[pages, page_size, kv_heads, dim]"
+            )
+    expected = (*k_cache.shape[:3], v_cache.shape[3])
+    check.shape("v_cache", v_cache, expected, "that of k_cache but for the head dim")
+    check_page_size(int(k_cache.shape[1]))
+
+
+def check_in_place(k_cache: Tensor, v_cache: Tensor) -> None:
+    """A cache is never copied."""
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if not heads.in_place(cache):
+            raise ArgumentError(
+                f"{name} has strides {list(cache.stride())} and starts at {cache.data_ptr():#x}; "
+                "each head must be contiguous and start on a multiple of 16 bytes"
+            )
+
+
+def page_shift(cache: Tensor) -> int:
+    return cache.shape[1].bit_length() - 1

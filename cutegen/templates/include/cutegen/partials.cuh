@@ -1,0 +1,71 @@
+// Attention over some of a row's keys, and how such parts become one.
+#pragma once
+
+#include "cutegen/softmax.cuh"
+
+namespace cutegen {
+
+// The padding also spreads a warp's eight rows over the banks.
+template <int kColumns>
+struct alignas(16) PartialRow {
+  float values[kColumns];  // weighted, and not yet divided by `total`
+  float reference, total;  // the weights are 2^(score - reference)
+  float padding[6];
+};
+
+// A thread's four columns of such a row.
+struct Partial {
+  float values[4];
+  float reference, total;
+
+  template <class Row>
+  CUTE_DEVICE void store(Row& row, int column) const {
+    store_vector(row.values + column, values);
+    if (column == 0) store_vector(&row.reference, {reference, total});
+  }
+};
+
+// Merges `row_of(0)` to `row_of(count - 1)` in that order, with all their loads in flight together.
+template <int kMost, class RowOf>
+CUTE_DEVICE Partial merged(int count, int column, RowOf row_of) {
+  float values[kMost][4], weights[kMost][2];
+  CUTE_UNROLL
+  for (int part = 0; part < kMost; ++part) {
+    load_vector(row_of(part).values + column, values[part], part < count);
+    load_vector(&row_of(part).reference, weights[part], part < count);
+  }
+  Partial whole{{}, weights[0][0], 0};
+  CUTE_UNROLL
+  for (int part = 1; part < kMost; ++part) whole.reference = fmaxf(whole.reference, part < count ? weights[part][0] : kLowest);
+  CUTE_UNROLL
+  for (int part = 0; part < kMost; ++part) {
+    const float factor = part < count ? fast_exp2(weights[part][0] - whole.reference) : 0;
+    whole.total = fmaf(weights[part][1], factor, whole.total);
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) whole.values[i] = fmaf(values[part][i], factor, whole.values[i]);
+  }
+  return whole;
+}
+
+// The CTA's first kThreads threads.
+template <int kThreads>
+struct Team {
+  CUTE_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" :: "n"(kThreads) : "memory"); }
+
+  // Whether this is the last of `count` teams to call. If so, it sees what all of them wrote before, and the
+  // counter is zero again. No team waits for another, so they need not run at the same time.
+  CUTE_DEVICE static bool arrives_last(unsigned* counter, int count) {
+    sync();  // the whole team's writes are ahead of the release
+    unsigned before = 0;
+    if (threadIdx.x == 0 && count > 1) {
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+    }
+    __syncwarp();
+    int last = before == count - 1;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
+                 : "+r"(last) : "n"(kThreads) : "memory");
+    return last;
+  }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,138 @@
+// One warp's two products over a tile of keys, by mma.sync: 16 rows of scores, and their weighted values.
+//
+// An 8-bit cache is widened to fp16 in registers. ldmatrix then hands a lane four adjacent columns where
+// mma.sync expects two pairs, so Q's columns are permuted to match, and so are the result's.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/atom/mma_atom.hpp>
+
+#include "cutegen/softmax.cuh"
+#include "cutegen/widen.cuh"
+
+namespace cutegen {
+
+// `Stage` has panels of kPanelKeys keys. K's come first, and V's start at kValuePanel.
+template <class Element, class Stage, int kDim, int kValueDim, int kPanelKeys, int kValuePanel>
+struct WarpAttention {
+  using Cached = typename Stage::Element;
+  static constexpr bool kWidens = sizeof(Cached) == 1;
+  using Operand = cute::conditional_t<kWidens, cutlass::half_t, Element>;
+  using Atom = cute::MMA_Atom<cute::conditional_t<cute::is_same_v<Operand, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  static constexpr int kVector = 16 / sizeof(Cached);  // the columns of one ldmatrix row
+
+  uint32_t queries[kDim / 16][4];
+
+  // Takes the thread's two rows from global memory. Their scores must then be multiplied by `unit`.
+  CUTE_DEVICE void load_queries(const Element* const (&rows)[2], int columns, float (&unit)[2]) {
+    CUTE_UNROLL
+    for (int i = 0; i < kDim / 4; ++i) {
+      const int half = i / 2 % 2, column = i / 4 * 16 + (kWidens ? 2 * first_column() + 2 * half : first_column() + 8 * half);
+      queries[i / 4][i % 4] = column < columns ? *reinterpret_cast<const uint32_t*>(rows[i % 2] + column) : 0;
+    }
+    CUTE_UNROLL
+    for (int row = 0; row < 2; ++row) unit[row] = cute::is_same_v<Element, Operand> ? 1 : narrow_queries(row);
+  }
+
+  // A power of two brings a bf16 row's largest magnitude to 2^14. fp16 then holds all within 2^-31 of it exactly.
+  CUTE_DEVICE float narrow_queries(int row) {
+    uint32_t most = 0;
+    CUTE_UNROLL
+    for (int i = row; i < kDim / 4; i += 2) most = __vmaxu2(most, queries[i / 4][i % 4] & 0x7fff7fff);
+    int exponent = max(most >> 23, most >> 7 & 0xff);
+    exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
+    exponent = max(max(exponent, __shfl_xor_sync(~0u, exponent, 2)), 15) - 14;
+    const float factor = __uint_as_float(254 - exponent << 23);
+    CUTE_UNROLL
+    for (int i = row; i < kDim / 4; i += 2) {
+      uint32_t& word = queries[i / 4][i % 4];
+      word = pack_pair<Operand>(__uint_as_float(word << 16) * factor, __uint_as_float(word & 0xffff0000) * factor);
+    }
+    return __uint_as_float(exponent << 23);
+  }
+
+  // scores = queries x K^T, for the keys from `first_key` of a stage.
+  template <class Scores>
+  CUTE_DEVICE void score(Stage& stage, int copy, int first_key, Scores& scores) const {
+    cute::clear(scores);
+    CUTE_UNROLL
+    for (int column = 0; column < kDim; column += 2 * kVector) {
+      CUTE_UNROLL
+      for (int key = 0; key < 2 * cute::size(scores); key += 16) {
+        uint32_t words[4];  // two vectors of columns, each for two groups of 8 keys
+        cute::SM75_U32x4_LDSM_N::copy(matrix_row(stage, copy, first_key, key, column), words[0], words[1], words[2], words[3]);
+        CUTE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (kWidens) {
+            add(scores, key / 8, queries[column / 16 + half], pair<0, 1>(words[2 * half]), pair<2, 3>(words[2 * half]));
+            add(scores, key / 8 + 1, queries[column / 16 + half], pair<0, 1>(words[2 * half + 1]), pair<2, 3>(words[2 * half + 1]));
+          } else {
+            add(scores, key / 8 + half, queries[column / 16], words[half], words[2 + half]);
+          }
+        }
+      }
+    }
+  }
+
+  // sums += weights x V, for the same keys.
+  template <class Weights, class Sums>
+  CUTE_DEVICE static void weigh(Stage& stage, int copy, int first_key, const Weights& weights, Sums& sums) {
+    CUTE_UNROLL
+    for (int key = 0; key < 2 * cute::size(weights); key += 16) {
+      const auto weight = [&](int i) { return pack_pair<Operand>(weights(key / 2 + 2 * i), weights(key / 2 + 2 * i + 1)); };
+      const uint32_t left[] = {weight(0), weight(1), weight(2), weight(3)};
+      CUTE_UNROLL
+      for (int column = 0; column < kValueDim; column += 2 * kVector) {
+        uint32_t words[4];
+        cute::SM75_U16x8_LDSM_T::copy(matrix_row(stage, copy, first_key, key, kValuePanel * Stage::kColumns + column),
+                                      words[0], words[1], words[2], words[3]);
+        CUTE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          const uint32_t upper = words[2 * half], lower = words[2 * half + 1];
+          const int group = (column + half * kVector) / 8;
+          if constexpr (kWidens) {  // a vector's even columns, then its odd ones
+            add(sums, group, left, pair<0, 2>(upper), pair<0, 2>(lower));
+            add(sums, group + 1, left, pair<1, 3>(upper), pair<1, 3>(lower));
+          } else {
+            add(sums, group, left, upper, lower);
+          }
+        }
+      }
+    }
+  }
+
+  // Writes the thread's share of one row of such sums, each column in its place.
+  template <class Sums>
+  CUTE_DEVICE static void store(const Sums& sums, int row, float* target) {
+    CUTE_UNROLL
+    for (int i = 2 * row; i < kValueDim / 2; i += kWidens ? 8 : 4) {
+      if constexpr (kWidens) {
+        store_vector(target + i / 8 * 16 + 2 * first_column(), {sums(i), sums(i + 4), sums(i + 1), sums(i + 5)});
+      } else {
+        store_vector(target + i / 4 * 8 + first_column(), {sums(i), sums(i + 1)});
+      }
+    }
+  }
+
+ private:
+  template <int kLow, int kHigh>
+  CUTE_DEVICE static uint32_t pair(uint32_t word) { return widen<Operand, Cached, kLow, kHigh>(word); }
+
+  // The lane's row among 16 keys and two vectors of columns.
+  CUTE_DEVICE static const cute::uint128_t& matrix_row(Stage& stage, int copy, int first_key, int key, int column) {
+    const Cached* row = stage.at(first_key + lane_index() % 16, column % Stage::kColumns | lane_index() / 16 * kVector, copy);
+    return *reinterpret_cast<const cute::uint128_t*>(row + (column / Stage::kColumns * kPanelKeys + key) * Stage::kColumns);
+  }
+
+  // Adds a product to a group of 8 columns.
+  template <class Sums>
+  CUTE_DEVICE static void add(Sums& sums, int group, const uint32_t (&left)[4], uint32_t upper, uint32_t lower) {
+    using namespace cute;
+    const uint32_t right[] = {upper, lower};
+    Tensor columns = make_tensor(make_rmem_ptr(&sums(4 * group)), _4{});
+    Atom{}.call(make_tensor(make_rmem_ptr<Operand>(left), _8{}), make_tensor(make_rmem_ptr<Operand>(right), _4{}), columns);
+  }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,37 @@
+// 8-bit keys and values as 16-bit floats. Every one is exact.
+#pragma once
+
+#include "cutegen/pair.cuh"
+
+namespace cutegen {
+
+// As __byte_perm, but a selector's bit 3 fills its byte with the sign of the one that it names.
+CUTE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
+// Bytes kLow and kHigh of a word, as a pair.
+template <class To, class From, int kLow, int kHigh>
+CUTE_DEVICE uint32_t widen(uint32_t word) {
+  using P = Pair<To>;
+  constexpr uint32_t kSpread = kLow | kHigh << 8;
+  if constexpr (cute::is_same_v<From, int8_t> && P::kHalf) {
+    // Under an exponent of 2^10, a byte is added to 1024.
+    return P::sub(__byte_perm(word ^ 0x80808080, P::power_of_two(10), kSpread | 0x5050), P::power_of_two(10) | P::both(128));
+  } else if constexpr (cute::is_same_v<From, int8_t>) {
+    // bf16 has room for seven bits. The eighth, in the exponent, doubles the 128 that is taken off.
+    const uint32_t bytes = __byte_perm(word, 0, kSpread);
+    return P::sub(mask_and_set(bytes, P::both(0x7f), P::power_of_two(7)), mask_and_set(bytes, P::both(0x80), P::power_of_two(7)));
+  } else if constexpr (P::kHalf) {
+    const uint16_t bytes = kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, kLow | kHigh << 4);
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(bytes));
+    return word;
+  } else {
+    // No instruction converts to bf16. With its fields moved into place, a value lacks only the biases' difference.
+    const uint32_t extended = permute_bytes(word, 0, kSpread * 0x11 | 0x8080);
+    return P::mul(extended << 4 & P::both(0x87f0), P::power_of_two(120));
+  }
+}
+
+}  // namespace cutegen

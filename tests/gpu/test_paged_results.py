@@ -1,0 +1,178 @@
+"""paged_attention against fp64, and on inputs with exact answers."""
+
+import heads
+import pytest
+import torch
+from heads import BF16, FP16
+from operands import E4M3, same_bits
+from pages import batch
+
+import cutegen
+
+pytestmark = pytest.mark.gpu
+
+INT8 = torch.int8
+# Decoding, drafts of each height, an empty request, one without keys, and chunks of prefill.
+MIXED = [1, 1, 4, 0, 7, 16, 2, 300, 1, 17, 130], [5000, 1, 131, 9, 700, 64, 0, 1000, 257, 17, 130]
+both_widths = pytest.mark.parametrize("cache", [BF16, E4M3], ids=["bf16", "fp8"])
+
+
+@pytest.mark.usefixtures("each_tile_height")
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("cache", [None, E4M3, INT8], ids=str)
+def test_each_type_with_scales(dtype, cache):
+    per_head = torch.tensor([0.5, 1.5], device="cuda")
+    per_request = torch.rand(len(MIXED[0]), 2, device="cuda") + 0.5
+    inputs = batch(*MIXED, dtype=dtype, cache=cache)
+    inputs.check(k_scale=per_head, v_scale=0.25)
+    inputs.check(q_scale=0.5, k_scale=2.0, v_scale=per_request)
+
+
+@both_widths
+@pytest.mark.parametrize(
+    "dims", [(8, 8), (64, 64), (72, 40), (96, 96), (192, 128), (136, 192), (256, 256)], ids=str
+)
+def test_head_dims(dims, cache):
+    batch(*MIXED, dim=dims[0], dim_v=dims[1], cache=cache).check()
+
+
+@both_widths
+@pytest.mark.parametrize("page_size", [1 << shift for shift in range(9)])
+def test_page_sizes(page_size, cache):
+    inputs = batch(*MIXED, cache=cache)
+    inputs.check(page_size)
+    inputs.check(page_size, window=(77, 0))
+    batch([200], [531], kv_heads=48, group=1, dim=256, cache=cache).check(page_size)
+
+
+@pytest.mark.parametrize("group", [1, 5, 6, 7, 16, 71, 128])
+def test_any_group_with_sinks(group):
+    sinks = torch.full((2 * group + 64,), torch.nan, device="cuda")[: 2 * group].normal_()
+    batch(*MIXED, group=group).check(sinks=sinks)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"causal": False},
+        {"window": (0, 0)},
+        {"window": (300, 5), "causal": False},
+        {"chunk": 96},
+        {"chunk": 500, "window": (100, 0)},
+        {"scale": -0.1},
+        {"scale": 0.0},
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("each_tile_height")
+def test_bands_and_scales(options):
+    batch(*MIXED).check(**options)
+
+
+@pytest.mark.parametrize(("dtype", "cache", "dim"), [(FP16, None, 64), (BF16, E4M3, 128)], ids=str)
+def test_every_feature_at_once(dtype, cache, dim):
+    batch(*MIXED, dtype=dtype, cache=cache, dim=dim).check(
+        window=(400, 3), causal=False, softcap=5.0, sinks=torch.randn(8, device="cuda"),
+        alibi_slopes=torch.rand(len(MIXED[0]), 8, device="cuda") / 20,
+        mask=torch.rand(len(MIXED[0]), 300, 300, device="cuda") < 0.7,
+    )  # fmt: skip
+
+
+def test_trees_of_any_size_and_strides():
+    inputs = batch([5, 64, 200, 9], [900, 70, 333, 4], kv_heads=8)
+    tree = torch.rand(4, 200, 200, device="cuda") < 0.5
+    for mask in (tree, tree.mT, tree[0]):
+        inputs.check(mask=mask, max_seqlen_q=200)
+
+
+@pytest.mark.parametrize("sm_count", [1, 5, 17, 33, 132])
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_any_cut_of_the_keys_merges(sm_count, kv_heads):
+    with cutegen.configure(sm_count=sm_count):
+        batch([2, 1, 9], [30000, 50, 9000], kv_heads=kv_heads).check()
+        batch([1] * 300, [i * 37 % 400 for i in range(300)], kv_heads=kv_heads).check()
+
+
+def test_a_small_batch_decodes_long_queries_and_a_wrong_bound_is_harmless():
+    batch([150], [9000], kv_heads=1).check()
+    batch(*MIXED).check(max_seqlen_q=1)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 500])
+def test_a_padded_batch_is_a_ragged_one(tokens):
+    inputs = batch([tokens] * 3, [800, 501, 0])
+    arguments = inputs.arguments() | {"q": inputs.q.unflatten(0, (3, -1)), "cu_seqlens_q": None}
+    assert same_bits(cutegen.paged_attention(**arguments).flatten(0, 1), inputs.check())
+
+
+def test_rows_with_no_key_are_zero():
+    for lengths in (([2, 3, 0, 1], [5, 0, 4, 7]), ([8], [3])):
+        inputs = batch(*lengths)
+        out, lse = cutegen.paged_attention(**inputs.arguments(), return_lse=True)
+        blind = slice(2, 5) if len(lengths[0]) > 1 else slice(0, 5)
+        assert not out[blind].any()
+        assert lse[blind].isneginf().all()
+        inputs.compare(out, lse)
+
+
+def test_scores_far_below_zero_give_the_mean():
+    inputs = batch([1, 200], [4096, 4096], dim=64, kv_heads=24)
+    inputs.q.fill_(32), inputs.k.fill_(-32)
+    inputs.v.copy_(torch.randint_like(inputs.v, 2))
+    out = cutegen.paged_attention(**inputs.arguments(), scale=1.0, causal=False)
+    means = inputs.v.float().unflatten(0, (2, -1)).mean(1).repeat_interleave(4, 1)
+    assert torch.equal(out[[0, -1]], means.bfloat16())
+
+
+@both_widths
+def test_each_draft_sees_exactly_its_keys(cache):
+    keys, tree = 100, torch.tensor([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]).bool()
+    inputs = batch([4], [keys], kv_heads=1, cache=cache)
+    inputs.q.zero_(), inputs.k.zero_()
+    inputs.v.copy_(torch.eye(keys, 128)[:, None])
+    for options, seen in (
+        ({"window": (20, 0)}, heads.visible(4, keys, window=(20, 0))),
+        ({"mask": tree.cuda()}, inputs.whole_mask(tree.cuda())[0, 0]),
+    ):
+        out = cutegen.paged_attention(**inputs.arguments(), **options)[..., :keys]
+        expected = (seen / seen.sum(1, keepdim=True)).bfloat16()
+        assert torch.equal(out, expected[:, None].expand_as(out))
+
+
+@pytest.mark.parametrize("keys", [1024, 32768, 131072])
+@pytest.mark.parametrize("in_one_part", [False, True])
+def test_fp8_ones_average_to_one(keys, in_one_part):
+    inputs = batch([1], [keys], kv_heads=1, cache=E4M3)
+    inputs.q.zero_(), inputs.k.zero_(), inputs.v.fill_(1)
+    with cutegen.configure(batch_invariant=in_one_part):
+        assert (cutegen.paged_attention(**inputs.arguments()) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("cache", [E4M3, INT8], ids=str)
+def test_every_byte_widens_exactly(dtype, cache):
+    """Each query sees one key, so the result is that key's value."""
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda")
+    if cache == E4M3:
+        codes[127::128] = 0  # NaN
+    inputs = batch([1, 1, 400], [1, 1, 1], kv_heads=24, dtype=dtype, cache=cache)
+    inputs.v.view(torch.uint8).copy_(codes.repeat(36).view(3, 24, 128))
+    out = cutegen.paged_attention(**inputs.arguments())
+    assert torch.equal(out[[0, 1, -1], ::4], inputs.v.to(dtype))
+
+
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
+def test_bf16_queries_beyond_fp16s_range_meet_an_8_bit_cache(size):
+    inputs = batch([1, 3], [500, 90], cache=E4M3)
+    arguments = inputs.arguments()
+    result = cutegen.paged_attention(**arguments | {"q": inputs.q * size}, q_scale=1 / size)
+    assert same_bits(result, cutegen.paged_attention(**arguments))
+
+
+def test_out_dtype():
+    inputs = batch(*MIXED)
+    out, lse = cutegen.paged_attention(
+        **inputs.arguments(), out_dtype=torch.float32, return_lse=True
+    )
+    assert out.dtype == torch.float32
+    inputs.compare(out, lse)

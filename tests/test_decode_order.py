@@ -1,0 +1,135 @@
+"""Decoding's shipped C++ scheduler and merge tree, built for the host."""
+
+import ctypes
+import itertools
+from collections import defaultdict, namedtuple
+
+import pytest
+from host import as_arrays, built
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+DRIVER = """
+#include "cutegen/decode_order.cuh"
+using namespace cutegen;
+extern "C" int walk(Segment* out, int cta, int ctas, const int* q, const int* k, int q_rows,
+                    int k_rows, int size, int kv_heads, int group, int short_tokens, int whole,
+                    int left) {
+  const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, kv_heads, group,
+                          short_tokens, 1, whole};
+  int count = 0;
+  EvenShares<HostWarp, 64, 64, Band<true>>{requests, {0, left, 0}}.walk(
+      cta, ctas, [&](Segment segment) { out[count++] = segment; });
+  return count;
+}
+// For each level that a part could reach: its slot, its counter, and its siblings' slots.
+extern "C" int climb(int* out, int first_cta, int parts, int cta) {
+  int count = 0;
+  for (MergeTree at{first_cta, parts, cta - first_cta}; !at.done(); at = at.above()) {
+    int* level = out + 20 * count++;
+    *level++ = at.slot_of(at.own), *level++ = at.counter(), *level++ = at.siblings();
+    for (int i = 0; i < at.siblings(); ++i) *level++ = at.slot_of(at.first_sibling() + i);
+  }
+  return count;
+}
+"""
+Segment = namedtuple(
+    "Segment", "steps key sequence kv_head first_row rows q_row tokens keys first_cta parts"
+)
+WORDS, BUFFER, FAR = 13, (ctypes.c_int * 300_000)(), 1 << 20
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    return built(DRIVER, tmp_path_factory.mktemp("decode"))
+
+
+def runs(host, ctas, bounds, keys, kv_heads=1, group=1, short=40, whole=2, left=FAR):
+    """Each CTA's segments."""
+    sizes = max(bounds[-1], 0), FAR, len(keys), kv_heads, group, short, whole, left
+    arguments, found = as_arrays([bounds, keys, *sizes]), []
+    for cta in range(ctas):
+        count = host.walk(BUFFER, cta, ctas, *arguments)
+        found.append([Segment(*BUFFER[i * WORDS : i * WORDS + 11]) for i in range(count)])
+    return found
+
+
+def items_of(found):
+    items = defaultdict(list)
+    for cta, run in enumerate(found):
+        for segment in run:
+            items[segment.sequence, segment.kv_head, segment.first_row].append((cta, segment))
+    return items
+
+
+REQUESTS = st.lists(
+    st.tuples(st.integers(0, 50), st.integers(0, 300) | st.integers(0, 40_000)),
+    min_size=1,
+    max_size=100,
+)
+
+
+@given(
+    REQUESTS,
+    st.integers(1, 256),
+    st.integers(1, 3),
+    st.integers(1, 7),
+    st.sampled_from([1, 2, FAR]),
+    st.sampled_from([0, 100, FAR]),
+)
+def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, left):
+    new, keys = map(list, zip(*requests, strict=True))
+    bounds = [0, *itertools.accumulate(new)]
+    items = items_of(runs(host, ctas, bounds, keys, kv_heads, group, 40, whole, left))
+    assert list(items) == [
+        (sequence, head, row)
+        for sequence, tokens in enumerate(new)
+        for head in range(kv_heads)
+        for row in range(0, tokens * group * (tokens <= 40), 64)
+    ]
+    for (sequence, _, row), parts in items.items():
+        tokens, length = requests[sequence]
+        first = max(length - tokens - left, 0)
+        steps = [s.key + 64 * step for _, s in parts for step in range(s.steps)]
+        assert steps == (list(range(first, length, 64)) or [first])
+        assert len(parts) == 1 or len(steps) > whole
+        rows = min(tokens * group - row, 64)
+        for index, (cta, segment) in enumerate(parts):
+            assert segment[5:] == (rows, bounds[sequence], tokens, length, cta - index, len(parts))
+
+
+def test_one_long_request_among_short_ones_is_shared_evenly(host):
+    keys = [65536] + [100 + 61 * i for i in range(63)]
+    steps = [sum(s.steps for s in run) for run in runs(host, 128, list(range(65)), keys, 8)]
+    assert max(steps) <= sum(steps) / 128 + 2
+
+
+@given(st.lists(st.integers(0, 40_000), min_size=1, max_size=9), st.integers(1, 256))
+@example([64 * 33, 64 * 33], 66)
+@example([64 * 33, 64 * 99], 66)
+@example([64 * 256], 256)
+def test_merges_share_no_slot_and_no_counter(host, keys, ctas):
+    slots, counters = [], []
+    for parts in items_of(runs(host, ctas, list(range(len(keys) + 1)), keys)).values():
+        arrivals = defaultdict(set)
+        for cta, segment in parts:
+            levels = host.climb(BUFFER, segment.first_cta, segment.parts, cta)
+            assert levels == (len(parts) > 1) + (len(parts) > 16)
+            for level in range(levels):
+                own, counter, count, *siblings = BUFFER[20 * level : 20 * level + 19]
+                arrivals[counter, tuple(siblings[:count])].add(own)
+        for (counter, siblings), arrived in arrivals.items():
+            assert arrived == set(siblings)
+            slots += siblings
+            counters += [counter] * (len(siblings) > 1)
+    for used, most in ((slots, 4 * ctas), (counters, 2 * ctas)):
+        assert len(set(used)) == len(used)
+        assert all(0 <= index < most for index in used)
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 1) | st.integers(0, 500), min_size=1, max_size=50))
+def test_nonsense_gives_segments_inside_the_tensors(host, values):
+    for segment in itertools.chain(*runs(host, 7, [*values, 400], values[::-1], short=400)):
+        assert 0 <= segment.q_row <= segment.q_row + segment.tokens <= 400
+        assert 0 < segment.rows <= segment.tokens - segment.first_row
+        assert 0 <= segment.key <= segment.keys <= FAR

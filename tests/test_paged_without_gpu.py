@@ -1,0 +1,140 @@
+"""The checks, choices and tracing of paged_attention and append_kv."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from test_attention_without_gpu import BF16, E4M3, FIXED, empty
+from torch._subclasses import FakeTensorMode
+
+import cutegen
+from cutegen.archs import ARCHS, SM90
+from cutegen.emitters.attention import choose_decode
+from cutegen.emitters.attention.choose import AttentionProblem
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
+
+I32 = torch.int32
+
+
+def caches(page_size=16, **options):
+    return {name: empty(9, page_size, 2, 64, **options) for name in ("k_cache", "v_cache")}
+
+
+def paged():
+    indices = {"page_table": empty(3, 7, dtype=I32), "kv_lens": empty(3, dtype=I32)}
+    return {"q": empty(3, 5, 4, 64), **caches(), **indices}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda: {"kv_lens": [1, 2, 3]}, "kv_lens is of type list"),
+        (lambda: {"page_table": None}, "page_table is of type NoneType"),
+        (lambda: {"q": empty(3, 5, 4, 64, dtype=E4M3)}, "q is torch.float8_e4m3fn"),
+        (lambda: {"q": empty(15, 4, 64)}, r"q has shape \[15, 4, 64\]"),
+        (lambda: {"cu_seqlens_q": empty(4, dtype=I32)}, "since cu_seqlens_q is given"),
+        (lambda: {"q": empty(3, 5, 3, 64)}, "3 query heads and 2 KV heads"),
+        (lambda: {"q": empty(3, 5, 4, 32)}, r"k_cache has shape \[9, 16, 2, 64\]"),
+        (lambda: caches(dtype=torch.half), "k_cache is torch.float16"),
+        (lambda: caches(dtype=torch.uint8), "k_cache is torch.uint8"),
+        (lambda: {"v_cache": caches(dtype=E4M3)["v_cache"]}, "v_cache is torch.float8_e4m3fn"),
+        (lambda: {"v_cache": empty(8, 16, 2, 64)}, r"v_cache has shape \[8, 16, 2, 64\]"),
+        (lambda: {"k_cache": empty(144, 2, 64)}, r"\[pages, page_size, kv_heads, dim\]"),
+        (lambda: caches(48), "page size is 48"),
+        (lambda: caches(512), "page size is 512"),
+        (lambda: {"kv_lens": empty(4, dtype=I32)}, r"kv_lens has shape \[4\]"),
+        (lambda: {"kv_lens": empty(3, dtype=I32, device="cpu")}, "kv_lens is on cpu"),
+        (lambda: {"page_table": empty(3, 7)}, "page_table is torch.bfloat16"),
+        (lambda: {"page_table": empty(2, 7, dtype=I32)}, r"page_table has shape \[2, 7\]"),
+        (lambda: {"mask": empty(3, 5, 112, dtype=torch.bool)}, r"\[batch, max_q, max_q\]"),
+        (lambda: {"mask": empty(5, 4, dtype=torch.bool), "max_seqlen_q": 5}, "cover"),
+        (lambda: {"max_seqlen_q": -1}, "max_seqlen_q is -1"),
+        (lambda: {"out": empty(3, 5, 4, 32)}, r"out has shape \[3, 5, 4, 32\]"),
+    ],
+)
+def test_paged_attention_names_the_argument_its_value_and_the_rule(changes, message):
+    with FakeTensorMode(), pytest.raises(cutegen.ArgumentError, match=message):
+        cutegen.paged_attention(**paged() | changes())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda: {"slots": 3}, "slots is of type int"),
+        (lambda: {"k": empty(5, 2, 64, dtype=E4M3)}, "k is torch.float8_e4m3fn"),
+        (lambda: {"k": empty(5, 128)}, r"k has shape \[5, 128\]"),
+        (lambda: {"v": empty(5, 2, 32)}, r"v has shape \[5, 2, 32\]"),
+        (lambda: caches(dtype=torch.float32), "k_cache is torch.float32"),
+        (lambda: caches(dtype=torch.uint8), "k_cache is torch.uint8"),
+        (lambda: caches(3), "page size is 3"),
+        (lambda: {"slots": empty(4, dtype=I32)}, r"slots has shape \[4\]"),
+        (lambda: {"k_scale": 0.0}, "k_scale is 0.0"),
+        (lambda: {"v_scale": empty(5, dtype=torch.float32)}, r"v_scale has shape \[5\]"),
+    ],
+)
+def test_append_kv_names_the_argument_its_value_and_the_rule(changes, message):
+    with FakeTensorMode(), pytest.raises(cutegen.ArgumentError, match=message):
+        new = {"k": empty(5, 2, 64), "v": empty(5, 2, 64), "slots": empty(5, dtype=I32)}
+        cutegen.append_kv(**new | caches() | changes())
+
+
+def test_a_runner_takes_the_arguments_of_its_layout():
+    with FakeTensorMode():
+        tensors = list(paged().values())
+        with pytest.raises(cutegen.ArgumentError, match="the runner has no page_size"):
+            cutegen.AttentionRunner(**FIXED)(*tensors)
+        with pytest.raises(cutegen.ArgumentError, match="takes page_table and kv_lens"):
+            cutegen.AttentionRunner(**FIXED, page_size=16)(*tensors[:3])
+
+
+def test_a_step_traces_as_one_graph_for_any_batch():
+    graphs, (k_cache, v_cache) = [], caches(dtype=E4M3, device="meta").values()
+
+    def step(q, slots, table, bounds, longest):
+        cutegen.append_kv(q[:, :2], q[:, 2:], k_cache, v_cache, slots, k_scale=0.5)
+        return cutegen.paged_attention(
+            q, k_cache, v_cache, table, table[:, 0], cu_seqlens_q=bounds, max_seqlen_q=longest
+        )
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, batch in ((100, 5), (300, 11)):
+        shapes = (tokens,), (batch, 7), (batch + 1,)
+        q, indices = (
+            empty(tokens, 4, 64, device="meta"),
+            [empty(*x, dtype=I32, device="meta") for x in shapes],
+        )
+        assert compiled(q, *indices, tokens // 2).dtype == BF16
+    assert len(graphs) == 1
+
+
+def problem(sequences, heads=32, kv_heads=8, dim=128, tokens=1):
+    types = DataType.bf16, DataType.bf16
+    return AttentionProblem(sequences, tokens, heads, kv_heads, dim, dim, *types, cache=types[0])
+
+
+def test_only_a_small_batch_decodes_longer_queries_unless_the_batch_must_not_matter():
+    def short(*sizes, **settings):
+        return choose_decode.short_tokens(problem(*sizes), Machine(SM90, 132, **settings))
+
+    assert (short(64), short(1), short(1, batch_invariant=True)) == (16, 160, 16)
+    assert short(64, 128, 1) == 1
+
+
+@given(st.integers(1, 32), st.integers(1, 100_000), st.integers(1, 1000))
+def test_the_workspace_stays_under_64_mb(dim, tokens, sm_count):
+    machine = Machine(SM90, min(sm_count, max(arch.sm_count for arch in ARCHS.values())))
+    choice = choose_decode.choose(problem(1, dim=8 * dim, tokens=tokens), machine)
+    assert 0 < choice.launch["ctas"] <= sm_count
+    assert 4 * choose_decode.scratch(choice)[1] <= 64e6
+
+
+@given(st.integers(1, 50_000), st.integers(1, 64), st.integers(1, 128), st.integers(1, 2**30))
+def test_steps_are_counted_within_31_bits(sequences, kv_heads, group, keys):
+    tokens = choose_decode.countable_tokens(problem(sequences, kv_heads * group, kv_heads), keys)
+    assert tokens * group <= 2**30
+    assert sequences * kv_heads * -(-tokens * group // 32) * -(-keys // 32) <= 2**30
