@@ -122,14 +122,13 @@ def paged_kernels():
     plain, local, masked = Features(), Features(local=True), Features(masked=True)
     for dtype, cache, dims, features, out, debug in [
         *((x, y, (128, 128), plain, x, False) for x in (BF16, F16) for y in (x, E4M3, INT8)),
-        *((BF16, E4M3, (x.dim, x.dim_v), plain, BF16, False) for x in SM90.attention.halves),
         *itertools.product([BF16], (BF16, E4M3), [(128, 128)], (local, masked), [BF16], [False]),
         *itertools.product([BF16], (BF16, E4M3), [(128, 128)], (plain, masked), [BF16], [True]),
         (F16, F16, (64, 64), EVERYTHING, F16, False),
         (BF16, E4M3, (128, 128), EVERYTHING, BF16, False),
         (BF16, BF16, (128, 128), plain, F32, False),
     ]:
-        for layout in narrowest(attention.covering(SM90, dtype, *dims, paged=True)):
+        for layout in narrowest(attention.covering(SM90, dtype, *dims, cache)):
             yield attention.derive(SM90, layout, dtype, out, features, debug, cache)
         layout = attention.covering_decode(SM90, cache, *dims)[0]
         yield attention.derive_decode(SM90, layout, dtype, cache, out, features, debug)

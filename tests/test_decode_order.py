@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 from collections import defaultdict, namedtuple
 
 import pytest
@@ -9,23 +10,26 @@ from host import as_arrays, built
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from cutegen.emitters.attention.decode import DecodeSpec
+
 DRIVER = """
 #include "cutegen/decode_order.cuh"
 using namespace cutegen;
 extern "C" int walk(Segment* out, int cta, int ctas, const int* q, const int* k, int q_rows,
-                    int k_rows, int size, int kv_heads, int group, int short_tokens, int whole,
-                    int left) {
-  const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, kv_heads, group,
-                          short_tokens, 1, whole};
+                    int k_rows, int size, int shift, int line_heads, int group, int short_tokens,
+                    int whole, int left) {
+  const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, shift, line_heads,
+                          ctas >> shift, group, short_tokens, whole};
   int count = 0;
   EvenShares<HostWarp, 64, 64, Band<true>>{requests, {0, left, 0}}.walk(
-      cta, ctas, [&](Segment segment) { out[count++] = segment; });
+      cta, [&](Segment segment) { out[count++] = segment; });
   return count;
 }
 // For each level that a part could reach: its slot, its counter, and its siblings' slots.
-extern "C" int climb(int* out, int first_cta, int parts, int cta) {
+extern "C" int climb(int* out, int cta, int before, int after, int run) {
   int count = 0;
-  for (MergeTree at{first_cta, parts, cta - first_cta}; !at.done(); at = at.above()) {
+  for (auto at = MergeTree::of({1, 0, 0, 0, 0, 0, 0, 0, 0, before, after, run}, cta);
+       !at.done(); at = at.above()) {
     int* level = out + 20 * count++;
     *level++ = at.slot_of(at.own), *level++ = at.counter(), *level++ = at.siblings();
     for (int i = 0; i < at.siblings(); ++i) *level++ = at.slot_of(at.first_sibling() + i);
@@ -34,9 +38,9 @@ extern "C" int climb(int* out, int first_cta, int parts, int cta) {
 }
 """
 Segment = namedtuple(
-    "Segment", "steps key sequence kv_head first_row rows q_row tokens keys first_cta parts"
+    "Segment", "steps key sequence kv_head first_row rows q_row tokens keys before after run"
 )
-WORDS, BUFFER, FAR = 13, (ctypes.c_int * 300_000)(), 1 << 20
+WORDS, BUFFER, FAR = 12, (ctypes.c_int * 300_000)(), 1 << 20
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +49,13 @@ def host(tmp_path_factory):
 
 
 def runs(host, ctas, bounds, keys, kv_heads=1, group=1, short=40, whole=2, left=FAR):
-    """Each CTA's segments."""
-    sizes = max(bounds[-1], 0), FAR, len(keys), kv_heads, group, short, whole, left
+    """Each CTA's segments, by rank."""
+    shift = math.gcd(ctas, kv_heads, 16).bit_length() - 1
+    sizes = max(bounds[-1], 0), FAR, len(keys), shift, kv_heads >> shift, group, short, whole, left
     arguments, found = as_arrays([bounds, keys, *sizes]), []
-    for cta in range(ctas):
+    for cta in sorted(range(ctas), key=lambda cta: cta % (1 << shift)):
         count = host.walk(BUFFER, cta, ctas, *arguments)
-        found.append([Segment(*BUFFER[i * WORDS : i * WORDS + 11]) for i in range(count)])
+        found.append([Segment(*BUFFER[i * WORDS : (i + 1) * WORDS]) for i in range(count)])
     return found
 
 
@@ -72,7 +77,7 @@ REQUESTS = st.lists(
 @given(
     REQUESTS,
     st.integers(1, 256),
-    st.integers(1, 3),
+    st.integers(1, 4),
     st.integers(1, 7),
     st.sampled_from([1, 2, FAR]),
     st.sampled_from([0, 100, FAR]),
@@ -81,7 +86,7 @@ def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, 
     new, keys = map(list, zip(*requests, strict=True))
     bounds = [0, *itertools.accumulate(new)]
     items = items_of(runs(host, ctas, bounds, keys, kv_heads, group, 40, whole, left))
-    assert list(items) == [
+    assert sorted(items) == [
         (sequence, head, row)
         for sequence, tokens in enumerate(new)
         for head in range(kv_heads)
@@ -94,8 +99,15 @@ def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, 
         assert steps == (list(range(first, length, 64)) or [first])
         assert len(parts) == 1 or len(steps) > whole
         rows = min(tokens * group - row, 64)
-        for index, (cta, segment) in enumerate(parts):
-            assert segment[5:] == (rows, bounds[sequence], tokens, length, cta - index, len(parts))
+        for _, segment in parts:
+            assert segment[5:9] == (rows, bounds[sequence], tokens, length)
+            assert segment.before + segment.steps + segment.after == len(steps)
+
+
+def test_thousands_of_requests_have_their_owners(host):
+    keys = [i * 37 % 100 for i in range(3000)]
+    found = itertools.chain(*runs(host, 128, list(range(3001)), keys))
+    assert [(s.sequence, s.keys) for s in found] == list(enumerate(keys))
 
 
 def test_one_long_request_among_short_ones_is_shared_evenly(host):
@@ -113,7 +125,7 @@ def test_merges_share_no_slot_and_no_counter(host, keys, ctas):
     for parts in items_of(runs(host, ctas, list(range(len(keys) + 1)), keys)).values():
         arrivals = defaultdict(set)
         for cta, segment in parts:
-            levels = host.climb(BUFFER, segment.first_cta, segment.parts, cta)
+            levels = host.climb(BUFFER, cta, *segment[-3:])
             assert levels == (len(parts) > 1) + (len(parts) > 16)
             for level in range(levels):
                 own, counter, count, *siblings = BUFFER[20 * level : 20 * level + 19]
@@ -122,7 +134,7 @@ def test_merges_share_no_slot_and_no_counter(host, keys, ctas):
             assert arrived == set(siblings)
             slots += siblings
             counters += [counter] * (len(siblings) > 1)
-    for used, most in ((slots, 4 * ctas), (counters, 2 * ctas)):
+    for used, most in ((slots, DecodeSpec.slots), (counters, DecodeSpec.counters)):
         assert len(set(used)) == len(used)
         assert all(0 <= index < most for index in used)
 

@@ -8,7 +8,7 @@ from test_attention_without_gpu import BF16, E4M3, FIXED, empty
 from torch._subclasses import FakeTensorMode
 
 import cutegen
-from cutegen.archs import ARCHS, SM90
+from cutegen.archs import SM90
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention.choose import AttentionProblem
 from cutegen.emitters.choice import Machine
@@ -127,10 +127,10 @@ def test_only_a_small_batch_decodes_longer_queries_unless_the_batch_must_not_mat
 
 @given(st.integers(1, 32), st.integers(1, 100_000), st.integers(1, 1000))
 def test_the_workspace_stays_under_64_mb(dim, tokens, sm_count):
-    machine = Machine(SM90, min(sm_count, max(arch.sm_count for arch in ARCHS.values())))
-    choice = choose_decode.choose(problem(1, dim=8 * dim, tokens=tokens), machine)
+    sizes = problem(1, dim=8 * dim, tokens=tokens)
+    choice = choose_decode.choose(sizes, Machine(SM90, sm_count))
     assert 0 < choice.launch["ctas"] <= sm_count
-    assert 4 * choose_decode.scratch(choice)[1] <= 64e6
+    assert 4 * choose_decode.workspace_floats(choice.spec, sizes) <= 64e6
 
 
 @given(st.integers(1, 50_000), st.integers(1, 64), st.integers(1, 128), st.integers(1, 2**30))

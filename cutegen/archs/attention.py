@@ -20,14 +20,15 @@ class AttentionLayout:
 
 @dataclass(frozen=True)
 class DecodeLayout:
-    """A stage has a tile of keys for each consumer warp."""
+    """A consumer warp takes a tile of keys at a time, and a stage holds a step's."""
 
     dim: int
     dim_v: int
     _: KW_ONLY
     tile_keys: int
+    step_keys: int
     stages: int
-    consumers: int = 4
+    consumers: int = 8
     loaders: int = 4
 
 
@@ -37,6 +38,7 @@ class AttentionMenu:
 
     halves: tuple[AttentionLayout, ...]
     fp8: tuple[AttentionLayout, ...]
+    widened: tuple[AttentionLayout, ...]  # for 16-bit queries and an 8-bit cache
     l2_bytes: int  # of K and V that tiles in flight may share
     decode_halves: tuple[DecodeLayout, ...]  # by the cache's type
     decode_bytes: tuple[DecodeLayout, ...]

@@ -88,7 +88,7 @@ def _attention_problem(
     if subject == "decode":
         sizes = m, m, heads, kv_heads, dim, dim
         return attention.AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16)
-    dim_v = min(dim, attention.FP8_VALUE_COLUMNS) if fp8 else dim
+    dim_v = min(dim, attention.BYTE_VALUE_COLUMNS) if fp8 else dim
     return attention.AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
 
 

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutegen.emitters.attention.choose import AttentionProblem
 from cutegen.emitters.attention.variants import Features
 from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import AnyTensors, Options
-from cutegen.ops._checks import ALIGNMENT
+from cutegen.ops._checks import ALIGNMENT, FLOATS
 from cutegen.runtime import counters
 
 Result = tuple[Tensor, Tensor | None]
@@ -69,9 +71,17 @@ def _per_head(tensors: AnyTensors) -> tuple[Tensor | None, Tensor | None]:
     return tensors.sinks, tensors.alibi_slopes
 
 
-def features(tensors: AnyTensors, options: Options) -> Features:
+def problem(tensors: AnyTensors, options: Options, out: Tensor) -> AttentionProblem:
+    q, k, v = tensors[:3]
     local, masked = options.left >= 0 or options.chunk > 0, tensors.mask is not None
-    return Features(local, masked, options.softcap > 0, tensors.alibi_slopes is not None)
+    found = AttentionProblem(
+        rules.sequences(tensors), q.shape[:-2].numel(), q.shape[-2], k.shape[-2], q.shape[-1],
+        v.shape[-1], _caches.TYPES[q.dtype], FLOATS[out.dtype],
+        Features(local, masked, options.softcap > 0, tensors.alibi_slopes is not None),
+    )  # fmt: skip
+    if isinstance(tensors, rules.PagedTensors):
+        return replace(found, cache=_caches.TYPES[k.dtype], page_size=k.shape[1])
+    return found
 
 
 def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) -> dict[str, Any]:
@@ -99,15 +109,6 @@ def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) ->
         "chunk": options.chunk, "softcap": options.softcap,
         "score_scale": scale * options.qk_factor, "value_scale": options.v_factor,
     }  # fmt: skip
-
-
-def tensor_maps(**operands: Tensor) -> dict[str, Any]:
-    """Their shapes and strides as the prefill kernel takes them."""
-    found = {}
-    for name, tensor in operands.items():
-        found[f"{name}_shape"] = (1, *tensor.shape)[-4:]
-        found[f"{name}_strides"] = (*heads.row_strides(tensor, tensor.dim() - 1), 1)
-    return found
 
 
 def launch(plan: Plan, tensors: AnyTensors, options: Options, out: Tensor | None) -> Result:

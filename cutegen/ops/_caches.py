@@ -38,5 +38,15 @@ def check_in_place(k_cache: Tensor, v_cache: Tensor) -> None:
             )
 
 
+def check_reach(k_cache: Tensor, v_cache: Tensor) -> None:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        check.addressable(name, cache.shape)
+        if max(heads.row_strides(cache, 3)[:2]) * cache.element_size() >= 1 << 32:
+            raise ArgumentError(
+                f"{name} has strides {list(cache.stride())}; one page must lie less than 4 GiB "
+                "from the next, and so must one slot"
+            )
+
+
 def page_shift(cache: Tensor) -> int:
     return cache.shape[1].bit_length() - 1

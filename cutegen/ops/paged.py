@@ -11,18 +11,15 @@ from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._settings import Settings
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.attention.choose import AttentionProblem, choose
 from cutegen.emitters.attention.decode import DecodeSpec
 from cutegen.emitters.choice import Machine
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
-from cutegen.ops import _attention_ops, _caches
-from cutegen.ops import _checks as check
+from cutegen.ops import _attention_ops, _caches, prefill
 from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import Options, PagedTensors
 from cutegen.ops._attention_launch import Launch, Plan, Result
-from cutegen.ops._checks import FLOATS
 
 
 def paged_attention(
@@ -92,7 +89,7 @@ def plan(
 ) -> Plan:
     rules.check_tensors(tensors, out)
     rules.check_length("q", tensors.q)
-    check.addressable("k_cache", tensors.k_cache.shape)
+    _caches.check_reach(tensors.k_cache, tensors.v_cache)
     machine = _kernels.machine(tensors.q.get_device(), settings)
     machine.arch.require(DecodeSpec.op)
     prepare = partial(_prepare, machine, tensors, options, longest)
@@ -103,12 +100,7 @@ def _prepare(
     machine: Machine, tensors: PagedTensors, options: Options, longest: int | None, out: Tensor
 ) -> Iterator[Launch]:
     """Each kernel skips the other's requests. One that is known to have none is not launched."""
-    (q, k, v), device = tensors[:3], tensors.q.get_device()
-    problem = AttentionProblem(
-        rules.sequences(tensors), q.shape[:-2].numel(), q.shape[-2], k.shape[-2], q.shape[-1],
-        v.shape[-1], FLOATS[q.dtype], FLOATS[out.dtype], launcher.features(tensors, options),
-        _caches.TYPES[k.dtype], k.shape[1],
-    )  # fmt: skip
+    q, problem = tensors.q, launcher.problem(tensors, options, out)
     geometry = _geometry(tensors, options, out)
     countable = choose_decode.countable_tokens(problem, geometry["k_rows"])
     if not countable:
@@ -121,14 +113,12 @@ def _prepare(
     prefills = (q.shape[-3] if padded or longest is None else min(longest, q.shape[-3])) > short
     geometry |= {"short_tokens": short if prefills else countable, "follows_prefill": int(prefills)}
     if prefills:
-        maps = launcher.tensor_maps(q=q, k=k, v=v)
-        chooser = partial(choose, problem, machine)
-        yield Launch(_kernels.bind(problem, chooser, device, geometry | maps))
+        yield from prefill.launches(machine, problem, tensors[:3], geometry)
     if not (prefills and padded):
         chooser = partial(choose_decode.choose, problem, machine)
-        choice, binding = _kernels.choose_and_bind(problem, chooser, device, geometry)
-        words, floats = choose_decode.scratch(choice)
-        yield Launch(binding, counter_words=words, workspace_floats=floats)
+        choice, binding = _kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
+        floats = choose_decode.workspace_floats(choice.spec, problem)
+        yield Launch(binding, counter_words=DecodeSpec.counters, workspace_floats=floats)
 
 
 def _geometry(tensors: PagedTensors, options: Options, out: Tensor) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """cutegen.attention"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,18 +10,16 @@ from torch import Tensor
 
 from cutegen import _kernels
 from cutegen._settings import Settings
-from cutegen.emitters.attention.choose import FP8_VALUE_COLUMNS, AttentionProblem, choose
+from cutegen.emitters.attention.choose import BYTE_VALUE_COLUMNS, AttentionProblem, choose
 from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
+from cutegen.emitters.elements import byte_size
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _attention_ops
+from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import Options, Tensors
 from cutegen.ops._attention_launch import Launch, Plan, Result
-from cutegen.ops._checks import E4M3, FLOATS
-
-_TYPES = {E4M3: DataType.e4m3, **FLOATS}
 
 
 def attention(
@@ -105,21 +104,24 @@ def plan(settings: Settings, tensors: Tensors, options: Options, out: Tensor | N
 
 
 def _prepare(machine: Machine, tensors: Tensors, options: Options, out: Tensor) -> Iterator[Launch]:
-    """A launch for each range of V's columns that a kernel can hold."""
-    q, k, v = tensors[:3]
-    step = FP8_VALUE_COLUMNS if q.dtype == E4M3 else v.shape[-1]
-    for first in range(0, v.shape[-1], step):
-        columns = slice(first, first + step)
-        part = out[..., columns]
-        problem = AttentionProblem(
-            rules.sequences(tensors), q.shape[:-2].numel(), q.shape[-2], k.shape[-2], q.shape[-1],
-            part.shape[-1], _TYPES[q.dtype], FLOATS[out.dtype], launcher.features(tensors, options),
-        )  # fmt: skip
-        geometry = launcher.geometry(tensors, options, part, k.shape[-3])
-        geometry |= launcher.tensor_maps(q=q, k=k, v=v[..., columns])
-        chooser = partial(choose, problem, machine)
-        binding = _kernels.bind(problem, chooser, q.get_device(), geometry)
-        yield Launch(binding, first * v.element_size(), first * out.element_size())
+    geometry = launcher.geometry(tensors, options, out, tensors.k.shape[-3])
+    return launches(machine, launcher.problem(tensors, options, out), tensors[:3], geometry)
+
+
+def launches(
+    machine: Machine, problem: AttentionProblem, qkv: Sequence[Tensor], geometry: dict[str, Any]
+) -> Iterator[Launch]:
+    """One for each range of V's columns that a kernel can hold."""
+    q, k, v = qkv
+    step = BYTE_VALUE_COLUMNS if v.element_size() == 1 else problem.dim_v
+    for first in range(0, problem.dim_v, step):
+        part = replace(problem, dim_v=min(step, problem.dim_v - first))
+        sizes = geometry | {"value_dim": part.dim_v}
+        for name, tensor in zip("qkv", (q, k, v[..., : part.dim_v]), strict=True):
+            sizes[f"{name}_shape"] = (1, *tensor.shape)[-4:]
+            sizes[f"{name}_strides"] = (*heads.row_strides(tensor, tensor.dim() - 1), 1)
+        binding = _kernels.bind(part, partial(choose, part, machine), q.get_device(), sizes)
+        yield Launch(binding, first * v.element_size(), first * byte_size(problem.out))
 
 
 _PLANS = library.Plans(plan)

@@ -54,6 +54,6 @@ def each_tile_height(request, monkeypatch):
             choices, key=lambda c: (c.spec.dim + c.spec.dim_v, c.spec.tile_rows != request.param)
         )
 
+    monkeypatch.setattr(prefill, "choose", choose)
     for op in (prefill, paged):
-        monkeypatch.setattr(op, "choose", choose)
         monkeypatch.setattr(op._PLANS, "_plans", {})

@@ -17,7 +17,8 @@ from cutegen.emitters.spec import Spec
 
 _WIDEST = 256
 _LARGEST_PAGE = 256
-FP8_VALUE_COLUMNS = 128  # of one launch: FP8 keeps two sums of each column in registers
+# Of one launch on 8-bit values: FP8 keeps two sums of each column, and widening takes registers.
+BYTE_VALUE_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def choose(
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     """The layouts that hold the heads, narrowest first. A score is time over a perfect fit's."""
     options = problem.dtype, problem.out, problem.features, machine.debug, problem.cache
-    heads = problem.dtype, problem.dim, problem.dim_v, problem.cache is not None
+    heads = problem.dtype, problem.dim, problem.dim_v, problem.cache
     choices = []
     for layout in variants.covering(machine.arch, *heads):
         spec = variants.derive(machine.arch, layout, *options)

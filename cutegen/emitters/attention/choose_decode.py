@@ -1,5 +1,6 @@
 """Choosing the decode kernel, and the requests that it takes. Their lengths are on the device."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from cutegen.emitters.choice import Choice, Machine, first_among
 from cutegen.emitters.spec import Spec
 
 _PREFILL_ROWS = 128
+_MOST_LINES = 16
 _LEAST_STEP_KEYS = _LEAST_ITEM_ROWS = 32
 
 
@@ -47,25 +49,23 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
     specs = [variants.derive_decode(machine.arch, layout, *options) for layout in layouts]
     width = problem.dim + problem.dim_v
-    return [Choice(s, _launch(s, problem, machine), columns(s) / width) for s in specs]
+    return [Choice(s, _launch(problem, machine), columns(s) / width) for s in specs]
 
 
-def _launch(spec: DecodeSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
+def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
     menu = variants.menu_of(machine.arch)
     # Memory is saturated without the last few SMs, and a round number of CTAs cuts fewer items.
-    ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, spec.most_ctas)
-    rows = problem.tokens * problem.heads // problem.kv_heads
+    ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, DecodeSpec.most_ctas)
     return {
         "ctas": ctas,
         "cluster_ctas": 1,
-        "least_steps": 1,
+        "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_LINES).bit_length() - 1,
         "whole_steps": INT32_MAX // 2 if machine.batch_invariant else menu.whole_steps,
-        "workspace_strides": (min(rows, spec.item_rows) * spec.row_floats,),
+        "workspace_strides": (1,),
     }
 
 
-def scratch(choice: Choice) -> tuple[int, int]:
-    """The counters' words and the workspace's floats. See MergeTree."""
-    levels = DecodeSpec.merge_levels
-    slots = 2 * levels * choice.launch["ctas"]
-    return levels * DecodeSpec.most_ctas, slots * choice.launch["workspace_strides"][0]
+def workspace_floats(spec: Spec, problem: AttentionProblem) -> int:
+    assert isinstance(spec, DecodeSpec)
+    rows = min(problem.tokens * problem.heads // problem.kv_heads, spec.item_rows)
+    return rows * spec.slots * spec.row_floats

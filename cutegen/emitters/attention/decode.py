@@ -1,7 +1,7 @@
 """The decode kernel: a few queries of each request, over a paged cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.emitters.arguments import Argument, Int32, Strided
@@ -14,28 +14,30 @@ from cutegen.emitters.spec import require
 from cutegen.emitters.tile import Buffer, Tile
 
 _WARP_ROWS = 16  # of mma.sync
-_SEGMENT_WORDS = 13  # struct Segment
+_SEGMENT_WORDS = 12  # struct Segment
+_SIZES = {
+    "tile_keys": (16, 32),
+    "step_keys": (32, 64, 128, 256),
+    "consumers": (2, 4, 8),
+    "loaders": (2, 4),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(HeadsSpec):
     op = "decode"
     template = "decode.cu.j2"
-    merge_levels = 2  # of struct MergeTree
-    most_ctas = 256
+    most_ctas, counters, slots = 256, 272, 544  # of struct MergeTree
 
     tile_keys: int
+    step_keys: int
     stages: int
     consumers: int
     loaders: int
 
     @property
-    def step_keys(self) -> int:
-        return self.tile_keys * self.consumers
-
-    @property
     def item_rows(self) -> int:
-        return _WARP_ROWS * self.consumers
+        return _WARP_ROWS * min(self.consumers, 4)
 
     @property
     def row_floats(self) -> int:
@@ -46,24 +48,24 @@ class DecodeSpec(HeadsSpec):
     def roles(self) -> Roles:
         return Roles(
             (
-                Role("consumer", self.consumers, "16 rows each, over some tiles of each stage"),
-                Role("loader", self.loaders, "gather K and V by cp.async"),
-                Role("scheduler", 1, "finds the CTA's segments"),
+                Role("consumer", self.consumers, "16 rows each, over some of the tiles of keys"),
+                Role("scheduler", 1, "a loader that also describes the CTA's segments"),
+                Role("loader", self.loaders - 1, "gather K and V by cp.async"),
             )
         )
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, Pipeline]:
         assert self.cache is not None
-        consumer, loader, scheduler = self.roles.members
+        consumer, scheduler, loader = self.roles.members
         span = math.gcd(self.dim, self.dim_v, 128 // byte_size(self.cache))
         tile = Tile(self.cache, self.step_keys * (self.dim + self.dim_v) // span, span, True)
         kv = Buffer("kv", tile, self.stages, f"{self.step_keys} keys in panels, K's and then V's")
         note = Tile(DataType.s32, 1, _SEGMENT_WORDS)
         work = Buffer("work", note, NOTE_STAGES, "describes a segment")
         return (
-            Pipeline("stages", (), (kv,), loader, (consumer,)),
-            Pipeline("tiles", (), (work,), scheduler, (consumer, loader)),
+            Pipeline("stages", (), (kv,), replace(loader, warps=self.loaders), (consumer,)),
+            Pipeline("tiles", (), (work,), scheduler, (consumer,)),
         )
 
     @cached_property
@@ -73,23 +75,30 @@ class DecodeSpec(HeadsSpec):
             Strided("q", self.dtype, 3, "[sequence, token, head]; columns are contiguous"),
             *(Strided(x, self.cache, 3, "[page, slot, KV head]; likewise") for x in "kv"),
             *self._shared_arguments(),
-            Strided("workspace", DataType.f32, 1, "[slot]: see MergeTree", written=True),
+            Strided("workspace", DataType.f32, 1, "for parts: see MergeTree", written=True),
             Int32("pages", "of the cache"),
             Int32("key_dim", "the columns of q"),
-            *(Int32(name, "see Requests") for name in ("group", "least_steps", "whole_steps")),
-            Int32("follows_prefill", "see schedule_segments"),
+            *(Int32(name, "see Requests") for name in ("line_shift", "group", "whole_steps")),
+            Int32("follows_prefill", "see load_segments"),
         )
 
     def _validate(self) -> None:
         require(self.paged, "cache is None; decoding takes a paged cache")
         self._validate_heads(step=64)
-        for name, allowed in (("tile_keys", (16, 32)), ("consumers", (2, 4)), ("loaders", (2, 4))):
+        for name, allowed in _SIZES.items():
             value = getattr(self, name)
-            require(value in allowed, f"{name} is {value}; it must be {allowed[0]} or {allowed[1]}")
+            require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
 
     def _name_words(self) -> list[str]:
-        return self._named(f"{self.item_rows}x{self.step_keys}x{self.stages}", f"l{self.loaders}")
+        return self._named(
+            f"{self.tile_keys}x{self.step_keys}x{self.stages}", f"w{self.consumers}l{self.loaders}"
+        )
 
     def _regions(self) -> list[Region]:
-        sums = Buffer("sums", Tile(DataType.f32, self.item_rows, self.row_floats), 1, "each warp's")
+        sums = Buffer(
+            "sums",
+            Tile(DataType.f32, _WARP_ROWS * self.consumers, self.row_floats),
+            1,
+            "each warp's",
+        )
         return [*(ring.buffers[0] for ring in self.pipelines), sums, *self.pipelines]

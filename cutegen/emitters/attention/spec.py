@@ -75,10 +75,10 @@ class AttentionSpec(HeadsSpec):
         helpers = [("mask_reader", 1, "packs the mask and drops hidden blocks")] * self.masked
         if self.fp8:
             helpers.append(("transposer", 2 - self.masked, "turns V to suit FP8 wgmma"))
-        elif self.widens and self.masked:
-            helpers.append(("widener", 1, "turns K and V into 16 bits"))
-        elif self.widens:
-            helpers += [(f"{x}_widener", 1, f"turns {x}s into 16 bits") for x in ("key", "value")]
+        elif self.widens:  # with a fourth warpgroup
+            consumer = (512 - 2 * loader) // 2
+            helpers.append(("key_widener", 3 - self.masked, "turn K into 16 bits"))
+            helpers.append(("value_widener", 3, "turn V into 16 bits"))
         elif spare := 2 - self.masked:
             helpers.append(("spare", spare, "exit at once"))
         return Roles(
@@ -115,7 +115,7 @@ class AttentionSpec(HeadsSpec):
         ]
         if self.widens:
             for name, buffer in (("key", k), ("value", v)):
-                widener = roles["widener" if self.masked else f"{name}_widener"]
+                widener = roles[f"{name}_widener"]
                 rings.append(Pipeline(f"{name}s", (), (buffer,), widener, consumer))
         else:
             rings.append(Pipeline("keys", (k,), (), None, consumer))
@@ -157,10 +157,12 @@ class AttentionSpec(HeadsSpec):
             f"queries is {self.queries!r}; it must be one of {', '.join(QUERY_HOMES)}",
         )
         require(
-            self.warpgroups in ((2,) if self.masked else (2, 3)),
-            f"warpgroups is {self.warpgroups}; it must be 2, or 3 without a boolean mask",
+            self.warpgroups in ((2,) if self.masked or self.widens else (2, 3)),
+            f"warpgroups is {self.warpgroups}; it must be 2, or 3 without a boolean mask or an "
+            "8-bit cache",
         )
-        require(not self.fp8 or self.dim_v <= 128, f"dim_v is {self.dim_v}; FP8 allows 128")
+        narrow = self.fp8 or self.widens
+        require(not narrow or self.dim_v <= 128, f"dim_v is {self.dim_v}; 8-bit values allow 128")
         require(not (self.fp8 and self.overlap), "overlap is True; FP8 has no registers for it")
         sizes = (64, 128) if self.fp8 or self.masked else range(16, 257, 16)
         require(

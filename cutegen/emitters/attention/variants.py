@@ -35,11 +35,11 @@ def menu_of(arch: Arch) -> AttentionMenu:
     return arch.attention
 
 
-def layouts(arch: Arch, dtype: DataType, paged: bool = False) -> list[AttentionLayout]:
+def layouts(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[AttentionLayout]:
     """Pages land in panels of 128 bytes."""
     menu = menu_of(arch)
-    listed = menu.fp8 if dtype == DataType.e4m3 else menu.halves
-    return [layout for layout in listed if not (paged and layout.dim % 64)]
+    listed = menu.widened if cache in BYTES else menu.fp8 if dtype == DataType.e4m3 else menu.halves
+    return [layout for layout in listed if not (cache and layout.dim % 64)]
 
 
 def decode_layouts(arch: Arch, cache: DataType) -> tuple[DecodeLayout, ...]:
@@ -63,7 +63,7 @@ def derive(
 ) -> AttentionSpec:
     """Features take registers and shared memory, which the layout gives up for them."""
     if features.masked:
-        keys = 128 if layout.dim <= 128 and dtype != DataType.e4m3 else 64
+        keys = 128 if layout.dim <= 128 and dtype != DataType.e4m3 and cache not in BYTES else 64
         queries = "single" if layout.queries == "single" else "double"
         layout = dataclasses.replace(
             layout, warpgroups=2, stages=2, block_keys=keys, queries=queries
@@ -94,10 +94,10 @@ def _holding(arch: Arch, listed: Iterable[_Layout], dim: int, dim_v: int) -> lis
 
 
 def covering(
-    arch: Arch, dtype: DataType, dim: int, dim_v: int, paged: bool = False
+    arch: Arch, dtype: DataType, dim: int, dim_v: int, cache: DataType | None = None
 ) -> list[AttentionLayout]:
     """The layouts that hold such heads, narrowest first."""
-    return _holding(arch, layouts(arch, dtype, paged), dim, dim_v)
+    return _holding(arch, layouts(arch, dtype, cache), dim, dim_v)
 
 
 def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[DecodeLayout]:
@@ -115,7 +115,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         caches = (dtype, *BYTES) if dtype in HALVES else ()
         if may_name(pattern, f"{AttentionSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in (None, *caches):
-                for layout in layouts(arch, dtype, kind is not None):
+                for layout in layouts(arch, dtype, kind):
                     yield derive(arch, layout, dtype, out, features, debug, kind)
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
@@ -126,7 +126,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
 def _usual(
     arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: bool
 ) -> AttentionSpec:
-    layout = covering(arch, dtype, dim, dim)[0]
+    layout = covering(arch, dtype, dim, dim, cache)[0]
     return derive(arch, layout, dtype, usual_out(dtype), Features(**features), False, cache)
 
 
@@ -168,9 +168,9 @@ def catalog(arch: Arch) -> list[Spec]:
 
 def _paged_catalog(arch: Arch) -> Iterator[Spec]:
     bf16, f16 = HALVES
-    for layout in layouts(arch, bf16, paged=True):
-        yield derive(arch, layout, bf16, bf16, cache=bf16)
     for kind in (bf16, DataType.e4m3):
+        for layout in layouts(arch, bf16, kind):
+            yield derive(arch, layout, bf16, bf16, cache=kind)
         for shape in decode_layouts(arch, kind):
             yield derive_decode(arch, shape, bf16, kind, bf16)
     for dtype, kind in ((f16, f16), (f16, DataType.s8)):

@@ -54,13 +54,10 @@ struct Scales {
   float score, value;
   Strided<const float, 2> q, k, v;
 
-  template <class Note>
-  CUTE_DEVICE void apply(Note& work) const {
-    const auto read = [&](Strided<const float, 2> scale) {
-      return scale.data ? *scale.at(work.sequence, work.kv_head) : 1.0f;
-    };
-    work.score_scale = score * read(q) * read(k);
-    work.value_scale = value * read(v);
+  CUTE_DEVICE void find(int sequence, int kv_head, float& score_scale, float& value_scale) const {
+    const auto read = [&](Strided<const float, 2> scale) { return scale.data ? *scale.at(sequence, kv_head) : 1.0f; };
+    score_scale = score * read(q) * read(k);
+    value_scale = value * read(v);
   }
 };
 
@@ -102,7 +99,7 @@ struct Scheduler {
     __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
     if (place.sequence >= 0 && lane_index() == 0) {
       work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys);
-      scales.apply(work);
+      scales.find(work.sequence, work.kv_head, work.score_scale, work.value_scale);
     }
     __syncwarp();
   }

@@ -1,4 +1,4 @@
-// What feeds decoding's consumers: a scheduler that runs ahead, and loaders that gather pages by cp.async.
+// What feeds decoding's consumers: warps that find the CTA's segments, and gather their pages by cp.async.
 #pragma once
 
 #include "cutegen/attention_work.cuh"
@@ -7,91 +7,135 @@
 
 namespace cutegen {
 
-// One warp runs this. No other role touches memory until it has a segment, so it alone waits for the
-// predecessor. If that is this call's own prefill kernel, the inputs are ready once it has admitted this one,
-// and the wait only has to keep the successor behind both.
-template <int kItemRows, int kStepKeys, class Storage, class Band>
-CUTE_DEVICE void schedule_segments(Storage& shared, const Requests& requests, const Band& band, const Scales& scales,
-                                   const PageTable& table, bool follows_prefill) {
-  unsigned number = 0;
-  const auto publish = [&](const Segment& segment) {
-    const auto at = place_in(shared.tiles, number++);
-    shared.tiles.wait_empty(at);  // every role has finished the segment that stood here
-    if (lane_index() == 0) work_at<Segment>(shared, at.stage) = segment;
-    shared.tiles.arrive(at);
-  };
-  // Between them the CTAs ask for the start of each row of the table, while the lengths are on their way.
-  const int line = blockIdx.x / requests.size * 32;
-  const int* entry = table.entries.at(blockIdx.x % requests.size, line);
-  follows_prefill ? __threadfence() : wait_for_predecessor();
-  admit_successor();
-  if (line < requests.keys.rows >> table.shift) prefetch(entry);
-  prefetch_lengths(requests.queries, requests.keys, requests.size);
-
-  EvenShares<ThisWarp, kItemRows, kStepKeys, Band>{requests, band}.walk(blockIdx.x, gridDim.x, [&](Segment segment) {
-    scales.apply(segment);
-    publish(segment);
-  });
-  publish({});
-  if (follows_prefill) wait_for_predecessor();
-}
-
 // K or V: [page, slot, head], with contiguous columns.
 template <class T>
 struct Pool {
   Strided<const T, 3> rows;
   int pages, columns;
+
+  // The host sees to it that these two strides fit 32 bits in bytes.
+  CUTE_DEVICE const char* at(const T* head, uint32_t page, uint32_t slot) const {
+    const uint32_t page_bytes = rows.stride[0] * sizeof(T), slot_bytes = rows.stride[1] * sizeof(T);
+    return reinterpret_cast<const char*>(head) + uint64_t(slot) * slot_bytes + uint64_t(page) * page_bytes;
+  }
 };
 
 // Each of kWarps warps copies its share of every stage. A stage is K's panels and then V's. What lies past
 // the request's keys, the pool's pages or a head's columns becomes zeros, so no unused byte is ever read.
-template <int kStepKeys, int kKeyPanels, int kWarps, class Storage, class T>
-CUTE_DEVICE void load_pages(Storage& shared, int warp, const PageTable& table, const Pool<T>& k, const Pool<T>& v) {
-  using Stage = decltype(shared.kv);
-  using Copy = typename decltype(shared.stages)::template Copy<16>;
-  constexpr int kKeys = kStepKeys / kWarps, kLookups = (kKeys + 31) / 32;  // a lane finds one key's page in each
-  constexpr int kVector = 16 / sizeof(T), kRowLanes = Stage::kColumns / kVector, kPassKeys = 32 / kRowLanes;
-  const int lane = lane_index(), own_row = lane / kRowLanes, own_column = lane % kRowLanes * kVector;
-  typename decltype(shared.stages)::Cursor at;
+template <int kStepKeys, int kKeyPanels, int kWarps, class Storage>
+struct PageLoader {
+  using Stage = decltype(Storage::kv);
+  using Ring = decltype(Storage::stages);
+  using T = typename Stage::Element;
+  static constexpr int kKeys = kStepKeys / kWarps, kLookups = (kKeys + 31) / 32;  // a lane finds one key's page in each
+  static constexpr int kVector = 16 / sizeof(T), kRowLanes = Stage::kColumns / kVector, kPassKeys = 32 / kRowLanes;
+  using Pages = Vector<int, kLookups>;
 
-  follow_tiles<Segment>(shared, [&](const Segment segment) {
-    const auto look_up = [&](int key) {
-      Vector<int, kLookups> found;
+  Storage& shared;
+  const int warp;
+  const PageTable& table;
+  const Pool<T> k, v;
+  typename Ring::Cursor at = {};
+
+  CUTE_DEVICE Pages look_up(const Segment& segment, int key) const {
+    Pages found;
+    CUTE_UNROLL
+    for (int i = 0; i < kLookups; ++i) {
+      found.value[i] = table.page_of(segment.sequence, key + (32 * i + lane_index()) % kKeys, segment.keys);
+    }
+    return found;
+  }
+
+  // With kHalfVectors, a head may end halfway through a vector, which takes more instructions.
+  template <bool kHalfVectors>
+  CUTE_DEVICE void copy(int kv_head, int key, const Pages& pages) const {
+    using Copy = typename Ring::template Copy<16>;
+    const int own_row = lane_index() / kRowLanes, own_column = lane_index() % kRowLanes * kVector;
+    const T *key_head = k.rows.at(0, 0, kv_head) + own_column, *value_head = v.rows.at(0, 0, kv_head) + own_column;
+    CUTE_UNROLL
+    for (int first = 0; first < kKeys; first += kPassKeys) {
+      const unsigned page = __shfl_sync(~0u, pages.value[first / 32], first % 32 + own_row);
+      const unsigned slot = table.slot_of(key + first + own_row);
+      const T* row = shared.kv.at(warp * kKeys + first % 8 + own_row, own_column, at.stage) + first / 8 * 8 * Stage::kColumns;
       CUTE_UNROLL
-      for (int i = 0; i < kLookups; ++i) found.value[i] = table.page_of(segment.sequence, key + (32 * i + lane) % kKeys, segment.keys);
-      return found;
-    };
+      for (int panel = 0; panel < Stage::kRows / kStepKeys; ++panel) {
+        const bool is_key = panel < kKeyPanels;
+        const int column = (is_key ? panel : panel - kKeyPanels) * Stage::kColumns;
+        const int columns = (is_key ? k.columns : v.columns) - column - own_column;
+        const char* source = (is_key ? k.at(key_head, page, slot) : v.at(value_head, page, slot)) + column * sizeof(T);
+        const uint32_t target = cute::cast_smem_ptr_to_uint(row + panel * kStepKeys * Stage::kColumns);
+        if constexpr (kHalfVectors) {
+          Copy::copy(target, source, page < k.pages ? clamped(columns, 0, 16) : 0);
+        } else {
+          Copy::copy_or_zero(target, source, page < k.pages && columns > 0);
+        }
+      }
+    }
+  }
+
+  // Calls `meanwhile` while the first page numbers are on their way.
+  template <class Meanwhile>
+  CUTE_DEVICE void load(const Segment& segment, Meanwhile meanwhile) {
     int key = segment.key + warp * kKeys;
-    auto next = look_up(key);
+    Pages next = look_up(segment, key);
+    meanwhile();
     CUTE_NO_UNROLL
     for (int step = 0; step < segment.steps; ++step, key += kStepKeys, at.advance()) {
-      const auto pages = next;
-      next = look_up(key + kStepKeys);
+      const Pages pages = next;
+      next = look_up(segment, key + kStepKeys);
       shared.stages.wait_empty(at);  // the consumers have read the stage's old keys and values
-      CUTE_UNROLL
-      for (int first = 0; first < kKeys; first += kPassKeys) {
-        const unsigned page = __shfl_sync(~0u, pages.value[first / 32], first % 32 + own_row);
-        const unsigned slot = table.slot_of(key + first + own_row);
-        const T *key_row = k.rows.at(page, slot, segment.kv_head), *value_row = v.rows.at(page, slot, segment.kv_head);
-        CUTE_UNROLL
-        for (int panel = 0; panel < Stage::kRows / kStepKeys; ++panel) {
-          const bool is_key = panel < kKeyPanels;
-          const int column = (is_key ? panel : panel - kKeyPanels) * Stage::kColumns + own_column;
-          const int columns = page < k.pages ? (is_key ? k.columns : v.columns) - column : 0;
-          const T* source = (is_key ? key_row : value_row) + column;
-          const uint32_t target =
-              cute::cast_smem_ptr_to_uint(shared.kv.at(warp * kKeys + first + own_row, own_column, at.stage) + panel * kStepKeys * Stage::kColumns);
-          if constexpr (sizeof(T) == 2) {
-            Copy::copy_or_zero(target, source, columns > 0);
-          } else {  // a head may end halfway through a vector
-            Copy::copy(target, source, clamped(columns, 0, 16));
-          }
-        }
+      if (sizeof(T) == 1 && (k.columns | v.columns) % 16) {
+        copy<true>(segment.kv_head, key, pages);
+      } else {
+        copy<false>(segment.kv_head, key, pages);
       }
       shared.stages.arrive_after_copies(at);
     }
+  }
+};
+
+// Every loader warp runs this, and the first describes each segment to the consumers. They touch no memory
+// until then, so only the loaders wait for the predecessor. If that is this call's own prefill kernel, the
+// inputs are ready once it has admitted this one, and the wait only has to keep the successor behind both.
+//
+// A read that misses L2 queues behind all the keys in flight, so the small inputs are asked for early.
+template <int kItemRows, int kStepKeys, class Loader, class Band, class Element>
+CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Band& band, Strided<const Element, 3> q,
+                               bool follows_prefill) {
+  auto& shared = loader.shared;
+  unsigned number = 0;
+  const auto describe = [&](const Segment& segment) {
+    const auto at = place_in(shared.tiles, number++);
+    shared.tiles.wait_empty(at);  // the consumers have finished the segment that stood here
+    if (lane_index() == 0) work_at<Segment>(shared, at.stage) = segment;
+    shared.tiles.arrive(at);
+  };
+  const auto prefetch_inputs = [&](const Segment& segment) {
+    if (lane_index() < min(segment.rows, 32)) {
+      const int token = segment.token_of(lane_index(), requests.group);
+      const Element* row = q.at(segment.sequence, segment.q_row + token, segment.head_of(lane_index(), token, requests.group));
+      for (int column = 0; column < loader.k.columns; column += 32) prefetch(row + column);
+    }
+    loader.table.prefetch_entries(segment.sequence, {segment.key, min(segment.key + segment.steps * kStepKeys, segment.keys)});
+    if (segment.sequence + 1 < requests.size) loader.table.prefetch_entries(segment.sequence + 1, {0, 1});
+  };
+
+  // While the lengths are on their way, the CTAs share out the start of each row of the table.
+  const int page = blockIdx.x / requests.size * 32;
+  const int* entry = loader.table.entries.at(blockIdx.x % requests.size, page);
+  follows_prefill ? __threadfence() : wait_for_predecessor();
+  admit_successor();
+  if (page < requests.keys.rows >> loader.table.shift) prefetch(entry);
+
+  EvenShares<ThisWarp, kItemRows, kStepKeys, Band>{requests, band}.walk(blockIdx.x, [&](const Segment& segment) {
+    loader.load(segment, [&] {
+      if (loader.warp == 0) describe(segment);
+      if (loader.warp == 1 && number++) prefetch_inputs(segment);
+    });
   });
+  if (loader.warp == 0) describe({});
   cp_async_drain();
+  if (follows_prefill) wait_for_predecessor();
 }
 
 }  // namespace cutegen

@@ -47,56 +47,48 @@ struct PagedSource {
   }
 };
 
-// One warp widens a block in place, and zeroes the keys that are not `seen`. Eight lanes take a row of a panel.
+// Widens eight keys in place, or zeroes those that are not `seen`. Eight lanes take a row. Those that load
+// together take rows four apart, whose halves lie in different banks.
 template <int kKeys, class Cached, class Buffer, class Seen>
-CUTE_DEVICE void widen_block(Buffer& buffer, int stage, Seen seen) {
+CUTE_DEVICE void widen_keys(Buffer& buffer, int stage, int first, Seen seen) {
   using T = typename Buffer::Element;
-  constexpr int kPanels = Buffer::kRows / kKeys, kPanel = kKeys * Buffer::kColumns, kRowsAtOnce = 2;
-  const int lane = fresh_lane(), upper = lane / 4 % 2;
-  const auto widened = [](uint32_t low, uint32_t high) -> uint4 {
-    return {widen<T, Cached, 0, 1>(low), widen<T, Cached, 2, 3>(low), widen<T, Cached, 0, 1>(high), widen<T, Cached, 2, 3>(high)};
+  constexpr int kPanels = Buffer::kRows / kKeys;
+  const int lane = lane_index(), own_row = lane / 8 % 2 * 4 + lane / 16;
+  const auto place = [&](int pass, int column, int panel) {
+    return buffer.at(own_row + 2 * pass, column, stage) + (panel * kKeys + first) * Buffer::kColumns;
   };
-  CUTE_NO_UNROLL
-  for (int first = lane / 8; first < kKeys; first += 4 * kRowsAtOnce) {
+  const bool wanted[] = {seen(first + own_row), seen(first + own_row + 2)};
+  CUTE_UNROLL
+  for (int panel = 0; panel < kPanels; panel += 2) {
+    uint2 bytes[4] = {};  // [half of the row][pass]
+    const int count = panel + 1 < kPanels ? 4 : 2;
     CUTE_UNROLL
-    for (int panel = 0; panel < kPanels; panel += 2) {
-      uint4 bytes[kRowsAtOnce] = {};
-      CUTE_UNROLL
-      for (int i = 0, key = first; i < kRowsAtOnce; ++i, key += 4) {
-        if (seen(key)) bytes[i] = *reinterpret_cast<const uint4*>(buffer.at(key, lane % 8 * 8, stage) + panel * kPanel);
-      }
-      __syncwarp();  // the rows have been read before they are overwritten
-      if (panel + upper >= kPanels) continue;
-      CUTE_UNROLL
-      for (int i = 0, key = first; i < kRowsAtOnce; ++i, key += 4) {
-        // The lanes of the upper panel write their second vector first, which is in other banks.
-        const uint4 own = upper ? uint4{bytes[i].z, bytes[i].w, bytes[i].x, bytes[i].y} : bytes[i];
-        const auto target = [&](int vector) {
-          return reinterpret_cast<uint4*>(buffer.at(key, (lane % 4 * 2 + vector) * 8, stage) + (panel + upper) * kPanel);
-        };
-        *target(upper) = widened(own.x, own.y), *target(1 - upper) = widened(own.z, own.w);
-      }
+    for (int i = 0; i < count; ++i) {
+      if (wanted[i % 2]) bytes[i] = *reinterpret_cast<const uint2*>(place(i % 2, i / 2 * 32 + lane % 8 * 4, panel));
+    }
+    __syncwarp();  // the rows have been read before they are overwritten
+    CUTE_UNROLL
+    for (int i = 0; i < count; ++i) {
+      *reinterpret_cast<uint4*>(place(i % 2, lane % 8 * 8, panel + i / 2)) = {
+          widen<T, Cached, 0, 1>(bytes[i].x), widen<T, Cached, 2, 3>(bytes[i].x),
+          widen<T, Cached, 0, 1>(bytes[i].y), widen<T, Cached, 2, 3>(bytes[i].y)};
     }
   }
-  cutlass::arch::fence_view_async_shared();  // wgmma will see these stores
 }
 
-// One warp runs this, for the keys, the values or both.
-template <int kKeys, class Cached, bool kForKeys, bool kForValues, class Storage, class Walk>
-CUTE_DEVICE void widen_blocks(Storage& shared, Walk walk) {
-  typename decltype(shared.keys)::Cursor at;  // in both rings
+// kWarps warps run this for K, and as many for V.
+template <int kKeys, class Cached, int kWarps, bool kValues, class Storage, class Ring, class Buffer, class Barrier, class Walk>
+CUTE_DEVICE void widen_blocks(Storage& shared, Ring& ring, Buffer& buffer, Barrier* landed, int warp, Walk walk) {
+  typename Ring::Cursor at;
   follow_tiles(shared, [&](const Work& work) {
-    follow_blocks<kKeys>(work, walk, [&](int first, bool) {
-      if constexpr (kForKeys) {
-        shared.k_landed[at.stage].wait(at.phase(), "k_landed");
-        widen_block<kKeys, Cached>(shared.k, at.stage, [](int) { return true; });
-        shared.keys.arrive(at);
+    follow_blocks<kKeys>(work, walk, [&](int block_key, bool) {
+      landed[at.stage].wait(at.phase(), kValues ? "v_landed" : "k_landed");
+      CUTE_NO_UNROLL
+      for (int first = 8 * warp; first < kKeys; first += 8 * kWarps) {
+        widen_keys<kKeys, Cached>(buffer, at.stage, first, [&](int key) { return !kValues || walk.seen(work, block_key, key); });
       }
-      if constexpr (kForValues) {
-        shared.v_landed[at.stage].wait(at.phase(), "v_landed");
-        widen_block<kKeys, Cached>(shared.v, at.stage, [&](int key) { return walk.seen(work, first, key); });
-        shared.values.arrive(at);
-      }
+      cutlass::arch::fence_view_async_shared();  // wgmma will see these stores
+      ring.arrive(at);
       at.advance();
     });
   });

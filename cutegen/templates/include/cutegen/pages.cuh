@@ -7,6 +7,8 @@
 
 namespace cutegen {
 
+CUTE_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
+
 struct PageTable {
   Strided<const int, 2> entries;  // [sequence, page]
   int shift;                      // a page has 2^shift slots
@@ -14,15 +16,19 @@ struct PageTable {
   // Entries past a sequence's `keys` are not read, and give -1. Any other may be out of range too.
   CUTE_DEVICE int page_of(int sequence, int key, int keys) const { return key < keys ? *entries.at(sequence, key >> shift) : -1; }
 
+  // A warp asks for the entries of some keys, or at least for their first 1,024.
+  CUTE_DEVICE void prefetch_entries(int sequence, Span keys) const {
+    const int page = (keys.begin >> shift) + 32 * lane_index();
+    if (keys.size() > 0 && page <= (keys.end - 1) >> shift) prefetch(entries.at(sequence, page));
+  }
+
   CUTE_DEVICE int slot_of(int key) const { return key & (1 << shift) - 1; }
 };
 
-CUTE_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
-
-// A scheduler reads the lengths 32 at a time. With this, only the first of those reads waits for memory.
+// Prefill's scheduler reads the lengths 32 at a time. With this, only the first of those reads waits for memory.
 CUTE_DEVICE void prefetch_lengths(const Sequences& queries, const Sequences& keys, int size) {
   CUTE_NO_UNROLL
-  for (int sequence = 32 + 8 * lane_index(); sequence < size; sequence += 8 * 32) {
+  for (int sequence = 8 * lane_index(); sequence < size; sequence += 8 * 32) {
     prefetch(keys.bounds + sequence * keys.stride);
     if (queries.bounds) prefetch(queries.bounds + sequence * queries.stride);
   }

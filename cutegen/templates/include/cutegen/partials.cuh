@@ -25,15 +25,17 @@ struct Partial {
   }
 };
 
-// Merges `row_of(0)` to `row_of(count - 1)` in that order, with all their loads in flight together.
-template <int kMost, class RowOf>
-CUTE_DEVICE Partial merged(int count, int column, RowOf row_of) {
+// Merges `first` and then `others[i * step]` for i from 1 to count - 1, with all their loads in flight together.
+template <int kMost, class Row>
+CUTE_DEVICE Partial merged(const Row* first, const Row* others, int step, int count, int column) {
   float values[kMost][4], weights[kMost][2];
   CUTE_UNROLL
   for (int part = 0; part < kMost; ++part) {
-    load_vector(row_of(part).values + column, values[part], part < count);
-    load_vector(&row_of(part).reference, weights[part], part < count);
+    const Row& row = part ? others[part * step] : *first;
+    load_vector(row.values + column, values[part], part < count);
+    load_vector(&row.reference, weights[part], part < count);
   }
+  __syncwarp(__activemask());  // ptxas would otherwise start some of the loads only after others have ended
   Partial whole{{}, weights[0][0], 0};
   CUTE_UNROLL
   for (int part = 1; part < kMost; ++part) whole.reference = fmaxf(whole.reference, part < count ? weights[part][0] : kLowest);

@@ -24,19 +24,27 @@ struct WarpAttention {
 
   uint32_t queries[kDim / 16][4];
 
-  // Takes the thread's two rows from global memory. Their scores must then be multiplied by `unit`.
-  CUTE_DEVICE void load_queries(const Element* const (&rows)[2], int columns, float (&unit)[2]) {
+  // Takes one of the thread's two rows from global memory, or zeros if it has no columns.
+  CUTE_DEVICE void load_queries(int row, const Element* source, int columns) {
+    const int own = kWidens ? 2 * first_column() : first_column();
     CUTE_UNROLL
-    for (int i = 0; i < kDim / 4; ++i) {
-      const int half = i / 2 % 2, column = i / 4 * 16 + (kWidens ? 2 * first_column() + 2 * half : first_column() + 8 * half);
-      queries[i / 4][i % 4] = column < columns ? *reinterpret_cast<const uint32_t*>(rows[i % 2] + column) : 0;
+    for (int step = 0; step < kDim / 16; ++step) {
+      uint2 words = {};
+      const Element* pairs = source + own + 16 * step;
+      if constexpr (kWidens) {
+        if (16 * step < columns - own) words = *reinterpret_cast<const uint2*>(pairs);
+      } else {
+        if (16 * step < columns) words.x = *reinterpret_cast<const uint32_t*>(pairs);
+        if (16 * step + 8 < columns) words.y = *reinterpret_cast<const uint32_t*>(pairs + 8);
+      }
+      queries[step][row] = words.x, queries[step][row + 2] = words.y;
     }
-    CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) unit[row] = cute::is_same_v<Element, Operand> ? 1 : narrow_queries(row);
   }
 
+  // Returns what the row's scores must then be multiplied by.
   // A power of two brings a bf16 row's largest magnitude to 2^14. fp16 then holds all within 2^-31 of it exactly.
   CUTE_DEVICE float narrow_queries(int row) {
+    if constexpr (cute::is_same_v<Element, Operand>) return 1;
     uint32_t most = 0;
     CUTE_UNROLL
     for (int i = row; i < kDim / 4; i += 2) most = __vmaxu2(most, queries[i / 4][i % 4] & 0x7fff7fff);

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from cutegen.runtime import launch as runtime
 
-NAME = "attention_sm90_bf16_d128_128x128x3_registers_paged_e4m3"
-THREADS = 384
+NAME = "attention_sm90_bf16_d128_128x128x3_single_paged_e4m3"
+THREADS = 512
 SHARED_BYTES = 229872
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from cutegen.runtime import launch as runtime
 
-NAME = "decode_sm90_bf16_d128_64x64x4_l4_paged_bf16"
-THREADS = 288
-SHARED_BYTES = 166224
+NAME = "decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16"
+THREADS = 384
+SHARED_BYTES = 168240
 
 
 class Binding:
@@ -41,13 +41,13 @@ class Binding:
         page_table_strides: Sequence[int],  # [sequence, page]
         page_shift: int,  # see PageTable
         short_tokens: int,  # the most of a sequence that the decode kernel takes
-        workspace_strides: Sequence[int],  # [slot]: see MergeTree
+        workspace_strides: Sequence[int],  # for parts: see MergeTree
         pages: int,  # of the cache
         key_dim: int,  # the columns of q
+        line_shift: int,  # see Requests
         group: int,  # see Requests
-        least_steps: int,  # see Requests
         whole_steps: int,  # see Requests
-        follows_prefill: int,  # see schedule_segments
+        follows_prefill: int,  # see load_segments
     ) -> None:
         self._call = runtime.Call(
             function,
@@ -78,8 +78,8 @@ class Binding:
                 runtime.Strided("workspace", workspace_strides, rank=1),
                 runtime.Int32("pages", pages),
                 runtime.Int32("key_dim", key_dim),
+                runtime.Int32("line_shift", line_shift),
                 runtime.Int32("group", group),
-                runtime.Int32("least_steps", least_steps),
                 runtime.Int32("whole_steps", whole_steps),
                 runtime.Int32("follows_prefill", follows_prefill),
             ],

@@ -1,7 +1,7 @@
 // Decoding: attention for a few queries of each request, as fast as its pages stream in.
 //
 // The keys of all requests and heads are cut into one even run for each CTA, and its ring of stages stays
-// full from one segment of that run to the next. The consumer warps share a stage by keys, by rows or by
+// full from one segment of that run to the next. The consumer warps share a segment by keys, by rows or by
 // both, each with a softmax of its own, so they meet only at a segment's end. There they merge their sums.
 // If other CTAs have the rest of the keys, the last of them to finish merges theirs.
 //
@@ -9,19 +9,20 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False tile_keys=16 stages=4 consumers=4 loaders=4
+//   masked=False softcap=False alibi=False tile_keys=16 step_keys=64 stages=3 consumers=8
+//   loaders=4
 //
 // Warps
-//    0-3  consumer      16 rows each, over some tiles of each stage
-//    4-7  loader        gather K and V by cp.async
-//      8  scheduler     finds the CTA's segments
+//    0-7  consumer      16 rows each, over some of the tiles of keys
+//      8  scheduler     a loader that also describes the CTA's segments
+//   9-11  loader        gather K and V by cp.async
 //
-// Shared memory: 166224 bytes (offset, size, name)
-//       0  131072  kv          4 x [256, 64] bf16, 128 B swizzle: 64 keys in panels, K's and then V's
-//  131072   34816  sums        1 x [64, 136] f32: each warp's
-//  165888     208  work        4 x [1, 13] s32: describes a segment
-//  166096      64  stages      4 full and 4 empty barriers
-//  166160      64  tiles       4 full and 4 empty barriers
+// Shared memory: 168240 bytes (offset, size, name)
+//       0   98304  kv          3 x [256, 64] bf16, 128 B swizzle: 64 keys in panels, K's and then V's
+//   98304   69632  sums        1 x [128, 136] f32: each warp's
+//  167936     192  work        4 x [1, 12] s32: describes a segment
+//  168128      48  stages      3 full and 3 empty barriers
+//  168176      64  tiles       4 full and 4 empty barriers
 
 #include "cutegen/attention_output.cuh"
 #include "cutegen/decode_loaders.cuh"
@@ -33,28 +34,28 @@ using namespace cutegen;
 
 using Element = cutlass::bfloat16_t;
 using Out = cutlass::bfloat16_t;
-constexpr int kConsumers = 4, kLoaders = 4;  // warps
+constexpr int kConsumers = 8, kLoaders = 4;  // warps
 constexpr int kDim = 128, kValueDim = 128;  // narrower heads are filled up with zeros
 constexpr int kTileKeys = 16, kStepKeys = 64, kItemRows = 64;
 constexpr bool kLocal = false;
-constexpr int kThreads = 288;
-constexpr int kLoaderWarp = 4;
+constexpr int kThreads = 384;
 constexpr int kSchedulerWarp = 8;
+constexpr int kLoaderWarp = 9;
 constexpr bool kBoundedWaits = false;
 constexpr bool kPrefetchLines = true;  // see CpAsync
 
 using KvBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
-    Layout<Shape<Int<256>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<16384>>>>;
+    Layout<Shape<Int<256>, Int<64>, Int<3>>, Stride<Int<64>, Int<1>, Int<16384>>>>;
 using SumsBuffer = Buffer<float, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<64>, Int<136>, Int<1>>, Stride<Int<136>, Int<1>, Int<8704>>>>;
+    Layout<Shape<Int<128>, Int<136>, Int<1>>, Stride<Int<136>, Int<1>, Int<17408>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<13>, Int<4>>, Stride<Int<13>, Int<1>, Int<13>>>>;
+    Layout<Shape<Int<1>, Int<12>, Int<4>>, Stride<Int<12>, Int<1>, Int<12>>>>;
 
 struct StagesProtocol {
-  static constexpr int kStages = 4;
+  static constexpr int kStages = 3;
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 128;
-  static constexpr int kEmptyArrivals = 4;
+  static constexpr int kEmptyArrivals = 8;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -81,28 +82,30 @@ struct SharedStorage {
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
 };
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, kv, 0, 131072));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, sums, 131072, 34816));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 165888, 208));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 166096, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 166160, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, kv, 0, 98304));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, sums, 98304, 69632));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 167936, 192));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 168128, 48));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 168176, 64));
 
 constexpr int kKeyPanels = kDim / KvBuffer::kColumns;
 using Products = WarpAttention<Element, KvBuffer, kDim, kValueDim, kStepKeys, kKeyPanels>;
+using Loader = PageLoader<kStepKeys, kKeyPanels, kLoaders, SharedStorage>;
 using Consumers = Team<32 * kConsumers>;
 using Row = PartialRow<kValueDim>;
-static_assert(sizeof(Row) * kItemRows == SumsBuffer::kTileBytes);
-static_assert(MergeTree::kLevels == 2 && MergeTree::kFanIn * MergeTree::kFanIn == 256);
+static_assert(sizeof(Row) * 16 * kConsumers == SumsBuffer::kTileBytes);
+static_assert(MergeTree::kMostCtas == 256 && MergeTree::kCounters == 272 && MergeTree::kSlots == 544);
 
 // What the consumers need of the arguments.
 struct Problem {
   Band<kLocal> band;
-  int group, key_dim, value_dim;
+  Scales scales;
+  int rank, group, key_dim, value_dim;
   Strided<const Element, 3> q;
   Strided<Out, 3> out;
   Strided<float, 3> lse;
   Strided<const float, 1> sinks;
-  Strided<float, 1> workspace;
+  Row* workspace;  // [row][slot]
   unsigned* counters;
 };
 
@@ -112,7 +115,7 @@ struct Consumer {
   const Problem& problem;
   const Segment& segment;
   const int warp;
-  // So many warps take the rows, 16 each. The others take the same rows, and other tiles of a stage.
+  // So many warps take the rows, 16 each. The others take the same rows, and other tiles of keys.
   const int row_warps = segment.rows <= 16 ? 1 : segment.rows <= 32 ? 2 : 4;
   const int key_warps = kConsumers >> row_warps / 2;
 
@@ -120,36 +123,40 @@ struct Consumer {
   WeightedSum<kValueDim, false> sum;
   Softmax<false> softmax;
   int token[2];  // of the thread's two rows
-  float scale[2];
+  float scale[2], value_scale;
+  MergeTree place;
   Span visible[2];
 
   CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, const Segment& segment, int warp)
       : shared(shared), problem(problem), segment(segment), warp(warp) {}
 
   CUTE_DEVICE int item_row(int row) const { return 16 * (warp & row_warps - 1) + lane_index() / 4 + 8 * row; }
-  CUTE_DEVICE int token_of(int row) const { return unsigned(segment.first_row + row) / problem.group; }
-  CUTE_DEVICE int head_of(int row, int token) const { return (segment.kv_head - token) * problem.group + segment.first_row + row; }
   CUTE_DEVICE int first_new_key() const { return segment.keys - segment.tokens; }
 
   // Rows past the item's last repeat it, and are never stored.
   CUTE_DEVICE void open_rows() {
-    const Element* queries[2];
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const int own = min(item_row(row), segment.rows - 1);
-      token[row] = token_of(own);
-      queries[row] = problem.q.at(segment.sequence, segment.q_row + token[row], head_of(own, token[row]));
+      token[row] = segment.token_of(own, problem.group);
+      const int head = segment.head_of(own, token[row], problem.group);
+      products.load_queries(row, problem.q.at(segment.sequence, segment.q_row + token[row], head), segment.rows > 8 * row ? problem.key_dim : 0);
       visible[row] = problem.band.visible(first_new_key() + token[row], segment.keys);
     }
-    products.load_queries(queries, problem.key_dim, scale);
+    float score_scale;
+    problem.scales.find(segment.sequence, segment.kv_head, score_scale, value_scale);
+    place = MergeTree::of(segment, problem.rank);
     CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) scale[row] *= segment.score_scale * kLog2E;
+    for (int row = 0; row < 2; ++row) {
+      scale[row] = score_scale * kLog2E;
+      if (segment.rows > 8 * row) scale[row] *= products.narrow_queries(row);
+    }
     sum.clear();
   }
 
-  CUTE_DEVICE void take_tile(int stage, int tile, int key) {
+  CUTE_DEVICE void take_tile(int stage, int in_stage, int key) {
     Tensor scores = make_tensor<float>(Int<kTileKeys / 2>{});
-    products.score(shared.kv, stage, tile * kTileKeys, scores);
+    products.score(shared.kv, stage, in_stage, scores);
     each_value(scores, [&](float& score, int row, int column) {
       score *= scale[row];
     });
@@ -157,24 +164,23 @@ struct Consumer {
     float factor[2];
     softmax.update(scores, 1, factor);
     sum.rescale(factor);
-    Products::weigh(shared.kv, stage, tile * kTileKeys, scores, sum.products);
+    Products::weigh(shared.kv, stage, in_stage, scores, sum.products);
   }
 
   CUTE_DEVICE void take_steps(decltype(shared.stages)::Cursor& at) {
     const int end = segment.key + segment.steps * kStepKeys, keys = segment.keys;
+    int own = segment.key + (warp >> row_warps / 2) * kTileKeys;
     CUTE_NO_UNROLL
     for (int key = segment.key; key < end; key += kStepKeys, at.advance()) {
       shared.stages.wait_full(at);  // the step's keys and values have landed
       CUTE_NO_UNROLL
-      for (int tile = warp >> row_warps / 2; tile < kConsumers && key + tile * kTileKeys < keys; tile += key_warps) {
-        take_tile(at.stage, tile, key + tile * kTileKeys);
-      }
+      for (; own < min(key + kStepKeys, keys); own += key_warps * kTileKeys) take_tile(at.stage, own - key, own);
       shared.stages.release(at);
     }
   }
 
   CUTE_DEVICE Row* warp_sums() const { return reinterpret_cast<Row*>(shared.sums.data); }
-  CUTE_DEVICE Row* slot(int index) const { return reinterpret_cast<Row*>(problem.workspace.at(index)); }
+  CUTE_DEVICE Row* slots_of(int row) const { return problem.workspace + row * MergeTree::kSlots; }
 
   CUTE_DEVICE void share_sums() {
     Consumers::sync();  // every warp has read the last segment's sums
@@ -191,40 +197,43 @@ struct Consumer {
   }
 
   CUTE_DEVICE void store_result(int row, int column, const Partial& whole) const {
-    const int own = token_of(row), head = head_of(row, own);
+    const int own = segment.token_of(row, problem.group), head = segment.head_of(row, own, problem.group);
     const Total total = Total::of(whole.reference, whole.total, problem.sinks.data ? *problem.sinks.at(head) : minus_infinity());
-    const float factor = total.normalizer * segment.value_scale;
+    const float factor = total.normalizer * value_scale;
     const float result[] = {whole.values[0] * factor, whole.values[1] * factor, whole.values[2] * factor, whole.values[3] * factor};
     if (column < problem.value_dim) store_vector(problem.out.at(segment.sequence, segment.q_row + own, head) + column, result);
     if (problem.lse.data && column == 0) *problem.lse.at(segment.sequence, segment.q_row + own, head) = total.log_sum;
   }
 
-  // Merges `count` parts of each row. That gives the result at the top of the tree, and below it one more part.
-  template <int kMost, class RowOf>
-  CUTE_DEVICE void merge(const MergeTree& place, int count, RowOf row_of) const {
+  // Writes `whole(row, column)` for all rows: as the result at the top of the tree, and below it as one more part.
+  template <class Whole>
+  CUTE_DEVICE void deliver(Whole whole) const {
     CUTE_NO_UNROLL
     for (unsigned index = 4 * threadIdx.x; index < segment.rows * kValueDim; index += 4 * 32 * kConsumers) {
       const int row = index / kValueDim, column = index % kValueDim;
-      const Partial whole = merged<kMost>(count, column, [&](int part) -> const Row& { return row_of(part, row); });
-      place.done() ? store_result(row, column, whole) : whole.store(slot(place.slot_of(place.own))[row], column);
+      const Partial part = whole(row, column);
+      place.done() ? store_result(row, column, part) : part.store(slots_of(row)[place.slot_of(place.own)], column);
     }
   }
 
   CUTE_DEVICE void finish() {
     share_sums();
-    MergeTree place{segment.first_cta, segment.parts, int(blockIdx.x) - segment.first_cta};
-    merge<kConsumers>(place, key_warps, [&](int part, int row) -> const Row& { return warp_sums()[16 * row_warps * part + row]; });
+    deliver([&](int row, int column) { return merged<kConsumers>(warp_sums() + row, warp_sums() + row, 16 * row_warps, key_warps, column); });
     CUTE_NO_UNROLL
-    for (; !place.done() && Consumers::arrives_last(problem.counters + place.counter(), place.siblings()); place = place.above()) {
-      merge<MergeTree::kFanIn>(place.above(), place.siblings(), [&](int part, int row) -> const Row& {
-        return slot(place.slot_of(place.first_sibling() + part))[row];
+    while (!place.done() && Consumers::arrives_last(problem.counters + place.counter(), place.siblings())) {
+      const int first = place.slot_of(place.first_sibling()), others = place.index_of(place.first_sibling()), count = place.siblings();
+      place = place.above();
+      deliver([&](int row, int column) {
+        const Row* slots = slots_of(row);
+        return count <= 4 ? merged<4>(slots + first, slots + others, 1, count, column)
+                          : merged<MergeTree::kFanIn>(slots + first, slots + others, 1, count, column);
       });
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-decode_sm90_bf16_d128_64x64x4_l4_paged_bf16(
+decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
     const Strided<const cutlass::bfloat16_t, 3> q,  // [sequence, token, head]; columns are contiguous
     const Strided<const cutlass::bfloat16_t, 3> k,  // [page, slot, KV head]; likewise
     const Strided<const cutlass::bfloat16_t, 3> v,  // [page, slot, KV head]; likewise
@@ -248,31 +257,29 @@ decode_sm90_bf16_d128_64x64x4_l4_paged_bf16(
     const Strided<const int32_t, 2> page_table,  // [sequence, page]
     const int page_shift,  // see PageTable
     const int short_tokens,  // the most of a sequence that the decode kernel takes
-    const Strided<float, 1> workspace,  // [slot]: see MergeTree
+    const Strided<float, 1> workspace,  // for parts: see MergeTree
     const int pages,  // of the cache
     const int key_dim,  // the columns of q
+    const int line_shift,  // see Requests
     const int group,  // see Requests
-    const int least_steps,  // see Requests
     const int whole_steps,  // see Requests
-    const int follows_prefill) {  // see schedule_segments
+    const int follows_prefill) {  // see load_segments
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};
   const PageTable table{page_table, page_shift};
+  const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true}, sequences,
+                          line_shift, kv_heads >> line_shift, int(gridDim.x) >> line_shift, group, short_tokens, whole_steps};
 
-  if (warp == kSchedulerWarp && elect_one_sync()) shared.tiles.init(), shared.stages.init();
+  if (warp == 0 && elect_one_sync()) shared.tiles.init(), shared.stages.init();
   publish_barriers(1);
 
-  if (warp == kSchedulerWarp) {
-    const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true},
-                            sequences, kv_heads, group, short_tokens, least_steps, whole_steps};
-    const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    schedule_segments<kItemRows, kStepKeys>(shared, requests, band, scales, table, follows_prefill);
-  } else if (warp >= kLoaderWarp) {
-    using Pages = Pool<KvBuffer::Element>;
-    load_pages<kStepKeys, kKeyPanels, kLoaders>(shared, warp - kLoaderWarp, table, Pages{k, pages, key_dim}, Pages{v, pages, value_dim});
+  if (warp >= kSchedulerWarp) {
+    const Loader loader{shared, warp - kSchedulerWarp, table, {k, pages, key_dim}, {v, pages, value_dim}};
+    load_segments<kItemRows, kStepKeys>(loader, requests, band, q, follows_prefill);
   } else {
-    const Problem problem{band, group, key_dim, value_dim, q, out, lse, sinks, workspace, counters.data};
+    const Problem problem{band, {score_scale, value_scale, q_scale, k_scale, v_scale}, requests.rank_of(blockIdx.x), group, key_dim,
+                          value_dim, q, out, lse, sinks, reinterpret_cast<Row*>(workspace.data), counters.data};
     decltype(shared.stages)::Cursor at;
     follow_tiles<Segment>(shared, [&](const Segment& segment) {
       Consumer consumer(shared, problem, segment, warp);
