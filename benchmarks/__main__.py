@@ -11,11 +11,15 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import decode, gemm, moe, overheads, prefill, report, timing
+from benchmarks import decode, fp8_moe, gemm, grouped, moe, overheads, prefill, report, timing
 from benchmarks.case import OURS, Trial
 from cutegen.runtime import compiler, files
 
-CASES = gemm.cases() | prefill.cases() | decode.cases() | moe.cases()
+CASES = {
+    name: make
+    for family in (gemm, grouped, prefill, decode, moe, fp8_moe)
+    for name, make in family.cases().items()
+}
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:
@@ -30,6 +34,8 @@ def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, s
         except RuntimeError as error:
             failed[contender] = str(error)[:200]
             continue
+        if trial.used_rows is not None:
+            result = result.flatten(0, -2)[trial.used_rows]
         distance = float((result.reshape(expected.shape) - expected).norm() / expected.norm())
         if contender in trial.unchecked and result.isfinite().all():
             errors[contender] = None

@@ -18,6 +18,7 @@ class Trial:
     flops: float
     moved_bytes: float  # each input read once, and the output written once
     unchecked: frozenset[str] = frozenset()  # peers that run on other data, and must only be finite
+    used_rows: Tensor | None = None  # a mask of the result's rows, where some are padding
 
 
 Cases = dict[str, Callable[[], Trial]]

@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 
 import cutegen
-from benchmarks import decode, gemm, moe, prefill, timing
+from benchmarks import decode, gemm, grouped, moe, prefill, timing
 from benchmarks.case import OURS, Trial
 from cutegen import _build
 from cutegen.archs import SM90
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
+from cutegen.emitters.gemm import choose_grouped
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize.spec import QuantizeSpec
@@ -30,6 +31,7 @@ def compile_kernels() -> None:
         choice.spec,
         QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(SM90),
+        choose_grouped.specs(SM90, choose_grouped.Use("masked"))[0],
         *{spec.op: spec for spec in reversed(attention.samples(SM90))}.values(),
     ]
     _build.generate(specs, FOLDER, prune=True, headers=True)
@@ -106,6 +108,10 @@ def main() -> None:
     else:
         print(f"running on {torch.cuda.get_device_name()}")
         run_trial(f"blockwise_gemm {M} x {N} x {K}", partial(gemm.trial, M, N, K))
+        run_trial(
+            "grouped_blockwise_gemm, 32 groups of 192",
+            partial(grouped.trial, "masked", 32, 192, N, K),
+        )
         run_quantize()
         run_trial("marlin_gemm int4 16 x 8192 x 8192", partial(moe.dense_trial, 16, 8192))
         run_trial(

@@ -63,7 +63,7 @@ def trial(m: int, n: int, k: int) -> Trial:
         torch.ops._C.cutlass_scaled_mm(out, a, b.T, unpadded, b_scale.T, None)
         return out
 
-    if library := peers.module("vllm.third_party.deep_gemm", "deep_gemm"):
+    if library := peers.deepgemm():
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
     if peers.vllm_library("_C_stable_libtorch"):
         calls["cutlass"] = cutlass

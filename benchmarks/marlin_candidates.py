@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import fitting, moe, timing
+from cutegen import PackedWeight
 from cutegen.archs import SM90
 from cutegen.archs.marlin import MarlinCosts
 from cutegen.emitters.choice import Choice, Machine
@@ -14,16 +15,17 @@ from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
+from cutegen.ops import _routes, _steps
 
 TOKENS = (1, 4, 16, 48, 128, 384, 1024, 3000, 8192)
 MODELS = moe.MODELS | {"qwen3-235b": moe.Model(128, 8, 4096, 1536)}
 USES = {"up": Use(activation="silu", gated=True), "down": Use()}
 
 
-def _routing(ids: Tensor, experts: int, block_rows: int) -> steps.Routing:
+def _routing(ids: Tensor, experts: int, block_rows: int) -> _routes.Routing:
     if block_rows:
-        return steps.align(ids, None, experts, block_rows)
-    return steps.Routing(
+        return _routes.align(ids, None, experts, block_rows)
+    return _routes.Routing(
         "direct", {"topk_ids": ids.flatten()}, ids.numel(), ids.shape[1], spread=experts
     )
 
@@ -58,17 +60,19 @@ def scores(costs: MarlinCosts, name: str) -> dict[str, float]:
 def time_half(name: str) -> dict[str, float]:
     model, tokens, half, problem = _problem(name)
     packed, use, rows = moe.layer_of(model, "int4")[1], problem.use, problem.rows
-    weight = (packed._up if half == "up" else packed._down)._parts
+    chosen = packed._up if half == "up" else packed._down
+    assert isinstance(chosen, PackedWeight)
+    weight = chosen._parts
     x = torch.randn(tokens if half == "up" else rows, problem.k, device="cuda").bfloat16()
     out = x.new_empty(rows, problem.n // (1 + use.gated))
 
     def routes() -> Tensor:
         return torch.randn(tokens, model.experts, device="cuda").topk(model.top_k)[1].int()
 
-    def launch(choice: Choice, routing: steps.Routing) -> None:
+    def launch(choice: Choice, routing: _routes.Routing) -> None:
         routing = routing if half == "up" else routing._replace(fan_out=1)
         with mock.patch.object(steps, "choose", lambda *_: choice):
-            steps._PLANS._plans.clear()
+            _steps._PLANS._plans.clear()
             steps.multiply(x, weight, routing, out, use)
 
     streamed = problem.active_experts * weight.blocks[0].nbytes

@@ -13,6 +13,7 @@ from benchmarks.case import OURS, Cases, Trial
 
 TOKENS = (1, 16, 128, 1024, 8192)
 TOLERANCE = 1.2e-2  # weights, activations and each expert's result are all rounded to bf16
+LIBRARIES = ("_C_stable_libtorch", "_moe_C_stable_libtorch")  # vLLM's
 _VLLM_UINT4B8 = 1125899907892224  # vLLM's number for symmetric int4
 _BF16 = torch.bfloat16
 
@@ -54,7 +55,7 @@ def layer_of(
     return weights, cutegen.pack_experts(gate, up, down)
 
 
-def _reference(
+def reference(
     x: Tensor, weights: list[cutegen.QuantizedWeight], gates: Tensor, ids: Tensor
 ) -> Tensor:
     result = torch.zeros_like(x, dtype=torch.float64)
@@ -146,35 +147,42 @@ class _PeerLayer:
         return routing
 
 
-def trial(model: Model, tokens: int, format: str = "int4", with_peers: bool = True) -> Trial:
-    weights, packed = layer_of(model, format)
-    x = torch.randn(tokens, model.hidden, dtype=_BF16, device="cuda")
+def routed_tokens(model: Model, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     gates, ids = torch.randn(tokens, model.experts, device="cuda").softmax(-1).topk(model.top_k)
-    ids = ids.int()
+    return torch.randn(tokens, model.hidden, dtype=_BF16, device="cuda"), gates, ids.int()
+
+
+def work(
+    model: Model, packed: cutegen.PackedExperts, x: Tensor, ids: Tensor
+) -> tuple[float, float]:
+    """A layer's operations, and the bytes that it must move."""
+    moved = len(ids.unique()) * packed.nbytes / model.experts + 2 * x.nbytes
+    return 2 * ids.numel() * 3 * model.hidden * model.inner, moved
+
+
+def trial(model: Model, tokens: int, format: str = "int4", with_peers: bool = True) -> Trial:
+    (weights, packed), (x, gates, ids) = layer_of(model, format), routed_tokens(model, tokens)
     calls: dict[str, Callable[[], Tensor]] = {
         OURS: partial(cutegen.fused_moe, x, packed, gates, ids)
     }
-    libraries = ("_C_stable_libtorch", "_moe_C_stable_libtorch")
-    if with_peers and format == "int4" and all(map(peers.vllm_library, libraries)):
+    if with_peers and format == "int4" and all(map(peers.vllm_library, LIBRARIES)):
         layer = _PeerLayer(model, x, gates, ids)
         calls["marlin"] = layer.marlin()
         if peers.module("humming.layer"):
             calls["humming"] = layer.humming()
-    count = 3 * model.hidden * model.inner
-    moved = len(ids.unique()) * packed.nbytes / model.experts + 2 * x.nbytes
-    reference = partial(_reference, x, weights, gates, ids)
+    expected = partial(reference, x, weights, gates, ids)
     return Trial(
-        calls, reference, TOLERANCE, 2 * ids.numel() * count, moved, frozenset(calls) - {OURS}
+        calls, expected, TOLERANCE, *work(model, packed, x, ids), frozenset(calls) - {OURS}
     )
 
 
-def dense_trial(m: int, size: int) -> Trial:
+def dense_trial(m: int, size: int, activations: torch.dtype | None = None) -> Trial:
     weight, x = random_weight("int4", size, size), torch.randn(m, size, dtype=_BF16, device="cuda")
     packed = cutegen.pack_weight(weight)
     return Trial(
-        {OURS: partial(cutegen.marlin_gemm, x, packed)},
+        {OURS: partial(cutegen.marlin_gemm, x, packed, activation_dtype=activations)},
         lambda: x.double() @ weight.dequantize().double().T,
-        TOLERANCE,
+        TOLERANCE if activations is None else 4e-2,  # the reference does not quantise x
         2 * m * size * size,
         packed.nbytes + 2 * x.nbytes,
     )
@@ -186,6 +194,7 @@ def cases() -> Cases:
     for family, format in (("moe", "int4"), ("moe-mxfp4", "mxfp4"), ("moe-nvfp4", "nvfp4")):
         for name, model in MODELS.items():
             found |= {f"{family}/{name}-t{t}": partial(trial, model, t, format) for t in TOKENS}
-    return found | {
-        f"dense-int4/m{m}-n8192-k8192": partial(dense_trial, m, 8192) for m in (1, 16, 128, 4096)
-    }
+    for suffix, kind in (("", None), ("-int8", torch.int8), ("-fp8", torch.float8_e4m3fn)):
+        for m in (1, 16, 128, 4096):
+            found[f"dense-int4{suffix}/m{m}-n8192-k8192"] = partial(dense_trial, m, 8192, kind)
+    return found

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import decode, gemm, moe, prefill, timing
+from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill, timing
 from benchmarks.case import OURS
 from cutegen._build import target_of
 from cutegen.archs import SM90
@@ -124,6 +124,17 @@ def _paged() -> dict[str, float]:
     return results
 
 
+def _grouped() -> dict[str, float]:
+    small = [grouped.trial("masked", 4, 16, 256, 256).calls[OURS] for _ in range(16)]
+    layers = [fp8_moe.trial(moe.MODELS["qwen3-30b"], 16).calls[OURS] for _ in range(16)]
+    return {
+        "host us, grouped_blockwise_gemm": _host_us(small),
+        "host us, fused_moe in FP8": _host_us(layers),
+        "temporary bytes, grouped_blockwise_gemm": _temporary_bytes(small[0]),
+        "temporary bytes per route, qwen3-30b in FP8, 16 tokens": _temporary_bytes(layers[0]) / 128,
+    }
+
+
 def _compiling() -> dict[str, float]:
     return {
         "seconds to compile the slowest GEMM kernel, one core": _compile_seconds(),
@@ -187,6 +198,7 @@ def _kernel_count(n: int, k: int) -> int:
 
 FAMILIES = {
     "overheads/gemm": _gemm,
+    "overheads/grouped": _grouped,
     "overheads/moe": _marlin,
     "overheads/prefill": _attention,
     "overheads/decode": _paged,

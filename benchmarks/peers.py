@@ -21,6 +21,10 @@ def module(*names: str) -> Any:
     return None
 
 
+def deepgemm() -> Any:
+    return module("vllm.third_party.deep_gemm", "deep_gemm")
+
+
 def _file_in(package: str, name: str) -> Path | None:
     """It does not import the package."""
     found = importlib.util.find_spec(package)

@@ -98,10 +98,11 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = families(results)
-    height = 1 + 0.25 * max(map(len, groups.values()))
-    figure = Figure(figsize=(5.5 * len(groups), height), layout="constrained")
-    panels = figure.subplots(1, len(groups), squeeze=False)[0]
-    for axes, (family, ratios) in zip(panels, groups.items(), strict=True):
+    across, height = min(len(groups), 3), 1 + 0.2 * max(map(len, groups.values()))
+    down = -(-len(groups) // across)
+    figure = Figure(figsize=(5.5 * across, height * down), layout="constrained")
+    for number, (family, ratios) in enumerate(groups.items(), 1):
+        axes = figure.add_subplot(down, across, number)
         values = list(ratios.values())
         colours = ["#2a7f62" if value >= 1 else "#c2503a" for value in values]
         bars = axes.barh(list(ratios), [value - 1 for value in values], left=1, color=colours)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         attention,
         blockwise_gemm,
         fused_moe,
+        grouped_blockwise_gemm,
         marlin_gemm,
         marlin_moe_gemm,
         merge_attention,
@@ -58,6 +59,7 @@ __all__ = [
     "blockwise_gemm",
     "configure",
     "fused_moe",
+    "grouped_blockwise_gemm",
     "load",
     "marlin_gemm",
     "marlin_moe_gemm",
@@ -73,8 +75,8 @@ __all__ = [
 # Imported on first use, so that generating and building kernels never waits for torch.
 _HOMES = {
     "_kernels": "load",
-    "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe marlin_gemm "
-    "marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
+    "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
+    "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }
 _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}

@@ -10,6 +10,11 @@ struct HostWarp {
   using PerLane = int[32];
   template <class F> static void each(F f) { for (int lane = 0; lane < 32; ++lane) f(lane); }
   template <class F> static int sum(F f) { int s = 0; each([&](int i) { s += f(i); }); return s; }
+  template <class F> static int most(F f) {
+    int found = 0;
+    each([&](int lane) { found = int(f(lane)) > found ? f(lane) : found; });
+    return found;
+  }
   template <class F> static unsigned ballot(F f) {
     unsigned bits = 0;
     each([&](int lane) { bits |= unsigned(f(lane)) << lane; });

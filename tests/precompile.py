@@ -8,7 +8,9 @@ Copy the cache to the GPU's machine to spare it the compiling. What is missed he
 import itertools
 from dataclasses import replace
 
+import torch
 from gpu.test_gemm_results import SPLIT_K
+from gpu.test_marlin_bytes import PAIRS
 from gpu.test_marlin_gemm import FORMATS, ORDERED
 from rich.progress import Progress
 
@@ -21,6 +23,7 @@ from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
+from cutegen.emitters.gemm import choose_grouped as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.marlin import choose as marlin
@@ -57,7 +60,10 @@ def gemm_kernels():
 
 def layer(name, model, tokens, dtype=BF16, use=SILU, machine=WHOLE):
     experts, top_k, hidden, inner = model
-    packing, down_use = Packing.parse(name), Use(mapped=use.mapped, bias=use.bias)
+    packing, down_use = (
+        Packing.parse(name),
+        Use(mapped=use.mapped, bias=use.bias, tokens=use.tokens),
+    )
     for rows in (count * top_k for count in tokens):
         halves = [
             marlin.MarlinProblem(rows, n, k, dtype, packing, half_use, experts)
@@ -135,12 +141,45 @@ def paged_kernels():
     yield from attention.variants(SM90, "append_kv*")
 
 
+def grouped_kernels():
+    first = [
+        grouped.Use("offsets", E4M3, None, name, gated)
+        for name, gated in (("silu", True), ("relu2", True), ("relu2", False))
+    ]
+    first += [
+        grouped.Use("offsets", E4M3, F32, name, name != "relu2")
+        for name in ("swigluoai", "gelu", "relu2")
+    ]
+    plain = [grouped.Use(name) for name in ("offsets", "indices", "masked")]
+    for use in (*plain, *first, grouped.Use("offsets", F16), grouped.Use("offsets", BF16, F32)):
+        yield from grouped.specs(SM90, use)
+    for use in (*plain, first[0]):
+        yield from (spec for spec in grouped.specs(SM90, use, debug=True) if not spec.unrolled)
+
+
+def byte_kernels():
+    int4, layouts = marlin_variants.INT4, SM90.marlin.layouts
+    for name, kind in PAIRS:
+        use = Use(tokens=INT8 if kind == torch.int8 else E4M3)
+        yield marlin_variants.derive(SM90, layouts[1], BF16, Packing.parse(name), use)
+    for kind in (INT8, E4M3):
+        yield from marlin_variants.specs(SM90, BF16, int4, Use(tokens=kind))
+        yield marlin.choose(
+            marlin.MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)), WHOLE
+        ).spec
+        yield from layer("int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind))
+    yield marlin.choose(
+        marlin.MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), DEBUG
+    ).spec
+
+
 def narrowest(layouts):
     return [x for x in layouts if (x.dim, x.dim_v) == (layouts[0].dim, layouts[0].dim_v)]
 
 
 def kernels():
-    families = paged_kernels(), attention_kernels(), marlin_kernels(), gemm_kernels()
+    families = [paged_kernels(), attention_kernels(), marlin_kernels(), gemm_kernels()]
+    families += [grouped_kernels(), byte_kernels()]
     return list(dict.fromkeys(itertools.chain(catalog.catalog(SM90), *families)))
 
 

@@ -44,7 +44,14 @@ def test_a_wrong_or_unwritten_result_is_not_timed():
 
 
 def test_the_families_have_all_their_cases():
-    for family, count in (("gemm/", 20), ("moe/", 15), ("prefill/", 15), ("decode/", 12)):
+    for family, count in (
+        ("gemm/", 20),
+        ("moe/", 15),
+        ("prefill/", 15),
+        ("decode/", 12),
+        ("grouped/", 8),
+        ("fp8-layer/", 15),
+    ):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES
 

@@ -141,5 +141,6 @@ def test_precompiling_lists_only_kernels_that_ops_can_choose():
         "attention",
         "decode",
         "append_kv",
+        "grouped_gemm",
     }
     assert all(catalog.named(spec.name) == spec for spec in beyond)

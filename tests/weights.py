@@ -69,8 +69,18 @@ def activate(name, gate, up):
     return function[name](up) if gate is None else function[name](gate) * up
 
 
-def layer(x, weights, gates, ids, dtype, activation="silu", biases=(None,) * 3, on_input=False):
-    """Plain PyTorch in `dtype`."""
+def layer(
+    x,
+    weights,
+    gates,
+    ids,
+    dtype,
+    activation="silu",
+    biases=(None,) * 3,
+    on_input=False,
+    between=None,
+):
+    """Plain PyTorch in `dtype`. `between` is applied to what the activation gives."""
     matrices = [None if weight is None else weight.dequantize().to(dtype) for weight in weights]
     parts = torch.zeros(*ids.shape, x.shape[1], dtype=dtype, device=x.device)
     for expert in set(ids.flatten().tolist()) & set(range(len(matrices[1]))):
@@ -85,7 +95,8 @@ def layer(x, weights, gates, ids, dtype, activation="silu", biases=(None,) * 3, 
 
         weight = gates[tokens, slots, None].to(dtype)
         rows = x[tokens].to(dtype) * (weight if on_input else 1)
-        result = project(2, activate(activation, project(0, rows), project(1, rows)))
+        inner = activate(activation, project(0, rows), project(1, rows))
+        result = project(2, between(inner) if between else inner)
         parts[tokens, slots] = result * (1 if on_input else weight)
     return parts.sum(1)
 
@@ -104,3 +115,19 @@ def routes(tokens, experts, top_k, seed=0):
     generator = torch.Generator("cuda").manual_seed(seed)
     scores = torch.randn(tokens, experts, generator=generator, device="cuda")
     return (scores + torch.linspace(1, 0, experts, device="cuda")).softmax(-1).topk(top_k)
+
+
+def experts_of(format="int4", experts=8, hidden=512, inner=256, seed=0):
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    return [normal(format, experts, *shape, seed=seed + i) for i, shape in enumerate(shapes)]
+
+
+def moe_inputs(tokens, experts=8, hidden=512, top_k=2, dtype=torch.bfloat16, seed=0):
+    torch.manual_seed(seed)
+    x = torch.randn(tokens, hidden, device="cuda").to(dtype)
+    return x, *routes(tokens, experts, top_k, seed)
+
+
+def poison_free_memory():
+    for size in (1 << 19, 1 << 26):
+        torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")

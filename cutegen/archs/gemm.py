@@ -50,4 +50,5 @@ class GemmMenu:
     """The first layout of each schedule is the one that serves best when it is the only one."""
 
     layouts: tuple[PersistentLayout | SplitKLayout, ...]
+    grouped_widths: tuple[int, ...]  # of the grouped kernel's tiles
     costs: GemmCosts

@@ -17,6 +17,7 @@ _GEMM = GemmMenu(
         SplitKLayout(tile_m=16, resident_ctas=3),
         SplitKLayout(tile_m=8, resident_ctas=3),
     ),
+    grouped_widths=(256, 128),
     # Fitted on an H100 80GB HBM3 by `python -m benchmarks.gemm_candidates`.
     costs=GemmCosts(
         block_us={
@@ -136,7 +137,8 @@ SM90 = Arch(
     ),
     ops=frozenset(
         {"blockwise_gemm", "quantize_fp8", "marlin_gemm", "moe_align", "moe_sum", "marlin_reorder"}
-        | {"attention", "merge_attention", "decode", "append_kv"}
+        | {"attention", "merge_attention", "decode", "append_kv", "grouped_gemm"}
+        | {"quantize_tokens"}
     ),
     attention=_ATTENTION,
     marlin=_MARLIN,

@@ -8,6 +8,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.archs import Arch
 from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.gemm import choose_grouped as grouped
 from cutegen.emitters.gemm import variants as gemm
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize import choose as quantize
@@ -18,6 +19,7 @@ _FAMILIES = {
     "quantize_fp8": quantize,
     "marlin_gemm": marlin,
     "attention": attention,
+    "grouped_gemm": grouped,
 }
 
 

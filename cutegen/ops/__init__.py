@@ -3,6 +3,7 @@
 from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
+from cutegen.ops.grouped import grouped_blockwise_gemm
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
 from cutegen.ops.merge import merge_attention
 from cutegen.ops.moe import fused_moe, moe_align
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "blockwise_gemm",
     "fused_moe",
+    "grouped_blockwise_gemm",
     "marlin_gemm",
     "marlin_moe_gemm",
     "merge_attention",

@@ -239,7 +239,7 @@ def _check_paged_operands(tensors: PagedTensors) -> None:
         check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
     if q.dim() != rank:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
-    check.dtype("k_cache", k_cache.dtype, [q.dtype, *_caches.BYTES])
+    check.dtype("k_cache", k_cache.dtype, [q.dtype, *check.BYTES])
     _caches.check_shapes(k_cache, v_cache)
     check.shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[-1]), "of q's head dim")
     check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])

@@ -1,16 +1,13 @@
 """What a paged cache must be."""
 
-import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen.emitters.attention.choose import check_page_size
-from cutegen.emitters.elements import DataType
 from cutegen.ops import _checks as check
 from cutegen.ops import _heads as heads
-from cutegen.ops._checks import E4M3, FLOATS, HALVES
+from cutegen.ops._checks import BYTES, FLOATS, HALVES
 
-BYTES = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
 TYPES = {**{dtype: FLOATS[dtype] for dtype in HALVES}, **BYTES}
 
 

@@ -15,6 +15,7 @@ from cutegen.emitters.elements import DataType
 E4M3 = torch.float8_e4m3fn
 FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.float32: DataType.f32}
 HALVES = (torch.bfloat16, torch.float16)
+BYTES = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
 INDICES = (torch.int32, torch.int64)
 ALIGNMENT = 16  # bytes, for TMA and for vector accesses
 _LARGEST_SIZE = INT32_MAX - 1023  # coordinates are 32-bit and run to the end of the last tile

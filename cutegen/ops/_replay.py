@@ -15,6 +15,7 @@ from torch import Tensor
 from cutegen._numbers import round_up
 from cutegen.ops import _library as library
 from cutegen.ops._checks import ALIGNMENT, extent_bytes
+from cutegen.runtime import counters
 
 _SCRATCH_ALIGNMENT = 512
 
@@ -24,12 +25,13 @@ class _Recording:
     """It keeps every tensor alive, so that no address stands for two."""
 
     allocated: list[Tensor] = field(default_factory=list)
-    launches: list[tuple[Any, Sequence[Tensor]]] = field(default_factory=list)
+    launches: list[tuple[Any, Sequence[Tensor], bool]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class _Script:
-    """Addresses are numbered: the result, the tensor arguments, then the scratch's parts."""
+    """Addresses are numbered: the result, the tensor arguments, the scratch's parts, and last
+    the tile counters."""
 
     device: int
     result: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides and type
@@ -37,6 +39,7 @@ class _Script:
     offsets: tuple[int, ...]  # of the scratch's parts
     scratch_bytes: int
     launches: tuple[tuple[Any, tuple[int, ...]], ...]
+    counted: bool
 
     def play(self, out: Tensor | None, inputs: list[int]) -> Tensor:
         if out is None:
@@ -47,6 +50,8 @@ class _Script:
             start = scratch.data_ptr()
             addresses += [start + offset for offset in self.offsets]
         stream = library.current_stream(self.device)
+        if self.counted:
+            addresses.append(counters.address(self.device, stream))
         for binding, numbers in self.launches:
             binding.launch(stream, *[addresses[number] for number in numbers])
         return out
@@ -64,10 +69,11 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return tensor
 
 
-def launch(binding: Any, device: int, tensors: Sequence[Tensor]) -> None:
-    binding.launch(library.current_stream(device), *[tensor.data_ptr() for tensor in tensors])
+def launch(binding: Any, device: int, tensors: Sequence[Tensor], counted: bool) -> None:
+    stream, addresses = library.current_stream(device), [tensor.data_ptr() for tensor in tensors]
+    binding.launch(stream, *addresses, *([counters.address(device, stream)] if counted else []))
     if recording := _recording.get():
-        recording.launches.append((binding, tensors))
+        recording.launches.append((binding, tensors, counted))
 
 
 def replayed(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -109,8 +115,8 @@ def _script(recording: _Recording, result: Tensor, inputs: list[Tensor]) -> _Scr
     """None if torch had a part in the call: then a launch met a copy, or none met the result."""
     scratch = [tensor for tensor in recording.allocated if tensor is not result]
     known = [tensor.data_ptr() for tensor in (result, *inputs, *scratch)]
-    launches = [(binding, [x.data_ptr() for x in met]) for binding, met in recording.launches]
-    used = {address for _, addresses in launches for address in addresses}
+    launches = [(kernel, [x.data_ptr() for x in met], c) for kernel, met, c in recording.launches]
+    used = {address for _, addresses, _ in launches for address in addresses}
     if len(set(known)) < len(known) or known[0] not in used or not used <= set(known):
         return None
     offsets = [0]
@@ -122,5 +128,6 @@ def _script(recording: _Recording, result: Tensor, inputs: list[Tensor]) -> _Scr
         tuple(map(extent_bytes, (result, *inputs))),
         tuple(offsets[:-1]),
         offsets[-1],
-        tuple((binding, tuple(map(known.index, at))) for binding, at in launches),
+        tuple((kernel, (*map(known.index, at), *[-1] * c)) for kernel, at, c in launches),
+        any(counted for *_, counted in launches),
     )

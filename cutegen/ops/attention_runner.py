@@ -13,9 +13,9 @@ from cutegen._settings import Settings
 from cutegen.emitters.attention.choose import check_heads, check_page_size
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
-from cutegen.ops import _caches, paged, prefill
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
+from cutegen.ops import paged, prefill
 from cutegen.ops._attention_checks import AnyTensors, Options, PagedTensors, Tensors
 
 _OPTIONS = (
@@ -85,7 +85,7 @@ class AttentionRunner:
                 )
         else:
             check.dtype("dtype", dtype, check.HALVES)
-            check.dtype("kv_dtype", self._kv_dtype, [dtype, *_caches.BYTES])
+            check.dtype("kv_dtype", self._kv_dtype, [dtype, *check.BYTES])
             check_page_size(self._page_size)
             options.setdefault("causal", True)
         if varlen is not None:

@@ -75,6 +75,23 @@ def blockwise_gemm(
     return out
 
 
+def check_operands(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    """Either may be a stack of matrices."""
+    k, n = a.shape[-1], b.shape[-2]
+    a_stack, b_stack = ("G, " * (x.dim() - 2) for x in (a, b))
+    check.shape("b", b, (*b.shape[:-1], k), f"[{b_stack}N, K]")
+    if k % 16:
+        raise ArgumentError(f"a and b have K = {k}; it must be a multiple of 16")
+    if n % 8:
+        raise ArgumentError(f"b has N = {n}; it must be a multiple of 8")
+    n_blocks, k_blocks = (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
+    check.dtype("a_scale", a_scale.dtype, [torch.float32])
+    check.shape("a_scale", a_scale, (*a.shape[:-1], k_blocks), f"[{a_stack}M, ceil(K / 128)]")
+    check.dtype("b_scale", b_scale.dtype, [torch.float32])
+    blocks = *b.shape[:-2], n_blocks, k_blocks
+    check.shape("b_scale", b_scale, blocks, f"[{b_stack}ceil(N / 128), ceil(K / 128)]")
+
+
 def _check(
     a: Tensor,
     a_scale: Tensor,
@@ -87,17 +104,8 @@ def _check(
     """All that can be told from shapes, types and devices."""
     check.matrix("a", a, [E4M3], "[M, K]")
     check.matrix("b", b, [E4M3], "[N, K]")
-    (m, k), n = a.shape, b.shape[0]
-    check.shape("b", b, (n, k), "[N, K]")
-    if k % 16:
-        raise ArgumentError(f"a and b have K = {k}; it must be a multiple of 16")
-    if n % 8:
-        raise ArgumentError(f"b has N = {n}; it must be a multiple of 8")
-    n_blocks, k_blocks = (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
-    check.dtype("a_scale", a_scale.dtype, [torch.float32])
-    check.shape("a_scale", a_scale, (m, k_blocks), "[M, ceil(K / 128)]")
-    check.dtype("b_scale", b_scale.dtype, [torch.float32])
-    check.shape("b_scale", b_scale, (n_blocks, k_blocks), "[ceil(N / 128), ceil(K / 128)]")
+    check_operands(a, a_scale, b, b_scale)
+    m, n = a.shape[0], b.shape[0]
     if bias is not None:
         check.dtype("bias", bias.dtype, FLOATS)
         check.shape("bias", bias, (n,), "[N]")

@@ -11,17 +11,25 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.marlin import choose
-from cutegen.emitters.marlin.helpers import MAX_EXPERTS
-from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.spec import Spec
 from cutegen.ops import _checks as check
+from cutegen.ops import _fp8_layer
 from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops import _replay as replay
-from cutegen.ops._checks import FLOATS, INDICES
-from cutegen.ops.marlin import WEIGHT_SCHEMA, check_bias, check_operands, router_weights
-from cutegen.quant.packed import PackedExperts, Parts, check_packed
+from cutegen.ops import _routes as routes
+from cutegen.ops._checks import E4M3, FLOATS
+from cutegen.ops._routes import Routes
+from cutegen.ops.marlin import (
+    TOKENS_SCHEMA,
+    WEIGHT_SCHEMA,
+    check_activations,
+    check_operands,
+    token_type,
+)
+from cutegen.quant.blockwise import BlockwiseWeight
+from cutegen.quant.packed import PackedExperts, PackedWeight, Parts, check_packed
 
 
 def moe_align(
@@ -58,6 +66,7 @@ def fused_moe(
     activation: str = "silu",
     expert_map: Tensor | None = None,
     router_weight_on_input: bool = False,
+    activation_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """A mixture-of-experts layer after its router: the weighted sum of each token's experts.
@@ -70,38 +79,29 @@ def fused_moe(
         activation: "silu", "gelu", "relu2" or, with a gate, gpt-oss's "swigluoai".
         expert_map: [all experts] int32 or int64: each one's local number, or -1.
         router_weight_on_input: Weight what goes into an expert instead of what comes out.
+        activation_dtype: As for `marlin_gemm`, in both GEMMs. Experts that were packed for FP8
+            activations always have them.
         out: [tokens, hidden] of x's type, to receive the result. It may be x.
     """
     check.tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
     check.tensors(expert_map=expert_map, out=out, optional=True)
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)
-    _check_activation(activation)
-    weights = *experts._up._parts, *experts._down._parts, experts._up_bias, experts._down_bias
-    routes = topk_weights, topk_ids, expert_map
-    return _LAYER(out, x, *weights, *routes, activation, router_weight_on_input)
-
-
-def _check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise ArgumentError(
-            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
-        )
-
-
-def _check_routes(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> None:
-    check.matrix("topk_ids", topk_ids, INDICES, "[tokens, top_k]")
-    if not 1 <= experts <= MAX_EXPERTS:
-        raise ArgumentError(f"num_experts is {experts}; it must be 1 to {MAX_EXPERTS}")
-    if expert_map is not None:
-        check.dtype("expert_map", expert_map.dtype, INDICES)
-        check.shape("expert_map", expert_map, (max(expert_map.numel(), 1),), "[all experts]")
+    routes.check_activation(activation)
+    up, down, biases = experts._up, experts._down, (experts._up_bias, experts._down_bias)
+    layer = *biases, topk_weights, topk_ids, expert_map, activation, router_weight_on_input
+    if isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
+        check_activations(activation_dtype)
+        return _LAYER(out, x, *up._parts, *down._parts, *layer, activation_dtype)
+    assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
+    check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
+    return _fp8_layer.OP(out, x, up.codes, up.scales, down.codes, down.scales, *layer)
 
 
 def _align(
     tracing: bool, topk_ids: Tensor, experts: int, block_size: int, expert_map: Tensor | None
 ) -> tuple[Any, ...]:
-    _check_routes(topk_ids, expert_map, experts)
+    routes.check_ids(topk_ids, expert_map, experts)
     check.one_gpu(topk_ids=topk_ids, expert_map=expert_map, tracing=tracing)
     if not 1 <= block_size <= 1024:
         raise ArgumentError(f"block_size is {block_size}; it must be 1 to 1024")
@@ -110,74 +110,51 @@ def _align(
         sizes = slots, (slots + block_size - 1) // block_size, 1
         return tuple(topk_ids.new_empty(size, dtype=torch.int32) for size in sizes)
     check.addressable("the sorted ids", (2 * slots,))
-    return tuple(steps.align(topk_ids, expert_map, experts, block_size).tensors.values())
+    return tuple(routes.align(topk_ids, expert_map, experts, block_size).tensors.values())
 
 
 class _Layer(NamedTuple):
-    """The op's arguments after x."""
-
     up: Parts
     down: Parts
-    up_bias: Tensor | None
-    down_bias: Tensor | None
-    topk_weights: Tensor
-    topk_ids: Tensor
-    expert_map: Tensor | None
-    activation: str
-    on_input: bool
-
-    @property
-    def gated(self) -> bool:
-        return self.up.header.n == 2 * self.down.header.k
-
-    @property
-    def spread(self) -> int:
-        return len(self.up.blocks if self.expert_map is None else self.expert_map)
-
-    @property
-    def up_use(self) -> Use:
-        weight = "input" if self.on_input else None
-        return Use(row_weight=weight, activation=self.activation, gated=self.gated)
+    routes: Routes
+    up_use: Use
+    down_use: Use
 
 
-def _check_layer(tracing: bool, out: Tensor | None, x: Tensor, layer: _Layer) -> None:
-    up, down = layer.up, layer.down
-    others = {name: getattr(layer, name) for name in _Layer._fields[2:7]}
-    others |= {f"down's {name}": tensor for name, tensor in down.tensors().items()}
+def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Tensor:
+    up, down, given = Parts(*arguments[:6]), Parts(*arguments[6:12]), Routes(*arguments[12:19])
+    others = given.tensors() | {f"down's {name}": t for name, t in down.tensors().items()}
     check_operands(x, up, tracing, **others, out=out)
     check_packed(down)
     experts, inner = up.blocks.shape[0], down.header.k
     halves_fit = up.header.n in (inner, 2 * inner) and down.header.n == up.header.k
     if not halves_fit or down.blocks.shape[0] != experts:
         raise ArgumentError(f"experts has the halves {up.text} and {down.text}, which do not fit")
-    check_bias("up_bias", layer.up_bias, (experts, up.header.n))
-    check_bias("down_bias", layer.down_bias, (experts, down.header.n))
-    _check_routes(layer.topk_ids, layer.expert_map, experts)
-    check.shape(
-        "topk_ids", layer.topk_ids, (x.shape[0], layer.topk_ids.shape[1]), "[tokens, top_k]"
-    )
-    check.dtype("topk_weights", layer.topk_weights.dtype, FLOATS)
-    check.shape("topk_weights", layer.topk_weights, layer.topk_ids.shape, "that of topk_ids")
-    check.output(out, x, x.shape, "that of x")
-    _check_activation(layer.activation)
-    if layer.activation == "swigluoai" and not layer.gated:
-        raise ArgumentError("activation is 'swigluoai', but the experts were packed without a gate")
+    gated = up.header.n > inner
+    given.check(x, out, experts, up.header.n, gated)
+    uses = [Use(tokens=token_type(half, *arguments[19:])) for half in (up, down)]
+    if tracing:
+        return x.new_empty(x.shape)
+    weight = "input" if given.on_input else None
+    up_use = uses[0]._replace(row_weight=weight, activation=given.activation, gated=gated)
+    return given.deliver(x, out, partial(_write, x, _Layer(up, down, given, up_use, uses[1])))
 
 
 def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     """The size of block to sort the routes into, or 0 not to sort them."""
-    machine, rows = _kernels.machine(x.get_device(), settings), layer.topk_ids.numel()
+    machine, given = _kernels.machine(x.get_device(), settings), layer.routes
+    experts = len(layer.up.blocks)
 
     def problem(weight: Parts, use: Use, bias: Tensor | None) -> choose.MarlinProblem:
         bias_type = None if bias is None else FLOATS[bias.dtype]
-        use = use._replace(mapped=layer.expert_map is not None, bias=bias_type)
-        return steps.problem_of(weight, x.dtype, rows, layer.spread, use)
+        use = use._replace(mapped=given.expert_map is not None, bias=bias_type)
+        return steps.problem_of(weight, x.dtype, given.topk_ids.numel(), given.spread(experts), use)
 
-    up = problem(layer.up, layer.up_use, layer.up_bias)
-    down = problem(layer.down, Use(), layer.down_bias)
+    up = problem(layer.up, layer.up_use, given.up_bias)
+    down = problem(layer.down, layer.down_use, given.down_bias)
 
     def scores(among: set[Spec] | None) -> dict[int, float]:
-        found = choose.layer_options(up, down, len(layer.up.blocks), machine, among)
+        found = choose.layer_options(up, down, experts, machine, among)
         # Reordering x's columns follows the sorted routes.
         reorders = layer.up.order is not None or layer.down.order is not None
         return {size: us for size, us in found.items() if size or not reorders}
@@ -190,41 +167,27 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
 _BLOCK_ROWS = library.Plans(_block_rows)
 
 
-def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Tensor:
-    layer = _Layer(Parts(*arguments[:6]), Parts(*arguments[6:12]), *arguments[12:])
-    _check_layer(tracing, out, x, layer)
-    if tracing:
-        return x.new_empty(x.shape)
-    check.addressable("topk_ids", (2 * layer.topk_ids.numel(),))
-    inputs = layer.topk_weights, layer.topk_ids  # x has been read by the time that out is written
-    return steps.delivering(out, x, (x.shape[0], x.shape[1]), inputs, partial(_write, x, layer))
-
-
 def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
-    up, down, ids, expert_map = layer.up, layer.down, layer.topk_ids, layer.expert_map
-    rows, experts, weights = ids.numel(), len(up.blocks), router_weights(layer.topk_weights)
-    if not rows:
-        out.zero_()
-        return
-    key = (
-        *map(library.describe, (x, up.blocks, up.order, down.order, *layer[2:7])),
-        up.text,
-        down.text,
-        *layer[7:],
-    )
+    up, down, given, up_use, down_use = layer
+    ids, weights = given.topk_ids, routes.router_weights(given.topk_weights)
+    rows, experts = ids.numel(), len(up.blocks)
+    tensors = x, up.blocks, up.order, down.order, *given[:5]
+    key = *map(library.describe, tensors), up.text, down.text, up_use, down_use
     if block_rows := _BLOCK_ROWS.get(key, x, layer):
-        routing = steps.align(ids, expert_map, experts, block_rows)
+        routing = routes.align(ids, given.expert_map, experts, block_rows)
     else:
-        choices = {"topk_ids": ids.reshape(-1), "expert_map": expert_map}
-        routing = steps.Routing("direct", choices, rows, ids.shape[1], spread=layer.spread)
+        choices = {"topk_ids": ids.reshape(-1), "expert_map": given.expert_map}
+        routing = routes.Routing(
+            "direct", choices, rows, ids.shape[1], spread=given.spread(experts)
+        )
 
     inner = replay.empty(x, rows, down.header.k)
     steps.multiply(
-        x, up, routing, inner, layer.up_use, layer.up_bias, weights if layer.on_input else None
+        x, up, routing, inner, up_use, given.up_bias, weights if given.on_input else None
     )
     parts = replay.empty(x, rows, round_up(down.header.n, 8))
-    steps.multiply(inner, down, routing._replace(fan_out=1), parts, Use(), layer.down_bias)
-    steps.add_up(parts, out, None if layer.on_input else weights, ids, expert_map, experts)
+    steps.multiply(inner, down, routing._replace(fan_out=1), parts, down_use, given.down_bias)
+    routes.add_up(parts, out, None if given.on_input else weights, given, experts)
 
 
 _ALIGN = library.register(
@@ -235,9 +198,8 @@ _ALIGN = library.register(
 )
 _LAYER = library.register_with_out(
     "fused_moe",
-    f"Tensor x, {WEIGHT_SCHEMA.format('up_')}, {WEIGHT_SCHEMA.format('down_')}, Tensor? up_bias, "
-    "Tensor? down_bias, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, str activation, "
-    "bool router_weight_on_input",
+    f"Tensor x, {WEIGHT_SCHEMA.format('up_')}, {WEIGHT_SCHEMA.format('down_')}, "
+    f"{routes.SCHEMA}, {TOKENS_SCHEMA}",
     replay.replayed(partial(_layer, False)),
     partial(_layer, True),
 )

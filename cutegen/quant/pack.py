@@ -1,4 +1,4 @@
-"""cutegen.pack_weight and cutegen.pack_experts. They run wherever the weight is."""
+"""cutegen.pack_weight. It runs wherever the weight is."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._errors import ArgumentTypeError
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.helpers import MAX_EXPERTS
 from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Packing
 from cutegen.quant.columns import Columns, plan_visits
-from cutegen.quant.packed import Header, PackedExperts, PackedWeight, Parts
+from cutegen.quant.packed import Header, PackedWeight, Parts
 from cutegen.quant.weight import QuantizedWeight
 
 _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result
@@ -20,64 +19,16 @@ _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its resu
 
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     """Lay a weight of shape [N, K] or [E, N, K] out for `marlin_gemm` or `marlin_moe_gemm`."""
-    _check_type("weight", weight)
+    check_type("weight", weight)
     stacked = _stacked(weight)
     columns = Columns.of(stacked)
-    return _pack([stacked], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
+    return pack([stacked], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
 
 
-def pack_experts(
-    gate: QuantizedWeight | None,
-    up: QuantizedWeight,
-    down: QuantizedWeight,
-    *,
-    gate_bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-) -> PackedExperts:
-    """Lay a layer's experts out for `fused_moe`.
-
-    Args:
-        gate: [E, inner, hidden], or None for an activation without a gate.
-        up: [E, inner, hidden], in the gate's format and groups.
-        down: [E, hidden, inner], in any format.
-        gate_bias, up_bias: [E, inner].
-        down_bias: [E, hidden].
-    """
-    _check_layer(gate, up, down, {"gate": gate_bias, "up": up_bias, "down": down_bias})
-    experts, _, hidden = up.shape
-    # The first GEMM writes its channels in the order, and with the padding, of down's columns.
-    inner = Columns.of(down)
-    rows = inner.source[:, : inner.used]
-    halves = [up] if gate is None else [gate, up]
-    shapes = (experts, len(halves) * inner.used, hidden), (experts, hidden, inner.used)
-    first = _pack(halves, rows, Columns.of(up), reads_packed_order=False, shape=shapes[0])
-    second = _pack([down], None, inner, reads_packed_order=True, shape=shapes[1])
-
-    first_bias = None
-    if gate_bias is not None or up_bias is not None:
-        nothing = torch.zeros(up.shape[:2], device=up.device)
-        biases = [nothing if b is None else b.detach().float() for b in (gate_bias, up_bias)]
-        first_bias = _interleaved([_select_rows(bias, rows) for bias in biases[-len(halves) :]])
-    if down_bias is not None:
-        down_bias = down_bias.detach().to(torch.float32, copy=True).contiguous()
-    return PackedExperts(first, second, first_bias, down_bias)
-
-
-def _check_type(name: str, weight: object) -> None:
+def check_type(name: str, weight: object) -> None:
     if not isinstance(weight, QuantizedWeight):
         raise ArgumentTypeError(
             f"{name} is of type {type(weight).__name__}; it must be a QuantizedWeight"
-        )
-
-
-def _check_shape(
-    name: str, given: QuantizedWeight | Tensor, shape: list[int], device: torch.device
-) -> None:
-    if (list(given.shape), given.device) != (shape, device):
-        raise ArgumentError(
-            f"{name} has shape {list(given.shape)} on {given.device}; "
-            f"it must have {shape} on {device}"
         )
 
 
@@ -90,36 +41,6 @@ def _stacked(weight: QuantizedWeight) -> QuantizedWeight:
     return QuantizedWeight(**parts)
 
 
-def _check_layer(
-    gate: QuantizedWeight | None,
-    up: QuantizedWeight,
-    down: QuantizedWeight,
-    biases: dict[str, Tensor | None],
-) -> None:
-    _check_type("up", up)
-    experts, inner, hidden = (1, *up.shape)[-3:]
-    if experts > MAX_EXPERTS:
-        raise ArgumentError(f"up has {experts} experts; there may be at most {MAX_EXPERTS}")
-    if gate is None and biases["gate"] is not None:
-        raise ArgumentError("gate_bias is given, but gate is None")
-    shapes = {
-        "gate": [experts, inner, hidden],
-        "up": [experts, inner, hidden],
-        "down": [experts, hidden, inner],
-    }
-    for name, weight in (("up", up), ("gate", up if gate is None else gate), ("down", down)):
-        _check_type(name, weight)
-        _check_shape(name, weight, shapes[name], up.device)
-        if (bias := biases[name]) is not None:
-            if not isinstance(bias, Tensor) or not bias.is_floating_point():
-                raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
-            _check_shape(f"{name}_bias", bias, shapes[name][:2], up.device)
-    if gate is not None:
-        kinds = [(w.format, w.group_size, w.group_offset, w.scales.shape) for w in (gate, up)]
-        if kinds[0] != kinds[1] or not torch.equal(gate.groups(), up.groups()):
-            raise ArgumentError(f"gate is {gate} and up is {up}; they must share format and groups")
-
-
 class _Rows(NamedTuple):
     """Some experts' channels in packed columns, each [experts, channels, ...]."""
 
@@ -128,7 +49,7 @@ class _Rows(NamedTuple):
     zeros: Tensor | None
 
 
-def _pack(
+def pack(
     halves: Sequence[QuantizedWeight],
     rows: Tensor | None,
     columns: Columns,
@@ -156,7 +77,7 @@ def _pack(
         ]
         chosen = None if rows is None else rows[some]
         joined: Iterator[Any] = (
-            None if each[0] is None else _interleaved([_select_rows(t, chosen) for t in each])
+            None if each[0] is None else interleaved([select_rows(t, chosen) for t in each])
             for each in zip(*parts, strict=True)
         )
         _assemble(blocks[some], None if table is None else table[some], _Rows(*joined), packing)
@@ -164,7 +85,7 @@ def _pack(
     if packing.group:
         channel_scale = torch.stack([factors[0], factors[-1]], -1)
     else:
-        scales = _interleaved([_select_rows(factor, rows) for factor in factors])
+        scales = interleaved([select_rows(factor, rows) for factor in factors])
         channel_scale = _pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
     order, visits = _reading_order(columns, packing, reads_packed_order)
     header = Header(packing, n, k, 0 if reads_packed_order else columns.lead or 0)
@@ -238,7 +159,7 @@ def _recoded(
     return _Rows(codes, scales, zeros)
 
 
-def _select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
+def select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
     """`rows` is [experts, channels], and -1 gives a row of zeros."""
     if rows is None:
         return values
@@ -247,7 +168,7 @@ def _select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
     return values[experts, rows].masked_fill_(absent, 0)
 
 
-def _interleaved(halves: Sequence[Tensor]) -> Tensor:
+def interleaved(halves: Sequence[Tensor]) -> Tensor:
     return halves[0] if len(halves) == 1 else torch.stack(list(halves), 2).flatten(1, 2)
 
 

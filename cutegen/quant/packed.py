@@ -11,6 +11,7 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.packing import BLOCK, CODES, SLAB, VERSION, VISIT_WORDS, ZEROS, Packing
+from cutegen.quant.blockwise import BlockwiseWeight
 
 Device = torch.device | str | int
 
@@ -112,8 +113,8 @@ class PackedWeight:
 class PackedExperts:
     """What `pack_experts` makes: a layer's experts, with gate and up side by side."""
 
-    _up: PackedWeight
-    _down: PackedWeight
+    _up: PackedWeight | BlockwiseWeight
+    _down: PackedWeight | BlockwiseWeight
     _up_bias: Tensor | None  # fp32, in the order of _up's channels
     _down_bias: Tensor | None
 
@@ -147,9 +148,11 @@ class PackedExperts:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedExperts":
-        def half(prefix: str) -> PackedWeight:
+        kind = BlockwiseWeight if "up.codes" in state else PackedWeight
+
+        def half(prefix: str) -> PackedWeight | BlockwiseWeight:
             own = {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
-            return PackedWeight.from_state_dict(own)
+            return kind.from_state_dict(own)
 
         return cls(half("up."), half("down."), state.get("up.bias"), state.get("down.bias"))
 

@@ -21,7 +21,7 @@ _unused: dict[int, range] = {}  # addresses, by device
 _lock = threading.Lock()
 
 
-def address(device_index: int, stream: int, words: int) -> int:
+def address(device_index: int, stream: int, words: int = 2) -> int:
     """The counters for a launch that is about to be queued on this raw stream handle.
 
     Kernels that ask for different numbers of words get different ones.

@@ -1,10 +1,13 @@
+import itertools
+from dataclasses import replace
+
 import pytest
 
 from cutegen.emitters.attention import choose as attention
-from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
-from cutegen.ops import _marlin_steps, _replay, gemm, paged, prefill
+from cutegen.ops import _marlin_steps, _replay, _steps, gemm, grouped, paged, prefill
 
 
 @pytest.fixture
@@ -29,16 +32,16 @@ def force_marlin(monkeypatch):
 
     def use(layout, splits=1):
         def choose(problem, machine, among=None):
-            wanted = layout.widths, layout.slabs, splits
+            wanted = layout.widths[-1], layout.slabs, splits
             choices = marlin.ranked(problem, machine)
             return next(
                 c
                 for c in choices
-                if (c.spec.widths, c.spec.slabs, c.launch["cluster_ctas"]) == wanted
+                if (c.spec.tile_m, c.spec.slabs, c.launch["cluster_ctas"]) == wanted
             )
 
         monkeypatch.setattr(_marlin_steps, "choose", choose)
-        monkeypatch.setattr(_marlin_steps._PLANS, "_plans", {})
+        monkeypatch.setattr(_steps._PLANS, "_plans", {})
         monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})
 
     return use
@@ -57,3 +60,20 @@ def each_tile_height(request, monkeypatch):
     monkeypatch.setattr(prefill, "choose", choose)
     for op in (prefill, paged):
         monkeypatch.setattr(op._PLANS, "_plans", {})
+
+
+@pytest.fixture(params=itertools.product(range(3), (1, 2)), ids="kernel{0[0]}-ctas{0[1]}".format)
+def each_grouped_kernel(request, monkeypatch):
+    """Make the grouped GEMM use one of its kernels, and one size of cluster."""
+
+    def choose(problem, machine, among=None):
+        (index, ctas), specs = request.param, choose_grouped.specs(machine.arch, problem.use)
+        choices = choose_grouped.ranked(problem, machine)
+        choice = next(c for c in choices if c.spec == specs[index % len(specs)])
+        return replace(
+            choice, launch=choice.launch | {"cluster_ctas": ctas, "ctas": machine.sm_count}
+        )
+
+    monkeypatch.setattr(grouped, "choose", choose)
+    monkeypatch.setattr(_steps._PLANS, "_plans", {})
+    monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})

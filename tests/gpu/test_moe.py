@@ -6,6 +6,7 @@ import weights
 from late_writer import write_late
 from operands import same_bits
 from promises import assert_traceable
+from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
 
@@ -15,29 +16,11 @@ BF16 = torch.bfloat16
 both_routings = pytest.mark.parametrize("tokens", [1, 150], ids=["direct", "sorted"])
 
 
-def experts_of(format="int4", experts=8, hidden=512, inner=256, seed=0):
-    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
-    return [
-        weights.normal(format, experts, *shape, seed=seed + i) for i, shape in enumerate(shapes)
-    ]
-
-
-def inputs(tokens, experts=8, hidden=512, top_k=2, dtype=BF16, seed=0):
-    torch.manual_seed(seed)
-    x = torch.randn(tokens, hidden, device="cuda").to(dtype)
-    return x, *weights.routes(tokens, experts, top_k, seed)
-
-
 def check(result, x, layer, gates, ids, **options):
     plain, expected = (
         weights.layer(x, layer, gates, ids, t, **options) for t in (x.dtype, torch.float64)
     )
     weights.assert_as_good_as_torch(result, plain, expected)
-
-
-def poison_free_memory():
-    for size in (1 << 19, 1 << 26):
-        torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +57,7 @@ def test_align_is_a_stable_sort_in_vllms_layout(tokens, top_k, experts, block, m
 
 @pytest.mark.parametrize("tokens", [1, 3, 40, 150, 1500])
 def test_the_layer_at_any_token_count(tokens):
-    layer, (x, gates, ids) = experts_of(), inputs(tokens)
+    layer, (x, gates, ids) = experts_of(), moe_inputs(tokens)
     packed = cutegen.pack_experts(*layer)
     poison_free_memory()
     check(cutegen.fused_moe(x, packed, gates, ids), x, layer, gates, ids)
@@ -90,7 +73,7 @@ def test_the_layer_at_any_token_count(tokens):
 def test_activations_and_biases_at_odd_widths(tokens, format, dtype, activation, gated, on_input):
     layer, (x, gates, ids) = (
         experts_of(format, hidden=360, inner=203),
-        inputs(tokens, hidden=360, dtype=dtype),
+        moe_inputs(tokens, hidden=360, dtype=dtype),
     )
     biases = [5 * torch.randn(8, n, device="cuda").to(dtype) for n in (203, 203, 360)]
     if not gated:
@@ -106,7 +89,7 @@ def test_activations_and_biases_at_odd_widths(tokens, format, dtype, activation,
 
 
 def test_nvfp4_gate_and_up_keep_their_own_global_scales():
-    layer, (x, gates, ids) = experts_of("nvfp4"), inputs(1)
+    layer, (x, gates, ids) = experts_of("nvfp4"), moe_inputs(1)
     layer[1].global_scale *= 37
     check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
 
@@ -114,7 +97,7 @@ def test_nvfp4_gate_and_up_keep_their_own_global_scales():
 @both_routings
 @pytest.mark.parametrize("act_order", [False, True])
 def test_a_tensor_parallel_shard_that_cuts_groups(tokens, act_order):
-    layer, (x, gates, ids) = experts_of(inner=640), inputs(tokens)
+    layer, (x, gates, ids) = experts_of(inner=640), moe_inputs(tokens)
     if act_order:
         orders = [weights.shuffled_groups(8, k, group=128) for k in (512, 512, 640)]
         layer = [
@@ -126,7 +109,7 @@ def test_a_tensor_parallel_shard_that_cuts_groups(tokens, act_order):
 
 
 def test_a_shard_whose_blocks_hold_more_groups_than_one_window():
-    layer, (x, gates, ids) = experts_of(inner=256), inputs(40)
+    layer, (x, gates, ids) = experts_of(inner=256), moe_inputs(40)
     down = weights.ordered("int4g32zint", 8, 512, 4096).shard(2, 0, 256)
     packed = cutegen.pack_experts(*layer[:2], down)
     assert "down.order" in packed.state_dict()
@@ -135,7 +118,7 @@ def test_a_shard_whose_blocks_hold_more_groups_than_one_window():
 
 @pytest.mark.parametrize("repeats", [1, 100])
 def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
-    packed, x = cutegen.pack_experts(*experts_of()), inputs(1)[0].expand(repeats, -1)
+    packed, x = cutegen.pack_experts(*experts_of()), moe_inputs(1)[0].expand(repeats, -1)
     expert_map = torch.tensor([-1, 5, -1, 0], device="cuda")
 
     def run(route, **options):
@@ -157,7 +140,7 @@ def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
 def test_a_thousand_experts():
     layer, (x, gates, ids) = (
         experts_of(experts=1024, hidden=256, inner=256),
-        inputs(60, 1024, 256, 8),
+        moe_inputs(60, 1024, 256, 8),
     )
     check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
 
@@ -165,7 +148,7 @@ def test_a_thousand_experts():
 def test_the_same_bits_again_and_with_batch_invariance_per_token():
     packed, (x, gates, ids) = (
         cutegen.pack_experts(*experts_of(hidden=2048)),
-        inputs(1500, hidden=2048),
+        moe_inputs(1500, hidden=2048),
     )
 
     def run(rows):
@@ -186,7 +169,7 @@ def test_the_same_bits_again_and_with_batch_invariance_per_token():
 def test_a_repeated_shape_follows_its_new_tensors(tokens, copied):
     """Router weights in bf16 and ids with gaps are copied by torch, which no replay would do."""
     for seed in range(3):
-        layer, (x, gates, ids) = experts_of(seed=3 * seed), inputs(tokens, seed=seed)
+        layer, (x, gates, ids) = experts_of(seed=3 * seed), moe_inputs(tokens, seed=seed)
         if copied:
             gates, ids = gates.bfloat16(), ids.repeat(1, 2)[:, :2]
         packed = cutegen.pack_experts(*layer)
@@ -197,7 +180,7 @@ def test_a_repeated_shape_follows_its_new_tensors(tokens, copied):
 
 
 def test_one_layer_on_two_streams():
-    packed, calls = cutegen.pack_experts(*experts_of()), [inputs(1), inputs(4096)]
+    packed, calls = cutegen.pack_experts(*experts_of()), [moe_inputs(1), moe_inputs(4096)]
     expected = [cutegen.fused_moe(x, packed, *routes) for x, *routes in calls]
     streams, wrong = [torch.cuda.Stream(), torch.cuda.Stream()], torch.zeros(2, device="cuda")
     torch.cuda.synchronize()
@@ -213,7 +196,7 @@ def test_one_layer_on_two_streams():
 def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
     packed, (x, gates, ids), graph = (
         cutegen.pack_experts(*experts_of()),
-        inputs(tokens),
+        moe_inputs(tokens),
         torch.cuda.CUDAGraph(),
     )
     with torch.cuda.graph(graph):
@@ -228,7 +211,7 @@ def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
 
 @both_routings
 def test_waits_for_a_predecessor_that_signals_early(tokens):
-    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), inputs(tokens)
+    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), moe_inputs(tokens)
     expected = cutegen.fused_moe(x, packed, gates, ids)
     for tensor in (x, gates, ids, *(t for t in packed.state_dict().values() if t.is_cuda)):
         source = tensor.clone()
@@ -237,7 +220,7 @@ def test_waits_for_a_predecessor_that_signals_early(tokens):
 
 
 def test_temporary_memory_is_two_activations():
-    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), inputs(16384)
+    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), moe_inputs(16384)
     torch.cuda.reset_peak_memory_stats()
     cutegen.fused_moe(x, packed, gates, ids, out=x)
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
@@ -245,7 +228,7 @@ def test_temporary_memory_is_two_activations():
 
 
 def test_opcheck_and_torch_compile():
-    layer, (x, gates, ids) = experts_of(), inputs(40)
+    layer, (x, gates, ids) = experts_of(), moe_inputs(40)
     packed, stacked = cutegen.pack_experts(*layer), cutegen.pack_weight(layer[0])
     dense = cutegen.pack_weight(weights.normal("int4", 512, 512))
 

@@ -64,6 +64,22 @@ for cache in (torch.bfloat16, torch.float8_e4m3fn):
 print("right", flush=True)
 """
 
+GROUPED_WORK = """
+import torch, cutegen, groups, weights
+for layout in groups.LAYOUTS:
+    inputs = groups.Groups.of([0, 700, 5, 130] if layout == "offsets" else [9, 0, 140], 264, 1168)
+    with cutegen.configure(sm_count=4):
+        assert torch.equal(inputs.run(layout), inputs.product().bfloat16())
+fp8, layer = torch.float8_e4m3fn, groups.fp8_experts(4, 400, 200)
+packed = cutegen.pack_experts(*layer, activation_dtype=fp8)
+for tokens in (1, 300):
+    x, *routes = weights.moe_inputs(tokens, 4, 400)
+    assert cutegen.fused_moe(x, packed, *routes).isfinite().all()
+packed = cutegen.pack_weight(weights.exact("int4g128", 72, 400))
+assert cutegen.marlin_gemm(x, packed, activation_dtype=torch.int8).isfinite().all()
+print("right", flush=True)
+"""
+
 
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
     specs = catalog.samples(SM90)
@@ -126,8 +142,8 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 @pytest.mark.parametrize(
     "work",
-    [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK],
-    ids=["fp8", "marlin", "attention", "paged"],
+    [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK],
+    ids=["fp8", "marlin", "attention", "paged", "grouped"],
 )
 def test_compute_sanitizer_is_clean(python, tool, work):
     ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]

@@ -20,6 +20,7 @@ class AlignSpec(Spec):
     template = "moe_align.cu.j2"
 
     mapped: bool = False
+    places: bool = False  # give places and offsets, with no padding, instead of vLLM's tables
 
     @cached_property
     def roles(self) -> Roles:
@@ -29,13 +30,21 @@ class AlignSpec(Spec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        return (
-            Strided("sorted_ids", DataType.s32, 1, "[slots]", written=True),
-            Strided("block_experts", DataType.s32, 1, "[ceil(slots / block_rows)]", written=True),
-            Strided("padded_rows", DataType.s32, 1, "[1]", written=True),
+        def table(name: str, shape: str) -> Strided:
+            return Strided(name, DataType.s32, 1, shape, written=True)
+
+        routes = (
             *choice_arguments(self.mapped),
             Int32("rows", "tokens * top_k"),
             Int32("experts", f"at most {MAX_EXPERTS}"),
+        )
+        if self.places:
+            return table("places", "[rows], or -1"), table("offsets", "[experts + 1]"), *routes
+        return (
+            table("sorted_ids", "[slots]"),
+            table("block_experts", "[ceil(slots / block_rows)]"),
+            table("padded_rows", "[1]"),
+            *routes,
             Int32("block_rows", "each expert's rows are padded to a multiple of this"),
             Int32("slots", "enough for any routing"),
         )
@@ -44,7 +53,7 @@ class AlignSpec(Spec):
         pass
 
     def _name_words(self) -> list[str]:
-        return ["mapped"] * self.mapped
+        return ["mapped"] * self.mapped + ["places"] * self.places
 
     def _regions(self) -> list[Region]:
         per_expert = Tile(DataType.s32, 1, MAX_EXPERTS)
@@ -67,6 +76,7 @@ class SumSpec(Spec):
     dtype: DataType
     mapped: bool = False
     weighted: bool = True
+    places: bool = False  # the parts are sorted by expert
 
     @cached_property
     def roles(self) -> Roles:
@@ -75,21 +85,28 @@ class SumSpec(Spec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         weights = [Strided("router_weights", DataType.f32, 1, "[tokens * top_k]")]
+        routes = [*choice_arguments(self.mapped), Int32("experts", "local ones")]
+        if self.places:
+            places = Strided("places", DataType.s32, 1, "[rows]: a route's row of parts, or -1")
+            routes = [places, Int32("rows", "tokens * top_k")]
         return (
             Strided("parts", self.dtype, 2, "[tokens * top_k, n]"),
             Strided("out", self.dtype, 2, "[tokens, n]", written=True),
             *weights * self.weighted,
-            *choice_arguments(self.mapped),
-            Int32("experts", "local ones"),
+            *routes,
             Int32("top_k", "routes per token"),
             Int32("n", "channels, a multiple of 8"),
         )
 
     def _validate(self) -> None:
         require(self.dtype in HALF_TYPES, f"dtype is {self.dtype}; it must be bf16 or fp16")
+        require(not (self.places and self.mapped), "places need no map")
 
     def _name_words(self) -> list[str]:
-        return [short_name(self.dtype), *["mapped"] * self.mapped, *["weighted"] * self.weighted]
+        return [
+            short_name(self.dtype),
+            *(x for x in ("mapped", "weighted", "places") if getattr(self, x)),
+        ]
 
     def _regions(self) -> list[Region]:
         return []

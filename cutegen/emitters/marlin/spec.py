@@ -42,6 +42,21 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
     ]
 
 
+def token_types(packing: Packing) -> tuple[DataType, ...]:
+    """The 8-bit types that such weights can meet. A wgmma on them is 32 columns deep."""
+    if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
+        return ()
+    return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
+
+
+def check_tokens(packing: Packing, tokens: DataType) -> None:
+    require(
+        tokens in token_types(packing),
+        f"the activations are {short_name(tokens)} and the weight is {packing}; 8-bit activations "
+        "take int4 in even groups of 32 or more without float zero points, and FP8 ones also MXFP4",
+    )
+
+
 def choice_arguments(mapped: bool) -> list[Argument]:
     ids = Strided("topk_ids", DataType.s32, 1, "[tokens * top_k]")
     expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local number, or -1")
@@ -56,6 +71,7 @@ class MarlinSpec(Spec):
     template = "marlin.cu.j2"
     warpgroups = 2
     slab_shape = SLAB, BLOCK
+    partial_width = 64  # of a wgmma on 8-bit tokens
 
     dtype: DataType
     packing: Packing
@@ -69,6 +85,7 @@ class MarlinSpec(Spec):
     row_weight: str | None = None  # whether a router weight scales the input or the output
     activation: str | None = None
     gated: bool = False  # even channels are the gate, and odd ones what it gates
+    tokens: DataType | None = None  # an 8-bit type, with a scale for each token
 
     @property
     def tile_m(self) -> int:
@@ -89,8 +106,13 @@ class MarlinSpec(Spec):
         return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
 
     @property
+    def wgmma_widths(self) -> list[int]:
+        most = self.partial_width if self.tokens else self.tile_m
+        return sorted({part for w in self.widths for part in (min(w, most), w - most) if part > 0})
+
+    @property
     def extended_wgmma(self) -> bool:
-        return not set(self.widths) <= set(BASIC_WGMMA_WIDTHS)
+        return not set(self.wgmma_widths) <= set(BASIC_WGMMA_WIDTHS)
 
     @cached_property
     def roles(self) -> Roles:
@@ -111,13 +133,16 @@ class MarlinSpec(Spec):
         weights = Tile(DataType.u8, self.tile_n // SLAB, slab_bytes)
         groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
         tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
+        purpose = "each half of a block's columns"
+        if self.tokens:
+            tokens, purpose = Tile(self.tokens, self.tile_m, BLOCK, True), "a block's columns"
         return Pipeline(
             "stages",
             by_tma=(
                 Buffer("weights", weights, self.stages, "a packed block per slab"),
                 *[groups] * packing.lookup,
             ),
-            by_threads=(Buffer("tokens", tokens, self.stages, "each half of a block's columns"),),
+            by_threads=(Buffer("tokens", tokens, self.stages, purpose),),
             copier=self.roles["token_loader"],
             consumers=(self.roles["consumer"],),
         )
@@ -134,13 +159,15 @@ class MarlinSpec(Spec):
         ]
         if self.row_weight:
             buffers.append(each("row_weights", DataType.f32, self.tile_m, "its router weights"))
+        if self.tokens:
+            buffers.append(each("token_scales", DataType.f32, self.tile_m, "its rows' scales"))
         readers = tuple(role for role in self.roles.members if role.name != "scheduler")
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         arguments: list[Argument] = [
-            Strided("x", self.dtype, 2, "[input rows, k]"),
+            Strided("x", self.tokens or self.dtype, 2, "[input rows, k]"),
             Strided("packed", DataType.u8, 3, "[experts, slabs, k_blocks] of blocks"),
             Strided("channel_scale", DataType.f32, 3, "[experts, n / 2, 2]"),
             Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
@@ -155,6 +182,8 @@ class MarlinSpec(Spec):
                 Int32("code_blocks", "of a slab"),
                 Int32("table_rows", "of a slab"),
             ]
+        if self.tokens:
+            arguments.append(Strided("x_scale", DataType.f32, 1, "[input rows]"))
         if self.bias is not None:
             arguments.append(Strided("bias", self.bias, 2, "[experts, n]"))
         if self.row_weight:
@@ -182,6 +211,8 @@ class MarlinSpec(Spec):
             require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
         if self.bias is not None:
             require_float("bias", self.bias)
+        if self.tokens:
+            check_tokens(self.packing, self.tokens)
         require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
         require(self.routing == "direct" or not self.mapped, "only direct routing takes a map")
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
@@ -203,6 +234,7 @@ class MarlinSpec(Spec):
             f"{self.tile_m}x{self.tile_n}",
             f"{self.stages}stage",
             self.bias and f"{short_name(self.bias)}bias",
+            self.tokens and f"{short_name(self.tokens)}tokens",
             self.row_weight and f"weighted{self.row_weight}",
             self.activation and "gated" * self.gated + self.activation,
         ]

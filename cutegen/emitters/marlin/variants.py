@@ -11,7 +11,8 @@ from cutegen.archs.marlin import MarlinLayout, MarlinMenu
 from cutegen.emitters.elements import FLOATS, DataType, short_name
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
-from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES, MarlinSpec
+from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES, MarlinSpec, token_types
+from cutegen.emitters.quantize.tokens import TokensSpec
 from cutegen.emitters.spec import Spec, deepened, may_name
 
 INT4 = Packing("int4", 128)
@@ -27,6 +28,7 @@ class Use(NamedTuple):
     row_weight: str | None = None
     activation: str | None = None
     gated: bool = False
+    tokens: DataType | None = None
 
 
 def menu_of(arch: Arch) -> MarlinMenu:
@@ -45,6 +47,8 @@ def derive(
     debug: bool = False,
 ) -> MarlinSpec:
     fields = dataclasses.asdict(layout) | use._asdict()
+    if use.tokens:  # integer wgmmas have fewer widths
+        fields["widths"] = tuple(w for w in layout.widths if w <= 32 or w % 16 == 0)
     least = MarlinSpec(
         arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields
     )
@@ -86,9 +90,19 @@ def _uses() -> list[Use]:
 def _helpers(arch: Arch) -> list[Spec]:
     sums = itertools.product(HALF_TYPES, _FLAGS, _FLAGS)
     return [
-        *(AlignSpec(arch=arch.name, mapped=mapped) for mapped in _FLAGS),
+        *(AlignSpec(arch=arch.name, mapped=m, places=p) for m in _FLAGS for p in _FLAGS),
+        *(
+            SumSpec(arch=arch.name, dtype=t, weighted=w, places=True)
+            for t in HALF_TYPES
+            for w in _FLAGS
+        ),
         *(SumSpec(arch=arch.name, dtype=t, mapped=m, weighted=w) for t, m, w in sums),
         *(ReorderSpec(arch=arch.name, routing=routing) for routing in ("dense", "sorted")),
+        *(
+            TokensSpec(arch=arch.name, source=x, out=y)
+            for x in HALF_TYPES
+            for y in token_types(INT4)
+        ),
     ]
 
 
@@ -97,8 +111,10 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     yield from _helpers(arch)
     for packing, dtype in itertools.product(packings(), HALF_TYPES):
         if may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
-            for use in _uses():
-                yield from specs(arch, dtype, packing, use, debug="debug" in pattern)
+            for use, tokens in itertools.product(_uses(), (None, *token_types(packing))):
+                yield from specs(
+                    arch, dtype, packing, use._replace(tokens=tokens), "debug" in pattern
+                )
 
 
 def samples(arch: Arch) -> list[Spec]:
@@ -109,7 +125,7 @@ def samples(arch: Arch) -> list[Spec]:
 
 
 def catalog(arch: Arch) -> list[Spec]:
-    """A whole int4 layer in bf16, and a dense kernel for each other format and for fp16."""
+    """A whole int4 layer in bf16, and a dense kernel for each other format and type."""
     gated = Use("sorted", activation="silu", gated=True)
     uses = [Use(), Use("sorted"), gated, Use("direct"), gated._replace(routing="direct")]
     others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
@@ -118,5 +134,10 @@ def catalog(arch: Arch) -> list[Spec]:
     return [
         *(spec for use in uses for spec in specs(arch, DataType.bf16, INT4, use)),
         *(specs(arch, dtype, packing, Use())[0] for dtype, packing in formats),
+        *specs(arch, DataType.bf16, INT4, Use(tokens=DataType.s8)),
+        *(
+            specs(arch, DataType.bf16, p, Use(tokens=DataType.e4m3))[1]
+            for p in (INT4, Packing("mxfp4", 32))
+        ),
         *_helpers(arch),
     ]

@@ -59,6 +59,10 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[QuantizeSpec]:
             power_of_two=power_of_two,
             aligned=aligned,
         )
+    for source, weighted in itertools.product((DataType.bf16, DataType.f16), (False, True)):
+        yield QuantizeSpec(
+            arch=arch.name, source=source, block_rows=1, routed=True, weighted=weighted
+        )
 
 
 def catalog(arch: Arch) -> list[QuantizeSpec]:
@@ -66,7 +70,7 @@ def catalog(arch: Arch) -> list[QuantizeSpec]:
     return [
         spec
         for spec in variants(arch)
-        if spec.power_of_two + (not spec.aligned) <= (spec.source == DataType.bf16)
+        if spec.power_of_two + (not spec.aligned) + spec.weighted <= (spec.source == DataType.bf16)
     ]
 
 

@@ -27,6 +27,8 @@ class QuantizeSpec(Spec):
     block_rows: int
     power_of_two: bool = False
     aligned: bool = True  # every thread's columns are one aligned vector, in and out
+    routed: bool = False  # a row is written once for each of its routes, where those are sorted to
+    weighted: bool = False  # and the route's weight joins its scale
 
     @cached_property
     def roles(self) -> Roles:
@@ -43,12 +45,18 @@ class QuantizeSpec(Spec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
+        routes: list[Argument] = [
+            Strided("places", DataType.s32, 1, "[rows * top_k]: a route's row of out, or -1"),
+            *[Strided("router_weights", DataType.f32, 1, "[rows * top_k]")] * self.weighted,
+            Int32("top_k", "routes per row"),
+        ]
         return (
             Strided("x", self.source, 3, "[batch, rows, columns]"),
             Strided("out", DataType.e4m3, 3, "[batch, rows, columns]", written=True),
             Strided("scale", DataType.f32, 3, "[batch, row blocks, column blocks]", written=True),
             Int32("rows", "of one matrix"),
             Int32("columns", "of one matrix"),
+            *routes * self.routed,
         )
 
     def _validate(self) -> None:
@@ -56,9 +64,14 @@ class QuantizeSpec(Spec):
         require(
             self.block_rows in BLOCK_ROWS, f"block_rows is {self.block_rows}; it must be 1 or 128"
         )
+        require(
+            (self.block_rows == 1 and self.aligned) if self.routed else not self.weighted,
+            "only aligned rows can be routed, and only routed ones weighted",
+        )
 
     def _name_words(self) -> list[str]:
         options = ["pow2"] * self.power_of_two + ["unaligned"] * (not self.aligned)
+        options += ["routed"] * self.routed + ["weighted"] * self.weighted
         return [f"{self.block_rows}x{BLOCK_COLUMNS}", short_name(self.source), *options]
 
     def _regions(self) -> list[Region]:

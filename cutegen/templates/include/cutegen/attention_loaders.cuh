@@ -56,10 +56,10 @@ CUTE_DEVICE void load_queries_and_keys(Storage& shared, Scheduler scheduler, con
   for (int tile = 0, index = blockIdx.x;; ++tile) {
     const auto tile_at = place_in(shared.tiles, tile);
     shared.tiles.wait_empty(tile_at);  // every role has finished with the tile that stood here
-    Work& work = work_at(shared, tile_at.stage);
+    Work& work = work_at<Work>(shared, tile_at.stage);
     scheduler.describe(uniform(index), work);
     shared.tiles.arrive(tile_at);
-    if (work.is_end()) return scheduler.retire();
+    if (work.is_end()) return scheduler.counter.retire(gridDim.x);
 
     const auto load_queries = [&] {
       const auto query_at = place_in(shared.queries, tile);
@@ -80,7 +80,7 @@ CUTE_DEVICE void load_queries_and_keys(Storage& shared, Scheduler scheduler, con
     }
     bool queries_due = !kQueriesFirst;
     follow_blocks<kBlockKeys>(work, walk, [&](int key, bool last) {
-      if (last) index = scheduler.claim();
+      if (last) index = scheduler.counter.claim(gridDim.x);
       load_keys(work, key, key_at);
       key_at.advance();
       if (queries_due) load_queries();
@@ -109,7 +109,7 @@ CUTE_DEVICE void load_values(Storage& shared, Source source, Walk walk) {
   constexpr int kKeys = Source::kKeys;
   typename decltype(shared.values)::Cursor at;
   int landings = 0;
-  follow_tiles(shared, [&](const Work& work) {
+  follow_tiles<Work>(shared, [&](const Work& work) {
     follow_blocks<kKeys>(work, walk, [&](int first, bool) {
       const int found = source.find(work, first);
       uint32_t unseen = 0;  // bit i is key 32 i + lane
@@ -145,7 +145,7 @@ template <int kWarps, class Storage, class Walk>
 CUTE_DEVICE void transpose_values(Storage& shared, int warp, Walk walk) {
   constexpr int kKeys = decltype(shared.v)::kRows, kColumns = decltype(shared.v)::kColumns;
   typename decltype(shared.values)::Cursor at;  // in both rings
-  follow_tiles(shared, [&](const Work& work) {
+  follow_tiles<Work>(shared, [&](const Work& work) {
     follow_blocks<kKeys>(work, walk, [&](int, bool) {
       const int lane = fresh_lane();
       // ldmatrix gives a lane two adjacent columns. The upper lanes take the odd one first, which spreads the

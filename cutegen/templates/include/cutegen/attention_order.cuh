@@ -5,36 +5,6 @@
 
 namespace cutegen {
 
-// Where each sequence lies among a tensor's rows. Bounds that make no sense are clamped.
-struct Sequences {
-  const int* bounds;  // prefix sums; null in a padded batch, whose sequences all have `rows` rows
-  long long stride;
-  int rows;
-  bool lengths = false;  // `bounds` has each sequence's own length, as for a paged cache
-
-  CUTEGEN_ANYWHERE Span of(int sequence) const {
-    if (lengths) return {0, clamped(bounds[sequence * stride], 0, rows)};
-    if (!bounds) return {0, rows};
-    const int begin = clamped(bounds[sequence * stride], 0, rows);
-    return {begin, clamped(bounds[(sequence + 1) * stride], begin, rows)};
-  }
-};
-
-// The most lanes from the first whose values add up to no more than a limit.
-struct Leading {
-  int lanes, sum;
-};
-
-template <class Warp>
-CUTEGEN_ANYWHERE Leading leading_within(typename Warp::PerLane& values, int limit) {
-  Leading found{0, 0};
-  for (int more = 32; more && found.lanes < 32; more /= 2) {
-    const int sum = Warp::sum([&](int lane) { return lane < found.lanes + more ? values[lane] : 0; });
-    if (sum <= limit) found = {found.lanes + more, sum};
-  }
-  return found;
-}
-
 struct Batch {
   Sequences queries, keys;
   int size;

@@ -2,29 +2,9 @@
 #pragma once
 
 #include "cutegen/attention_order.cuh"
-#include "cutegen/pipeline.cuh"
-#include "cutegen/tensors.cuh"
+#include "cutegen/work_ring.cuh"
 
 namespace cutegen {
-
-// Read anew each time. The compiler would otherwise hold all that follows from it in scarce registers.
-CUTE_DEVICE int fresh_lane() {
-  int lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
-struct ThisWarp {
-  struct PerLane {
-    int own = 0;
-    CUTE_DEVICE int& operator[](int) { return own; }
-  };
-
-  template <class F> CUTE_DEVICE static void each(F f) { f(fresh_lane()); }
-  template <class F> CUTE_DEVICE static int sum(F f) { return __reduce_add_sync(~0u, int(f(fresh_lane()))); }
-  template <class F> CUTE_DEVICE static unsigned ballot(F f) { return __ballot_sync(~0u, f(fresh_lane())); }
-  CUTE_DEVICE static int count(unsigned bits) { return __popc(bits); }
-};
 
 // A tile's rows are tokens, each with some query heads of one KV head.
 struct Pack {
@@ -68,16 +48,9 @@ struct Scheduler {
   const Band& band;
   const Scales& scales;
   int pack_heads;
-  unsigned* counters;  // tiles claimed and CTAs finished; both are zero between launches
-  int box_keys = 1;    // see KeyBlocks
+  TileCounter counter;
+  int box_keys = 1;  // see KeyBlocks
   LongestFirst<ThisWarp> order = {};
-
-  // The result is lane 0's, and takes a trip to L2.
-  CUTE_DEVICE int claim() const { return lane_index() == 0 ? gridDim.x + atomicAdd(counters, 1) : 0; }
-
-  CUTE_DEVICE void retire() const {
-    if (lane_index() == 0 && atomicInc(counters + 1, gridDim.x - 1) == gridDim.x - 1) atomicExch(counters, 0);
-  }
 
   // Describes a tile in shared memory.
   CUTE_DEVICE void describe(int index, Work& work) {
@@ -105,18 +78,6 @@ struct Scheduler {
   }
 };
 
-template <class Note = Work, class Storage>
-CUTE_DEVICE Note& work_at(Storage& shared, int stage) {
-  static_assert(sizeof(Note) == decltype(shared.work)::kTileBytes);
-  return *reinterpret_cast<Note*>(shared.work.box(stage));
-}
-
-// Where a CTA's tile stands in a ring that advances once for each. One register serves all such rings.
-template <class Ring>
-CUTE_DEVICE typename Ring::Cursor place_in(const Ring&, unsigned tile) {
-  return {int(tile % Ring::kStages), tile / Ring::kStages % 2};
-}
-
 // Every role visits a tile's blocks from the last to the first, and calls `leave` after each.
 struct EveryBlock {
   CUTE_DEVICE int before(int block) const { return block - 1; }
@@ -127,20 +88,6 @@ struct EveryBlock {
     return first + key >= work.blocks.first_seen && first + key < work.keys;
   }
 };
-
-// Calls `visit(work)` for each of the CTA's tiles.
-template <class Note = Work, class Storage, class Visit>
-CUTE_DEVICE void follow_tiles(Storage& shared, Visit visit) {
-  for (unsigned tile = 0;; ++tile) {
-    const auto at = place_in(shared.tiles, tile);
-    shared.tiles.wait_full(at);  // the scheduler has described the tile
-    const Note& work = work_at<Note>(shared, at.stage);
-    if (work.is_end()) return;
-    visit(work);
-    shared.tiles.release(at);
-    __syncwarp();
-  }
-}
 
 // Calls `visit(first key, whether it is the tile's last visit)` for each block that `walk` keeps.
 template <int kBlockKeys, class Walk, class Visit>

@@ -49,34 +49,38 @@ CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange bloc
   shared.stages.drain(at, ctas);
 }
 
-// A lane copies kRun adjacent tokens' scales at a time. Scales past the edge are skipped or zero: they
-// only meet results that are never stored.
-template <int kRun, class Storage, class Order>
-CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blocks,
-                             Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
-                             int m, int n) {
-  using Ring = decltype(shared.stages);
-  using TokenScales = decltype(shared.a_scale);
-  using WeightScales = decltype(shared.b_scale);
-  constexpr int kTokens = TokenScales::kRows, kSpans = WeightScales::kRows;
-  constexpr int kSpanRows = decltype(shared.b)::kRows / kSpans;
+// A warp's copies of one tile's scales. A lane takes kRun adjacent tokens' at a time. Scales past the edge are
+// skipped or zero: they only meet results that are never stored.
+template <int kRun, class Storage>
+struct TileScales {
+  using Ring = decltype(Storage::stages);
+  using TokenScales = decltype(Storage::a_scale);
+  using WeightScales = decltype(Storage::b_scale);
+  static constexpr int kTokens = TokenScales::kRows, kSpans = WeightScales::kRows;
+  static constexpr int kSpanRows = decltype(Storage::b)::kRows / kSpans;
   static_assert(kSpans <= 32 && kBlock % kSpanRows == 0);
 
-  const int lane = lane_index();
-  const uint32_t token_slot = cute::cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
-  const uint32_t span_slot = cute::cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
-  const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
-  typename Ring::Cursor at;
-  for (int index = order.first; index < order.count(); index += order.step) {
-    const Origin origin = order.origin(index);
-    const int tokens_left = min(m - origin.m, kTokens) - kRun * lane;
-    const bool has_span = lane < kSpans && origin.n + lane * kSpanRows < n;
-    const float* token = a_scale.at(origin.m + kRun * lane, blocks.begin);
-    const float* span = b_scale.at((origin.n + lane * kSpanRows) / kBlock, blocks.begin);
-    if (index == order.first) wait_for_predecessor();
+  Storage& shared;
+  const Strided<const float, 2>&a_scale, &b_scale;
+  const int lane;
+  const float *token, *span;
+  const int tokens_left;
+  const bool has_span;
 
+  CUTE_DEVICE TileScales(Storage& shared, const Strided<const float, 2>& a_scale, const Strided<const float, 2>& b_scale,
+                         Origin origin, int first_block, int m, int n, int lane = lane_index())
+      : shared(shared), a_scale(a_scale), b_scale(b_scale), lane(lane),
+        token(a_scale.at(origin.m + kRun * lane, first_block)),
+        span(b_scale.at((origin.n + lane * kSpanRows) / kBlock, first_block)),
+        tokens_left(min(m - origin.m, kTokens) - kRun * lane),
+        has_span(lane < kSpans && origin.n + lane * kSpanRows < n) {}
+
+  CUTE_DEVICE void copy(typename Ring::Cursor& at, int blocks) {
+    const uint32_t token_slot = cute::cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
+    const uint32_t span_slot = cute::cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
+    const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
     at.begin_run();
-    at.repeat(blocks.end - blocks.begin, [&] {
+    at.repeat(blocks, [&] {
       shared.stages.wait_empty(at);  // the consumers have read the stage's old scales
       const float* source = token;
       CUTE_UNROLL
@@ -90,22 +94,28 @@ CUTE_DEVICE void copy_scales(Storage& shared, const Order& order, BlockRange blo
       at.advance();
     });
   }
-  cp_async_drain();
+};
+
+// Every instruction of a loader delays the consumers on the same scheduler, hence wide copies where they fit.
+CUTE_DEVICE bool in_runs(const Strided<const float, 2>& a_scale) {
+  return a_scale.stride[0] == 1 && a_scale.stride[1] % 4 == 0 && reinterpret_cast<uint64_t>(a_scale.data) % 16 == 0;
 }
 
-// One warp runs this. It takes any strides, so no layout of the scales needs a pass of its own. Every
-// instruction here delays the consumers on the same scheduler, hence wide copies where they fit.
+// One warp runs this. It takes any strides, so no layout of the scales needs a pass of its own.
 template <class Storage, class Order>
 CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
                              int m, int n) {
-  const bool in_runs = a_scale.stride[0] == 1 && a_scale.stride[1] % 4 == 0 &&
-                       reinterpret_cast<uint64_t>(a_scale.data) % 16 == 0;
-  if (decltype(shared.a_scale)::kRows > 32 && in_runs) {
-    copy_scales<4>(shared, order, blocks, a_scale, b_scale, m, n);
-  } else {
-    copy_scales<1>(shared, order, blocks, a_scale, b_scale, m, n);
-  }
+  const auto copy_all = [&](auto run) {
+    typename decltype(shared.stages)::Cursor at;
+    for (int index = order.first; index < order.count(); index += order.step) {
+      TileScales<decltype(run)::value, Storage> scales(shared, a_scale, b_scale, order.origin(index), blocks.begin, m, n);
+      if (index == order.first) wait_for_predecessor();
+      scales.copy(at, blocks.end - blocks.begin);
+    }
+  };
+  decltype(shared.a_scale)::kRows > 32 && in_runs(a_scale) ? copy_all(cute::_4{}) : copy_all(cute::_1{});
+  cp_async_drain();
 }
 
 // Reads a warp's 16 rows of one K block as wgmma's register operand. A tiled copy would do the same,
@@ -143,6 +153,22 @@ template <class Partial>
 CUTE_DEVICE void finish_block(Partial& partial) {
   cute::warpgroup_wait<0>();
   cute::warpgroup_fence_operand(partial);  // later reads of it stay behind the wait
+}
+
+// Both at once, for operands given as descriptors, which spares the compiler a tiled MMA for each width.
+template <class Atom, int kCount, int... i>
+CUTE_DEVICE void multiply_block(cute::GMMA::DescriptorIterator left, cute::GMMA::DescriptorIterator right, float (&partial)[kCount],
+                                cute::int_sequence<i...>) {
+  CUTE_UNROLL
+  for (float& value : partial) asm volatile("" : "=f"(value));  // their old values need no registers
+  cute::warpgroup_arrive();
+  CUTE_UNROLL
+  for (int k = 0; k < kBlock; k += 32) {
+    Atom::fma(left[k / 16], right[k / 16], partial[i]..., k ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
+  }
+  cute::warpgroup_commit_batch();
+  cute::warpgroup_wait<0>();
+  (cute::warpgroup_fence_operand(partial[i]), ...);
 }
 
 // The bias and the old output are where the fp32 sums start, so they cost no registers at the end

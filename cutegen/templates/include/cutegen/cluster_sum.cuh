@@ -70,8 +70,9 @@ struct TransposedPiece {
   int row, column;
   float values[4];
 
-  CUTE_DEVICE explicit TransposedPiece(float4 piece) {
-    const int lane = lane_index();
+  CUTE_DEVICE explicit TransposedPiece(int lane) : row(lane / 16 * 4 + (lane & 8)), column(lane % 4 * 2 + lane / 4 % 2) {}
+
+  CUTE_DEVICE explicit TransposedPiece(float4 piece, int lane = lane_index()) : TransposedPiece(lane) {
     const bool odd_row = lane & 4, odd_pair = lane & 8;
     // Trades with the lane `distance` away: the lower lane gets both `low`s, the upper both `high`s.
     const auto trade = [](float& low, float& high, bool upper, int distance) {
@@ -83,8 +84,6 @@ struct TransposedPiece {
     trade(piece.z, piece.w, odd_row, 4);
     trade(piece.x, piece.z, odd_pair, 8);
     trade(piece.y, piece.w, odd_pair, 8);
-    row = lane / 16 * 4 + odd_pair * 8;
-    column = lane % 4 * 2 + odd_row;
     values[0] = piece.x, values[1] = piece.y, values[2] = piece.z, values[3] = piece.w;
   }
 };

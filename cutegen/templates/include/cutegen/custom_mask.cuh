@@ -89,7 +89,7 @@ CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band&
   constexpr int kWords = Bits::kColumns;
   const int sharing = mask.bytes.stride[1] == 0 ? pack.heads : 1;
   typename decltype(shared.masks)::Cursor at;
-  follow_tiles(shared, [&](const Work& work) {
+  follow_tiles<Work>(shared, [&](const Work& work) {
     CUTE_NO_UNROLL
     for (int block = work.blocks.count - 1; block >= 0; --block) {
       shared.masks.wait_empty(at);  // every role has left the block that stood here

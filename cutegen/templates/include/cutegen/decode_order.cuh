@@ -6,7 +6,7 @@
 // part of one at either end. The lines are alike, so they read the heads of a page at about the same time.
 #pragma once
 
-#include "cutegen/attention_order.cuh"
+#include "cutegen/ranges.cuh"
 
 namespace cutegen {
 

@@ -13,6 +13,13 @@ CUTE_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 CUTE_DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// Read anew each time. The compiler would otherwise hold all that follows from it in scarce registers.
+CUTE_DEVICE int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // Every kernel may start while its predecessor in the stream still runs. A thread calls this before
 // it first reads or writes global memory.
 CUTE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

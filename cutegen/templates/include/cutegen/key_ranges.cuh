@@ -1,20 +1,9 @@
 // Which keys a query sees. Plain C++, so the tests run it on the host.
 #pragma once
 
-#include "cutegen/tile_order.cuh"
+#include "cutegen/ranges.cuh"
 
 namespace cutegen {
-
-// A half-open range.
-struct Span {
-  int begin, end;
-
-  CUTEGEN_ANYWHERE int size() const { return end - begin; }
-};
-
-CUTEGEN_ANYWHERE int clamped(int value, int low, int high) {
-  return value < low ? low : value > high ? high : value;
-}
 
 // Causal masks, windows and chunks. A query's position is counted so that the last query stands on the
 // last key, which makes it negative where there are more queries than keys. Without kLocal, every

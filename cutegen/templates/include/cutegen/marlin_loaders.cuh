@@ -144,7 +144,7 @@ CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, 
   });
 }
 
-// Two warps run this. Sixteen threads copy a row's 128 columns, and each takes four rows at a time.
+// Two warps run this. A thread copies 16 bytes of a row's 128 columns, and a pass takes 16 rows.
 // Columns outside x become zeros; unused rows keep stale data, whose results are never stored.
 template <class Storage, class T>
 CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange blocks, int k, int lead) {
@@ -154,31 +154,32 @@ CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, BlockRange 
   constexpr int kPassBytes = 16 * Tokens::kColumns * sizeof(T);
   static_assert(kPasses % kPassesAtOnce == 0);
   const uint32_t row_bytes = x.stride[0] * sizeof(T);  // the host sees to it that this fits
-  const int chunk = threadIdx.x % 16, first_row = threadIdx.x / 16 % 4 * 4;
-  uint32_t slot[4];
+  constexpr int kVector = 16 / sizeof(T), kRowThreads = kBlock / kVector, kOwnRows = 16 * kRowThreads / 64;
+  const int chunk = threadIdx.x % kRowThreads, first_row = threadIdx.x % 64 / kRowThreads * kOwnRows;
+  uint32_t slot[kOwnRows];
   CUTE_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    slot[i] = cute::cast_smem_ptr_to_uint(shared.tokens.at(chunk / 8 * (Tokens::kRows / 2) + first_row + i, chunk % 8 * 8, 0));
+  for (int i = 0; i < kOwnRows; ++i) {
+    slot[i] = cute::cast_smem_ptr_to_uint(shared.tokens.at(chunk / 8 * (Tokens::kRows / 2) + first_row + i, chunk % 8 * kVector, 0));
   }
 
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int described) {
-    int column = blocks.begin * kBlock + chunk * 8 - lead;
+    int column = blocks.begin * kBlock + chunk * kVector - lead;
     at.repeat(blocks.end - blocks.begin, [&] {
       const bool inside = within(column, k) >= 0;
       const auto* source = reinterpret_cast<const char*>(x.data + (inside ? column : 0));
       shared.stages.wait_empty(at);  // the wgmmas are done with the stage's old tokens
-      const auto* listed = reinterpret_cast<const Vector<int, 4>*>(shared.sources.box(described) + first_row);
+      const auto* listed = reinterpret_cast<const Vector<int, kOwnRows>*>(shared.sources.box(described) + first_row);
       CUTE_UNROLL
       for (int first = 0; first < kPasses; first += kPassesAtOnce) {
         if (first * 16 >= tile.rows) break;
-        Vector<int, 4> rows[kPassesAtOnce];
+        Vector<int, kOwnRows> rows[kPassesAtOnce];
         CUTE_UNROLL
-        for (int pass = 0; pass < kPassesAtOnce; ++pass) rows[pass] = listed[4 * (first + pass)];
+        for (int pass = 0; pass < kPassesAtOnce; ++pass) rows[pass] = listed[16 / kOwnRows * (first + pass)];
         CUTE_UNROLL
-        for (int i = 0; i < 4 * kPassesAtOnce; ++i) {
-          const int row = rows[i / 4].value[i % 4];
-          const uint32_t target = slot[i % 4] + at.stage * Tokens::kTileBytes + (first + i / 4) * kPassBytes;
+        for (int i = 0; i < kOwnRows * kPassesAtOnce; ++i) {
+          const int row = rows[i / kOwnRows].value[i % kOwnRows];
+          const uint32_t target = slot[i % kOwnRows] + at.stage * Tokens::kTileBytes + (first + i / kOwnRows) * kPassBytes;
           if (row >= 0) Copy::copy_or_zero(target, source + uint64_t(uint32_t(row)) * row_bytes, inside);
         }
       }

@@ -80,7 +80,7 @@ CUTE_DEVICE void widen_keys(Buffer& buffer, int stage, int first, Seen seen) {
 template <int kKeys, class Cached, int kWarps, bool kValues, class Storage, class Ring, class Buffer, class Barrier, class Walk>
 CUTE_DEVICE void widen_blocks(Storage& shared, Ring& ring, Buffer& buffer, Barrier* landed, int warp, Walk walk) {
   typename Ring::Cursor at;
-  follow_tiles(shared, [&](const Work& work) {
+  follow_tiles<Work>(shared, [&](const Work& work) {
     follow_blocks<kKeys>(work, walk, [&](int block_key, bool) {
       landed[at.stage].wait(at.phase(), kValues ? "v_landed" : "k_landed");
       CUTE_NO_UNROLL
@@ -107,7 +107,7 @@ CUTE_DEVICE void load_narrow_block(const Source& source, const Work& work, int k
 template <class Storage, class Source, class Walk>
 CUTE_DEVICE void load_narrow_values(Storage& shared, Source source, Walk walk) {
   typename decltype(shared.values)::Cursor at;
-  follow_tiles(shared, [&](const Work& work) {
+  follow_tiles<Work>(shared, [&](const Work& work) {
     follow_blocks<Source::kKeys>(work, walk, [&](int key, bool) {
       load_narrow_block(source, work, key, shared.values, at, shared.v, shared.v_landed);
       at.advance();

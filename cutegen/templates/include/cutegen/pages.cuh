@@ -1,8 +1,8 @@
 // Where a paged cache keeps a sequence's keys.
 #pragma once
 
-#include "cutegen/attention_order.cuh"
 #include "cutegen/grid.cuh"
+#include "cutegen/ranges.cuh"
 #include "cutegen/tensors.cuh"
 
 namespace cutegen {

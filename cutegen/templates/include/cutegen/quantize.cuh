@@ -1,4 +1,4 @@
-// The arithmetic of block quantisation to FP8 e4m3.
+// The arithmetic of block quantisation to 8 bits.
 #pragma once
 
 #include "cutegen/convert.cuh"
@@ -34,13 +34,13 @@ struct Divisor {
   }
 };
 
-// The scale that takes a block's largest magnitude to e4m3's largest value. The floor keeps the
+// The scale that takes a block's largest magnitude to `range`, by default e4m3's. The floor keeps the
 // scale of an all-zero block, and its reciprocal, finite.
 template <bool kPowerOfTwo>
-CUTE_DEVICE Divisor block_scale(float largest) {
-  constexpr float kLargestE4m3 = 448.0f, kFloor = 1e-4f;
+CUTE_DEVICE Divisor block_scale(float largest, float range = 448.0f) {
+  constexpr float kFloor = 1e-4f;
   constexpr uint32_t kMantissa = (1u << 23) - 1;
-  float scale = fmaxf(largest, kFloor) / kLargestE4m3;
+  float scale = fmaxf(largest, kFloor) / range;
   if constexpr (kPowerOfTwo) scale = __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
   return {scale, __frcp_rn(scale)};
 }

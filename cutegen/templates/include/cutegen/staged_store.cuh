@@ -11,14 +11,13 @@
 
 namespace cutegen {
 
-// Stores 16 rows by kColumns at (row, column), clipped to the tensor. `values(4 j + 2 r + c)` is this lane's
-// value in row lane / 4 + 8 r and column 8 j + 2 (lane % 4) + c.
-template <int kColumns, class Staging, class Values>
-CUTE_DEVICE void store_warp_rows(Staging& staging, int warp, const cute::TmaDescriptor& map, int row,
-                                 int column, const Values& values) {
+// Stores 16 rows by kColumns. `values(4 j + 2 r + c)` is this lane's value in row lane / 4 + 8 r and column
+// 8 j + 2 (lane % 4) + c. One lane calls `send(box, its first column)`, which starts a TMA store.
+template <int kColumns, class Staging, class Values, class Send>
+CUTE_DEVICE void store_warp_rows(Staging& staging, int warp, const Values& values, Send send) {
   using T = typename Staging::Element;
   constexpr int kBoxColumns = Staging::kColumns, kBoxes = kColumns / kBoxColumns;
-  const int lane = lane_index();
+  const int lane = sizeof(T) == 1 ? fresh_lane() : lane_index();  // bytes have too many places to keep
   const auto place = [&](int box_row, int first_column, int offset) {
     return staging.at(box_row, first_column % kBoxColumns | offset,
                       warp * kBoxes + first_column / kBoxColumns);
@@ -36,7 +35,9 @@ CUTE_DEVICE void store_warp_rows(Staging& staging, int warp, const cute::TmaDesc
       CUTE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const float pair[] = {values(4 * j + 2 * i), values(4 * j + 2 * i + 1)};
-        store_vector(place(lane / 4 + i % 2 * 8, 8 * (j + i / 2), lane % 4 * 2), pair);
+        T* target = place(lane / 4 + i % 2 * 8, 8 * (j + i / 2), lane % 4 * 2);
+        if constexpr (sizeof(T) == 4) store_vector(target, pair);
+        else *reinterpret_cast<uint16_t*>(target) = __nv_cvt_float2_to_fp8x2({pair[0], pair[1]}, __NV_SATFINITE, __NV_E4M3);
       }
     }
   }
@@ -44,10 +45,7 @@ CUTE_DEVICE void store_warp_rows(Staging& staging, int warp, const cute::TmaDesc
   __syncwarp();
   if (cute::elect_one_sync()) {
     CUTE_UNROLL
-    for (int box = 0; box < kBoxes; ++box) {
-      cute::SM90_TMA_STORE_2D::copy(&map, staging.box(warp * kBoxes + box),
-                                    column + box * kBoxColumns, row);
-    }
+    for (int box = 0; box < kBoxes; ++box) send(staging.box(warp * kBoxes + box), box * kBoxColumns);
     cute::tma_store_arrive();
   }
 }

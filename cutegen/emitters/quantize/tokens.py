@@ -1,0 +1,51 @@
+"""The kernel that quantises whole tokens for Marlin."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.roles import Role, Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import Spec, require
+from cutegen.emitters.tile import Buffer, Tile
+
+_RANGES = {DataType.s8: 127, DataType.e4m3: 448}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokensSpec(Spec):
+    op = "quantize_tokens"
+    template = "quantize_tokens.cu.j2"
+
+    source: DataType
+    out: DataType
+
+    @property
+    def range(self) -> int:
+        return _RANGES[self.out]
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles((Role("worker", 4, "the CTA has one token"),))
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (
+            Strided("x", self.source, 2, "[tokens, columns]"),
+            Strided("out", self.out, 2, "[tokens, lead + columns], padded to 16", written=True),
+            Strided("scale", DataType.f32, 1, "[tokens]", written=True),
+            Int32("columns", "a multiple of 8"),
+            Int32("lead", "zeros ahead of them, a multiple of 8"),
+        )
+
+    def _validate(self) -> None:
+        require_float("source", self.source)
+        require(self.out in _RANGES, f"out is {self.out}; it must be int8 or e4m3")
+
+    def _name_words(self) -> list[str]:
+        return [short_name(self.source), "to", short_name(self.out)]
+
+    def _regions(self) -> list[Region]:
+        tile = Tile(DataType.f32, 1, self.roles.warps)
+        return [Buffer("largest", tile, 1, "each warp's largest magnitude")]

@@ -1,0 +1,107 @@
+"""FP8 experts with 128 x 128 scales, as the grouped GEMM reads them and as users store them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cutegen import _tensor_checks as check
+from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.gemm.spec import BLOCK
+from cutegen.quant.weight import QuantizedWeight
+
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockwiseWeight:
+    codes: Tensor  # uint8 [experts, N, K]: e4m3
+    scales: Tensor  # fp32 [experts, ceil(N / 128), ceil(K / 128)]
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def __repr__(self) -> str:
+        return f"BlockwiseWeight(shape={list(self.codes.shape)}, device='{self.device}')"
+
+    def state_dict(self) -> dict[str, Tensor]:
+        header = torch.tensor([VERSION], device="cpu")
+        return {"header": header, "codes": self.codes, "scales": self.scales}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "BlockwiseWeight":
+        if missing := [name for name in ("header", "codes", "scales") if name not in state]:
+            raise ArgumentError(f"state has no {missing[0]!r}; it must come from state_dict()")
+        if (header := state["header"].flatten().tolist()) != [VERSION]:
+            raise ArgumentError(
+                f"header is {header}; this release reads blockwise format {VERSION}"
+            )
+        return cls(state["codes"], state["scales"]).checked()
+
+    def checked(self) -> "BlockwiseWeight":
+        """The kernel trusts these shapes."""
+        codes, scales = self.codes, self.scales
+        if (codes.dim(), codes.dtype, scales.dtype) != (3, torch.uint8, torch.float32):
+            raise ArgumentError(
+                f"codes is {codes.dtype} {list(codes.shape)} and scales is {scales.dtype}; they "
+                "must be uint8 [E, N, K] and float32"
+            )
+        experts, n, k = codes.shape
+        blocks = experts, (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
+        check.shape("scales", scales, blocks, "[E, ceil(N / 128), ceil(K / 128)]")
+        return self
+
+
+def pack_layer(
+    halves: Mapping[str, QuantizedWeight], down: QuantizedWeight
+) -> tuple[BlockwiseWeight, BlockwiseWeight]:
+    """The gate's and up's rows alternate in blocks of 128. The inner width is padded to whole
+    blocks, in front too where a shard starts inside one."""
+    lead, hidden = down.group_offset, down.shape[1]
+    if hidden % 16 or halves["up"].group_offset:
+        raise ArgumentError(
+            f"up is {halves['up']}; with FP8 activations its K must be a multiple of 16, and start "
+            "where a block does"
+        )
+    scales = [_block_scales(name, weight, lead) for name, weight in halves.items()]
+    codes = in_blocks([weight.codes for weight in halves.values()], lead)
+    return (
+        BlockwiseWeight(codes, torch.stack(scales, 2).flatten(1, 2)),
+        BlockwiseWeight(_padded(down.codes, 2, lead), _block_scales("down", down, 0)),
+    )
+
+
+def in_blocks(halves: Sequence[Tensor], lead: int) -> Tensor:
+    """Lays [E, inner, ...] out as the first GEMM's rows."""
+    blocks = [_padded(half, 1, lead).unflatten(1, (-1, BLOCK)) for half in halves]
+    return torch.stack(blocks, 2).flatten(1, 3)
+
+
+def _padded(values: Tensor, dim: int, lead: int) -> Tensor:
+    shape = list(values.shape)
+    shape[dim] = round_up(lead + shape[dim], BLOCK)
+    padded = values.new_zeros(shape)
+    padded.narrow(dim, lead, values.shape[dim]).copy_(values)
+    return padded
+
+
+def _block_scales(name: str, weight: QuantizedWeight, lead: int) -> Tensor:
+    """Its first block has `lead` rows that a shard cut off."""
+    if weight.format == "fp8" and weight.g_idx is None and weight.group_size in (BLOCK, None):
+        scales = weight.scales.detach().float()
+        block = (torch.arange(weight.shape[1], device=weight.device) + lead) // BLOCK
+        firsts = (block.unique() * BLOCK - lead).clamp_(min=0)
+        if torch.equal(scales[:, firsts[block]], scales):
+            columns = ceil_div(weight.group_offset + weight.shape[2], BLOCK)
+            return scales[:, firsts].expand(-1, -1, columns).contiguous()
+    raise ArgumentError(
+        f"{name} is {weight}; FP8 activations need FP8 weights with one scale for each block of "
+        "128 x 128. 4-bit weights are packed as usual, and fused_moe takes their activation_dtype"
+    )

@@ -1,0 +1,131 @@
+// The tiles of a grouped GEMM, from counts on the device. Plain C++ over a `Warp`, so the tests run it on the host.
+//
+// A layout lists its groups in windows of up to 32, one to a lane. Counts that make no sense are clamped.
+#pragma once
+
+#include "cutegen/ranges.cuh"
+
+namespace cutegen {
+
+// Some rows of one group, which meet the weights from `column` on.
+struct alignas(16) GroupTile {
+  int group;  // -1 after the last tile
+  int row, rows;
+  int column;
+
+  CUTEGEN_ANYWHERE bool is_end() const { return group < 0; }
+};
+
+struct Window {
+  int first, size;
+  unsigned starts;  // the lanes that have a group
+};
+
+// Row offsets or, for the masked layout, each group's count of the rows of its own matrix.
+struct CountedGroups {
+  Sequences rows;
+  int count;
+
+  CUTEGEN_ANYWHERE int places() const { return count; }
+
+  template <class Warp>
+  CUTEGEN_ANYWHERE Window window(int first) const { return {first, clamped(count - first, 0, 32), ~0u}; }
+
+  template <class Warp>
+  CUTEGEN_ANYWHERE GroupTile group(Window window, int lane) const {
+    const Span own = lane < window.size ? rows.of(window.first + lane) : Span{0, 0};
+    return {window.first + lane, own.begin, own.size(), 0};
+  }
+
+  template <class Warp>
+  CUTEGEN_ANYWHERE int used_rows(const GroupTile& group) const { return group.rows; }
+};
+
+// The contiguous layout: each row names its group, and a block of 128 has only one, before any padding. A run
+// of blocks counts as a group.
+struct IndexedGroups {
+  static constexpr int kBlockRows = 128;
+  const int* indices;
+  long long stride;
+  int rows, count;
+
+  CUTEGEN_ANYWHERE int places() const { return unsigned(rows + kBlockRows - 1) / kBlockRows; }
+  CUTEGEN_ANYWHERE int index_of(int row) const { return indices[row * stride]; }
+
+  // A last run that may go on is left to the next window.
+  template <class Warp>
+  CUTEGEN_ANYWHERE Window window(int first) const {
+    const int size = clamped(places() - first, 0, 32);
+    const unsigned starts = Warp::ballot([&](int lane) {
+      const int row = (first + lane) * kBlockRows;
+      return lane == 0 || (lane < size && index_of(row) != index_of(row - kBlockRows));
+    });
+    const int last = Warp::most([&](int lane) { return (starts >> lane & 1) * lane; });
+    return {first, last && first + size < places() ? last : size, starts};
+  }
+
+  template <class Warp>
+  CUTEGEN_ANYWHERE GroupTile group(Window window, int lane) const {
+    if (lane >= window.size || !(window.starts >> lane & 1)) return {};
+    const unsigned later = window.starts >> lane >> 1;
+    const int blocks = later ? Warp::count(later ^ (later - 1)) : window.size - lane;
+    const int row = (window.first + lane) * kBlockRows, index = index_of(row);
+    return {index, row, unsigned(index) < unsigned(count) ? clamped(rows - row, 0, blocks * kBlockRows) : 0, 0};
+  }
+
+  // Up to the last that is no padding.
+  template <class Warp>
+  CUTEGEN_ANYWHERE int used_rows(const GroupTile& group) const {
+    return Warp::most([&](int lane) {
+      int used = 1;
+      for (int i = 0, row = (group.rows - 1) / kBlockRows * kBlockRows + lane; i < kBlockRows / 32; ++i, row += 32) {
+        if (row < group.rows && index_of(group.row + row) >= 0) used = row + 1;
+      }
+      return used;
+    });
+  }
+};
+
+// A cluster of 1 or 2 CTAs takes up to kTileM rows for each, and shares one tile of the weights.
+template <class Warp, int kTileM, int kTileN, class Groups>
+struct GroupOrder {
+  static constexpr int kGrain = 16;  // of a CTA's rows
+  const Groups& groups;
+  int n, band, ctas;
+  int first = 0;   // of the window
+  int before = 0;  // the rows of tiles ahead of it
+
+  CUTEGEN_ANYWHERE int tiles_down(int rows) const { return unsigned(rows + kTileM * ctas - 1) / kTileM >> (ctas - 1); }
+
+  // The indices of successive calls must rise.
+  CUTEGEN_ANYWHERE GroupTile locate(unsigned index) {
+    const unsigned columns = unsigned(n - 1) / kTileN + 1;
+    while (first < groups.places()) {
+      const Window window = groups.template window<Warp>(first);
+      typename Warp::PerLane down;
+      Warp::each([&](int lane) { down[lane] = tiles_down(groups.template group<Warp>(window, lane).rows); });
+      const Leading passed = leading_within<Warp>(down, index / columns - before);
+      if (passed.lanes < 32) return part_of(groups.template group<Warp>(window, passed.lanes), index - (before + passed.sum) * columns);
+      first += window.size, before += passed.sum;
+    }
+    return {-1, 0, 0, 0};
+  }
+
+  // A group that is two tiles tall is halved. They then keep in step, so the second finds the weights in L2.
+  CUTEGEN_ANYWHERE GroupTile part_of(GroupTile group, unsigned index) const {
+    const int rows = groups.template used_rows<Warp>(group), down = tiles_down(group.rows);
+    const Origin origin = BandedOrder<1, kTileN>(down, n, band, 1, 0, 1).origin(index);
+    const int height = down == 2 ? halved(rows, kGrain * ctas) : kTileM * ctas;
+    return {group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n};
+  }
+
+  // A CTA's part of its cluster's tile. It may be empty.
+  CUTEGEN_ANYWHERE GroupTile share_of(GroupTile tile, int rank) const {
+    const int height = ctas == 2 ? halved(tile.rows, kGrain) : tile.rows;
+    return {tile.group, tile.row + rank * height, rank ? clamped(tile.rows - height, 0, height) : clamped(tile.rows, 0, height), tile.column};
+  }
+
+  CUTEGEN_ANYWHERE static int halved(int rows, int grain) { return ((rows + 1) / 2 + grain - 1) & -grain; }
+};
+
+}  // namespace cutegen
