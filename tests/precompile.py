@@ -154,7 +154,7 @@ def grouped_kernels():
     for use in (*plain, *first, grouped.Use("offsets", F16), grouped.Use("offsets", BF16, F32)):
         yield from grouped.specs(SM90, use)
     for use in (*plain, first[0]):
-        yield from (spec for spec in grouped.specs(SM90, use, debug=True) if not spec.unrolled)
+        yield from grouped.specs(SM90, use, debug=True)
 
 
 def byte_kernels():
@@ -167,6 +167,9 @@ def byte_kernels():
         yield marlin.choose(
             marlin.MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)), WHOLE
         ).spec
+        yield marlin_variants.derive(
+            SM90, layouts[2], BF16, Packing("int4", None), Use(tokens=kind)
+        )
         yield from layer("int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind))
     yield marlin.choose(
         marlin.MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), DEBUG

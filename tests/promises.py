@@ -1,7 +1,7 @@
 """Checks of what every op promises that do not depend on the op."""
 
 import torch
-from operands import same_bits
+from operands import E4M3, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -22,6 +22,9 @@ def assert_traceable(model, *inputs, ops):
         expected = model(*inputs).clone()
     assert len(record.calls) == ops
     for op, arguments in record.calls:
+        arguments = [
+            x.view(torch.uint8) if getattr(x, "dtype", None) == E4M3 else x for x in arguments
+        ]
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
     assert same_bits(model(*inputs), expected)
     assert same_bits(torch.compile(model, fullgraph=True)(*inputs), expected)

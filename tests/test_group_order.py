@@ -12,21 +12,18 @@ DRIVER = """
 #include "cutegen/group_order.cuh"
 using namespace cutegen;
 template <class Groups>
-int list(int* out, const Groups& groups, int first, int step, int n, int ctas) {
-  GroupOrder<HostWarp, 128, 256, Groups> order{groups, n, 3, ctas};
+int list(int* out, const Groups& groups, int first, int step, int n) {
+  GroupOrder<HostWarp, 128, 256, Groups> order{groups, n, 3};
   for (int count = 0;; first += step) {
-    const GroupTile whole = order.locate(first);
-    if (whole.is_end()) return count;
-    for (int rank = 0; rank < ctas; ++rank) {
-      const GroupTile tile = order.share_of(whole, rank);
-      for (int word : {tile.group, tile.row, tile.rows, tile.column}) out[count++] = word;
-    }
+    const GroupTile tile = order.locate(first);
+    if (tile.is_end()) return count;
+    for (int word : {tile.group, tile.row, tile.rows, tile.column}) out[count++] = word;
   }
 }
 extern "C" int walk(int* out, int first, int step, int layout, const int* counts, int rows,
-                    int groups, int n, int ctas) {
-  if (layout == 2) return list(out, IndexedGroups{counts, 1, rows, groups}, first, step, n, ctas);
-  return list(out, CountedGroups{{counts, 1, rows, layout == 1}, groups}, first, step, n, ctas);
+                    int groups, int n) {
+  if (layout == 2) return list(out, IndexedGroups{counts, 1, rows, groups}, first, step, n);
+  return list(out, CountedGroups{{counts, 1, rows, layout == 1}, groups}, first, step, n);
 }
 """
 OFFSETS, MASKED, INDICES = range(3)
@@ -38,11 +35,11 @@ def host(tmp_path_factory):
     return built("#include <initializer_list>\n" + DRIVER, tmp_path_factory.mktemp("groups"))
 
 
-def tiles(host, *arguments, clusters=1):
+def tiles(host, *arguments, ctas=1):
     """A list of (group, row, rows, column)."""
     found = []
-    for first in range(clusters):
-        count = host.walk(BUFFER, first, clusters, *as_arrays(arguments))
+    for first in range(ctas):
+        count = host.walk(BUFFER, first, ctas, *as_arrays(arguments))
         found += [tuple(BUFFER[i : i + 4]) for i in range(0, count, 4)]
     return found
 
@@ -51,30 +48,25 @@ def tiles(host, *arguments, clusters=1):
     st.lists(st.integers(0, 3) | st.integers(0, 600) | st.just(5000), min_size=1, max_size=70),
     st.sampled_from([OFFSETS, MASKED, INDICES]),
     st.integers(1, 600),
-    st.integers(1, 2),
     st.integers(1, 9),
 )
-def test_every_row_has_one_owner_and_padding_none(host, counts, layout, n, ctas, clusters):
+def test_every_row_has_one_owner_and_padding_none(host, counts, layout, n, ctas):
     room = [count + -count % 128 * (layout == INDICES) for count in counts]
     starts = [0] * len(counts) if layout == MASKED else [0, *itertools.accumulate(room)]
     indices = [g if i < count else -1 for g, count in enumerate(counts) for i in range(room[g])]
     given = [starts, counts, indices][layout]
-    found = tiles(host, layout, given, sum(room), len(counts), n, ctas, clusters=clusters)
-    assert all(0 <= rows <= 128 for _, _, rows, _ in found)
+    found = tiles(host, layout, given, sum(room), len(counts), n, ctas=ctas)
+    assert all(0 < rows <= 128 for _, _, rows, _ in found)
     reached = {(g, column): starts[g] for g in range(len(counts)) for column in range(0, n, 256)}
-    for group, row, rows, column in sorted(tile for tile in found if tile[2]):
+    for group, row, rows, column in sorted(found):
         assert reached[group, column] == row
         reached[group, column] += rows
     assert all(end == starts[group] + counts[group] for (group, _), end in reached.items())
 
 
-def test_a_pair_splits_its_rows_and_two_tiles_are_alike(host):
-    def heights(rows, ctas):
-        return [tile[2] for tile in tiles(host, MASKED, [rows], 999, 1, 256, ctas)]
-
-    assert heights(180, 2) == heights(180, 1) == [96, 84]
-    assert heights(300, 2) == [80, 80, 80, 60]
-    assert heights(300, 1) == [128, 128, 44]
+def test_a_group_of_two_tiles_is_halved(host):
+    for rows, heights in ((180, [96, 84]), (300, [128, 128, 44])):
+        assert [tile[2] for tile in tiles(host, MASKED, [rows], 999, 1, 256)] == heights
 
 
 @given(
@@ -84,6 +76,6 @@ def test_a_pair_splits_its_rows_and_two_tiles_are_alike(host):
 def test_nonsense_gives_tiles_inside_the_tensors(host, values, layout):
     groups, rows = len(values) - 1, 100 * len(values)
     counts = [value for value in values for _ in range(100 if layout == INDICES else 1)]
-    for group, row, height, _ in tiles(host, layout, counts, rows, groups, 256, 2):
+    for group, row, height, _ in tiles(host, layout, counts, rows, groups, 256):
         assert 0 <= group < groups
-        assert not height or 0 <= row < row + height <= rows
+        assert 0 <= row < row + height <= rows

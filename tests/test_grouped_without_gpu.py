@@ -52,16 +52,15 @@ def test_it_names_the_argument_its_value_and_the_rule(changes, message):
         cutegen.grouped_blockwise_gemm(**arguments() | changes())
 
 
-def test_pairs_are_for_tall_groups_and_narrow_tiles_for_few():
-    def launch(groups, rows, n, sm_count=132):
+def test_narrow_tiles_are_for_few_rows():
+    def width(groups, rows, n, sm_count=132):
         problem = GroupedProblem(groups, rows, rows, n, 2048, Use("offsets"))
         choice = choose(problem, Machine(SM90, sm_count))
         assert 0 < choice.launch["ctas"] <= sm_count
-        return choice.spec.tile_n, choice.launch["cluster_ctas"]
+        return choice.spec.tile_n
 
-    assert launch(8, 32768, 4096) == launch(8, 32768, 4096, sm_count=3) == (256, 2)
-    assert launch(8, 32768, 4096, sm_count=1) == (256, 1)
-    assert launch(8, 2, 4096) == (128, 1)
+    assert width(8, 32768, 4096) == width(8, 32768, 4096, sm_count=3) == 256
+    assert width(8, 2, 4096) == 128
 
 
 def pack(layer, **options):

@@ -189,7 +189,7 @@ struct Consumer {
   CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, int warp)
       : shared(shared), problem(problem), warp(warp), walk{} {}
 
-  CUTE_DEVICE const Work& work() const { return work_at(shared, place_in(shared.tiles, tile).stage); }
+  CUTE_DEVICE const Work& work() const { return work_at<Work>(shared, place_in(shared.tiles, tile).stage); }
   CUTE_DEVICE auto query_at() const { return place_in(shared.queries, tile); }
   CUTE_DEVICE int tile_row(int row) const { return 16 * warp + unsigned(fresh_lane()) / 4 + 8 * row; }
   CUTE_DEVICE int token_of(int row) const { return problem.pack.token_of(tile_row(row)); }
@@ -252,7 +252,7 @@ struct Consumer {
 
   CUTE_DEVICE void store_tile(unsigned number, const Softmax<kFp8>& finished) {
     const auto at = place_in(shared.tiles, number);
-    const Work& done = work_at(shared, at.stage);
+    const Work& done = work_at<Work>(shared, at.stage);
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const int own = tile_row(row), head = done.head + problem.pack.head_of(own);
@@ -344,7 +344,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, counters.data};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, true>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

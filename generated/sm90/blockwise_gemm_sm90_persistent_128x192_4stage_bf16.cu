@@ -86,6 +86,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, b_scale, 215040, 48));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 215088, 64));
 
 using Order = BandedOrder<kTileM, kTileN>;
+using StageCursor = decltype(SharedStorage::stages)::Cursor;
 using Mma = decltype(make_tiled_mma(
     SM90::GMMA::MMA_64x192x32_F32E4M3E4M3_SS_TN<>{}, Layout<Shape<Int<kWarpgroups>, _1, _1>>{}));
 
@@ -125,17 +126,15 @@ CUTE_DEVICE void promote(Slab& total, const Slab& partial, const SlabScales& sca
   }
 }
 
-// `begin(corner, total)` sets the totals of a warp's part of a slab, whose first element is `corner`.
-template <class Begin>
-CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp,
-                         const TmaDescriptor& out, Begin begin) {
+// Adds the ring's next tile to the totals, and calls `store(slab)` once a slab's are complete. `ctas` share the stages.
+template <class Store>
+CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blocks, int warp, int ctas, Slab (&total)[kSlabs], Store store) {
   const Mma mma;
   const auto warpgroup = mma.get_slice(warp / 4 * 128);
   const Tensor b = warpgroup.partition_fragment_B(shared.b.tensor());  // (wgmma, slab, k, stage)
   const Tensor a = warpgroup.partition_fragment_A(shared.a.tensor());  // (wgmma, 1, k, stage)
-  Slab total[kSlabs], partial;
+  Slab partial;
   BlockScales block_scales;
-  decltype(shared.stages)::Cursor at;
 
   const auto await_block = [&] {
     shared.stages.wait_full(at);  // the block's tiles and scales have landed
@@ -154,11 +153,25 @@ CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks
       if (last_slab) at.advance();
       if (last_slab && another_follows) await_block();
       finish_block(partial);
-      if (last_slab) shared.stages.release(current, order.ctas);  // the wgmmas are done with the tiles
+      if (last_slab) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
       promote(total[slab], partial, scales);
     }
   };
 
+  at.begin_run();
+  await_block();
+  at.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
+  multiply(false_type{});
+  CUTE_UNROLL
+  for (int slab = 0; slab < kSlabs; ++slab) store(slab);
+}
+
+// `begin(corner, total)` sets the totals of a warp's part of a slab, whose first element is `corner`.
+template <class Begin>
+CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp,
+                         const TmaDescriptor& out, Begin begin) {
+  Slab total[kSlabs];
+  StageCursor at;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin tile = order.origin(index);
     const auto corner = [&](int slab) {
@@ -166,16 +179,13 @@ CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks
     };
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) begin(corner(slab), total[slab]);
-
-    at.begin_run();
-    await_block();
-    at.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
-    multiply(false_type{});
-
-    CUTE_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      store_warp_rows<kSlabN>(shared.staging, warp, out, corner(slab).m, corner(slab).n, total[slab]);
-    }
+    multiply_tile(shared, at, k_blocks, warp, order.ctas, total, [&](int slab) {
+      stage_warp_rows<kSlabN>(shared.staging, warp, total[slab]);
+      constexpr int kBoxes = kSlabN / StagingBuffer::kColumns;
+      send_boxes<kBoxes>(shared.staging, warp * kBoxes, [&](auto* box, int offset) {
+        SM90_TMA_STORE_2D::copy(&out, box, corner(slab).n + offset, corner(slab).m);
+      });
+    });
   }
   finish_stores();
 }

@@ -11,7 +11,7 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(8,16,24,32) slabs=1
 //   resident_ctas=2 stages=5 routing=direct mapped=False bias=None row_weight=None
-//   activation=silu gated=True
+//   activation=silu gated=True tokens=None
 //
 // Warps
 //    0-7  consumer      dequantise, multiply and store (96 registers)

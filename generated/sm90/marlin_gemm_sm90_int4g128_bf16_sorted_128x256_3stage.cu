@@ -9,7 +9,7 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(16,32,48,64,80,96,112,128) slabs=2
 //   resident_ctas=1 stages=3 routing=sorted mapped=False bias=None row_weight=None
-//   activation=None gated=False
+//   activation=None gated=False tokens=None
 //
 // Warps
 //    0-7  consumer      dequantise, multiply and store (224 registers)

@@ -6,6 +6,7 @@
 //
 // Spec
 //   arch=sm90 debug=False source=bf16 block_rows=128 power_of_two=False aligned=True
+//   routed=False weighted=False
 //
 // Warps
 //    0-7  worker        each half warp takes 128 columns of a row at a time

@@ -1,6 +1,3 @@
-import itertools
-from dataclasses import replace
-
 import pytest
 
 from cutegen.emitters.attention import choose as attention
@@ -62,17 +59,13 @@ def each_tile_height(request, monkeypatch):
         monkeypatch.setattr(op._PLANS, "_plans", {})
 
 
-@pytest.fixture(params=itertools.product(range(3), (1, 2)), ids="kernel{0[0]}-ctas{0[1]}".format)
+@pytest.fixture(params=[128, 256], ids="{}wide".format)
 def each_grouped_kernel(request, monkeypatch):
-    """Make the grouped GEMM use one of its kernels, and one size of cluster."""
+    """Make the grouped GEMM prefer one width of tile."""
 
     def choose(problem, machine, among=None):
-        (index, ctas), specs = request.param, choose_grouped.specs(machine.arch, problem.use)
         choices = choose_grouped.ranked(problem, machine)
-        choice = next(c for c in choices if c.spec == specs[index % len(specs)])
-        return replace(
-            choice, launch=choice.launch | {"cluster_ctas": ctas, "ctas": machine.sm_count}
-        )
+        return min(choices, key=lambda choice: choice.spec.tile_n != request.param)
 
     monkeypatch.setattr(grouped, "choose", choose)
     monkeypatch.setattr(_steps._PLANS, "_plans", {})

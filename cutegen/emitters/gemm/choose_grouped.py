@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs import Arch
@@ -46,17 +46,14 @@ class GroupedProblem:
 
 
 @cache
-def derive(arch: Arch, tile_n: int, unrolled: bool, use: Use, debug: bool = False) -> GroupedSpec:
-    fields: dict[str, Any] = use._asdict() | {"tile_n": tile_n, "unrolled": unrolled}
-    least = GroupedSpec(arch=arch.name, debug=debug, stages=2, **fields)
-    return deepened(least, least.pipeline, arch.shared_bytes)
-
-
 def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
-    """The widest also comes unrolled, and is the only one that holds a gate."""
-    widest, *others = menu_of(arch).grouped_widths
-    layouts = [(widest, False), (widest, True), *((n, False) for n in others if not use.gated)]
-    return [derive(arch, *layout, use, debug) for layout in layouts]
+    """Only the first, which is the widest, holds a gate."""
+    widths = menu_of(arch).grouped_widths[: 1 if use.gated else None]
+    least = (
+        GroupedSpec(arch=arch.name, debug=debug, stages=2, tile_n=n, **use._asdict())
+        for n in widths
+    )
+    return [deepened(spec, spec.pipeline, arch.shared_bytes) for spec in least]
 
 
 def choose(
@@ -76,21 +73,18 @@ def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
 def _scored(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> Choice:
     active = max(min(problem.groups, problem.rows), 1)
     rows, columns = problem.rows / active, ceil_div(problem.n, spec.tile_n)
-    ctas = 2 if rows > spec.tile_m and machine.sm_count > 1 else 1
-    tiles = active * columns * max(ceil_div(round(rows), ctas * spec.tile_m), 1) * ctas
-    # A wide tile loads fewer tokens for its weights, and unrolling spares instructions unless it
-    # makes tiles skip stages.
-    skips = ceil_div(problem.k, BLOCK) % spec.stages
-    speed = 1 + 0.1 * (spec.slabs - 1) * min(rows / 32, 1)
-    speed *= (0.9 if skips or rows < spec.tile_m else 1.02) if spec.unrolled else 1
+    tiles = active * columns * max(ceil_div(round(rows), spec.tile_m), 1)
+    speed = 1 + 0.1 * (spec.slabs - 1) * min(
+        rows / 32, 1
+    )  # a wide tile loads its tokens less often
     most = (problem.most_rows // spec.tile_m + min(problem.groups, problem.most_rows)) * columns
     launch = {
-        "ctas": min(machine.sm_count // ctas, max(most, 1)) * ctas,
-        "cluster_ctas": ctas,
-        "band": _BAND_ROWS // (spec.tile_m * ctas),
-        "single_use": int(1.25 * rows <= ctas * spec.tile_m),
+        "ctas": min(machine.sm_count, max(most, 1)),
+        "cluster_ctas": 1,
+        "band": _BAND_ROWS // spec.tile_m,
+        "single_use": int(rows <= 2),
         "a_box": (1, spec.tile_m),
-        "a_part_box": (1, spec.widths[0]),
+        "a_part_box": (1, WARP_ROWS),
         "b_box": (1, spec.tile_n),
         "out_map_box": (1, WARP_ROWS),
     }

@@ -18,18 +18,17 @@ GROUPINGS = {
     "indices": "[m]: each row's group, or -1",
     "masked": "[groups]: the rows in use",
 }
-_NOTES, _LETTERS = 3, 16
+_NOTES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedSpec(PersistentSpec):
     op = "grouped_gemm"
     template = "gemm_grouped.cu.j2"
-    widths = tuple(range(16, 129, 16))  # of the wgmmas for a tile that is not full
+    widths = tuple(range(16, 97, 16))  # of the wgmmas for a turned tile
 
     slab_n: int = BLOCK
     grouping: str
-    unrolled: bool = False  # see Cursor in pipeline.cuh
     activation: str | None = None  # with one, the result is quantised again
     gated: bool = False
 
@@ -41,7 +40,7 @@ class GroupedSpec(PersistentSpec):
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return self._pipeline(self.scale_span, multicast=True, unrolled=self.unrolled)
+        return self._pipeline(self.scale_span)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -65,7 +64,7 @@ class GroupedSpec(PersistentSpec):
             Int32("n", "weight rows"),
             Int32("k_blocks", "ceil(k / 128)"),
             Int32("band", "rows of tiles that sweep n together"),
-            Int32("single_use", "whether each weight is expected to be read only once"),
+            Int32("single_use", "whether the weights should be the first to leave L2"),
         )
 
     def _validate(self) -> None:
@@ -73,15 +72,15 @@ class GroupedSpec(PersistentSpec):
             ("grouping", tuple(GROUPINGS)),
             ("tile_m", (BLOCK,)),
             ("slab_n", (BLOCK,)),
-            ("tile_n", (2 * BLOCK,) if self.gated else (BLOCK, 2 * BLOCK)),
+            ("tile_n", (256,) if self.gated else (128, 256)),
             ("activation", ACTIVATIONS if self.gated else (None, *ACTIVATIONS)),
             ("out", (DataType.e4m3,) if self.activation else HALF_TYPES),
             ("bias", (None, DataType.f32)),
             ("accumulate", (False,)),
-            ("stages", tuple(range(2, _LETTERS - _NOTES))),
         ):
             value = getattr(self, name)
             require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
+        require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
         require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
 
     def _name_words(self) -> list[str]:
@@ -89,7 +88,6 @@ class GroupedSpec(PersistentSpec):
             self.grouping,
             f"{self.tile_m}x{self.tile_n}",
             f"{self.stages}stage",
-            *["unrolled"] * self.unrolled,
             short_name(self.out),
             *["bias"] * bool(self.bias),
             *(["gated" * self.gated + self.activation] if self.activation else []),
@@ -103,8 +101,6 @@ class GroupedSpec(PersistentSpec):
             *super()._regions(),
             work,
             Pipeline("tiles", (), (work,), scheduler, (consumer, *loaders)),
-            Buffer("letters", Tile(DataType.f32, 1, 4), _LETTERS, "tiles from the other CTA"),
-            Barriers("delivered", _LETTERS, "one for each letter"),
             Barriers("ending", 1, "the tile loader nears a tile's end"),
             *[Buffer("largest", largest, 1, "see requantize_columns")] * bool(self.activation),
         ]

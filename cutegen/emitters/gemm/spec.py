@@ -116,6 +116,11 @@ class PersistentSpec(GemmSpec):
         return self.slabs > 1
 
     @property
+    def stores_early(self) -> bool:
+        """Whether registers allow a slab's store while the next is still being multiplied."""
+        return self.slabs > 1 and self.out != DataType.f32 and not self.accumulate
+
+    @property
     def scale_span(self) -> int:
         """The tile's weight rows fall into runs of this many that never straddle two scales."""
         return math.gcd(self.slab_n, BLOCK)

@@ -149,15 +149,9 @@ CUTE_DEVICE void start_block(Mma mma, const Left& left, const Right& right, Part
   cute::warpgroup_commit_batch();
 }
 
-template <class Partial>
-CUTE_DEVICE void finish_block(Partial& partial) {
-  cute::warpgroup_wait<0>();
-  cute::warpgroup_fence_operand(partial);  // later reads of it stay behind the wait
-}
-
-// Both at once, for operands given as descriptors, which spares the compiler a tiled MMA for each width.
+// The same for operands given as descriptors, which spares the compiler a tiled MMA for each width.
 template <class Atom, int kCount, int... i>
-CUTE_DEVICE void multiply_block(cute::GMMA::DescriptorIterator left, cute::GMMA::DescriptorIterator right, float (&partial)[kCount],
+CUTE_DEVICE void start_block(cute::GMMA::DescriptorIterator left, cute::GMMA::DescriptorIterator right, float (&partial)[kCount],
                                 cute::int_sequence<i...>) {
   CUTE_UNROLL
   for (float& value : partial) asm volatile("" : "=f"(value));  // their old values need no registers
@@ -167,8 +161,20 @@ CUTE_DEVICE void multiply_block(cute::GMMA::DescriptorIterator left, cute::GMMA:
     Atom::fma(left[k / 16], right[k / 16], partial[i]..., k ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero);
   }
   cute::warpgroup_commit_batch();
+}
+
+template <class Partial>
+CUTE_DEVICE void finish_block(Partial& partial) {
   cute::warpgroup_wait<0>();
-  (cute::warpgroup_fence_operand(partial[i]), ...);
+  cute::warpgroup_fence_operand(partial);  // later reads of it stay behind the wait
+}
+
+// kLater blocks may stay in flight.
+template <int kLater, int kCount>
+CUTE_DEVICE void finish_block(float (&partial)[kCount]) {
+  cute::warpgroup_wait<kLater>();
+  CUTE_UNROLL
+  for (float& value : partial) cute::warpgroup_fence_operand(value);
 }
 
 // The bias and the old output are where the fp32 sums start, so they cost no registers at the end

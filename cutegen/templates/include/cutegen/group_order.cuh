@@ -86,16 +86,16 @@ struct IndexedGroups {
   }
 };
 
-// A cluster of 1 or 2 CTAs takes up to kTileM rows for each, and shares one tile of the weights.
+// The groups in turn, each in the dense kernel's order.
 template <class Warp, int kTileM, int kTileN, class Groups>
 struct GroupOrder {
-  static constexpr int kGrain = 16;  // of a CTA's rows
+  static constexpr int kGrain = 16;  // of a tile's rows
   const Groups& groups;
-  int n, band, ctas;
+  int n, band;
   int first = 0;   // of the window
   int before = 0;  // the rows of tiles ahead of it
 
-  CUTEGEN_ANYWHERE int tiles_down(int rows) const { return unsigned(rows + kTileM * ctas - 1) / kTileM >> (ctas - 1); }
+  CUTEGEN_ANYWHERE static int tiles_down(int rows) { return unsigned(rows + kTileM - 1) / kTileM; }
 
   // The indices of successive calls must rise.
   CUTEGEN_ANYWHERE GroupTile locate(unsigned index) {
@@ -115,17 +115,9 @@ struct GroupOrder {
   CUTEGEN_ANYWHERE GroupTile part_of(GroupTile group, unsigned index) const {
     const int rows = groups.template used_rows<Warp>(group), down = tiles_down(group.rows);
     const Origin origin = BandedOrder<1, kTileN>(down, n, band, 1, 0, 1).origin(index);
-    const int height = down == 2 ? halved(rows, kGrain * ctas) : kTileM * ctas;
+    const int height = down == 2 ? ((rows + 1) / 2 + kGrain - 1) & -kGrain : kTileM;
     return {group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n};
   }
-
-  // A CTA's part of its cluster's tile. It may be empty.
-  CUTEGEN_ANYWHERE GroupTile share_of(GroupTile tile, int rank) const {
-    const int height = ctas == 2 ? halved(tile.rows, kGrain) : tile.rows;
-    return {tile.group, tile.row + rank * height, rank ? clamped(tile.rows - height, 0, height) : clamped(tile.rows, 0, height), tile.column};
-  }
-
-  CUTEGEN_ANYWHERE static int halved(int rows, int grain) { return ((rows + 1) / 2 + grain - 1) & -grain; }
 };
 
 }  // namespace cutegen

@@ -8,16 +8,17 @@
 
 namespace cutegen {
 
-// A warp's 16 tokens, as wgmma leaves them when they are its rows. `scales` is that of the first.
+// A warp's `tokens`, at most 16, as wgmma leaves them when they are its rows. `scales` is that of the first.
 template <class Slab>
-CUTE_DEVICE void requantize_rows(Slab& values, float* scales, int64_t stride) {
+CUTE_DEVICE void requantize_rows(Slab& values, int tokens, float* scales, int64_t stride) {
   CUTE_UNROLL
   for (int row = 0; row < 2; ++row) {
     float largest = 0;
     CUTE_UNROLL
     for (int i = 0; i < cute::size(values) / 2; ++i) largest = fmaxf(largest, fabsf(values(i % 2, row, i / 2)));
     const Divisor divisor = block_scale<false>(max_across_lanes<4>(largest));
-    if (lane_index() % 4 == 0) scales[(lane_index() / 4 + 8 * row) * stride] = divisor.value;
+    const int token = lane_index() / 4 + 8 * row;
+    if (lane_index() % 4 == 0 && token < tokens) scales[token * stride] = divisor.value;
     CUTE_UNROLL
     for (int i = 0; i < cute::size(values) / 2; ++i) values(i % 2, row, i / 2) = divisor.divide(values(i % 2, row, i / 2));
   }
