@@ -162,8 +162,7 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blo
   await_block();
   at.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
   multiply(false_type{});
-  CUTE_UNROLL
-  for (int slab = 0; slab < kSlabs; ++slab) store(slab);
+  store(kSlabs - 1);
 }
 
 // `begin(corner, total)` sets the totals of a warp's part of a slab, whose first element is `corner`.

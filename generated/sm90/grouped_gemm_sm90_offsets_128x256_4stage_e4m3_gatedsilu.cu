@@ -200,8 +200,7 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blo
   load_fragments(shared.a, 16 * warp, at.stage, a);
   at.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
   multiply(false_type{});
-  CUTE_UNROLL
-  for (int slab = kSlabs - 1; slab < kSlabs; ++slab) store(slab);
+  store(kSlabs - 1);
 }
 
 template <int kWidth>

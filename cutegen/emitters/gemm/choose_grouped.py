@@ -12,7 +12,7 @@ from cutegen.archs import Arch
 from cutegen.emitters.choice import Choice, Machine, first_among
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec
-from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS
+from cutegen.emitters.gemm.spec import WARP_ROWS
 from cutegen.emitters.gemm.variants import menu_of
 from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES
 from cutegen.emitters.spec import Spec, deepened, may_name

@@ -103,9 +103,9 @@ template <int kItemRows, int kStepKeys, class Loader, class Band, class Element>
 CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Band& band, Strided<const Element, 3> q,
                                bool follows_prefill) {
   auto& shared = loader.shared;
-  unsigned number = 0;
+  unsigned number = 0;  // of the segment
   const auto describe = [&](const Segment& segment) {
-    const auto at = place_in(shared.tiles, number++);
+    const auto at = place_in(shared.tiles, number);
     shared.tiles.wait_empty(at);  // the consumers have finished the segment that stood here
     if (lane_index() == 0) work_at<Segment>(shared, at.stage) = segment;
     shared.tiles.arrive(at);
@@ -130,8 +130,9 @@ CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Ba
   EvenShares<ThisWarp, kItemRows, kStepKeys, Band>{requests, band}.walk(blockIdx.x, [&](const Segment& segment) {
     loader.load(segment, [&] {
       if (loader.warp == 0) describe(segment);
-      if (loader.warp == 1 && number++) prefetch_inputs(segment);
+      if (loader.warp == 1 && number > 0) prefetch_inputs(segment);
     });
+    ++number;
   });
   if (loader.warp == 0) describe({});
   cp_async_drain();

@@ -16,7 +16,7 @@ struct PageTable {
   // Entries past a sequence's `keys` are not read, and give -1. Any other may be out of range too.
   CUTE_DEVICE int page_of(int sequence, int key, int keys) const { return key < keys ? *entries.at(sequence, key >> shift) : -1; }
 
-  // A warp asks for the entries of some keys, or at least for their first 1,024.
+  // A warp asks for the entries of some keys, or for the first 1,024 of them.
   CUTE_DEVICE void prefetch_entries(int sequence, Span keys) const {
     const int page = (keys.begin >> shift) + 32 * lane_index();
     if (keys.size() > 0 && page <= (keys.end - 1) >> shift) prefetch(entries.at(sequence, page));
