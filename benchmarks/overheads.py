@@ -121,6 +121,19 @@ def _paged() -> dict[str, float]:
     for length in (2048, 131072):
         call = decode.Step.random([16], [length]).ours()
         results[f"workspace MB, 16 drafts over {length} keys"] = _temporary_bytes(call) / 1e6
+
+    step, calls = decode.Step.random([4096] * 2, [4096] * 2), {}
+    lengths = step.indices()[0]
+    for size in (16, 4, 1):
+        parts = torch.arange(decode.PAGE // size, device="cuda")
+        table = (step.table[..., None] * len(parts) + parts).flatten(1)
+        k, v = (x.view(-1, size, *x.shape[2:]) for x in (step.k, step.v))
+        call = partial(cutegen.paged_attention, step.q.unflatten(0, (2, -1)), k, v, table, lengths)
+        call()
+        calls[str(size)] = [call]
+    us = timing.race(calls, warm_rounds=3, rounds=11)
+    for size in (4, 1):
+        results[f"time of prefill at 4k, pages of {size} over 16"] = us[str(size)] / us["16"]
     return results
 
 

@@ -20,7 +20,7 @@ from cutegen.runtime.artifact import Binary
 TARGET = _build.target_of(SM90)
 PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
 ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
-DECODE = attention.samples(SM90)[5]
+DECODE, GROUPED = attention.samples(SM90)[5], catalog.samples(SM90)[-1]
 
 
 @pytest.mark.timeout(1800)
@@ -62,8 +62,11 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
         (FP8_ATTENTION, ["m64n128k32.f32.e4m3.e4m3", "ldmatrix.sync.aligned.x4.trans", "stmatrix"]),
         (DECODE, ["mma.sync.aligned.m16n8k16", "cp.async.cg.shared.global.L2::128B",
                   "cp.async.mbarrier.arrive.noinc", "atom.acq_rel.gpu", "ldmatrix"]),
+        (GROUPED, [*GEMM[1:], "cp.async.bulk.tensor.3d", "m64n16k32.f32.e4m3", "m64n96k32.f32.e4m3",
+                   "m64n128k32.f32.e4m3", "cvt.rn.satfinite.e4m3x2.f32"]),
     ],
-    ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention", "decode"],
+    ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention", "decode",
+         "grouped"],
 )  # fmt: skip
 def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
     ptx = ptx_of(spec)

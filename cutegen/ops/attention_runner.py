@@ -68,7 +68,7 @@ class AttentionRunner:
         arch: str | None = None,
         **options: Any,
     ) -> None:
-        self._longest = rules.longest(options.pop("max_seqlen_q", None), None, sides=0)
+        self._longest = options.pop("max_seqlen_q", None)
         for name, value in options.items():
             if name not in _OPTIONS or isinstance(value, Tensor):
                 raise ArgumentTypeError(
@@ -88,6 +88,7 @@ class AttentionRunner:
             check.dtype("kv_dtype", self._kv_dtype, [dtype, *check.BYTES])
             check_page_size(self._page_size)
             options.setdefault("causal", True)
+            self._longest = rules.longest(self._longest, None, sides=0)
         if varlen is not None:
             check.flag("varlen", varlen)
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}

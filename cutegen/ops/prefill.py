@@ -83,7 +83,7 @@ def attention(
     tensors = Tensors._make(
         (q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes)
     )
-    if mask is not None:
+    if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
     if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
         return dispatch(tensors, options, out)

@@ -59,6 +59,13 @@ def test_other_shapes_and_views_give_the_same():
     assert (pool == 1).all()
 
 
+def test_a_compiled_call_writes_both_views_of_one_pool():
+    k, v, pool, slots = inputs(cache=E4M3)
+    expected = append(k, v, pool.clone(), slots)
+    torch.compile(append, fullgraph=True)(k, v, pool, slots)
+    assert same_bits(pool, expected)
+
+
 def test_waits_for_a_predecessor_that_signals_early():
     k, v, pool, slots = inputs(cache=E4M3)
     k, v, scale = k.contiguous(), v.contiguous(), torch.rand(3, device="cuda")
