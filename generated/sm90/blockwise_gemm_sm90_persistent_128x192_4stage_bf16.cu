@@ -126,13 +126,22 @@ CUTE_DEVICE void promote(Slab& total, const Slab& partial, const SlabScales& sca
   }
 }
 
+// Keeps an operand's descriptor in a register. ptxas would otherwise work it out anew ahead of every block.
+CUTE_DEVICE GMMA::DescriptorIterator pinned(GMMA::DescriptorIterator operand) {
+  operand.desc_.reg32_[0] = __reduce_max_sync(~0u, operand.desc_.reg32_[0]);
+  return operand;
+}
+
+template <class Engine, class Layout>
+CUTE_DEVICE auto pinned(const Tensor<Engine, Layout>& operand) { return make_tensor(pinned(operand.data()), operand.layout()); }
+
 // Adds the ring's next tile to the totals, and calls `store(slab)` once a slab's are complete. `ctas` share the stages.
 template <class Store>
 CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blocks, int warp, int ctas, Slab (&total)[kSlabs], Store store) {
   const Mma mma;
   const auto warpgroup = mma.get_slice(warp / 4 * 128);
-  const Tensor b = warpgroup.partition_fragment_B(shared.b.tensor());  // (wgmma, slab, k, stage)
-  const Tensor a = warpgroup.partition_fragment_A(shared.a.tensor());  // (wgmma, 1, k, stage)
+  const Tensor b = pinned(warpgroup.partition_fragment_B(shared.b.tensor()));  // (wgmma, slab, k, stage)
+  const Tensor a = pinned(warpgroup.partition_fragment_A(shared.a.tensor()));  // (wgmma, 1, k, stage)
   Slab partial;
   BlockScales block_scales;
 

@@ -160,12 +160,21 @@ CUTE_DEVICE void promote(Slab& total, const Slab& partial, const SlabScales& sca
   }
 }
 
+// Keeps an operand's descriptor in a register. ptxas would otherwise work it out anew ahead of every block.
+CUTE_DEVICE GMMA::DescriptorIterator pinned(GMMA::DescriptorIterator operand) {
+  operand.desc_.reg32_[0] = __reduce_max_sync(~0u, operand.desc_.reg32_[0]);
+  return operand;
+}
+
+template <class Engine, class Layout>
+CUTE_DEVICE auto pinned(const Tensor<Engine, Layout>& operand) { return make_tensor(pinned(operand.data()), operand.layout()); }
+
 // Adds the ring's next tile to the totals, and calls `store(slab)` once a slab's are complete. `ctas` share the stages.
 template <class Store>
 CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blocks, int warp, int ctas, Slab (&total)[kSlabs], Store store) {
   const Mma mma;
   const auto warpgroup = mma.get_slice(warp / 4 * 128);
-  const Tensor b = warpgroup.partition_fragment_B(shared.b.tensor());  // (wgmma, slab, k, stage)
+  const Tensor b = pinned(warpgroup.partition_fragment_B(shared.b.tensor()));  // (wgmma, slab, k, stage)
   // The slabs share their tokens, so each block of A moves to registers once.
   Tensor a = make_tensor<ABuffer::Element>(Shape<_16, _4>{});  // (wgmma, k)
   Slab partial;
@@ -223,6 +232,7 @@ CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_b
   const auto corner = [](auto& buffer) {
     return GMMA::DescriptorIterator{GMMA::make_gmma_desc<GMMA::Major::K>(local_tile(buffer.tensor()(_, _, 0), Shape<_16, _32>{}, make_coord(0, 0)))};
   };
+  const auto weights = pinned(corner(shared.b) + warp / 4 * 64 * kBlock / 16), tokens = pinned(corner(shared.a));
   CUTE_NO_UNROLL
   for (int block = 0; block < k_blocks; ++block, at.advance()) {
     shared.stages.wait_full(at);  // the block's tiles and scales have landed
@@ -233,8 +243,8 @@ CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_b
     CUTE_UNROLL
     for (int j = 0; j < kWidth / 8; ++j) load_vector(shared.a_scale.at(8 * j + lane_index() % 4 * 2, 0, at.stage), token_scales[j]);
     const auto start = [&](int slab) {
-      start_block<Turned<kWidth>>(corner(shared.b) + (at.stage * BBuffer::kTileBytes + (slab * kSlabN + warp / 4 * 64) * kBlock) / 16,
-                                  corner(shared.a) + at.stage * ABuffer::kTileBytes / 16, partial[slab], make_int_sequence<kWidth / 2>{});
+      start_block<Turned<kWidth>>(weights + at.stage * (BBuffer::kTileBytes / 16) + slab * kSlabN * kBlock / 16,
+                                  tokens + at.stage * (ABuffer::kTileBytes / 16), partial[slab], make_int_sequence<kWidth / 2>{});
     };
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {

@@ -1,10 +1,19 @@
 import pytest
+import torch
 
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.ops import _marlin_steps, _replay, _steps, gemm, grouped, paged, prefill
+
+
+@pytest.fixture(autouse=True)
+def share_the_memory():
+    """Some tests take tens of gigabytes, which tests in other processes need back."""
+    yield
+    if torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
