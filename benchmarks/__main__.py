@@ -30,12 +30,10 @@ def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, s
     for contender, call in trial.calls.items():
         try:
             call().fill_(torch.nan)  # contenders may share an output, and none may inherit it
-            result = call()
+            result = trial.result(contender)
         except RuntimeError as error:
             failed[contender] = str(error)[:200]
             continue
-        if trial.used_rows is not None:
-            result = result.flatten(0, -2)[trial.used_rows]
         distance = float((result.reshape(expected.shape) - expected).norm() / expected.norm())
         if contender in trial.unchecked and result.isfinite().all():
             errors[contender] = None

@@ -20,5 +20,10 @@ class Trial:
     unchecked: frozenset[str] = frozenset()  # peers that run on other data, and must only be finite
     used_rows: Tensor | None = None  # a mask of the result's rows, where some are padding
 
+    def result(self, contender: str) -> Tensor:
+        """What the reference is compared with."""
+        result = self.calls[contender]()
+        return result if self.used_rows is None else result.flatten(0, -2)[self.used_rows]
+
 
 Cases = dict[str, Callable[[], Trial]]

@@ -92,7 +92,7 @@ def run_append() -> None:
 
 def run_trial(label: str, make: Callable[[], Trial]) -> None:
     first = make()
-    result = first.calls[OURS]()
+    result = first.result(OURS)
     calls = [trial.calls[OURS] for trial in timing.rotation(first, make, first.moved_bytes)]
     us = timing.race({OURS: calls})[OURS]
     rates = f"{first.flops / us / 1e6:.0f} TFLOPS, {first.moved_bytes / us / 1e3:.0f} GB/s"

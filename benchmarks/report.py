@@ -28,7 +28,7 @@ def families(results: Results) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for name, case in results["cases"].items():
         # FP8 prefill's peer is weak, so its ratio would flatter the family's.
-        if (value := ratio(case)) is not None and not fnmatchcase(name, "*prefill*-fp8"):
+        if (value := ratio(case)) is not None and not fnmatchcase(name, "prefill/*-fp8"):
             family, _, label = name.partition("/")
             found.setdefault(family, {})[label] = value
     return found
@@ -108,7 +108,7 @@ def chart(results: Results, path: Path) -> None:
         bars = axes.barh(list(ratios), [value - 1 for value in values], left=1, color=colours)
         axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_xlim(min(*values, 1) - 0.12, max(*values, 1) + 0.12)
+        axes.set_xlim(min(*values, 1) - 0.12, max(*values, 1) * 1.1)
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
         axes.set_title(f"{family}: {statistics.geometric_mean(values):.2f} times the best peer")

@@ -43,6 +43,12 @@ def test_a_wrong_or_unwritten_result_is_not_timed():
     assert (errors, list(failed)) == ({"right": 0}, ["idle", "wrong"])
 
 
+def test_padding_is_left_out_of_a_result():
+    padded, used = torch.tensor([[[1.0], [torch.nan]]]), torch.tensor([True, False])
+    trial = Trial({"one": padded.clone}, lambda: torch.ones(1, 1), 0.01, 1, 1, used_rows=used)
+    assert check("case", trial) == ({"one": 0}, {})
+
+
 def test_the_families_have_all_their_cases():
     for family, count in (
         ("gemm/", 20),
