@@ -3,7 +3,7 @@
 # make build      compile the catalog into a bundle
 # make test, lint, bench, clean
 #
-# ARCH=sm90       the target of generate and build
+# ARCH=sm90       the target of generate and build, or all
 # OUT=folder      where generate, build and bench write
 # ARGS="..."      more arguments for the command behind a target, such as name patterns
 # PYTHON=python3  use a Python that already has the packages, and set nothing up
@@ -18,6 +18,8 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.ready
 endif
 
+# Between them these have every schedule.
+SAMPLED := sm80 sm90 sm120
 TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
 
@@ -29,7 +31,9 @@ run: $(READY)
 generate: $(READY)
 	$(PYTHON) -m cutegen generate --arch $(ARCH) $(TO_OUT) $(ARGS)
 ifeq ($(OUT)$(ARGS),)
-	$(PYTHON) -m cutegen generate --arch $(ARCH) --sample --out generated/$(ARCH)
+	for arch in $(SAMPLED); do \
+	  $(PYTHON) -m cutegen generate --arch $$arch --sample --out generated/$$arch || exit; \
+	done
 endif
 
 build: $(READY)

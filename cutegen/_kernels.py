@@ -11,7 +11,6 @@ from typing import Any
 from cutegen import _build, _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
 from cutegen.emitters import catalog
-from cutegen.emitters.arguments import parameters
 from cutegen.emitters.choice import Choice, Chooser, Machine
 from cutegen.emitters.emit import emit
 from cutegen.emitters.spec import Spec
@@ -24,7 +23,7 @@ class _Loaded:
     binding: Callable[..., Any]
 
 
-_bundled: dict[Spec, bundle.Kernel] = {}
+_bundled: dict[tuple[Spec, archs.Chip], bundle.Kernel] = {}
 _loaded: dict[tuple[Spec, int], _Loaded] = {}
 _lock = threading.Lock()
 _printed: set[str] = set()
@@ -39,7 +38,7 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
     """
     global generation
     kernels = bundle.read(Path(bundle_dir).expanduser(), _build.release())
-    found = {catalog.named(kernel.name): kernel for kernel in kernels}
+    found = {(catalog.named(kernel.name), archs.chip(kernel.chip)): kernel for kernel in kernels}
     with _lock:
         _bundled.update(found)
         generation += 1
@@ -49,10 +48,9 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
 def machine(device_index: int, settings: _settings.Settings) -> Machine:
     """What the choosers may assume of a GPU under these settings."""
     device = driver.device(device_index)
-    own = archs.of_capability(device.capability)
+    own = archs.get(_chip(device_index).name)
     arch = archs.get(settings.arch) if settings.arch else own
-    if arch.ops and (missing := arch.features - own.features):
-        needs = ", ".join(sorted(feature.value for feature in missing))
+    if needs := ", ".join(own.lacks(arch)):
         raise UnsupportedError(
             f"arch is {arch.name}, whose kernels need {needs}, which {device.name} lacks"
         )
@@ -76,8 +74,7 @@ def choose_and_bind(
         if line not in _printed:
             _printed.add(line)
             print(line, file=sys.stderr, flush=True)
-    wanted = {name for argument in choice.spec.arguments for name in parameters(argument)}
-    needed = {name: value for name, value in geometry.items() if name in wanted}
+    needed = choice.spec.wanted({"workspace_strides": (1,), "counters_strides": (1,), **geometry})
     return choice, loaded.binding(loaded.function, **choice.launch, **needed)
 
 
@@ -91,8 +88,19 @@ def can_compile() -> bool:
 
 def at_hand(device_index: int) -> set[Spec]:
     """The kernels that need neither a compiler nor the cache."""
+    bundled = _bundled_for(device_index)
     with _lock:
-        return {*_bundled, *(spec for spec, index in _loaded if index == device_index)}
+        return {*bundled, *(spec for spec, index in _loaded if index == device_index)}
+
+
+def _chip(device_index: int) -> archs.Chip:
+    return archs.of_capability(driver.device(device_index).capability)
+
+
+def _bundled_for(device_index: int) -> dict[Spec, bundle.Kernel]:
+    chip = _chip(device_index)
+    with _lock:
+        return {spec: kernel for (spec, built), kernel in _bundled.items() if chip.loads(built)}
 
 
 def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
@@ -105,7 +113,7 @@ def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
             return fallback, _load(fallback.spec, device_index)
         raise CompilerNotFoundError(
             f"no loaded kernel can serve this call, and none can be compiled: {error}. Where there "
-            f"is a compiler, run `cutegen build --arch {best.spec.arch} --out DIR "
+            f"is a compiler, run `cutegen build --arch {_chip(device_index).name} --out DIR "
             f"{best.spec.name}`; then call cutegen.load(DIR)"
         ) from None
 
@@ -113,7 +121,7 @@ def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
 def _load(spec: Spec, device_index: int) -> _Loaded:
     if loaded := _loaded.get((spec, device_index)):
         return loaded
-    kernel = _bundled.get(spec) or _compile(spec, device_index)
+    kernel = _bundled_for(device_index).get(spec) or _compile(spec, device_index)
     namespace: dict[str, Any] = {"__name__": f"cutegen.generated.{spec.name}"}
     exec(compile(kernel.binding, f"<{spec.name}.py>", "exec"), namespace)
     function = driver.load(kernel.cubin, spec.name, namespace["SHARED_BYTES"], device_index)
@@ -123,9 +131,9 @@ def _load(spec: Spec, device_index: int) -> _Loaded:
 
 def _compile(spec: Spec, device_index: int) -> bundle.Kernel:
     source = emit(spec)
-    target = _build.target_of(archs.of_capability(driver.device(device_index).capability))
+    chip = _chip(device_index)
     fetch = cache.lookup if _settings.switched_on("CUTEGEN_NO_JIT") else cache.get
-    binary = fetch(compiler.find(), source, target)
+    binary = fetch(compiler.find(), source, _build.target_of(chip))
     if binary is None:
         raise CompilerNotFoundError("CUTEGEN_NO_JIT is set")
-    return bundle.Kernel(spec.name, binary.cubin, source.binding)
+    return bundle.Kernel(spec.name, chip.name, binary.cubin, source.binding)

@@ -3,7 +3,6 @@
 import enum
 from dataclasses import dataclass
 
-from cutegen._errors import UnsupportedError
 from cutegen.archs.attention import AttentionMenu
 from cutegen.archs.gemm import GemmMenu
 from cutegen.archs.marlin import MarlinMenu
@@ -11,43 +10,59 @@ from cutegen.archs.marlin import MarlinMenu
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 WGMMA_M = 64
+MMA_M = 16  # of mma.sync
 BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
 # The driver keeps this much of an SM's shared memory for each resident CTA.
 RESERVED_SHARED_BYTES = 1024
 
 
 class Feature(enum.Enum):
-    CP_ASYNC = "cp.async"
-    MMA_SYNC = "mma.sync"
+    """What a target's kernels use beyond cp.async and mma.sync, which all have."""
+
+    FP8_CONVERSIONS = "FP8 conversions"
     FP8_MMA_SYNC = "FP8 mma.sync"
     TMA = "TMA"
     CLUSTERS = "clusters"
     DEPENDENT_LAUNCH = "programmatic dependent launch"
+    REGISTER_TRADING = "setmaxnreg"
     WGMMA = "wgmma"
-    TCGEN05 = "tcgen05"
 
 
-@dataclass(frozen=True, eq=False)
-class Arch:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Chip:
+    """What the compiler makes machine code for."""
+
     name: str
     cards: str
     capability: tuple[int, int]
     code: str  # the compiler's name for it
     oldest_cuda: tuple[int, int]
     sm_count: int  # of the first of `cards`; assumed where there is no GPU to ask
-    shared_bytes: int  # the most that one CTA may use
-    features: frozenset[Feature]
-    prefetch_lines: bool = True  # cp.async carries the L2::128B hint
-    ops: frozenset[str] = frozenset()
-    gemm: GemmMenu | None = None
-    marlin: MarlinMenu | None = None
-    attention: AttentionMenu | None = None
 
-    def require(self, op: str) -> None:
-        if op not in self.ops:
-            raise UnsupportedError(
-                f"{self.name} ({self.cards}) has no {op} kernel; only sm90 (H100, H200) has one"
-            )
+    def loads(self, other: "Chip") -> bool:
+        """Whether it runs the other's machine code."""
+        family = self.capability[0] == other.capability[0] and not other.code.endswith("a")
+        return self is other or (family and self.capability > other.capability)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Arch(Chip):
+    """A chip with kernels of its own."""
+
+    shared_bytes: int  # the most that one CTA may use
+    features: frozenset[Feature] = frozenset()
+    emulated: frozenset[Feature] = frozenset()  # its compiler takes these too, at a loss
+    prefetch_lines: bool = True  # cp.async carries the L2::128B hint
+    relatives: tuple[Chip, ...] = ()  # they take its kernels
+    gemm: GemmMenu
+    marlin: MarlinMenu
+    attention: AttentionMenu
+
+    def lacks(self, other: "Arch") -> list[str]:
+        """What keeps it from running the other's kernels."""
+        missing = sorted(x.value for x in other.features - self.features - self.emulated)
+        shared = f"{other.shared_bytes // 1024} KB of shared memory"
+        return missing + [shared] * (other.shared_bytes > self.shared_bytes)
 
     def shared_budget(self, resident_ctas: int) -> int:
         """The most shared memory per CTA that lets this many share an SM."""

@@ -19,6 +19,25 @@ class AttentionLayout:
 
 
 @dataclass(frozen=True)
+class WarpLayout:
+    """The same for the schedules that use mma.sync."""
+
+    dim: int
+    dim_v: int
+    _: KW_ONLY
+    block_keys: int
+    warps: int = 8
+    warp_rows: int = 16
+    stages: int = 2  # of K, and of V
+    resident_ctas: int = 1
+    paired: bool = False  # two warps share their rows for the product with V, and halve its columns
+    cost: float = 1.0
+
+
+PrefillLayout = AttentionLayout | WarpLayout
+
+
+@dataclass(frozen=True)
 class DecodeLayout:
     """A consumer warp takes a tile of keys at a time, and a stage holds a step's."""
 
@@ -36,9 +55,9 @@ class DecodeLayout:
 class AttentionMenu:
     """Each list runs from narrow heads to wide ones. Batch invariance takes a width's first."""
 
-    halves: tuple[AttentionLayout, ...]
-    fp8: tuple[AttentionLayout, ...]
-    widened: tuple[AttentionLayout, ...]  # for 16-bit queries and an 8-bit cache
+    halves: tuple[PrefillLayout, ...]
+    fp8: tuple[PrefillLayout, ...]
+    widened: tuple[PrefillLayout, ...]  # for 16-bit queries and an 8-bit cache
     l2_bytes: int  # of K and V that tiles in flight may share
     decode_halves: tuple[DecodeLayout, ...]  # by the cache's type
     decode_bytes: tuple[DecodeLayout, ...]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cutegen.archs.mma import MmaCosts
+
 
 @dataclass(frozen=True)
 class PersistentLayout:
@@ -21,8 +23,20 @@ class SplitKLayout:
 
 
 @dataclass(frozen=True)
+class MmaLayout:
+    """Slabs of 128 weight rows on mma.sync's M side, by up to tile_m tokens."""
+
+    tile_m: int
+    tile_n: int
+    resident_ctas: int
+
+
+GemmLayout = PersistentLayout | SplitKLayout | MmaLayout
+
+
+@dataclass(frozen=True)
 class GemmCosts:
-    """The cost model's constants, in microseconds and in bytes per microsecond."""
+    """The wgmma schedules' constants, in microseconds and in bytes per microsecond."""
 
     block_us: Mapping[tuple[int, int], float]  # one K block of a (tile_m, tile_n) tile on one SM
     store_us: Mapping[tuple[int, int], float]  # storing such a tile and starting the next
@@ -49,6 +63,6 @@ class GemmCosts:
 class GemmMenu:
     """The first layout of each schedule is the one that serves best when it is the only one."""
 
-    layouts: tuple[PersistentLayout | SplitKLayout, ...]
-    grouped_widths: tuple[int, ...]  # of the grouped kernel's tiles
-    costs: GemmCosts
+    layouts: tuple[GemmLayout, ...]
+    grouped: tuple[PersistentLayout | MmaLayout, ...]
+    costs: GemmCosts | MmaCosts

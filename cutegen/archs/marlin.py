@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from cutegen.archs.mma import MmaCosts
+
 
 @dataclass(frozen=True)
 class MarlinLayout:
-    """Two warpgroups, each with `slabs` times 64 channels on wgmma's M side."""
+    """Two warpgroups, each with `slabs` times 64 channels on the tensor cores' M side."""
 
     widths: tuple[int, ...]  # the token counts that a tile can round up to
     slabs: int
@@ -14,9 +16,10 @@ class MarlinLayout:
 
 @dataclass(frozen=True)
 class MarlinCosts:
-    """In microseconds, and bytes per microsecond. A slab is 64 channels by 128 columns.
+    """Of the wgmma schedule, in microseconds and bytes per microsecond.
 
-    They are fitted together, so none is the hardware's own figure.
+    A slab is 64 channels by 128 columns. They are fitted together, so none is the
+    hardware's own figure.
     """
 
     dequantize_us: float  # a slab
@@ -41,4 +44,4 @@ class MarlinCosts:
 @dataclass(frozen=True)
 class MarlinMenu:
     layouts: tuple[MarlinLayout, ...]
-    costs: MarlinCosts
+    costs: MarlinCosts | MmaCosts

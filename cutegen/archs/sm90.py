@@ -17,7 +17,7 @@ _GEMM = GemmMenu(
         SplitKLayout(tile_m=16, resident_ctas=3),
         SplitKLayout(tile_m=8, resident_ctas=3),
     ),
-    grouped_widths=(256, 128),
+    grouped=tuple(PersistentLayout(tile_n=n, slab_n=128) for n in (256, 128)),
     # Fitted on an H100 80GB HBM3 by `python -m benchmarks.gemm_candidates`.
     costs=GemmCosts(
         block_us={
@@ -125,21 +125,8 @@ SM90 = Arch(
     oldest_cuda=(12, 4),
     sm_count=132,
     shared_bytes=227 * 1024,
-    features=frozenset(
-        {
-            Feature.CP_ASYNC,
-            Feature.MMA_SYNC,
-            Feature.TMA,
-            Feature.CLUSTERS,
-            Feature.DEPENDENT_LAUNCH,
-            Feature.WGMMA,
-        }
-    ),
-    ops=frozenset(
-        {"blockwise_gemm", "quantize_fp8", "marlin_gemm", "moe_align", "moe_sum", "marlin_reorder"}
-        | {"attention", "merge_attention", "decode", "append_kv", "grouped_gemm"}
-        | {"quantize_tokens"}
-    ),
+    features=frozenset(Feature) - {Feature.FP8_MMA_SYNC},
+    emulated=frozenset({Feature.FP8_MMA_SYNC}),
     attention=_ATTENTION,
     marlin=_MARLIN,
     gemm=_GEMM,

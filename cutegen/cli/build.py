@@ -1,6 +1,7 @@
 """cutegen list, generate and build"""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +13,14 @@ from cutegen import _build
 from cutegen._errors import ArgumentError, CompileError
 from cutegen.cli import options as o
 from cutegen.emitters import catalog
+from cutegen.emitters.spec import Spec
 from cutegen.runtime import bundle
+from cutegen.runtime.artifact import Binary
 
 
 def list_kernels(
     patterns: o.Patterns = None,
-    arch: o.ArchName = "sm90",
+    arch: o.ArchNames = "sm90",
     everything: Annotated[
         bool, typer.Option("--all", help="Look beyond the catalog, at every variant.")
     ] = False,
@@ -29,18 +32,17 @@ def list_kernels(
     batch_invariant: o.BatchInvariant = False,
 ) -> None:
     """Name the kernels that generate and build would take."""
-    request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
-    specs = request.select(patterns, gemm)
-    if everything:
-        if gemm:
-            raise ArgumentError("--all and --gemm exclude each other")
-        specs = catalog.matching(request.machine.arch, patterns or ["*"], everything=True)
-    print(*(spec.name for spec in specs), sep="\n")
+    call = out_dtype, bias, accumulate, sm_count, batch_invariant
+    request = o.Request(arch, *call, patterns or ["*"] * everything, gemm or ())
+    if everything and gemm:
+        raise ArgumentError("--all and --gemm exclude each other")
+    for part in request.each_target(everything):
+        print(*(spec.name for spec in part.select(everything)), sep="\n")
 
 
 def generate(
     patterns: o.Patterns = None,
-    arch: o.ArchName = "sm90",
+    arch: o.ArchNames = "sm90",
     out: Annotated[
         Path | None, typer.Option(help="The folder. [default: build/generated/ARCH]")
     ] = None,
@@ -56,22 +58,20 @@ def generate(
     batch_invariant: o.BatchInvariant = False,
 ) -> None:
     """Write kernels' CUDA sources, their Python bindings and the headers that they include."""
-    request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
-    target, specs = request.machine.arch, request.select(patterns, gemm)
-    if sample:
-        if patterns or gemm:
-            raise ArgumentError(
-                "--sample chooses the kernels itself, so it takes no pattern or --gemm"
-            )
-        specs = catalog.samples(target)
-    folder = out or Path("build", "generated", target.name)
-    _build.generate(specs, folder, prune=sample, headers=not sample)
-    print(f"wrote the sources and bindings of {len(specs)} kernels to {folder}")
+    call = out_dtype, bias, accumulate, sm_count, batch_invariant
+    request = o.Request(arch, *call, patterns or (), gemm or ())
+    if sample and (patterns or gemm):
+        raise ArgumentError("--sample chooses the kernels itself, so it takes no pattern or --gemm")
+    for part, selected in [(part, part.select()) for part in request.each_target()]:
+        specs = catalog.samples(part.machine.arch) if sample else selected
+        folder = request.folder(part, out, Path("build", "generated"))
+        _build.generate(specs, folder, prune=sample, headers=not sample)
+        print(f"wrote the sources and bindings of {len(specs)} kernels to {folder}")
 
 
 def build(
     patterns: o.Patterns = None,
-    arch: o.ArchName = "sm90",
+    arch: o.ArchNames = "sm90",
     out: Annotated[
         Path | None, typer.Option(help="The bundle's folder. [default: build/ARCH]")
     ] = None,
@@ -89,15 +89,32 @@ def build(
     batch_invariant: o.BatchInvariant = False,
 ) -> None:
     """Compile kernels into the cache and a bundle, which cutegen.load runs with no compiler."""
-    request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
-    target, specs = request.machine.arch, request.select(patterns, gemm)
-    folder = out or Path("build", target.name)
-    bundle.require_replaceable(folder)
+    call = out_dtype, bias, accumulate, sm_count, batch_invariant
+    request = o.Request(arch, *call, patterns or (), gemm or ())
+    parts = [(part, part.select()) for part in request.each_target()]
+    folders = [request.folder(part, out, Path("build")) for part, _ in parts]
+    for folder in folders:
+        bundle.require_replaceable(folder)
     columns = TextColumn("compiling"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task("", total=len(specs))
-        binaries = _build.compile_all(specs, target, jobs, lambda: progress.advance(task))
+        task = progress.add_task("", total=sum(len(specs) for _, specs in parts))
+        advance = partial(progress.advance, task)
+        built = [_build.compile_all(specs, part.chip, jobs, advance) for part, specs in parts]
 
+    faults = _report(
+        [spec for _, specs in parts for spec in specs], [x for each in built for x in each]
+    )
+    if strict and faults:
+        raise CompileError("\n".join(["no bundle was written, because of --strict:", *faults]))
+    for fault in faults:
+        print(f"warning: {fault}", file=sys.stderr)
+    for (part, specs), binaries, folder in zip(parts, built, folders, strict=True):
+        _build.write_bundle(folder, specs, binaries, part.chip, part.command(folder))
+        print(f"wrote a bundle of {len(specs)} kernels; use it with cutegen.load({str(folder)!r})")
+
+
+def _report(specs: list[Spec], binaries: list[Binary]) -> list[str]:
+    """Print what each kernel takes, and return their faults."""
     width = max(len(spec.name) for spec in specs)
     print(f"{'kernel':<{width}}  registers  shared bytes  spilled bytes")
     faults = []
@@ -105,9 +122,4 @@ def build(
         figures = f"{report.registers:>9}  {spec.shared.nbytes:>12}  {report.spill_bytes:>13}"
         print(f"{spec.name:<{width}}  {figures}")
         faults += [f"{spec.name}: {fault}" for fault in report.faults if not spec.debug]
-    if strict and faults:
-        raise CompileError("\n".join(["no bundle was written, because of --strict:", *faults]))
-    for fault in faults:
-        print(f"warning: {fault}", file=sys.stderr)
-    _build.write_bundle(folder, specs, binaries, target, request.command(folder, patterns, gemm))
-    print(f"wrote a bundle of {len(specs)} kernels; use it with cutegen.load({str(folder)!r})")
+    return faults

@@ -61,13 +61,15 @@ def _gpus() -> str:
         raise DriverError(
             f"none is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES. {_NO_GPU_NEEDED}"
         )
-    served = {arch.capability for arch in archs.ARCHS.values() if arch.ops}
-    lines = [
-        f"{device.name}: sm{device.capability[0]}{device.capability[1]}, {device.sm_count} SMs"
-        + ("" if device.capability in served else "; no kernels for it, use an H100 or H200")
-        for device in devices
-    ]
-    if not any(device.capability in served for device in devices):
+    lines, served = [], False
+    for device in devices:
+        try:
+            chip = archs.of_capability(device.capability)
+            verdict, served = f"{chip.name}, with the kernels of {archs.get(chip.name).name}", True
+        except UnsupportedError as refusal:
+            verdict = str(refusal)
+        lines.append(f"{device.name}, {device.sm_count} SMs: {verdict}")
+    if not served:
         raise UnsupportedError("\n".join(lines))
     return "\n".join(lines)
 
@@ -87,8 +89,7 @@ def _torch() -> str:
 def _compiler() -> str:
     found = compiler.find()
     for arch in archs.ARCHS.values():
-        if arch.ops:
-            found.require(_build.target_of(arch))
+        found.require(_build.target_of(arch))
     return f"{found} at {found.path}"
 
 

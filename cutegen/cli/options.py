@@ -2,7 +2,9 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,6 +23,9 @@ Patterns = Annotated[
     typer.Argument(help="Kernel names or wildcards. With none, and no --gemm: the catalog."),
 ]
 ArchName = Annotated[str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}.")]
+ArchNames = Annotated[
+    str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}, or all.")
+]
 Gemms = Annotated[
     list[str] | None,
     typer.Option(
@@ -57,36 +62,59 @@ class Request:
     accumulate: bool
     sm_count: int | None
     batch_invariant: bool
+    patterns: Sequence[str] = ()
+    gemms: Sequence[str] = ()
+
+    @property
+    def chip(self) -> archs.Chip:
+        return archs.chip(self.arch)
 
     @property
     def machine(self) -> Machine:
-        arch = archs.get(self.arch)
-        sm_count = self.sm_count or arch.sm_count
-        return Machine(arch, sm_count, sm_count < arch.sm_count, self.batch_invariant)
+        whole = self.chip.sm_count
+        sm_count = self.sm_count or whole
+        return Machine(archs.get(self.arch), sm_count, sm_count < whole, self.batch_invariant)
 
     @property
     def epilogue(self) -> Epilogue:
         bias = None if self.bias is None else parse_float("--bias", self.bias)
         return Epilogue(parse_float("--out-dtype", self.out_dtype), bias, self.accumulate)
 
-    def select(self, patterns: list[str] | None, gemms: list[str] | None) -> list[Spec]:
-        if not gemms and self._gemm_words():
+    def each_target(self, everything: bool = False) -> list["Request"]:
+        """With `all`, each target takes the patterns that it has a match for."""
+        if self.arch != "all":
+            return [self]
+        own = {
+            name: [x for x in self.patterns if catalog.search(arch, x, everything)]
+            for name, arch in archs.ARCHS.items()
+        }
+        for pattern in self.patterns:
+            if not any(pattern in found for found in own.values()):
+                raise ArgumentError(f"no kernel of any target matches {pattern!r}")
+        wanted = (name for name in own if own[name] or self.gemms or not self.patterns)
+        return [replace(self, arch=name, patterns=own[name]) for name in wanted]
+
+    def folder(self, part: "Request", out: Path | None, default: Path) -> Path:
+        """Where one of those writes. With `all`, each has a subfolder."""
+        return out if out and self.arch != "all" else (out or default) / part.chip.name
+
+    def select(self, everything: bool = False) -> list[Spec]:
+        if not self.gemms and self._gemm_words():
             raise ArgumentError(f"{self._gemm_words()[0]} describes a GEMM, so it needs --gemm")
-        if not patterns and not gemms:
+        if not self.patterns and not self.gemms:
             return catalog.catalog(self.machine.arch)
-        specs = catalog.matching(self.machine.arch, patterns or [])
-        for text in gemms or []:
+        specs = catalog.matching(self.machine.arch, self.patterns, everything)
+        for text in self.gemms:
             *m, n, k = sizes(text, (2, 3), "NxK or MxNxK, such as 7168x2048")
             problem = GemmProblem(m[0] if m else 1, n, k, self.epilogue)
             choice = choose(problem, self.machine) if m else None
             specs += [choice.spec] if choice else shortlist(n, k, self.epilogue, self.machine)
         return list(dict.fromkeys(specs))
 
-    def command(self, out: object, patterns: list[str] | None, gemms: list[str] | None) -> str:
+    def command(self, out: object) -> str:
         """The command that builds the same bundle again."""
         words = ["cutegen", "build", "--arch", self.arch, "--out", str(out), *self._gemm_words()]
-        words += [f"--gemm={text}" for text in gemms or []]
-        return shlex.join([*words, *(patterns or [])])
+        return shlex.join([*words, *(f"--gemm={text}" for text in self.gemms), *self.patterns])
 
     def _gemm_words(self) -> list[str]:
         given = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from cutegen import archs
-from cutegen._errors import ArgumentError, UnsupportedError
+from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.gemm import choose_grouped as grouped
@@ -14,21 +14,11 @@ from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize import choose as quantize
 from cutegen.emitters.spec import Spec
 
-_FAMILIES = {
-    "blockwise_gemm": gemm,
-    "quantize_fp8": quantize,
-    "marlin_gemm": marlin,
-    "attention": attention,
-    "grouped_gemm": grouped,
-}
+_FAMILIES = gemm, quantize, marlin, attention, grouped
 
 
 def _collect(arch: Arch, listing: str, *arguments: str) -> list[Spec]:
-    if not arch.ops:
-        having = ", ".join(name for name, other in archs.ARCHS.items() if other.ops)
-        raise UnsupportedError(f"{arch.name} ({arch.cards}) has no kernels; only {having} has")
-    families = (family for op, family in _FAMILIES.items() if op in arch.ops)
-    return [spec for family in families for spec in getattr(family, listing)(arch, *arguments)]
+    return [spec for family in _FAMILIES for spec in getattr(family, listing)(arch, *arguments)]
 
 
 def catalog(arch: Arch) -> list[Spec]:
@@ -41,7 +31,7 @@ def samples(arch: Arch) -> list[Spec]:
     return _collect(arch, "samples")
 
 
-def _search(arch: Arch, pattern: str) -> list[Spec]:
+def _variants(arch: Arch, pattern: str) -> list[Spec]:
     """The variants are too many to make, so a family skips those that the text rules out."""
     specs = _collect(arch, "variants", pattern)
     return [s for s in specs if fnmatchcase(s.name, pattern) and s.debug == ("debug" in pattern)]
@@ -50,17 +40,22 @@ def _search(arch: Arch, pattern: str) -> list[Spec]:
 def named(name: str) -> Spec:
     """Any kernel that an op can choose, in the catalog or not."""
     for arch in archs.ARCHS.values():
-        if arch.name in name.split("_") and (found := _search(arch, glob.escape(name))):
+        if arch.name in name.split("_") and (found := _variants(arch, glob.escape(name))):
             return found[0]
     raise ArgumentError(f"no kernel is named {name!r}; `cutegen list --all` shows them")
 
 
-def matching(arch: Arch, patterns: Sequence[str], everything: bool = False) -> list[Spec]:
+def search(arch: Arch, pattern: str, everything: bool = False) -> list[Spec]:
     """Wildcards search the catalog, unless it has no match or `everything` is asked for."""
+    listed = [] if everything else [s for s in catalog(arch) if fnmatchcase(s.name, pattern)]
+    return listed or _variants(arch, pattern)
+
+
+def matching(arch: Arch, patterns: Sequence[str], everything: bool = False) -> list[Spec]:
+    """Every pattern must have a match."""
     found: list[Spec] = []
     for pattern in patterns:
-        listed = [] if everything else [s for s in catalog(arch) if fnmatchcase(s.name, pattern)]
-        if not (specs := listed or _search(arch, pattern)):
+        if not (specs := search(arch, pattern, everything)):
             raise ArgumentError(
                 f"no {arch.name} kernel matches {pattern!r}; `cutegen list --all` shows them"
             )

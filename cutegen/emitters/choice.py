@@ -17,6 +17,10 @@ class Machine:
     batch_invariant: bool = False
     debug: bool = False
 
+    def room(self, resident_ctas: int) -> int:
+        """The most CTAs that a launch should have."""
+        return self.sm_count * (1 if self.shared else resident_ctas)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -26,6 +30,7 @@ class Choice:
     launch: Mapping[str, Any]  # the binding's grid and scheduling arguments
     score: float = 0.0  # the cost model's microseconds
     terms: Mapping[str, float] = field(default_factory=dict)  # what the score is made of
+    workspace_floats: int = 0
 
     def __str__(self) -> str:
         return " ".join([self.spec.name, *(f"{k}={v}" for k, v in self.launch.items())])

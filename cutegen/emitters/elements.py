@@ -4,9 +4,10 @@ from cutlass_library import DataType, DataTypeSize, DataTypeTag
 
 from cutegen._errors import ArgumentError
 
-__all__ = ["FLOATS", "DataType", "byte_size", "cpp_name", "parse_float", "short_name"]
+__all__ = ["FLOATS", "HALVES", "DataType", "byte_size", "cpp_name", "parse_float", "short_name"]
 
 FLOATS = {"bf16": DataType.bf16, "fp16": DataType.f16, "fp32": DataType.f32}
+HALVES = (DataType.bf16, DataType.f16)
 _SHORT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
 _TORCH_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

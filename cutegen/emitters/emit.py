@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from cutegen.archs.arch import Feature
 from cutegen.emitters import arguments, elements
 from cutegen.emitters.spec import Spec
 from cutegen.runtime.artifact import Source
@@ -44,6 +45,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.globals["Feature"] = Feature
     environment.filters.update(
         byte_size=elements.byte_size,
         camel=lambda name: name.title().replace("_", ""),

@@ -11,6 +11,10 @@ from cutegen.emitters.tile import Buffer
 Region = Buffer | Pipeline | Barriers
 
 
+class SharedMemoryError(ArgumentError):
+    """A kernel does not fit its target."""
+
+
 @dataclass(frozen=True)
 class SharedPlan:
     placed: tuple[tuple[int, Region], ...]  # by offset
@@ -36,7 +40,7 @@ class SharedPlan:
     def require_within(self, budget: int, owner: str) -> None:
         if self.nbytes > budget:
             terms = " + ".join(f"{region.nbytes:,} ({region.name})" for _, region in self.placed)
-            raise ArgumentError(
+            raise SharedMemoryError(
                 f"shared memory is {terms} = {self.nbytes:,} bytes, but {owner} allows {budget:,}"
             )
 

@@ -2,14 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from cutegen import archs
-from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
-from cutegen.emitters.arguments import Argument
+from cutegen.archs.arch import Feature
+from cutegen.emitters.arguments import Argument, parameters
 from cutegen.emitters.elements import DataType, short_name
 from cutegen.emitters.pipeline import Pipeline
 from cutegen.emitters.roles import Roles
@@ -22,6 +24,8 @@ class Spec(ABC):
 
     op: ClassVar[str]
     template: ClassVar[str]
+    needs: ClassVar[tuple[Feature, ...]] = ()
+    counter_words: ClassVar[int] = 0  # of its argument `counters`
 
     arch: str
     debug: bool = field(default=False)  # bound every barrier wait
@@ -35,7 +39,8 @@ class Spec(ABC):
                 raise ArgumentTypeError(f"{member.name} is {value!r}; it must be True or False")
         target = self.target
         object.__setattr__(self, "arch", target.name)
-        target.require(self.op)
+        if missing := [x.value for x in self.needs if x not in target.features]:
+            raise UnsupportedError(f"{self.template} needs {missing[0]}, which {self.arch} lacks")
         self._validate()
         self.shared.require_within(target.shared_bytes, target.name)
 
@@ -60,6 +65,16 @@ class Spec(ABC):
             k: short_name(v) if isinstance(v, DataType) else str(v).replace(" ", "")
             for k, v in values.items()
         }
+
+    def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that its binding's constructor takes."""
+        names = {name for argument in self.arguments for name in parameters(argument)}
+        return {k: v for k, v in values.items() if k in names or k in ("ctas", "cluster_ctas")}
+
+    def _require_among(self, **allowed: Sequence[object]) -> None:
+        for name, values in allowed.items():
+            value = getattr(self, name)
+            require(value in values, f"{name} is {value}; it must be one of {tuple(values)}")
 
     @property
     @abstractmethod

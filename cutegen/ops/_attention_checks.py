@@ -80,6 +80,7 @@ class Options(NamedTuple):
     softcap: float  # 0 is none
     return_lse: bool
     out_dtype: torch.dtype | None
+    arch: str | None = None  # a runner's own, ahead of that of `configure`
 
 
 def _number(name: str, value: Any, positive: bool = False) -> float:

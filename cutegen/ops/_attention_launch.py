@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutegen import _kernels
+from cutegen._settings import Settings
 from cutegen.emitters.attention.choose import AttentionProblem
 from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.choice import Machine
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
@@ -41,6 +44,11 @@ class Plan:
     empty: bool  # there is no query or no key
     launches: tuple[Launch, ...] = ()  # none if a tensor must be copied first
     extents: tuple[int, ...] = ()  # in bytes: out, then the tensors
+
+
+def machine(tensors: AnyTensors, options: Options, settings: Settings) -> Machine:
+    settings = settings._replace(arch=options.arch or settings.arch)
+    return _kernels.machine(tensors.q.get_device(), settings)
 
 
 def plan(
@@ -93,7 +101,6 @@ def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) ->
     return {
         "out_strides": heads.row_strides(out, rank),
         "lse_strides": heads.row_strides(torch.empty(out.shape[:-1], device="meta"), rank),
-        "counters_strides": (1,),
         "q_bounds_strides": strides(tensors[3], 1),
         "k_bounds_strides": strides(tensors[4], 1),
         **{f"{x}_scale_strides": strides(getattr(tensors, f"{x}_scale"), 2) for x in "qkv"},
@@ -103,7 +110,7 @@ def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) ->
         "mask_queries": q_rows if mask_queries == 1 else min(mask_queries, q_rows),
         "mask_keys": k_rows if mask_keys == 1 else min(mask_keys, k_rows),
         "sequences": rules.sequences(tensors), "q_rows": q_rows, "k_rows": k_rows,
-        "kv_heads": tensors[1].shape[-2], "value_dim": out.shape[-1],
+        "kv_heads": tensors[1].shape[-2], "key_dim": q.shape[-1], "value_dim": out.shape[-1],
         "left": k_rows if options.left < 0 else options.left,
         "right": q_rows if options.right < 0 else options.right,
         "chunk": options.chunk, "softcap": options.softcap,

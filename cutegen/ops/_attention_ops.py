@@ -14,7 +14,7 @@ from cutegen.ops._attention_launch import Result
 
 _OPTIONS = (
     "int left, int right, int chunk, float? scale, float qk_factor, float v_factor, float softcap, "
-    "bool return_lse, ScalarType? out_dtype"
+    "bool return_lse, ScalarType? out_dtype, str? arch"
 )
 
 

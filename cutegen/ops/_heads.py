@@ -13,11 +13,15 @@ def row_strides(tensor: Tensor, rows_rank: int) -> tuple[int, ...]:
     return (0, 0, 0, *(stride if size > 1 else 0 for size, stride in pairs))[-3:]
 
 
-def broadcast_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+def word_strides(tensor: Tensor) -> tuple[int, ...]:
     """A 64-bit index counts as two words, of which kernels read the low one."""
-    pairs = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
-    words = 2 if tensor is not None and tensor.dtype == torch.int64 else 1
-    return (*[0] * rank, *(words * stride * (size > 1) for size, stride in pairs))[-rank:]
+    words = 2 if tensor.dtype == torch.int64 else 1
+    return tuple(words * stride for stride in tensor.stride())
+
+
+def broadcast_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+    pairs = () if tensor is None else zip(tensor.shape, word_strides(tensor), strict=True)
+    return (*[0] * rank, *(stride * (size > 1) for size, stride in pairs))[-rank:]
 
 
 def in_vectors(tensor: Tensor) -> bool:

@@ -74,7 +74,16 @@ def multiply(
     sizes |= {"n": round_up(header.n, 8), "k": x.shape[1], "lead": lead}
     if weight.table is not None:
         sizes |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
-    steps.launch((weight.text, use), tensors, sizes, plan)
+    steps.launch((weight.text, use), tensors, sizes | _strides(weight), plan)
+
+
+def _strides(weight: Parts) -> dict[str, tuple[int, ...]]:
+    """The kernel addresses a block, a row of the table or a visit as a whole."""
+    ranks = {"packed": (weight.blocks, 3), "table": (weight.table, 3), "visits": (weight.visits, 2)}
+    found = {f"{name}_strides": x.stride()[:n] for name, (x, n) in ranks.items() if x is not None}
+    by_expert, by_pair, by_channel = weight.channel_scale.stride()
+    shared = weight.channel_scale.shape[1] == 1  # one pair serves all channels
+    return found | {"channel_scale_strides": (by_expert, 0 if shared else by_pair, by_channel)}
 
 
 def _reordered(x: Tensor, order: Tensor, routing: Routing, sizes: dict[str, int]) -> Tensor:

@@ -25,7 +25,7 @@ class _Recording:
     """It keeps every tensor alive, so that no address stands for two."""
 
     allocated: list[Tensor] = field(default_factory=list)
-    launches: list[tuple[Any, Sequence[Tensor], bool]] = field(default_factory=list)
+    launches: list[tuple[Any, Sequence[Tensor], int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class _Script:
     offsets: tuple[int, ...]  # of the scratch's parts
     scratch_bytes: int
     launches: tuple[tuple[Any, tuple[int, ...]], ...]
-    counted: bool
+    counter_words: int  # the launches take turns with them
 
     def play(self, out: Tensor | None, inputs: list[int]) -> Tensor:
         if out is None:
@@ -50,8 +50,8 @@ class _Script:
             start = scratch.data_ptr()
             addresses += [start + offset for offset in self.offsets]
         stream = library.current_stream(self.device)
-        if self.counted:
-            addresses.append(counters.address(self.device, stream))
+        if self.counter_words:
+            addresses.append(counters.address(self.device, stream, self.counter_words))
         for binding, numbers in self.launches:
             binding.launch(stream, *[addresses[number] for number in numbers])
         return out
@@ -69,11 +69,14 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     return tensor
 
 
-def launch(binding: Any, device: int, tensors: Sequence[Tensor], counted: bool) -> None:
+def launch(binding: Any, device: int, tensors: Sequence[Tensor], words: int) -> None:
+    """A kernel that has `words` of counters takes them last."""
     stream, addresses = library.current_stream(device), [tensor.data_ptr() for tensor in tensors]
-    binding.launch(stream, *addresses, *([counters.address(device, stream)] if counted else []))
+    binding.launch(
+        stream, *addresses, *([counters.address(device, stream, words)] if words else [])
+    )
     if recording := _recording.get():
-        recording.launches.append((binding, tensors, counted))
+        recording.launches.append((binding, tensors, words))
 
 
 def replayed(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -128,6 +131,6 @@ def _script(recording: _Recording, result: Tensor, inputs: list[Tensor]) -> _Scr
         tuple(map(extent_bytes, (result, *inputs))),
         tuple(offsets[:-1]),
         offsets[-1],
-        tuple((kernel, (*map(known.index, at), *[-1] * c)) for kernel, at, c in launches),
-        any(counted for *_, counted in launches),
+        tuple((kernel, (*map(known.index, at), *[-1] * (c > 0))) for kernel, at, c in launches),
+        max(words for *_, words in launches),
     )

@@ -11,14 +11,15 @@ from cutegen import _kernels
 from cutegen._numbers import round_up
 from cutegen._settings import Settings
 from cutegen.emitters import choice
-from cutegen.emitters.choice import Chooser, Machine
+from cutegen.emitters.choice import Choice, Chooser, Machine
 from cutegen.emitters.spec import Spec
+from cutegen.ops import _heads as heads
 from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
 from cutegen.ops._checks import ALIGNMENT
 from cutegen.ops._library import describe
 
-Tensors = Mapping[str, Tensor | None]  # in the binding's order, under its names
+Tensors = Mapping[str, Tensor | None]  # under the bindings' names
 
 
 def _prepare(settings: Settings, make: Callable[[Machine], Any], device: int) -> Any:
@@ -33,27 +34,23 @@ def launch(
     tensors: Tensors,
     sizes: Mapping[str, Any],
     plan: Callable[[Machine], tuple[object, Chooser]],
-    counted: bool = False,
 ) -> None:
-    """`sizes` may also replace strides. A kernel that is `counted` takes tile counters last."""
+    """The kernel takes those of the tensors that it names. `sizes` may also replace strides."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    device = next(iter(given.values())).get_device()
+    first = next(iter(given.values()))
+    device = first.get_device()
 
-    def bind(machine: Machine) -> Any:
-        strides = {f"{name}_strides": _strides(name, tensor) for name, tensor in given.items()}
-        return _kernels.bind(*plan(machine), device, {**strides, **sizes})
+    def bind(machine: Machine) -> tuple[Choice, Any, list[str]]:
+        strides = {f"{name}_strides": heads.word_strides(x) for name, x in given.items()}
+        chosen, binding = _kernels.choose_and_bind(*plan(machine), device, {**strides, **sizes})
+        names = [x.name for x in chosen.spec.arguments if not x.is_scalar and x.name != "counters"]
+        return chosen, binding, names
 
     whole_key = key, *sizes.values(), *map(describe, tensors.values())
-    binding = _PLANS.get(whole_key, bind, device)
-    replay.launch(binding, device, list(given.values()), counted)
-
-
-def _strides(name: str, tensor: Tensor) -> tuple[int, ...]:
-    if tensor.dtype == torch.int64:  # the kernels read an index's low word
-        return tuple(2 * stride for stride in tensor.stride())
-    if name == "channel_scale" and tensor.shape[1] == 1:  # one pair serves all channels
-        return tensor.stride(0), 0, tensor.stride(2)
-    return tensor.stride()[: 2 if name == "visits" else 3]
+    chosen, binding, names = _PLANS.get(whole_key, bind, device)
+    if "workspace" in names:
+        given["workspace"] = replay.empty(first, chosen.workspace_floats or 1, dtype=torch.float32)
+    replay.launch(binding, device, [given[name] for name in names], chosen.spec.counter_words)
 
 
 def only(spec: Spec, ctas: int) -> tuple[object, Chooser]:

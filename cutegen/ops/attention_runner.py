@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _settings, archs
+from cutegen import _kernels, _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen._settings import Settings
@@ -50,7 +50,7 @@ class AttentionRunner:
         kv_dtype: Of k and v. The default is dtype; a paged cache may also be FP8 or int8.
         page_size: Makes k and v paged caches, and `causal` True by default.
         varlen: Whether calls give cu_seqlens. The default allows both.
-        arch: The target. The default is that of `configure`, or else the GPU at hand, or else sm90.
+        arch: The target. The default is that of `configure`, or else the GPU's.
         **options: Those of `attention` that are not tensors.
     """
 
@@ -95,9 +95,8 @@ class AttentionRunner:
         sizes["head_dim_v"] = head_dim if head_dim_v is None else head_dim_v
         self._sizes = {name: as_int(name, size, minimum=1) for name, size in sizes.items()}
         check_heads(*self._sizes.values())
-        _target(arch).require("attention")
-        self._dtype, self._varlen, self._arch = dtype, varlen, arch and archs.get(arch).name
-        self._options: Options = rules.options(**options)
+        self._dtype, self._varlen = dtype, varlen
+        self._options: Options = rules.options(**options)._replace(arch=_target(arch))
         self._plans = library.Plans(self._plan)
 
     @classmethod
@@ -178,15 +177,13 @@ class AttentionRunner:
         self, settings: Settings, tensors: AnyTensors, out: Tensor | None, *longest: int | None
     ) -> launcher.Plan:
         self._check(tensors)
-        settings = settings._replace(arch=self._arch or settings.arch)
         if isinstance(tensors, PagedTensors):
             return paged.plan(settings, tensors, self._options, out, *longest)
         return prefill.plan(settings, tensors, self._options, out)
 
 
-def _target(name: str | None) -> archs.Arch:
-    if name := name or _settings.current().arch:
-        return archs.get(name)
-    if torch.cuda.is_available():
-        return archs.of_capability(torch.cuda.get_device_capability())
-    return archs.SM90
+def _target(name: str | None) -> str | None:
+    """Without a name, it refuses a GPU at hand that cannot run the configured target."""
+    if name is None and torch.cuda.is_available():
+        _kernels.machine(torch.cuda.current_device(), _settings.current())
+    return None if name is None else archs.get(name).name

@@ -19,6 +19,7 @@ from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
 from cutegen.ops._checks import ALIGNMENT, E4M3, FLOATS
 from cutegen.ops._library import describe
+from cutegen.runtime import counters
 
 _Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]  # a, a_scale, b, b_scale, bias
 
@@ -123,6 +124,8 @@ class _Plan:
     copy_a: bool = False
     copy_out: bool = False
     extents: tuple[int, ...] = ()  # in bytes: out, then the inputs in the binding's order
+    counter_words: int = 0  # a kernel that has any also takes a workspace
+    workspace_floats: int = 0
 
 
 def _plan(
@@ -141,7 +144,6 @@ def _plan(
         check.writable("out", out)
     (m, k), n = a.shape, b.shape[0]
     machine = _kernels.machine(a.get_device(), settings)
-    machine.arch.require("blockwise_gemm")
     if 0 in (m, n, k):
         return _Plan((m, n), a.get_device())
 
@@ -158,9 +160,11 @@ def _plan(
     epilogue = Epilogue(FLOATS[out_dtype], None if bias is None else FLOATS[bias.dtype], accumulate)
     problem = GemmProblem(m, n, k, epilogue)
     sizes = geometry(*inputs, out_strides)
-    binding = _kernels.bind(problem, partial(choose, problem, machine), a.get_device(), sizes)
+    chooser = partial(choose, problem, machine)
+    choice, binding = _kernels.choose_and_bind(problem, chooser, a.get_device(), sizes)
     extents = tuple(map(check.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
-    return _Plan((m, n), a.get_device(), binding, extents=extents)
+    words, floats = choice.spec.counter_words, choice.workspace_floats
+    return _Plan((m, n), a.get_device(), binding, False, False, extents, words, floats)
 
 
 def geometry(
@@ -178,7 +182,7 @@ def geometry(
         "b_shape": (n, k), "b_strides": check.tma_strides(b), "b_scale_strides": b_scale.stride(),
         "bias_strides": None if bias is None else bias.stride(),
         "out_shape": (m, n), "out_strides": out_strides,
-        "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK),
+        "m": m, "n": n, "k": k, "k_blocks": ceil_div(k, BLOCK),
     }  # fmt: skip
 
 
@@ -222,7 +226,15 @@ def _run(
             return out.copy_(
                 _run(inputs, _packed(out) if accumulate else None, out_dtype, accumulate)
             )
-    plan.binding.launch(library.current_stream(plan.device), *addresses, target)
+    stream = library.current_stream(plan.device)
+    if plan.workspace_floats:
+        workspace = library.allocate((plan.workspace_floats,), (1,), torch.float32, plan.device)
+        counts = counters.address(plan.device, stream, plan.counter_words)
+        plan.binding.launch(stream, *addresses, target, workspace.data_ptr(), counts)
+    elif plan.counter_words:  # no tile is cut, so it touches neither
+        plan.binding.launch(stream, *addresses, target, 0, 0)
+    else:
+        plan.binding.launch(stream, *addresses, target)
     return out
 
 

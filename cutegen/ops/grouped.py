@@ -156,8 +156,8 @@ def multiply(
     check.addressable("b", b.shape)
     maps = {"a": a, "a_part": a, "b": b, "out_map": out, "out": out}
     sizes: dict[str, Any] = {
-        "groups": groups, "m": a.shape[-2], "n": n, "k_blocks": ceil_div(k, BLOCK),
-        "a_scale_strides": (0, *a_scale.stride())[-3:], "counters_strides": (1,),
+        "groups": groups, "m": a.shape[-2], "n": n, "k": k, "k_blocks": ceil_div(k, BLOCK),
+        "a_scale_strides": (0, *a_scale.stride())[-3:],
     }  # fmt: skip
     for name, tensor in maps.items():
         sizes[f"{name}_shape"] = (1, *tensor.shape)[-3:]
@@ -170,7 +170,7 @@ def multiply(
 
     others = {"a_scale": a_scale, "b_scale": b_scale, "counts": counts}
     tensors = {**maps, **others, "bias": bias, "out_scale": out_scale}
-    steps.launch(problem, tensors, sizes, plan, counted=True)
+    steps.launch(problem, tensors, sizes, plan)
 
 
 _OP = library.register_with_out(

@@ -11,7 +11,6 @@ from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._settings import Settings
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.attention.decode import DecodeSpec
 from cutegen.emitters.choice import Machine
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
@@ -90,8 +89,7 @@ def plan(
     rules.check_tensors(tensors, out)
     rules.check_length("q", tensors.q)
     _caches.check_reach(tensors.k_cache, tensors.v_cache)
-    machine = _kernels.machine(tensors.q.get_device(), settings)
-    machine.arch.require(DecodeSpec.op)
+    machine = launcher.machine(tensors, options, settings)
     prepare = partial(_prepare, machine, tensors, options, longest)
     return launcher.plan(tensors, options, out, lambda t, o: _run(t, options, o, longest), prepare)
 
@@ -117,8 +115,7 @@ def _prepare(
     if not (prefills and padded):
         chooser = partial(choose_decode.choose, problem, machine)
         choice, binding = _kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
-        floats = choose_decode.workspace_floats(choice.spec, problem)
-        yield Launch(binding, counter_words=DecodeSpec.counters, workspace_floats=floats)
+        yield Launch(binding, 0, 0, choice.spec.counter_words, choice.workspace_floats)
 
 
 def _geometry(tensors: PagedTensors, options: Options, out: Tensor) -> dict[str, Any]:
@@ -133,7 +130,6 @@ def _geometry(tensors: PagedTensors, options: Options, out: Tensor) -> dict[str,
         "mask_strides": (by_sequence, 0, *by_token),
         "page_shift": _caches.page_shift(k),
         "pages": k.shape[0],
-        "key_dim": q.shape[-1],
         "group": q.shape[-2] // k.shape[-2],
     }
 

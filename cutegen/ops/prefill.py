@@ -97,8 +97,7 @@ def plan(settings: Settings, tensors: Tensors, options: Options, out: Tensor | N
     rules.check_tensors(tensors, out)
     rules.check_length("q", tensors.q)
     rules.check_length("k", tensors.k)
-    machine = _kernels.machine(tensors.q.get_device(), settings)
-    machine.arch.require("attention")
+    machine = launcher.machine(tensors, options, settings)
     prepare = partial(_prepare, machine, tensors, options)
     return launcher.plan(tensors, options, out, lambda t, o: _run(t, options, o), prepare)
 

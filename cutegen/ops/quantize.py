@@ -133,7 +133,6 @@ def _plan(
     if out is not None:
         check.writable("out", out)
     machine = _kernels.machine(x.get_device(), settings)
-    machine.arch.require("quantize_fp8")
     scale = _new_scale(x, block_rows, column_major, "meta")
     q = torch.empty(x.shape, dtype=E4M3, device="meta") if out is None else out
     outputs = (tuple(q.shape), q.stride()), (tuple(scale.shape), scale.stride())

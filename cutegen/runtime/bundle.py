@@ -29,6 +29,7 @@ class Kernel:
     """All that it takes to run a kernel."""
 
     name: str
+    chip: str  # that it was compiled for
     cubin: bytes
     binding: str
 
@@ -84,8 +85,10 @@ def read(folder: Path, release: str) -> list[Kernel]:
                 f"{manifest['format_version']}), but this is {release}; rebuild it with: {command}"
             )
         return [
-            Kernel(name, _fetch(folder, entry, "cubin"), _fetch(folder, entry, "py").decode())
-            for name, entry in manifest["kernels"].items()
+            Kernel(
+                name, manifest["arch"], _fetch(folder, x, "cubin"), _fetch(folder, x, "py").decode()
+            )
+            for name, x in manifest["kernels"].items()
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BundleError(

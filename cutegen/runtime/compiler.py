@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,6 +23,8 @@ _FLAGS = (
     "--ptxas-options=-v",
     "--ptxas-options=--register-usage-level=10",
 )
+_HEADER_HEAP_BYTES = 1 << 30  # CuTe overflows the default
+_PRECOMPILING_DISK_BYTES = 16 << 30  # each of many processes writes some hundreds of megabytes
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,10 @@ class Compiler(ABC):
             raise CompileError(f"{self} could not compile {source.name} for {target.code}:\n{log}")
         return Binary(cubin, log)
 
+    def precompiling(self, folder: Path) -> "Compiler":
+        """The same, for a process that compiles many kernels. It may keep headers in `folder`."""
+        return self
+
     def _identity(self) -> str:
         return str(self)
 
@@ -78,6 +85,7 @@ class Compiler(ABC):
 @dataclass(frozen=True)
 class Nvrtc(Compiler):
     name = "nvrtc"
+    header_dir: Path | None = None
 
     @classmethod
     def find(cls) -> "Nvrtc":
@@ -93,6 +101,15 @@ class Nvrtc(Compiler):
                 f"{headers.INSTALL_CUDA}, or set CUTEGEN_COMPILER=nvcc"
             ) from error
         return cls(tuple(version), str(path), (headers.cutlass_dir(), *headers.cuda_dirs()))
+
+    def precompiling(self, folder: Path) -> "Nvrtc":
+        """Every kernel starts with CuTe, and parsing that is half of a compile."""
+        from cuda.bindings import nvrtc
+
+        if self.version < (12, 8) or shutil.disk_usage(folder).free < _PRECOMPILING_DISK_BYTES:
+            return self
+        nvrtc.nvrtcSetPCHHeapSize(_HEADER_HEAP_BYTES)
+        return replace(self, header_dir=folder)
 
     def _identity(self) -> str:
         # NVRTC does not report its patch level; the library's size tells its builds apart.
@@ -111,6 +128,8 @@ class Nvrtc(Compiler):
             fetch(program, buffer)
             return bytes(buffer)
 
+        if self.header_dir:
+            flags = [*flags, "--pch", f"--pch-dir={self.header_dir}", "--pch-messages=false"]
         file_name = f"{source.name}.cu".encode()
         status, program = nvrtc.nvrtcCreateProgram(source.cuda.encode(), file_name, 0, [], [])
         if status:

@@ -107,7 +107,7 @@ class TensorMap:
 class Call:
     """A launch with everything fixed but the stream and the tensors' addresses.
 
-    Every launch allows programmatic dependent launch, so each kernel must wait for its predecessor.
+    A `dependent` one may start early, so its kernel must wait for its predecessor.
     """
 
     def __init__(
@@ -119,6 +119,7 @@ class Call:
         cluster_ctas: int,
         threads: int,
         shared_bytes: int,
+        dependent: bool,
     ) -> None:
         self._function, self._arguments = function, arguments
         self._context = int(function.context)
@@ -131,7 +132,7 @@ class Call:
         config.gridDimX, config.gridDimY, config.gridDimZ = _signed("the grid", ctas, 32), 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
-        attributes = _attributes(cluster_ctas)
+        attributes = _attributes(cluster_ctas, dependent)
         config.attrs, config.numAttrs = attributes, len(attributes)
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
@@ -155,14 +156,11 @@ class Call:
         return None
 
 
-def _attributes(cluster_ctas: int) -> list[Any]:
-    dependent = cu.CUlaunchAttribute()
-    dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    dependent.value.programmaticStreamSerializationAllowed = 1
-    if cluster_ctas == 1:
-        return [dependent]
-    cluster = cu.CUlaunchAttribute()
+def _attributes(cluster_ctas: int, dependent: bool) -> list[Any]:
+    early, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
+    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
     cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     shape = cluster.value.clusterDim
     shape.x, shape.y, shape.z = cluster_ctas, 1, 1
-    return [dependent, cluster]
+    return [early] * dependent + [cluster] * (cluster_ctas > 1)

@@ -8,6 +8,16 @@
 // Warps
 //    0-7  worker        each thread takes 8 columns of K or V
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/convert.cuh"
 #include "cutegen/grid.cuh"
 

@@ -10,7 +10,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=True
-//   masked=True softcap=True alibi=True block_keys=128 warpgroups=2 stages=2 queries=double
+//   masked=True softcap=True alibi=True block_keys=128 stages=2 warpgroups=2 queries=double
 //   overlap=True
 //
 // Warps
@@ -33,6 +33,16 @@
 //  205360      64  masks       4 full and 4 empty barriers
 //  205424       8  landed      a block of V that has keys to zero
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/attention_loaders.cuh"
 #include "cutegen/attention_output.cuh"
 #include "cutegen/custom_mask.cuh"
@@ -45,9 +55,11 @@ using namespace cutegen;
 
 using Element = cutlass::bfloat16_t;
 using Out = cutlass::bfloat16_t;
-constexpr int kWarpgroups = 2, kTileRows = 128, kBlockKeys = 128;
+constexpr int kTileRows = 128, kBlockKeys = 128;
 constexpr int kValueDim = 128;  // narrower heads are filled up with zeros
-constexpr bool kFp8 = false, kLocal = true;
+constexpr bool kLocal = true;
+constexpr int kWarpgroups = 2;
+constexpr bool kFp8 = false;
 constexpr int kDepth = 32 / sizeof(Element);  // of one wgmma
 constexpr int kConsumerRegisters = 216, kLoaderRegisters = 72;
 constexpr int kThreads = 384;
@@ -175,6 +187,54 @@ struct Problem {
   Strided<const float, 2> slopes;
 };
 
+// A strip is 16 rows of a tile, of which a thread holds two.
+CUTE_DEVICE int tile_row(int strip, int row) { return 16 * strip + unsigned(fresh_lane()) / 4 + 8 * row; }
+
+// The blocks that need no mask.
+CUTE_DEVICE Span clear_blocks(const Work& work) {
+  const Span whole = work.blocks.clear;
+  return {uniform(whole.begin), uniform(whole.end)};
+}
+
+template <class Scores>
+CUTE_DEVICE void adjust_scores(Scores& scores, const Problem& problem, const Work& work, const Walk& walk, int block, Span clear, int strip) {
+  const auto token_of = [&](int row) { return problem.pack.token_of(tile_row(strip, row)); };
+  const float to_cap = __fdividef(work.score_scale, problem.softcap);
+  each_value(scores, [&](float& score, int, int) { score = fast_tanh(score * to_cap); });
+  const float to_log2 = problem.softcap * kLog2E;
+  float slope[2], distance[2];
+  CUTE_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    slope[row] = *problem.slopes.at(work.sequence, work.head + problem.pack.head_of(tile_row(strip, row))) * kLog2E;
+    distance[row] = work.position + token_of(row) - (work.blocks.first_key + block * kBlockKeys + first_column());
+  }
+  each_value(scores, [&](float& score, int row, int column) {
+    score = fmaf(score, to_log2, -slope[row] * fabsf(distance[row] - column));
+  });
+  hide_unset(scores, walk.row(tile_row(strip, 0)), walk.row(tile_row(strip, 1)));
+}
+
+// What takes adjusted scores to powers of two.
+CUTE_DEVICE float softmax_scale(const Problem& problem, const Work& work) {
+  return 1;
+}
+
+// The sums have the columns from `column` on.
+template <class Softmax, class Sum>
+CUTE_DEVICE void store_rows(const Problem& problem, const Work& done, const Softmax& finished, Sum& sum, int strip, int column = 0) {
+  CUTE_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    const int own = tile_row(strip, row), head = done.head + problem.pack.head_of(own);
+    const int token = done.q_row + problem.pack.token_of(own);
+    const bool present = token < done.q_row + done.tokens;
+    const float sink = problem.sinks.data ? *problem.sinks.at(head) : minus_infinity();
+    const Total total = Total::of(finished.reference[row], finished.total(row), sink);
+    Out* target = problem.out.at(done.sequence, token, head) + column;
+    sum.store(row, total.normalizer * done.value_scale, target, present ? problem.value_dim - column : 0);
+    if (problem.lse.data && present && column + first_column() == 0) *problem.lse.at(done.sequence, token, head) = total.log_sum;
+  }
+}
+
 struct Consumer {
   SharedStorage& shared;
   const Problem& problem;
@@ -197,17 +257,13 @@ struct Consumer {
 
   CUTE_DEVICE const Work& work() const { return work_at<Work>(shared, place_in(shared.tiles, tile).stage); }
   CUTE_DEVICE auto query_at() const { return place_in(shared.queries, tile); }
-  CUTE_DEVICE int tile_row(int row) const { return 16 * warp + unsigned(fresh_lane()) / 4 + 8 * row; }
-  CUTE_DEVICE int token_of(int row) const { return problem.pack.token_of(tile_row(row)); }
-  CUTE_DEVICE int head_of(int row) const { return problem.pack.head_of(tile_row(row)); }
 
   // Returns false when there is none.
   CUTE_DEVICE bool open_tile() {
     shared.tiles.wait_full(place_in(shared.tiles, tile));  // the scheduler has described it
     block = uniform(work().blocks.count);
     if (block == 0) return false;
-    const Span whole = work().blocks.clear;
-    clear = {uniform(whole.begin), uniform(whole.end)};
+    clear = clear_blocks(work());
     shared.queries.wait_full(query_at());  // its queries have landed
     return true;
   }
@@ -237,27 +293,11 @@ struct Consumer {
     shared.keys.release(key_at);
     key_at.advance();
     if (block == 0) shared.queries.release(query_at());
-    adjust_scores();
+    adjust_scores(scores, problem, work(), walk, block, clear, warp);
     walk.leave();
-    softmax.update(scores, 1, factor);
+    softmax.update(scores, softmax_scale(problem, work()), factor);
     // No sum is negative. But without the test, ptxas waits for the other product ahead of the exponentials.
     if (kLater && __any_sync(~0u, softmax.sum[0] + softmax.sum[1] < 0)) __trap();
-  }
-
-  CUTE_DEVICE void adjust_scores() {
-    const float to_cap = __fdividef(work().score_scale, problem.softcap);
-    each_value(scores, [&](float& score, int, int) { score = fast_tanh(score * to_cap); });
-    const float to_log2 = problem.softcap * kLog2E;
-    float slope[2], distance[2];
-    CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      slope[row] = *problem.slopes.at(work().sequence, work().head + head_of(row)) * kLog2E;
-      distance[row] = work().position + token_of(row) - (work().blocks.first_key + block * kBlockKeys + first_column());
-    }
-    each_value(scores, [&](float& score, int row, int column) {
-      score = fmaf(score, to_log2, -slope[row] * fabsf(distance[row] - column));
-    });
-    hide_unset(scores, walk.row(tile_row(0)), walk.row(tile_row(1)));
   }
 
   CUTE_DEVICE void finish_values() {
@@ -269,18 +309,7 @@ struct Consumer {
 
   CUTE_DEVICE void store_tile(unsigned number, const Softmax<kFp8>& finished) {
     const auto at = place_in(shared.tiles, number);
-    const Work& done = work_at<Work>(shared, at.stage);
-    CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const int own = tile_row(row), head = done.head + problem.pack.head_of(own);
-      const int token = done.q_row + problem.pack.token_of(own);
-      const bool present = token < done.q_row + done.tokens;
-      const float sink = problem.sinks.data ? *problem.sinks.at(head) : minus_infinity();
-      const Total total = Total::of(finished.reference[row], finished.total(row), sink);
-      Out* target = problem.out.at(done.sequence, token, head);
-      sum.store(row, total.normalizer * done.value_scale, target, present ? problem.value_dim : 0);
-      if (problem.lse.data && present && first_column() == 0) *problem.lse.at(done.sequence, token, head) = total.log_sum;
-    }
+    store_rows(problem, work_at<Work>(shared, at.stage), finished, sum, warp);
     shared.tiles.release(at);
     __syncwarp();  // without it ptxas takes the whole loop for divergent, and uses no uniform registers
   }

@@ -8,7 +8,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=e4m3 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=128 warpgroups=3 stages=3 queries=double
+//   masked=False softcap=False alibi=False block_keys=128 stages=3 warpgroups=3 queries=double
 //   overlap=False
 //
 // Warps
@@ -30,6 +30,16 @@
 //  197072      48  transposed  3 full and 3 empty barriers
 //  197120       8  landed      a block of V that has keys to zero
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/attention_loaders.cuh"
 #include "cutegen/attention_output.cuh"
 #include "cutegen/products.cuh"
@@ -41,9 +51,11 @@ using namespace cutegen;
 
 using Element = cutlass::float_e4m3_t;
 using Out = cutlass::bfloat16_t;
-constexpr int kWarpgroups = 3, kTileRows = 192, kBlockKeys = 128;
+constexpr int kTileRows = 192, kBlockKeys = 128;
 constexpr int kValueDim = 128;  // narrower heads are filled up with zeros
-constexpr bool kFp8 = true, kLocal = false;
+constexpr bool kLocal = false;
+constexpr int kWarpgroups = 3;
+constexpr bool kFp8 = true;
 constexpr int kDepth = 32 / sizeof(Element);  // of one wgmma
 constexpr int kConsumerRegisters = 160, kLoaderRegisters = 32;
 constexpr int kThreads = 512;
@@ -169,6 +181,46 @@ struct Problem {
   Strided<const float, 1> sinks;
 };
 
+// A strip is 16 rows of a tile, of which a thread holds two.
+CUTE_DEVICE int tile_row(int strip, int row) { return 16 * strip + unsigned(fresh_lane()) / 4 + 8 * row; }
+
+// The blocks that need no mask.
+CUTE_DEVICE Span clear_blocks(const Work& work) {
+  const Span whole = work.blocks.clear;
+  // The softmax needs a positive scale. A negative one has the scores negated where they are masked.
+  return {uniform(whole.begin), uniform(work.score_scale < 0 ? 0 : whole.end)};
+}
+
+template <class Scores>
+CUTE_DEVICE void adjust_scores(Scores& scores, const Problem& problem, const Work& work, const Walk& walk, int block, Span clear, int strip) {
+  const auto token_of = [&](int row) { return problem.pack.token_of(tile_row(strip, row)); };
+  if (block < clear.end && (!kLocal || block >= clear.begin)) return;
+  if (uniform(work.score_scale < 0)) each_value(scores, [](float& score, int, int) { score = -score; });
+  const auto visible = [&](int row) { return problem.band.visible(work.position + token_of(row), work.keys); };
+  hide_outside<kLocal>(scores, work.blocks.first_key + block * kBlockKeys, {visible(0), visible(1)});
+}
+
+// What takes adjusted scores to powers of two.
+CUTE_DEVICE float softmax_scale(const Problem& problem, const Work& work) {
+  return fmaxf(fabsf(work.score_scale) * kLog2E, 1e-36f);
+}
+
+// The sums have the columns from `column` on.
+template <class Softmax, class Sum>
+CUTE_DEVICE void store_rows(const Problem& problem, const Work& done, const Softmax& finished, Sum& sum, int strip, int column = 0) {
+  CUTE_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    const int own = tile_row(strip, row), head = done.head + problem.pack.head_of(own);
+    const int token = done.q_row + problem.pack.token_of(own);
+    const bool present = token < done.q_row + done.tokens;
+    const float sink = problem.sinks.data ? *problem.sinks.at(head) : minus_infinity();
+    const Total total = Total::of(finished.reference[row], finished.total(row), sink);
+    Out* target = problem.out.at(done.sequence, token, head) + column;
+    sum.store(row, total.normalizer * done.value_scale, target, present ? problem.value_dim - column : 0);
+    if (problem.lse.data && present && column + first_column() == 0) *problem.lse.at(done.sequence, token, head) = total.log_sum;
+  }
+}
+
 struct Consumer {
   SharedStorage& shared;
   const Problem& problem;
@@ -191,18 +243,13 @@ struct Consumer {
 
   CUTE_DEVICE const Work& work() const { return work_at<Work>(shared, place_in(shared.tiles, tile).stage); }
   CUTE_DEVICE auto query_at() const { return place_in(shared.queries, tile); }
-  CUTE_DEVICE int tile_row(int row) const { return 16 * warp + unsigned(fresh_lane()) / 4 + 8 * row; }
-  CUTE_DEVICE int token_of(int row) const { return problem.pack.token_of(tile_row(row)); }
-  CUTE_DEVICE int head_of(int row) const { return problem.pack.head_of(tile_row(row)); }
 
   // Returns false when there is none.
   CUTE_DEVICE bool open_tile() {
     shared.tiles.wait_full(place_in(shared.tiles, tile));  // the scheduler has described it
     block = uniform(work().blocks.count);
     if (block == 0) return false;
-    const Span whole = work().blocks.clear;
-    // The softmax needs a positive scale. A negative one has the scores negated where they are masked.
-    clear = {uniform(whole.begin), uniform(work().score_scale < 0 ? 0 : whole.end)};
+    clear = clear_blocks(work());
     shared.queries.wait_full(query_at());  // its queries have landed
     return true;
   }
@@ -231,16 +278,9 @@ struct Consumer {
     finish_product<kLater>(scores);
     shared.keys.release(key_at);
     if (block == 0) shared.queries.release(query_at());
-    adjust_scores();
+    adjust_scores(scores, problem, work(), walk, block, clear, warp);
     walk.leave();
-    softmax.update(scores, fmaxf(fabsf(work().score_scale) * kLog2E, 1e-36f), factor);
-  }
-
-  CUTE_DEVICE void adjust_scores() {
-    if (block < clear.end && (!kLocal || block >= clear.begin)) return;
-    if (uniform(work().score_scale < 0)) each_value(scores, [](float& score, int, int) { score = -score; });
-    const auto visible = [&](int row) { return problem.band.visible(work().position + token_of(row), work().keys); };
-    hide_outside<kLocal>(scores, work().blocks.first_key + block * kBlockKeys, {visible(0), visible(1)});
+    softmax.update(scores, softmax_scale(problem, work()), factor);
   }
 
   CUTE_DEVICE void finish_values() {
@@ -252,18 +292,7 @@ struct Consumer {
 
   CUTE_DEVICE void store_tile(unsigned number, const Softmax<kFp8>& finished) {
     const auto at = place_in(shared.tiles, number);
-    const Work& done = work_at<Work>(shared, at.stage);
-    CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const int own = tile_row(row), head = done.head + problem.pack.head_of(own);
-      const int token = done.q_row + problem.pack.token_of(own);
-      const bool present = token < done.q_row + done.tokens;
-      const float sink = problem.sinks.data ? *problem.sinks.at(head) : minus_infinity();
-      const Total total = Total::of(finished.reference[row], finished.total(row), sink);
-      Out* target = problem.out.at(done.sequence, token, head);
-      sum.store(row, total.normalizer * done.value_scale, target, present ? problem.value_dim : 0);
-      if (problem.lse.data && present && first_column() == 0) *problem.lse.at(done.sequence, token, head) = total.log_sum;
-    }
+    store_rows(problem, work_at<Work>(shared, at.stage), finished, sum, warp);
     shared.tiles.release(at);
     __syncwarp();  // without it ptxas takes the whole loop for divergent, and uses no uniform registers
   }

@@ -27,6 +27,16 @@
 //  215040      48  b_scale     4 x [3, 1] f32: one per 64 weight rows
 //  215088      64  stages      4 full and 4 empty barriers
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/blockwise.cuh"
 #include "cutegen/staged_store.cuh"
 

@@ -24,8 +24,19 @@
 //  113696     128  stages      8 full and 8 empty barriers
 //  113824      32  delivered   one barrier for each warp's inbox
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/blockwise.cuh"
 #include "cutegen/cluster_sum.cuh"
+#include "cutegen/piece.cuh"
 
 using namespace cute;
 using namespace cutegen;

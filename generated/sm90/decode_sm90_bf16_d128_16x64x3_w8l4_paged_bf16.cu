@@ -24,6 +24,16 @@
 //  168128      48  stages      3 full and 3 empty barriers
 //  168176      64  tiles       4 full and 4 empty barriers
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/attention_output.cuh"
 #include "cutegen/decode_loaders.cuh"
 #include "cutegen/partials.cuh"
@@ -89,7 +99,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 168128, 48));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 168176, 64));
 
 constexpr int kKeyPanels = kDim / KvBuffer::kColumns;
-using Products = WarpAttention<Element, KvBuffer, kDim, kValueDim, kStepKeys, kKeyPanels>;
+using Products = WarpAttention<Element, KvBuffer, kDim, kValueDim, kStepKeys, kKeyPanels, 0>;
 using Loader = PageLoader<kStepKeys, kKeyPanels, kLoaders, SharedStorage>;
 using Consumers = Team<32 * kConsumers>;
 using Row = PartialRow<kValueDim>;

@@ -32,6 +32,16 @@
 //  219280      48  tiles       3 full and 3 empty barriers
 //  219328       8  ending      the tile loader nears a tile's end
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/activations.cuh"
 #include "cutegen/grouped_loaders.cuh"
 #include "cutegen/requantize.cuh"
@@ -354,8 +364,8 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     const __grid_constant__ TmaDescriptor a,  // [matrices, m, k]
     const __grid_constant__ TmaDescriptor a_part,  // a again, 16 rows at a time
     const __grid_constant__ TmaDescriptor b,  // [groups, n, k]
-    const __grid_constant__ TmaDescriptor out_map,  // [matrices, m, columns]
-    const Strided<cutlass::float_e4m3_t, 3> out,  // the same
+    const __grid_constant__ TmaDescriptor out_map,  // out, for whole boxes
+    const Strided<cutlass::float_e4m3_t, 3> out,  // [matrices, m, columns]
     const Strided<const float, 3> a_scale,  // [matrices, m, k_blocks]
     const Strided<const float, 3> b_scale,  // [groups, ceil(n / 128), k_blocks]
     const Strided<const int32_t, 1> counts,  // [groups + 1] row offsets

@@ -27,10 +27,10 @@ class Binding:
         b_shape: Sequence[int],  # [groups, n, k]
         b_strides: Sequence[int],
         b_box: Sequence[int],
-        out_map_shape: Sequence[int],  # [matrices, m, columns]
+        out_map_shape: Sequence[int],  # out, for whole boxes
         out_map_strides: Sequence[int],
         out_map_box: Sequence[int],
-        out_strides: Sequence[int],  # the same
+        out_strides: Sequence[int],  # [matrices, m, columns]
         a_scale_strides: Sequence[int],  # [matrices, m, k_blocks]
         b_scale_strides: Sequence[int],  # [groups, ceil(n / 128), k_blocks]
         counts_strides: Sequence[int],  # [groups + 1] row offsets
@@ -79,6 +79,7 @@ class Binding:
             cluster_ctas=cluster_ctas,
             threads=THREADS,
             shared_bytes=SHARED_BYTES,
+            dependent=True,
         )
 
     def launch(

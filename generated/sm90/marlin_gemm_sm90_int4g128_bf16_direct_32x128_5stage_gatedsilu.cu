@@ -30,6 +30,16 @@
 //  113040      64  tiles       4 full and 4 empty barriers
 //  113104      64  delivered   one barrier for each warp's inbox
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/activations.cuh"
 #include "cutegen/cluster_sum.cuh"
 #include "cutegen/dequantize.cuh"
@@ -121,6 +131,7 @@ struct Format {
   static constexpr Zeros kZeros = Zeros::kNone;
   static constexpr int kGroup = 128;
   static constexpr int kScaleOffset = 4096, kZeroOffset = 4224;
+  static constexpr int kRowBytes = 0, kWindowRows = 1;  // of the table, if there is one
 };
 
 template <int kWidth>
@@ -241,12 +252,13 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == kSchedulerWarp) {
       const DirectRouting<Choices> routing{Choices{topk_ids, experts}, rows, fan_out};
-      schedule_tiles<kTileN>(shared, routing, n, band, [](int, int, int) {});
+      const auto to_row = [](int, int, int) {};
+      schedule_tiles<kTileN>(shared, routing, n, band, to_row);
     } else if (warp == kWeightLoaderWarp) {
       const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
       load_weights(shared, packed, blocks, n, hint);
     } else if (warp >= kTokenLoaderWarp) {
-      load_tokens(shared, x, blocks, k, lead);
+      load_tokens(shared, x, [&](int) { return blocks; }, k, lead);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

@@ -27,6 +27,16 @@
 //  222784      48  stages      3 full and 3 empty barriers
 //  222832      64  tiles       4 full and 4 empty barriers
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/dequantize.cuh"
 #include "cutegen/marlin_loaders.cuh"
 
@@ -114,6 +124,7 @@ struct Format {
   static constexpr Zeros kZeros = Zeros::kNone;
   static constexpr int kGroup = 128;
   static constexpr int kScaleOffset = 4096, kZeroOffset = 4224;
+  static constexpr int kRowBytes = 0, kWindowRows = 1;  // of the table, if there is one
 };
 
 template <int kWidth>
@@ -238,12 +249,13 @@ marlin_gemm_sm90_int4g128_bf16_sorted_128x256_3stage(
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == kSchedulerWarp) {
       const SortedRouting routing{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out};
-      schedule_tiles<kTileN>(shared, routing, n, band, [](int, int, int) {});
+      const auto to_row = [](int, int, int) {};
+      schedule_tiles<kTileN>(shared, routing, n, band, to_row);
     } else if (warp == kWeightLoaderWarp) {
       const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
       load_weights(shared, packed, blocks, n, hint);
     } else if (warp >= kTokenLoaderWarp) {
-      load_tokens(shared, x, blocks, k, lead);
+      load_tokens(shared, x, [&](int) { return blocks; }, k, lead);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

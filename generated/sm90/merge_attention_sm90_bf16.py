@@ -47,6 +47,7 @@ class Binding:
             cluster_ctas=cluster_ctas,
             threads=THREADS,
             shared_bytes=SHARED_BYTES,
+            dependent=True,
         )
 
     def launch(

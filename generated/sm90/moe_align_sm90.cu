@@ -19,6 +19,16 @@
 //   16384   32768  seen        1 x [32, 1024] u8: how many such a warp has
 //   49152     128  warp_sums   1 x [1, 32] s32: the blocks of each 32 experts
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/grid.cuh"
 #include "cutegen/routing.cuh"
 

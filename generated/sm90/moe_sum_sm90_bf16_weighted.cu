@@ -9,6 +9,16 @@
 // Warps
 //    0-3  worker        a thread has eight channels of one token
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/convert.cuh"
 #include "cutegen/grid.cuh"
 #include "cutegen/routing.cuh"

@@ -14,6 +14,16 @@
 // Shared memory: 64 bytes (offset, size, name)
 //       0      64  largest     1 x [16, 1] f32: each half warp's largest magnitude
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/grid.cuh"
 #include "cutegen/quantize.cuh"
 

@@ -11,6 +11,16 @@
 // Warps
 //    0-7  worker        each half warp takes 128 columns of a row at a time
 
+#include <cute/tensor.hpp>
+
+// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+struct Target {
+  static constexpr bool kTma = true;
+  static constexpr bool kDependentLaunch = true;
+  static constexpr bool kFp8Conversions = true;
+  static constexpr bool kFp8Mma = false;
+};
+
 #include "cutegen/grid.cuh"
 #include "cutegen/quantize.cuh"
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
-from cutegen.emitters.attention.heads import BYTES, HALVES
-from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
 from cutegen.emitters.roles import Role, Roles
 from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import Spec, require

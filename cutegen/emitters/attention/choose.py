@@ -9,7 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.heads import HeadsSpec
-from cutegen.emitters.attention.spec import AttentionSpec
+from cutegen.emitters.attention.spec import PrefillSpec
 from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Choice, Machine, first_among
 from cutegen.emitters.elements import DataType, byte_size, short_name
@@ -86,7 +86,7 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
             rows = (tiles + machine.sm_count / 2) * spec.tile_rows  # SMs end half a tile apart
             speed = 1 if problem.features.masked else layout.cost
             score *= speed * rows / (problem.tokens * problem.heads)
-        choices.append(Choice(spec, launch, score))
+        choices.append(Choice(spec, spec.wanted(launch), score))
     return sorted(choices, key=lambda choice: (columns(choice.spec), choice.score))
 
 
@@ -101,7 +101,7 @@ def pack_heads(group: int, tile_rows: int) -> int:
     return max(count for count in divisors if 16 * (tile_rows % count) <= tile_rows)
 
 
-def _launch(spec: AttentionSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
+def _launch(spec: PrefillSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
     group = problem.heads // problem.kv_heads
     pack = pack_heads(group, spec.tile_rows)
     tile_tokens = spec.tile_rows // pack
@@ -109,15 +109,17 @@ def _launch(spec: AttentionSpec, problem: AttentionProblem, machine: Machine) ->
     key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.cache or problem.dtype)
     box_keys = math.gcd(spec.block_keys, problem.page_size if spec.paged else 0)
     return {
-        "ctas": min(most_tiles * problem.heads // pack, machine.sm_count),
+        "ctas": min(
+            most_tiles * problem.heads // pack, machine.room(getattr(spec, "resident_ctas", 1))
+        ),
         "cluster_ctas": 1,
         "pack_heads": pack,
         "pack_inverse": ceil_div(1 << 16, pack),
         "packs_per_kv_head": group // pack,
         "tile_tokens": tile_tokens,
-        "section_keys": variants.menu_of(machine.arch).l2_bytes // key_bytes,
+        "section_keys": machine.arch.attention.l2_bytes // key_bytes,
         "q_box": (1, tile_tokens, pack),
         "k_box": (1, box_keys, 1),
         "v_box": (1, box_keys, 1),
-        **({"box_keys": box_keys} if spec.paged else {}),
+        "box_keys": box_keys,
     }

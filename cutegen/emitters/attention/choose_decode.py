@@ -22,7 +22,7 @@ def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
     That kernel is the faster on each SM, but cannot split a request's keys. So decoding also takes
     longer requests from a batch so small that their tiles would leave most SMs idle.
     """
-    menu = variants.menu_of(machine.arch)
+    menu = machine.arch.attention
     rows = menu.decode_rows
     if not machine.batch_invariant:
         tiles = machine.sm_count / menu.prefill_lead / (problem.sequences * problem.kv_heads)
@@ -49,11 +49,12 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
     specs = [variants.derive_decode(machine.arch, layout, *options) for layout in layouts]
     width = problem.dim + problem.dim_v
-    return [Choice(s, _launch(problem, machine), columns(s) / width) for s in specs]
+    launch = _launch(problem, machine)
+    return [Choice(s, launch, columns(s) / width, {}, _workspace_floats(s, problem)) for s in specs]
 
 
 def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
-    menu = variants.menu_of(machine.arch)
+    menu = machine.arch.attention
     # Memory is saturated without the last few SMs, and a round number of CTAs cuts fewer items.
     ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, DecodeSpec.most_ctas)
     return {
@@ -61,11 +62,9 @@ def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
         "cluster_ctas": 1,
         "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_LINES).bit_length() - 1,
         "whole_steps": INT32_MAX // 2 if machine.batch_invariant else menu.whole_steps,
-        "workspace_strides": (1,),
     }
 
 
-def workspace_floats(spec: Spec, problem: AttentionProblem) -> int:
-    assert isinstance(spec, DecodeSpec)
+def _workspace_floats(spec: DecodeSpec, problem: AttentionProblem) -> int:
     rows = min(problem.tokens * problem.heads // problem.kv_heads, spec.item_rows)
     return rows * spec.slots * spec.row_floats

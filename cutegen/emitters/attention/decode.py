@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen.archs.arch import MMA_M
 from cutegen.emitters.arguments import Argument, Int32, Strided
 from cutegen.emitters.attention.heads import NOTE_STAGES, HeadsSpec
 from cutegen.emitters.elements import DataType, byte_size
@@ -13,7 +14,6 @@ from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import require
 from cutegen.emitters.tile import Buffer, Tile
 
-_WARP_ROWS = 16  # of mma.sync
 _SEGMENT_WORDS = 12  # struct Segment
 _SIZES = {
     "tile_keys": (16, 32),
@@ -27,7 +27,7 @@ _SIZES = {
 class DecodeSpec(HeadsSpec):
     op = "decode"
     template = "decode.cu.j2"
-    most_ctas, counters, slots = 256, 272, 544  # of struct MergeTree
+    most_ctas, counter_words, slots = 256, 272, 544  # of struct MergeTree
 
     tile_keys: int
     step_keys: int
@@ -37,7 +37,12 @@ class DecodeSpec(HeadsSpec):
 
     @property
     def item_rows(self) -> int:
-        return _WARP_ROWS * min(self.consumers, 4)
+        return MMA_M * min(self.consumers, 4)
+
+    @property
+    def parked_steps(self) -> int:
+        """Of 16 columns of Q, which registers have no room for."""
+        return 4 if self.dim + self.dim_v > 384 else 0
 
     @property
     def row_floats(self) -> int:
@@ -85,9 +90,7 @@ class DecodeSpec(HeadsSpec):
     def _validate(self) -> None:
         require(self.paged, "cache is None; decoding takes a paged cache")
         self._validate_heads(step=64)
-        for name, allowed in _SIZES.items():
-            value = getattr(self, name)
-            require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
+        self._require_among(**_SIZES)
 
     def _name_words(self) -> list[str]:
         return self._named(
@@ -97,7 +100,7 @@ class DecodeSpec(HeadsSpec):
     def _regions(self) -> list[Region]:
         sums = Buffer(
             "sums",
-            Tile(DataType.f32, _WARP_ROWS * self.consumers, self.row_floats),
+            Tile(DataType.f32, MMA_M * self.consumers, self.row_floats),
             1,
             "each warp's",
         )

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
-from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
 from cutegen.emitters.spec import Spec, require
 
-HALVES = (DataType.bf16, DataType.f16)
 BYTES = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")
 NOTE_STAGES = 4  # of the rings that carry descriptions of work, and masks

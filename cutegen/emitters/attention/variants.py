@@ -8,16 +8,19 @@ from typing import NamedTuple, TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
-from cutegen.archs.attention import AttentionLayout, AttentionMenu, DecodeLayout
+from cutegen.archs.arch import Feature
+from cutegen.archs.attention import DecodeLayout, PrefillLayout, WarpLayout
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.decode import DecodeSpec
-from cutegen.emitters.attention.heads import BYTES, HALVES
+from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
-from cutegen.emitters.attention.spec import INPUT_TYPES, AttentionSpec
-from cutegen.emitters.elements import FLOATS, DataType, short_name
+from cutegen.emitters.attention.mma import InStepSpec, MmaTmaSpec
+from cutegen.emitters.attention.spec import INPUT_TYPES, PrefillSpec
+from cutegen.emitters.attention.wgmma import WgmmaSpec
+from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
 from cutegen.emitters.spec import Spec, may_name
 
-_Layout = TypeVar("_Layout", AttentionLayout, DecodeLayout)
+_Layout = TypeVar("_Layout", PrefillLayout, DecodeLayout)
 
 
 class Features(NamedTuple):
@@ -29,21 +32,15 @@ class Features(NamedTuple):
     alibi: bool = False
 
 
-def menu_of(arch: Arch) -> AttentionMenu:
-    arch.require(AttentionSpec.op)
-    assert arch.attention is not None
-    return arch.attention
-
-
-def layouts(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[AttentionLayout]:
+def layouts(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[PrefillLayout]:
     """Pages land in panels of 128 bytes."""
-    menu = menu_of(arch)
+    menu = arch.attention
     listed = menu.widened if cache in BYTES else menu.fp8 if dtype == DataType.e4m3 else menu.halves
     return [layout for layout in listed if not (cache and layout.dim % 64)]
 
 
 def decode_layouts(arch: Arch, cache: DataType) -> tuple[DecodeLayout, ...]:
-    menu = menu_of(arch)
+    menu = arch.attention
     return menu.decode_bytes if cache in BYTES else menu.decode_halves
 
 
@@ -54,15 +51,19 @@ def usual_out(dtype: DataType) -> DataType:
 @cache
 def derive(
     arch: Arch,
-    layout: AttentionLayout,
+    layout: PrefillLayout,
     dtype: DataType,
     out: DataType,
     features: Features = Features(),  # noqa: B008 (immutable)
     debug: bool = False,
     cache: DataType | None = None,
-) -> AttentionSpec:
+) -> PrefillSpec:
     """Features take registers and shared memory, which the layout gives up for them."""
-    if features.masked:
+    kind: type[PrefillSpec] = WgmmaSpec
+    if isinstance(layout, WarpLayout):
+        kind = MmaTmaSpec if Feature.TMA in arch.features else InStepSpec
+        layout = _lightened(layout, features, cache is not None)
+    elif features.masked:
         keys = 128 if layout.dim <= 128 and dtype != DataType.e4m3 and cache not in BYTES else 64
         queries = "single" if layout.queries == "single" else "double"
         layout = dataclasses.replace(
@@ -70,7 +71,21 @@ def derive(
         )
     fields = dataclasses.asdict(layout) | features._asdict()
     del fields["cost"]
-    return AttentionSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
+    return kind(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
+
+
+def _lightened(layout: WarpLayout, features: Features, paged: bool) -> WarpLayout:
+    if features.masked:
+        stages = max(layout.stages // 2, 1)
+        keys = min(layout.block_keys, 64 if layout.dim <= 128 else 32)
+        return dataclasses.replace(layout, warp_rows=16, block_keys=keys, stages=stages)
+    if layout.warp_rows * layout.block_keys <= 1024:
+        return layout
+    if features.softcap or features.alibi:
+        return dataclasses.replace(layout, block_keys=layout.block_keys // 2)
+    if paged and layout.stages == 1:  # finding pages beside a block's weights would spill
+        return dataclasses.replace(layout, block_keys=layout.block_keys // 2, stages=2)
+    return layout
 
 
 @cache
@@ -95,7 +110,7 @@ def _holding(arch: Arch, listed: Iterable[_Layout], dim: int, dim_v: int) -> lis
 
 def covering(
     arch: Arch, dtype: DataType, dim: int, dim_v: int, cache: DataType | None = None
-) -> list[AttentionLayout]:
+) -> list[PrefillLayout]:
     """The layouts that hold such heads, narrowest first."""
     return _holding(arch, layouts(arch, dtype, cache), dim, dim_v)
 
@@ -113,7 +128,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
         caches = (dtype, *BYTES) if dtype in HALVES else ()
-        if may_name(pattern, f"{AttentionSpec.op}_{arch.name}_{short_name(dtype)}"):
+        if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in (None, *caches):
                 for layout in layouts(arch, dtype, kind):
                     yield derive(arch, layout, dtype, out, features, debug, kind)
@@ -125,7 +140,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
 
 def _usual(
     arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: bool
-) -> AttentionSpec:
+) -> PrefillSpec:
     layout = covering(arch, dtype, dim, dim, cache)[0]
     return derive(arch, layout, dtype, usual_out(dtype), Features(**features), False, cache)
 

@@ -1,6 +1,7 @@
 """The grouped GEMM's kernels, and choosing one. The counts are on the device, so it goes by their
 mean."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -9,16 +10,15 @@ from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs import Arch
+from cutegen.archs.gemm import MmaLayout
 from cutegen.emitters.choice import Choice, Machine, first_among
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec
-from cutegen.emitters.gemm.spec import WARP_ROWS
-from cutegen.emitters.gemm.variants import menu_of
-from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES
+from cutegen.emitters.elements import HALVES, DataType
+from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec, MmaGroupedSpec, WgmmaGroupedSpec
+from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
+from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.emitters.spec import Spec, deepened, may_name
 
 _FLAGS = (False, True)
-_BAND_ROWS = 2048  # that sweep the weights together
 
 
 class Use(NamedTuple):
@@ -48,12 +48,14 @@ class GroupedProblem:
 @cache
 def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
     """Only the first, which is the widest, holds a gate."""
-    widths = menu_of(arch).grouped_widths[: 1 if use.gated else None]
-    least = (
-        GroupedSpec(arch=arch.name, debug=debug, stages=2, tile_n=n, **use._asdict())
-        for n in widths
-    )
-    return [deepened(spec, spec.pipeline, arch.shared_bytes) for spec in least]
+    found: list[GroupedSpec] = []
+    for layout in arch.gemm.grouped[: 1 if use.gated else None]:
+        fields = dataclasses.asdict(layout) | use._asdict()
+        kind = MmaGroupedSpec if isinstance(layout, MmaLayout) else WgmmaGroupedSpec
+        least = kind(arch=arch.name, debug=debug, stages=2, **fields)
+        budget = arch.shared_budget(fields.get("resident_ctas", 1))
+        found.append(deepened(least, least.pipeline, budget))
+    return found
 
 
 def choose(
@@ -74,27 +76,26 @@ def _scored(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> Cho
     active = max(min(problem.groups, problem.rows), 1)
     rows, columns = problem.rows / active, ceil_div(problem.n, spec.tile_n)
     tiles = active * columns * max(ceil_div(round(rows), spec.tile_m), 1)
-    speed = 1 + 0.1 * (spec.slabs - 1) * min(
-        rows / 32, 1
-    )  # a wide tile loads its tokens less often
+    slabs, room = spec.tile_n // BLOCK, machine.room(getattr(spec, "resident_ctas", 1))
+    speed = 1 + 0.1 * (slabs - 1) * min(rows / 32, 1)  # a wide tile loads its tokens less often
     most = (problem.most_rows // spec.tile_m + min(problem.groups, problem.most_rows)) * columns
     launch = {
-        "ctas": min(machine.sm_count, max(most, 1)),
+        "ctas": min(room, max(most, 1)),
         "cluster_ctas": 1,
-        "band": _BAND_ROWS // spec.tile_m,
+        "band": BAND_TOKENS // spec.tile_m,
         "single_use": int(rows <= 2),
         "a_box": (1, spec.tile_m),
         "a_part_box": (1, WARP_ROWS),
         "b_box": (1, spec.tile_n),
         "out_map_box": (1, WARP_ROWS),
     }
-    return Choice(spec, launch, (tiles / machine.sm_count + 0.5) * spec.slabs / speed)
+    return Choice(spec, spec.wanted(launch), (tiles / machine.sm_count + 0.5) * slabs / speed)
 
 
 def _uses() -> Iterator[Use]:
     """Those of grouped_blockwise_gemm, and of both halves of fused_moe."""
-    yield from itertools.starmap(Use, itertools.product(GROUPINGS, HALF_TYPES))
-    yield from (Use("offsets", out, DataType.f32) for out in HALF_TYPES)
+    yield from itertools.starmap(Use, itertools.product(GROUPINGS, HALVES))
+    yield from (Use("offsets", out, DataType.f32) for out in HALVES)
     for bias, activation, gated in itertools.product((None, DataType.f32), ACTIVATIONS, _FLAGS):
         if gated or activation != "swigluoai":
             yield Use("offsets", DataType.e4m3, bias, activation, gated)

@@ -8,16 +8,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cutegen._numbers import ceil_div
+from cutegen._numbers import ceil_div, round_up
+from cutegen.archs.arch import Feature
 from cutegen.archs.gemm import GemmCosts
+from cutegen.archs.mma import MmaCosts
+from cutegen.emitters import stripes
 from cutegen.emitters.choice import Choice, Machine, together
 from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import byte_size
-from cutegen.emitters.gemm.spec import BLOCK, GemmSpec, PersistentSpec, SplitKSpec
-from cutegen.emitters.gemm.variants import menu_of
-
-# A band this tall makes the tiles in flight about square, which is the least traffic from memory.
-_BAND_TOKENS = 2048
+from cutegen.emitters.gemm.mma import MmaSpec
+from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, GemmSpec, PersistentSpec, SplitKSpec
 
 
 class Sizes(NamedTuple):
@@ -27,14 +27,38 @@ class Sizes(NamedTuple):
 
 
 def launches(spec: GemmSpec, sizes: Sizes, machine: Machine) -> Iterator[Choice]:
-    costs = menu_of(machine.arch).costs
-    if isinstance(spec, PersistentSpec):
+    costs = machine.arch.gemm.costs
+    if isinstance(costs, MmaCosts):
+        assert isinstance(spec, MmaSpec)
+        yield from _striped(spec, sizes, machine, costs)
+    elif isinstance(spec, PersistentSpec):
         paired = sizes.m > spec.tile_m and machine.sm_count > 1
         for cluster_ctas in (1, 2) if paired else (1,):
             yield _persistent(spec, sizes, cluster_ctas, machine, costs)
     elif isinstance(spec, SplitKSpec):
         for ctas, splits in _split_k_grids(spec, sizes, machine):
             yield _split_k(spec, sizes, ctas, splits, machine, costs)
+
+
+def _striped(spec: MmaSpec, sizes: Sizes, machine: Machine, costs: MmaCosts) -> Iterator[Choice]:
+    m, n, k = sizes
+    down = ceil_div(m, spec.tile_m)
+    count, rows = down * ceil_div(n, spec.tile_n), m / down
+    width = round_up(math.ceil(rows), 8)
+    multiply_us = 2 * BLOCK * spec.tile_n * width / costs.multiply_rate
+    # Every warp widens all the tokens for itself.
+    widen_us = (spec.tile_n + spec.roles["consumer"].warps * width) * BLOCK / 8192 * costs.unpack_us
+    native = Feature.FP8_MMA_SYNC in machine.arch.features
+    tiles = stripes.Tiles(
+        count, count, ceil_div(k, BLOCK), rows, (spec.tile_m, spec.tile_n),
+        block_us=multiply_us / 2 if native else together((multiply_us, widen_us), costs.overlap),
+        block_bytes=BLOCK * (rows + spec.tile_n),
+        memory_bytes=k * (m + n) + m * n * byte_size(spec.out) * (1 + spec.accumulate),
+    )  # fmt: skip
+    band = min(down, BAND_TOKENS // spec.tile_m)
+    return stripes.launches(
+        spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
+    )
 
 
 def _persistent(
@@ -53,7 +77,7 @@ def _persistent(
     launch = {
         "ctas": clusters * cluster_ctas,
         "cluster_ctas": cluster_ctas,
-        "band": min(rows, _BAND_TOKENS // (spec.tile_m * cluster_ctas)),
+        "band": min(rows, BAND_TOKENS // (spec.tile_m * cluster_ctas)),
     }
     return _scored(spec, launch, sizes, start_us, waves * tile_us, rows, costs)
 
@@ -61,7 +85,7 @@ def _persistent(
 def _split_k_grids(spec: SplitKSpec, sizes: Sizes, machine: Machine) -> Iterator[tuple[int, int]]:
     """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
     tiles = ceil_div(sizes.m, spec.tile_m) * ceil_div(sizes.n, spec.tile_n)
-    room = machine.sm_count * (1 if machine.shared else spec.resident_ctas)
+    room = machine.room(spec.resident_ctas)
     for ctas in sorted({min(tiles, machine.sm_count), min(tiles, room)}):
         yield ctas, 1
     if machine.batch_invariant:  # the order of a token's sum must not follow from M

@@ -1,12 +1,13 @@
-"""The grouped GEMM: the persistent schedule with a scheduler, and tiles of any height."""
+"""The grouped GEMM: a dense schedule with a scheduler of groups, and tiles of any height."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.emitters.arguments import Argument, Int32, PanelMap, Strided
-from cutegen.emitters.elements import DataType, short_name
-from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, PersistentSpec
-from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES
+from cutegen.emitters.elements import HALVES, DataType, short_name
+from cutegen.emitters.gemm.mma import MmaSpec
+from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec, PersistentSpec
+from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.emitters.pipeline import Barriers, Pipeline
 from cutegen.emitters.roles import Roles
 from cutegen.emitters.shared import Region
@@ -19,18 +20,69 @@ GROUPINGS = {
     "masked": "[groups]: the rows in use",
 }
 _NOTES = 3
+_SHAPES = "[matrices, m, k]", "[groups, n, k]"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedSpec(PersistentSpec):
+class GroupedSpec(GemmSpec):
     op = "grouped_gemm"
-    template = "gemm_grouped.cu.j2"
-    widths = tuple(range(16, 97, 16))  # of the wgmmas for a turned tile
+    counter_words = 2
 
-    slab_n: int = BLOCK
     grouping: str
     activation: str | None = None  # with one, the result is quantised again
     gated: bool = False
+
+    def _group_arguments(self) -> tuple[Argument, ...]:
+        f32 = DataType.f32
+        scales = Strided("out_scale", f32, 2, "[m, columns / 128]", written=True)
+        return (
+            Strided("out", self.out, 3, "[matrices, m, columns]", written=True),
+            Strided("a_scale", f32, 3, "[matrices, m, k_blocks]"),
+            Strided("b_scale", f32, 3, "[groups, ceil(n / 128), k_blocks]"),
+            Strided("counts", DataType.s32, 1, GROUPINGS[self.grouping]),
+            *[Strided("bias", f32, 2, "[groups, n]; columns are contiguous")] * bool(self.bias),
+            *[scales] * bool(self.activation),
+            Strided("counters", DataType.u32, 1, "see TileCounter", written=True),
+            Int32("groups", "of the weights"),
+            Int32("m", "rows of a matrix of A"),
+            Int32("n", "weight rows"),
+            Int32("k_blocks", "ceil(k / 128)"),
+            Int32("band", "rows of tiles that sweep n together"),
+        )
+
+    def _validate_groups(self) -> None:
+        self._require_among(
+            grouping=tuple(GROUPINGS),
+            tile_n=(256,) if self.gated else (128, 256),
+            activation=ACTIVATIONS if self.gated else (None, *ACTIVATIONS),
+            out=(DataType.e4m3,) if self.activation else HALVES,
+            bias=(None, DataType.f32),
+            accumulate=(False,),
+        )
+        require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
+        require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
+
+    def _name_words(self) -> list[str]:
+        return [
+            self.grouping,
+            f"{self.tile_m}x{self.tile_n}",
+            f"{self.stages}stage",
+            short_name(self.out),
+            *["bias"] * bool(self.bias),
+            *(["gated" * self.gated + self.activation] if self.activation else []),
+        ]
+
+    def _requantizing(self) -> list[Region]:
+        largest = Tile(DataType.f32, self.tile_m, self.roles["consumer"].warps)
+        return [Buffer("largest", largest, 1, "see requantize_columns")] * bool(self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
+    template = "gemm_grouped.cu.j2"
+    widths = tuple(range(16, 97, 16))  # of the wgmmas for a turned tile
+
+    tile_m: int = BLOCK
 
     @cached_property
     def roles(self) -> Roles:
@@ -45,62 +97,49 @@ class GroupedSpec(PersistentSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
-        f32 = DataType.f32
-        scales = Strided("out_scale", f32, 2, "[m, columns / 128]", written=True)
         return (
-            PanelMap("a", a, "[matrices, m, k]"),
+            PanelMap("a", a, _SHAPES[0]),
             PanelMap("a_part", a, f"a again, {WARP_ROWS} rows at a time"),
-            PanelMap("b", b, "[groups, n, k]"),
-            PanelMap("out_map", self.staging.tile, "[matrices, m, columns]"),
-            Strided("out", self.out, 3, "the same", written=True),
-            Strided("a_scale", f32, 3, "[matrices, m, k_blocks]"),
-            Strided("b_scale", f32, 3, "[groups, ceil(n / 128), k_blocks]"),
-            Strided("counts", DataType.s32, 1, GROUPINGS[self.grouping]),
-            *[Strided("bias", f32, 2, "[groups, n]; columns are contiguous")] * bool(self.bias),
-            *[scales] * bool(self.activation),
-            Strided("counters", DataType.u32, 1, "see TileCounter", written=True),
-            Int32("groups", "of the weights"),
-            Int32("m", "rows of a matrix of A"),
-            Int32("n", "weight rows"),
-            Int32("k_blocks", "ceil(k / 128)"),
-            Int32("band", "rows of tiles that sweep n together"),
+            PanelMap("b", b, _SHAPES[1]),
+            PanelMap("out_map", self.staging.tile, "out, for whole boxes"),
+            *self._group_arguments(),
             Int32("single_use", "whether the weights should be the first to leave L2"),
         )
 
     def _validate(self) -> None:
-        for name, allowed in (
-            ("grouping", tuple(GROUPINGS)),
-            ("tile_m", (BLOCK,)),
-            ("slab_n", (BLOCK,)),
-            ("tile_n", (256,) if self.gated else (128, 256)),
-            ("activation", ACTIVATIONS if self.gated else (None, *ACTIVATIONS)),
-            ("out", (DataType.e4m3,) if self.activation else HALF_TYPES),
-            ("bias", (None, DataType.f32)),
-            ("accumulate", (False,)),
-        ):
-            value = getattr(self, name)
-            require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
-        require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
-        require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
-
-    def _name_words(self) -> list[str]:
-        return [
-            self.grouping,
-            f"{self.tile_m}x{self.tile_n}",
-            f"{self.stages}stage",
-            short_name(self.out),
-            *["bias"] * bool(self.bias),
-            *(["gated" * self.gated + self.activation] if self.activation else []),
-        ]
+        self._validate_groups()
+        self._require_among(tile_m=(BLOCK,), slab_n=(BLOCK,))
 
     def _regions(self) -> list[Region]:
         consumer, *loaders, scheduler, _ = self.roles.members
         work = Buffer("work", Tile(DataType.s32, 1, 4), _NOTES, "describes a tile")
-        largest = Tile(DataType.f32, self.tile_m, consumer.warps)
         return [
             *super()._regions(),
             work,
             Pipeline("tiles", (), (work,), scheduler, (consumer, *loaders)),
             Barriers("ending", 1, "the tile loader nears a tile's end"),
-            *[Buffer("largest", largest, 1, "see requantize_columns")] * bool(self.activation),
+            *self._requantizing(),
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaGroupedSpec(GroupedSpec, MmaSpec):
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (
+            *(
+                PanelMap(x.name, x.tile, about)
+                if self.by_tma
+                else Strided(x.name, DataType.e4m3, 3, about)
+                for x, about in zip(self.pipeline.buffers, _SHAPES, strict=False)
+            ),
+            *self._group_arguments(),
+            *[Int32("k", "columns")] * (not self.by_tma),
+        )
+
+    def _validate(self) -> None:
+        self._validate_groups()
+        self._validate_tile()
+
+    def _regions(self) -> list[Region]:
+        return [*super()._regions(), *self._requantizing()]

@@ -1,4 +1,4 @@
-"""The two GEMM schedules, each declared once: tiles, roles, pipeline and arguments."""
+"""What the GEMM schedules share, and the two that use wgmma, each declared once."""
 
 import math
 from abc import abstractmethod
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen import archs
-from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
 from cutegen.emitters.arguments import Argument, Int32, Strided, TensorMap
 from cutegen.emitters.cluster_sum import cluster_sum
 from cutegen.emitters.elements import DataType, byte_size, require_float, short_name
@@ -16,9 +16,11 @@ from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import Spec, require
 from cutegen.emitters.tile import Buffer, Tile
 
+# A band this tall makes the tiles in flight about square, which is the least traffic from memory.
+BAND_TOKENS = 2048
 BLOCK = 128  # the side of a scale block, and the depth of a stage
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
-_SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
+SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,16 +71,19 @@ class GemmSpec(Spec):
 
     def _input_arguments(self) -> list[Argument]:
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
-        arguments: list[Argument] = [
+        return [
             TensorMap("a", a, "[m, k]"),
             TensorMap("a_tail", a, "a again, for a last tile that is not full", tail_of="a"),
             TensorMap("b", b, "[n, k]"),
+            *self._factor_arguments(),
+        ]
+
+    def _factor_arguments(self) -> list[Argument]:
+        return [
             Strided("a_scale", DataType.f32, 2, "[m, k_blocks]"),
             Strided("b_scale", DataType.f32, 2, "[ceil(n / 128), k_blocks]"),
+            *([] if self.bias is None else [Strided("bias", self.bias, 1, "[n]")]),
         ]
-        if self.bias is not None:
-            arguments.append(Strided("bias", self.bias, 1, "[n]"))
-        return arguments
 
     def _epilogue_words(self) -> list[str]:
         bias = [f"{short_name(self.bias)}bias"] if self.bias is not None else []
@@ -97,6 +102,7 @@ class PersistentSpec(GemmSpec):
     """Many tokens. A warpgroup has 64 of them, and crosses the tile slab_n columns at a time."""
 
     template = "gemm_persistent.cu.j2"
+    needs = (Feature.WGMMA,)
     warpgroups = 2
 
     tile_m: int = warpgroups * WGMMA_M
@@ -161,7 +167,7 @@ class PersistentSpec(GemmSpec):
             *self._input_arguments(),
             TensorMap("out", self.staging.tile, "[m, n]"),
             *previous * self.accumulate,
-            *_SIZES,
+            *SIZES,
             Int32("band", "rows of clusters that sweep n together"),
         )
 
@@ -192,6 +198,7 @@ class SplitKSpec(GemmSpec):
     """Few tokens. One warpgroup has 64 weight rows by tile_m tokens, and a cluster divides K."""
 
     template = "gemm_split_k.cu.j2"
+    needs = (Feature.WGMMA,)
 
     tile_n: int = WGMMA_M
 
@@ -213,7 +220,7 @@ class SplitKSpec(GemmSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         out = Strided("out", self.out, 2, "[m, n]", written=True)
-        return (*self._input_arguments(), out, *_SIZES)
+        return (*self._input_arguments(), out, *SIZES)
 
     def _validate(self) -> None:
         super()._validate()

@@ -7,12 +7,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from cutegen.archs import Arch
-from cutegen.archs.gemm import GemmMenu, PersistentLayout, SplitKLayout
+from cutegen.archs.gemm import GemmLayout, MmaLayout, PersistentLayout, SplitKLayout
 from cutegen.emitters.elements import FLOATS, DataType
+from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import GemmSpec, PersistentSpec, SplitKSpec
 from cutegen.emitters.spec import deepened, may_name
 
-Layout = PersistentLayout | SplitKLayout
+_KINDS: dict[type, type[GemmSpec]] = {
+    PersistentLayout: PersistentSpec,
+    SplitKLayout: SplitKSpec,
+    MmaLayout: MmaSpec,
+}
 
 
 class Epilogue(NamedTuple):
@@ -21,24 +26,19 @@ class Epilogue(NamedTuple):
     accumulate: bool = False
 
 
-def menu_of(arch: Arch) -> GemmMenu:
-    arch.require(GemmSpec.op)
-    assert arch.gemm is not None
-    return arch.gemm
-
-
 @cache
-def derive(arch: Arch, layout: Layout, epilogue: Epilogue, debug: bool = False) -> GemmSpec:
+def derive(arch: Arch, layout: GemmLayout, epilogue: Epilogue, debug: bool = False) -> GemmSpec:
     """Give the layout as many stages as its share of shared memory holds."""
     fields: dict[str, Any] = dataclasses.asdict(layout)
-    budget = arch.shared_budget(fields.pop("resident_ctas", 1))
-    kind = PersistentSpec if isinstance(layout, PersistentLayout) else SplitKSpec
+    budget, kind = arch.shared_budget(fields.get("resident_ctas", 1)), _KINDS[type(layout)]
+    if kind is SplitKSpec:  # it works them out from its shared memory
+        del fields["resident_ctas"]
     least = kind(arch=arch.name, debug=debug, stages=2, **fields, **epilogue._asdict())
     return deepened(least, least.pipeline, budget)
 
 
 def specs(arch: Arch, epilogue: Epilogue, debug: bool = False) -> list[GemmSpec]:
-    return [derive(arch, layout, epilogue, debug) for layout in menu_of(arch).layouts]
+    return [derive(arch, layout, epilogue, debug) for layout in arch.gemm.layouts]
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
@@ -53,11 +53,11 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
 def samples(arch: Arch, epilogue: Epilogue = Epilogue()) -> list[GemmSpec]:  # noqa: B008
     """The first layout of each schedule, which targets list for being their most general."""
     every = specs(arch, epilogue)
-    return [next(s for s in every if isinstance(s, kind)) for kind in (PersistentSpec, SplitKSpec)]
+    return [next(s for s in every if type(s) is kind) for kind in dict.fromkeys(map(type, every))]
 
 
 def catalog(arch: Arch) -> list[GemmSpec]:
-    """Every layout with a plain bf16 output, and both schedules with the common other epilogues."""
+    """Every layout with a plain bf16 output, and each schedule with the common other epilogues."""
     others = [
         Epilogue(DataType.f16),
         Epilogue(DataType.f32),

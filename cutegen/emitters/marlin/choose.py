@@ -7,6 +7,8 @@ from statistics import NormalDist
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
+from cutegen.archs.mma import MmaCosts
+from cutegen.emitters import stripes
 from cutegen.emitters.choice import Choice, Machine, first_among, together
 from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import DataType, short_name
@@ -47,9 +49,11 @@ class MarlinProblem:
             return count, count
         mean = self.rows / self.experts
         rows = NormalDist(mean, math.sqrt(mean))
-        further = range(self.block_rows, int(mean + 4 * rows.stdev) + 1, self.block_rows)
+        height = min(self.block_rows, tile_m)  # a taller block is cut
+        further = range(height, int(mean + 4 * rows.stdev) + 1, height)
         more = self.experts * sum(1 - rows.cdf(start + 0.5) for start in further)
-        return min(self.active_experts + more, self.most_blocks), self.most_blocks
+        most = self.most_blocks * ceil_div(self.block_rows, tile_m)
+        return min(self.active_experts + more, most), most
 
 
 def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
@@ -68,13 +72,16 @@ def ranked(
 ) -> list[Choice]:
     """Every legal launch, cheapest first."""
     specs = variants.specs(machine.arch, problem.dtype, problem.packing, problem.use, machine.debug)
-    costs = costs or variants.menu_of(machine.arch).costs
-    choices = [
-        _scored(spec, problem, ctas, splits, machine, costs)
-        for spec in specs
-        if spec.tile_m >= problem.block_rows
-        for ctas, splits in _grids(spec, problem, machine)
-    ]
+    model = costs or machine.arch.marlin.costs
+    if isinstance(model, MmaCosts):
+        choices = [choice for spec in specs for choice in _striped(spec, problem, machine, model)]
+    else:
+        choices = [
+            _scored(spec, problem, ctas, splits, machine, model)
+            for spec in specs
+            if spec.tile_m >= problem.block_rows
+            for ctas, splits in _grids(spec, problem, machine)
+        ]
     return sorted(choices, key=lambda choice: choice.score)
 
 
@@ -95,7 +102,7 @@ def layer_options(
     among: Collection[Spec] | None = None,
 ) -> dict[int, float]:
     """The score of a layer's two GEMMs for each size of block; 0 stands for direct routing."""
-    menu, scores = variants.menu_of(machine.arch), {}
+    menu, scores = machine.arch.marlin, {}
     for block_rows in (0, *sorted({layout.widths[-1] for layout in menu.layouts})):
         halves = [choose(routed(p, block_rows, local_experts), machine, among) for p in (up, down)]
         if all(halves):
@@ -104,12 +111,39 @@ def layer_options(
     return scores
 
 
+def _striped(
+    spec: MarlinSpec, problem: MarlinProblem, machine: Machine, costs: MmaCosts
+) -> Iterator[Choice]:
+    (blocks, most), packing = problem.blocks(spec.tile_m), problem.packing
+    blocks, columns = max(blocks, 1), ceil_div(problem.n, spec.tile_n)
+    rows, k_blocks = min(problem.rows / blocks, spec.tile_m), ceil_div(problem.k, BLOCK)
+    width, slabs = next(width for width in spec.widths if width >= rows), spec.tile_n // SLAB
+    multiply_us = 2 * BLOCK * spec.tile_n * width / costs.multiply_rate
+    unpack_us = slabs * costs.unpack_us * _unpacking(packing)
+    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * packing.block_bytes
+    tiles = stripes.Tiles(
+        blocks * columns, max(most, 1) * columns, k_blocks, rows, (spec.tile_m, spec.tile_n),
+        block_us=together((multiply_us, unpack_us), costs.overlap),
+        block_bytes=slabs * packing.block_bytes + 2 * BLOCK * rows,
+        memory_bytes=problem.active_experts * weight_bytes + 2 * problem.rows * problem.n,
+    )  # fmt: skip
+    band = 1 if blocks < 1.1 * problem.active_experts else _BAND
+    return stripes.launches(
+        spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
+    )
+
+
+def _unpacking(packing: Packing) -> float:
+    """A format's work in dequantising, against int4's."""
+    return (1 if packing.bits == 4 else 1.5) * (2 if packing.lookup else 1)
+
+
 def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterator[tuple[int, int]]:
     """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
     most_tiles = max(problem.blocks(spec.tile_m)[1], 1) * ceil_div(problem.n, spec.tile_n)
-    room = machine.sm_count * (1 if machine.shared else spec.resident_ctas)
+    room = machine.room(spec.resident_ctas)
     yield min(most_tiles, room), 1
-    if spec.splits_k and not machine.batch_invariant:
+    if spec.slabs == 1 and not machine.batch_invariant:
         for splits in SPLITS[1:]:
             waves = 1 if machine.shared else 8
             if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
@@ -128,8 +162,7 @@ def _scored(
     parts, k_blocks = blocks * columns * splits, ceil_div(problem.k, BLOCK)
     rows = min(problem.rows / blocks, spec.tile_m)
     width = next(width for width in spec.widths if width >= rows)
-    dequantize_us = costs.dequantize_us * (1 if problem.packing.bits == 4 else 1.5)
-    dequantize_us *= 2 if problem.packing.lookup else 1
+    dequantize_us = costs.dequantize_us * _unpacking(problem.packing)
     slab_us = together((dequantize_us, costs.multiply_us * width), costs.overlap)
     sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
     mean = parts / sms

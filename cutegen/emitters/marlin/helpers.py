@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.elements import DataType, short_name
-from cutegen.emitters.marlin.spec import HALF_TYPES, choice_arguments, routing_arguments
+from cutegen.emitters.elements import HALVES, DataType, short_name
+from cutegen.emitters.marlin.spec import choice_arguments, routing_arguments
 from cutegen.emitters.roles import Role, Roles
 from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import Spec, require
@@ -99,7 +99,7 @@ class SumSpec(Spec):
         )
 
     def _validate(self) -> None:
-        require(self.dtype in HALF_TYPES, f"dtype is {self.dtype}; it must be bf16 or fp16")
+        require(self.dtype in HALVES, f"dtype is {self.dtype}; it must be bf16 or fp16")
         require(not (self.places and self.mapped), "places need no map")
 
     def _name_words(self) -> list[str]:

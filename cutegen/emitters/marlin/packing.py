@@ -38,6 +38,8 @@ _WINDOW_BYTES = 3072
 
 @dataclass(frozen=True)
 class Packing:
+    block_shape = SLAB, BLOCK
+
     code: str
     group: int | None  # columns per scale; None if a channel has only its fp32 scale
     zeros: str | None = None

@@ -1,20 +1,18 @@
-"""The Marlin GEMM, declared once: tiles, roles, pipelines and arguments."""
+"""What the Marlin GEMM's schedules share: tiles, roles, pipelines and arguments."""
 
+import itertools
+from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
-from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS
+from cutegen.archs.arch import WARPGROUP_WARPS
 from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.cluster_sum import cluster_sum
-from cutegen.emitters.elements import DataType, require_float, short_name
+from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
 from cutegen.emitters.pipeline import Pipeline
 from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import Spec, require
 from cutegen.emitters.tile import Buffer, Tile
 
-HALF_TYPES = (DataType.bf16, DataType.f16)
 ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")
@@ -43,7 +41,7 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
 
 
 def token_types(packing: Packing) -> tuple[DataType, ...]:
-    """The 8-bit types that such weights can meet. A wgmma on them is 32 columns deep."""
+    """The 8-bit types that such weights can meet. A product on them is 32 columns deep."""
     if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
         return ()
     return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
@@ -65,13 +63,10 @@ def choice_arguments(mapped: bool) -> list[Argument]:
 
 @dataclass(frozen=True, kw_only=True)
 class MarlinSpec(Spec):
-    """Channels take wgmma's M side, from registers. Tokens take as much of N as they need."""
+    """Channels take the tensor cores' M side, from registers. Tokens take what they need of N."""
 
     op = "marlin_gemm"
-    template = "marlin.cu.j2"
     warpgroups = 2
-    slab_shape = SLAB, BLOCK
-    partial_width = 64  # of a wgmma on 8-bit tokens
 
     dtype: DataType
     packing: Packing
@@ -95,39 +90,8 @@ class MarlinSpec(Spec):
     def tile_n(self) -> int:
         return self.warpgroups * self.slabs * SLAB
 
-    @property
-    def splits_k(self) -> bool:
-        """Narrow tiles can be summed across a cluster; wide ones stage their output instead."""
-        return self.slabs == 1
-
-    @property
-    def operand_buffers(self) -> int:
-        """Narrow wgmmas are bound by latency, and have the registers to wait less often."""
-        return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
-
-    @property
-    def wgmma_widths(self) -> list[int]:
-        most = self.partial_width if self.tokens else self.tile_m
-        return sorted({part for w in self.widths for part in (min(w, most), w - most) if part > 0})
-
-    @property
-    def extended_wgmma(self) -> bool:
-        return not set(self.wgmma_widths) <= set(BASIC_WGMMA_WIDTHS)
-
-    @cached_property
-    def roles(self) -> Roles:
-        consumer, loader = (224, 56) if self.resident_ctas == 1 else (96, 48)
-        warps = self.warpgroups * WARPGROUP_WARPS
-        members = (
-            Role("consumer", warps, "dequantise, multiply and store", consumer),
-            Role("scheduler", 1, "finds each tile's expert and rows", loader),
-            Role("weight_loader", 1, "one thread loads weights by bulk copies", loader),
-            Role("token_loader", 2, "gather rows of x by cp.async", loader),
-        )
-        return Roles(members, self.resident_ctas)
-
-    @cached_property
-    def pipeline(self) -> Pipeline:
+    def _stages(self) -> Pipeline:
+        """With the weights by bulk copies."""
         packing = self.packing
         slab_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
         weights = Tile(DataType.u8, self.tile_n // SLAB, slab_bytes)
@@ -147,8 +111,21 @@ class MarlinSpec(Spec):
             consumers=(self.roles["consumer"],),
         )
 
-    @cached_property
-    def tiles(self) -> Pipeline:
+    def _roles(self, weight_duty: str, consumer: int | None, loader: int | None) -> Roles:
+        warps = self.warpgroups * WARPGROUP_WARPS
+        members = (
+            Role("consumer", warps, "dequantise, multiply and store", consumer),
+            Role("scheduler", 1, "finds each tile's expert and rows", loader),
+            Role("weight_loader", 1, weight_duty, loader),
+            Role("token_loader", 2, "gather rows of x by cp.async", loader),
+        )
+        return Roles(members, self.resident_ctas)
+
+    @property
+    @abstractmethod
+    def pipeline(self) -> Pipeline: ...
+
+    def _tiles(self, *more: tuple[str, DataType, int, str]) -> Pipeline:
         def each(name: str, dtype: DataType, count: int, purpose: str) -> Buffer:
             return Buffer(name, Tile(dtype, 1, count), _TILES_AHEAD, purpose)
 
@@ -156,6 +133,7 @@ class MarlinSpec(Spec):
             each("heads", DataType.s32, 4, "a tile's expert, first channel and row count"),
             each("sources", DataType.s32, max(self.tile_m, 16), "its rows of x, or -1"),
             each("targets", DataType.s32, self.tile_m, "its rows of out, or -1"),
+            *itertools.starmap(each, more),
         ]
         if self.row_weight:
             buffers.append(each("row_weights", DataType.f32, self.tile_m, "its router weights"))
@@ -164,8 +142,7 @@ class MarlinSpec(Spec):
         readers = tuple(role for role in self.roles.members if role.name != "scheduler")
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
 
-    @cached_property
-    def arguments(self) -> tuple[Argument, ...]:
+    def _arguments(self) -> tuple[Argument, ...]:
         arguments: list[Argument] = [
             Strided("x", self.tokens or self.dtype, 2, "[input rows, k]"),
             Strided("packed", DataType.u8, 3, "[experts, slabs, k_blocks] of blocks"),
@@ -195,20 +172,17 @@ class MarlinSpec(Spec):
             Int32("k", "columns of x, a multiple of 8"),
             Int32("lead", "packed columns ahead of x's first, a multiple of 8"),
             Int32("band", "blocks of rows that sweep n together"),
-            Int32("single_use", "whether each weight is expected to be read only once"),
         )
 
     def _validate(self) -> None:
-        for name, allowed in (
-            ("dtype", HALF_TYPES),
-            ("slabs", (1, 2)),
-            ("resident_ctas", (1, 2)),
-            ("routing", ROUTINGS),
-            ("row_weight", ROW_WEIGHTS),
-            ("activation", ACTIVATIONS if self.gated else (None, *ACTIVATIONS)),
-        ):
-            value = getattr(self, name)
-            require(value in allowed, f"{name} is {value}; it must be one of {allowed}")
+        self._require_among(
+            dtype=HALVES,
+            slabs=(1, 2),
+            resident_ctas=(1, 2),
+            routing=ROUTINGS,
+            row_weight=ROW_WEIGHTS,
+            activation=ACTIVATIONS if self.gated else (None, *ACTIVATIONS),
+        )
         if self.bias is not None:
             require_float("bias", self.bias)
         if self.tokens:
@@ -239,16 +213,3 @@ class MarlinSpec(Spec):
             self.activation and "gated" * self.gated + self.activation,
         ]
         return [word for word in words if word]
-
-    def _regions(self) -> list[Region]:
-        regions: list[Region] = [
-            *self.pipeline.buffers,
-            *self.tiles.buffers,
-            self.pipeline,
-            self.tiles,
-        ]
-        if self.splits_k:
-            return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
-        # Sixteen more bytes in a row spread the rows over the banks.
-        rows = Tile(self.dtype, self.tile_m, self.slabs * SLAB // (1 + self.gated) + 8)
-        return [*regions, Buffer("staging", rows, self.warpgroups, "output on its way out")]

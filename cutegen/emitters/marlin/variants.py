@@ -7,12 +7,15 @@ from functools import cache
 from typing import NamedTuple
 
 from cutegen.archs import Arch
-from cutegen.archs.marlin import MarlinLayout, MarlinMenu
-from cutegen.emitters.elements import FLOATS, DataType, short_name
+from cutegen.archs.arch import Feature
+from cutegen.archs.marlin import MarlinLayout
+from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
-from cutegen.emitters.marlin.spec import ACTIVATIONS, HALF_TYPES, MarlinSpec, token_types
+from cutegen.emitters.marlin.schedules import StripedSpec, WgmmaSpec
+from cutegen.emitters.marlin.spec import ACTIVATIONS, MarlinSpec, token_types
 from cutegen.emitters.quantize.tokens import TokensSpec
+from cutegen.emitters.shared import SharedMemoryError
 from cutegen.emitters.spec import Spec, deepened, may_name
 
 INT4 = Packing("int4", 128)
@@ -31,12 +34,6 @@ class Use(NamedTuple):
     tokens: DataType | None = None
 
 
-def menu_of(arch: Arch) -> MarlinMenu:
-    arch.require(MarlinSpec.op)
-    assert arch.marlin is not None
-    return arch.marlin
-
-
 @cache
 def derive(
     arch: Arch,
@@ -47,21 +44,27 @@ def derive(
     debug: bool = False,
 ) -> MarlinSpec:
     fields = dataclasses.asdict(layout) | use._asdict()
-    if use.tokens:  # integer wgmmas have fewer widths
+    kind = WgmmaSpec if Feature.WGMMA in arch.features else StripedSpec
+    if use.tokens and kind is WgmmaSpec:  # integer wgmmas have fewer widths
         fields["widths"] = tuple(w for w in layout.widths if w <= 32 or w % 16 == 0)
-    least = MarlinSpec(
-        arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields
-    )
+    try:
+        least = kind(arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields)
+    except SharedMemoryError:  # wide formats leave a small target room for fewer tokens
+        fewer = tuple(width for width in layout.widths if width <= layout.widths[-1] - 16)
+        if not fewer:
+            raise
+        return derive(arch, dataclasses.replace(layout, widths=fewer), dtype, packing, use, debug)
     return deepened(least, least.pipeline, arch.shared_budget(layout.resident_ctas))
 
 
 def specs(
     arch: Arch, dtype: DataType, packing: Packing, use: Use, debug: bool = False
 ) -> list[MarlinSpec]:
-    layouts = menu_of(arch).layouts
+    layouts = arch.marlin.layouts
     if use.routing == "direct":  # its tiles have one row
         layouts = (min(layouts, key=lambda layout: layout.widths[-1]),)
-    return [derive(arch, layout, dtype, packing, use, debug) for layout in layouts]
+    found = [derive(arch, layout, dtype, packing, use, debug) for layout in layouts]
+    return list({spec.name: spec for spec in found}.values())
 
 
 def packings() -> list[Packing]:
@@ -88,28 +91,24 @@ def _uses() -> list[Use]:
 
 
 def _helpers(arch: Arch) -> list[Spec]:
-    sums = itertools.product(HALF_TYPES, _FLAGS, _FLAGS)
+    sums = itertools.product(HALVES, _FLAGS, _FLAGS)
     return [
         *(AlignSpec(arch=arch.name, mapped=m, places=p) for m in _FLAGS for p in _FLAGS),
         *(
             SumSpec(arch=arch.name, dtype=t, weighted=w, places=True)
-            for t in HALF_TYPES
+            for t in HALVES
             for w in _FLAGS
         ),
         *(SumSpec(arch=arch.name, dtype=t, mapped=m, weighted=w) for t, m, w in sums),
         *(ReorderSpec(arch=arch.name, routing=routing) for routing in ("dense", "sorted")),
-        *(
-            TokensSpec(arch=arch.name, source=x, out=y)
-            for x in HALF_TYPES
-            for y in token_types(INT4)
-        ),
+        *(TokensSpec(arch=arch.name, source=x, out=y) for x in HALVES for y in token_types(INT4)),
     ]
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Every kernel that the ops can choose."""
     yield from _helpers(arch)
-    for packing, dtype in itertools.product(packings(), HALF_TYPES):
+    for packing, dtype in itertools.product(packings(), HALVES):
         if may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
             for use, tokens in itertools.product(_uses(), (None, *token_types(packing))):
                 yield from specs(
@@ -118,9 +117,9 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """Both ways out of the GEMM, and the kernels around it."""
+    """A narrow tile and a wide one, and the kernels around it."""
     narrow = specs(arch, DataType.bf16, INT4, Use("direct", activation="silu", gated=True))[0]
-    wide = next(s for s in specs(arch, DataType.bf16, INT4, Use("sorted")) if not s.splits_k)
+    wide = next(s for s in specs(arch, DataType.bf16, INT4, Use("sorted")) if s.slabs > 1)
     return [narrow, wide, AlignSpec(arch=arch.name), SumSpec(arch=arch.name, dtype=DataType.bf16)]
 
 

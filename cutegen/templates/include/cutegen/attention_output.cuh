@@ -13,9 +13,9 @@ CUTE_DEVICE T* opaque(T* global) {
   return global;
 }
 
-// wgmma adds each block's product to `products`. Then come `absorb`, and `rescale` ahead of the next.
+// The tensor cores add each block's product to `products`. Then come `absorb`, and `rescale` ahead of the next.
 //
-// FP8 wgmma keeps only about 14 bits of a running sum, so there each block starts from zero and is added
+// In FP8 they keep only about 14 bits of a running sum, so there each block starts from zero and is added
 // to an fp32 total. That addition also does the rescaling.
 template <int kColumns, bool kFp8>
 struct WeightedSum {
@@ -30,10 +30,12 @@ struct WeightedSum {
     pending[0] = pending[1] = 0;
   }
 
-  CUTE_DEVICE void absorb() {
+  CUTE_DEVICE void restart(int first) { products(first) = products(first + 1) = products(first + 2) = products(first + 3) = 0; }
+
+  CUTE_DEVICE void absorb(int first = 0, int count = kColumns / 2) {
     if constexpr (kFp8) {
       CUTE_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) fp8_total(i) = fmaf(fp8_total(i), pending[i / 2 % 2], products(i));
+      for (int i = first; i < first + count; ++i) fp8_total(i) = fmaf(fp8_total(i), pending[i / 2 % 2], products(i));
     }
   }
 

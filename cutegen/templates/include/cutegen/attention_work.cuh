@@ -89,6 +89,13 @@ struct EveryBlock {
   }
 };
 
+// The same for kernels whose warps keep in step.
+struct EveryBlockInStep {
+  CUTE_DEVICE int before(const Work&, int block) const { return block - 1; }
+  CUTE_DEVICE void leave() const {}
+  CUTE_DEVICE bool seen(int) const { return true; }
+};
+
 // Calls `visit(first key, whether it is the tile's last visit)` for each block that `walk` keeps.
 template <int kBlockKeys, class Walk, class Visit>
 CUTE_DEVICE void follow_blocks(const Work& work, Walk& walk, Visit visit) {

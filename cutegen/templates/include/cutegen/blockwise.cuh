@@ -1,16 +1,12 @@
-// What the blockwise GEMM schedules share: the loaders, one K block's wgmmas, the addends.
+// What the blockwise GEMM's wgmma schedules share: the loaders, and one K block's products.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 
-#include "cutegen/convert.cuh"
+#include "cutegen/block_scales.cuh"
 #include "cutegen/copy.cuh"
-#include "cutegen/pipeline.cuh"
-#include "cutegen/tile_order.cuh"
 
 namespace cutegen {
-
-constexpr int kBlock = 128;  // the side of a scale block, and the depth of a stage
 
 // One thread runs this. With multicast, the cluster's CTAs share their tile of B.
 //
@@ -48,53 +44,6 @@ CUTE_DEVICE void load_tiles(Storage& shared, const Order& order, BlockRange bloc
   }
   shared.stages.drain(at, ctas);
 }
-
-// A warp's copies of one tile's scales. A lane takes kRun adjacent tokens' at a time. Scales past the edge are
-// skipped or zero: they only meet results that are never stored.
-template <int kRun, class Storage>
-struct TileScales {
-  using Ring = decltype(Storage::stages);
-  using TokenScales = decltype(Storage::a_scale);
-  using WeightScales = decltype(Storage::b_scale);
-  static constexpr int kTokens = TokenScales::kRows, kSpans = WeightScales::kRows;
-  static constexpr int kSpanRows = decltype(Storage::b)::kRows / kSpans;
-  static_assert(kSpans <= 32 && kBlock % kSpanRows == 0);
-
-  Storage& shared;
-  const Strided<const float, 2>&a_scale, &b_scale;
-  const int lane;
-  const float *token, *span;
-  const int tokens_left;
-  const bool has_span;
-
-  CUTE_DEVICE TileScales(Storage& shared, const Strided<const float, 2>& a_scale, const Strided<const float, 2>& b_scale,
-                         Origin origin, int first_block, int m, int n, int lane = lane_index())
-      : shared(shared), a_scale(a_scale), b_scale(b_scale), lane(lane),
-        token(a_scale.at(origin.m + kRun * lane, first_block)),
-        span(b_scale.at((origin.n + lane * kSpanRows) / kBlock, first_block)),
-        tokens_left(min(m - origin.m, kTokens) - kRun * lane),
-        has_span(lane < kSpans && origin.n + lane * kSpanRows < n) {}
-
-  CUTE_DEVICE void copy(typename Ring::Cursor& at, int blocks) {
-    const uint32_t token_slot = cute::cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
-    const uint32_t span_slot = cute::cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
-    const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
-    at.begin_run();
-    at.repeat(blocks, [&] {
-      shared.stages.wait_empty(at);  // the consumers have read the stage's old scales
-      const float* source = token;
-      CUTE_UNROLL
-      for (int row = 0; row < kTokens; row += 32 * kRun, source += token_step) {
-        const uint32_t slot = token_slot + at.stage * TokenScales::kTileBytes + 4 * row;
-        if (row < tokens_left) Ring::template Copy<4 * kRun>::copy(slot, source, kRun == 1 ? 4 : 4 * min(tokens_left - row, kRun));
-      }
-      Ring::template Copy<4>::copy_if(span_slot + at.stage * WeightScales::kTileBytes, span, has_span);
-      shared.stages.arrive_after_copies(at);
-      token += a_scale.stride[1], span += b_scale.stride[1];
-      at.advance();
-    });
-  }
-};
 
 // Every instruction of a loader delays the consumers on the same scheduler, hence wide copies where they fit.
 CUTE_DEVICE bool in_runs(const Strided<const float, 2>& a_scale) {
@@ -175,15 +124,6 @@ CUTE_DEVICE void finish_block(float (&partial)[kCount]) {
   cute::warpgroup_wait<kLater>();
   CUTE_UNROLL
   for (float& value : partial) cute::warpgroup_fence_operand(value);
-}
-
-// The bias and the old output are where the fp32 sums start, so they cost no registers at the end
-// and the result is rounded once. What lies past the edge counts as zero.
-template <class T>
-CUTE_DEVICE float addend(const T* address, bool inside) {
-  T value{};
-  if (inside) value = *address;
-  return float(value);
 }
 
 }  // namespace cutegen

@@ -22,6 +22,21 @@ CUTE_DEVICE uint32_t pack_pair(float low, float high) {
   }
 }
 
+// For targets without the instruction. It saturates, and keeps a NaN.
+CUTE_DEVICE uint32_t round_to_e4m3(float value) {
+  constexpr uint32_t kLeastNormal = 127 - 6;  // e4m3's least exponent, as fp32 stores it
+  const float magnitude = fminf(fabsf(value), 448.0f);
+  const uint32_t exponent = max(__float_as_uint(magnitude) >> 23, kLeastNormal);
+  // Beside a number 2^20 times as large, the last place is e4m3's. So the sum counts those places, rounded.
+  const uint32_t places = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(exponent + 20 << 23))) & 31;
+  return value != value ? 0x7f : (exponent - kLeastNormal) * 8 + places | __float_as_uint(value) >> 31 << 7;
+}
+
+CUTE_DEVICE uint16_t pack_e4m3_pair(float low, float high) {
+  if constexpr (Target::kFp8Conversions) return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+  return round_to_e4m3(low) | round_to_e4m3(high) << 8;
+}
+
 // Writes kCount values with one aligned access. 8-bit types saturate.
 template <class T, int kCount>
 CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
@@ -38,9 +53,7 @@ CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
       words.value[i] = byte(0) | byte(1) | byte(2) | byte(3);
     } else {
       static_assert(cute::is_same_v<T, cutlass::float_e4m3_t>);
-      const auto pair = [&](int first) -> uint32_t {
-        return __nv_cvt_float2_to_fp8x2({values[first], values[first + 1]}, __NV_SATFINITE, __NV_E4M3);
-      };
+      const auto pair = [&](int first) -> uint32_t { return pack_e4m3_pair(values[first], values[first + 1]); };
       words.value[i] = pair(4 * i) | pair(4 * i + 2) << 16;
     }
   }
@@ -48,7 +61,7 @@ CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
 }
 
 CUTE_DEVICE cutlass::float_e4m3_t to_e4m3(float value) {
-  return cutlass::float_e4m3_t::bitcast(__nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3));
+  return cutlass::float_e4m3_t::bitcast(uint8_t(pack_e4m3_pair(value, 0)));
 }
 
 // Reads kCount values with one aligned access, or gives zeros. Unlike a branch around the call, the

@@ -1,5 +1,5 @@
-// A boolean mask of any strides. One warp packs it into bits, a block at a time, and drops the blocks
-// that it hides. The other roles learn from that warp which blocks remain.
+// A boolean mask of any strides. It is packed into bits a block at a time, and the blocks that it hides are dropped.
+// Where warps have roles, one does that, and the others learn from it which blocks remain.
 #pragma once
 
 #include "cutegen/attention_work.cuh"
@@ -82,7 +82,20 @@ struct BooleanMask {
   }
 };
 
-// The bits include the band. A lane takes a row of the mask, which all heads of a pack may share.
+// One row's bits for the keys from `key` on. They include the band.
+template <int kWords, class Band>
+CUTE_DEVICE void pack_row(const BooleanMask& mask, const Band& band, Pack pack, const Work& work, int row, int key, uint32_t (&words)[kWords]) {
+  const int token = pack.token_of(row), origin = mask.new_keys_only ? work.position - work.token : 0;
+  const Span visible = band.visible(work.position + token, work.keys);
+  mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, key - origin,
+            {max(visible.begin - origin, 0), visible.end - origin}, words);
+  CUTE_UNROLL
+  for (int i = 0; i < kWords * mask.new_keys_only; ++i) {
+    words[i] |= low_bits(min(visible.end, origin) - key - 32 * i) & ~low_bits(visible.begin - key - 32 * i);
+  }
+}
+
+// A lane takes a row of the mask, which all heads of a pack may share.
 template <class Storage, class Band>
 CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band& band, Pack pack) {
   using Bits = decltype(shared.bits);
@@ -99,15 +112,7 @@ CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band&
       };
       CUTE_NO_UNROLL
       for (int row = lane_index() * sharing; row < work.tokens * pack.heads; row += 32 * sharing) {
-        const int token = pack.token_of(row);
-        const int key = work.blocks.first_key + block * 32 * kWords, origin = mask.new_keys_only ? work.position - work.token : 0;
-        const Span visible = band.visible(work.position + token, work.keys);
-        mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, key - origin,
-                  {max(visible.begin - origin, 0), visible.end - origin}, words.value);
-        CUTE_UNROLL
-        for (int i = 0; i < kWords * mask.new_keys_only; ++i) {
-          words.value[i] |= low_bits(min(visible.end, origin) - key - 32 * i) & ~low_bits(visible.begin - key - 32 * i);
-        }
+        pack_row(mask, band, pack, work, row, work.blocks.first_key + block * 32 * kWords, words.value);
         CUTE_NO_UNROLL
         for (int head = 0; head < sharing; ++head) write(row + head, words);
         CUTE_UNROLL
@@ -123,5 +128,47 @@ CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band&
     }
   });
 }
+
+// Takes the place of EveryBlock where all warps keep in step. They pack a block's rows together, one block ahead of
+// the current one. A stage ends with a row for each warp: the keys that any of its queries sees.
+template <int kWarps, class Bits, class Band>
+struct PackedBlocks {
+  static constexpr int kWords = Bits::kColumns, kTileRows = Bits::kRows - kWarps;
+  Bits& bits;
+  const BooleanMask& mask;
+  const Band& band;
+  Pack pack;
+  int stage = 0;  // of the current block
+
+  // The next block that remains. It becomes the current one with `leave`.
+  CUTE_DEVICE int before(const Work& work, int block) const {
+    __syncthreads();  // every warp has left the block whose bits are replaced
+    while (true) {
+      --block;
+      uint32_t words[kWords] = {}, any = 0;
+      if (threadIdx.x < work.tokens * pack.heads) pack_row(mask, band, pack, work, threadIdx.x, work.blocks.first_key + block * 32 * kWords, words);
+      CUTE_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        const uint32_t seen = __reduce_or_sync(~0u, words[i]);
+        if (threadIdx.x < kTileRows) bits.box(stage ^ 1, threadIdx.x)[i] = words[i];
+        if (lane_index() == 0) bits.box(stage ^ 1, kTileRows + threadIdx.x / 32)[i] = seen;
+        any |= seen;
+      }
+      if (__syncthreads_or(any) || block == 0) return block;
+    }
+  }
+
+  CUTE_DEVICE void leave() { stage ^= 1; }
+
+  CUTE_DEVICE const uint32_t* row(int index) const { return bits.box(stage, index); }
+
+  // Whether any query sees this key of the current block.
+  CUTE_DEVICE bool seen(int key) const {
+    uint32_t word = 0;
+    CUTE_UNROLL
+    for (int warp = 0; warp < kWarps; ++warp) word |= bits.box(stage, kTileRows + warp)[key / 32];
+    return word >> key % 32 & 1;
+  }
+};
 
 }  // namespace cutegen

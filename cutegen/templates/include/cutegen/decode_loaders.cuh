@@ -12,12 +12,6 @@ template <class T>
 struct Pool {
   Strided<const T, 3> rows;
   int pages, columns;
-
-  // The host sees to it that these two strides fit 32 bits in bytes.
-  CUTE_DEVICE const char* at(const T* head, uint32_t page, uint32_t slot) const {
-    const uint32_t page_bytes = rows.stride[0] * sizeof(T), slot_bytes = rows.stride[1] * sizeof(T);
-    return reinterpret_cast<const char*>(head) + uint64_t(slot) * slot_bytes + uint64_t(page) * page_bytes;
-  }
 };
 
 // Each of kWarps warps copies its share of every stage. A stage is K's panels and then V's. What lies past
@@ -62,7 +56,7 @@ struct PageLoader {
         const bool is_key = panel < kKeyPanels;
         const int column = (is_key ? panel : panel - kKeyPanels) * Stage::kColumns;
         const int columns = (is_key ? k.columns : v.columns) - column - own_column;
-        const char* source = (is_key ? k.at(key_head, page, slot) : v.at(value_head, page, slot)) + column * sizeof(T);
+        const T* source = (is_key ? pool_row(key_head, k.rows.stride, page, slot) : pool_row(value_head, v.rows.stride, page, slot)) + column;
         const uint32_t target = cute::cast_smem_ptr_to_uint(row + panel * kStepKeys * Stage::kColumns);
         if constexpr (kHalfVectors) {
           Copy::copy(target, source, page < k.pages ? clamped(columns, 0, 16) : 0);

@@ -20,11 +20,15 @@ CUTE_DEVICE int fresh_lane() {
   return lane;
 }
 
-// Every kernel may start while its predecessor in the stream still runs. A thread calls this before
-// it first reads or writes global memory.
-CUTE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// With dependent launch, a kernel may start while its predecessor in the stream still runs. A thread calls
+// this before it first reads or writes global memory.
+CUTE_DEVICE void wait_for_predecessor() {
+  if constexpr (Target::kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Lets the next kernel start its own set-up. It still waits for this one to finish.
-CUTE_DEVICE void admit_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
+CUTE_DEVICE void admit_successor() {
+  if constexpr (Target::kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 }  // namespace cutegen

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cutegen/dequantize.cuh"
+#include "cutegen/mma.cuh"
 
 namespace cutegen {
 
@@ -30,12 +31,12 @@ struct ByteWeights {
         const int step = 2 * half + i / 4, channel = i % 2;
         const uint32_t zeros = Format::kZeros == Zeros::kInt ? block[Format::kZeroOffset + pair * kGroups + step / kGroupSteps] : 0x88;
         operands[step][i % 4] = bytes_of(words.value[i / 2] >> 4 * channel & 0x0f0f0f0f, (zeros >> 4 * channel & 15) * 0x01010101);
-        cute::warpgroup_fence_operand(operands[step][i % 4]);
+        asm volatile("" : "+r"(operands[step][i % 4]) :: "memory");  // no product starts between these
       }
     }
   }
 
-  // Adds the block's product with kWidth tokens to the sums from kFirst on.
+  // Adds the block's product with some tokens to the sums from kFirst on, by wgmma.
   template <class Atom, int kFirst, int kCount, int... i>
   CUTE_DEVICE void multiply(cute::GMMA::DescriptorIterator tokens, float (&sums)[kCount], cute::int_sequence<i...>) const {
     CUTE_UNROLL
@@ -52,6 +53,34 @@ struct ByteWeights {
       cute::warpgroup_wait<0>();
       (cute::warpgroup_fence_operand(partial[i]), ...);
       ((sums[kFirst + i] = fmaf(value_of(partial[i]), i / 2 % 2 ? scale.y : scale.x, sums[kFirst + i])), ...);
+    }
+  }
+
+  // The same for the first `count` tokens, by mma.sync.
+  template <class Tokens, int kCount>
+  CUTE_DEVICE void multiply(const Tokens& tokens, int count, float (&sums)[kCount]) const {
+    using Mma = ByteMma<Byte>;
+    typename Mma::Left left[kSteps];
+    float2 scales[kGroups];
+    CUTE_UNROLL
+    for (int step = 0; step < kSteps; ++step) left[step] = Mma::weights(operands[step]);
+    CUTE_UNROLL
+    for (int group = 0; group < kGroups; ++group) scales[group] = scales_of(group);
+    CUTE_UNROLL
+    for (int piece = 0; piece < kCount / 4; ++piece) {
+      if (piece > 0 && piece % 2 == 0 && 8 * piece >= count) break;
+      uint32_t words[2][4];
+      tokens.load_two_steps(words[0], 8 * piece, 0), tokens.load_two_steps(words[1], 8 * piece, 64);
+      CUTE_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        typename Mma::Sum partial[4] = {};
+        CUTE_UNROLL
+        for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
+          Mma::add(partial, left[step], Mma::tokens(words[step / 2][step % 2 * 2], words[step / 2][step % 2 * 2 + 1]));
+        }
+        CUTE_UNROLL
+        for (int i = 0; i < 4; ++i) add_scaled(sums[4 * piece + i], partial[i], i / 2 ? scales[group].y : scales[group].x);
+      }
     }
   }
 

@@ -25,6 +25,14 @@ struct PageTable {
   CUTE_DEVICE int slot_of(int key) const { return key & (1 << shift) - 1; }
 };
 
+// A slot's row of one head, from that of the pool's first. The host sees to it that the strides of pages and slots
+// fit 32 bits in bytes.
+template <class T>
+CUTE_DEVICE const T* pool_row(const T* head, const int64_t* strides, uint32_t page, uint32_t slot) {
+  const uint32_t page_bytes = strides[0] * sizeof(T), slot_bytes = strides[1] * sizeof(T);
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(head) + uint64_t(slot) * slot_bytes + uint64_t(page) * page_bytes);
+}
+
 // Prefill's scheduler reads the lengths 32 at a time. With this, only the first of those reads waits for memory.
 CUTE_DEVICE void prefetch_lengths(const Sequences& queries, const Sequences& keys, int size) {
   CUTE_NO_UNROLL

@@ -22,28 +22,58 @@ CUTE_DEVICE uint64_t nanoseconds() {
 }
 
 // An mbarrier. With kBounded, a wait that lasts five seconds fails an assertion that gives its name.
+//
+// CUTLASS wraps only the kind that came with TMA. The earlier kind counts no bytes, and cannot suspend a thread.
 template <bool kBounded>
 struct Barrier {
   using Native = cutlass::arch::ClusterTransactionBarrier;
 
   uint64_t word;
 
-  CUTE_DEVICE void init(int arrivals) { Native::init(&word, arrivals); }
+  CUTE_DEVICE void init(int arrivals) {
+    if constexpr (Target::kTma) {
+      Native::init(&word, arrivals);
+    } else {
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(address()), "r"(arrivals) : "memory");
+    }
+  }
+
+  CUTE_DEVICE void arrive() {
+    if constexpr (Target::kTma) {
+      Native::arrive(&word);
+    } else {
+      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" :: "r"(address()) : "memory");
+    }
+  }
 
   CUTE_DEVICE void expect_bytes(int bytes) { Native::arrive_and_expect_tx(&word, bytes); }
 
   CUTE_DEVICE void wait(int phase, const char* name) {
     if constexpr (kBounded) {
       const uint64_t start = nanoseconds();
-      while (!Native::try_wait(&word, phase)) {
+      while (!try_wait(phase)) {
         if (nanoseconds() - start > 5'000'000'000) {
           __assertfail(name, "pipeline.cuh", __LINE__, "a barrier wait timed out", sizeof(char));
         }
       }
-    } else {
+    } else if constexpr (Target::kTma) {
       Native::wait(&word, phase);
+    } else {
+      while (!try_wait(phase)) {}
     }
     compiler_fence();
+  }
+
+ private:
+  CUTE_DEVICE uint32_t address() const { return cute::cast_smem_ptr_to_uint(&word); }
+
+  CUTE_DEVICE bool try_wait(int phase) {
+    if constexpr (Target::kTma) return Native::try_wait(&word, phase);
+    uint32_t done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(address()), "r"(phase) : "memory");
+    if (!done) __nanosleep(32);  // polling would take issue slots from the warps that have work
+    return done;
   }
 };
 
@@ -117,7 +147,7 @@ struct Pipeline {
       full[stage].init(Protocol::kFullArrivals);
       empty[stage].init(Protocol::kEmptyArrivals * ctas * (kEveryLane ? 32 : 1));
     }
-    cutlass::arch::fence_barrier_init();
+    if constexpr (Target::kTma) cutlass::arch::fence_barrier_init();
   }
 
   // A fresh barrier passes a wait on the phase before its first, so the first lap does not block.
@@ -137,7 +167,7 @@ struct Pipeline {
   // The calling thread has made its ordinary stores to the stage.
   CUTE_DEVICE void arrive(Cursor at) {
     compiler_fence();
-    Barrier::Native::arrive(&full[at.stage].word);
+    full[at.stage].arrive();
   }
 
   CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
@@ -151,7 +181,7 @@ struct Pipeline {
     } else if constexpr (kMulticast) {
       Barrier::Native::arrive(&empty[at.stage].word, lane, lane < ctas);
     } else if (kEveryLane || lane == 0) {
-      Barrier::Native::arrive(&empty[at.stage].word);
+      empty[at.stage].arrive();
     }
   }
 

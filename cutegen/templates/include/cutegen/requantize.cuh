@@ -1,10 +1,9 @@
 // Quantises a grouped GEMM's results in its registers, with one scale for each token's 128 columns.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include "cutegen/cluster_sum.cuh"
+#include "cutegen/piece.cuh"
 #include "cutegen/quantize.cuh"
+#include "cutegen/team.cuh"
 
 namespace cutegen {
 
@@ -30,7 +29,7 @@ template <int kWarps, class Slab, class Largest, class Store>
 CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, int warp, float* scales, int64_t stride, Store store) {
   constexpr int kPieces = decltype(cute::size<2>(values))::value;
   const int lane = fresh_lane();
-  const auto meet = [] { cutlass::arch::NamedBarrier::sync(32 * kWarps, 0); };
+  const auto meet = [] { Team<32 * kWarps>::sync(); };
   const auto piece_at = [&](int j) { return TransposedPiece({values(0, 0, j), values(1, 0, j), values(0, 1, j), values(1, 1, j)}, lane); };
   meet();  // every warp has read the last divisors
   CUTE_UNROLL

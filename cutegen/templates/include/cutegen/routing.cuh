@@ -67,4 +67,17 @@ struct SortedRouting {
   CUTE_DEVICE int source(int target) const { return target / fan_out; }
 };
 
+// The same for tiles of kRows, which may be fewer than a block has. Each block then counts as several.
+template <int kRows>
+struct CutRouting {
+  static constexpr bool kOnDevice = true;
+  SortedRouting whole;
+  unsigned cuts = (whole.block_rows + kRows - 1) / kRows;
+
+  CUTE_DEVICE int blocks() const { return whole.blocks() * cuts; }
+  CUTE_DEVICE int expert(int block) const { return whole.expert(block / cuts); }
+  CUTE_DEVICE int target(int block, int index) const { return whole.target(block / cuts, block % cuts * kRows + index); }
+  CUTE_DEVICE int source(int target) const { return whole.source(target); }
+};
+
 }  // namespace cutegen

@@ -92,6 +92,19 @@ CUTE_DEVICE void row_maxima(const Scores& scores, float (&top)[2]) {
   }
 }
 
+// Without branches, so that the steps of several strips of rows can overlap.
+template <class Scores>
+CUTE_DEVICE void plain_row_maxima(const Scores& scores, float (&top)[2]) {
+  CUTE_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    float own = scores(2 * row);
+    CUTE_UNROLL
+    for (int i = 1; i < cute::size(scores) / 2; ++i) own = fmaxf(own, scores(i / 2 * 4 + 2 * row + i % 2));
+    own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
+    top[row] = fmaxf(own, __shfl_xor_sync(~0u, own, 2));
+  }
+}
+
 // A row's weights are 2^(score - reference), and the reference need not be its maximum.
 //
 // For 16-bit weights it moves only when a score exceeds it by kHeadroom, so the output is seldom rescaled.
@@ -110,6 +123,11 @@ struct Softmax {
   CUTE_DEVICE void update(Scores& scores, float scale, float (&factor)[2]) {
     float maxima[2];
     row_maxima(scores, maxima);
+    update(scores, maxima, scale, factor);
+  }
+
+  template <class Scores>
+  CUTE_DEVICE void update(Scores& scores, const float (&maxima)[2], float scale, float (&factor)[2]) {
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float top = maxima[row] * scale;

@@ -37,7 +37,7 @@ CUTE_DEVICE void stage_warp_rows(Staging& staging, int warp, const Values& value
         const float pair[] = {values(4 * j + 2 * i), values(4 * j + 2 * i + 1)};
         T* target = place(lane / 4 + i % 2 * 8, 8 * (j + i / 2), lane % 4 * 2);
         if constexpr (sizeof(T) == 4) store_vector(target, pair);
-        else *reinterpret_cast<uint16_t*>(target) = __nv_cvt_float2_to_fp8x2({pair[0], pair[1]}, __NV_SATFINITE, __NV_E4M3);
+        else *reinterpret_cast<uint16_t*>(target) = pack_e4m3_pair(pair[0], pair[1]);
       }
     }
   }

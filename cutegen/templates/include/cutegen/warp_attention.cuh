@@ -4,25 +4,23 @@
 // mma.sync expects two pairs, so Q's columns are permuted to match, and so are the result's.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/atom/mma_atom.hpp>
-
+#include "cutegen/mma.cuh"
 #include "cutegen/softmax.cuh"
-#include "cutegen/widen.cuh"
 
 namespace cutegen {
 
 // `Stage` has panels of kPanelKeys keys. K's come first, and V's start at kValuePanel.
-template <class Element, class Stage, int kDim, int kValueDim, int kPanelKeys, int kValuePanel>
+// Wide heads have no registers for all of Q, so its first kParkedSteps wait in shared memory.
+template <class Element, class Stage, int kDim, int kValueDim, int kPanelKeys, int kValuePanel, int kParkedSteps>
 struct WarpAttention {
   using Cached = typename Stage::Element;
   static constexpr bool kWidens = sizeof(Cached) == 1;
   using Operand = cute::conditional_t<kWidens, cutlass::half_t, Element>;
-  using Atom = cute::MMA_Atom<cute::conditional_t<cute::is_same_v<Operand, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  using Keys = Panels<kPanelKeys, Stage>;
   static constexpr int kVector = 16 / sizeof(Cached);  // the columns of one ldmatrix row
 
   uint32_t queries[kDim / 16][4];
+  uint32_t* parked;  // [step, word, lane]
 
   // Takes one of the thread's two rows from global memory, or zeros if it has no columns.
   CUTE_DEVICE void load_queries(int row, const Element* source, int columns) {
@@ -60,23 +58,33 @@ struct WarpAttention {
     return __uint_as_float(exponent << 23);
   }
 
+  CUTE_DEVICE void park_queries(uint32_t* place) {
+    parked = place;
+    CUTE_UNROLL
+    for (int i = 0; i < 4 * kParkedSteps; ++i) parked[32 * i + lane_index()] = queries[i / 4][i % 4];
+    __syncwarp();
+  }
+
   // scores = queries x K^T, for the keys from `first_key` of a stage.
   template <class Scores>
-  CUTE_DEVICE void score(Stage& stage, int copy, int first_key, Scores& scores) const {
+  CUTE_DEVICE void score(Stage& stage, int copy, int first_key, Scores& scores) {
+    const Keys keys{stage, copy, first_key};
+    CUTE_UNROLL
+    for (int step = 0; step < kParkedSteps; ++step) load_matrices(queries[step], parked + 128 * step + 4 * lane_index());
     cute::clear(scores);
     CUTE_UNROLL
     for (int column = 0; column < kDim; column += 2 * kVector) {
       CUTE_UNROLL
       for (int key = 0; key < 2 * cute::size(scores); key += 16) {
-        uint32_t words[4];  // two vectors of columns, each for two groups of 8 keys
-        cute::SM75_U32x4_LDSM_N::copy(matrix_row(stage, copy, first_key, key, column), words[0], words[1], words[2], words[3]);
+        uint32_t words[4];  // two groups of 8 keys, each with two vectors of columns
+        keys.load_two_groups(words, key, column);
         CUTE_UNROLL
         for (int half = 0; half < 2; ++half) {
           if constexpr (kWidens) {
-            add(scores, key / 8, queries[column / 16 + half], pair<0, 1>(words[2 * half]), pair<2, 3>(words[2 * half]));
-            add(scores, key / 8 + 1, queries[column / 16 + half], pair<0, 1>(words[2 * half + 1]), pair<2, 3>(words[2 * half + 1]));
+            add(scores, key / 8, queries[column / 16 + half], pair<0, 1>(words[half]), pair<2, 3>(words[half]));
+            add(scores, key / 8 + 1, queries[column / 16 + half], pair<0, 1>(words[2 + half]), pair<2, 3>(words[2 + half]));
           } else {
-            add(scores, key / 8 + half, queries[column / 16], words[half], words[2 + half]);
+            add(scores, key / 8 + half, queries[column / 16], words[2 * half], words[2 * half + 1]);
           }
         }
       }
@@ -86,6 +94,7 @@ struct WarpAttention {
   // sums += weights x V, for the same keys.
   template <class Weights, class Sums>
   CUTE_DEVICE static void weigh(Stage& stage, int copy, int first_key, const Weights& weights, Sums& sums) {
+    const Keys keys{stage, copy, first_key};
     CUTE_UNROLL
     for (int key = 0; key < 2 * cute::size(weights); key += 16) {
       const auto weight = [&](int i) { return pack_pair<Operand>(weights(key / 2 + 2 * i), weights(key / 2 + 2 * i + 1)); };
@@ -93,8 +102,7 @@ struct WarpAttention {
       CUTE_UNROLL
       for (int column = 0; column < kValueDim; column += 2 * kVector) {
         uint32_t words[4];
-        cute::SM75_U16x8_LDSM_T::copy(matrix_row(stage, copy, first_key, key, kValuePanel * Stage::kColumns + column),
-                                      words[0], words[1], words[2], words[3]);
+        keys.template load<true>(words, key, kValuePanel * Stage::kColumns + column);
         CUTE_UNROLL
         for (int half = 0; half < 2; ++half) {
           const uint32_t upper = words[2 * half], lower = words[2 * half + 1];
@@ -127,19 +135,10 @@ struct WarpAttention {
   template <int kLow, int kHigh>
   CUTE_DEVICE static uint32_t pair(uint32_t word) { return widen<Operand, Cached, kLow, kHigh>(word); }
 
-  // The lane's row among 16 keys and two vectors of columns.
-  CUTE_DEVICE static const cute::uint128_t& matrix_row(Stage& stage, int copy, int first_key, int key, int column) {
-    const Cached* row = stage.at(first_key + lane_index() % 16, column % Stage::kColumns | lane_index() / 16 * kVector, copy);
-    return *reinterpret_cast<const cute::uint128_t*>(row + (column / Stage::kColumns * kPanelKeys + key) * Stage::kColumns);
-  }
-
   // Adds a product to a group of 8 columns.
   template <class Sums>
   CUTE_DEVICE static void add(Sums& sums, int group, const uint32_t (&left)[4], uint32_t upper, uint32_t lower) {
-    using namespace cute;
-    const uint32_t right[] = {upper, lower};
-    Tensor columns = make_tensor(make_rmem_ptr(&sums(4 * group)), _4{});
-    Atom{}.call(make_tensor(make_rmem_ptr<Operand>(left), _8{}), make_tensor(make_rmem_ptr<Operand>(right), _4{}), columns);
+    multiply_add<Operand>(&sums(4 * group), left, upper, lower);
   }
 };
 

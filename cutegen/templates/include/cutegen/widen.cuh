@@ -1,4 +1,4 @@
-// 8-bit keys and values as 16-bit floats. Every one is exact.
+// 8-bit values as 16-bit floats. Every number is exact.
 #pragma once
 
 #include "cutegen/pair.cuh"
@@ -10,6 +10,18 @@ CUTE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selecto
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
   return low;
 }
+
+// Two e4m3 bytes with their fields moved into place, which leaves them 2^(bias - 7) times too small. A NaN
+// becomes the next number after the largest.
+template <class To, int kLow, int kHigh>
+CUTE_DEVICE uint32_t move_fields(uint32_t word) {
+  constexpr int kShift = Pair<To>::kMantissa - 3;
+  const uint32_t extended = permute_bytes(word, 0, (kLow | kHigh << 8) * 0x11 | 0x8080);
+  return extended << kShift & Pair<To>::both(0x8000 | 0x7f << kShift);
+}
+
+// Makes those a NaN again in fp16. Only their seven bits carry into the exponent's highest.
+CUTE_DEVICE uint32_t restore_nans(uint32_t moved) { return mask_and_set(moved + 0x00800080, 0x40004000, moved); }
 
 // Bytes kLow and kHigh of a word, as a pair.
 template <class To, class From, int kLow, int kHigh>
@@ -23,14 +35,12 @@ CUTE_DEVICE uint32_t widen(uint32_t word) {
     // bf16 has room for seven bits. The eighth, in the exponent, doubles the 128 that is taken off.
     const uint32_t bytes = __byte_perm(word, 0, kSpread);
     return P::sub(mask_and_set(bytes, P::both(0x7f), P::power_of_two(7)), mask_and_set(bytes, P::both(0x80), P::power_of_two(7)));
-  } else if constexpr (P::kHalf) {
+  } else if constexpr (P::kHalf && Target::kFp8Conversions) {
     const uint16_t bytes = kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, kLow | kHigh << 4);
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(bytes));
     return word;
-  } else {
-    // No instruction converts to bf16. With its fields moved into place, a value lacks only the biases' difference.
-    const uint32_t extended = permute_bytes(word, 0, kSpread * 0x11 | 0x8080);
-    return P::mul(extended << 4 & P::both(0x87f0), P::power_of_two(120));
+  } else {  // no target converts to bf16
+    return P::mul(move_fields<To, kLow, kHigh>(word), P::power_of_two(P::kBias - 7));
   }
 }
 

@@ -1,0 +1,94 @@
+"""The two Marlin schedules."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, Feature
+from cutegen.emitters import stripes
+from cutegen.emitters.arguments import Argument, Int32
+from cutegen.emitters.cluster_sum import cluster_sum
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.marlin.packing import SLAB
+from cutegen.emitters.marlin.spec import MarlinSpec
+from cutegen.emitters.pipeline import Pipeline
+from cutegen.emitters.roles import Roles
+from cutegen.emitters.shared import Region
+from cutegen.emitters.spec import require
+from cutegen.emitters.tile import Buffer, Tile
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaSpec(MarlinSpec):
+    template = "marlin.cu.j2"
+    needs = (Feature.WGMMA,)
+    partial_width = 64  # of a wgmma on 8-bit tokens
+
+    @property
+    def splits_k(self) -> bool:
+        """Narrow tiles can be summed across a cluster; wide ones stage their output instead."""
+        return self.slabs == 1
+
+    @property
+    def operand_buffers(self) -> int:
+        """Narrow wgmmas are bound by latency, and have the registers to wait less often."""
+        return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
+
+    @property
+    def wgmma_widths(self) -> list[int]:
+        most = self.partial_width if self.tokens else self.tile_m
+        return sorted({part for w in self.widths for part in (min(w, most), w - most) if part > 0})
+
+    @property
+    def extended_wgmma(self) -> bool:
+        return not set(self.wgmma_widths) <= set(BASIC_WGMMA_WIDTHS)
+
+    @cached_property
+    def roles(self) -> Roles:
+        registers = (224, 56) if self.resident_ctas == 1 else (96, 48)
+        return self._roles("one thread loads weights by bulk copies", *registers)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self._stages()
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        once = Int32("single_use", "whether each weight is expected to be read only once")
+        return *self._arguments(), once
+
+    def _regions(self) -> list[Region]:
+        tiles = self._tiles()
+        regions: list[Region] = [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
+        if self.splits_k:
+            return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
+        # Sixteen more bytes in a row spread the rows over the banks.
+        rows = Tile(self.dtype, self.tile_m, self.slabs * SLAB // (1 + self.gated) + 8)
+        return [*regions, Buffer("staging", rows, self.warpgroups, "output on its way out")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StripedSpec(MarlinSpec):
+    template = "marlin_mma.cu.j2"
+    counter_words = stripes.MOST_CTAS
+
+    @cached_property
+    def roles(self) -> Roles:
+        return self._roles("copies weights by cp.async", None, None)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        ring, (*_, weights, tokens) = self._stages(), self.roles.members
+        copier = replace(weights, warps=weights.warps + tokens.warps)
+        return replace(ring, by_tma=(), by_threads=ring.buffers, copier=copier)
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        return *self._arguments(), *stripes.ARGUMENTS
+
+    def _validate(self) -> None:
+        super()._validate()
+        require(self.tile_m % 16 == 0, f"widths are {self.widths}; tokens load 16 at a time")
+
+    def _regions(self) -> list[Region]:
+        tiles = self._tiles(("parts", DataType.s32, stripes.PART_WORDS, "the CTA's part of its K"))
+        return [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
