@@ -1,32 +1,63 @@
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from checkout import ROOT
 from hypothesis import settings
 
+from cutegen import archs
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def _why_no_gpu():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        choices=list(archs.ARCHS),
+        help="whose kernels the GPU tests run; by default every target's that the GPU can",
+    )
+
+
+@cache
+def _runnable():
     import torch
 
-    if not torch.cuda.is_available():
-        return "needs a Hopper GPU; torch sees no CUDA device"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"needs a Hopper GPU; found {torch.cuda.get_device_name()}"
-    return None
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
+        return []
+    own = archs.get(archs.of_capability(torch.cuda.get_device_capability()).name)
+    return [arch for arch in archs.ARCHS.values() if not own.lacks(arch)]
+
+
+def pytest_generate_tests(metafunc):
+    """A GPU test runs for each target, and with a `layouts` mark for each that the mark gives."""
+    if "target" not in metafunc.fixturenames:
+        return
+    asked = [archs.get(name) for name in metafunc.config.getoption("target") or ()]
+    targets = asked or _runnable() or [archs.SM90]
+    if mark := metafunc.definition.get_closest_marker("layouts"):
+        pairs = [(arch, layout) for arch in targets for layout in mark.args[0](arch)]
+        ids = [f"{arch.name}-{layout}".replace(" ", "") for arch, layout in pairs]
+        metafunc.parametrize(("target", "layout"), pairs, ids=ids, indirect=["target"])
+    else:
+        metafunc.parametrize("target", targets, ids=lambda arch: arch.name, indirect=True)
 
 
 def pytest_collection_modifyitems(items):
-    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    reason = _why_no_gpu() if on_gpu else None
-    for item in on_gpu:
-        # A hung kernel never returns to Python, so only a watchdog thread can end the test.
-        hang = pytest.mark.timeout(120, method="thread")
-        item.add_marker(pytest.mark.skip(reason=reason) if reason else hang)
+    def target_of(item):
+        return item.callspec.params["target"] if "target" in item.fixturenames else None
+
+    # Some tests take tens of gigabytes, so their copies must not run side by side.
+    items.sort(key=lambda item: getattr(target_of(item), "name", ""))
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            skip = pytest.mark.skip(reason="needs a GPU that runs this target's kernels")
+            # A hung kernel never returns to Python, so only a watchdog thread can end the test.
+            hang = pytest.mark.timeout(120, method="thread")
+            item.add_marker(hang if target_of(item) in _runnable() else skip)
 
 
 @pytest.fixture

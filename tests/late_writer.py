@@ -2,9 +2,10 @@
 
 import torch
 
+from cutegen import _settings, archs
 from cutegen._build import target_of
-from cutegen.archs import SM90
-from cutegen.emitters.emit import INCLUDE_DIR
+from cutegen.archs.arch import Feature
+from cutegen.emitters.emit import INCLUDE_DIR, _environment
 from cutegen.runtime import cache, compiler, driver, launch
 from cutegen.runtime.artifact import Source
 
@@ -23,18 +24,28 @@ extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
 """
 
 
-def compiled(name, text):
-    return cache.get(compiler.find(), Source(name, text, "", INCLUDE_DIR, 0), target_of(SM90)).cubin
+def chip_at_hand():
+    return archs.of_capability(torch.cuda.get_device_capability())
+
+
+def compiled(name, text, arch, chip):
+    source = _environment().get_template("common.j2").module.target(arch) + text
+    return cache.get(
+        compiler.find(), Source(name, source, "", INCLUDE_DIR, 0), target_of(chip)
+    ).cubin
 
 
 def launch_source(name, text, tensors, *numbers, ctas, threads):
     """Returns a function that queues a test's own kernel."""
-    function = driver.load(compiled(name, text), name, 0, torch.cuda.current_device())
+    arch = archs.get(_settings.current().arch)
+    cubin = compiled(name, text, arch, chip_at_hand())
+    function = driver.load(cubin, name, 0, torch.cuda.current_device())
     arguments = [launch.Strided(name, [1], 1) for _ in tensors]
     arguments += [launch.Int32(name, number) for number in numbers]
     call = launch.Call(
-        function, arguments, ctas=ctas, cluster_ctas=1, threads=threads, shared_bytes=0
-    )
+        function, arguments, ctas=ctas, cluster_ctas=1, threads=threads, shared_bytes=0,
+        dependent=Feature.DEPENDENT_LAUNCH in arch.features,
+    )  # fmt: skip
     addresses = [tensor.data_ptr() for tensor in tensors]
     return lambda: call.launch(torch.cuda.current_stream().cuda_stream, addresses)
 

@@ -1,21 +1,23 @@
 """Fill the cache with the kernels that the GPU tests and the benchmark use. It needs no GPU.
 
-    python tests/precompile.py
+    python tests/precompile.py [TARGET ...]
 
-Copy the cache to the GPU's machine to spare it the compiling. What is missed here compiles there.
+They are compiled for Hopper, which runs every target's. Copy the cache to the GPU's machine to
+spare it the compiling. What is missed here compiles there.
 """
 
 import itertools
+import sys
 from dataclasses import replace
 
 import torch
-from gpu.test_gemm_results import SPLIT_K
-from gpu.test_marlin_bytes import PAIRS
+from gpu.test_gemm_results import widest
+from gpu.test_marlin_bytes import PAIRS, tallest
 from gpu.test_marlin_gemm import FORMATS, ORDERED
 from rich.progress import Progress
 
 from benchmarks import moe
-from cutegen import _build
+from cutegen import _build, archs
 from cutegen.archs import SM90
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
@@ -32,34 +34,35 @@ from cutegen.emitters.marlin.packing import LOOKUP, Packing
 from cutegen.emitters.marlin.variants import Use
 
 BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
-WHOLE, DEBUG = Machine(SM90, SM90.sm_count), Machine(SM90, SM90.sm_count, debug=True)
 INT8, EVERYTHING = DataType.s8, Features(True, True, True, True)
 SILU = Use(activation="silu", gated=True)
 
 
-def gemm_kernels():
+def machine(arch, debug=False):
+    return Machine(arch, SM90.sm_count, debug=debug)
+
+
+def gemm_kernels(arch):
     epilogues = [(F16,), (F32,), (BF16, BF16), (F16, F16), (BF16, None, True), (F32, None, True)]
     both = Epilogue(F16, F32, True)
-    for layout, epilogue in itertools.product(
-        [*SM90.gemm.layouts[:3], SPLIT_K[0]], [*epilogues, both]
-    ):
-        yield gemm_variants.derive(SM90, layout, Epilogue(*epilogue))
-    for shape, epilogue, machine in [
-        ((4, 2112, 7168), both, WHOLE),
-        ((1024, 4096, 512), both, WHOLE),
-        *(((m, 256, k), Epilogue(F32), WHOLE) for m in (8, 512) for k in (512, 32768)),
-        *(((m, 256, 384), Epilogue(BF16, BF16), WHOLE) for m in (5, 24, 83)),
-        *(((m, 256, 384), Epilogue(BF16, None, True), WHOLE) for m in (5, 24, 83)),
-        ((40, 64, 256), Epilogue(BF16, None, True), WHOLE),
-        ((83, 2112, 576), Epilogue(F32, None, True), WHOLE),
-        ((3, 576, 2064), Epilogue(), DEBUG),
-        ((300, 584, 656), Epilogue(), DEBUG),
+    for layout, epilogue in itertools.product(widest(arch), [*epilogues, both]):
+        yield gemm_variants.derive(arch, layout, Epilogue(*epilogue))
+    for shape, epilogue, card in [
+        ((4, 2112, 7168), both, machine(arch)),
+        ((1024, 4096, 512), both, machine(arch)),
+        *(((m, 256, k), Epilogue(F32), machine(arch)) for m in (8, 512) for k in (512, 32768)),
+        *(((m, 256, 384), Epilogue(BF16, BF16), machine(arch)) for m in (5, 24, 83)),
+        *(((m, 256, 384), Epilogue(BF16, None, True), machine(arch)) for m in (5, 24, 83)),
+        ((40, 64, 256), Epilogue(BF16, None, True), machine(arch)),
+        ((83, 2112, 576), Epilogue(F32, None, True), machine(arch)),
+        ((3, 576, 2064), Epilogue(), machine(arch, True)),
+        ((300, 584, 656), Epilogue(), machine(arch, True)),
     ]:
-        yield gemm.choose(gemm.GemmProblem(*shape, epilogue), machine).spec
+        yield gemm.choose(gemm.GemmProblem(*shape, epilogue), card).spec
 
 
-def layer(name, model, tokens, dtype=BF16, use=SILU, machine=WHOLE):
-    experts, top_k, hidden, inner = model
+def layer(arch, name, model, tokens, dtype=BF16, use=SILU, debug=False):
+    (experts, top_k, hidden, inner), card = model, machine(arch, debug)
     packing, down_use = (
         Packing.parse(name),
         Use(mapped=use.mapped, bias=use.bias, tokens=use.tokens),
@@ -72,40 +75,40 @@ def layer(name, model, tokens, dtype=BF16, use=SILU, machine=WHOLE):
                 (hidden, inner, down_use),
             )
         ]
-        scores = marlin.layer_options(*halves, experts, machine)
+        scores = marlin.layer_options(*halves, experts, card)
         for half in halves:
             yield marlin.choose(
-                marlin.routed(half, min(scores, key=scores.get), experts), machine
+                marlin.routed(half, min(scores, key=scores.get), experts), card
             ).spec
 
 
-def marlin_kernels():
+def marlin_kernels(arch):
     for dtype in (BF16, F16):
         looked_up = [replace(Packing.parse(name), group=LOOKUP) for name in ORDERED]
         for packing in (*map(Packing.parse, FORMATS), *looked_up):
-            yield marlin_variants.derive(SM90, SM90.marlin.layouts[0], dtype, packing, Use())
+            yield marlin_variants.derive(arch, arch.marlin.layouts[0], dtype, packing, Use())
         for name, rows in itertools.product(
             ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
         ):
             problem = marlin.MarlinProblem(
                 rows, 1024, 2880, dtype, Packing.parse(name), Use(bias=dtype)
             )
-            yield marlin.choose(problem, WHOLE).spec
+            yield marlin.choose(problem, machine(arch)).spec
     int4 = marlin_variants.INT4
-    yield from marlin_variants.specs(SM90, BF16, int4, Use("sorted", False, BF16, "output"))
-    for name, model in itertools.product(("mxfp4", "nvfp4"), moe.MODELS.values()):
-        yield from layer(name, model, moe.TOKENS)
+    yield from marlin_variants.specs(arch, BF16, int4, Use("sorted", False, BF16, "output"))
+    for name, model in itertools.product(("mxfp4", "nvfp4") * (arch is SM90), moe.MODELS.values()):
+        yield from layer(arch, name, model, moe.TOKENS)
     odd, plain = ((8, 2, 360, 256), (1, 150)), (8, 2, 512, 256)
-    yield from layer("mxfp4", *odd, use=Use(bias=F32, activation="swigluoai", gated=True))
-    yield from layer("int8g128", *odd, F16, Use("dense", False, F32, "input", "gelu", True))
-    yield from layer("int4g128", *odd, use=Use(bias=F32, activation="relu2"))
-    yield from layer("int4g128", plain, [1], use=SILU._replace(mapped=True))
-    yield from layer("nvfp4", plain, [1])
-    yield from layer("mxfp4", (8, 2, 2048, 768), [5])
-    yield from layer("int4g128", (4, 2, 1032, 256), (1, 40, 600), machine=DEBUG)
+    yield from layer(arch, "mxfp4", *odd, use=Use(bias=F32, activation="swigluoai", gated=True))
+    yield from layer(arch, "int8g128", *odd, F16, Use("dense", False, F32, "input", "gelu", True))
+    yield from layer(arch, "int4g128", *odd, use=Use(bias=F32, activation="relu2"))
+    yield from layer(arch, "int4g128", plain, [1], use=SILU._replace(mapped=True))
+    yield from layer(arch, "nvfp4", plain, [1])
+    yield from layer(arch, "mxfp4", (8, 2, 2048, 768), [5])
+    yield from layer(arch, "int4g128", (4, 2, 1032, 256), (1, 40, 600), debug=True)
 
 
-def attention_kernels():
+def attention_kernels(arch):
     for dtype, dim, features, options in [
         (F16, 128, Features(), {}),
         (BF16, 64, Features(local=True), {}),
@@ -120,11 +123,11 @@ def attention_kernels():
         ),
     ]:
         out, debug = options.get("out", attention.usual_out(dtype)), "debug" in options
-        for layout in narrowest(attention.covering(SM90, dtype, dim, dim)):
-            yield attention.derive(SM90, layout, dtype, out, features, debug)
+        for layout in narrowest(attention.covering(arch, dtype, dim, dim)):
+            yield attention.derive(arch, layout, dtype, out, features, debug)
 
 
-def paged_kernels():
+def paged_kernels(arch):
     plain, local, masked = Features(), Features(local=True), Features(masked=True)
     for dtype, cache, dims, features, out, debug in [
         *((x, y, (128, 128), plain, x, False) for x in (BF16, F16) for y in (x, E4M3, INT8)),
@@ -134,14 +137,14 @@ def paged_kernels():
         (BF16, E4M3, (128, 128), EVERYTHING, BF16, False),
         (BF16, BF16, (128, 128), plain, F32, False),
     ]:
-        for layout in narrowest(attention.covering(SM90, dtype, *dims, cache)):
-            yield attention.derive(SM90, layout, dtype, out, features, debug, cache)
-        layout = attention.covering_decode(SM90, cache, *dims)[0]
-        yield attention.derive_decode(SM90, layout, dtype, cache, out, features, debug)
-    yield from attention.variants(SM90, "append_kv*")
+        for layout in narrowest(attention.covering(arch, dtype, *dims, cache)):
+            yield attention.derive(arch, layout, dtype, out, features, debug, cache)
+        layout = attention.covering_decode(arch, cache, *dims)[0]
+        yield attention.derive_decode(arch, layout, dtype, cache, out, features, debug)
+    yield from attention.variants(arch, "append_kv*")
 
 
-def grouped_kernels():
+def grouped_kernels(arch):
     first = [
         grouped.Use("offsets", E4M3, None, name, gated)
         for name, gated in (("silu", True), ("relu2", True), ("relu2", False))
@@ -152,27 +155,28 @@ def grouped_kernels():
     ]
     plain = [grouped.Use(name) for name in ("offsets", "indices", "masked")]
     for use in (*plain, *first, grouped.Use("offsets", F16), grouped.Use("offsets", BF16, F32)):
-        yield from grouped.specs(SM90, use)
+        yield from grouped.specs(arch, use)
     for use in (*plain, first[0]):
-        yield from grouped.specs(SM90, use, debug=True)
+        yield from grouped.specs(arch, use, debug=True)
 
 
-def byte_kernels():
-    int4, layouts = marlin_variants.INT4, SM90.marlin.layouts
+def byte_kernels(arch):
+    int4, narrow = marlin_variants.INT4, min(arch.marlin.layouts, key=lambda x: x.widths[-1])
     for name, kind in PAIRS:
         use = Use(tokens=INT8 if kind == torch.int8 else E4M3)
-        yield marlin_variants.derive(SM90, layouts[1], BF16, Packing.parse(name), use)
+        yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), use)
     for kind in (INT8, E4M3):
-        yield from marlin_variants.specs(SM90, BF16, int4, Use(tokens=kind))
+        yield from marlin_variants.specs(arch, BF16, int4, Use(tokens=kind))
         yield marlin.choose(
-            marlin.MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)), WHOLE
+            marlin.MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)),
+            machine(arch),
         ).spec
-        yield marlin_variants.derive(
-            SM90, layouts[2], BF16, Packing("int4", None), Use(tokens=kind)
+        yield marlin_variants.derive(arch, narrow, BF16, Packing("int4", None), Use(tokens=kind))
+        yield from layer(
+            arch, "int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind)
         )
-        yield from layer("int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind))
     yield marlin.choose(
-        marlin.MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), DEBUG
+        marlin.MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), machine(arch, True)
     ).spec
 
 
@@ -180,14 +184,14 @@ def narrowest(layouts):
     return [x for x in layouts if (x.dim, x.dim_v) == (layouts[0].dim, layouts[0].dim_v)]
 
 
-def kernels():
-    families = [paged_kernels(), attention_kernels(), marlin_kernels(), gemm_kernels()]
-    families += [grouped_kernels(), byte_kernels()]
-    return list(dict.fromkeys(itertools.chain(catalog.catalog(SM90), *families)))
+def kernels(arch):
+    families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
+    families += grouped_kernels, byte_kernels
+    return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 
 if __name__ == "__main__":
-    specs = kernels()
+    specs = [spec for name in sys.argv[1:] or archs.ARCHS for spec in kernels(archs.get(name))]
     with Progress() as progress:
         task = progress.add_task(f"compiling {len(specs)} kernels", total=len(specs))
         _build.compile_all(specs, SM90, on_done=lambda: progress.advance(task))

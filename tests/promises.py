@@ -16,8 +16,17 @@ class _Record(TorchDispatchMode):
         return op(*arguments, **options or {})
 
 
+def kernels_launched(call):
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
 def assert_traceable(model, *inputs, ops):
     """The model calls so many of our ops. Each passes opcheck, and it compiles as one graph."""
+    torch.compiler.reset()
     with _Record() as record:
         expected = model(*inputs).clone()
     assert len(record.calls) == ops

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from cutegen.archs import SM90
+from cutegen.archs import ARCHS, SM90
 from cutegen.emitters import catalog
 
 
@@ -75,11 +75,33 @@ def test_build_reports_each_kernel_and_records_how_to_repeat_it(run, tmp_path):
     assert json.loads((tmp_path / "my bundle/manifest.json").read_text()) == manifest
 
 
+def test_all_gives_each_target_a_folder_and_the_patterns_that_it_has(run, tmp_path):
+    assert run("list --arch all").split() == [
+        spec.name for arch in ARCHS.values() for spec in catalog.catalog(arch)
+    ]
+    run("generate --arch all --sample")
+    assert {path.name for path in (tmp_path / "build/generated").iterdir()} == set(ARCHS)
+    run("build --arch all --out all moe_align_sm86 'moe_align_sm1?0'")
+    for name in ("sm86", "sm100", "sm120"):
+        manifest = json.loads((tmp_path / "all" / name / "manifest.json").read_text())
+        assert (manifest["arch"], list(manifest["kernels"])) == (name, [f"moe_align_{name}"])
+    assert len(list((tmp_path / "all").iterdir())) == 3
+    run(manifest["command"].removeprefix("cutegen "))
+
+
+@pytest.mark.parametrize("arch", ["sm86", "sm120"])
+def test_explain_takes_any_target(run, arch):
+    assert "least_blocks=" in run(f"explain gemm --arch {arch} --m 1")
+    for subject in ("marlin", "attention", "decode"):
+        assert f"_{arch}_" in run(f"explain {subject} --arch {arch}")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("generate --arch sm80", "sm80 (A100, A30) has no kernels"),
-        ("explain --arch sm120", "has no blockwise_gemm kernel"),
+        ("generate --arch sm75", "needs sm80 (Ampere) or later"),
+        ("explain --arch all", "arch is 'all'"),
+        ("build --arch all 'quantize*' 'convolution*'", "no kernel of any target matches"),
         ("build --arch hopper", "arch is 'hopper'"),
         ("build 'convolution*'", "no sm90 kernel matches"),
         ("build --gemm 7168", "NxK or MxNxK"),

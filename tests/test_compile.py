@@ -9,7 +9,7 @@ import pytest
 from checkout import ROOT
 from cuda.bindings import nvrtc
 
-from cutegen import CompileError, _build
+from cutegen import CompileError, _build, archs
 from cutegen.archs import SM90
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
@@ -17,16 +17,19 @@ from cutegen.emitters.emit import emit
 from cutegen.runtime import compiler, headers
 from cutegen.runtime.artifact import Binary
 
+each_target = pytest.mark.parametrize("arch", archs.ARCHS.values(), ids=list(archs.ARCHS))
 TARGET = _build.target_of(SM90)
 PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
 ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
 DECODE, GROUPED = attention.samples(SM90)[5], catalog.samples(SM90)[-1]
 
 
+@each_target
 @pytest.mark.timeout(1800)
-def test_the_catalog_compiles_without_spills_or_warnings():
-    specs = catalog.catalog(SM90)
-    for spec, binary in zip(specs, _build.compile_all(specs, SM90), strict=True):
+def test_the_catalog_compiles_without_spills_or_warnings(arch):
+    specs = catalog.catalog(arch)
+    for spec, binary in zip(specs, _build.compile_all(specs, arch), strict=True):
+        assert f"for '{arch.code}'" in binary.log
         assert binary.cubin.startswith(b"\x7fELF")
         assert spec.name.encode() in binary.cubin
         assert binary.report.faults == (), spec.name
@@ -36,7 +39,7 @@ def test_the_catalog_compiles_without_spills_or_warnings():
 
 def ptx_of(spec):
     source, found = emit(spec), compiler.Nvrtc.find()
-    flags = found.flags(dataclasses.replace(TARGET, code="compute_90a"))
+    flags = found.flags(dataclasses.replace(TARGET, code=spec.target.code.replace("sm", "compute")))
     flags += [f"-I{folder}" for folder in (source.include_dir, *found.include_dirs)]
     _, program = nvrtc.nvrtcCreateProgram(source.cuda.encode(), b"kernel.cu", 0, [], [])
     nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
@@ -73,6 +76,26 @@ def test_kernels_hold_the_instructions_that_they_claim(spec, instructions):
     wanted = [*instructions, "griddepcontrol.wait", "griddepcontrol.launch_dependents"]
     assert [name for name in wanted if name not in ptx] == []
     assert "ld.global.nc" not in ptx  # such a load could be moved ahead of the wait
+
+
+FP8_MMA, HALF_MMA, HINT = "m16n8k32.row.col.f32.e4m3.e4m3", "m16n8k16.row.col.f32", "L2::128B"
+TMA, DEPENDENT = "cp.async.bulk.tensor", "griddepcontrol.wait"
+CLAIMS = {  # what its FP8 GEMM and FP8 attention hold, and what they do not
+    "sm80": ([HALF_MMA, HINT], [FP8_MMA, TMA, DEPENDENT, "e4m3x2"]),
+    "sm86": ([HALF_MMA, "cp.async.cg"], [FP8_MMA, TMA, DEPENDENT, HINT]),
+    "sm89": ([FP8_MMA, HINT], [HALF_MMA, TMA, DEPENDENT]),
+    "sm100": ([HALF_MMA, TMA, DEPENDENT, "mbarrier.try_wait"], [FP8_MMA, "tcgen05"]),
+    "sm120": ([FP8_MMA, TMA, DEPENDENT, "mbarrier.try_wait"], [HALF_MMA]),
+}
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_each_target_holds_the_instructions_that_it_claims(name):
+    arch, (held, absent) = archs.get(name), CLAIMS[name]
+    for spec in (catalog.samples(arch)[0], attention.samples(arch)[1]):
+        ptx = ptx_of(spec)
+        assert [x for x in (*held, "ldmatrix") if x not in ptx] == [], spec.name
+        assert [x for x in (*absent, "wgmma") if x in ptx] == [], spec.name
 
 
 def test_the_compiler_confirms_the_shared_memory_plan():
@@ -112,8 +135,9 @@ def test_ptxas_faults_are_read_from_its_log():
     assert (report.registers, report.spill_bytes, len(report.faults)) == (168, 40, 3)
 
 
-def test_bindings_pack_the_signatures_arguments_in_order():
-    for spec in catalog.catalog(SM90):
+@each_target
+def test_bindings_pack_the_signatures_arguments_in_order(arch):
+    for spec in catalog.catalog(arch):
         source, module = emit(spec), {}
         exec(source.binding, module)
         signature = source.cuda.partition(f"\n{spec.name}(\n")[2].partition(") {")[0] + ","
@@ -127,17 +151,29 @@ def test_bindings_pack_the_signatures_arguments_in_order():
         assert {p.annotation for p in list(launch.parameters.values())[1:]} == {int}
 
 
-def test_the_committed_sample_is_current(tmp_path):
-    _build.generate(catalog.samples(SM90), tmp_path, prune=True, headers=False)
+SAMPLED = [archs.get(folder.name) for folder in sorted((ROOT / "generated").glob("sm*"))]
+
+
+def test_the_committed_samples_have_every_schedule():
+    def schedules(targets):
+        return {(x.template, type(x)) for arch in targets for x in catalog.samples(arch)}
+
+    assert schedules(SAMPLED) == schedules(archs.ARCHS.values())
+
+
+@pytest.mark.parametrize("arch", SAMPLED, ids=lambda arch: arch.name)
+def test_the_committed_sample_is_current(tmp_path, arch):
+    _build.generate(catalog.samples(arch), tmp_path, prune=True, headers=False)
     fresh, committed = (
         {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
-        for folder in (tmp_path, ROOT / "generated" / "sm90")
+        for folder in (tmp_path, ROOT / "generated" / arch.name)
     )
     assert committed == fresh, "run `make generate`"
 
 
-def test_precompiling_lists_only_kernels_that_ops_can_choose():
-    beyond = set(precompile.kernels()) - set(catalog.catalog(SM90))
+@pytest.mark.parametrize("arch", SAMPLED, ids=lambda arch: arch.name)
+def test_precompiling_lists_only_kernels_that_ops_can_choose(arch):
+    beyond = set(precompile.kernels(arch)) - set(catalog.catalog(arch))
     assert {spec.op for spec in beyond} == {
         "blockwise_gemm",
         "marlin_gemm",

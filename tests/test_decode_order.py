@@ -135,7 +135,7 @@ def test_merges_share_no_slot_and_no_counter(host, keys, ctas):
             assert arrived == set(siblings)
             slots += siblings
             counters += [counter] * (len(siblings) > 1)
-    for used, most in ((slots, DecodeSpec.slots), (counters, DecodeSpec.counters)):
+    for used, most in ((slots, DecodeSpec.slots), (counters, DecodeSpec.counter_words)):
         assert len(set(used)) == len(used)
         assert all(0 <= index < most for index in used)
 

@@ -7,7 +7,7 @@ import pycute
 import pytest
 import torch
 
-from cutegen import ArgumentError, UnsupportedError, archs
+from cutegen import ArgumentError
 from cutegen.archs import SM90
 from cutegen.emitters import catalog
 from cutegen.emitters.arguments import TensorMap
@@ -33,6 +33,7 @@ NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
         (NARROW, {"tile_m": 24}, "tile_m is 24"),
         (NARROW, {"tile_m": 32.0}, "must be an integer"),
         (NARROW, {"accumulate": 1}, "True or False"),
+        (NARROW, {"arch": "sm120"}, "needs wgmma, which sm120 lacks"),
         (NARROW, {"arch": "sm75"}, "sm80, sm86, sm89, sm90, sm100, sm120"),
     ],
 )
@@ -46,29 +47,6 @@ def test_any_kind_of_integer_gives_the_same_spec_and_source(size):
     spec = dataclasses.replace(NARROW, tile_m=size)
     assert {spec} == {NARROW}
     assert emit(spec) == emit(NARROW)
-
-
-def test_targets_and_their_shared_memory():
-    kilobytes = {name: arch.shared_bytes // 1024 for name, arch in archs.ARCHS.items()}
-    assert kilobytes == {
-        "sm80": 163,
-        "sm86": 99,
-        "sm89": 99,
-        "sm90": 227,
-        "sm100": 227,
-        "sm120": 99,
-    }
-    assert archs.get("sm_90a") is archs.of_capability((9, 0)) is SM90
-    with pytest.raises(UnsupportedError, match=r"7\.5"):
-        archs.of_capability((7, 5))
-
-
-@pytest.mark.parametrize("name", ["sm80", "sm86", "sm89", "sm100", "sm120"])
-def test_targets_without_kernels_say_so(name):
-    with pytest.raises(UnsupportedError, match=f"{name} .* no kernels; only sm90"):
-        catalog.catalog(archs.get(name))
-    with pytest.raises(UnsupportedError, match=f"{name} .* no blockwise_gemm kernel"):
-        dataclasses.replace(NARROW, arch=name)
 
 
 def test_every_variant_has_its_own_name_and_a_sound_plan():

@@ -4,6 +4,7 @@ import torch
 from checkout import ROOT
 
 import cutegen
+from cutegen.archs.arch import Feature
 from cutegen.emitters.marlin.packing import Packing
 
 
@@ -131,3 +132,7 @@ def moe_inputs(tokens, experts=8, hidden=512, top_k=2, dtype=torch.bfloat16, see
 def poison_free_memory():
     for size in (1 << 19, 1 << 26):
         torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+
+
+def splits_k(arch, layout):
+    return layout.slabs == 1 or Feature.CLUSTERS not in arch.features

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+import cutegen
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.choose import ranked
 from cutegen.emitters.marlin import choose as marlin
+from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.ops import _marlin_steps, _replay, _steps, gemm, grouped, paged, prefill
 
 
@@ -16,15 +20,33 @@ def share_the_memory():
         torch.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True)
+def target(request):
+    """It holds for the whole process, since some tests start threads."""
+    cutegen.configure(arch=request.param.name)
+    yield request.param
+    cutegen.configure(arch=None)
+
+
+def _divided(choices, k, splits):
+    """The first launch with clusters of so many CTAs, or with about so many stripes to a tile."""
+    if splits is None:
+        return choices[0]
+    if "least_blocks" not in choices[0].launch:
+        return next(c for c in choices if c.launch["cluster_ctas"] == splits)
+    choice = min(choices, key=lambda c: bool(c.launch["least_blocks"]) != (splits > 1))
+    least = choice.launch["least_blocks"] and max(k // 128 // splits, 1)
+    return replace(choice, launch=choice.launch | {"least_blocks": least})
+
+
 @pytest.fixture
 def force(monkeypatch):
-    """Make blockwise_gemm use one layout, and optionally one size of cluster."""
+    """Make blockwise_gemm use one layout, and optionally one size of cluster or stripe."""
 
-    def use(layout, cluster_ctas=None):
+    def use(layout, splits=None):
         def choose(problem, machine, among=None):
             spec = variants.derive(machine.arch, layout, problem.epilogue, machine.debug)
-            choices = ranked(problem, machine, [spec])
-            return next(c for c in choices if cluster_ctas in (None, c.launch["cluster_ctas"]))
+            return _divided(ranked(problem, machine, [spec]), problem.k, splits)
 
         monkeypatch.setattr(gemm, "choose", choose)
         monkeypatch.setattr(gemm._PLANS, "_plans", {})
@@ -33,18 +55,16 @@ def force(monkeypatch):
 
 
 @pytest.fixture
-def force_marlin(monkeypatch):
-    """Make marlin_gemm use one layout and one size of cluster."""
+def force_marlin(monkeypatch, target):
+    """The same for marlin_gemm. The default is the target's first layout."""
 
-    def use(layout, splits=1):
+    def use(layout=target.marlin.layouts[0], splits=1):
         def choose(problem, machine, among=None):
-            wanted = layout.widths[-1], layout.slabs, splits
-            choices = marlin.ranked(problem, machine)
-            return next(
-                c
-                for c in choices
-                if (c.spec.tile_m, c.spec.slabs, c.launch["cluster_ctas"]) == wanted
+            spec = marlin_variants.derive(
+                target, layout, problem.dtype, problem.packing, problem.use
             )
+            choices = [c for c in marlin.ranked(problem, machine) if c.spec.name == spec.name]
+            return _divided(choices, problem.k, splits)
 
         monkeypatch.setattr(_marlin_steps, "choose", choose)
         monkeypatch.setattr(_steps._PLANS, "_plans", {})

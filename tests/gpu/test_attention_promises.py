@@ -8,7 +8,7 @@ import torch
 from heads import BF16, bounds_of, padded, ragged
 from late_writer import write_late
 from operands import E4M3, frame_is_intact, framed, same_bits
-from promises import assert_overlapping_runs_agree, assert_traceable
+from promises import assert_overlapping_runs_agree, assert_traceable, kernels_launched
 
 import cutegen
 
@@ -205,6 +205,21 @@ def test_the_runner_gives_attentions_bits():
         assert all(map(same_bits, runner(*tensors, **bounds, sinks=sinks), expected))
     with pytest.raises(cutegen.ArgumentError, match=r"q has shape .* the runner's heads"):
         runner(*padded(1, 4, 4, heads=8))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_runners_target_holds_through_the_dispatcher(target, compiled):
+    runner = cutegen.AttentionRunner(
+        dtype=BF16, heads=4, kv_heads=2, head_dim=128, arch=target.name
+    )
+    torch.compiler.reset()
+    call, tensors = (
+        torch.compile(runner, backend="eager", fullgraph=True) if compiled else runner,
+        padded(1, 9, 9),
+    )
+    with cutegen.configure(arch=None):
+        (name,) = kernels_launched(lambda: call(*tensors))
+    assert name.startswith(f"attention_{target.name}_")
 
 
 def test_opcheck_and_torch_compile():

@@ -25,7 +25,7 @@ WAITS = {
     "groups": "cp_async_commit(), cp_async_commit(), cp_async_wait_groups<1>(), __syncwarp();",
     "drain": "cp_async_drain(), __syncwarp();",
     "noinc": 'cp_async_arrive(&barrier.word), barrier.wait(phase++ % 2, "");',
-    "hold": 'cp_async_hold(&barrier.word), barrier.expect_bytes(0), barrier.wait(phase++ % 2, "");',
+    "hold": 'cp_async_hold(&barrier.word), barrier.arrive(), barrier.wait(phase++ % 2, "");',
 }
 FORMS = list(itertools.product(WAITS, COPIES, PREDICATES))
 
@@ -58,8 +58,8 @@ extern "C" __global__ void probe_copies(Strided<uint4, 1> out, Strided<const uin
 SOURCE += "".join(FORM.format(*x, call=call, wait=WAITS[wait]) for wait, x, call in FORMS) + "}"
 
 
-@pytest.fixture(scope="module")
-def probed():
+@pytest.fixture
+def probed(target):
     source = torch.randint(1, POISON, (len(FORMS), 32, SLOT), dtype=torch.uint8, device="cuda")
     out = torch.zeros_like(source)
     launch_source("probe_copies", SOURCE, [out, source], ctas=1, threads=32)()

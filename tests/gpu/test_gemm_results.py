@@ -15,18 +15,23 @@ from operands import (
 )  # fmt: skip
 
 import cutegen
-from cutegen.archs import SM90
-from cutegen.archs.gemm import SplitKLayout
+from cutegen.archs.gemm import PersistentLayout, SplitKLayout
 
 pytestmark = pytest.mark.gpu
 
-LAYOUTS = SM90.gemm.layouts
-SPLIT_K = [layout for layout in LAYOUTS if isinstance(layout, SplitKLayout)]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
-def label(layout):
-    return "-".join(map(str, [type(layout).__name__, *vars(layout).values()]))
+def splitting(arch):
+    return [layout for layout in arch.gemm.layouts if not isinstance(layout, PersistentLayout)]
+
+
+def widest(arch):
+    """With the first of those that divide K."""
+    return list(dict.fromkeys([*arch.gemm.layouts[:3], splitting(arch)[0]]))
+
+
+each_layout = pytest.mark.layouts.with_args(lambda arch: arch.gemm.layouts)
 
 
 def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
@@ -49,7 +54,7 @@ def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
     assert frame_is_intact(buffer), (m, n, k)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=label)
+@each_layout
 def test_every_layout_is_exact_at_ragged_edges(force, layout):
     force(layout)
     for m, n, k in [
@@ -62,16 +67,16 @@ def test_every_layout_is_exact_at_ragged_edges(force, layout):
         check_in_frames(m, n, k)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=label)
+@each_layout
 def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
-    for cluster_ctas in (1,) if layout in SPLIT_K else (1, 2):
-        force(layout, cluster_ctas)
+    for splits in (1,) if isinstance(layout, SplitKLayout) else (1, 2):
+        force(layout, splits)
         with cutegen.configure(sm_count=5):
             for k in (128, 256, 384, 512, 640, 2960):  # a tile may end anywhere in the ring
                 check_in_frames(601, 1416, k)
 
 
-@pytest.mark.parametrize("layout", SPLIT_K, ids=label)
+@pytest.mark.layouts.with_args(splitting)
 @pytest.mark.parametrize("splits", [1, 2, 4, 8])
 def test_every_split_of_k_is_exact(force, layout, splits):
     force(layout, splits)
@@ -79,7 +84,7 @@ def test_every_split_of_k_is_exact(force, layout, splits):
         check_in_frames(m, n, k)
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS[:3], SPLIT_K[0]], ids=label)
+@pytest.mark.layouts.with_args(widest)
 @pytest.mark.parametrize(
     ("dtype", "bias_dtype", "accumulate"),
     [(FP16, None, False), (FP32, None, False), (BF16, BF16, False), (FP16, FP16, False),
@@ -160,6 +165,19 @@ def test_a_nan_stays_in_its_token():
     assert torch.equal(out[:39], expected[:39])
 
 
+def test_every_byte_is_exact_on_both_sides_and_a_tokens_nan_survives():
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda")
+    spread = torch.zeros(256, 128, dtype=torch.uint8, device="cuda")
+    spread[codes.long(), codes.long() % 128] = codes
+    numbers, ones = codes % 128 != 127, torch.ones(256, 128, device="cuda").to(E4M3)
+    scales, expected = torch.ones(256, 1, device="cuda"), codes.view(E4M3).bfloat16()
+    tokens = cutegen.blockwise_gemm(spread.view(E4M3), scales, ones, scales[:2])[:, 0]
+    weights = cutegen.blockwise_gemm(ones, scales, spread.view(E4M3), scales[:2])[0]
+    assert torch.equal(tokens[numbers], expected[numbers])
+    assert torch.equal(weights[numbers], expected[numbers])
+    assert tokens[~numbers].isnan().all()
+
+
 def test_empty_products_leave_the_addends():
     operands = exact(3, 16, 0)
     bias = torch.arange(16.0, device="cuda")
@@ -173,7 +191,7 @@ def test_empty_products_leave_the_addends():
     assert cutegen.blockwise_gemm(*exact(3, 0, 128)).shape == (3, 0)
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS[0], SPLIT_K[0]], ids=label)
+@pytest.mark.layouts.with_args(lambda arch: [widest(arch)[0], widest(arch)[-1]])
 def test_offsets_are_64_bit(force, layout):
     force(layout)
     operands = exact(24, 24, 256)

@@ -9,7 +9,6 @@ from promises import assert_traceable
 from weights import moe_inputs
 
 import cutegen
-from cutegen.archs import SM90
 
 pytestmark = pytest.mark.gpu
 
@@ -17,6 +16,10 @@ INT8, RANGES = torch.int8, {torch.int8: 127, E4M3: 448}
 INT4S = ["int4g128", "int4g32zint", "int4g64", "int4channelzint"]
 PAIRS = [*((name, kind) for name in INT4S for kind in RANGES), ("mxfp4", E4M3)]
 both_types = pytest.mark.parametrize("kind", RANGES, ids=str)
+
+
+def tallest(arch):
+    return max(arch.marlin.layouts, key=lambda layout: layout.widths[-1])
 
 
 def rounded(x, kind):
@@ -37,15 +40,15 @@ def check_exact(weight, m, kind):
 
 
 @pytest.mark.parametrize(("name", "kind"), PAIRS, ids=str)
-def test_each_format_is_exact(force_marlin, name, kind):
-    force_marlin(SM90.marlin.layouts[1])
+def test_each_format_is_exact(force_marlin, target, name, kind):
+    force_marlin(tallest(target))
     check_exact(weights.exact(name, 328, 1000), 240, kind)
 
 
 @both_types
-@pytest.mark.parametrize("layout", SM90.marlin.layouts, ids=str)
-def test_each_layout_and_width_is_exact(force_marlin, layout, kind):
-    for splits in (1, 4)[: 3 - layout.slabs]:
+@pytest.mark.layouts.with_args(lambda arch: arch.marlin.layouts)
+def test_each_layout_and_width_is_exact(force_marlin, target, layout, kind):
+    for splits in (1, 4) if weights.splits_k(target, layout) else (1,):
         force_marlin(layout, splits)
         for m in (1, *layout.widths, 300):
             check_exact(weights.exact("int4g128", 264, 1024), m, kind)

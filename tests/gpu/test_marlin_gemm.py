@@ -4,18 +4,21 @@ import pytest
 import torch
 import weights
 from operands import frame_is_intact, framed, same_bits
+from weights import splits_k
 
 import cutegen
-from cutegen.archs import SM90
+from cutegen.archs.arch import Feature
 
 pytestmark = pytest.mark.gpu
 
 BF16, FP16 = torch.bfloat16, torch.float16
-LAYOUTS = SM90.marlin.layouts
 FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel",
            "int8g128zint", "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4",
            "int4channelzfloat"]  # fmt: skip
 ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "nvfp4"]
+
+
+each_layout = pytest.mark.layouts.with_args(lambda arch: arch.marlin.layouts)
 
 
 def integers(*shape, dtype=BF16):
@@ -37,7 +40,7 @@ def check_exact(weight, m, dtype=BF16):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_identity_gives_back_every_weight(force_marlin, name, dtype):
-    force_marlin(LAYOUTS[0])
+    force_marlin()
     weight = weights.exact(name, 200, 416)
     out = cutegen.marlin_gemm(
         torch.eye(416, dtype=dtype, device="cuda"), cutegen.pack_weight(weight)
@@ -45,7 +48,7 @@ def test_the_identity_gives_back_every_weight(force_marlin, name, dtype):
     assert torch.equal(out.float(), weight.dequantize().T)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@each_layout
 def test_every_width_of_every_layout_is_exact(force_marlin, layout):
     force_marlin(layout)
     weight = weights.exact("int4g128", 328, 392)
@@ -56,12 +59,17 @@ def test_every_width_of_every_layout_is_exact(force_marlin, layout):
             check_exact(weights.exact("int4g128", 1416, k), 531)
 
 
-@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout.slabs == 1], ids=str)
+@pytest.mark.layouts.with_args(lambda arch: [x for x in arch.marlin.layouts if splits_k(arch, x)])
 @pytest.mark.parametrize("splits", [2, 4, 8])
-def test_every_split_of_k_is_exact(force_marlin, layout, splits):
+def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
     force_marlin(layout, splits)
     for m in (1, layout.widths[-1] - 3, layout.widths[-1] + 9):
         check_exact(weights.exact("int4g128", 200, 1416), m)
+    if (
+        Feature.CLUSTERS not in target.features
+    ):  # stripes also follow whole tiles, and cross from one to the next
+        with cutegen.configure(sm_count=7):
+            check_exact(weights.exact("int4g128", 1416, 1416), 150)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -77,7 +85,7 @@ def test_error_is_at_most_twice_plain_torchs(format, dtype):
 
 
 def test_nvfp4_does_not_overflow_fp16(force_marlin):
-    force_marlin(LAYOUTS[0])
+    force_marlin()
     codes = torch.full((64, 4096), 7, dtype=torch.uint8, device="cuda")
     scales = torch.full((64, 256), 448.0, device="cuda").to(torch.float8_e4m3fn)
     packed = cutegen.pack_weight(
@@ -91,7 +99,7 @@ def test_nvfp4_does_not_overflow_fp16(force_marlin):
 @pytest.mark.parametrize("width", [80, 192, 232, 320, 464, 77])
 @pytest.mark.parametrize("act_order", [False, True])
 def test_shards_make_up_the_whole(force_marlin, width, act_order):
-    force_marlin(LAYOUTS[0])
+    force_marlin()
     size = 4 * width
     g_idx = weights.shuffled_groups(size, group=32) if act_order else None
     whole = weights.exact("int4g32zint", size, size, g_idx=g_idx)
@@ -109,7 +117,7 @@ def test_shards_make_up_the_whole(force_marlin, width, act_order):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("name", ORDERED)
 def test_each_column_of_a_shard_in_activation_order_finds_its_group(force_marlin, name, dtype):
-    force_marlin(LAYOUTS[0])
+    force_marlin()
     for width in (1024, 203):
         weight = weights.ordered(name, 200, 2048).shard(1, 64, 64 + width)
         eye = torch.eye(width, dtype=dtype, device="cuda")
@@ -117,14 +125,14 @@ def test_each_column_of_a_shard_in_activation_order_finds_its_group(force_marlin
         assert torch.equal(out.float(), weight.dequantize().T)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_every_layout_looks_groups_up(force_marlin, layout):
-    force_marlin(layout, 2 if layout.slabs == 1 else 1)
+@each_layout
+def test_every_layout_looks_groups_up(force_marlin, target, layout):
+    force_marlin(layout, 2 if splits_k(target, layout) else 1)
     check_exact(weights.ordered("int4g32zint", 328, 65536).shard(1, 0, 5000), layout.widths[-1] + 3)
 
 
 def test_weights_stored_in_any_format_run(force_marlin):
-    force_marlin(LAYOUTS[0])
+    force_marlin()
     for version in (1, 2):
         for name in ("int4channelzfloat", "ordered int4g32zint"):
             state, expected = weights.stored(version, "cuda")["weights"][name]

@@ -9,6 +9,7 @@ from promises import assert_traceable
 from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
+from cutegen.archs.arch import Feature
 
 pytestmark = pytest.mark.gpu
 
@@ -145,7 +146,7 @@ def test_a_thousand_experts():
     check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
 
 
-def test_the_same_bits_again_and_with_batch_invariance_per_token():
+def test_the_same_bits_again_and_with_batch_invariance_per_token(target):
     packed, (x, gates, ids) = (
         cutegen.pack_experts(*experts_of(hidden=2048)),
         moe_inputs(1500, hidden=2048),
@@ -158,10 +159,11 @@ def test_the_same_bits_again_and_with_batch_invariance_per_token():
         first = run(rows)
         assert all(same_bits(run(rows), first) for _ in range(100))
     shuffle = torch.randperm(1500, device="cuda")
-    assert same_bits(run(shuffle), first[shuffle])
+    if Feature.CLUSTERS in target.features:  # stripes cut K by a tile's place among the others
+        assert same_bits(run(shuffle), first[shuffle])
     with cutegen.configure(batch_invariant=True):
-        whole = run(slice(None))
-        assert all(same_bits(run(shuffle[:m]), whole[shuffle[:m]]) for m in (1, 5, 40, 150, 600))
+        whole, counts = run(slice(None)), (1, 5, 40, 150, 600, 1500)
+        assert all(same_bits(run(shuffle[:m]), whole[shuffle[:m]]) for m in counts)
 
 
 @both_routings

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 from checkout import ROOT
+from late_writer import chip_at_hand
 
 from cutegen import _build
-from cutegen.archs import SM90
 from cutegen.emitters import catalog
 from cutegen.runtime import headers
 
@@ -81,25 +81,32 @@ print("right", flush=True)
 """
 
 
-def test_a_bundle_runs_with_no_compiler_and_no_cache(python, tmp_path):
-    specs = catalog.samples(SM90)
-    _build.write_bundle(tmp_path / "bundle", specs, _build.compile_all(specs, SM90), SM90, "")
+@pytest.fixture
+def python(python, target):
+    """Runs a script under the test's target."""
+    setting = f"import cutegen; cutegen.configure(arch={target.name!r})\n"
+    return lambda script, **options: python("-c", setting + script, **options)
+
+
+def test_a_bundle_runs_with_no_compiler_and_no_cache(python, target, tmp_path):
+    specs, chip = catalog.samples(target), chip_at_hand()
+    _build.write_bundle(tmp_path / "bundle", specs, _build.compile_all(specs, chip), chip, "")
     no_nvrtc = "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
     script = no_nvrtc + WORK + f"cutegen.load({str(tmp_path / 'bundle')!r}); work()"
-    done = python("-c", script, CUTEGEN_CACHE_DIR=tmp_path / "cache")
+    done = python(script, CUTEGEN_CACHE_DIR=tmp_path / "cache")
     assert done.stdout == "right\n", done.stderr
     assert not (tmp_path / "cache").exists()
 
 
 def test_import_then_fork_then_cuda(python):
     script = WORK + "import os\nif os.fork() == 0: work(); os._exit(0)\nos.wait()"
-    done = python("-c", script)
+    done = python(script)
     assert done.stdout == "right\n", done.stderr
 
 
 @pytest.mark.skipif(headers.find_nvcc() is None, reason="needs the CUDA toolkit's nvcc")
 def test_kernels_from_nvcc(python):
-    done = python("-c", WORK + "work()", CUTEGEN_COMPILER="nvcc")
+    done = python(WORK + "work()", CUTEGEN_COMPILER="nvcc")
     assert done.stdout == "right\n", done.stderr
 
 
@@ -109,7 +116,7 @@ def test_a_first_call_may_be_captured(python):
         "with torch.cuda.graph(graph): out = cutegen.blockwise_gemm(*inputs)\n"
         "graph.replay(); print(torch.equal(out, operands.product(*inputs).bfloat16()))"
     )
-    done = python("-c", script)
+    done = python(script)
     assert done.stdout == "True\n", done.stderr
 
 
@@ -120,7 +127,7 @@ def test_attentions_first_call_may_be_captured(python):
         "with torch.cuda.graph(graph): out = cutegen.attention(*inputs)\n"
         "graph.replay(); print(torch.equal(out, cutegen.attention(*inputs)))"
     )
-    done = python("-c", script)
+    done = python(script)
     assert done.stdout == "True\n", done.stderr
 
 
@@ -128,11 +135,11 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     script = WORK + (
         "from cutegen.emitters.pipeline import Pipeline\n"
         "cutegen.configure(debug=True); work()\n"
-        "Pipeline.full_arrivals = 34\n"
+        "Pipeline.full_arrivals = property(lambda ring: 200 if ring.name == 'stages' else 32)\n"
         "cutegen.blockwise_gemm(*operands.exact(1, 8, 16), out_dtype=torch.half)\n"
         "torch.cuda.synchronize()"
     )
-    done = python("-c", script)
+    done = python(script)
     assert done.stdout.startswith("right\n"), done.stderr
     assert done.returncode != 0
     assert re.search(r"timed out.*stages\.full", done.stdout + done.stderr)
@@ -145,20 +152,20 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK],
     ids=["fp8", "marlin", "attention", "paged", "grouped"],
 )
-def test_compute_sanitizer_is_clean(python, tool, work):
-    ours = [f"--kernel-name=kns={op}_sm90" for op in SM90.ops]
+def test_compute_sanitizer_is_clean(python, target, tool, work):
+    ours = [f"--kernel-name=kns=_{target.name}"]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
     sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack
     if tool == "racecheck":  # see kEveryLane in pipeline.cuh
         work = f"import cutegen; cutegen.configure(debug=True)\n{work}"
-    done = python("-c", work, prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    done = python(work, prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "right\n" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/targets.md"])
 def test_the_docs_examples_run(python, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert examples
-    done = python("-c", "\n".join(examples))
+    done = python("\n".join(examples))
     assert done.returncode == 0, done.stderr

@@ -7,38 +7,34 @@ import pytest
 import torch
 from late_writer import write_late
 from operands import E4M3, column_major, exact, product, quantized, random, same_bits
+from promises import kernels_launched
 
 import cutegen
+from cutegen.archs.arch import Feature
 from cutegen.runtime import launch
 
 pytestmark = pytest.mark.gpu
 
 BF16 = torch.bfloat16
-SHAPES = [(4, 2112, 7168), (1024, 4096, 512)]  # one for each schedule
-each_schedule = pytest.mark.parametrize("shape", SHAPES, ids=["split_k", "persistent"])
-
-
-def kernels_launched(call):
-    call()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        call()
-        torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+HAS_TMA = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+SHAPES = [(4, 2112, 7168), (1024, 4096, 512)]  # on sm90, one for each schedule
+each_schedule = pytest.mark.parametrize("shape", SHAPES, ids=["few_tokens", "many"])
 
 
 @each_schedule
-def test_one_launch_and_no_memory_beyond_the_output(shape):
+def test_one_launch_and_no_memory_beyond_the_output_and_stripes(target, shape):
     a, a_scale, b, b_scale = random(*shape)
+    schedule, workspace = "splitk" if shape[0] < 64 else "persistent", 0
+    if Feature.WGMMA not in target.features:
+        schedule, workspace = "mma", torch.cuda.get_device_properties().multi_processor_count << 17
     for scale in (a_scale, column_major(a_scale)):
         (name,) = kernels_launched(lambda s=scale: cutegen.blockwise_gemm(a, s, b, b_scale))
-        assert name.startswith(
-            "blockwise_gemm_sm90_" + ("splitk" if shape[0] < 64 else "persistent")
-        )
+        assert name.startswith(f"blockwise_gemm_{target.name}_{schedule}")
         torch.cuda.reset_peak_memory_stats()
         out = cutegen.blockwise_gemm(a, scale, b, b_scale)
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         cutegen.blockwise_gemm(a, scale, b, b_scale, out=out)
-        assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+        stats = torch.cuda.memory_stats()
+        assert stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"] <= workspace
         del out
 
 
@@ -167,6 +163,7 @@ def test_out_may_share_memory_with_an_input():
     assert torch.equal(cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=a.view(BF16)), expected)
 
 
+@pytest.mark.skipif(not HAS_TMA, reason="needs a GPU with TMA")
 def test_replacing_a_tensor_maps_address_does_what_the_driver_does():
     pool = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
     layout = {"box": (8, 128), "element_bytes": 1, "swizzle_bytes": 128}
@@ -185,8 +182,6 @@ def test_refusals_come_before_any_launch():
         cutegen.blockwise_gemm(a, a_scale, b, b_scale.cpu(), out=out)
     with pytest.raises(ValueError, match=r"out has .* must not overlap"):
         cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=out[:1].expand(4, 64))
-    with cutegen.configure(arch="sm80"), pytest.raises(cutegen.UnsupportedError, match="sm80"):
-        cutegen.blockwise_gemm(a, a_scale, b, b_scale, out=out)
     assert (out == 7).all()
 
 

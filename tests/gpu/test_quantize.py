@@ -105,6 +105,13 @@ def test_offsets_are_64_bit():
     check(pool.as_strided(x.shape, (9 << 28, 1)).copy_(x), 1)
 
 
+def test_every_bf16_rounds_as_torch_does():
+    """A first column of 448 makes every scale 1."""
+    values = torch.arange(1 << 16, device="cuda").short().view(torch.bfloat16)
+    values = values.where(values.abs() <= 448, 0).view(-1, 64)
+    check(torch.cat([torch.full_like(values, 448), values], 1), 1)
+
+
 def test_a_linear_layer_end_to_end():
     x, weight = torch.randn(83, 1024, device="cuda"), torch.randn(576, 1024, device="cuda")
     a, b = cutegen.quantize_fp8(x), cutegen.quantize_fp8(weight, block=(128, 128))
