@@ -1,1 +1,1 @@
-"""Measurements on a Hopper GPU. docs/benchmarks.md has the method and the figures."""
+"""Measurements on a GPU. docs/benchmarks.md has the method and the figures."""

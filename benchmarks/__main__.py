@@ -13,6 +13,7 @@ import torch
 import cutegen
 from benchmarks import decode, fp8_moe, gemm, grouped, moe, overheads, prefill, report, timing
 from benchmarks.case import OURS, Trial
+from cutegen import archs
 from cutegen.runtime import compiler, files
 
 CASES = {
@@ -69,13 +70,16 @@ def main() -> None:
         "patterns", nargs="*", default=["*"], help="such as 'gemm/m1-*' or 'overheads/*'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
+    parser.add_argument("--arch", help="whose kernels to time; by default the GPU's own")
     options = parser.parse_args()
     known = [*CASES, *overheads.FAMILIES]
     names = [name for name in known if any(fnmatchcase(name, p) for p in options.patterns)]
     if not names:
         parser.error(f"no case matches; the cases are {', '.join(known)}")
     if not torch.cuda.is_available():
-        sys.exit("the benchmark needs a Hopper GPU, and torch sees no CUDA device")
+        sys.exit("the benchmark needs a GPU, and torch sees no CUDA device")
+    target = archs.get(options.arch or archs.of_capability(torch.cuda.get_device_capability()).name)
+    cutegen.configure(arch=target.name)
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
@@ -83,6 +87,7 @@ def main() -> None:
     versions = {"cutegen": cutegen.__version__, "torch": torch.__version__}
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
+        "arch": target.name,
         "versions": versions | {"compiler": str(compiler.find())},
         "cases": {},
     }
@@ -104,4 +109,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except cutegen.CutegenError as failure:
+        sys.exit(f"cutegen: {failure}")

@@ -10,8 +10,7 @@ import torch
 import cutegen
 from benchmarks import decode, gemm, grouped, moe, prefill, timing
 from benchmarks.case import OURS, Trial
-from cutegen import _build
-from cutegen.archs import SM90
+from cutegen import _build, archs
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
@@ -24,19 +23,20 @@ M, N, K = 4096, 7168, 2048
 FOLDER = Path("build/generated/first-run")
 
 
-def compile_kernels() -> None:
-    choice = choose(GemmProblem(M, N, K), Machine(SM90, SM90.sm_count))
+def compile_kernels(chip: archs.Chip) -> None:
+    arch = archs.get(chip.name)
+    choice = choose(GemmProblem(M, N, K), Machine(arch, chip.sm_count))
     assert choice is not None
     specs = [
         choice.spec,
-        QuantizeSpec(arch=SM90.name, source=DataType.bf16, block_rows=1),
-        *marlin.samples(SM90),
-        choose_grouped.specs(SM90, choose_grouped.Use("masked"))[0],
-        *{spec.op: spec for spec in reversed(attention.samples(SM90))}.values(),
+        QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=1),
+        *marlin.samples(arch),
+        choose_grouped.specs(arch, choose_grouped.Use("masked"))[0],
+        *{spec.op: spec for spec in reversed(attention.samples(arch))}.values(),
     ]
     _build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
-    for spec, binary in zip(specs, _build.compile_all(specs, SM90), strict=True):
+    for spec, binary in zip(specs, _build.compile_all(specs, chip), strict=True):
         usage = f"{binary.report.registers} registers, {spec.shared.nbytes} bytes of shared memory"
         print(f"compiled {spec.name}: {usage}")
 
@@ -100,12 +100,11 @@ def run_trial(label: str, make: Callable[[], Trial]) -> None:
 
 
 def main() -> None:
-    compile_kernels()
     if not torch.cuda.is_available():
+        compile_kernels(archs.get("sm90"))
         print("stopped after compiling: there is no GPU to run the kernels on")
-    elif torch.cuda.get_device_capability() != SM90.capability:
-        print(f"stopped after compiling: {torch.cuda.get_device_name()} is not a Hopper GPU")
     else:
+        compile_kernels(archs.of_capability(torch.cuda.get_device_capability()))
         print(f"running on {torch.cuda.get_device_name()}")
         run_trial(f"blockwise_gemm {M} x {N} x {K}", partial(gemm.trial, M, N, K))
         run_trial(

@@ -65,9 +65,9 @@ def trial(m: int, n: int, k: int) -> Trial:
 
     if library := peers.deepgemm():
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
-    if peers.vllm_library("_C_stable_libtorch"):
+    if peers.on_hopper() and peers.vllm_library("_C_stable_libtorch"):
         calls["cutlass"] = cutlass
-    if m % 4 == 0:
+    if peers.on_hopper() and m % 4 == 0:
         calls["cublas"] = partial(
             torch._scaled_mm, a, b.T, unpadded, b_scale.T, out_dtype=out.dtype
         )

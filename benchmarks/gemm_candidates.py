@@ -46,7 +46,7 @@ def time_all() -> fitting.Timings:
 
 def _setting(costs: GemmCosts, sizes: str) -> tuple[GemmProblem, Machine]:
     m, n, k = map(int, sizes.split(","))
-    menu = dataclasses.replace(variants.menu_of(SM90), costs=costs)
+    menu = dataclasses.replace(SM90.gemm, costs=costs)
     return GemmProblem(m, n, k), Machine(dataclasses.replace(SM90, gemm=menu), SM90.sm_count)
 
 
@@ -56,7 +56,5 @@ def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    model = fitting.Model(
-        variants.menu_of(SM90).costs, scores, lambda *x: str(choose(*_setting(*x)))
-    )
+    model = fitting.Model(SM90.gemm.costs, scores, lambda *x: str(choose(*_setting(*x))))
     fitting.main(__doc__, model, time_all)

@@ -43,7 +43,7 @@ def _launches(
     problem: choose.MarlinProblem, costs: MarlinCosts | None
 ) -> dict[str, tuple[int, Choice]]:
     """Each kernel under direct routing, or with blocks as large as its tile."""
-    sizes = {0, *(layout.widths[-1] for layout in variants.menu_of(SM90).layouts)}
+    sizes = {0, *(layout.widths[-1] for layout in SM90.marlin.layouts)}
     machine = Machine(SM90, SM90.sm_count)
     return {
         f"block={size} {choice}": (size, choice)
@@ -98,4 +98,4 @@ def best(costs: MarlinCosts, name: str) -> str:
 
 
 if __name__ == "__main__":
-    fitting.main(__doc__, fitting.Model(variants.menu_of(SM90).costs, scores, best), time_all)
+    fitting.main(__doc__, fitting.Model(SM90.marlin.costs, scores, best), time_all)

@@ -168,7 +168,7 @@ def trial(model: Model, tokens: int, format: str = "int4", with_peers: bool = Tr
     if with_peers and format == "int4" and all(map(peers.vllm_library, LIBRARIES)):
         layer = _PeerLayer(model, x, gates, ids)
         calls["marlin"] = layer.marlin()
-        if peers.module("humming.layer"):
+        if peers.on_hopper() and peers.module("humming.layer"):
             calls["humming"] = layer.humming()
     expected = partial(reference, x, weights, gates, ids)
     return Trial(

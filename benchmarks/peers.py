@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from cutegen import _settings
+
 
 @cache
 def module(*names: str) -> Any:
@@ -21,8 +23,17 @@ def module(*names: str) -> Any:
     return None
 
 
+def on_hopper() -> bool:
+    """Whether our kernels are sm90's. The others meet only peers that also use mma.sync."""
+    return _settings.current().arch in (None, "sm90")
+
+
 def deepgemm() -> Any:
-    return module("vllm.third_party.deep_gemm", "deep_gemm")
+    return module("vllm.third_party.deep_gemm", "deep_gemm") if on_hopper() else None
+
+
+def fa3() -> bool:
+    return on_hopper() and vllm_library("vllm_flash_attn/_vllm_fa3_C")
 
 
 def _file_in(package: str, name: str) -> Path | None:

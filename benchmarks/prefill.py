@@ -59,13 +59,27 @@ def _fa3(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, causal: 
     )[0]  # fmt: skip
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, batch: int, causal: bool) -> Tensor:
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, batch: int, causal: bool) -> Tensor:
     q, k, v = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(backend):
         out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
     return out.transpose(1, 2)
+
+
+def _fa2(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, lengths: Sequence[int], causal: bool
+) -> Callable[[], Tensor]:
+    """PyTorch's build. It needs V as wide as K, so V is padded here, outside the time."""
+    wide = torch.nn.functional.pad(v, (0, k.shape[2] - v.shape[2]))
+    if len(set(lengths)) == 1:
+        call = partial(_sdpa, SDPBackend.FLASH_ATTENTION, q, k, wide, len(lengths), causal)
+        return lambda: call()[..., : v.shape[2]]
+    options = bounds, bounds, max(lengths), max(lengths), 0.0, causal, False
+    return lambda: torch.ops.aten._flash_attention_forward(q, k, wide, *options)[0][
+        ..., : v.shape[2]
+    ]
 
 
 def trial(
@@ -82,10 +96,12 @@ def trial(
             cutegen.attention, q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds, causal=causal
         )
     }
-    if peers.vllm_library("vllm_flash_attn/_vllm_fa3_C"):
+    if peers.fa3():
         calls["fa3"] = partial(_fa3, q, k, v, bounds, max(lengths), causal)
-    if len(set(lengths)) == 1 and dtype != _FP8:
-        calls["cudnn"] = partial(_cudnn, q, k, v, len(lengths), causal)
+    if dtype != _FP8 and not peers.on_hopper():
+        calls["fa2"] = _fa2(q, k, v, bounds, lengths, causal)
+    elif dtype != _FP8 and len(set(lengths)) == 1:
+        calls["cudnn"] = partial(_sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, len(lengths), causal)
     flops = sum(2 * length**2 for length in lengths) * heads[0] * sum(dims) / (1 + causal)
     moved = q.nbytes + k.nbytes + v.nbytes + 2 * len(q) * heads[0] * dims[1]
     expected = partial(_references, q, k, v, lengths, causal)
