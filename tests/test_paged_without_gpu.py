@@ -130,7 +130,7 @@ def test_the_workspace_stays_under_64_mb(dim, tokens, sm_count):
     sizes = problem(1, dim=8 * dim, tokens=tokens)
     choice = choose_decode.choose(sizes, Machine(SM90, sm_count))
     assert 0 < choice.launch["ctas"] <= sm_count
-    assert 4 * choose_decode.workspace_floats(choice.spec, sizes) <= 64e6
+    assert 4 * choice.workspace_floats <= 64e6
 
 
 @given(st.integers(1, 50_000), st.integers(1, 64), st.integers(1, 128), st.integers(1, 2**30))

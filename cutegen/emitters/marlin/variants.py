@@ -53,7 +53,11 @@ def derive(
         fewer = tuple(width for width in layout.widths if width <= layout.widths[-1] - 16)
         if not fewer:
             raise
-        return derive(arch, dataclasses.replace(layout, widths=fewer), dtype, packing, use, debug)
+        alike = (
+            x for x in arch.marlin.layouts if (x.slabs, x.widths[-1]) == (layout.slabs, fewer[-1])
+        )
+        smaller = next(alike, dataclasses.replace(layout, widths=fewer))  # a tile has one kernel
+        return derive(arch, smaller, dtype, packing, use, debug)
     return deepened(least, least.pipeline, arch.shared_budget(layout.resident_ctas))
 
 
@@ -63,8 +67,7 @@ def specs(
     layouts = arch.marlin.layouts
     if use.routing == "direct":  # its tiles have one row
         layouts = (min(layouts, key=lambda layout: layout.widths[-1]),)
-    found = [derive(arch, layout, dtype, packing, use, debug) for layout in layouts]
-    return list({spec.name: spec for spec in found}.values())
+    return list(dict.fromkeys(derive(arch, x, dtype, packing, use, debug) for x in layouts))
 
 
 def packings() -> list[Packing]:
