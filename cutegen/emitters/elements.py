@@ -1,8 +1,15 @@
 """Element types: cutlass_library's, with the names that people use for them."""
 
-from cutlass_library import DataType, DataTypeSize, DataTypeTag
+import sys
 
 from cutegen._errors import ArgumentError
+
+# Importing it parses the command line, and would answer the program's --help with its own.
+_arguments, sys.argv = sys.argv, sys.argv[:1]
+try:
+    from cutlass_library import DataType, DataTypeSize, DataTypeTag
+finally:
+    sys.argv = _arguments
 
 __all__ = ["FLOATS", "HALVES", "DataType", "byte_size", "cpp_name", "parse_float", "short_name"]
 
