@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -11,10 +12,11 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import decode, fp8_moe, gemm, grouped, moe, overheads, prefill, report, timing
+from benchmarks import decode, fp8_moe, gemm, grouped, moe, overheads, prefill, report
 from benchmarks.case import OURS, Trial
-from cutegen import archs
+from cutegen import _tuning, archs
 from cutegen.runtime import compiler, files
+from cutegen.tune import timing
 
 CASES = {
     name: make
@@ -80,6 +82,7 @@ def main() -> None:
         sys.exit("the benchmark needs a GPU, and torch sees no CUDA device")
     target = archs.get(options.arch or archs.of_capability(torch.cuda.get_device_capability()).name)
     cutegen.configure(arch=target.name)
+    os.environ.setdefault(_tuning.VARIABLE, "off")  # the figures are those of default settings
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import cutegen
-from benchmarks import decode, gemm, grouped, moe, prefill, timing
+from benchmarks import decode, gemm, grouped, moe, prefill
 from benchmarks.case import OURS, Trial
 from cutegen import _build, archs
 from cutegen.emitters.attention import variants as attention
@@ -18,6 +18,7 @@ from cutegen.emitters.gemm import choose_grouped
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize.spec import QuantizeSpec
+from cutegen.tune import timing
 
 M, N, K = 4096, 7168, 2048
 FOLDER = Path("build/generated/first-run")

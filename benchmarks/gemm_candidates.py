@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import fitting, gemm, timing
+from benchmarks import fitting, gemm
 from cutegen import _kernels
 from cutegen.archs import SM90
 from cutegen.archs.gemm import GemmCosts
@@ -14,6 +14,7 @@ from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
 from cutegen.ops.gemm import geometry
+from cutegen.tune import timing
 
 WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048), (576, 7168), (4096, 7168),
            (32768, 512), (5120, 8192), (10240, 5120), (1024, 1024))  # fmt: skip

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks import fitting, moe, timing
+from benchmarks import fitting, moe
 from cutegen import PackedWeight
 from cutegen.archs import SM90
 from cutegen.archs.marlin import MarlinCosts
@@ -16,6 +16,7 @@ from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops import _routes, _steps
+from cutegen.tune import timing
 
 TOKENS = (1, 4, 16, 48, 128, 384, 1024, 3000, 8192)
 MODELS = moe.MODELS | {"qwen3-235b": moe.Model(128, 8, 4096, 1536)}

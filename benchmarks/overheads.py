@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill, timing
+from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
 from benchmarks.case import OURS
 from cutegen._build import target_of
 from cutegen.archs import SM90
@@ -18,6 +18,7 @@ from cutegen.emitters.emit import emit
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.runtime import compiler
+from cutegen.tune import timing
 
 
 def _gemm() -> dict[str, float]:

@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 from cutegen._errors import (
     ArgumentError,
     BundleError,
+    CheckpointError,
     CompileError,
     CutegenError,
     DriverError,
     StorageError,
+    TuningError,
+    TuningWarning,
     UnsupportedError,
 )
 from cutegen._settings import configure
 from cutegen._version import __version__
 
 if TYPE_CHECKING:
+    from cutegen import nn
     from cutegen._kernels import load
     from cutegen.ops import (
         AttentionRunner,
@@ -45,6 +49,7 @@ __all__ = [
     "ArgumentError",
     "AttentionRunner",
     "BundleError",
+    "CheckpointError",
     "CompileError",
     "CutegenError",
     "DriverError",
@@ -52,6 +57,8 @@ __all__ = [
     "PackedWeight",
     "QuantizedWeight",
     "StorageError",
+    "TuningError",
+    "TuningWarning",
     "UnsupportedError",
     "__version__",
     "append_kv",
@@ -65,6 +72,7 @@ __all__ = [
     "marlin_moe_gemm",
     "merge_attention",
     "moe_align",
+    "nn",
     "pack_experts",
     "pack_weight",
     "paged_attention",
@@ -83,6 +91,8 @@ _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("cutegen.nn")
     if name not in _LAZY:
         raise AttributeError(f"module 'cutegen' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"cutegen.{_LAZY[name]}"), name)

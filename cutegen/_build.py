@@ -71,7 +71,12 @@ def compile_all(
 
 
 def write_bundle(
-    folder: Path, specs: Sequence[Spec], binaries: Sequence[Binary], chip: Chip, command: str
+    folder: Path,
+    specs: Sequence[Spec],
+    binaries: Sequence[Binary],
+    chip: Chip,
+    command: str,
+    add: bool = False,
 ) -> None:
     bundle.write(
         folder,
@@ -80,4 +85,5 @@ def write_bundle(
         arch=chip.name,
         compiler=str(compiler.find()),
         command=command,
+        add=add,
     )

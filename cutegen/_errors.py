@@ -33,5 +33,17 @@ class BundleError(CutegenError, RuntimeError):
     """A bundle is missing, damaged or from another release."""
 
 
+class CheckpointError(CutegenError, ValueError):
+    """A model's config or tensors are missing, damaged or of a kind that cutegen does not read."""
+
+
+class TuningError(CutegenError, RuntimeError):
+    """The tuning file is damaged or from a later release, or a candidate gave a wrong result."""
+
+
+class TuningWarning(UserWarning):
+    """The ops do without the tuning file, or without one of its entries."""
+
+
 class DriverError(CutegenError, RuntimeError):
     """The CUDA driver is missing or refused a call."""

@@ -1,6 +1,7 @@
 """From a spec to a kernel on a device: out of a bundle, the cache or the compiler."""
 
 import os
+import shlex
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -8,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cutegen import _build, _settings, archs
+from cutegen import _build, _settings, _tuning, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
-from cutegen.emitters import catalog
 from cutegen.emitters.choice import Choice, Chooser, Machine
 from cutegen.emitters.emit import emit
 from cutegen.emitters.spec import Spec
+from cutegen.emitters.winners import UNTUNED
 from cutegen.runtime import bundle, cache, compiler, driver
 
 
@@ -23,11 +24,21 @@ class _Loaded:
     binding: Callable[..., Any]
 
 
-_bundled: dict[tuple[Spec, archs.Chip], bundle.Kernel] = {}
+@dataclass(frozen=True)
+class _Named:
+    """Some specs. Finding a name's spec would be most of a bundle's loading time."""
+
+    names: frozenset[str]
+
+    def __contains__(self, spec: object) -> bool:
+        return isinstance(spec, Spec) and spec.name in self.names
+
+
+_bundled: dict[tuple[str, archs.Chip], tuple[bundle.Kernel, Path]] = {}
 _loaded: dict[tuple[Spec, int], _Loaded] = {}
 _lock = threading.Lock()
 _printed: set[str] = set()
-generation = 0  # counts the bundles loaded; a choice made before one may be outdated
+generation = 0  # a choice that was made under an earlier one may be outdated
 
 
 def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
@@ -36,13 +47,20 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
     Its kernels then run without a compiler. Loading checks every file and needs no GPU. The
     bindings in a bundle are Python code, so load only bundles that you trust.
     """
-    global generation
-    kernels = bundle.read(Path(bundle_dir).expanduser(), _build.release())
-    found = {(catalog.named(kernel.name), archs.chip(kernel.chip)): kernel for kernel in kernels}
+    folder = Path(bundle_dir).expanduser()
+    kernels = bundle.read(folder, _build.release())
+    found = {(x.name, archs.chip(x.chip)): (x, folder.absolute()) for x in kernels}
     with _lock:
         _bundled.update(found)
-        generation += 1
+    choose_afresh()
     return [kernel.name for kernel in kernels]
+
+
+def choose_afresh() -> None:
+    """Make the ops drop the choices that they have kept."""
+    global generation
+    with _lock:
+        generation += 1
 
 
 def machine(device_index: int, settings: _settings.Settings) -> Machine:
@@ -55,9 +73,9 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
             f"arch is {arch.name}, whose kernels need {needs}, which {device.name} lacks"
         )
     sm_count = min(settings.sm_count or device.sm_count, device.sm_count)
-    return Machine(
-        arch, sm_count, sm_count < device.sm_count, settings.batch_invariant, settings.debug
-    )
+    limits = sm_count < device.sm_count, settings.batch_invariant, settings.debug
+    winners = UNTUNED if any(limits) else _tuning.current(device.name, arch.name)
+    return Machine(arch, sm_count, *limits, winners)
 
 
 def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
@@ -80,27 +98,26 @@ def choose_and_bind(
 
 def can_compile() -> bool:
     try:
-        compiler.find()
+        return not _settings.switched_on("CUTEGEN_NO_JIT") and bool(compiler.find())
     except CompilerNotFoundError:
         return False
-    return not _settings.switched_on("CUTEGEN_NO_JIT")
 
 
-def at_hand(device_index: int) -> set[Spec]:
+def at_hand(device_index: int) -> _Named:
     """The kernels that need neither a compiler nor the cache."""
     bundled = _bundled_for(device_index)
     with _lock:
-        return {*bundled, *(spec for spec, index in _loaded if index == device_index)}
+        return _Named(frozenset([*bundled, *(x.name for x, at in _loaded if at == device_index)]))
 
 
 def _chip(device_index: int) -> archs.Chip:
     return archs.of_capability(driver.device(device_index).capability)
 
 
-def _bundled_for(device_index: int) -> dict[Spec, bundle.Kernel]:
+def _bundled_for(device_index: int) -> dict[str, tuple[bundle.Kernel, Path]]:
     chip = _chip(device_index)
     with _lock:
-        return {spec: kernel for (spec, built), kernel in _bundled.items() if chip.loads(built)}
+        return {name: found for (name, built), found in _bundled.items() if chip.loads(built)}
 
 
 def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
@@ -113,15 +130,23 @@ def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
             return fallback, _load(fallback.spec, device_index)
         raise CompilerNotFoundError(
             f"no loaded kernel can serve this call, and none can be compiled: {error}. Where there "
-            f"is a compiler, run `cutegen build --arch {_chip(device_index).name} --out DIR "
-            f"{best.spec.name}`; then call cutegen.load(DIR)"
+            f"is a compiler, run {_remedy(best.spec, device_index)}"
         ) from None
+
+
+def _remedy(spec: Spec, device_index: int) -> str:
+    for kernel, folder in reversed(_bundled_for(device_index).values()):
+        words = "--add", "--arch", kernel.chip, "--out", str(folder), spec.name
+        return f"`cutegen build {shlex.join(words)}`; then load that bundle again"
+    chip = _chip(device_index).name
+    return f"`cutegen build --arch {chip} --out DIR {spec.name}`; then call cutegen.load(DIR)"
 
 
 def _load(spec: Spec, device_index: int) -> _Loaded:
     if loaded := _loaded.get((spec, device_index)):
         return loaded
-    kernel = _bundled_for(device_index).get(spec) or _compile(spec, device_index)
+    bundled = _bundled_for(device_index).get(spec.name)
+    kernel = bundled[0] if bundled else _compile(spec, device_index)
     namespace: dict[str, Any] = {"__name__": f"cutegen.generated.{spec.name}"}
     exec(compile(kernel.binding, f"<{spec.name}.py>", "exec"), namespace)
     function = driver.load(kernel.cubin, spec.name, namespace["SHARED_BYTES"], device_index)

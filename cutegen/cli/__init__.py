@@ -7,7 +7,7 @@ import typer
 
 from cutegen._errors import CutegenError
 from cutegen._version import __version__
-from cutegen.cli import build, doctor, explain
+from cutegen.cli import build, doctor, explain, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,6 +19,7 @@ app.command("list")(build.list_kernels)
 app.command()(explain.explain)
 app.command()(build.generate)
 app.command()(build.build)
+app.command()(tune.tune)
 app.command()(doctor.doctor)
 
 
@@ -34,7 +35,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Generate, inspect and build CUDA kernels for LLM inference. None of this needs a GPU."""
+    """Generate, inspect, build and tune CUDA kernels for LLM inference. Only tune needs a GPU."""
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """cutegen list, generate and build"""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -18,31 +19,24 @@ from cutegen.runtime import bundle
 from cutegen.runtime.artifact import Binary
 
 
+@o.taking_request()
 def list_kernels(
-    patterns: o.Patterns = None,
-    arch: o.ArchNames = "sm90",
+    request: o.Request,
     everything: Annotated[
         bool, typer.Option("--all", help="Look beyond the catalog, at every variant.")
     ] = False,
-    gemm: o.Gemms = None,
-    out_dtype: o.OutDtype = "bf16",
-    bias: o.Bias = None,
-    accumulate: o.Accumulate = False,
-    sm_count: o.SmCount = None,
-    batch_invariant: o.BatchInvariant = False,
 ) -> None:
     """Name the kernels that generate and build would take."""
-    call = out_dtype, bias, accumulate, sm_count, batch_invariant
-    request = o.Request(arch, *call, patterns or ["*"] * everything, gemm or ())
-    if everything and gemm:
-        raise ArgumentError("--all and --gemm exclude each other")
+    if everything and request.describes_layers:
+        raise ArgumentError("--all excludes --gemm and --model")
+    request = replace(request, patterns=request.patterns or ["*"] * everything)
     for part in request.each_target(everything):
         print(*(spec.name for spec in part.select(everything)), sep="\n")
 
 
+@o.taking_request()
 def generate(
-    patterns: o.Patterns = None,
-    arch: o.ArchNames = "sm90",
+    request: o.Request,
     out: Annotated[
         Path | None, typer.Option(help="The folder. [default: build/generated/ARCH]")
     ] = None,
@@ -50,18 +44,10 @@ def generate(
         bool,
         typer.Option("--sample", help="One kernel per schedule, in place of those in the folder."),
     ] = False,
-    gemm: o.Gemms = None,
-    out_dtype: o.OutDtype = "bf16",
-    bias: o.Bias = None,
-    accumulate: o.Accumulate = False,
-    sm_count: o.SmCount = None,
-    batch_invariant: o.BatchInvariant = False,
 ) -> None:
     """Write kernels' CUDA sources, their Python bindings and the headers that they include."""
-    call = out_dtype, bias, accumulate, sm_count, batch_invariant
-    request = o.Request(arch, *call, patterns or (), gemm or ())
-    if sample and (patterns or gemm):
-        raise ArgumentError("--sample chooses the kernels itself, so it takes no pattern or --gemm")
+    if sample and (request.patterns or request.describes_layers):
+        raise ArgumentError("--sample chooses the kernels itself, so it takes no other choice")
     for part, selected in [(part, part.select()) for part in request.each_target()]:
         specs = catalog.samples(part.machine.arch) if sample else selected
         folder = request.folder(part, out, Path("build", "generated"))
@@ -69,9 +55,9 @@ def generate(
         print(f"wrote the sources and bindings of {len(specs)} kernels to {folder}")
 
 
+@o.taking_request()
 def build(
-    patterns: o.Patterns = None,
-    arch: o.ArchNames = "sm90",
+    request: o.Request,
     out: Annotated[
         Path | None, typer.Option(help="The bundle's folder. [default: build/ARCH]")
     ] = None,
@@ -81,20 +67,17 @@ def build(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail on a spill or a performance warning from ptxas.")
     ] = False,
-    gemm: o.Gemms = None,
-    out_dtype: o.OutDtype = "bf16",
-    bias: o.Bias = None,
-    accumulate: o.Accumulate = False,
-    sm_count: o.SmCount = None,
-    batch_invariant: o.BatchInvariant = False,
+    add: Annotated[
+        bool, typer.Option("--add", help="Keep the kernels that the bundle already has.")
+    ] = False,
 ) -> None:
     """Compile kernels into the cache and a bundle, which cutegen.load runs with no compiler."""
-    call = out_dtype, bias, accumulate, sm_count, batch_invariant
-    request = o.Request(arch, *call, patterns or (), gemm or ())
     parts = [(part, part.select()) for part in request.each_target()]
     folders = [request.folder(part, out, Path("build")) for part, _ in parts]
-    for folder in folders:
+    for (part, _), folder in zip(parts, folders, strict=True):
         bundle.require_replaceable(folder)
+        if add:
+            bundle.require_extensible(folder, _build.release(), part.chip.name)
     columns = TextColumn("compiling"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("", total=sum(len(specs) for _, specs in parts))
@@ -109,8 +92,14 @@ def build(
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
     for (part, specs), binaries, folder in zip(parts, built, folders, strict=True):
-        _build.write_bundle(folder, specs, binaries, part.chip, part.command(folder))
-        print(f"wrote a bundle of {len(specs)} kernels; use it with cutegen.load({str(folder)!r})")
+        command = part.command(folder, *["--add"] * add)
+        _build.write_bundle(folder, specs, binaries, part.chip, command, add)
+        done = (
+            f"added {len(specs)} kernels to the bundle"
+            if add
+            else f"wrote a bundle of {len(specs)} kernels"
+        )
+        print(f"{done}; use it with cutegen.load({str(folder)!r})")
 
 
 def _report(specs: list[Spec], binaries: list[Binary]) -> list[str]:

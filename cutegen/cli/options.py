@@ -1,39 +1,30 @@
 """Options that several commands share, and the kernels that they select."""
 
+import functools
+import inspect
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from cutegen import archs
+from cutegen import _tuning, archs
 from cutegen._errors import ArgumentError
 from cutegen.emitters import catalog
 from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import parse_float
-from cutegen.emitters.gemm.choose import GemmProblem, choose, shortlist
+from cutegen.emitters.elements import HALVES, DataType, parse_float, short_name
+from cutegen.emitters.gemm import choose as dense
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.spec import Spec
+from cutegen.model import architecture
+from cutegen.model.config import Config
+from cutegen.model.layers import Layer
+from cutegen.model.schemes import FORMATS, Scheme
 
-Patterns = Annotated[
-    list[str] | None,
-    typer.Argument(help="Kernel names or wildcards. With none, and no --gemm: the catalog."),
-]
 ArchName = Annotated[str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}.")]
-ArchNames = Annotated[
-    str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}, or all.")
-]
-Gemms = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--gemm",
-        metavar="[Mx]NxK",
-        help="The kernels for an N x K weight, at every M or at one. May be repeated.",
-    ),
-]
 OutDtype = Annotated[str, typer.Option(help="A GEMM's output: bf16, fp16 or fp32.")]
 Bias = Annotated[str | None, typer.Option(help="The type of a GEMM's bias, if it has one.")]
 Accumulate = Annotated[bool, typer.Option("--accumulate", help="A GEMM adds to its output.")]
@@ -44,26 +35,64 @@ BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Plan as configure(batch_invariant=True) does.")
 ]
 
+_BYTES = {"fp8": DataType.e4m3, "e4m3": DataType.e4m3, "int8": DataType.s8}
+_NEEDS = {  # an option, and those of which one must be given with it
+    **dict.fromkeys(("out_dtype", "bias", "accumulate"), ("gemm",)),
+    **dict.fromkeys(("sm_count", "batch_invariant"), ("gemm", "model")),
+    **dict.fromkeys(("tp", "expert_parallel", "dtype", "kv_dtype"), ("model",)),
+    **dict.fromkeys(("page_size", "format"), ("model",)),
+    **dict.fromkeys(("group_size", "zero_point"), ("format",)),
+}
 
-def sizes(text: str, counts: tuple[int, ...], form: str) -> list[int]:
+
+def sizes(text: str, counts: Container[int], form: str, name: str = "the shape") -> list[int]:
     parts = re.split(r"[x,]", text.lower())
     if len(parts) not in counts or not all(part.strip().isdecimal() for part in parts):
-        raise ArgumentError(f"the shape is {text!r}; it must be {form}")
+        raise ArgumentError(f"{name} is {text!r}; it must be {form}")
     return [int(part) for part in parts]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
 class Request:
     """The shared options, as they were given."""
 
-    arch: str
-    out_dtype: str
-    bias: str | None
-    accumulate: bool
-    sm_count: int | None
-    batch_invariant: bool
-    patterns: Sequence[str] = ()
-    gemms: Sequence[str] = ()
+    arch: Annotated[str, typer.Option(help=f"The target: {', '.join(archs.ARCHS)}, or all.")] = (
+        "sm90"
+    )
+    out_dtype: OutDtype = "bf16"
+    bias: Bias = None
+    accumulate: Accumulate = False
+    sm_count: SmCount = None
+    batch_invariant: BatchInvariant = False
+    patterns: Annotated[
+        list[str] | None,
+        typer.Argument(help="Kernel names or wildcards. With no --gemm or --model: the catalog."),
+    ] = None
+    gemm: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[Mx]NxK", help="An FP8 weight, at every M or one. May be repeated."),
+    ] = None
+    model: Annotated[Path | None, typer.Option(help="A model's config.json, or its folder.")] = None
+    tp: Annotated[int, typer.Option(min=1, help="The ranks that share each of its layers.")] = 1
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", help="Those ranks have whole experts.")
+    ] = False
+    dtype: Annotated[
+        str | None, typer.Option(help="Its activations: bf16 or fp16. [default: the config's]")
+    ] = None
+    kv_dtype: Annotated[
+        str | None, typer.Option(help="Its paged cache: fp8 or int8. [default: as the activations]")
+    ] = None
+    page_size: Annotated[int, typer.Option(help="Of its paged cache.")] = 16
+    format: Annotated[
+        str | None, typer.Option(help=f"What its float layers are made: {', '.join(FORMATS)}.")
+    ] = None
+    group_size: Annotated[int, typer.Option(help="Of that format; -1 is per channel.")] = 128
+    zero_point: Annotated[bool, typer.Option("--zero-point", help="That format has them.")] = False
 
     @property
     def chip(self) -> archs.Chip:
@@ -80,18 +109,48 @@ class Request:
         bias = None if self.bias is None else parse_float("--bias", self.bias)
         return Epilogue(parse_float("--out-dtype", self.out_dtype), bias, self.accumulate)
 
+    @property
+    def describes_layers(self) -> bool:
+        return bool(self.gemm or self.model)
+
+    def gemms(self) -> Iterator[tuple[int | None, dense.GemmProblem]]:
+        """Each with its M, if it has one."""
+        for text in self.gemm or ():
+            *m, n, k = sizes(text, (2, 3), "NxK or MxNxK, such as 7168x2048")
+            yield (m[0] if m else None), dense.GemmProblem(m[0] if m else 1, n, k, self.epilogue)
+
+    def layers(self) -> list[Layer]:
+        if self.model is None:
+            return []
+        config = Config.read(self.model)
+        dtype = parse_float("--dtype", self.dtype) if self.dtype else architecture.dtype_of(config)
+        if dtype not in HALVES:
+            raise ArgumentError(f"--dtype is {self.dtype}; it must be bf16 or fp16")
+        caches = {short_name(dtype): dtype, **_BYTES}
+        if self.kv_dtype is not None and self.kv_dtype not in caches:
+            raise ArgumentError(
+                f"--kv-dtype is {self.kv_dtype}; it must be one of {', '.join(caches)}"
+            )
+        scheme = self.format and Scheme.named(self.format, self.group_size, self.zero_point)
+        storage = dtype, caches.get(self.kv_dtype or "", dtype), self.page_size
+        deployment = architecture.Deployment(
+            self.tp, self.expert_parallel, *storage, scheme or None
+        )
+        return architecture.layers(config, deployment)
+
     def each_target(self, everything: bool = False) -> list["Request"]:
         """With `all`, each target takes the patterns that it has a match for."""
         if self.arch != "all":
             return [self]
+        patterns = self.patterns or []
         own = {
-            name: [x for x in self.patterns if catalog.search(arch, x, everything)]
+            name: [x for x in patterns if catalog.search(arch, x, everything)]
             for name, arch in archs.ARCHS.items()
         }
-        for pattern in self.patterns:
+        for pattern in patterns:
             if not any(pattern in found for found in own.values()):
                 raise ArgumentError(f"no kernel of any target matches {pattern!r}")
-        wanted = (name for name in own if own[name] or self.gemms or not self.patterns)
+        wanted = (name for name in own if own[name] or self.describes_layers or not patterns)
         return [replace(self, arch=name, patterns=own[name]) for name in wanted]
 
     def folder(self, part: "Request", out: Path | None, default: Path) -> Path:
@@ -99,29 +158,57 @@ class Request:
         return out if out and self.arch != "all" else (out or default) / part.chip.name
 
     def select(self, everything: bool = False) -> list[Spec]:
-        if not self.gemms and self._gemm_words():
-            raise ArgumentError(f"{self._gemm_words()[0]} describes a GEMM, so it needs --gemm")
-        if not self.patterns and not self.gemms:
+        if not self.patterns and not self.describes_layers:
             return catalog.catalog(self.machine.arch)
-        specs = catalog.matching(self.machine.arch, self.patterns, everything)
-        for text in self.gemms:
-            *m, n, k = sizes(text, (2, 3), "NxK or MxNxK, such as 7168x2048")
-            problem = GemmProblem(m[0] if m else 1, n, k, self.epilogue)
-            choice = choose(problem, self.machine) if m else None
-            specs += [choice.spec] if choice else shortlist(n, k, self.epilogue, self.machine)
+        specs = catalog.matching(self.machine.arch, self.patterns or (), everything)
+        layers = self.layers()
+        for machine in self._machines() if self.describes_layers else ():
+            specs += (spec for layer in layers for spec in layer.kernels(machine))
+            for m, problem in self.gemms():
+                specs += dense.kernels(problem.n, problem.k, problem.epilogue, machine, m)
         return list(dict.fromkeys(specs))
 
-    def command(self, out: object) -> str:
-        """The command that builds the same bundle again."""
-        words = ["cutegen", "build", "--arch", self.arch, "--out", str(out), *self._gemm_words()]
-        return shlex.join([*words, *(f"--gemm={text}" for text in self.gemms), *self.patterns])
+    def _machines(self) -> list[Machine]:
+        """The plain one, and one for each card that was tuned."""
+        plain = self.machine
+        cards = _tuning.of_cards(_tuning.path(), plain.arch.name)
+        return [plain, *(replace(plain, winners=winners) for winners in cards.values())]
 
-    def _gemm_words(self) -> list[str]:
-        given = {
-            f"--out-dtype={self.out_dtype}": self.out_dtype != "bf16",
-            f"--bias={self.bias}": self.bias,
-            "--accumulate": self.accumulate,
-            f"--sm-count={self.sm_count}": self.sm_count,
-            "--batch-invariant": self.batch_invariant,
-        }
-        return [word for word, present in given.items() if present]
+    def command(self, out: object, *others: str) -> str:
+        """The command that builds the same bundle again."""
+        words = ["cutegen", "build", *others, "--arch", self.arch, "--out", str(out)]
+        for name, value in self._given().items():
+            values = value if isinstance(value, list) else [value]
+            words += (_flag(name) + f"={x}" * (x is not True) for x in values)
+        return shlex.join([*words, *(self.patterns or ())])
+
+    def _given(self) -> dict[str, Any]:
+        options = (x for x in fields(self) if x.name not in ("arch", "patterns"))
+        values = {x.name: (getattr(self, x.name), x.default) for x in options}
+        return {name: value for name, (value, usual) in values.items() if value not in (usual, [])}
+
+    def _checked(self) -> "Request":
+        for name in (given := self._given()):
+            if name in _NEEDS and not given.keys() & _NEEDS[name]:
+                raise ArgumentError(f"{_flag(name)} needs {' or '.join(map(_flag, _NEEDS[name]))}")
+        return self
+
+
+Command = Callable[..., None]
+
+
+def taking_request(without: Container[str] = ()) -> Callable[[Command], Command]:
+    """Show typer the request's fields in place of a command's first parameter."""
+    shared = {k: x for k, x in inspect.signature(Request).parameters.items() if k not in without}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def call(**given: Any) -> None:
+            command(Request(**{name: given.pop(name) for name in shared})._checked(), **given)
+
+        every = [*list(inspect.signature(command).parameters.values())[1:], *shared.values()]
+        call.__annotations__ = {x.name: x.annotation for x in every}
+        vars(call)["__signature__"] = inspect.Signature(every)
+        return call
+
+    return decorate

@@ -1,12 +1,15 @@
 """What every family's `choose` takes and gives."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from cutegen.archs import Arch
 from cutegen.emitters.spec import Spec
+from cutegen.emitters.winners import UNTUNED, Winners
+
+_GRID = "ctas", "cluster_ctas", "least_blocks"
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Machine:
     shared: bool = False  # other work has the remaining SMs, so a grid may not exceed sm_count
     batch_invariant: bool = False
     debug: bool = False
+    winners: Winners = field(default=UNTUNED, compare=False)
 
     def room(self, resident_ctas: int) -> int:
         """The most CTAs that a launch should have."""
@@ -32,16 +36,33 @@ class Choice:
     terms: Mapping[str, float] = field(default_factory=dict)  # what the score is made of
     workspace_floats: int = 0
 
+    @property
+    def label(self) -> str:
+        grid = (f"{k}={self.launch[k]}" for k in _GRID if k in self.launch)
+        return " ".join([self.spec.name, *grid])
+
     def __str__(self) -> str:
         return " ".join([self.spec.name, *(f"{k}={v}" for k, v in self.launch.items())])
 
 
 # Given the kernels that it must keep to, or None for any, a chooser returns the best of them.
-Chooser = Callable[[Collection[Spec] | None], Choice | None]
+Chooser = Callable[[Container[Spec] | None], Choice | None]
 
 
-def first_among(choices: Iterable[Choice], among: Collection[Spec] | None) -> Choice | None:
+def first_among(choices: Iterable[Choice], among: Container[Spec] | None) -> Choice | None:
     return next((choice for choice in choices if among is None or choice.spec in among), None)
+
+
+def tuned(
+    problem: object,
+    machine: Machine,
+    default: Choice | None,
+    every: Callable[[], Sequence[Choice]],
+    among: Container[Spec] | None,
+) -> Choice | None:
+    """The problem's winner, if it has one that may be used, or else the cost model's `default`."""
+    found = machine.winners.pick(problem, default, every)
+    return found if found and (among is None or found.spec in among) else default
 
 
 def together(times: Iterable[float], overlap: float) -> float:

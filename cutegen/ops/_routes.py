@@ -101,6 +101,10 @@ def check_ids(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> None
     check.matrix("topk_ids", topk_ids, INDICES, "[tokens, top_k]")
     if not 1 <= experts <= MAX_EXPERTS:
         raise ArgumentError(f"num_experts is {experts}; it must be 1 to {MAX_EXPERTS}")
+    check_map(expert_map)
+
+
+def check_map(expert_map: Tensor | None) -> None:
     if expert_map is not None:
         check.dtype("expert_map", expert_map.dtype, INDICES)
         check.shape("expert_map", expert_map, (max(expert_map.numel(), 1),), "[all experts]")

@@ -12,7 +12,6 @@ from cutegen._numbers import as_int, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.marlin import choose
 from cutegen.emitters.marlin.variants import Use
-from cutegen.emitters.spec import Spec
 from cutegen.ops import _checks as check
 from cutegen.ops import _fp8_layer
 from cutegen.ops import _library as library
@@ -152,16 +151,10 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
 
     up = problem(layer.up, layer.up_use, given.up_bias)
     down = problem(layer.down, layer.down_use, given.down_bias)
-
-    def scores(among: set[Spec] | None) -> dict[int, float]:
-        found = choose.layer_options(up, down, experts, machine, among)
-        # Reordering x's columns follows the sorted routes.
-        reorders = layer.up.order is not None or layer.down.order is not None
-        return {size: us for size, us in found.items() if size or not reorders}
-
-    usable = scores(None if _kernels.can_compile() else _kernels.at_hand(x.get_device()))
-    usable = usable or scores(None)  # the cache may have them; if not, the error says what to build
-    return min(usable, key=usable.__getitem__)
+    among = None if _kernels.can_compile() else _kernels.at_hand(x.get_device())
+    # Reordering x's columns follows the sorted routes.
+    must_sort = layer.up.order is not None or layer.down.order is not None
+    return choose.choose_block_rows(up, down, experts, machine, among, must_sort)
 
 
 _BLOCK_ROWS = library.Plans(_block_rows)

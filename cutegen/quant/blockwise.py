@@ -10,7 +10,7 @@ from cutegen import _tensor_checks as check
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.gemm.spec import BLOCK
-from cutegen.quant.weight import QuantizedWeight
+from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 VERSION = 1
 
@@ -57,6 +57,15 @@ class BlockwiseWeight:
         blocks = experts, (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
         check.shape("scales", scales, blocks, "[E, ceil(N / 128), ceil(K / 128)]")
         return self
+
+
+def pack_matrix(weight: QuantizedWeight) -> BlockwiseWeight:
+    check_type("weight", weight)
+    stack = stacked(weight)
+    if weight.group_offset:
+        raise ArgumentError(f"weight is {weight}; its columns must start where a block does")
+    codes = stack.codes.clone(memory_format=torch.contiguous_format)
+    return BlockwiseWeight(codes, _block_scales("weight", stack, 0))
 
 
 def pack_layer(

@@ -9,9 +9,9 @@ from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.marlin.helpers import MAX_EXPERTS
 from cutegen.quant import blockwise
 from cutegen.quant.columns import Columns
-from cutegen.quant.pack import check_type, interleaved, pack, select_rows
+from cutegen.quant.pack import interleaved, pack, select_rows
 from cutegen.quant.packed import PackedExperts, PackedWeight
-from cutegen.quant.weight import QuantizedWeight
+from cutegen.quant.weight import QuantizedWeight, check_type
 
 
 def pack_experts(

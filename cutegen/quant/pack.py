@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentTypeError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Packing
 from cutegen.quant.columns import Columns, plan_visits
 from cutegen.quant.packed import Header, PackedWeight, Parts
-from cutegen.quant.weight import QuantizedWeight
+from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result
 
@@ -20,25 +19,9 @@ _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its resu
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     """Lay a weight of shape [N, K] or [E, N, K] out for `marlin_gemm` or `marlin_moe_gemm`."""
     check_type("weight", weight)
-    stacked = _stacked(weight)
-    columns = Columns.of(stacked)
-    return pack([stacked], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
-
-
-def check_type(name: str, weight: object) -> None:
-    if not isinstance(weight, QuantizedWeight):
-        raise ArgumentTypeError(
-            f"{name} is of type {type(weight).__name__}; it must be a QuantizedWeight"
-        )
-
-
-def _stacked(weight: QuantizedWeight) -> QuantizedWeight:
-    if len(weight.shape) == 3:
-        return weight
-    parts: dict[str, Any] = {
-        k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()
-    }
-    return QuantizedWeight(**parts)
+    stack = stacked(weight)
+    columns = Columns.of(stack)
+    return pack([stack], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
 
 
 class _Rows(NamedTuple):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen.emitters.marlin.packing import BITS
+from cutegen.emitters.marlin.packing import BITS, BLOCK
+from cutegen.model.schemes import BLOCKWISE
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.weight import (
@@ -26,7 +27,10 @@ def quantize_weight(
     zero_point: bool = False,
 ) -> QuantizedWeight:
     """Quantise [N, K] or [E, N, K] floats. `zero_point` makes an integer format asymmetric."""
-    format = checked_format(format)
+    blocks = format == BLOCKWISE
+    if blocks and group_size != BLOCK:
+        raise ArgumentError(f"group_size is {group_size}; for {format} it must be {BLOCK}")
+    format = "fp8" if blocks else checked_format(format)
     weight = check.matrix("weight", weight, check.FLOATS, "N, K")
     check.finite("weight", weight)
     if not isinstance(zero_point, bool):
@@ -35,9 +39,9 @@ def quantize_weight(
         raise ArgumentError(f"zero_point is True; for {format} it must be False")
     size = checked_group_size(format, group_size, weight.shape[-1])
     if weight.ndim == 2:
-        parts = _quantize_matrix(weight, format, size, zero_point)
+        parts = _quantize_matrix(weight, format, size, zero_point, blocks)
     else:  # an expert at a time keeps the fp32 intermediates small
-        experts = [_quantize_matrix(matrix, format, size, zero_point) for matrix in weight]
+        experts = [_quantize_matrix(x, format, size, zero_point, blocks) for x in weight]
         parts = {name: torch.stack([expert[name] for expert in experts]) for name in experts[0]}
     return QuantizedWeight(
         format,
@@ -49,7 +53,9 @@ def quantize_weight(
     )
 
 
-def _quantize_matrix(matrix: Tensor, format: str, size: int | None, zero_point: bool) -> Parts:
+def _quantize_matrix(
+    matrix: Tensor, format: str, size: int | None, zero_point: bool, blocks: bool
+) -> Parts:
     rows, columns = matrix.shape
     size = min(size or columns, columns)
     # Every group's range includes 0, so padding with zeros changes no scale.
@@ -57,7 +63,7 @@ def _quantize_matrix(matrix: Tensor, format: str, size: int | None, zero_point: 
     if format in INTEGER_FORMATS:
         parts = _integers(groups, BITS[format], zero_point, matrix.dtype)
     elif format == "fp8":
-        parts = _fp8(groups, matrix.dtype)
+        parts = _fp8(groups, torch.float32, BLOCK) if blocks else _fp8(groups, matrix.dtype)
     else:
         parts = _mxfp4(groups) if format == "mxfp4" else _nvfp4(groups)
     parts["codes"] = parts["codes"].flatten(1)[:, :columns].contiguous()
@@ -86,8 +92,10 @@ def _integers(groups: Tensor, bits: int, zero_point: bool, dtype: torch.dtype) -
     return parts | {"zeros": zeros.to(torch.uint8)} if zero_point else parts
 
 
-def _fp8(groups: Tensor, dtype: torch.dtype) -> Parts:
-    scales = _stored_scales(groups.abs().amax(-1).double() / minifloats.E4M3_MAX, dtype)
+def _fp8(groups: Tensor, dtype: torch.dtype, block_rows: int = 1) -> Parts:
+    largest = torch.nn.functional.pad(groups.abs().amax(-1), (0, 0, 0, -len(groups) % block_rows))
+    largest = largest.unflatten(0, (-1, block_rows)).amax(1).repeat_interleave(block_rows, 0)
+    scales = _stored_scales(largest[: len(groups)].double() / minifloats.E4M3_MAX, dtype)
     codes = minifloats.encode_e4m3(groups / scales[..., None])
     return {"codes": codes.view(torch.uint8), "scales": scales}
 

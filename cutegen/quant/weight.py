@@ -175,6 +175,22 @@ class QuantizedWeight(Importers):
             self.g_idx = g_idx.int()
 
 
+def check_type(name: str, weight: object) -> None:
+    if not isinstance(weight, QuantizedWeight):
+        raise ArgumentTypeError(
+            f"{name} is of type {type(weight).__name__}; it must be a QuantizedWeight"
+        )
+
+
+def stacked(weight: QuantizedWeight) -> QuantizedWeight:
+    if len(weight.shape) == 3:
+        return weight
+    parts: dict[str, Any] = {
+        k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()
+    }
+    return QuantizedWeight(**parts)
+
+
 def checked_format(format: Any) -> str:
     if not isinstance(format, str) or format not in BITS:
         raise ArgumentError(f"format is {format!r}; it must be {' or '.join(map(repr, BITS))}")

@@ -42,11 +42,14 @@ def write(
     arch: str,
     compiler: str,
     command: str,
+    add: bool = False,
 ) -> None:
+    """With `add` the bundle keeps the kernels that it has."""
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / ".lock"):
             require_replaceable(folder)
+            old = require_extensible(folder, release, arch) if add else {}
             superseded = _listed_files(folder)
             manifest = {
                 "format": FORMAT,
@@ -54,10 +57,9 @@ def write(
                 "release": release,
                 "arch": arch,
                 "compiler": compiler,
-                "command": command,
-                "kernels": {
-                    source.name: _store(folder, source, binary) for source, binary in built
-                },
+                "command": f"{old['command']} && {command}" if old else command,
+                "kernels": old.get("kernels", {})
+                | {source.name: _store(folder, source, binary) for source, binary in built},
             }
             files.publish(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
             for name in superseded - _listed_files(folder):
@@ -71,6 +73,14 @@ def require_replaceable(folder: Path) -> None:
             raise BundleError(
                 f"{folder / MANIFEST} is not a bundle's manifest; move it or choose another folder"
             )
+
+
+def require_extensible(folder: Path, release: str, arch: str) -> Any:
+    """Returns the manifest of a whole bundle of this release and chip."""
+    read(folder, release)
+    if (manifest := _manifest(folder))["arch"] != arch:
+        raise BundleError(f"{folder} is a bundle for {manifest['arch']}; give that as --arch")
+    return manifest
 
 
 def read(folder: Path, release: str) -> list[Kernel]:

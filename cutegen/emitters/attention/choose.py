@@ -1,7 +1,7 @@
 """Choosing attention's kernel. The lengths may be on the device, so it goes by their mean."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ def check_page_size(page_size: int) -> None:
 
 
 def choose(
-    problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: AttentionProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
     return first_among(ranked(problem, machine), among)
 

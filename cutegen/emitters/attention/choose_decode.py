@@ -1,7 +1,7 @@
 """Choosing the decode kernel, and the requests that it takes. Their lengths are on the device."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Container
 from typing import Any
 
 from cutegen._numbers import INT32_MAX, ceil_div
@@ -37,7 +37,7 @@ def countable_tokens(problem: AttentionProblem, keys: int) -> int:
 
 
 def choose(
-    problem: AttentionProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: AttentionProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
     return first_among(ranked(problem, machine), among)
 

@@ -1,13 +1,14 @@
 """Choosing a GEMM kernel: list the target's layouts, score them, keep the cheapest."""
 
 import math
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.emitters.choice import Choice, Machine, tuned
 from cutegen.emitters.elements import short_name
 from cutegen.emitters.gemm import cost, variants
 from cutegen.emitters.gemm.spec import GemmSpec
@@ -42,15 +43,30 @@ class GemmProblem:
 
 
 def choose(
-    problem: GemmProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: GemmProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    """The best of the weight's shortlist, or of `among`. None if nothing there can serve."""
+    """The winner, or the best of the weight's shortlist or of `among`. None if none can serve."""
     specs: Iterable[GemmSpec]
     if among is None:
         specs = shortlist(problem.n, problem.k, problem.epilogue, machine)
     else:
         specs = (s for s in _specs(problem.epilogue, machine) if s in among)
-    return next(iter(ranked(problem, machine, specs)), None)
+    default = next(iter(ranked(problem, machine, specs)), None)
+    return tuned(problem, machine, default, lambda: ranked(problem, machine), among)
+
+
+def kernels(
+    n: int, k: int, epilogue: Epilogue, machine: Machine, m: int | None = None
+) -> list[Spec]:
+    """All that `choose` gives for one weight, at one M or at any."""
+    own = re.escape(str(GemmProblem(1, n, k, epilogue))).replace("m=1", f"m={m}" if m else r"m=\d+")
+    won = {x.split(" ")[0] for key, x in machine.winners.labels.items() if re.fullmatch(own, key)}
+    winners = (spec for spec in _specs(epilogue, machine) if spec.name in won)
+    usual = shortlist(n, k, epilogue, machine)
+    return [
+        *([ranked(GemmProblem(m, n, k, epilogue), machine, usual)[0].spec] if m else usual),
+        *winners,
+    ]
 
 
 def ranked(

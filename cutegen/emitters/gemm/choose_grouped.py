@@ -3,7 +3,7 @@ mean."""
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from cutegen._numbers import ceil_div
 from cutegen.archs import Arch
 from cutegen.archs.gemm import MmaLayout
-from cutegen.emitters.choice import Choice, Machine, first_among
-from cutegen.emitters.elements import HALVES, DataType
+from cutegen.emitters.choice import Choice, Machine, first_among, tuned
+from cutegen.emitters.elements import HALVES, DataType, short_name
 from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec, MmaGroupedSpec, WgmmaGroupedSpec
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
 from cutegen.emitters.marlin.spec import ACTIVATIONS
@@ -41,8 +41,14 @@ class GroupedProblem:
     use: Use
 
     def __str__(self) -> str:
-        sizes = f"groups={self.groups} rows={self.rows} n={self.n} k={self.k}"
-        return f"grouped_blockwise_gemm {self.use.grouping} {sizes}"
+        grouping, out, bias, activation, gated = self.use
+        words = [
+            f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
+            f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",
+            bias and f"bias={short_name(bias)}",
+            activation and "gated" * gated + activation,
+        ]
+        return " ".join(word for word in words if word)
 
 
 @cache
@@ -59,9 +65,10 @@ def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
 
 
 def choose(
-    problem: GroupedProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: GroupedProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    return first_among(ranked(problem, machine), among)
+    choices = ranked(problem, machine)
+    return tuned(problem, machine, first_among(choices, among), lambda: choices, among)
 
 
 def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:

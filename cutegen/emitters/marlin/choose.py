@@ -1,15 +1,16 @@
 """Choosing Marlin kernels. The routing is on the device, so the model expects it to be uniform."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
 from cutegen.archs.mma import MmaCosts
 from cutegen.emitters import stripes
-from cutegen.emitters.choice import Choice, Machine, first_among, together
+from cutegen.emitters.choice import Choice, Machine, first_among, together, tuned
 from cutegen.emitters.cluster_sum import SPLITS
 from cutegen.emitters.elements import DataType, short_name
 from cutegen.emitters.marlin import variants
@@ -35,7 +36,12 @@ class MarlinProblem:
 
     def __str__(self) -> str:
         words = f"rows={self.rows} n={self.n} k={self.k} experts={self.experts}"
-        options = [f"{name}={value}" for name, value in self.use._asdict().items() if value]
+        blocks = {"block_rows": self.block_rows, "most_blocks": self.most_blocks}
+        options = [
+            f"{name}={short_name(value) if isinstance(value, DataType) else value}"
+            for name, value in (self.use._asdict() | blocks).items()
+            if value
+        ]
         return " ".join(["marlin", str(self.packing), short_name(self.dtype), words, *options])
 
     @property
@@ -62,9 +68,10 @@ def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
 
 
 def choose(
-    problem: MarlinProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: MarlinProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    return first_among(ranked(problem, machine), among)
+    choices = ranked(problem, machine)
+    return tuned(problem, machine, first_among(choices, among), lambda: choices, among)
 
 
 def ranked(
@@ -99,16 +106,47 @@ def layer_options(
     down: MarlinProblem,
     local_experts: int,
     machine: Machine,
-    among: Collection[Spec] | None = None,
+    among: Container[Spec] | None = None,
 ) -> dict[int, float]:
     """The score of a layer's two GEMMs for each size of block; 0 stands for direct routing."""
     menu, scores = machine.arch.marlin, {}
     for block_rows in (0, *sorted({layout.widths[-1] for layout in menu.layouts})):
-        halves = [choose(routed(p, block_rows, local_experts), machine, among) for p in (up, down)]
+        problems = (routed(half, block_rows, local_experts) for half in (up, down))
+        halves = [first_among(ranked(problem, machine), among) for problem in problems]
         if all(halves):
             sort_us = menu.costs.sort_us if block_rows else 0
             scores[block_rows] = sort_us + sum(half.score for half in halves if half)
     return scores
+
+
+class _Sorting(NamedTuple):
+    block_rows: int
+    score: float
+
+    @property
+    def label(self) -> str:
+        return f"block_rows={self.block_rows}"
+
+
+def choose_block_rows(
+    up: MarlinProblem,
+    down: MarlinProblem,
+    local_experts: int,
+    machine: Machine,
+    among: Container[Spec] | None,
+    must_sort: bool,
+) -> int:
+    """If `among` cannot serve, the cache may; if not, a later error says what to build."""
+
+    def options(among: Container[Spec] | None) -> list[_Sorting]:
+        scores = layer_options(up, down, local_experts, machine, among)
+        return [_Sorting(size, us) for size, us in scores.items() if size or not must_sort]
+
+    usable = options(among) or options(None)
+    default = min(usable, key=lambda option: option.score)
+    layer = f"fused_moe local_experts={local_experts}{' sorted' * must_sort}: {up}; {down}"
+    found = machine.winners.pick(layer, default, lambda: options(None)) or default
+    return (found if found.block_rows in dict(usable) else default).block_rows
 
 
 def _striped(

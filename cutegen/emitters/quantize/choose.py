@@ -1,7 +1,7 @@
 """Choosing the quantiser's kernel. It streams memory, so only alignment matters."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from cutegen._numbers import ceil_div
@@ -28,7 +28,7 @@ class QuantizeProblem:
 
 
 def choose(
-    problem: QuantizeProblem, machine: Machine, among: Collection[Spec] | None = None
+    problem: QuantizeProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
     for aligned in (True, False) if problem.aligned else (False,):
         spec = QuantizeSpec(

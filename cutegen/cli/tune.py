@@ -1,0 +1,82 @@
+"""cutegen tune"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cutegen import _kernels, _settings, _tuning, archs
+from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedError
+from cutegen.cli import options as o
+from cutegen.model import layers
+from cutegen.runtime import driver
+
+if TYPE_CHECKING:
+    from cutegen.tune.workloads import Workload
+
+_TOKENS = ",".join(str(1 << power) for power in range(14))
+
+
+@o.taking_request(without=("patterns", "arch", "sm_count", "batch_invariant"))
+def tune(
+    request: o.Request,
+    tokens: Annotated[str, typer.Option(help="The batch sizes to tune for.")] = _TOKENS,
+    candidates: Annotated[int, typer.Option(min=1, help="How many to time for each choice.")] = 6,
+    arch: Annotated[str | None, typer.Option(help="The target. [default: the GPU's]")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The tuning file. [default: the one that the ops read]")
+    ] = None,
+) -> None:
+    """Time the best candidates on this GPU, check their results, and store the winners."""
+    counts = o.sizes(tokens, range(1, 1000), "counts with commas between them", "--tokens")
+    if not (request.model or request.gemm) or 0 in counts:
+        raise ArgumentError("tune needs --model or --gemm, and --tokens of at least 1")
+    if (file := out or _tuning.path()) is None:
+        raise ArgumentError(f"{_tuning.VARIABLE} is off; give a file with --out")
+    _tuning.read(file)
+    work = list(_work(request, counts))
+    card = _card()
+    chip = archs.of_capability(card.capability)
+    target = archs.get(arch or chip.name).name
+
+    from cutegen.tune import search
+
+    print(f"{card.name}, {target}\n{'us':>9} {'untuned':>9}  problem")
+    done: set[str] = set()
+    with _settings.configure(arch=target):
+        for make, own_counts in work:
+            workload = make()
+            for count in own_counts:
+                entries = dict(search.winners_of(workload(count), candidates, chip))
+                _tuning.store(file, card.name, target, entries)
+                done |= entries.keys()
+                for problem, entry in entries.items():
+                    print(f"{entry['us']:>9.1f} {entry['untuned_us']:>9.1f}  {problem}", flush=True)
+    print(f"stored {len(done)} winners in {file}")
+
+
+def _card() -> driver.Device:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UnsupportedError("tune needs a GPU, and torch sees none; try `cutegen doctor`")
+    if not _kernels.can_compile():
+        raise CompilerNotFoundError("tune needs a compiler, and CUTEGEN_NO_JIT unset")
+    return driver.device(torch.cuda.current_device())
+
+
+def _work(
+    request: o.Request, counts: list[int]
+) -> Iterator[tuple[Callable[[], "Workload"], list[int]]]:
+    """A workload takes memory, so each is made in its turn."""
+    from cutegen.tune import workloads
+
+    for m, problem in request.gemms():
+        yield partial(workloads.gemm, problem.n, problem.k, problem.epilogue), [m] if m else counts
+    for layer in request.layers():
+        if isinstance(layer, layers.Linear):
+            yield partial(workloads.linear, layer), counts
+        elif isinstance(layer, layers.Experts):
+            yield partial(workloads.experts, layer), counts

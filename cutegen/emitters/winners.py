@@ -1,0 +1,48 @@
+"""Tuned choices, which override the cost model."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from cutegen._errors import TuningWarning
+
+
+class Candidate(Protocol):
+    @property
+    def label(self) -> str:
+        """What tells it from a problem's other candidates. Tuning files hold it."""
+
+    @property
+    def score(self) -> float: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Winners:
+    """A candidate's label for each problem. The problems' texts are part of the tuning format."""
+
+    def __init__(self, labels: Mapping[str, str], origin: str = "") -> None:
+        self.labels, self._origin = labels, origin
+        self._gone: set[str] = set()
+
+    def pick(
+        self, problem: object, default: C | None, every: Callable[[], Sequence[C]]
+    ) -> C | None:
+        """`default` is the cost model's choice."""
+        if not self.labels or (label := self.labels.get(key := str(problem))) is None:
+            return default
+        if found := next((x for x in every() if x.label == label), None):
+            return found
+        if key not in self._gone:
+            self._gone.add(key)
+            warnings.warn(
+                f"{self._origin} gives {label!r} for {key!r}, which this release does not have; "
+                "the entry is skipped, and `cutegen tune` replaces it",
+                TuningWarning,
+                stacklevel=1,
+            )
+        return default
+
+
+UNTUNED = Winners({})

@@ -1,0 +1,16 @@
+"""Layers, loading them from checkpoints, and transformers. The names in `__all__` are public."""
+
+from cutegen.nn._checkpoint import Checkpoint
+from cutegen.nn._hf_attention import register_attention
+from cutegen.nn._hf_layers import from_pretrained, replace_layers
+from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+
+__all__ = [
+    "BlockwiseLinear",
+    "Checkpoint",
+    "Experts",
+    "MarlinLinear",
+    "from_pretrained",
+    "register_attention",
+    "replace_layers",
+]

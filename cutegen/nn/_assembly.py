@@ -1,0 +1,60 @@
+"""From quantised matrices to one rank's layers, as `cutegen build --model` expects them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen.model.layers import Weight, experts_are_blockwise
+from cutegen.model.schemes import Scheme
+from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
+from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight
+from cutegen.quant.stacks import stack
+
+
+class Matrix(NamedTuple):
+    """It may have a leading expert dimension."""
+
+    weight: QuantizedWeight
+    bias: Tensor | None
+    scheme: Scheme
+
+    def shard(self, dim: int, part: range) -> "Matrix":
+        """Of the shards of the columns, whose results are added, the first has the bias."""
+        if len(part) == self.weight.shape[dim]:
+            return self
+        weight, bias = self.weight.shard(dim, part.start, part.stop), self.bias
+        if bias is not None and dim == -1:
+            bias = torch.zeros_like(bias) if part.start else bias
+        elif bias is not None:
+            bias = bias.narrow(dim % len(weight.shape), part.start, len(part))
+        return Matrix(weight, bias, self.scheme)
+
+
+def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
+    weight = quantize_weight(
+        values, scheme.format, group_size=scheme.group, zero_point=scheme.zero_point
+    )
+    return Matrix(weight, bias, scheme)
+
+
+def stacked(matrices: Sequence[Matrix]) -> Matrix:
+    weights, biases, schemes = zip(*matrices, strict=True)
+    return Matrix(stack(weights), None if biases[0] is None else torch.stack(biases), schemes[0])
+
+
+def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | BlockwiseLinear:
+    blockwise = Weight.of(matrix.scheme, rows, columns, matrix.weight.shape[-1]).blockwise
+    weight, bias, _ = matrix.shard(-2, rows).shard(-1, columns)
+    return BlockwiseLinear(weight, bias) if blockwise else MarlinLinear(weight, bias)
+
+
+def experts(gate: Matrix | None, up: Matrix, down: Matrix, inner: range) -> PackedExperts:
+    gate, up, down = gate and gate.shard(-2, inner), up.shard(-2, inner), down.shard(-1, inner)
+    blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
+    return pack_experts(
+        gate.weight if gate else None, up.weight, down.weight,
+        gate_bias=gate.bias if gate else None, up_bias=up.bias, down_bias=down.bias,
+        activation_dtype=torch.float8_e4m3fn if blockwise else None,
+    )  # fmt: skip

@@ -1,0 +1,175 @@
+"""Linear and expert layers. They take bf16 or fp16, with any leading dimensions, and give it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from cutegen._errors import ArgumentError
+from cutegen.nn._packed_module import PackedModule, Weight
+from cutegen.ops import _checks as check
+from cutegen.ops import _routes as routes
+from cutegen.ops import blockwise_gemm, fused_moe, marlin_gemm, quantize_fp8
+from cutegen.ops.marlin import check_activations, token_type
+from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
+from cutegen.quant.blockwise import BlockwiseWeight
+
+
+def _shape(weight: Weight) -> tuple[int, ...]:
+    return weight.shape if isinstance(weight, PackedWeight) else tuple(weight.codes.shape)
+
+
+def _format(weight: Weight) -> str:
+    return str(weight._parts.header.packing) if isinstance(weight, PackedWeight) else "fp8-block"
+
+
+def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """In fp32, so that its type in a checkpoint does not decide the kernel."""
+    check.tensors(**{name: bias}, optional=True)
+    routes.check_bias(name, bias, shape)
+    return None if bias is None else bias.detach().to(torch.float32, copy=True)
+
+
+def _rows(x: Tensor, columns: int) -> Tensor:
+    check.tensors(x=x)
+    check.dtype("x", x.dtype, check.HALVES)
+    check.shape("x", x, (*x.shape[:-1], columns), "[..., in_features]")
+    return x if x.dim() == 2 else x.reshape(-1, columns)
+
+
+class _Linear(PackedModule):
+    bias: Tensor | None
+
+    @classmethod
+    def _of(
+        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+    ) -> Self:
+        return cls(*weights, **others, **options)
+
+    @property
+    def out_features(self) -> int:
+        return _shape(self._weight())[-2]
+
+    @property
+    def in_features(self) -> int:
+        return _shape(self._weight())[-1]
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={_format(self._weight())}"
+
+
+class MarlinLinear(_Linear):
+    """x @ weight.T + bias by `marlin_gemm`, for an [N, K] weight in any format."""
+
+    def __init__(
+        self,
+        weight: QuantizedWeight | PackedWeight,
+        bias: Tensor | None = None,
+        *,
+        activation_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        packed = weight if isinstance(weight, PackedWeight) else pack_weight(weight)
+        if len(packed.shape) != 2:
+            raise ArgumentError(f"weight has shape {list(packed.shape)}; it must be [N, K]")
+        token_type(packed._parts, activation_dtype)
+        self.activation_dtype = activation_dtype
+        self._hold([packed], bias=_bias("bias", bias, packed.shape[:1]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self._weight()
+        rows = _rows(x, weight.shape[1])
+        y = marlin_gemm(rows, weight, bias=self.bias, activation_dtype=self.activation_dtype)
+        return y.view(*x.shape[:-1], y.shape[1])
+
+
+class BlockwiseLinear(_Linear):
+    """The same by `quantize_fp8` and `blockwise_gemm`, for FP8 with a scale for each 128 x 128."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
+        super().__init__()
+        packed = weight if isinstance(weight, BlockwiseWeight) else blockwise.pack_matrix(weight)
+        experts, n, k = packed.codes.shape
+        if experts != 1 or n % 8 or k % 16:
+            raise ArgumentError(
+                f"weight is {weight}; it must be one matrix whose N is a multiple of 8 and K of "
+                "16. MarlinLinear takes any N and K"
+            )
+        self._hold([packed], bias=_bias("bias", bias, (n,)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.codes[0].view(check.E4M3), self.scales[0]
+        tokens = quantize_fp8(_rows(x, weight[0].shape[1]))
+        y = blockwise_gemm(*tokens, *weight, bias=self.bias, out_dtype=x.dtype)
+        return y.view(*x.shape[:-1], y.shape[1])
+
+
+class Experts(PackedModule):
+    """`fused_moe` on what `pack_experts` made, in a Marlin format or in blockwise FP8."""
+
+    _prefixes = ("up_", "down_")
+    _others = ("up_bias", "down_bias", "expert_map")
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        experts: PackedExperts,
+        *,
+        activation: str = "silu",
+        expert_map: Tensor | None = None,
+        router_weight_on_input: bool = False,
+        activation_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check.instance("experts", experts, PackedExperts, "pack_experts")
+        check.tensors(expert_map=expert_map, optional=True)
+        check.flag("router_weight_on_input", router_weight_on_input)
+        routes.check_activation(activation)
+        routes.check_map(expert_map)
+        check_activations(activation_dtype)
+        self.activation, self.activation_dtype = activation, activation_dtype
+        self.router_weight_on_input = router_weight_on_input
+        up, down = experts._up, experts._down
+        self._hold(
+            [up, down],
+            up_bias=_bias("up_bias", experts._up_bias, _shape(up)[:2]),
+            down_bias=_bias("down_bias", experts._down_bias, _shape(down)[:2]),
+            expert_map=None if expert_map is None else expert_map.to(torch.int32, copy=True),
+        )
+
+    @classmethod
+    def _of(
+        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+    ) -> Self:
+        packed = PackedExperts(weights[0], weights[1], others["up_bias"], others["down_bias"])
+        return cls(packed, **{"expert_map": others["expert_map"], **options})
+
+    @property
+    def num_experts(self) -> int:
+        """The local ones."""
+        return _shape(self._weight("down_"))[0]
+
+    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        """`topk_weights` and `topk_ids` are [..., top_k]."""
+        up, down = self._weight("up_"), self._weight("down_")
+        check.tensors(topk_weights=topk_weights, topk_ids=topk_ids)
+        gates, ids = (torch.atleast_2d(each).flatten(0, -2) for each in (topk_weights, topk_ids))
+        return fused_moe(
+            _rows(x, _shape(up)[-1]), PackedExperts(up, down, self.up_bias, self.down_bias), gates,
+            ids, activation=self.activation, expert_map=self.expert_map,
+            router_weight_on_input=self.router_weight_on_input,
+            activation_dtype=self.activation_dtype,
+        ).view(x.shape)  # fmt: skip
+
+    def extra_repr(self) -> str:
+        down = self._weight("down_")
+        sizes = "experts={}, hidden={}, inner={}".format(*_shape(down))
+        biased = self.up_bias is not None or self.down_bias is not None
+        return f"{sizes}, bias={biased}, activation={self.activation}, format={_format(down)}"

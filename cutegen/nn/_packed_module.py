@@ -1,0 +1,121 @@
+"""nn.Module's habits, for a module whose buffers are packed weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from cutegen._errors import ArgumentError
+from cutegen.quant.blockwise import BlockwiseWeight
+from cutegen.quant.packed import PackedWeight, Parts
+
+Weight = PackedWeight | BlockwiseWeight
+_PARTS = Parts._fields[1:]
+
+
+class PackedModule(torch.nn.Module):
+    """Its state has each weight's state_dict under that weight's prefix, and the other buffers.
+
+    The tensors mean nothing apart, so a state loads whole or not at all.
+    """
+
+    _prefixes: ClassVar[tuple[str, ...]] = ("",)
+    _others: ClassVar[tuple[str, ...]] = ("bias",)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], **options: Any) -> Self:
+        """A layer on the state's own tensors. `options` are the constructor's keywords."""
+        weights = [_open(state, prefix) for prefix in cls._prefixes]
+        return cls._of(weights, {name: state.get(name) for name in cls._others}, options)
+
+    @classmethod
+    def _of(
+        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+    ) -> Self:
+        raise NotImplementedError
+
+    def _hold(self, weights: list[Weight], **others: Tensor | None) -> None:
+        self._outlines: dict[str, tuple[str, tuple[int, ...]]] = {}
+        for prefix, weight in zip(self._prefixes, weights, strict=True):
+            if isinstance(weight, PackedWeight):
+                self._outlines[prefix] = weight._parts.text, weight.shape
+                parts = dict(zip(_PARTS, weight._parts[1:], strict=True))
+            else:
+                parts = {"codes": weight.codes, "scales": weight.scales}
+            others = {prefix + name: part for name, part in parts.items()} | others
+        for name, tensor in others.items():
+            held = None if tensor is None else tensor.detach().to(weights[0].device).contiguous()
+            self.register_buffer(name, held)
+
+    def _weight(self, prefix: str = "") -> Any:
+        """It is made for each call, since anyone may replace a buffer."""
+        if prefix not in self._outlines:
+            return BlockwiseWeight(
+                getattr(self, prefix + "codes"), getattr(self, prefix + "scales")
+            )
+        text, shape = self._outlines[prefix]
+        return PackedWeight(Parts(text, *[getattr(self, prefix + x) for x in _PARTS]), shape=shape)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A format's types are fixed, so a cast of the model only moves the tensors."""
+
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for own in self._prefixes:
+            destination[f"{prefix}{own}header"] = self._weight(own).state_dict()["header"]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own, given = self.state_dict(), _under(state_dict, prefix)
+        if not given:
+            missing_keys += [prefix + name for name in own]
+            return
+        try:
+            other = self.from_state_dict(given)
+        except ArgumentError as error:
+            error_msgs.append(f"{prefix}*: {error}")
+            return
+        fresh = other.state_dict()
+        unexpected_keys += [prefix + name for name in given if name not in fresh]
+        if local_metadata.get("assign_to_params_buffers"):
+            self._buffers, self._outlines = other._buffers, other._outlines
+        elif _outline(fresh) != _outline(own):
+            error_msgs.append(
+                f"{prefix}* holds {other!r}, which is not packed just like {self!r}; "
+                "assign=True takes it all the same, but not in place"
+            )
+        else:
+            for name, buffer in self.named_buffers(remove_duplicate=False):
+                buffer.copy_(fresh[name])
+
+
+def _under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+
+
+def _open(state: Mapping[str, Tensor], prefix: str) -> Weight:
+    kind = BlockwiseWeight if prefix + "codes" in state else PackedWeight
+    return kind.from_state_dict(_under(state, prefix))
+
+
+def _outline(state: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: x.tolist() if name.endswith("header") else x.shape for name, x in state.items()}

@@ -1,0 +1,1 @@
+"""Timing a layer's candidates on the GPU at hand."""

@@ -1,0 +1,77 @@
+"""Finding a call's winners. It settles the call's choices one after the other, since an expert
+layer's first choice decides what its GEMMs' problems are."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen import _build, _kernels, _tuning, archs
+from cutegen._errors import TuningError
+from cutegen.emitters.choice import Choice
+from cutegen.emitters.winners import C, Candidate, Winners
+from cutegen.tune import timing
+from cutegen.tune.workloads import Trial
+
+_LEAST_GAIN = 1.01  # over the cost model's choice; less is noise
+
+
+class _Survey(Winners):
+    """It notes each problem's candidates, with the cost model's choice first."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        super().__init__(labels)
+        self.seen: dict[str, list[Candidate]] = {}
+
+    def pick(
+        self, problem: object, default: C | None, every: Callable[[], Sequence[C]]
+    ) -> C | None:
+        ranked = [*([default] if default else []), *sorted(every(), key=lambda x: x.score)]
+        self.seen[str(problem)] = list({x.label: x for x in ranked}.values())
+        return super().pick(problem, default, every)
+
+
+def _run(winners: Winners, calls: Sequence[Callable[[], Tensor]]) -> Tensor:
+    """Returns the last result."""
+    _kernels.choose_afresh()
+    try:
+        with _tuning.trying(winners):
+            for call in calls[:-1]:
+                call()
+            return calls[-1]()
+    finally:
+        _kernels.choose_afresh()
+
+
+def _check(trial: Trial, winners: Winners, problem: str) -> None:
+    _run(winners, trial.calls[:1]).fill_(torch.nan)  # the next result will have this memory
+    error = (_run(winners, trial.calls[:1]) - trial.expected).norm(dim=1)
+    if not (error <= trial.tolerance * trial.expected.norm(dim=1)).all():
+        raise TuningError(
+            f"{winners.labels[problem]} gives a wrong result for {problem}, so nothing was stored "
+            "for it; please report this"
+        )
+
+
+def winners_of(trial: Trial, most: int, chip: archs.Chip) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each of the call's problems with its entry. It times up to `most` candidates for each."""
+    settled: dict[str, str] = {}
+    while True:
+        _run(survey := _Survey(settled), trial.calls[:1])
+        if (problem := next((x for x in survey.seen if x not in settled), None)) is None:
+            return
+        candidates = survey.seen[problem][:most]
+        _build.compile_all(list({x.spec for x in candidates if isinstance(x, Choice)}), chip)
+        rivals = {x.label: Winners(settled | {problem: x.label}) for x in candidates}
+        for winners in rivals.values():
+            _check(trial, winners, problem)
+        calls = {label: [partial(_run, winners, trial.calls)] for label, winners in rivals.items()}
+        times = {k: us / len(trial.calls) for k, us in timing.race(calls, 2, 9).items()}
+        torch.cuda.empty_cache()  # the next capture could not reclaim these graphs' memory
+        untuned = candidates[0].label
+        best = min(times, key=lambda label: times[label] * (1 if label == untuned else _LEAST_GAIN))
+        settled[problem] = best
+        figures = {"us": round(times[best], 2), "untuned_us": round(times[untuned], 2)}
+        yield problem, {"choice": best, **figures}

@@ -1,0 +1,142 @@
+"""Layers on random weights, with what each should give."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.model import layers
+from cutegen.model.layers import Weight
+from cutegen.model.schemes import BLOCKWISE, Scheme
+from cutegen.nn import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn import _assembly as assembly
+from cutegen.nn._assembly import Matrix
+from cutegen.ops import blockwise_gemm, quantize_fp8
+from cutegen.ops._activations import activate
+from cutegen.ops._checks import E4M3, FLOATS
+from cutegen.tune import timing
+
+_TORCH = {ours: theirs for theirs, ours in FLOATS.items()}
+_DIFFERENT_EXPERTS = 5  # the others repeat these
+# On a row's relative error: several times what rounding gives, and far less than a wrong tile does.
+_ROUNDING, _FP8_ROUNDING = 0.02, 0.12
+
+
+class Trial(NamedTuple):
+    calls: list[Callable[[], Tensor]]  # the same work, on enough memory to find L2 cold
+    expected: Tensor  # of the first
+    tolerance: float
+
+
+Workload = Callable[[int], Trial]  # by the number of tokens
+
+
+def _normal(*shape: int, dtype: DataType = DataType.bf16) -> Tensor:
+    return torch.randn(shape, dtype=_TORCH[dtype], device="cuda")
+
+
+def _matrix(scheme: Scheme, n: int, k: int, bias: bool = False) -> Matrix:
+    return assembly.quantized(_normal(n, k) / k**0.5, _normal(n) if bias else None, scheme)
+
+
+def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    y = x.float() @ matrix.weight.dequantize().T
+    return y if matrix.bias is None else y + matrix.bias
+
+
+def _copies(layer: torch.nn.Module) -> list[torch.nn.Module]:
+    nbytes = sum(buffer.nbytes for buffer in layer.buffers())
+    return timing.rotation(layer, partial(copy.deepcopy, layer), nbytes)
+
+
+def gemm(n: int, k: int, epilogue: Epilogue) -> Workload:
+    matrix = _matrix(Scheme.named(BLOCKWISE), n, k)
+    bias = epilogue.bias and _normal(n, dtype=epilogue.bias)
+    weights = [
+        (x.get_buffer("codes")[0].view(E4M3), x.get_buffer("scales")[0])
+        for x in _copies(BlockwiseLinear(matrix.weight))
+    ]
+
+    def trial(tokens: int) -> Trial:
+        a, scale = quantize_fp8(_normal(tokens, k))
+        out = torch.zeros(tokens, n, dtype=_TORCH[epilogue.out], device=a.device)
+
+        def call(weight: tuple[Tensor, Tensor]) -> Tensor:
+            target = out.zero_() if epilogue.accumulate else out
+            return blockwise_gemm(
+                a, scale, *weight, bias=bias, accumulate=epilogue.accumulate, out=target
+            )
+
+        x = a.float() * scale.repeat_interleave(128, 1)[:, :k]
+        expected = _product(x, matrix._replace(bias=bias))
+        return Trial([partial(call, weight) for weight in weights], expected, _ROUNDING)
+
+    return trial
+
+
+def _columns(weight: Weight) -> range:
+    return range(weight.column_offset, weight.column_offset + weight.k)
+
+
+def linear(layer: layers.Linear) -> Workload:
+    weight, columns = layer.weight, _columns(layer.weight)
+    if weight.blockwise:
+        return gemm(weight.n, weight.k, Epilogue(layer.dtype, DataType.f32 if layer.bias else None))
+    matrix = _matrix(weight.scheme, weight.n, columns.stop, layer.bias).shard(-1, columns)
+    modules = _copies(MarlinLinear(matrix.weight, matrix.bias))
+
+    def trial(tokens: int) -> Trial:
+        x = _normal(tokens, weight.k, dtype=layer.dtype)
+        return Trial([partial(module, x) for module in modules], _product(x, matrix), _ROUNDING)
+
+    return trial
+
+
+def experts(layer: layers.Experts) -> Workload:
+    hidden, inner = layer.up.k, _columns(layer.down)
+    shapes = (inner.stop, hidden), (inner.stop, hidden), (hidden, inner.stop)
+    kinds = [
+        [_matrix(layer.up.scheme, *shape, layer.bias) for shape in shapes]
+        for _ in range(_DIFFERENT_EXPERTS)
+    ]
+    every = list(itertools.islice(itertools.cycle(kinds), layer.count))
+    gate, up, down = (assembly.stacked(each) for each in zip(*every, strict=True))
+    numbers = torch.arange(layer.spread)
+    module = Experts(
+        assembly.experts(gate, up, down, inner), activation=layer.activation,
+        expert_map=numbers.where(numbers < layer.count, -1) if layer.count < layer.spread else None,
+        router_weight_on_input=layer.on_input,
+    )  # fmt: skip
+    modules = _copies(module)
+
+    def trial(tokens: int) -> Trial:
+        x = _normal(tokens, hidden, dtype=layer.dtype)
+        routes = [
+            _normal(tokens, layer.spread, dtype=DataType.f32).softmax(-1).topk(layer.top_k)
+            for _ in range(max(len(modules), min(layer.count // tokens, 32)))
+        ]
+        calls = [partial(m, x, *r) for m, r in zip(itertools.cycle(modules), routes)]
+        tolerance = _FP8_ROUNDING if layer.blockwise else _ROUNDING
+        return Trial([*calls], _mixture(layer, kinds, x, *routes[0]), tolerance)
+
+    return trial
+
+
+def _mixture(
+    layer: layers.Experts, kinds: list[list[Matrix]], x: Tensor, gates: Tensor, ids: Tensor
+) -> Tensor:
+    total, inner = torch.zeros(x.shape, device=x.device), _columns(layer.down)
+    for kind, (gate, up, down) in enumerate(kinds):
+        tokens, slots = ((ids < layer.count) & (ids % len(kinds) == kind)).nonzero(as_tuple=True)
+        weights = gates[tokens, slots, None]
+        rows = x[tokens] * (weights if layer.on_input else 1)
+        halves = [_product(rows, half.shard(-2, inner)) for half in (gate, up)]
+        y = _product(activate(layer.activation, *halves), down.shard(-1, inner))
+        total.index_add_(0, tokens, y * (1 if layer.on_input else weights))
+    return total
