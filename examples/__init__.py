@@ -1,0 +1,1 @@
+"""Programs that use only cutegen's public interface."""
