@@ -4,13 +4,15 @@ import sys
 from functools import cache
 
 import pytest
+import stand_ins
 from checkout import ROOT
 from hypothesis import settings
 
-from cutegen import archs
+from cutegen import _kernels, archs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["CUTEGEN_TUNING_FILE"] = "off"
 
 
 def pytest_addoption(parser):
@@ -28,8 +30,13 @@ def _runnable():
 
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         return []
-    own = archs.get(archs.of_capability(torch.cuda.get_device_capability()).name)
-    return [arch for arch in archs.ARCHS.values() if not own.lacks(arch)]
+    return [arch for arch in archs.ARCHS.values() if not _own().lacks(arch)]
+
+
+def _own():
+    import torch
+
+    return archs.get(archs.of_capability(torch.cuda.get_device_capability()).name)
 
 
 def pytest_generate_tests(metafunc):
@@ -43,6 +50,8 @@ def pytest_generate_tests(metafunc):
         ids = [f"{arch.name}-{layout}".replace(" ", "") for arch, layout in pairs]
         metafunc.parametrize(("target", "layout"), pairs, ids=ids, indirect=["target"])
     else:
+        if metafunc.definition.get_closest_marker("own_target") and _runnable():
+            targets = [arch for arch in targets if arch is _own()]
         metafunc.parametrize("target", targets, ids=lambda arch: arch.name, indirect=True)
 
 
@@ -58,6 +67,14 @@ def pytest_collection_modifyitems(items):
             # A hung kernel never returns to Python, so only a watchdog thread can end the test.
             hang = pytest.mark.timeout(120, method="thread")
             item.add_marker(hang if target_of(item) in _runnable() else skip)
+
+
+@pytest.fixture
+def dry(monkeypatch):
+    """The ops check and choose on CPU tensors as on an H100, and launch nothing. It gives the list
+    of the kernels that they took."""
+    yield stand_ins.dry(monkeypatch)
+    _kernels.choose_afresh()
 
 
 @pytest.fixture

@@ -7,10 +7,15 @@ spare it the compiling. What is missed here compiles there.
 """
 
 import itertools
+import json
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
+import models
 import torch
+from checkout import ROOT
 from gpu.test_gemm_results import widest
 from gpu.test_marlin_bytes import PAIRS, tallest
 from gpu.test_marlin_gemm import FORMATS, ORDERED
@@ -19,6 +24,7 @@ from rich.progress import Progress
 from benchmarks import moe
 from cutegen import _build, archs
 from cutegen.archs import SM90
+from cutegen.cli.options import Request
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.attention.variants import Features
@@ -32,6 +38,8 @@ from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
 from cutegen.emitters.marlin.variants import Use
+from cutegen.model import layers
+from cutegen.model.schemes import Scheme
 
 BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
 INT8, EVERYTHING = DataType.s8, Features(True, True, True, True)
@@ -180,13 +188,30 @@ def byte_kernels(arch):
     ).spec
 
 
+def model_kernels(arch):
+    """Those of the tests that run only on the GPU's own target."""
+    if arch is not SM90:
+        return
+    for config in (ROOT / "examples/configs").glob("*.json"):
+        yield from Request(model=config, tp=8 if "deepseek" in config.name else 1).select()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, format in [*models.FORMATS.items(), ("qwen3_moe", "int4")]:
+            Path(folder, "config.json").write_text(json.dumps(models.CONFIGS[name]))
+            yield from Request(model=Path(folder), format=format).select()
+    for format, count in itertools.product(("int4", "fp8-block"), (4, 8)):
+        weight = layers.Weight(Scheme.named(format), 256, 256)
+        yield from layers.Linear(weight, BF16, bias=True).kernels(machine(arch))
+        experts = layers.Experts(weight, weight, BF16, count, 8, 2, "silu", bias=count == 8)
+        yield from experts.kernels(machine(arch))
+
+
 def narrowest(layouts):
     return [x for x in layouts if (x.dim, x.dim_v) == (layouts[0].dim, layouts[0].dim_v)]
 
 
 def kernels(arch):
     families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
-    families += grouped_kernels, byte_kernels
+    families += grouped_kernels, byte_kernels, model_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 

@@ -116,7 +116,9 @@ def test_without_a_compiler_the_choice_keeps_to_what_is_loaded(
         return _kernels._obtain(partial(choose, problem, Machine(SM90, 114)), 0)[0]
 
     assert obtain(Epilogue()).spec == SPECS[0]
-    with pytest.raises(cutegen.CompileError, match="`cutegen build --arch sm90") as caught:
+    with pytest.raises(
+        cutegen.CompileError, match=f"`cutegen build --add --arch sm90 --out {folder} "
+    ) as caught:
         obtain(Epilogue(DataType.f16))
     named = str(caught.value).split("`")[1].split()[-1]
     assert catalog.named(named).out == DataType.f16

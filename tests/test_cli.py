@@ -2,9 +2,12 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 
+import cutegen
+from cutegen import _kernels
 from cutegen.archs import ARCHS, SM90
 from cutegen.emitters import catalog
 
@@ -12,14 +15,15 @@ from cutegen.emitters import catalog
 @pytest.fixture
 def run(python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_kernels, "_bundled", {})
 
-    def cutegen(line, status=0, **env):
+    def command(line, status=0, **env):
         done = python("-m", "cutegen", *shlex.split(line), **env)
         assert done.returncode == status, done.stderr
         assert "Traceback" not in done.stderr
         return done.stdout + done.stderr
 
-    return cutegen
+    return command
 
 
 def test_list(run):
@@ -29,6 +33,19 @@ def test_list(run):
     assert name.endswith("_fp16_fp32bias")
     assert run(f"list {name}").split() == [name]
     assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2
+
+
+@pytest.mark.parametrize("command", ["", "list", "explain", "generate", "build", "tune", "doctor"])
+def test_help_is_our_own(python, command):
+    done = python("-c", "from cutegen.cli import main; main()", *command.split(), "--help")
+    assert done.stdout.startswith(f"Usage: cutegen {command}")
+
+
+def test_importing_leaves_a_programs_arguments_alone(python):
+    done = python(
+        "-c", "import cutegen, sys; cutegen.load; print(*sys.argv[1:])", "--help", "--d=1"
+    )
+    assert done.stdout == "--help --d=1\n"
 
 
 def test_explain_shows_candidates_winner_warps_and_memory(run):
@@ -75,6 +92,18 @@ def test_build_reports_each_kernel_and_records_how_to_repeat_it(run, tmp_path):
     assert json.loads((tmp_path / "my bundle/manifest.json").read_text()) == manifest
 
 
+def test_add_keeps_a_bundles_kernels_and_records_both_commands(run, tmp_path):
+    run("build --out b moe_align_sm90")
+    assert "is a bundle for sm90" in run("build --add --arch sm80 --out b moe_align_sm80", status=1)
+    run("build --add --out b moe_sum_sm90_bf16_weighted")
+    manifest = json.loads((tmp_path / "b/manifest.json").read_text())
+    assert cutegen.load(tmp_path / "b") == ["moe_align_sm90", "moe_sum_sm90_bf16_weighted"]
+    shutil.rmtree(tmp_path / "b")
+    for command in manifest["command"].split(" && "):
+        run(command.removeprefix("cutegen "))
+    assert json.loads((tmp_path / "b/manifest.json").read_text()) == manifest
+
+
 def test_all_gives_each_target_a_folder_and_the_patterns_that_it_has(run, tmp_path):
     assert run("list --arch all").split() == [
         spec.name for arch in ARCHS.values() for spec in catalog.catalog(arch)
@@ -107,6 +136,11 @@ def test_explain_takes_any_target(run, arch):
         ("build --gemm 7168", "NxK or MxNxK"),
         ("build --gemm 7170x2048", "n is 7170"),
         ("build --bias bf16", "needs --gemm"),
+        ("build --tp 8", "--tp needs --model"),
+        ("build --model nowhere.json", "cannot read nowhere.json"),
+        ("build --add --out nowhere moe_align_sm90", "nowhere is not a whole bundle"),
+        ("tune", "needs --model or --gemm"),
+        ("tune --gemm 64x64 --tokens 1,two", "--tokens is '1,two'"),
         ("explain --out-dtype int8", "--out-dtype is int8"),
     ],
 )

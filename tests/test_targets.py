@@ -101,8 +101,8 @@ def test_a_bundle_serves_only_chips_that_can_load_it(card, tmp_path):
     served = {}
     for name, chip in archs.CHIPS.items():
         card(chip.capability)
-        if specs := _kernels.at_hand(0):
-            (served[name],) = (spec.arch for spec in specs)
+        if names := _kernels.at_hand(0).names:
+            (served[name],) = (kernel.removeprefix("moe_align_") for kernel in names)
     assert served == dict.fromkeys(("sm80", "sm86", "sm87", "sm89"), "sm80") | {"sm100": "sm100"}
 
 

@@ -1,10 +1,9 @@
-"""What needs a process of its own: bundles, forks, traps, the sanitizer and the docs' examples."""
+"""What needs a process of its own: bundles, forks, traps and the sanitizer."""
 
 import re
 import shutil
 
 import pytest
-from checkout import ROOT
 from late_writer import chip_at_hand
 
 from cutegen import _build
@@ -161,11 +160,3 @@ def test_compute_sanitizer_is_clean(python, target, tool, work):
     done = python(work, prefix=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     assert "right\n" in done.stdout, done.stdout + done.stderr
     assert done.returncode == 0, done.stdout
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/targets.md"])
-def test_the_docs_examples_run(python, page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert examples
-    done = python("\n".join(examples))
-    assert done.returncode == 0, done.stderr

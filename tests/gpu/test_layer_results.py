@@ -1,0 +1,39 @@
+"""The layers on the kernels."""
+
+import layers
+import pytest
+import torch
+import weights
+
+from cutegen import nn
+
+pytestmark = [pytest.mark.gpu, pytest.mark.own_target]
+
+
+@pytest.mark.parametrize("kind", layers.KINDS)
+def test_a_layer_is_right_eager_and_compiled_and_a_graph_sees_a_reload(kind):
+    (layer, inputs, expected), (other, others, later) = (layers.make(kind, seed) for seed in (0, 1))
+    layer, inputs = layer.to("cuda", torch.bfloat16), [x.cuda() for x in inputs]
+    layers.assert_close(kind, result := layer(*inputs), expected)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs), result)
+    assert layer(*(x[:0] for x in inputs)).shape == (0, *expected.shape[1:])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = layer(*inputs)
+    layer.load_state_dict(other.state_dict())
+    for tensor, values in zip(inputs, others, strict=True):
+        tensor.copy_(values)
+    graph.replay()
+    layers.assert_close(kind, result, later)
+
+
+@pytest.mark.parametrize("path", layers.STORED, ids=lambda path: path.stem)
+def test_a_stored_layer_gives_what_it_gave(path):
+    kind, layer, inputs, expected = layers.stored(path, "cuda")
+    layers.assert_close(kind, layer(*inputs), expected)
+
+
+@pytest.mark.parametrize("format", ["int8g128", "fp8g128", "mxfp4", "nvfp4", "int4g32zint"])
+def test_every_marlin_format(format, force_marlin):
+    force_marlin()
+    weight, x = weights.exact(format, 72, 384), torch.randn(2, 5, 384, device="cuda").bfloat16()
+    layers.assert_close("marlin", nn.MarlinLinear(weight)(x), x.float() @ weight.dequantize().T)

@@ -1,0 +1,82 @@
+"""Stand-ins for the GPU, to test what lies above the kernels without one."""
+
+from types import SimpleNamespace
+
+import heads
+import torch
+import weights
+
+from cutegen import _kernels
+from cutegen.nn import _assembly, _hf_attention, _layers
+from cutegen.ops import _checks, _library
+from cutegen.runtime import counters, driver
+
+CARD = "a stand-in H100"
+
+
+def dry(monkeypatch):
+    taken, binding = [], SimpleNamespace(launch=lambda *addresses: None)
+
+    def load(spec, device):
+        taken.append(spec)
+        return _kernels._Loaded(None, lambda function, **sizes: binding)
+
+    def allocate(shape, strides, dtype, device):
+        return torch.empty_strided(shape, strides, dtype=dtype).zero_()
+
+    monkeypatch.setattr(driver, "device", lambda index: driver.Device(0, CARD, (9, 0), 132))
+    monkeypatch.setattr(_kernels, "_load", load)
+    monkeypatch.setattr(_checks, "one_gpu", lambda **tensors: None)
+    monkeypatch.setattr(_library, "allocate", allocate)
+    monkeypatch.setattr(_library, "current_stream", lambda device: 0)
+    monkeypatch.setattr(counters, "address", lambda *arguments: 0)
+    _kernels.choose_afresh()
+    return taken
+
+
+def plain_ops(monkeypatch):
+    """cutegen.nn computes with plain torch, from the weights that it was given to pack."""
+    sources = {}
+
+    def remembering(module, name):
+        def pack(*unpacked, **options):
+            packed = original(*unpacked, **options)
+            sources[address(packed)] = unpacked, options, packed
+            return packed
+
+        original = getattr(module, name)
+        monkeypatch.setattr(module, name, pack)
+
+    def address(packed):
+        return next(x for x in packed.state_dict().values() if x.dtype == torch.uint8).data_ptr()
+
+    def marlin_gemm(x, weight, bias, activation_dtype):
+        dequantized = sources[address(weight)][0][0].dequantize()
+        return torch.nn.functional.linear(x.float(), dequantized, bias).to(x.dtype)
+
+    def blockwise_gemm(x, b, b_scale, bias, out_dtype):
+        scales = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        weight = b.float() * scales[: b.shape[0], : b.shape[1]]
+        return torch.nn.functional.linear(x.float(), weight, bias).to(out_dtype)
+
+    def fused_moe(x, experts, gates, ids, activation, expert_map, **options):
+        unpacked, given, _ = sources[address(experts)]
+        biases = [given[f"{name}_bias"] for name in ("gate", "up", "down")]
+        ids = ids if expert_map is None else expert_map[ids]
+        return weights.layer(x, unpacked, gates, ids, torch.float32, activation, biases).to(x.dtype)
+
+    def attention(q, k, v, mask, scale, softcap, sinks, **band):
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
+        scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
+        seen = heads.visible(q.shape[1], k.shape[1], **band, device="cpu")
+        scores = scores.masked_fill(~(seen if mask is None else seen & mask), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
+        return torch.einsum("bhqk,bkhd->bqhd", (scores - total).exp().nan_to_num(), v).to(q.dtype)
+
+    remembering(_layers, "pack_weight")
+    remembering(_assembly, "pack_experts")
+    for op in (marlin_gemm, blockwise_gemm, fused_moe):
+        monkeypatch.setattr(_layers, op.__name__, op)
+    monkeypatch.setattr(_layers, "quantize_fp8", lambda x: (x,))
+    monkeypatch.setattr(_hf_attention, "attention", attention)

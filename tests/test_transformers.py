@@ -1,0 +1,97 @@
+"""The glue to transformers, with plain torch in place of the kernels."""
+
+import copy
+import json
+
+import models
+import pytest
+import stand_ins
+import torch
+
+import cutegen
+from cutegen.nn import _hf_attention
+
+NAMES = ["llama", "qwen3_moe", "gpt_oss"]
+
+
+@pytest.fixture(autouse=True)
+def plain_ops(monkeypatch):
+    stand_ins.plain_ops(monkeypatch)
+    cutegen.nn.register_attention()
+
+
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("name", NAMES)
+def test_attention(name, side):
+    models.check_attention(name, "cpu", side)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_replaced_layers(name):
+    models.check_replaced(name, "cpu", models.FORMATS[name])
+
+
+@pytest.mark.parametrize("name", models.CONFIGS)
+def test_a_quantised_checkpoint(name, tmp_path):
+    models.check_checkpoint(name, "cpu", tmp_path)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_checkpoint_in_floats_is_quantised_as_a_loaded_model_is(name, tmp_path):
+    (model := models.make(name)).save_pretrained(tmp_path)
+    cutegen.nn.replace_layers(model, "int8", group_size=32, zero_point=True)
+    options = {"format": "int8", "group_size": 32, "zero_point": True}
+    loaded = cutegen.nn.from_pretrained(tmp_path, device="cpu", **options)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_window_holds_for_a_model_that_does_not_pass_it_on(monkeypatch):
+    attend = _hf_attention._attend
+    monkeypatch.setattr(
+        _hf_attention, "_attend", lambda *x, **y: attend(*x, **y | {"sliding_window": None})
+    )
+    models.check_attention("gpt_oss", "cpu", None)
+
+
+def test_unpadded_batches_take_no_mask(monkeypatch):
+    seen, attention = [], _hf_attention.attention
+    monkeypatch.setattr(
+        _hf_attention, "attention", lambda *x, **y: seen.append(y) or attention(*x, **y)
+    )
+    models.make("gpt_oss", attention="cutegen")(**models.batch("cpu", None))
+    assert [(x["mask"], x.get("window")) for x in seen] == [(None, (23, 0)), (None, None)]
+
+
+def test_packed_sequences_do_not_see_each_other():
+    model, tokens = models.make("llama", attention="cutegen"), models.batch("cpu")["input_ids"][:1]
+    positions = torch.cat([torch.arange(30), torch.arange(40)])[None]
+    packed = model(tokens, position_ids=positions, use_cache=False).logits[:, 30:]
+    torch.testing.assert_close(packed, model(tokens[:, 30:]).logits, atol=0.05, rtol=0)
+
+
+def test_dropout_is_refused():
+    model = models.make("llama", attention="cutegen", attention_dropout=0.1).train()
+    with pytest.raises(cutegen.ArgumentError, match=r"dropout is 0\.1.*eval"):
+        model(**models.batch("cpu"))
+
+
+def test_an_unknown_activation_leaves_the_model_as_it_was():
+    model = models.make("qwen3_moe", hidden_act="gelu_pytorch_tanh")
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(cutegen.ArgumentError, match=r"layers\.0\.mlp\.experts: .* none of silu"):
+        cutegen.nn.replace_layers(model)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_a_config_that_does_not_fit_its_tensors_is_named(tmp_path):
+    models.save_quantized(models.make("llama"), tmp_path, "int4")
+    config = json.loads((tmp_path / "config.json").read_text())
+    for changes, message in [
+        ({"vocab_size": 512}, r"embed_tokens\.weight the shape \[512, 256\]"),
+        ({"intermediate_size": 512}, r"gate_proj the shape \[512, 256\]"),
+        ({"num_hidden_layers": 3}, r"no tensor model\.layers\.2"),
+        ({"model_type": "unheard"}, 'model_type is "unheard"'),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        with pytest.raises(cutegen.CheckpointError, match=message):
+            cutegen.nn.from_pretrained(tmp_path, device="cpu")
