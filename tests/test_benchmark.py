@@ -75,3 +75,11 @@ def test_the_docs_give_the_committed_runs_figures():
         )
         assert headline in page
         assert headline in readme
+
+
+def test_the_docs_give_the_sm80_runs_figures():
+    results = json.loads((ROOT / "docs/results-sm80.json").read_text())
+    families, page = report.families(results), (ROOT / "docs/benchmarks.md").read_text()
+    assert (results["arch"], [len(x) for x in families.values()]) == ("sm80", [14, 6, 15])
+    for ratios in (family.values() for family in families.values()):
+        assert f"| {statistics.geometric_mean(ratios):.2f} | {min(ratios):.3f} |" in page
