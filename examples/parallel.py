@@ -71,6 +71,8 @@ def run(rank: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("it needs a GPU, and torch sees none")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as scratch:
         write_checkpoint(Path(scratch))

@@ -161,3 +161,9 @@ def test_what_cannot_be_loaded_is_named(tmp_path):
         path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(CheckpointError, match=r"cannot read .*model-\d\.safetensors"):
         nn.Checkpoint(tmp_path).tensor("model.norm.weight")
+
+
+def test_a_missing_gpu_is_said_to_be_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(cutegen.UnsupportedError, match="device is cuda, but torch sees no GPU"):
+        nn.from_pretrained(tmp_path)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError, CheckpointError
+from cutegen._errors import ArgumentError, CheckpointError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen.model import architecture, schemes
 from cutegen.model.config import Config
@@ -68,6 +68,10 @@ class Checkpoint:
         group_size: int | None = 128,
         zero_point: bool = False,
     ) -> None:
+        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+            raise UnsupportedError(
+                f"device is {device}, but torch sees no GPU; try `cutegen doctor`"
+            )
         self._config = Config.read(folder)
         self._schemes = schemes.read(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)
