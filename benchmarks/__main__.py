@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import decode, fp8_moe, gemm, grouped, moe, overheads, prefill, report
+from benchmarks import decode, fp8_moe, gemm, grouped, held_out, moe, overheads, prefill, report
 from benchmarks.case import OURS, Trial
 from cutegen import _tuning, archs
 from cutegen.runtime import compiler, files
@@ -23,6 +23,7 @@ CASES = {
     for family in (gemm, grouped, prefill, decode, moe, fp8_moe)
     for name, make in family.cases().items()
 }
+OTHER_CASES = held_out.cases()  # they run only when asked for
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:
@@ -66,18 +67,28 @@ def measure(name: str, make: Callable[[], Trial]) -> dict[str, Any]:
     return case | {rate: round(value) for rate, value in rates.items()}
 
 
+def selected(patterns: Sequence[str]) -> list[str]:
+    if not patterns:
+        return [*CASES, *overheads.FAMILIES]
+    known = [*CASES, *OTHER_CASES, *overheads.FAMILIES]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise ValueError(f"no case matches {pattern!r}; the cases are {', '.join(known)}")
+    return [name for name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "patterns", nargs="*", default=["*"], help="such as 'gemm/m1-*' or 'overheads/*'"
+        "patterns", nargs="*", help="such as 'gemm/m1-*', 'overheads/*' or 'held-out/*'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
     parser.add_argument("--arch", help="whose kernels to time; by default the GPU's own")
     options = parser.parse_args()
-    known = [*CASES, *overheads.FAMILIES]
-    names = [name for name in known if any(fnmatchcase(name, p) for p in options.patterns)]
-    if not names:
-        parser.error(f"no case matches; the cases are {', '.join(known)}")
+    try:
+        names = selected(options.patterns)
+    except ValueError as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs a GPU, and torch sees no CUDA device")
     target = archs.get(options.arch or archs.of_capability(torch.cuda.get_device_capability()).name)
@@ -100,8 +111,8 @@ def main() -> None:
             results[name] = {k: round(v, 2) for k, v in overheads.FAMILIES[name]().items()}
             print(*(f"{label}: {value}" for label, value in results[name].items()), sep="\n")
         else:
-            results["cases"][name] = measure(name, CASES[name])
-            print(report.row(name, results["cases"][name]), flush=True)
+            results["cases"][name] = measure(name, (CASES | OTHER_CASES)[name])
+            print(report.row(results, name), flush=True)
         files.publish(options.out / "results.json", json.dumps(results, indent=1).encode() + b"\n")
     print(*report.summary(results), sep="\n")
     if report.families(results):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 OURS = "cutegen"
+HELD_OUT = "held-out/"  # ahead of a case's name
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ BATCHES = {
     "b64-skewed": [65536] + [100 + 61 * i for i in range(63)],
 }
 _BF16, _FP8, _I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
+CACHES = {"bf16": _BF16, "fp8": _FP8}
 Call = Callable[[], Tensor]
 
 
@@ -160,13 +161,13 @@ def trial(
 
 def cases() -> Cases:
     found: Cases = {}
-    for name, cache in (("bf16", _BF16), ("fp8", _FP8)):
+    for name, cache in CACHES.items():
         for label, lengths in BATCHES.items():
             found[f"decode/h32kv8-{label}-{name}"] = partial(
                 trial, [1] * len(lengths), lengths, cache=cache
             )
         found[f"decode/h8kv1-b64-s4k-{name}"] = partial(trial, [1] * 64, [4096] * 64, (8, 1), cache)
-    for name, cache in (("bf16", _BF16), ("fp8", _FP8)):
+    for name, cache in CACHES.items():
         found[f"paged/drafts4-b16-s4k-{name}"] = partial(trial, [4] * 16, [4096] * 16, cache=cache)
     prefills = {
         "s1024": ([1024] * 16, [1024] * 16),

@@ -110,7 +110,7 @@ def main() -> None:
         run_trial(f"blockwise_gemm {M} x {N} x {K}", partial(gemm.trial, M, N, K))
         run_trial(
             "grouped_blockwise_gemm, 32 groups of 192",
-            partial(grouped.trial, "masked", 32, 192, N, K),
+            partial(grouped.trial, "masked", grouped.uneven(32, 192), 192, N, K),
         )
         run_quantize()
         run_trial("marlin_gemm int4 16 x 8192 x 8192", partial(moe.dense_trial, 16, 8192))

@@ -1,7 +1,7 @@
 """The `grouped` family: DeepSeek-V3's experts in DeepGEMM's two layouts, with uneven groups."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,16 @@ BATCHES = (
     ("masked", 32, 192),
 )
 WEIGHTS = ((4096, 7168), (7168, 2048))
-_CAPACITY = 512  # of a masked group
+CAPACITY = 512  # of a masked group
 
 
-def trial(layout: str, groups: int, mean_rows: int, n: int, k: int) -> Trial:
-    counts = [int(mean_rows * (0.7 + 0.6 * (i * 5 % groups) / groups)) for i in range(groups)]
-    masked = layout == "masked"
-    room = [_CAPACITY if masked else count + -count % 128 for count in counts]
+def uneven(groups: int, mean_rows: int) -> list[int]:
+    return [int(mean_rows * (0.7 + 0.6 * (i * 5 % groups) / groups)) for i in range(groups)]
+
+
+def trial(layout: str, counts: Sequence[int], mean_rows: int, n: int, k: int) -> Trial:
+    groups, masked = len(counts), layout == "masked"
+    room = [CAPACITY if masked else count + -count % 128 for count in counts]
     padded = ([g] * rows + [-1] * (room[g] - rows) for g, rows in enumerate(counts))
     indices = torch.tensor([*itertools.chain(*padded)], dtype=torch.int32, device="cuda")
     flat = gemm.Operands.random(sum(room), groups * n, k)
@@ -53,13 +56,15 @@ def trial(layout: str, groups: int, mean_rows: int, n: int, k: int) -> Trial:
     if library := peers.deepgemm():
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
     m = sum(counts)
-    moved = m * k + groups * n * k + 2 * m * n
+    moved = m * k + sum(map(bool, counts)) * n * k + 2 * m * n
     return Trial(calls, reference, gemm.TOLERANCE, 2 * m * n * k, moved, used_rows=indices >= 0)
 
 
 def cases() -> Cases:
     return {
-        f"grouped/{layout}-g{groups}-m{rows}-n{n}-k{k}": partial(trial, layout, groups, rows, n, k)
+        f"grouped/{layout}-g{groups}-m{rows}-n{n}-k{k}": partial(
+            trial, layout, uneven(groups, rows), rows, n, k
+        )
         for layout, groups, rows in BATCHES
         for n, k in WEIGHTS
     }

@@ -1,15 +1,26 @@
-"""A run's results as ratios, a table and a chart. `python -m benchmarks.report RESULTS.json`"""
+"""A run's results as ratios, a table and a chart."""
 
+import argparse
 import json
 import statistics
-import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from benchmarks.case import OURS
+from benchmarks import limits
+from benchmarks.case import HELD_OUT, OURS
 
 Results = dict[str, Any]
+
+
+def read(file: Path) -> Results:
+    try:
+        results = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not JSON: {error}") from None
+    if not isinstance(results, dict) or not {"gpu", "cases"} <= results.keys():
+        raise ValueError(f"{file} does not hold the benchmark's results")
+    return results
 
 
 def best_peer(case: Results) -> str | None:
@@ -29,13 +40,49 @@ def families(results: Results) -> dict[str, dict[str, float]]:
     for name, case in results["cases"].items():
         # FP8 prefill's peer is weak, so its ratio would flatter the family's.
         if (value := ratio(case)) is not None and not fnmatchcase(name, "prefill/*-fp8"):
-            family, _, label = name.partition("/")
+            family, _, label = name.rpartition("/")
             found.setdefault(family, {})[label] = value
     return found
 
 
+def means(results: Results) -> dict[str, float]:
+    return {name: statistics.geometric_mean(x.values()) for name, x in families(results).items()}
+
+
+def shares(results: Results) -> dict[str, float]:
+    """Each family's geometric mean share of the card's limit, over the cases in its ratio."""
+    found = {}
+    for family, ratios in families(results).items():
+        each = [_share(results, f"{family}/{label}") or 0 for label in ratios]
+        if all(each):
+            found[family] = statistics.geometric_mean(each)
+    return found
+
+
+def _share(results: Results, name: str) -> float | None:
+    return limits.share(results["gpu"], name, results["cases"][name])
+
+
 def summary(results: Results) -> list[str]:
-    return _ratio_lines(results) + _format_lines(results) + _paged_lines(results)
+    parts = _ratio_lines, _run_lines, _held_out_lines, _format_lines, _paged_lines
+    return [line for part in parts for line in part(results)]
+
+
+def _run_lines(results: Results) -> list[str]:
+    return [
+        f"{family}: median {statistics.median(ratios):.3f} of the runs' "
+        + ", ".join(f"{value:.3f}" for value in ratios)
+        for family, ratios in results.get("runs", {}).items()
+    ]
+
+
+def _held_out_lines(results: Results) -> list[str]:
+    found = means(results)
+    return [
+        f"{HELD_OUT}{family}: {found[HELD_OUT + family] - usual:+.3f} from the ratio of {family}"
+        for family, usual in found.items()
+        if HELD_OUT + family in found
+    ]
 
 
 def _paged_lines(results: Results) -> list[str]:
@@ -66,20 +113,24 @@ def _format_lines(results: Results) -> list[str]:
 
 
 def _ratio_lines(results: Results) -> list[str]:
+    mean, share = means(results), shares(results)
     return [
-        f"{family}: ratio {statistics.geometric_mean(ratios.values()):.3f} over {len(ratios)} "
-        f"cases; lowest {min(ratios.values()):.3f} at {min(ratios, key=ratios.__getitem__)}"
+        f"{family}: ratio {mean[family]:.3f} over {len(ratios)} cases; "
+        f"lowest {min(ratios.values()):.3f} at {min(ratios, key=ratios.__getitem__)}"
+        + (f"; {share[family]:.0%} of the limit" if family in share else "")
         for family, ratios in families(results).items()
     ]
 
 
-def row(name: str, case: Results) -> str:
+def row(results: Results, name: str) -> str:
+    case, share = results["cases"][name], _share(results, name)
     peer, value = best_peer(case), ratio(case)
     ours = (
         [f"{case['us'][OURS]:.1f}", case["tflops"], case["gb_per_s"]]
         if OURS in case["us"]
         else "---"
     )
+    limit = f"{share:.0%}" if share else "-"
     theirs = [peer, f"{case['us'][peer]:.1f}"] if peer else "--"
     verdict = (
         f"{value:.2f}"
@@ -88,10 +139,13 @@ def row(name: str, case: Results) -> str:
         if case["failed"]
         else "-"
     )
-    return "| " + " | ".join(map(str, [f"`{name}`", *ours, *theirs, verdict])) + " |"
+    return "| " + " | ".join(map(str, [f"`{name}`", *ours, limit, *theirs, verdict])) + " |"
 
 
-HEADER = "| Case | µs | TFLOPS | GB/s | Best peer | Its µs | Ratio |\n|---|--:|--:|--:|---|--:|--:|"
+HEADER = (
+    "| Case | µs | TFLOPS | GB/s | Of the limit | Best peer | Its µs | Ratio |\n"
+    "|---|--:|--:|--:|--:|---|--:|--:|"
+)
 
 
 def chart(results: Results, path: Path) -> None:
@@ -116,8 +170,18 @@ def chart(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("file", type=Path, help="a run's results.json; the chart goes beside it")
+    file = parser.parse_args().file
+    try:
+        results = read(file)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    print(HEADER, *(row(results, name) for name in results["cases"]), *summary(results), sep="\n")
+    if families(results):
+        chart(results, file.with_suffix(".png"))
+
+
 if __name__ == "__main__":
-    source = Path(sys.argv[1])
-    loaded = json.loads(source.read_text())
-    print(HEADER, *(row(*item) for item in loaded["cases"].items()), *summary(loaded), sep="\n")
-    chart(loaded, source.with_suffix(".png"))
+    main()

@@ -2,13 +2,16 @@
 
 import json
 import statistics
+import subprocess
+import sys
+from collections import Counter
 
 import pytest
 import torch
 from checkout import ROOT
 
-from benchmarks import report
-from benchmarks.__main__ import CASES, check
+from benchmarks import held_out, limits, median, report
+from benchmarks.__main__ import CASES, OTHER_CASES, check, selected
 from benchmarks.case import Trial
 
 
@@ -30,10 +33,80 @@ def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
         "gemm: ratio 1.000 over 2 cases; lowest 0.250 at b",
         "paged/f: 1.250 times the time of apart",
     ]
-    assert "failed: fast" in report.row("gemm/c", cases["gemm/c"])
+    assert "failed: fast" in report.row(results, "gemm/c")
     pytest.importorskip("matplotlib")
     report.chart(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops", "gb_per_s", "expected"),
+    [("gemm/a", 747, 777, 0.5), ("gemm/a", 747, 2331, 0.75), ("held-out/grouped/a", 747, 0, 0.5),
+     ("prefill/a", 403, 0, 0.5), ("prefill/a-fp8", 747, 0, 0.5), ("paged/prefill-fp8", 403, 0, 0.5),
+     ("dense-int4/a", 403, 0, 0.5), ("dense-int4-int8/a", 747, 0, 0.5)],
+)  # fmt: skip
+def test_a_share_is_of_the_limit_that_binds(name, tflops, gb_per_s, expected):
+    rates = {"tflops": tflops, "gb_per_s": gb_per_s}
+    assert limits.share("NVIDIA H100 80GB HBM3", name, rates) == expected
+    assert limits.share("another card", name, rates) is None
+
+
+def test_held_out_cases_are_a_family_apart():
+    cases = {"gemm/a": case(10, peer=12), "held-out/gemm/a": case(10, peer=11)}
+    assert report.summary({"gpu": "a GPU", "cases": cases}) == [
+        "gemm: ratio 1.200 over 1 cases; lowest 1.200 at a",
+        "held-out/gemm: ratio 1.100 over 1 cases; lowest 1.100 at a",
+        "held-out/gemm: -0.100 from the ratio of gemm",
+    ]
+    assert not set(selected([])) & set(OTHER_CASES)
+    assert selected(["held-out/*"]) == list(OTHER_CASES)
+    assert Counter(name.split("/")[1] for name in OTHER_CASES) == {
+        "gemm": 12, "grouped": 6, "prefill": 3, "decode": 6, "moe": 3, "fp8-layer": 3,
+    }  # fmt: skip
+    assert (min(held_out.lengths(3)), max(held_out.lengths(200))) == (100, 8000)
+    assert [sum(held_out.counts(tokens)) for tokens in held_out.TOKENS] == [56, 1600, 24000]
+
+
+def test_every_pattern_must_match():
+    with pytest.raises(ValueError, match="no case matches 'gem/"):
+        selected(["moe/*", "gem/*"])
+
+
+def run_of(a, b, c):
+    cases = {"gemm/a": a, "gemm/b": b, "alone/c": case(c)}
+    return {"gpu": "a GPU", "cases": cases, "overheads/gemm": {"host us": c}}
+
+
+RUNS = [
+    run_of(case(10, peer=40), case(10, peer=10), 3),
+    run_of(case(30, peer=60), case(10, peer=5), 1),
+    run_of(case(20, peer=20), case(10, peer=90), 2),
+]
+
+
+def test_a_median_takes_each_case_whole_from_one_run():
+    joined = median.join(RUNS)
+    assert joined == run_of(case(30, peer=60), case(10, peer=10), 2) | {"runs": {"gemm": [2, 1, 3]}}
+    assert "gemm: median 2.000 of the runs' 2.000, 1.000, 3.000" in report.summary(joined)
+    assert median.join(RUNS[:2])["cases"]["gemm/b"] == case(10, peer=5)
+    failing = run_of(case(10, failed=["peer"]), case(10, peer=10), 3)
+    assert median.join([*RUNS[1:], failing])["cases"]["gemm/a"]["failed"] == ["peer"]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [(json.dumps(RUNS[1] | {"gpu": "another"}), "differ in gpu"),
+     (json.dumps(run_of(case(1), case(1), 1)), "differ in their cases or peers"),
+     ("[]", "other.json does not hold"), ("{", "other.json is not JSON")],
+)  # fmt: skip
+def test_unlike_runs_are_not_joined(tmp_path, other, message):
+    first, second, out = (tmp_path / f"{name}.json" for name in ("first", "other", "out"))
+    first.write_text(json.dumps(RUNS[0]))
+    second.write_text(other)
+    command = [sys.executable, "-m", "benchmarks.median", first, second, "--out", out]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (done.returncode, out.exists()) == (2, False)
+    assert message in done.stderr
 
 
 def test_a_wrong_or_unwritten_result_is_not_timed():
@@ -68,12 +141,12 @@ def test_the_docs_give_the_committed_runs_figures():
     assert list(results["cases"]) == list(CASES)
     for name, measured in results["cases"].items():
         assert not measured["failed"], name
-        assert not report.best_peer(measured) or report.row(name, measured) in page
-    for ratios in report.families(results).values():
+        assert not report.best_peer(measured) or report.row(results, name) in page
+    for family, ratios in report.families(results).items():
         headline = (
             f"| {statistics.geometric_mean(ratios.values()):.2f} | {min(ratios.values()):.2f} |"
         )
-        assert headline in page
+        assert f"{headline} {report.shares(results)[family]:.0%} |" in page
         assert headline in readme
 
 

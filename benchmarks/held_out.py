@@ -1,0 +1,63 @@
+"""Other models' shapes, to show whether a family's ratio holds away from its usual cases."""
+
+import itertools
+import random
+from collections import Counter
+from functools import partial
+
+from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
+from benchmarks.case import HELD_OUT, Cases
+
+TOKENS = (7, 200, 3000)
+WEIGHTS = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))  # Qwen3-32B's
+MODEL = moe.Model(128, 8, 4096, 1536)  # Qwen3-235B
+HEADS = 64, 8
+PROMPTS = (300, 3000, 20000)
+BATCHES = (3, 40, 200)
+_SHORTEST, _LONGEST = 100, 8000
+
+
+def lengths(batch: int) -> list[int]:
+    """Evenly spread, in no order."""
+    spread = [_SHORTEST + (_LONGEST - _SHORTEST) * i // (batch - 1) for i in range(batch)]
+    return random.Random(batch).sample(spread, batch)
+
+
+def counts(tokens: int) -> list[int]:
+    """Each expert's rows under random routes."""
+    draw, experts = random.Random(tokens), range(MODEL.experts)
+    rows = Counter(expert for _ in range(tokens) for expert in draw.sample(experts, MODEL.top_k))
+    return [rows[expert] for expert in experts]
+
+
+def _grouped() -> Cases:
+    """Engines decode in the masked layout, and prefill in the contiguous one."""
+    found: Cases = {}
+    halves = (2 * MODEL.inner, MODEL.hidden), (MODEL.hidden, MODEL.inner)
+    for tokens, (n, k) in itertools.product(TOKENS, halves):
+        layout = "masked" if tokens <= grouped.CAPACITY else "contiguous"
+        mean_rows = -(-tokens * MODEL.top_k // MODEL.experts)
+        found[f"grouped/{layout}-t{tokens}-n{n}-k{k}"] = partial(
+            grouped.trial, layout, counts(tokens), mean_rows, n, k
+        )
+    return found
+
+
+def cases() -> Cases:
+    found: Cases = {}
+    for m, (n, k) in itertools.product(TOKENS, WEIGHTS):
+        found[f"gemm/m{m}-n{n}-k{k}"] = partial(gemm.trial, m, n, k)
+    found |= _grouped()
+    for length in PROMPTS:
+        found[f"prefill/h64kv8-s{length}-causal"] = partial(
+            prefill.trial, [length], HEADS, (128, 128), True
+        )
+    for (name, cache), batch in itertools.product(decode.CACHES.items(), BATCHES):
+        found[f"decode/h64kv8-b{batch}-{name}"] = partial(
+            decode.trial, [1] * batch, lengths(batch), HEADS, cache
+        )
+    for tokens in TOKENS:
+        found[f"moe/qwen3-235b-t{tokens}"] = partial(moe.trial, MODEL, tokens)
+    for tokens in TOKENS:
+        found[f"fp8-layer/qwen3-235b-t{tokens}"] = partial(fp8_moe.trial, MODEL, tokens)
+    return {HELD_OUT + name: make for name, make in found.items()}

@@ -1,0 +1,25 @@
+"""What a card can do at most, and a case's share of that."""
+
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+
+class Limits(NamedTuple):
+    gb_per_s: float  # read from memory
+    bf16_tflops: float
+    fp8_tflops: float  # int8 products run as fast
+
+
+CARDS = {"NVIDIA H100 80GB HBM3": Limits(3108, 806, 1494)}
+# An FP8 cache under bf16 queries is widened, so `decode` and `paged` are not among them.
+_BYTE_PRODUCTS = "gemm/*", "grouped/*", "fp8-layer/*", "prefill/*-fp8", "dense-int4-*"
+
+
+def share(card: str, name: str, case: dict[str, Any]) -> float | None:
+    """Of whichever limit binds the case. None for an unknown card, or if ours was not timed."""
+    if card not in CARDS or "tflops" not in case:
+        return None
+    limits = CARDS[card]
+    in_bytes = any(fnmatchcase(f"/{name}", f"*/{pattern}") for pattern in _BYTE_PRODUCTS)
+    peak = limits.fp8_tflops if in_bytes else limits.bf16_tflops
+    return float(max(case["tflops"] / peak, case["gb_per_s"] / limits.gb_per_s))
