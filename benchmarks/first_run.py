@@ -14,7 +14,7 @@ from cutegen import _build, archs
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.gemm import choose_grouped
+from cutegen.emitters.gemm import grouped_variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize.spec import QuantizeSpec
@@ -32,7 +32,7 @@ def compile_kernels(chip: archs.Chip) -> None:
         choice.spec,
         QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(arch),
-        choose_grouped.specs(arch, choose_grouped.Use("masked"))[0],
+        grouped_variants.specs(arch, grouped_variants.Use("masked"))[0],
         *{spec.op: spec for spec in reversed(attention.samples(arch))}.values(),
     ]
     _build.generate(specs, FOLDER, prune=True, headers=True)

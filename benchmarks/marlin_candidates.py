@@ -13,6 +13,7 @@ from cutegen.archs.marlin import MarlinCosts
 from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
+from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
 from cutegen.ops import _routes, _steps
@@ -31,25 +32,23 @@ def _routing(ids: Tensor, experts: int, block_rows: int) -> _routes.Routing:
     )
 
 
-def _problem(name: str) -> tuple[moe.Model, int, str, choose.MarlinProblem]:
+def _problem(name: str) -> tuple[moe.Model, int, str, MarlinProblem]:
     label, tokens, half = name.split(",")
     model = MODELS[label]
     n, k = (2 * model.inner, model.hidden) if half == "up" else (model.hidden, model.inner)
     sizes = int(tokens) * model.top_k, n, k
-    problem = choose.MarlinProblem(*sizes, DataType.bf16, variants.INT4, USES[half], model.experts)
+    problem = MarlinProblem(*sizes, DataType.bf16, variants.INT4, USES[half], model.experts)
     return model, int(tokens), half, problem
 
 
-def _launches(
-    problem: choose.MarlinProblem, costs: MarlinCosts | None
-) -> dict[str, tuple[int, Choice]]:
+def _launches(problem: MarlinProblem, costs: MarlinCosts | None) -> dict[str, tuple[int, Choice]]:
     """Each kernel under direct routing, or with blocks as large as its tile."""
     sizes = {0, *(layout.widths[-1] for layout in SM90.marlin.layouts)}
     machine = Machine(SM90, SM90.sm_count)
     return {
         f"block={size} {choice}": (size, choice)
         for size in sorted(sizes)
-        for choice in choose.ranked(choose.routed(problem, size, problem.experts), machine, costs)
+        for choice in choose.ranked(routed(problem, size, problem.experts), machine, costs)
         if size in (0, getattr(choice.spec, "tile_m", 0))
     }
 

@@ -31,12 +31,13 @@ from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
-from cutegen.emitters.gemm import choose_grouped as grouped
+from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import Use
 from cutegen.model import layers
 from cutegen.model.schemes import Scheme
@@ -77,7 +78,7 @@ def layer(arch, name, model, tokens, dtype=BF16, use=SILU, debug=False):
     )
     for rows in (count * top_k for count in tokens):
         halves = [
-            marlin.MarlinProblem(rows, n, k, dtype, packing, half_use, experts)
+            MarlinProblem(rows, n, k, dtype, packing, half_use, experts)
             for n, k, half_use in (
                 (inner * (1 + use.gated), hidden, use),
                 (hidden, inner, down_use),
@@ -85,9 +86,7 @@ def layer(arch, name, model, tokens, dtype=BF16, use=SILU, debug=False):
         ]
         scores = marlin.layer_options(*halves, experts, card)
         for half in halves:
-            yield marlin.choose(
-                marlin.routed(half, min(scores, key=scores.get), experts), card
-            ).spec
+            yield marlin.choose(routed(half, min(scores, key=scores.get), experts), card).spec
 
 
 def marlin_kernels(arch):
@@ -98,9 +97,7 @@ def marlin_kernels(arch):
         for name, rows in itertools.product(
             ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
         ):
-            problem = marlin.MarlinProblem(
-                rows, 1024, 2880, dtype, Packing.parse(name), Use(bias=dtype)
-            )
+            problem = MarlinProblem(rows, 1024, 2880, dtype, Packing.parse(name), Use(bias=dtype))
             yield marlin.choose(problem, machine(arch)).spec
     int4 = marlin_variants.INT4
     yield from marlin_variants.specs(arch, BF16, int4, Use("sorted", False, BF16, "output"))
@@ -176,7 +173,7 @@ def byte_kernels(arch):
     for kind in (INT8, E4M3):
         yield from marlin_variants.specs(arch, BF16, int4, Use(tokens=kind))
         yield marlin.choose(
-            marlin.MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)),
+            MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)),
             machine(arch),
         ).spec
         yield marlin_variants.derive(arch, narrow, BF16, Packing("int4", None), Use(tokens=kind))
@@ -184,7 +181,7 @@ def byte_kernels(arch):
             arch, "int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind)
         )
     yield marlin.choose(
-        marlin.MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), machine(arch, True)
+        MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), machine(arch, True)
     ).spec
 
 

@@ -13,7 +13,8 @@ from torch._subclasses import FakeTensorMode
 import cutegen
 from cutegen.archs import SM90
 from cutegen.emitters.choice import Machine
-from cutegen.emitters.gemm.choose_grouped import GroupedProblem, Use, choose
+from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
+from cutegen.emitters.gemm.grouped_variants import Use
 
 F32, I32 = torch.float32, torch.int32
 

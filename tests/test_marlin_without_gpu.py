@@ -13,6 +13,7 @@ from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import INT4, Use
 from cutegen.quant.packed import PackedExperts, PackedWeight
 
@@ -28,8 +29,8 @@ GATED = Use(activation="silu", gated=True)
     st.builds(Machine, st.just(SM90), st.integers(1, 144), st.booleans(), st.booleans()),
 )
 def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_rows, machine):
-    layer = choose.MarlinProblem(rows, 16 * n, 8 * k, DataType.bf16, INT4, GATED, experts)
-    problem = choose.routed(layer, block_rows, experts)
+    layer = MarlinProblem(rows, 16 * n, 8 * k, DataType.bf16, INT4, GATED, experts)
+    problem = routed(layer, block_rows, experts)
     choices = choose.ranked(problem, machine)
     assert choices
     for choice in choices:
@@ -48,7 +49,7 @@ def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_r
 @pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 128)])
 def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block_rows):
     up, down = (
-        choose.MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)
+        MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)
         for n, k, use in ((1536, 2048, GATED), (2048, 768, Use()))
     )
     scores = choose.layer_options(up, down, 128, Machine(SM90, 132))

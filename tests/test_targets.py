@@ -15,11 +15,12 @@ from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.emit import emit
 from cutegen.emitters.gemm import choose as gemm
-from cutegen.emitters.gemm import choose_grouped as grouped
+from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.helpers import AlignSpec
+from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.spec import token_types
 from cutegen.runtime import driver
 
@@ -149,10 +150,10 @@ def test_only_sm86_leaves_the_prefetch_hint_out(arch):
 )
 def test_striped_launches_keep_to_their_limits(arch, m, n, k, sm_count, shared, invariant):
     machine = Machine(arch, sm_count, shared, invariant)
-    int4 = marlin.MarlinProblem(m, 8 * n, 16 * k, DataType.bf16, marlin_variants.INT4, experts=8)
+    int4 = MarlinProblem(m, 8 * n, 16 * k, DataType.bf16, marlin_variants.INT4, experts=8)
     for choices in (
         gemm.ranked(gemm.GemmProblem(m, 8 * n, 16 * k), machine),
-        *(marlin.ranked(marlin.routed(int4, rows, 8), machine) for rows in (0, 16, 128)),
+        *(marlin.ranked(routed(int4, rows, 8), machine) for rows in (0, 16, 128)),
     ):
         assert choices
         for choice in choices:

@@ -54,9 +54,7 @@ class GemmCosts:
     memory_rate: float
     overlap: float  # the bounds combine as a norm of this order; infinity would be their maximum
     idle_power: float  # the time grows as (busy SMs / all SMs) to this power, as the clock drops
-    cluster_packing: (
-        float  # the share of the SMs left in use by each doubling of a cluster past two
-    )
+    cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
 
 
 @dataclass(frozen=True)

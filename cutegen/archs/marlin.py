@@ -27,9 +27,7 @@ class MarlinCosts:
     alone: float  # how much slower a narrow tile's CTA is with no second one on its SM
     paired: float  # and with one
     rounding: float  # how much of an SM's last, partial round of tiles counts
-    cluster_packing: (
-        float  # the share of the SMs left in use by each doubling of a cluster past two
-    )
+    cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
     latency_us: float  # of a load, as far as a ring's stages do not hide it
     tile_us: float  # between tiles
     store_us: float  # more, for 64 channels of one token

@@ -15,6 +15,7 @@ from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, ranked, shortlist
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.spec import Spec
 
@@ -54,7 +55,7 @@ def explain(
         print(specs[0].name)
         _describe(specs[0])
         return
-    problem: GemmProblem | marlin.MarlinProblem | attention.AttentionProblem
+    problem: GemmProblem | MarlinProblem | attention.AttentionProblem
     out, bias_type, _ = request.epilogue
     if subject in _ATTENTIONS:
         problem = _attention_problem(subject, m, heads, kv_heads, head_dim, fp8, out)
@@ -63,7 +64,7 @@ def explain(
     elif subject.startswith("marlin"):
         if accumulate or min(m, n, k) < 1:
             raise ArgumentError("marlin takes sizes of at least 1, and has no --accumulate")
-        problem = marlin.MarlinProblem(m, n, k, out, Packing.parse(packing), Use(bias=bias_type))
+        problem = MarlinProblem(m, n, k, out, Packing.parse(packing), Use(bias=bias_type))
         choices = marlin.ranked(problem, machine)
         kept = [choice.spec for choice in choices]
     else:

@@ -8,7 +8,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.gemm import choose_grouped as grouped
+from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize import choose as quantize

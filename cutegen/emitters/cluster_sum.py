@@ -1,4 +1,6 @@
-"""The shared memory of cluster_sum.cuh, which adds up the parts of a split K."""
+"""The clusters and shared memory of cluster_sum.cuh, which adds up the parts of a split K."""
+
+import math
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARP_THREADS
@@ -8,6 +10,11 @@ from cutegen.emitters.roles import Role
 from cutegen.emitters.tile import Buffer, Tile
 
 SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
+
+
+def usable_sms(sm_count: int, splits: int, packing: float) -> float:
+    """Each doubling of a cluster past two CTAs leaves the share `packing` of the SMs in use."""
+    return sm_count * math.pow(packing, max(math.log2(splits) - 1, 0))
 
 
 def cluster_sum(tokens: int, consumer: Role) -> tuple[Buffer, Barriers]:

@@ -13,7 +13,7 @@ from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
-from cutegen.emitters.gemm import choose_grouped as grouped
+from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec

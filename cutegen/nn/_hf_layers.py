@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutegen._errors import ArgumentError, CheckpointError
+from cutegen.emitters import activations
+from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.model import architecture
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
@@ -216,7 +217,7 @@ def _activation(module: Any) -> str:
         theirs = module._apply_gate(both)[0]
     else:
         theirs = module.act_fn(up)
-    for name in (x for x in ACTIVATIONS if module.has_gate or x != "swigluoai"):
+    for name in (x for x in ACTIVATIONS if activations.exists(x, module.has_gate)):
         ours = activate(name, gate if module.has_gate else None, up)
         if torch.allclose(ours, theirs, rtol=1e-5, atol=1e-5):
             return name

@@ -13,7 +13,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.choice import Chooser, Machine
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.gemm.choose_grouped import Use
+from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.quantize.spec import QuantizeSpec
 from cutegen.ops import _checks as check

@@ -10,8 +10,9 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX, round_up
 from cutegen.emitters.choice import Chooser, Machine
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.marlin.choose import MarlinProblem, choose
+from cutegen.emitters.marlin.choose import choose
 from cutegen.emitters.marlin.helpers import ReorderSpec
+from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.quantize.tokens import TokensSpec
 from cutegen.ops import _replay as replay

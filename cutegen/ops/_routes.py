@@ -8,10 +8,11 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
+from cutegen.emitters import activations
+from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.choice import Chooser, Machine
-from cutegen.emitters.marlin.choose import sorted_slots
 from cutegen.emitters.marlin.helpers import MAX_EXPERTS, AlignSpec, SumSpec
-from cutegen.emitters.marlin.spec import ACTIVATIONS
+from cutegen.emitters.marlin.problem import sorted_slots
 from cutegen.ops import _checks as check
 from cutegen.ops import _replay as replay
 from cutegen.ops import _steps as steps
@@ -52,9 +53,9 @@ class Routes(NamedTuple):
         check.shape("topk_weights", self.topk_weights, ids.shape, "that of topk_ids")
         check.output(out, x, x.shape, "that of x")
         check_activation(self.activation)
-        if self.activation == "swigluoai" and not gated:
+        if not activations.exists(self.activation, gated):
             raise ArgumentError(
-                "activation is 'swigluoai', but the experts were packed without a gate"
+                f"activation is {self.activation!r}, but the experts were packed without a gate"
             )
 
     def deliver(self, x: Tensor, out: Tensor | None, write: Callable[[Tensor], Any]) -> Tensor:

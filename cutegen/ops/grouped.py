@@ -10,7 +10,8 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, ceil_div
 from cutegen.emitters.choice import Chooser, Machine
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.gemm.choose_grouped import GroupedProblem, Use, choose
+from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
+from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops import _heads as heads

@@ -11,6 +11,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.marlin import choose
+from cutegen.emitters.marlin.problem import MarlinProblem, sorted_slots
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _checks as check
 from cutegen.ops import _fp8_layer
@@ -104,7 +105,7 @@ def _align(
     check.one_gpu(topk_ids=topk_ids, expert_map=expert_map, tracing=tracing)
     if not 1 <= block_size <= 1024:
         raise ArgumentError(f"block_size is {block_size}; it must be 1 to 1024")
-    slots = choose.sorted_slots(topk_ids.numel(), experts, block_size)
+    slots = sorted_slots(topk_ids.numel(), experts, block_size)
     if tracing:
         sizes = slots, (slots + block_size - 1) // block_size, 1
         return tuple(topk_ids.new_empty(size, dtype=torch.int32) for size in sizes)
@@ -144,7 +145,7 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     machine, given = _kernels.machine(x.get_device(), settings), layer.routes
     experts = len(layer.up.blocks)
 
-    def problem(weight: Parts, use: Use, bias: Tensor | None) -> choose.MarlinProblem:
+    def problem(weight: Parts, use: Use, bias: Tensor | None) -> MarlinProblem:
         bias_type = None if bias is None else FLOATS[bias.dtype]
         use = use._replace(mapped=given.expert_map is not None, bias=bias_type)
         return steps.problem_of(weight, x.dtype, given.topk_ids.numel(), given.spread(experts), use)

@@ -1,34 +1,16 @@
-"""The grouped GEMM's kernels, and choosing one. The counts are on the device, so it goes by their
-mean."""
+"""Choosing a grouped GEMM kernel. The counts are on the device, so it goes by their mean."""
 
-import dataclasses
-import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
-from cutegen.archs import Arch
-from cutegen.archs.gemm import MmaLayout
+from cutegen.emitters import activations
 from cutegen.emitters.choice import Choice, Machine, first_among, tuned
-from cutegen.emitters.elements import HALVES, DataType, short_name
-from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec, MmaGroupedSpec, WgmmaGroupedSpec
+from cutegen.emitters.elements import short_name
+from cutegen.emitters.gemm.grouped import GroupedSpec
+from cutegen.emitters.gemm.grouped_variants import Use, specs
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
-from cutegen.emitters.marlin.spec import ACTIVATIONS
-from cutegen.emitters.spec import Spec, deepened, may_name
-
-_FLAGS = (False, True)
-
-
-class Use(NamedTuple):
-    """What a call decides about its kernel."""
-
-    grouping: str
-    out: DataType = DataType.bf16
-    bias: DataType | None = None
-    activation: str | None = None
-    gated: bool = False
+from cutegen.emitters.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -46,22 +28,9 @@ class GroupedProblem:
             f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
             f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",
             bias and f"bias={short_name(bias)}",
-            activation and "gated" * gated + activation,
+            *activations.name_words(activation, gated),
         ]
         return " ".join(word for word in words if word)
-
-
-@cache
-def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
-    """Only the first, which is the widest, holds a gate."""
-    found: list[GroupedSpec] = []
-    for layout in arch.gemm.grouped[: 1 if use.gated else None]:
-        fields = dataclasses.asdict(layout) | use._asdict()
-        kind = MmaGroupedSpec if isinstance(layout, MmaLayout) else WgmmaGroupedSpec
-        least = kind(arch=arch.name, debug=debug, stages=2, **fields)
-        budget = arch.shared_budget(fields.get("resident_ctas", 1))
-        found.append(deepened(least, least.pipeline, budget))
-    return found
 
 
 def choose(
@@ -97,31 +66,3 @@ def _scored(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> Cho
         "out_map_box": (1, WARP_ROWS),
     }
     return Choice(spec, spec.wanted(launch), (tiles / machine.sm_count + 0.5) * slabs / speed)
-
-
-def _uses() -> Iterator[Use]:
-    """Those of grouped_blockwise_gemm, and of both halves of fused_moe."""
-    yield from itertools.starmap(Use, itertools.product(GROUPINGS, HALVES))
-    yield from (Use("offsets", out, DataType.f32) for out in HALVES)
-    for bias, activation, gated in itertools.product((None, DataType.f32), ACTIVATIONS, _FLAGS):
-        if gated or activation != "swigluoai":
-            yield Use("offsets", DataType.e4m3, bias, activation, gated)
-
-
-def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:
-    """Every kernel that `choose` can return."""
-    if may_name(pattern, GroupedSpec.op):
-        for use in _uses():
-            yield from specs(arch, use, "debug" in pattern)
-
-
-def samples(arch: Arch) -> list[GroupedSpec]:
-    """The first GEMM of an expert layer."""
-    return specs(arch, Use("offsets", DataType.e4m3, None, "silu", True))[:1]
-
-
-def catalog(arch: Arch) -> list[GroupedSpec]:
-    """A whole expert layer, and each other layout of the rows."""
-    layer = Use("offsets"), Use("offsets", DataType.e4m3, None, "silu", True)
-    others = Use("indices"), Use("masked"), Use("offsets", DataType.f16)
-    return [*(s for use in layer for s in specs(arch, use)), *(specs(arch, x)[0] for x in others)]

@@ -14,7 +14,7 @@ from cutegen.archs.gemm import GemmCosts
 from cutegen.archs.mma import MmaCosts
 from cutegen.emitters import stripes
 from cutegen.emitters.choice import Choice, Machine, together
-from cutegen.emitters.cluster_sum import SPLITS
+from cutegen.emitters.cluster_sum import SPLITS, usable_sms
 from cutegen.emitters.elements import byte_size
 from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, GemmSpec, PersistentSpec, SplitKSpec
@@ -103,7 +103,7 @@ def _split_k(
     rows = ceil_div(m, spec.tile_m)
     parts = rows * ceil_div(n, spec.tile_n) * splits
     blocks = ceil_div(ceil_div(k, BLOCK), splits)
-    sms = machine.sm_count * costs.cluster_packing ** max(math.log2(splits) - 1, 0)
+    sms = usable_sms(machine.sm_count, splits, costs.cluster_packing)
     room = sms * spec.resident_ctas
 
     # A CTA's parts follow each other, and those of CTAs on one SM share what it can take in.

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen.emitters import activations
+from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.arguments import Argument, Int32, PanelMap, Strided
 from cutegen.emitters.elements import HALVES, DataType, short_name
 from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec, PersistentSpec
-from cutegen.emitters.marlin.spec import ACTIVATIONS
 from cutegen.emitters.pipeline import Barriers, Pipeline
 from cutegen.emitters.roles import Roles
 from cutegen.emitters.shared import Region
@@ -60,7 +61,7 @@ class GroupedSpec(GemmSpec):
             accumulate=(False,),
         )
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
-        require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
+        activations.require_form(self.activation, self.gated)
 
     def _name_words(self) -> list[str]:
         return [
@@ -69,7 +70,7 @@ class GroupedSpec(GemmSpec):
             f"{self.stages}stage",
             short_name(self.out),
             *["bias"] * bool(self.bias),
-            *(["gated" * self.gated + self.activation] if self.activation else []),
+            *activations.name_words(self.activation, self.gated),
         ]
 
     def _requantizing(self) -> list[Region]:

@@ -5,6 +5,8 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from cutegen.archs.arch import WARPGROUP_WARPS
+from cutegen.emitters import activations
+from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.arguments import Argument, Int32, Strided
 from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
@@ -13,7 +15,6 @@ from cutegen.emitters.roles import Role, Roles
 from cutegen.emitters.spec import Spec, require
 from cutegen.emitters.tile import Buffer, Tile
 
-ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")
 _TILES_AHEAD = 4
@@ -187,7 +188,7 @@ class MarlinSpec(Spec):
             require_float("bias", self.bias)
         if self.tokens:
             check_tokens(self.packing, self.tokens)
-        require(self.gated or self.activation != "swigluoai", "swigluoai needs a gate")
+        activations.require_form(self.activation, self.gated)
         require(self.routing == "direct" or not self.mapped, "only direct routing takes a map")
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
         require(
@@ -210,6 +211,6 @@ class MarlinSpec(Spec):
             self.bias and f"{short_name(self.bias)}bias",
             self.tokens and f"{short_name(self.tokens)}tokens",
             self.row_weight and f"weighted{self.row_weight}",
-            self.activation and "gated" * self.gated + self.activation,
+            *activations.name_words(self.activation, self.gated),
         ]
         return [word for word in words if word]

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from cutegen.archs import Arch
 from cutegen.archs.arch import Feature
 from cutegen.archs.marlin import MarlinLayout
+from cutegen.emitters import activations
 from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
 from cutegen.emitters.marlin.schedules import StripedSpec, WgmmaSpec
-from cutegen.emitters.marlin.spec import ACTIVATIONS, MarlinSpec, token_types
+from cutegen.emitters.marlin.spec import MarlinSpec, token_types
 from cutegen.emitters.quantize.tokens import TokensSpec
 from cutegen.emitters.shared import SharedMemoryError
 from cutegen.emitters.spec import Spec, deepened, may_name
@@ -84,12 +85,11 @@ def _uses() -> list[Use]:
     biases = (None, *FLOATS.values())
     uses = [Use(bias=bias) for bias in biases]
     uses += [Use("sorted", False, *each) for each in itertools.product(biases, (None, "output"))]
-    activations = [(name, gated) for name in ACTIVATIONS for gated in _FLAGS]
-    activations.remove(("swigluoai", False))
+    forms = activations.forms()
     for routing in (("sorted", False), ("direct", False), ("direct", True)):
         for bias in (None, DataType.f32):
             uses.append(Use(*routing, bias))
-            uses += [Use(*routing, bias, w, *a) for w in (None, "input") for a in activations]
+            uses += [Use(*routing, bias, w, *a) for w in (None, "input") for a in forms]
     return list(dict.fromkeys(uses))
 
 

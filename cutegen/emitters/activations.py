@@ -1,0 +1,24 @@
+"""The experts' activations, which the Marlin and grouped GEMMs take from activations.cuh."""
+
+from cutegen.emitters.spec import require
+
+ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
+_GATED_ONLY = ("swigluoai",)
+
+
+def exists(activation: str | None, gated: bool) -> bool:
+    """Whether a known activation, or none, has such a form."""
+    return gated or activation not in _GATED_ONLY
+
+
+def forms() -> list[tuple[str, bool]]:
+    """Each activation, and whether it is gated."""
+    return [(name, gated) for name in ACTIVATIONS for gated in (False, True) if exists(name, gated)]
+
+
+def require_form(activation: str | None, gated: bool) -> None:
+    require(exists(activation, gated), f"{activation} needs a gate")
+
+
+def name_words(activation: str | None, gated: bool) -> list[str]:
+    return ["gated" * gated + activation] if activation else []

@@ -1,0 +1,113 @@
+"""Every way to launch a Marlin kernel on a problem, with the time that it should take."""
+
+import math
+from collections.abc import Iterator
+
+from cutegen._numbers import ceil_div
+from cutegen.archs.marlin import MarlinCosts
+from cutegen.archs.mma import MmaCosts
+from cutegen.emitters import stripes
+from cutegen.emitters.choice import Choice, Machine, together
+from cutegen.emitters.cluster_sum import SPLITS, usable_sms
+from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.emitters.marlin.spec import MarlinSpec
+
+_BAND = 8  # blocks of rows that sweep the channels together, and so share weights in L2
+
+
+def launches(
+    spec: MarlinSpec, problem: MarlinProblem, machine: Machine, costs: MarlinCosts | MmaCosts
+) -> Iterator[Choice]:
+    if isinstance(costs, MmaCosts):
+        yield from _striped(spec, problem, machine, costs)
+    elif spec.tile_m >= problem.block_rows:
+        for ctas, splits in _grids(spec, problem, machine):
+            yield _scored(spec, problem, ctas, splits, machine, costs)
+
+
+def _striped(
+    spec: MarlinSpec, problem: MarlinProblem, machine: Machine, costs: MmaCosts
+) -> Iterator[Choice]:
+    (blocks, most), packing = problem.blocks(spec.tile_m), problem.packing
+    blocks, columns = max(blocks, 1), ceil_div(problem.n, spec.tile_n)
+    rows, k_blocks = min(problem.rows / blocks, spec.tile_m), ceil_div(problem.k, BLOCK)
+    width, slabs = next(width for width in spec.widths if width >= rows), spec.tile_n // SLAB
+    multiply_us = 2 * BLOCK * spec.tile_n * width / costs.multiply_rate
+    unpack_us = slabs * costs.unpack_us * _unpacking(packing)
+    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * packing.block_bytes
+    tiles = stripes.Tiles(
+        blocks * columns, max(most, 1) * columns, k_blocks, rows, (spec.tile_m, spec.tile_n),
+        block_us=together((multiply_us, unpack_us), costs.overlap),
+        block_bytes=slabs * packing.block_bytes + 2 * BLOCK * rows,
+        memory_bytes=problem.active_experts * weight_bytes + 2 * problem.rows * problem.n,
+    )  # fmt: skip
+    band = 1 if blocks < 1.1 * problem.active_experts else _BAND
+    return stripes.launches(
+        spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
+    )
+
+
+def _unpacking(packing: Packing) -> float:
+    """A format's work in dequantising, against int4's."""
+    return (1 if packing.bits == 4 else 1.5) * (2 if packing.lookup else 1)
+
+
+def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterator[tuple[int, int]]:
+    """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
+    most_tiles = max(problem.blocks(spec.tile_m)[1], 1) * ceil_div(problem.n, spec.tile_n)
+    room = machine.room(spec.resident_ctas)
+    yield min(most_tiles, room), 1
+    if spec.slabs == 1 and not machine.batch_invariant:
+        for splits in SPLITS[1:]:
+            waves = 1 if machine.shared else 8
+            if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
+                yield most_tiles * splits, splits
+
+
+def _scored(
+    spec: MarlinSpec,
+    problem: MarlinProblem,
+    ctas: int,
+    splits: int,
+    machine: Machine,
+    costs: MarlinCosts,
+) -> Choice:
+    blocks, columns = max(problem.blocks(spec.tile_m)[0], 1), ceil_div(problem.n, spec.tile_n)
+    parts, k_blocks = blocks * columns * splits, ceil_div(problem.k, BLOCK)
+    rows = min(problem.rows / blocks, spec.tile_m)
+    width = next(width for width in spec.widths if width >= rows)
+    dequantize_us = costs.dequantize_us * _unpacking(problem.packing)
+    slab_us = together((dequantize_us, costs.multiply_us * width), costs.overlap)
+    sms = usable_sms(machine.sm_count, splits, costs.cluster_packing)
+    mean = parts / sms
+    per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest
+    sharing = min(spec.resident_ctas, math.ceil(mean))
+    if problem.use.routing != "dense" and not problem.use.activation:
+        # A layer's second GEMM starts on the SMs that the first leaves early, and doubles up there.
+        sharing, per_sm = spec.resident_ctas, max(per_sm, spec.resident_ctas)
+    if spec.slabs == 1:
+        slab_us *= costs.alone if sharing == 1 else costs.paired
+    part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
+    part_us += costs.tile_us / spec.resident_ctas + costs.reduce_us * math.log2(splits)
+
+    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * problem.packing.block_bytes
+    out_bytes = 2 * problem.rows * problem.n // (1 + spec.gated)
+    bounds = {
+        "sm": per_sm * part_us,
+        "l2": (blocks * weight_bytes + 2 * problem.rows * problem.k * columns) / costs.l2_rate,
+        "memory": (problem.active_experts * weight_bytes + out_bytes) / costs.memory_rate
+        + costs.latency_us
+        * per_sm
+        * ceil_div(k_blocks, splits)
+        / (spec.stages * spec.resident_ctas),
+    }
+    single_use = blocks < 1.1 * problem.active_experts
+    launch = {
+        "ctas": ctas,
+        "cluster_ctas": splits,
+        "band": 1 if single_use else _BAND,
+        "single_use": int(single_use),
+    }
+    score = costs.start_us + together(bounds.values(), costs.overlap)
+    return Choice(spec, launch, score, {"start": costs.start_us, **bounds})

@@ -1,0 +1,64 @@
+"""A Marlin GEMM's sizes. The routing is on the device, so it is expected to be uniform."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+from cutegen._numbers import ceil_div
+from cutegen.emitters.elements import DataType, short_name
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.variants import Use
+
+
+@dataclass(frozen=True)
+class MarlinProblem:
+    rows: int  # of the output
+    n: int
+    k: int
+    dtype: DataType
+    packing: Packing
+    use: Use = Use()  # noqa: RUF009 (immutable)
+    experts: int = 1  # that the rows are spread over
+    block_rows: int = 0  # of a sorted routing
+    most_blocks: int = 0
+
+    def __str__(self) -> str:
+        words = f"rows={self.rows} n={self.n} k={self.k} experts={self.experts}"
+        blocks = {"block_rows": self.block_rows, "most_blocks": self.most_blocks}
+        options = [
+            f"{name}={short_name(value) if isinstance(value, DataType) else value}"
+            for name, value in (self.use._asdict() | blocks).items()
+            if value
+        ]
+        return " ".join(["marlin", str(self.packing), short_name(self.dtype), words, *options])
+
+    @property
+    def active_experts(self) -> float:
+        return float(self.experts * (1 - (1 - 1 / self.experts) ** self.rows))
+
+    def blocks(self, tile_m: int) -> tuple[float, int]:
+        """How many blocks of rows to expect, and how many there can be."""
+        if self.use.routing != "sorted":
+            count = self.rows if self.use.routing == "direct" else ceil_div(self.rows, tile_m)
+            return count, count
+        mean = self.rows / self.experts
+        rows = NormalDist(mean, math.sqrt(mean))
+        height = min(self.block_rows, tile_m)  # a taller block is cut
+        further = range(height, int(mean + 4 * rows.stdev) + 1, height)
+        more = self.experts * sum(1 - rows.cdf(start + 0.5) for start in further)
+        most = self.most_blocks * ceil_div(self.block_rows, tile_m)
+        return min(self.active_experts + more, most), most
+
+
+def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
+    """The size of moe_align's sorted ids, as vLLM has it: enough for any routing."""
+    return rows * block_rows if rows < experts else rows + experts * (block_rows - 1)
+
+
+def routed(problem: MarlinProblem, block_rows: int, local_experts: int) -> MarlinProblem:
+    """The problem under direct routing, if block_rows is 0, or else under sorted routing."""
+    if not block_rows:
+        return replace(problem, use=problem.use._replace(routing="direct"))
+    most = min(sorted_slots(problem.rows, local_experts, block_rows) // block_rows, problem.rows)
+    use = problem.use._replace(routing="sorted", mapped=False)
+    return replace(problem, use=use, block_rows=block_rows, most_blocks=most)
