@@ -10,6 +10,7 @@ from torch import Tensor
 import cutegen
 from benchmarks import gemm, moe, peers
 from benchmarks.case import OURS, Cases, Trial
+from cutegen._numbers import ceil_div
 
 TOLERANCE = 6e-2  # the reference does not quantise the tokens, or what the activation gives
 _FP8 = torch.float8_e4m3fn
@@ -41,7 +42,7 @@ class _PeerLayer:
     def __init__(self, halves: list[_Pair], x: Tensor, gates: Tensor, ids: Tensor) -> None:
         self.halves, self.x, self.gates, self.ids = halves, x, gates, ids
         self.experts, rows = len(halves[0][0]), ids.numel()
-        self.slots = min(rows, -(-(rows + 127 * self.experts) // 128)) * 128
+        self.slots = min(rows, ceil_div(rows + 127 * self.experts, 128)) * 128
         self.numbers = torch.arange(self.slots, dtype=torch.int32, device="cuda")
 
     def run(self, scatter: bool) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 import cutegen
 from benchmarks import peers
 from benchmarks.case import OURS, Cases, Trial
+from cutegen._numbers import ceil_div
 
 TOKENS = (1, 32, 128, 1024, 4096)
 WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))
@@ -34,7 +35,7 @@ class Operands(NamedTuple):
             return torch.rand(shape, device="cuda").add_(0.5).div_(140)
 
         a_scale = scales(k // 128, m + -m % 4).T[:m]
-        return cls(values(m), a_scale, values(n), scales(-(-n // 128), k // 128))
+        return cls(values(m), a_scale, values(n), scales(ceil_div(n, 128), k // 128))
 
     def product(self) -> Tensor:
         a = self.a.double() * self.a_scale.repeat_interleave(128, 1)

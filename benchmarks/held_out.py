@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
 from benchmarks.case import HELD_OUT, Cases
+from cutegen._numbers import ceil_div
 
 TOKENS = (7, 200, 3000)
 WEIGHTS = ((10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600))  # Qwen3-32B's
@@ -36,7 +37,7 @@ def _grouped() -> Cases:
     halves = (2 * MODEL.inner, MODEL.hidden), (MODEL.hidden, MODEL.inner)
     for tokens, (n, k) in itertools.product(TOKENS, halves):
         layout = "masked" if tokens <= grouped.CAPACITY else "contiguous"
-        mean_rows = -(-tokens * MODEL.top_k // MODEL.experts)
+        mean_rows = ceil_div(tokens * MODEL.top_k, MODEL.experts)
         found[f"grouped/{layout}-t{tokens}-n{n}-k{k}"] = partial(
             grouped.trial, layout, counts(tokens), mean_rows, n, k
         )

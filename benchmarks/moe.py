@@ -10,6 +10,7 @@ from torch import Tensor
 import cutegen
 from benchmarks import peers
 from benchmarks.case import OURS, Cases, Trial
+from cutegen._numbers import ceil_div
 
 TOKENS = (1, 16, 128, 1024, 8192)
 TOLERANCE = 1.2e-2  # weights, activations and each expert's result are all rounded to bf16
@@ -142,7 +143,7 @@ class _PeerLayer:
 
     def _sorted(self, block: int) -> list[Tensor]:
         slots = min(self.rows * block, self.rows + self.model.experts * (block - 1))
-        routing = [self.ids.new_empty(size) for size in (slots, -(-slots // block), 1)]
+        routing = [self.ids.new_empty(size) for size in (slots, ceil_div(slots, block), 1)]
         torch.ops._moe_C.moe_align_block_size(self.ids, self.model.experts, block, *routing, None)
         return routing
 

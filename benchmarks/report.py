@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks import limits
 from benchmarks.case import HELD_OUT, OURS
+from cutegen._numbers import ceil_div
 
 Results = dict[str, Any]
 
@@ -153,7 +154,7 @@ def chart(results: Results, path: Path) -> None:
 
     groups = families(results)
     across, height = min(len(groups), 3), 1 + 0.2 * max(map(len, groups.values()))
-    down = -(-len(groups) // across)
+    down = ceil_div(len(groups), across)
     figure = Figure(figsize=(5.5 * across, height * down), layout="constrained")
     for number, (family, ratios) in enumerate(groups.items(), 1):
         axes = figure.add_subplot(down, across, number)

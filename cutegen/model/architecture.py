@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
 from cutegen.emitters.attention.choose import check_heads, check_page_size
 from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.elements import DataType
@@ -164,7 +165,7 @@ def _mlp_matrices(text: Section, tp: int) -> Iterator[_Matrix]:
     for key in ("intermediate_size_mlp", "shared_expert_intermediate_size"):
         widths += [_share(text, tp, key)] if text.count(key, default=0, least=0) else []
     if shared := text.count("n_shared_experts", "num_shared_experts", default=0, least=0):
-        widths.append(-(-shared * text.count(_inner_key(text)) // tp))
+        widths.append(ceil_div(shared * text.count(_inner_key(text)), tp))
     for inner in widths:
         yield from (_Matrix(inner, hidden, "rows"), _Matrix(2 * inner, hidden))
         yield _Matrix(hidden, inner, "columns")

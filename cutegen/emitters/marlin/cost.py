@@ -35,17 +35,26 @@ def _striped(
     width, slabs = next(width for width in spec.widths if width >= rows), spec.tile_n // SLAB
     multiply_us = 2 * BLOCK * spec.tile_n * width / costs.multiply_rate
     unpack_us = slabs * costs.unpack_us * _unpacking(packing)
-    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * packing.block_bytes
     tiles = stripes.Tiles(
         blocks * columns, max(most, 1) * columns, k_blocks, rows, (spec.tile_m, spec.tile_n),
         block_us=together((multiply_us, unpack_us), costs.overlap),
         block_bytes=slabs * packing.block_bytes + 2 * BLOCK * rows,
-        memory_bytes=problem.active_experts * weight_bytes + 2 * problem.rows * problem.n,
+        memory_bytes=problem.active_experts * _weight_bytes(problem) + 2 * problem.rows * problem.n,
     )  # fmt: skip
-    band = 1 if blocks < 1.1 * problem.active_experts else _BAND
+    band = 1 if _single_use(problem, blocks) else _BAND
     return stripes.launches(
         spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
     )
+
+
+def _weight_bytes(problem: MarlinProblem) -> int:
+    """Of one expert."""
+    return ceil_div(problem.n, SLAB) * ceil_div(problem.k, BLOCK) * problem.packing.block_bytes
+
+
+def _single_use(problem: MarlinProblem, blocks: float) -> bool:
+    """Whether few experts have a second block of rows to read their weights again."""
+    return blocks < 1.1 * problem.active_experts
 
 
 def _unpacking(packing: Packing) -> float:
@@ -91,7 +100,7 @@ def _scored(
     part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
     part_us += costs.tile_us / spec.resident_ctas + costs.reduce_us * math.log2(splits)
 
-    weight_bytes = ceil_div(problem.n, SLAB) * k_blocks * problem.packing.block_bytes
+    weight_bytes = _weight_bytes(problem)
     out_bytes = 2 * problem.rows * problem.n // (1 + spec.gated)
     bounds = {
         "sm": per_sm * part_us,
@@ -102,7 +111,7 @@ def _scored(
         * ceil_div(k_blocks, splits)
         / (spec.stages * spec.resident_ctas),
     }
-    single_use = blocks < 1.1 * problem.active_experts
+    single_use = _single_use(problem, blocks)
     launch = {
         "ctas": ctas,
         "cluster_ctas": splits,
