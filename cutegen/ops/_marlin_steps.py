@@ -38,8 +38,12 @@ def multiply(
     use: Use,
     bias: Tensor | None = None,
     router_weights: Tensor | None = None,
+    only_x_pending: bool = False,
 ) -> None:
-    """`out` is in vectors, with the channels rounded up to 8. `bias` is [E, N]."""
+    """`out` is in vectors, with the channels rounded up to 8. `bias` is [E, N].
+
+    `only_x_pending` says that this call's last launch made x, and found all else ready.
+    """
     header, sizes = weight.header, routing.sizes() | {"experts": len(weight.blocks)}
     for name in ("blocks", "table", "visits"):
         part = getattr(weight, name)
@@ -73,6 +77,7 @@ def multiply(
         "bias": bias, "router_weights": router_weights, **routing.tensors,
     }  # fmt: skip
     sizes |= {"n": round_up(header.n, 8), "k": x.shape[1], "lead": lead}
+    sizes["only_x_pending"] = int(only_x_pending)
     if weight.table is not None:
         sizes |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
     steps.launch((weight.text, use), tensors, sizes | _strides(weight), plan)

@@ -180,7 +180,8 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
         x, up, routing, inner, up_use, given.up_bias, weights if given.on_input else None
     )
     parts = replay.empty(x, rows, round_up(down.header.n, 8))
-    steps.multiply(inner, down, routing._replace(fan_out=1), parts, down_use, given.down_bias)
+    routing = routing._replace(fan_out=1)
+    steps.multiply(inner, down, routing, parts, down_use, given.down_bias, only_x_pending=True)
     routes.add_up(parts, out, None if given.on_input else weights, given, experts)
 
 

@@ -54,7 +54,7 @@ class WgmmaSpec(MarlinSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         once = Int32("single_use", "whether each weight is expected to be read only once")
-        return *self._arguments(), once
+        return *self._arguments(), once, Int32("only_x_pending", "see marlin_loaders.cuh")
 
     def _regions(self) -> list[Region]:
         tiles = self._tiles()

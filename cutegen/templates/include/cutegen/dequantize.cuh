@@ -26,6 +26,11 @@ struct Dequantizer {
   static constexpr uint32_t kMagic = P::power_of_two(P::kMantissa);
   static constexpr uint32_t kMagicFloat = 0x4b000000;
   static constexpr int kCentre = 1 << kBits - 1;
+  // A bf16 whose high byte is zero is its low byte times 2^-133. So either nibble of that byte is a number where it
+  // lies, and needs neither a shift nor an exponent. A scale can make up for all but kUnit, which the sums then lack.
+  static constexpr bool kInPlace = kCode == Code::kInt4 && !P::kHalf && Format::kGroup != 1;
+  static constexpr float kUnit = kInPlace ? 0x1p13f : 1;
+  static constexpr uint32_t kInPlaceScales = P::power_of_two(120) & 0xffff | P::power_of_two(116) << 16;
 
   const uint8_t* block;
   const uint8_t* groups;  // each column's row of the window that follows the codes
@@ -43,6 +48,8 @@ struct Dequantizer {
       const uint32_t word = codes.value[step % kVectorSteps * (kBits / 4) + (kBits == 8 ? i / 2 : 0)];
       if constexpr (Format::kGroup == 1) {
         registers[i] = looked_up(word, i, reinterpret_cast<const uint32_t*>(groups)[thread % 4 * 8 + step]);
+      } else if constexpr (kInPlace) {
+        registers[i] = in_place(word, i);
       } else {
         registers[i] = scaled(unscaled(word, i, zero[i % 2], zero[i % 2]), i % 2);
       }
@@ -66,6 +73,7 @@ struct Dequantizer {
       scale = __half22float2(reinterpret_cast<const __half2&>(scales));
       if constexpr (!P::kHalf) scales = pack_pair<T>(scale.x, scale.y);
     }
+    if constexpr (kInPlace) scales = Format::kGroup ? P::mul(scales, kInPlaceScales) : kInPlaceScales;
     zero[0] = zero[1] = kCentre;
     if constexpr (Format::kZeros == Zeros::kInt) {
       const uint32_t both = read<cute::uint_bit_t<2 * kBits>>(Format::kZeroOffset, index);
@@ -73,8 +81,18 @@ struct Dequantizer {
     } else if constexpr (Format::kZeros == Zeros::kFloat) {
       // Stored as centre - zero point, which is small and so loses little in 16 bits.
       const float2 shift = __half22float2(read<__half2>(Format::kZeroOffset, index));
-      shifts = pack_pair<T>(shift.x * scale.x, shift.y * scale.y);
+      shifts = pack_pair<T>(shift.x * scale.x / kUnit, shift.y * scale.y / kUnit);
+    } else if constexpr (kInPlace) {
+      shifts = P::mul(scales, P::both(0x8000) | kCentre | kCentre << 20);  // exact, since the centre is a power of two
     }
+  }
+
+  // Register i, rounded once.
+  CUTE_DEVICE uint32_t in_place(uint32_t word, int i) const {
+    const int channel = i % 2;
+    const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel), scale = P::spread(scales, channel);
+    const uint32_t values = Format::kZeros == Zeros::kNone ? nibbles : P::sub(nibbles, P::both(zero[channel] << 4 * channel));
+    return Format::kZeros == Zeros::kInt ? P::mul(values, scale) : P::fma(values, scale, P::spread(shifts, channel));
   }
 
   // Register i, whose two columns each have a row of their own. The two channels share their reads.

@@ -1,4 +1,7 @@
 // The scheduler and the weight loader of the Marlin kernel that has clusters and bulk copies.
+//
+// `only_x_pending` says that the predecessor is an earlier step of the same call, and writes nothing else that this
+// one reads. It admitted this kernel after its own wait, so the routing and the weights are ready and load at once.
 #pragma once
 
 #include "cutegen/copy.cuh"
@@ -8,22 +11,23 @@ namespace cutegen {
 
 // The CTAs of a cluster take the same tiles.
 template <int kTileN, class Storage, class Routing, class Extra>
-CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, int band, Extra extra) {
+CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, int band, bool only_x_pending, Extra extra) {
   const unsigned splits = cute::cluster_shape().x, cluster = blockIdx.x / splits, clusters = gridDim.x / splits;
   TileWriter<Storage> writer{shared};
-  if constexpr (Routing::kOnDevice) wait_for_predecessor();
+  if constexpr (Routing::kOnDevice) only_x_pending ? __threadfence() : wait_for_predecessor();
   const BandedOrder<1, kTileN> order(routing.blocks(), n, band, 1, cluster, clusters);
   for (int index = order.first; index < order.count(); index += order.step) {
     writer.describe(routing, order.origin(index), extra, [](int) {});
   }
   writer.end();
+  wait_for_predecessor();  // even with no tile, this kernel must end after it
 }
 
 // Slabs past the last channel are left out; their stale data only meets results that are never stored.
 // With kRowBytes, each block is followed by the only row of its slab's table.
 template <int kRowBytes = 0, class Storage>
 CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n, L2Hint hint,
-                              Strided<const uint8_t, 3> table = {}) {
+                              bool only_x_pending, Strided<const uint8_t, 3> table = {}) {
   constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int) {
@@ -48,14 +52,14 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
       source += packed.stride[2];
       at.advance();
     });
-  });
+  }, only_x_pending);
 }
 
 // The same where columns look their groups up: a stage takes a visit's block, window and columns' groups.
 // Each lane reads one of the next 32 visits, and starts its copies when its turn comes.
 template <class Format, class Storage>
 CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, const Lookup& lookup, BlockRange blocks,
-                             int n, L2Hint hint) {
+                             int n, L2Hint hint, bool only_x_pending) {
   constexpr int kSlabs = decltype(shared.weights)::kRows, kBytes = decltype(shared.weights)::kColumns;
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int) {
@@ -80,7 +84,7 @@ CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, 
         __syncwarp();
       }
     }
-  });
+  }, only_x_pending);
 }
 
 }  // namespace cutegen

@@ -18,13 +18,13 @@ struct alignas(16) TileHead {
 
 // Calls `work(head, slot)` for each of the CTA's tiles. A whole warp calls this.
 template <class Storage, class Work>
-CUTE_DEVICE void for_each_tile(Storage& shared, Work work) {
+CUTE_DEVICE void for_each_tile(Storage& shared, Work work, bool inputs_ready = false) {
   for (typename decltype(shared.tiles)::Cursor at;; at.advance()) {
     shared.tiles.wait_full(at);  // the scheduler has described the tile
     TileHead head = *reinterpret_cast<const TileHead*>(shared.heads.box(at.stage));
     head = {uniform(head.expert), uniform(head.channel), uniform(head.rows)};
     if (head.expert < 0) return;
-    wait_for_predecessor();  // this late, so that a dense weight's first tile is described by then
+    if (!inputs_ready) wait_for_predecessor();  // this late, so that a dense weight's first tile is described by then
     work(head, at.stage);
     shared.tiles.release(at);
   }
