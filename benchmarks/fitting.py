@@ -2,12 +2,15 @@
 
 import argparse
 import dataclasses
+import fnmatch
 import json
 import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.case import HELD_OUT
 
 Timings = dict[str, dict[str, float]]  # microseconds by problem, then by launch
 
@@ -20,8 +23,17 @@ class Model(NamedTuple):
     choice: Callable[[Any, str], str]
 
 
+def _part(timings: Timings, held_out: bool) -> Timings:
+    return {name: times for name, times in timings.items() if name.startswith(HELD_OUT) == held_out}
+
+
 def judge(model: Model, costs: Any, timings: Timings) -> str:
     """How much slower the model's choice is than the fastest launch."""
+    parts = {"fitted": _part(timings, False), "held out": _part(timings, True)}
+    return "".join(f"\n  {k}: {_losses(model, costs, part)}" for k, part in parts.items() if part)
+
+
+def _losses(model: Model, costs: Any, timings: Timings) -> str:
     chosen = {problem: model.choice(costs, problem) for problem in timings}
     losses = {
         problem: times[chosen[problem]] / min(times.values()) - 1
@@ -36,7 +48,10 @@ def judge(model: Model, costs: Any, timings: Timings) -> str:
 
 
 def fit(model: Model, timings: Timings) -> Any:
-    """Least squares on log times, weighted towards telling a problem's best launches apart."""
+    """Least squares on log times, weighted towards telling a problem's best launches apart.
+
+    Held-out problems have no part in it.
+    """
     import numpy
     from scipy.optimize import least_squares
 
@@ -52,7 +67,7 @@ def fit(model: Model, timings: Timings) -> Any:
 
     def residuals(logs: Any) -> list[float]:
         costs, found = costs_from(logs), []
-        for problem, times in timings.items():
+        for problem, times in _part(timings, held_out=False).items():
             scores = model.scores(costs, problem)
             timed = [name for name in times if name in scores]
             errors = numpy.array([math.log(scores[name] / times[name]) for name in timed])
@@ -64,7 +79,9 @@ def fit(model: Model, timings: Timings) -> Any:
     return costs_from(least_squares(residuals, start, loss="soft_l1", f_scale=0.02, max_nfev=40).x)
 
 
-def main(description: str, model: Model, time_all: Callable[[], Timings]) -> None:
+def main(
+    description: str, model: Model, problems: list[str], time: Callable[[str], dict[str, float]]
+) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "action",
@@ -72,11 +89,13 @@ def main(description: str, model: Model, time_all: Callable[[], Timings]) -> Non
         help="time every plausible launch on a GPU, or fit new constants to such times anywhere",
     )
     parser.add_argument("file", type=Path)
+    parser.add_argument("--only", default="*", help="a pattern for the problems to time")
     options = parser.parse_args()
     if options.action == "time":
-        options.file.write_text(json.dumps(time_all(), indent=1))
+        timed = {name: time(name) for name in fnmatch.filter(problems, options.only)}
+        options.file.write_text(json.dumps(timed, indent=1))
     timings = json.loads(options.file.read_text())
-    print("now:", judge(model, model.costs, timings))
+    print("now:" + judge(model, model.costs, timings))
     if options.action == "fit":
         fitted = fit(model, timings)
-        print("fitted:", judge(model, fitted, timings), fitted, sep="\n")
+        print("with new constants:" + judge(model, fitted, timings), fitted, sep="\n")

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from benchmarks import fitting, gemm
+from benchmarks import fitting, gemm, held_out
+from benchmarks.case import HELD_OUT
 from cutegen import _kernels
 from cutegen.archs import SM90
 from cutegen.archs.gemm import GemmCosts
@@ -17,11 +18,18 @@ from cutegen.ops.gemm import geometry
 from cutegen.tune import timing
 
 WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048), (576, 7168), (4096, 7168),
-           (32768, 512), (5120, 8192), (10240, 5120), (1024, 1024))  # fmt: skip
+           (32768, 512), (6144, 4096), (28672, 4096), (1024, 1024))  # fmt: skip
 TOKENS = (1, 16, 32, 48, 64, 96, 128, 160, 256, 384, 512, 1024, 2048, 3000, 4096)
+PROBLEMS = [f"{m},{n},{k}" for n, k in WEIGHTS for m in TOKENS]
+PROBLEMS += [f"{HELD_OUT}{m},{n},{k}" for n, k in held_out.WEIGHTS for m in held_out.TOKENS]
 
 
-def time_all() -> fitting.Timings:
+def _sizes(name: str) -> tuple[int, int, int]:
+    m, n, k = map(int, name.removeprefix(HELD_OUT).split(","))
+    return m, n, k
+
+
+def time_launches(name: str) -> dict[str, float]:
     def prepared(
         choice: Choice, operands: gemm.Operands, out: torch.Tensor
     ) -> Callable[[], object]:
@@ -30,25 +38,23 @@ def time_all() -> fitting.Timings:
         stream = torch.cuda.current_stream
         return lambda: binding.launch(stream().cuda_stream, a, b, a_scale, b_scale, out.data_ptr())
 
-    timings = {}
-    for m, n, k in ((m, n, k) for n, k in WEIGHTS for m in TOKENS):
-        make = partial(gemm.Operands.random, m, n, k)
-        sets = timing.rotation(make(), make, gemm.moved_bytes(m, n, k))
-        outs = torch.empty(len(sets), m, n, dtype=torch.bfloat16, device="cuda")
-        choices = ranked(GemmProblem(m, n, k), Machine(SM90, SM90.sm_count))
-        rivals = {
-            str(choice): [prepared(choice, *pair) for pair in zip(sets, outs, strict=True)]
-            for choice in choices
-            if choice.score < 1.6 * choices[0].score
-        }
-        timings[f"{m},{n},{k}"] = timing.race(rivals, warm_rounds=2, rounds=7)
-    return timings
+    m, n, k = _sizes(name)
+    make = partial(gemm.Operands.random, m, n, k)
+    sets = timing.rotation(make(), make, gemm.moved_bytes(m, n, k))
+    outs = torch.empty(len(sets), m, n, dtype=torch.bfloat16, device="cuda")
+    choices = ranked(GemmProblem(m, n, k), Machine(SM90, SM90.sm_count))
+    rivals = {
+        str(choice): [prepared(choice, *pair) for pair in zip(sets, outs, strict=True)]
+        for choice in choices
+        if choice.score < 1.6 * choices[0].score
+    }
+    return timing.race(rivals, warm_rounds=2, rounds=7)
 
 
 def _setting(costs: GemmCosts, sizes: str) -> tuple[GemmProblem, Machine]:
-    m, n, k = map(int, sizes.split(","))
     menu = dataclasses.replace(SM90.gemm, costs=costs)
-    return GemmProblem(m, n, k), Machine(dataclasses.replace(SM90, gemm=menu), SM90.sm_count)
+    arch = dataclasses.replace(SM90, gemm=menu)
+    return GemmProblem(*_sizes(sizes)), Machine(arch, SM90.sm_count)
 
 
 def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
@@ -58,4 +64,4 @@ def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     model = fitting.Model(SM90.gemm.costs, scores, lambda *x: str(choose(*_setting(*x))))
-    fitting.main(__doc__, model, time_all)
+    fitting.main(__doc__, model, PROBLEMS, time_launches)

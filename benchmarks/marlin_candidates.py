@@ -1,13 +1,16 @@
-"""Keeping Marlin's cost model honest: `python -m benchmarks.marlin_candidates time|fit FILE`"""
+"""Keeping Marlin's cost model honest: `python -m benchmarks.marlin_candidates time|fit FILE`
 
+An expert layer is timed whole, since its second GEMM starts while the first still runs.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 from unittest import mock
 
-import torch
-from torch import Tensor
-
-from benchmarks import fitting, moe
-from cutegen import PackedWeight
+from benchmarks import fitting, held_out, moe
+from benchmarks.case import HELD_OUT, OURS
+from cutegen import _kernels
 from cutegen.archs import SM90
 from cutegen.archs.marlin import MarlinCosts
 from cutegen.emitters.choice import Choice, Machine
@@ -16,86 +19,90 @@ from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
-from cutegen.ops import _routes, _steps
 from cutegen.tune import timing
 
-TOKENS = (1, 4, 16, 48, 128, 384, 1024, 3000, 8192)
-MODELS = moe.MODELS | {"qwen3-235b": moe.Model(128, 8, 4096, 1536)}
-USES = {"up": Use(activation="silu", gated=True), "down": Use()}
+TOKENS = (1, 2, 4, 8, 16, 48, 128, 384, 1024, 3000)
+MODELS = moe.MODELS | {"olmoe": moe.Model(64, 8, 2048, 1024), "qwen3-235b": held_out.MODEL}
+PROBLEMS = [
+    *(f"{model},{tokens}" for model in list(MODELS)[:-1] for tokens in TOKENS),
+    *(f"{size},{tokens}" for size in (4096, 8192) for tokens in TOKENS[:1] + TOKENS[4:]),
+    *(f"{HELD_OUT}qwen3-235b,{tokens}" for tokens in held_out.TOKENS),
+]  # a number stands for one square weight
+_MACHINE = Machine(SM90, SM90.sm_count)
 
 
-def _routing(ids: Tensor, experts: int, block_rows: int) -> _routes.Routing:
-    if block_rows:
-        return _routes.align(ids, None, experts, block_rows)
-    return _routes.Routing(
-        "direct", {"topk_ids": ids.flatten()}, ids.numel(), ids.shape[1], spread=experts
-    )
+class _Plan(NamedTuple):
+    block_rows: int
+    choices: Sequence[Choice]  # one for each GEMM
+    score: float
+
+    def __str__(self) -> str:
+        return " + ".join([f"block={self.block_rows}", *(choice.label for choice in self.choices)])
 
 
-def _problem(name: str) -> tuple[moe.Model, int, str, MarlinProblem]:
-    label, tokens, half = name.split(",")
-    model = MODELS[label]
-    n, k = (2 * model.inner, model.hidden) if half == "up" else (model.hidden, model.inner)
-    sizes = int(tokens) * model.top_k, n, k
-    problem = MarlinProblem(*sizes, DataType.bf16, variants.INT4, USES[half], model.experts)
-    return model, int(tokens), half, problem
+def _parts(name: str) -> tuple[str, int]:
+    weights, tokens = name.removeprefix(HELD_OUT).split(",")
+    return weights, int(tokens)
 
 
-def _launches(problem: MarlinProblem, costs: MarlinCosts | None) -> dict[str, tuple[int, Choice]]:
-    """Each kernel under direct routing, or with blocks as large as its tile."""
-    sizes = {0, *(layout.widths[-1] for layout in SM90.marlin.layouts)}
-    machine = Machine(SM90, SM90.sm_count)
-    return {
-        f"block={size} {choice}": (size, choice)
-        for size in sorted(sizes)
-        for choice in choose.ranked(routed(problem, size, problem.experts), machine, costs)
-        if size in (0, getattr(choice.spec, "tile_m", 0))
-    }
+def _plans(name: str, costs: MarlinCosts) -> list[_Plan]:
+    """Cheapest first."""
+    weights, tokens = _parts(name)
+    problem = partial(MarlinProblem, dtype=DataType.bf16, packing=variants.INT4)
+    if weights.isdigit():
+        choices = choose.ranked(problem(tokens, int(weights), int(weights)), _MACHINE, costs)
+        return [_Plan(0, [choice], choice.score) for choice in choices]
+    experts, top_k, hidden, inner = MODELS[weights]
+    half = partial(problem, tokens * top_k, experts=experts)
+    halves = half(2 * inner, hidden, use=Use(activation="silu", gated=True)), half(hidden, inner)
+    plans = []
+    for size in choose.block_sizes(halves, _MACHINE):
+        ups, downs = (choose.ranked(routed(x, size, experts), _MACHINE, costs) for x in halves)
+        sort_us = costs.sort_us if size else 0
+        plans += [_Plan(size, (x, y), sort_us + x.score + y.score) for x in ups for y in downs]
+    return sorted(plans, key=lambda plan: plan.score)
 
 
 def scores(costs: MarlinCosts, name: str) -> dict[str, float]:
-    return {label: c.score for label, (_, c) in _launches(_problem(name)[3], costs).items()}
+    return {str(plan): plan.score for plan in _plans(name, costs)}
 
 
-def time_half(name: str) -> dict[str, float]:
-    model, tokens, half, problem = _problem(name)
-    packed, use, rows = moe.layer_of(model, "int4")[1], problem.use, problem.rows
-    chosen = packed._up if half == "up" else packed._down
-    assert isinstance(chosen, PackedWeight)
-    weight = chosen._parts
-    x = torch.randn(tokens if half == "up" else rows, problem.k, device="cuda").bfloat16()
-    out = x.new_empty(rows, problem.n // (1 + use.gated))
+def _follow(plan: _Plan, calls: Sequence[Callable[[], object]]) -> None:
+    def chosen(problem: MarlinProblem, *_: object) -> Choice:
+        return plan.choices[0 if problem.use.activation else -1]
 
-    def routes() -> Tensor:
-        return torch.randn(tokens, model.experts, device="cuda").topk(model.top_k)[1].int()
-
-    def launch(choice: Choice, routing: _routes.Routing) -> None:
-        routing = routing if half == "up" else routing._replace(fan_out=1)
-        with mock.patch.object(steps, "choose", lambda *_: choice):
-            _steps._PLANS._plans.clear()
-            steps.multiply(x, weight, routing, out, use)
-
-    streamed = problem.active_experts * weight.blocks[0].nbytes
-    sets, rivals = timing.rotation(routes(), routes, max(streamed, 16e6)), {}
-    launches = _launches(problem, None)
-    best = min(choice.score for _, choice in launches.values())
-    for label, (size, choice) in launches.items():
-        if choice.score < 1.5 * best:
-            routings = [_routing(ids, model.experts, size) for ids in sets]
-            rivals[label] = [partial(launch, choice, routing) for routing in routings]
-            rivals[label][0]()
-    return timing.race(rivals, warm_rounds=1, rounds=3)
+    _kernels.choose_afresh()
+    with (
+        mock.patch.object(steps, "choose", chosen),
+        mock.patch.object(choose, "choose_block_rows", lambda *_: plan.block_rows),
+    ):
+        for call in calls:
+            call()
 
 
-def time_all() -> fitting.Timings:
-    names = (f"{model},{tokens},{half}" for model in MODELS for tokens in TOKENS for half in USES)
-    return {name: time_half(name) for name in names}
+def _plausible(plans: list[_Plan]) -> list[_Plan]:
+    """The cheapest with each launch of each GEMM, and the cheapest of all."""
+    near = [plan for plan in plans if plan.score < 1.4 * plans[0].score]
+    by_launch = {(x.block_rows, choice.label): x for x in reversed(near) for choice in x.choices}
+    return list({str(plan): plan for plan in (*near[:6], *by_launch.values())}.values())
 
 
-def best(costs: MarlinCosts, name: str) -> str:
-    found = scores(costs, name)
-    return min(found, key=found.__getitem__)
+def time_plans(name: str) -> dict[str, float]:
+    weights, tokens = _parts(name)
+    if weights.isdigit():
+        make = partial(moe.dense_trial, tokens, int(weights))
+    else:
+        make = partial(moe.trial, MODELS[weights], tokens, with_peers=False)
+    trials = timing.rotation(first := make(), make, first.moved_bytes)
+    calls = [trial.calls[OURS] for trial in trials]
+    assert isinstance(SM90.marlin.costs, MarlinCosts)
+    plans = _plausible(_plans(name, SM90.marlin.costs))
+    for plan in plans:
+        _follow(plan, calls[:1])
+    times = timing.race({str(plan): [partial(_follow, plan, calls)] for plan in plans}, 1, 3)
+    return {label: us / len(calls) for label, us in times.items()}
 
 
 if __name__ == "__main__":
-    fitting.main(__doc__, fitting.Model(SM90.marlin.costs, scores, best), time_all)
+    model = fitting.Model(SM90.marlin.costs, scores, lambda costs, x: str(_plans(x, costs)[0]))
+    fitting.main(__doc__, model, PROBLEMS, time_plans)

@@ -53,7 +53,7 @@ _GEMM = GemmMenu(
 _MARLIN = MarlinMenu(
     layouts=(
         MarlinLayout(widths=(16, 32, 48, 64), slabs=1, resident_ctas=1),
-        MarlinLayout(widths=(16, 32, 48, 64, 80, 96, 112, 128), slabs=2, resident_ctas=1),
+        MarlinLayout(widths=(16, 32, 48, 64, 80, 96, 112, 128, 144), slabs=2, resident_ctas=1),
         MarlinLayout(widths=(8, 16, 24, 32), slabs=1, resident_ctas=2),
         MarlinLayout(widths=(16, 24, 32, 40, 48, 64), slabs=2, resident_ctas=1),
     ),

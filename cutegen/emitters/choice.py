@@ -9,7 +9,7 @@ from cutegen.archs import Arch
 from cutegen.emitters.spec import Spec
 from cutegen.emitters.winners import UNTUNED, Winners
 
-_GRID = "ctas", "cluster_ctas", "least_blocks"
+_GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"
 
 
 @dataclass(frozen=True)

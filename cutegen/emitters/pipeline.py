@@ -21,6 +21,7 @@ class Pipeline:
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
     unrolled: bool = False  # see Cursor in pipeline.cuh
+    copier_lanes: int = WARP_THREADS  # that arrive from each of its warps
 
     alignment = BARRIER_BYTES
 
@@ -45,7 +46,7 @@ class Pipeline:
 
     @property
     def full_arrivals(self) -> int:
-        return bool(self.by_tma) + (self.copier.warps * WARP_THREADS if self.copier else 0)
+        return bool(self.by_tma) + (self.copier.warps * self.copier_lanes if self.copier else 0)
 
     @property
     def empty_arrivals(self) -> int:

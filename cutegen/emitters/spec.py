@@ -25,7 +25,6 @@ class Spec(ABC):
     op: ClassVar[str]
     template: ClassVar[str]
     needs: ClassVar[tuple[Feature, ...]] = ()
-    counter_words: ClassVar[int] = 0  # of its argument `counters`
 
     arch: str
     debug: bool = field(default=False)  # bound every barrier wait
@@ -53,6 +52,11 @@ class Spec(ABC):
     @property
     def target(self) -> archs.Arch:
         return archs.get(self.arch)
+
+    @property
+    def counter_words(self) -> int:
+        """Of its argument `counters`."""
+        return 0
 
     @cached_property
     def shared(self) -> SharedPlan:

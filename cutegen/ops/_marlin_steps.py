@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import INT32_MAX, round_up
+from cutegen._numbers import round_up
 from cutegen.emitters.choice import Chooser, Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin.choose import choose
@@ -51,7 +51,7 @@ def multiply(
             raise ArgumentError(f"the packed {name} must be contiguous and start on 16 bytes")
     if weight.order is not None:
         x, sizes["fan_out"] = _reordered(x, weight.order, routing, sizes), 1
-    elif not steps.in_vectors(x) or x.stride(0) > INT32_MAX:
+    elif not steps.in_vectors(x):
         x = x.new_empty(x.shape).copy_(x)
     x_scale, lead = None, header.lead
     if use.tokens:
@@ -86,10 +86,7 @@ def multiply(
 def _strides(weight: Parts) -> dict[str, tuple[int, ...]]:
     """The kernel addresses a block, a row of the table or a visit as a whole."""
     ranks = {"packed": (weight.blocks, 3), "table": (weight.table, 3), "visits": (weight.visits, 2)}
-    found = {f"{name}_strides": x.stride()[:n] for name, (x, n) in ranks.items() if x is not None}
-    by_expert, by_pair, by_channel = weight.channel_scale.stride()
-    shared = weight.channel_scale.shape[1] == 1  # one pair serves all channels
-    return found | {"channel_scale_strides": (by_expert, 0 if shared else by_pair, by_channel)}
+    return {f"{name}_strides": x.stride()[:n] for name, (x, n) in ranks.items() if x is not None}
 
 
 def _reordered(x: Tensor, order: Tensor, routing: Routing, sizes: dict[str, int]) -> Tensor:

@@ -1,6 +1,6 @@
 """Choosing a Marlin kernel, and how an expert layer sorts its routes."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from cutegen.archs.marlin import MarlinCosts
@@ -27,6 +27,12 @@ def ranked(
     return sorted(choices, key=lambda choice: choice.score)
 
 
+def block_sizes(halves: Iterable[MarlinProblem], machine: Machine) -> list[int]:
+    """The heights of a layer's tiles, after 0, which stands for direct routing."""
+    layouts = (x for half in halves for x in variants.layouts(machine.arch, half.packing, half.use))
+    return [0, *sorted({layout.widths[-1] for layout in layouts})]
+
+
 def layer_options(
     up: MarlinProblem,
     down: MarlinProblem,
@@ -34,9 +40,9 @@ def layer_options(
     machine: Machine,
     among: Container[Spec] | None = None,
 ) -> dict[int, float]:
-    """The score of a layer's two GEMMs for each size of block; 0 stands for direct routing."""
+    """The score of a layer's two GEMMs for each size of block."""
     menu, scores = machine.arch.marlin, {}
-    for block_rows in (0, *sorted({layout.widths[-1] for layout in menu.layouts})):
+    for block_rows in block_sizes((up, down), machine):
         problems = (routed(half, block_rows, local_experts) for half in (up, down))
         halves = [first_among(ranked(problem, machine), among) for problem in problems]
         if all(halves):

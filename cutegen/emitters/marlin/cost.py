@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
@@ -22,8 +23,8 @@ def launches(
     if isinstance(costs, MmaCosts):
         yield from _striped(spec, problem, machine, costs)
     elif spec.tile_m >= problem.block_rows:
-        for ctas, splits in _grids(spec, problem, machine):
-            yield _scored(spec, problem, ctas, splits, machine, costs)
+        for grid in _grids(spec, problem, machine):
+            yield _scored(spec, problem, grid, machine, costs)
 
 
 def _striped(
@@ -62,27 +63,32 @@ def _unpacking(packing: Packing) -> float:
     return (1 if packing.bits == 4 else 1.5) * (2 if packing.lookup else 1)
 
 
-def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterator[tuple[int, int]]:
-    """Pairs of (CTAs, splits). A cluster takes one tile; a lone CTA walks through many."""
-    most_tiles = max(problem.blocks(spec.tile_m)[1], 1) * ceil_div(problem.n, spec.tile_n)
-    room = machine.room(spec.resident_ctas)
-    yield min(most_tiles, room), 1
-    if spec.slabs == 1 and not machine.batch_invariant:
-        for splits in SPLITS[1:]:
-            waves = 1 if machine.shared else 8
+class _Grid(NamedTuple):
+    ctas: int
+    splits: int
+    tile_rows: int
+
+
+def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterator[_Grid]:
+    """A cluster takes one tile; a lone CTA walks through many."""
+    heights = [spec.tile_m]
+    if spec.slabs > 1 and problem.use.routing == "dense":  # the least for each count of blocks
+        counts = {ceil_div(problem.rows, height): height for height in spec.widths[:-5:-1]}
+        heights = list(counts.values())
+    room, waves = machine.room(spec.resident_ctas), 1 if machine.shared else 8
+    for height in heights:
+        most_tiles = max(problem.blocks(height)[1], 1) * ceil_div(problem.n, spec.tile_n)
+        yield _Grid(min(most_tiles, room), 1, height)
+        for splits in SPLITS[1:] if spec.slabs == 1 and not machine.batch_invariant else ():
             if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
-                yield most_tiles * splits, splits
+                yield _Grid(most_tiles * splits, splits, height)
 
 
 def _scored(
-    spec: MarlinSpec,
-    problem: MarlinProblem,
-    ctas: int,
-    splits: int,
-    machine: Machine,
-    costs: MarlinCosts,
+    spec: MarlinSpec, problem: MarlinProblem, grid: _Grid, machine: Machine, costs: MarlinCosts
 ) -> Choice:
-    blocks, columns = max(problem.blocks(spec.tile_m)[0], 1), ceil_div(problem.n, spec.tile_n)
+    ctas, splits, tile_rows = grid
+    blocks, columns = max(problem.blocks(tile_rows)[0], 1), ceil_div(problem.n, spec.tile_n)
     parts, k_blocks = blocks * columns * splits, ceil_div(problem.k, BLOCK)
     rows = min(problem.rows / blocks, spec.tile_m)
     width = next(width for width in spec.widths if width >= rows)
@@ -117,6 +123,7 @@ def _scored(
         "cluster_ctas": splits,
         "band": 1 if single_use else _BAND,
         "single_use": int(single_use),
+        "tile_rows": tile_rows,
     }
     score = costs.start_us + together(bounds.values(), costs.overlap)
-    return Choice(spec, launch, score, {"start": costs.start_us, **bounds})
+    return Choice(spec, spec.wanted(launch), score, {"start": costs.start_us, **bounds})

@@ -3,25 +3,31 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, Feature
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Feature
 from cutegen.emitters import stripes
-from cutegen.emitters.arguments import Argument, Int32
+from cutegen.emitters.arguments import Argument, Int32, Strided
 from cutegen.emitters.cluster_sum import cluster_sum
 from cutegen.emitters.elements import DataType
-from cutegen.emitters.marlin.packing import SLAB
 from cutegen.emitters.marlin.spec import MarlinSpec
-from cutegen.emitters.pipeline import Pipeline
+from cutegen.emitters.pipeline import Barriers, Pipeline
 from cutegen.emitters.roles import Roles
 from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import require
 from cutegen.emitters.tile import Buffer, Tile
-
 
 @dataclass(frozen=True, kw_only=True)
 class WgmmaSpec(MarlinSpec):
     template = "marlin.cu.j2"
     needs = (Feature.WGMMA,)
     partial_width = 64  # of a wgmma on 8-bit tokens
+
+    @property
+    def claims(self) -> bool:
+        """Whether tiles are uneven, and so are claimed from a counter."""
+        return self.routing == "sorted"
+
+    @property
+    def counter_words(self) -> int:
+        return 4 * self.claims
 
     @property
     def splits_k(self) -> bool:
@@ -45,7 +51,7 @@ class WgmmaSpec(MarlinSpec):
     @cached_property
     def roles(self) -> Roles:
         registers = (224, 56) if self.resident_ctas == 1 else (96, 48)
-        return self._roles("one thread loads weights by bulk copies", *registers)
+        return self._roles("one thread loads weights by bulk copies", *registers, not self.splits_k)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -53,17 +59,31 @@ class WgmmaSpec(MarlinSpec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        once = Int32("single_use", "whether each weight is expected to be read only once")
-        return *self._arguments(), once, Int32("only_x_pending", "see marlin_loaders.cuh")
+        even_rows = self.routing == "dense" and not self.splits_k
+        return (
+            *self._arguments(),
+            *[Int32("tile_rows", "at most kTileM")] * even_rows,
+            Int32("single_use", "whether each weight is expected to be read only once"),
+            Int32("only_x_pending", "see marlin_loaders.cuh"),
+            *[Strided("counters", DataType.u32, 1, "see TileCounter", written=True)] * self.claims,
+        )
+
+    @cached_property
+    def staged(self) -> Pipeline:
+        """Sixteen more bytes in a row spread the rows over the banks."""
+        rows = Tile(self.dtype, WARP_THREADS, self.tile_n // (1 + self.gated) + 8)
+        staging = Buffer("staging", rows, 2 if self.gated else 3, "output on its way out")
+        lanes = WARP_THREADS if self.debug else 1  # see kEveryLane in pipeline.cuh
+        consumer, storer = self.roles["consumer"], self.roles["storer"]
+        return Pipeline("staged", (), (staging,), consumer, (storer,), copier_lanes=lanes)
 
     def _regions(self) -> list[Region]:
         tiles = self._tiles()
         regions: list[Region] = [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
+        regions.append(Barriers("ending", 1, "the weight loader is near a tile's end"))
         if self.splits_k:
             return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
-        # Sixteen more bytes in a row spread the rows over the banks.
-        rows = Tile(self.dtype, self.tile_m, self.slabs * SLAB // (1 + self.gated) + 8)
-        return [*regions, Buffer("staging", rows, self.warpgroups, "output on its way out")]
+        return [*regions, *self.staged.buffers, self.staged]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +104,6 @@ class StripedSpec(MarlinSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return *self._arguments(), *stripes.ARGUMENTS
-
-    def _validate(self) -> None:
-        super()._validate()
-        require(self.tile_m % 16 == 0, f"widths are {self.widths}; tokens load 16 at a time")
 
     def _regions(self) -> list[Region]:
         tiles = self._tiles(("parts", DataType.s32, stripes.PART_WORDS, "the CTA's part of its K"))

@@ -4,7 +4,8 @@ import itertools
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from cutegen.archs.arch import WARPGROUP_WARPS
+from cutegen._numbers import round_up
+from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.arguments import Argument, Int32, Strided
@@ -112,13 +113,16 @@ class MarlinSpec(Spec):
             consumers=(self.roles["consumer"],),
         )
 
-    def _roles(self, weight_duty: str, consumer: int | None, loader: int | None) -> Roles:
+    def _roles(
+        self, weight_duty: str, consumer: int | None, loader: int | None, storer: bool = False
+    ) -> Roles:
         warps = self.warpgroups * WARPGROUP_WARPS
         members = (
             Role("consumer", warps, "dequantise, multiply and store", consumer),
             Role("scheduler", 1, "finds each tile's expert and rows", loader),
             Role("weight_loader", 1, weight_duty, loader),
-            Role("token_loader", 2, "gather rows of x by cp.async", loader),
+            *[Role("storer", 1, "moves the result's rows to global memory", loader)] * storer,
+            Role("token_loader", 2 - storer, "cp.async gathers the rows of x", loader),
         )
         return Roles(members, self.resident_ctas)
 
@@ -130,10 +134,12 @@ class MarlinSpec(Spec):
         def each(name: str, dtype: DataType, count: int, purpose: str) -> Buffer:
             return Buffer(name, Tile(dtype, 1, count), _TILES_AHEAD, purpose)
 
+        listed = round_up(self.tile_m, WARP_THREADS)
+        sources = Tile(DataType.s64, 8, listed // 8)
         buffers = [
             each("heads", DataType.s32, 4, "a tile's expert, first channel and row count"),
-            each("sources", DataType.s32, max(self.tile_m, 16), "its rows of x, or -1"),
-            each("targets", DataType.s32, self.tile_m, "its rows of out, or -1"),
+            Buffer("sources", sources, _TILES_AHEAD, "its rows of x, as [row % 8, row / 8]"),
+            each("targets", DataType.s64, listed, "and of out: see Address"),
             *itertools.starmap(each, more),
         ]
         if self.row_weight:
@@ -144,10 +150,11 @@ class MarlinSpec(Spec):
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
 
     def _arguments(self) -> tuple[Argument, ...]:
+        pairs = 1 if self.packing.group else "n / 2"
         arguments: list[Argument] = [
             Strided("x", self.tokens or self.dtype, 2, "[input rows, k]"),
             Strided("packed", DataType.u8, 3, "[experts, slabs, k_blocks] of blocks"),
-            Strided("channel_scale", DataType.f32, 3, "[experts, n / 2, 2]"),
+            Strided("channel_scale", DataType.f32, 3, f"[experts, {pairs}, 2]"),
             Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
         ]
         if self.packing.row_bytes:
@@ -195,9 +202,9 @@ class MarlinSpec(Spec):
             list(self.widths) == sorted(set(self.widths)) and not any(w % 8 for w in self.widths),
             f"widths are {self.widths}; they must be rising multiples of 8",
         )
-        sums, limit = self.slabs * self.tile_m // 2, 128 if self.resident_ctas == 1 else 32
+        sums, limit = self.slabs * self.tile_m // 2, 160 if self.resident_ctas == 1 else 32
         require(
-            sums <= limit and self.tile_m <= 128,
+            sums <= limit,
             f"accumulators take {self.slabs} x {self.tile_m} / 2 = {sums} registers; {limit} fit",
         )
 

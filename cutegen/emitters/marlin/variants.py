@@ -35,6 +35,18 @@ class Use(NamedTuple):
     tokens: DataType | None = None
 
 
+def _narrowed(arch: Arch, layout: MarlinLayout, packing: Packing, use: Use) -> MarlinLayout:
+    """Partial sums and lookups take registers, and integer wgmmas have fewer widths."""
+    widths = [w for w in layout.widths if w <= 128 or not (use.tokens or packing.lookup)]
+    if use.tokens and Feature.WGMMA in arch.features:
+        widths = [w for w in widths if w <= 32 or w % 16 == 0]
+    return dataclasses.replace(layout, widths=tuple(widths))
+
+
+def layouts(arch: Arch, packing: Packing, use: Use) -> list[MarlinLayout]:
+    return [_narrowed(arch, layout, packing, use) for layout in arch.marlin.layouts]
+
+
 @cache
 def derive(
     arch: Arch,
@@ -44,10 +56,8 @@ def derive(
     use: Use,
     debug: bool = False,
 ) -> MarlinSpec:
-    fields = dataclasses.asdict(layout) | use._asdict()
+    fields = dataclasses.asdict(_narrowed(arch, layout, packing, use)) | use._asdict()
     kind = WgmmaSpec if Feature.WGMMA in arch.features else StripedSpec
-    if use.tokens and kind is WgmmaSpec:  # integer wgmmas have fewer widths
-        fields["widths"] = tuple(w for w in layout.widths if w <= 32 or w % 16 == 0)
     try:
         least = kind(arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields)
     except SharedMemoryError:  # wide formats leave a small target room for fewer tokens
@@ -65,10 +75,12 @@ def derive(
 def specs(
     arch: Arch, dtype: DataType, packing: Packing, use: Use, debug: bool = False
 ) -> list[MarlinSpec]:
-    layouts = arch.marlin.layouts
+    listed = arch.marlin.layouts
     if use.routing == "direct":  # its tiles have one row
-        layouts = (min(layouts, key=lambda layout: layout.widths[-1]),)
-    return list(dict.fromkeys(derive(arch, x, dtype, packing, use, debug) for x in layouts))
+        narrowest = min(listed, key=lambda layout: layout.widths[-1])
+        whole_sm = (x for x in listed if x.slabs == 1 and Feature.WGMMA in arch.features)
+        listed = (narrowest, *whole_sm)
+    return list(dict.fromkeys(derive(arch, x, dtype, packing, use, debug) for x in listed))
 
 
 def packings() -> list[Packing]:

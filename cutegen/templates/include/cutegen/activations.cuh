@@ -1,11 +1,11 @@
 // An expert's activation: of one value, or of a gate and the value that it gates.
 #pragma once
 
-#include <cute/config.hpp>
+#include "cutegen/fast_math.cuh"
 
 namespace cutegen {
 
-CUTE_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+CUTE_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(x * -kLog2E)); }
 
 struct Silu {
   CUTE_DEVICE static float of(float x, float up = 1.0f) { return x * sigmoid(x) * up; }

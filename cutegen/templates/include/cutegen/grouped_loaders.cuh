@@ -7,10 +7,6 @@
 
 namespace cutegen {
 
-// The next tile is claimed when only so many blocks of this one remain to be requested. Tiles that share their
-// weights then start at about the same time, however long the ones before them were.
-constexpr int kClaimLead = 8;
-
 // One warp runs this.
 template <class Storage, class Order>
 CUTE_DEVICE void schedule_groups(Storage& shared, Order order, TileCounter counter, int k_blocks) {

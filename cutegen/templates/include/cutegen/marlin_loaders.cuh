@@ -1,4 +1,4 @@
-// The scheduler and the weight loader of the Marlin kernel that has clusters and bulk copies.
+// The scheduler, the weight loader and the storer of the Marlin kernel that has clusters and bulk copies.
 //
 // `only_x_pending` says that the predecessor is an earlier step of the same call, and writes nothing else that this
 // one reads. It admitted this kernel after its own wait, so the routing and the weights are ready and load at once.
@@ -6,22 +6,33 @@
 
 #include "cutegen/copy.cuh"
 #include "cutegen/marlin_tiles.cuh"
+#include "cutegen/work_ring.cuh"
 
 namespace cutegen {
 
-// The CTAs of a cluster take the same tiles.
-template <int kTileN, class Storage, class Routing, class Extra>
-CUTE_DEVICE void schedule_tiles(Storage& shared, const Routing& routing, int n, int band, bool only_x_pending, Extra extra) {
+// The CTAs of a cluster take the same tiles. With a counter, CTAs claim theirs, since experts' rows are uneven.
+template <int kTileN, class Writer, class Routing, class Extra>
+CUTE_DEVICE void schedule_tiles(Writer writer, const Routing& routing, int n, int k_blocks, int band, TileCounter counter,
+                                bool only_x_pending, Extra extra) {
   const unsigned splits = cute::cluster_shape().x, cluster = blockIdx.x / splits, clusters = gridDim.x / splits;
-  TileWriter<Storage> writer{shared};
-  if constexpr (Routing::kOnDevice) only_x_pending ? __threadfence() : wait_for_predecessor();
+  if (Routing::kOnDevice && !only_x_pending) wait_for_predecessor();
   const BandedOrder<1, kTileN> order(routing.blocks(), n, band, 1, cluster, clusters);
-  for (int index = order.first; index < order.count(); index += order.step) {
-    writer.describe(routing, order.origin(index), extra, [](int) {});
+  const bool claims = counter.words && order.count() > order.step;
+  const bool brief = k_blocks <= kClaimLead / 2;  // a tile leaves no time to wait for a claim
+  int phase = 0;
+  for (int index = order.first; index < order.count();) {
+    int next = claims && brief ? counter.claim(clusters) : index + order.step;
+    const bool described = writer.describe(routing, order.origin(index), extra, [](int) {});
+    if (claims && described) writer.shared.ending[0].wait(phase++ % 2, "ending");  // the weight loader is near the tile's end
+    index = uniform(claims && !brief ? counter.claim(clusters) : next);
   }
   writer.end();
+  if (claims) counter.retire(clusters);
   wait_for_predecessor();  // even with no tile, this kernel must end after it
 }
+
+// Whether the weight loader is at the block where the next tile is due.
+CUTE_DEVICE bool next_is_due(BlockRange blocks, int block) { return block == max(blocks.end - kClaimLead, blocks.begin); }
 
 // Slabs past the last channel are left out; their stale data only meets results that are never stored.
 // With kRowBytes, each block is followed by the only row of its slab's table.
@@ -34,9 +45,11 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
     admit_successor();
     const int slabs = min((n - tile.channel + kSlab - 1) / kSlab, kSlabs);
     const uint8_t* source = packed.at(tile.expert, tile.channel / kSlab, blocks.begin);
-    at.repeat(blocks.end - blocks.begin, [&] {
+    CUTE_NO_UNROLL
+    for (int block = blocks.begin; block < blocks.end; ++block, source += packed.stride[2], at.advance()) {
       shared.stages.wait_empty(at);  // the consumers have read the stage's old weights
       if (cute::elect_one_sync()) {
+        if (next_is_due(blocks, block)) shared.ending[0].arrive();
         uint64_t* full = shared.stages.expect_tma(at, (kSlabs - slabs) * kBytes);
         CUTE_UNROLL
         for (int slab = 0; slab < kSlabs; ++slab) {
@@ -49,9 +62,7 @@ CUTE_DEVICE void load_weights(Storage& shared, Strided<const uint8_t, 3> packed,
         }
       }
       __syncwarp();
-      source += packed.stride[2];
-      at.advance();
-    });
+    }
   }, only_x_pending);
 }
 
@@ -72,6 +83,7 @@ CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, 
       for (int turn = 0; turn < min(blocks.end - first, 32); ++turn, at.advance()) {
         shared.stages.wait_empty(at);  // the consumers have read the stage's old weights
         if (lane_index() == turn) {
+          if (next_is_due(blocks, first + turn)) shared.ending[0].arrive();
           uint64_t* full = shared.stages.expect_tma(at, kSlabs * kBytes - slabs * (Format::kScaleOffset + window_bytes));
           bulk_load(shared.groups.box(at.stage), visit, kBlock, full, L2Hint::EVICT_NORMAL);
           CUTE_NO_UNROLL
@@ -85,6 +97,41 @@ CUTE_DEVICE void load_visits(Storage& shared, Strided<const uint8_t, 3> packed, 
       }
     }
   }, only_x_pending);
+}
+
+// Moves the rows that the consumers have staged, each to its own place. An output has kChannels channels.
+// Plain loads and stores take fewer instructions than a bulk copy for each row.
+template <int kTileN, int kChannels, class Storage>
+CUTE_DEVICE void store_tiles(Storage& shared, int n) {
+  using T = typename decltype(shared.staging)::Element;
+  constexpr int kRows = decltype(shared.staging)::kRows, kVector = 16 / sizeof(T);
+  constexpr int kRowLanes = kTileN / kChannels / kVector, kPassRows = 32 / kRowLanes, kPasses = 4;  // in flight
+  const int own_row = lane_index() / kRowLanes, own_column = lane_index() % kRowLanes * kVector;
+  typename decltype(shared.staged)::Cursor at;
+  for_each_tile(shared, [&](TileHead tile, int slot) {
+    const int column = tile.channel / kChannels + own_column;
+    CUTE_NO_UNROLL
+    for (int first = 0; first < tile.rows; first += kRows, at.advance()) {
+      shared.staged.wait_full(at);  // every consumer has laid its channels of these rows out
+      const Address* targets = addresses(shared.targets, slot) + first + own_row;
+      const int rows = column * kChannels < n ? min(tile.rows - first, kRows) : 0;
+      CUTE_NO_UNROLL
+      for (int row = 0; row < rows; row += kPasses * kPassRows) {
+        Address target[kPasses];
+        uint4 values[kPasses];
+        CUTE_UNROLL
+        for (int i = 0; i < kPasses; ++i) {
+          target[i] = targets[row + i * kPassRows];
+          values[i] = *reinterpret_cast<const uint4*>(shared.staging.at(own_row + row + i * kPassRows, own_column, at.stage));
+        }
+        CUTE_UNROLL
+        for (int i = 0; i < kPasses; ++i) {
+          if (target[i].used()) *reinterpret_cast<uint4*>(target[i].plus<T>(column)) = values[i];
+        }
+      }
+      shared.staged.release(at);
+    }
+  });
 }
 
 }  // namespace cutegen

@@ -13,14 +13,13 @@ CUTE_DEVICE Part& part_at(Storage& shared, int slot) {
 }
 
 // The CTAs that share a tile read the same routing, so either all of them skip it or none.
-template <int kTileN, class Storage, class Routing, class Extra>
-CUTE_DEVICE void schedule_stripes(Storage& shared, const Routing& routing, int n, int band, int k_blocks, int least_blocks, Extra extra) {
-  TileWriter<Storage> writer{shared};
+template <int kTileN, class Writer, class Routing, class Extra>
+CUTE_DEVICE void schedule_stripes(Writer writer, const Routing& routing, int n, int band, int k_blocks, int least_blocks, Extra extra) {
   if constexpr (Routing::kOnDevice) wait_for_predecessor();
   const BandedOrder<1, kTileN> order(routing.blocks(), n, band, 1, 0, 1);
   Stripes{order.count(), k_blocks, least_blocks, int(gridDim.x)}.walk(blockIdx.x, [&](int index, const Part& part) {
     writer.describe(routing, order.origin(index), extra, [&](int slot) {
-      if (lane_index() == 0) part_at(shared, slot) = part;
+      if (lane_index() == 0) part_at(writer.shared, slot) = part;
     });
   });
   writer.end();

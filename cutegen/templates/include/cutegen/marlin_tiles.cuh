@@ -30,36 +30,50 @@ CUTE_DEVICE void for_each_tile(Storage& shared, Work work, bool inputs_ready = f
   }
 }
 
+// Where a row of x or of out starts. The scheduler works it out once, for all the tile's blocks.
+struct Address {
+  int64_t bits = -1;
+
+  CUTE_DEVICE bool used() const { return bits >= 0; }
+  template <class T> CUTE_DEVICE T* plus(int count) const { return opaque(reinterpret_cast<T*>(bits) + count); }
+};
+
+template <class Buffer>
+CUTE_DEVICE Address* addresses(Buffer& buffer, int slot) { return reinterpret_cast<Address*>(buffer.box(slot)); }
+
 // The scheduler's end of that ring.
-template <class Storage>
+template <class Storage, class X, class Out>
 struct TileWriter {
-  static constexpr int kTileM = decltype(Storage::targets)::kColumns, kListed = decltype(Storage::sources)::kColumns;
-  static constexpr int kPerLane = (kListed + 31) / 32;
+  static constexpr int kPerLane = decltype(Storage::targets)::kColumns / 32;
 
   Storage& shared;
+  X x;
+  Out out;
   typename decltype(Storage::tiles)::Cursor at = {};
 
-  // Skips a tile with no expert or no row. `to_row(slot, index, row)` and `to_tile(slot)` add to the description.
+  // Skips a tile with no expert or no row, and then returns false. `to_row(slot, index, row)` and `to_tile(slot)`
+  // add to the description.
   template <class Routing, class ToRow, class ToTile>
-  CUTE_DEVICE void describe(const Routing& routing, Origin origin, ToRow to_row, ToTile to_tile) {
+  CUTE_DEVICE bool describe(const Routing& routing, Origin origin, ToRow to_row, ToTile to_tile) {
     const int lane = lane_index(), expert = routing.expert(origin.m);
     int target[kPerLane], rows = 0;
     CUTE_UNROLL
-    for (int i = 0; i < kPerLane; ++i) target[i] = 32 * i + lane < kTileM ? routing.target(origin.m, 32 * i + lane) : -1;
+    for (int i = 0; i < kPerLane; ++i) target[i] = routing.target(origin.m, 32 * i + lane);
     CUTE_UNROLL
     for (int i = 0; i < kPerLane; ++i) rows = target[i] < 0 ? rows : 32 * i + lane + 1;
     rows = __reduce_max_sync(~0u, rows);
-    if (expert < 0 || rows == 0) return;
+    if (expert < 0 || rows == 0) return false;
 
     shared.tiles.wait_empty(at);  // every role has finished the tile that was described here
     CUTE_UNROLL
     for (int i = 0, row = lane; i < kPerLane; ++i, row += 32) {
-      if (row < kListed) shared.sources.box(at.stage)[row] = target[i] < 0 ? -1 : routing.source(target[i]);
-      if (row < kTileM) shared.targets.box(at.stage)[row] = target[i];
+      *shared.sources.at(row % 8, row / 8, at.stage) = target[i] < 0 ? -1 : int64_t(x.at(routing.source(target[i]), 0));
+      shared.targets.box(at.stage)[row] = target[i] < 0 ? -1 : int64_t(out.at(target[i], 0));
       if (target[i] >= 0) to_row(at.stage, row, target[i]);
     }
     to_tile(at.stage);
     publish({expert, origin.n, rows});
+    return true;
   }
 
   CUTE_DEVICE void end() {
@@ -88,56 +102,56 @@ struct Lookup {
   // Where a visit's codes and its window lie, kept inside their tensors.
   template <class Format>
   CUTE_DEVICE Place place_of(const int* visit) const {
-    const uint4 words = *reinterpret_cast<const uint4*>(visit + kBlock / 4);
+    const uint4 words = __ldcg(reinterpret_cast<const uint4*>(visit + kBlock / 4));
     const int block = min(words.x, code_blocks - 1u), row = min(words.y, table_rows - 1u);
     return {block, row, int(min(max(words.z, 1u), min(Format::kWindowRows, table_rows - row)) * Format::kRowBytes)};
   }
 };
 
-// Two warps run this. A thread copies 16 bytes of a row's 128 columns, and a pass takes 16 rows.
+// kWarps warps run this. Eight lanes copy a row, 128 bytes at a time, and a pass takes 8 rows.
 // Columns outside x become zeros; unused rows keep stale data, whose results are never stored.
-template <class Storage, class T, class Blocks>
+template <int kWarps, class Storage, class T, class Blocks>
 CUTE_DEVICE void load_tokens(Storage& shared, Strided<const T, 2> x, Blocks blocks_of, int k, int lead) {
   using Tokens = decltype(shared.tokens);
   using Copy = typename decltype(shared.stages)::template Copy<16>;
-  constexpr int kPasses = decltype(shared.sources)::kColumns / 16, kPassesAtOnce = kPasses < 4 ? kPasses : 4;
-  constexpr int kPassBytes = 16 * Tokens::kColumns * sizeof(T);
-  static_assert(kPasses % kPassesAtOnce == 0);
-  const uint32_t row_bytes = x.stride[0] * sizeof(T);  // the host sees to it that this fits
-  constexpr int kVector = 16 / sizeof(T), kRowThreads = kBlock / kVector, kOwnRows = 16 * kRowThreads / 64;
-  const int chunk = threadIdx.x % kRowThreads, first_row = threadIdx.x % 64 / kRowThreads * kOwnRows;
-  uint32_t slot[kOwnRows];
-  CUTE_UNROLL
-  for (int i = 0; i < kOwnRows; ++i) {
-    slot[i] = cute::cast_smem_ptr_to_uint(shared.tokens.at(chunk / 8 * (Tokens::kRows / 2) + first_row + i, chunk % 8 * kVector, 0));
-  }
+  constexpr int kSpans = kBlock / Tokens::kColumns, kTileM = Tokens::kRows / kSpans, kPasses = kTileM / 8;
+  constexpr int kOwnRows = 2 / kWarps, kRowBytes = Tokens::kColumns * sizeof(T);  // in a pass, and in a span
+  const int own_column = threadIdx.x % 8 * (16 / sizeof(T)), first_row = threadIdx.x % (32 * kWarps) / 8 * kOwnRows;
 
   typename decltype(shared.stages)::Cursor at;
   for_each_tile(shared, [&](TileHead tile, int described) {
     const BlockRange blocks = blocks_of(described);
-    int column = blocks.begin * kBlock + chunk * kVector - lead;
-    at.repeat(blocks.end - blocks.begin, [&] {
-      const bool inside = within(column, k) >= 0;
-      const auto* source = reinterpret_cast<const char*>(x.data + (inside ? column : 0));
-      shared.stages.wait_empty(at);  // the wgmmas are done with the stage's old tokens
-      const auto* listed = reinterpret_cast<const Vector<int, kOwnRows>*>(shared.sources.box(described) + first_row);
+    int column = blocks.begin * kBlock + own_column - lead;
+    // Far from the edges of x, no column needs a test.
+    const auto copy_block = [&](auto at_edge) {
       CUTE_UNROLL
-      for (int first = 0; first < kPasses; first += kPassesAtOnce) {
-        if (first * 16 >= tile.rows) break;
-        Vector<int, kOwnRows> rows[kPassesAtOnce];
+      for (int own = 0; own < kOwnRows; ++own) {
+        const uint32_t target = cute::cast_smem_ptr_to_uint(shared.tokens.at(first_row + own, own_column, at.stage));
+        const auto& listed = *reinterpret_cast<const Vector<Address, kPasses>*>(shared.sources.at(first_row + own, 0, described));
+        Vector<Address, kPasses> rows;
         CUTE_UNROLL
-        for (int pass = 0; pass < kPassesAtOnce; ++pass) rows[pass] = listed[16 / kOwnRows * (first + pass)];
-        CUTE_UNROLL
-        for (int i = 0; i < kOwnRows * kPassesAtOnce; ++i) {
-          const int row = rows[i / kOwnRows].value[i % kOwnRows];
-          const uint32_t target = slot[i % kOwnRows] + at.stage * Tokens::kTileBytes + (first + i / kOwnRows) * kPassBytes;
-          if (row >= 0) Copy::copy_or_zero(target, source + uint64_t(uint32_t(row)) * row_bytes, inside);
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if ((pass == 1 || pass % 4 == 0) && pass && 8 * pass >= tile.rows) break;
+          CUTE_UNROLL
+          for (int i = pass; pass % 4 == 0 && i < cute::min(pass + 4, kPasses); ++i) rows.value[i] = listed.value[i];
+          const Address row = rows.value[pass];
+          const T* source = row.plus<const T>(column);
+          CUTE_UNROLL
+          for (int span = 0; span < kSpans; ++span) {
+            const bool inside = !at_edge || within(column + span * Tokens::kColumns, k) >= 0;
+            const uint32_t place = target + (span * kTileM + 8 * pass) * kRowBytes;
+            if (at_edge && row.used()) Copy::copy_or_zero(place, inside ? source + span * Tokens::kColumns : x.data, inside);
+            if (!at_edge) Copy::copy_if(place, source + span * Tokens::kColumns, row.used());
+          }
         }
       }
+    };
+    CUTE_NO_UNROLL
+    for (int block = blocks.begin; block < blocks.end; ++block, column += kBlock, at.advance()) {
+      shared.stages.wait_empty(at);  // the products are done with the stage's old tokens
+      block * kBlock >= lead && (block + 1) * kBlock <= lead + k ? copy_block(cute::false_type{}) : copy_block(cute::true_type{});
       shared.stages.arrive_after_copies(at);
-      column += kBlock;
-      at.advance();
-    });
+    }
   });
   cp_async_drain();
 }

@@ -170,6 +170,12 @@ struct Pipeline {
     full[at.stage].arrive();
   }
 
+  // The same for a whole warp, where the barrier counts warps.
+  CUTE_DEVICE void arrive_as_warp(Cursor at) {
+    __syncwarp();
+    if (kEveryLane || lane_index() == 0) arrive(at);
+  }
+
   CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
 
   // A whole warp calls this once it has read all that it needs from the stage.

@@ -1,7 +1,7 @@
 // Which rows go to which expert. A routing lists blocks of rows that share one.
 //
 // All indices come from device memory and may be anything: a row or an expert that is out of range
-// comes back as -1.
+// comes back as -1. They are read past L1, which only a wait for the predecessor brings up to date.
 #pragma once
 
 #include "cutegen/tensors.cuh"
@@ -15,7 +15,7 @@ struct Choices {
   Strided<const int, 1> ids;
   int experts;
 
-  CUTE_DEVICE int expert(int row) const { return within(*ids.at(row), experts); }
+  CUTE_DEVICE int expert(int row) const { return within(__ldcg(ids.at(row)), experts); }
 };
 
 struct MappedChoices {
@@ -23,20 +23,19 @@ struct MappedChoices {
   int all_experts, experts;
 
   CUTE_DEVICE int expert(int row) const {
-    const int global = within(*ids.at(row), all_experts);
-    return global < 0 ? -1 : within(*map.at(global), experts);
+    const int global = within(__ldcg(ids.at(row)), all_experts);
+    return global < 0 ? -1 : within(__ldcg(map.at(global)), experts);
   }
 };
 
 // One weight for all rows.
-template <int kBlockRows>
 struct DenseRouting {
   static constexpr bool kOnDevice = false;
-  int rows;
+  int rows, block_rows;
 
-  CUTE_DEVICE int blocks() const { return (rows - 1) / kBlockRows + 1; }
+  CUTE_DEVICE int blocks() const { return unsigned(rows - 1) / block_rows + 1; }
   CUTE_DEVICE int expert(int) const { return 0; }
-  CUTE_DEVICE int target(int block, int index) const { return within(block * kBlockRows + index, rows); }
+  CUTE_DEVICE int target(int block, int index) const { return index < block_rows ? within(block * block_rows + index, rows) : -1; }
   CUTE_DEVICE int source(int target) const { return target; }
 };
 
@@ -59,10 +58,11 @@ struct SortedRouting {
   Strided<const int, 1> sorted_ids, block_experts, padded_rows;
   int most_blocks, block_rows, rows, experts, fan_out;
 
-  CUTE_DEVICE int blocks() const { return min(max(*padded_rows.data, 0) / block_rows, most_blocks); }
-  CUTE_DEVICE int expert(int block) const { return within(*block_experts.at(block), experts); }
+  CUTE_DEVICE int blocks() const { return min(max(__ldcg(padded_rows.data), 0) / block_rows, most_blocks); }
+  CUTE_DEVICE int expert(int block) const { return within(__ldcg(block_experts.at(block)), experts); }
   CUTE_DEVICE int target(int block, int index) const {
-    return index < block_rows ? within(*sorted_ids.at(block * block_rows + index), rows) : -1;
+    const int row = __ldcg(sorted_ids.at(block * block_rows + min(index, block_rows - 1)));  // a branch would hold later loads up
+    return index < block_rows ? within(row, rows) : -1;
   }
   CUTE_DEVICE int source(int target) const { return target / fan_out; }
 };
@@ -76,7 +76,9 @@ struct CutRouting {
 
   CUTE_DEVICE int blocks() const { return whole.blocks() * cuts; }
   CUTE_DEVICE int expert(int block) const { return whole.expert(block / cuts); }
-  CUTE_DEVICE int target(int block, int index) const { return whole.target(block / cuts, block % cuts * kRows + index); }
+  CUTE_DEVICE int target(int block, int index) const {
+    return whole.target(block / cuts, index < kRows ? block % cuts * kRows + index : whole.block_rows);
+  }
   CUTE_DEVICE int source(int target) const { return whole.source(target); }
 };
 

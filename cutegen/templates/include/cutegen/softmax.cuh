@@ -5,25 +5,15 @@
 #pragma once
 
 #include "cutegen/convert.cuh"
+#include "cutegen/fast_math.cuh"
 #include "cutegen/grid.cuh"
 #include "cutegen/key_ranges.cuh"
 
 namespace cutegen {
 
-constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLowest = -1e30f;  // stands for the maximum of no scores, so that no difference is NaN
 
 CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-
-CUTE_DEVICE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-CUTE_DEVICE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // Calls `f(value, row, column)`, with the column counted from the thread's first.
 template <class Values, class F>

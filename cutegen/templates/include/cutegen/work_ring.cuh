@@ -19,6 +19,10 @@ struct ThisWarp {
   CUTE_DEVICE static int count(unsigned bits) { return __popc(bits); }
 };
 
+// A GEMM's next tile is claimed when only so many blocks of this one remain to be requested. Tiles that share their
+// weights then start at about the same time, however long the ones before them were.
+constexpr int kClaimLead = 8;
+
 // Hands out the tiles that follow the first of each of `takers`. A whole warp calls these.
 struct TileCounter {
   unsigned* words;  // tiles claimed and takers finished; both are zero between launches

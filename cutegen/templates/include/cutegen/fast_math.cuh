@@ -1,0 +1,20 @@
+// The special function unit's instructions, without the compiler's care for subnormal results.
+#pragma once
+
+#include <cute/config.hpp>
+
+namespace cutegen {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+CUTE_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+CUTE_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace cutegen
