@@ -14,6 +14,7 @@ from cutegen.emitters.roles import Roles
 from cutegen.emitters.shared import Region
 from cutegen.emitters.tile import Buffer, Tile
 
+
 @dataclass(frozen=True, kw_only=True)
 class WgmmaSpec(MarlinSpec):
     template = "marlin.cu.j2"
