@@ -13,6 +13,7 @@ from cutegen.emitters.spec import Spec
 
 _PREFILL_ROWS = 128
 _MOST_LINES = 16
+_ITEM_COST = 1
 _LEAST_STEP_KEYS = _LEAST_ITEM_ROWS = 32
 
 
@@ -32,7 +33,7 @@ def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
 
 def countable_tokens(problem: AttentionProblem, keys: int) -> int:
     """The most queries for each request, whatever its keys, whose steps 31 bits can count."""
-    steps = problem.sequences * problem.kv_heads * ceil_div(keys, _LEAST_STEP_KEYS)
+    steps = problem.sequences * problem.kv_heads * (ceil_div(keys, _LEAST_STEP_KEYS) + _ITEM_COST)
     return min(2**30 // steps * _LEAST_ITEM_ROWS, 2**30) * problem.kv_heads // problem.heads
 
 
@@ -62,6 +63,7 @@ def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
         "cluster_ctas": 1,
         "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_LINES).bit_length() - 1,
         "whole_steps": INT32_MAX // 2 if machine.batch_invariant else menu.whole_steps,
+        "item_cost": _ITEM_COST * (problem.sequences * problem.kv_heads > ctas),
     }
 
 

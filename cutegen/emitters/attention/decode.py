@@ -15,6 +15,7 @@ from cutegen.emitters.spec import require
 from cutegen.emitters.tile import Buffer, Tile
 
 _SEGMENT_WORDS = 12  # struct Segment
+_REQUESTS = "line_shift", "group", "whole_steps", "item_cost"
 _SIZES = {
     "tile_keys": (16, 32),
     "step_keys": (32, 64, 128, 256),
@@ -83,7 +84,7 @@ class DecodeSpec(HeadsSpec):
             Strided("workspace", DataType.f32, 1, "for parts: see MergeTree", written=True),
             Int32("pages", "of the cache"),
             Int32("key_dim", "the columns of q"),
-            *(Int32(name, "see Requests") for name in ("line_shift", "group", "whole_steps")),
+            *(Int32(name, "see Requests") for name in _REQUESTS),
             Int32("follows_prefill", "see load_segments"),
         )
 

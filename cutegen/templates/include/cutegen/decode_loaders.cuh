@@ -74,7 +74,7 @@ struct PageLoader {
     Pages next = look_up(segment, key);
     meanwhile();
     CUTE_NO_UNROLL
-    for (int step = 0; step < segment.steps; ++step, key += kStepKeys, at.advance()) {
+    for (const int end = segment.end(kStepKeys) + warp * kKeys; key < end; key += kStepKeys, at.advance()) {
       const Pages pages = next;
       next = look_up(segment, key + kStepKeys);
       shared.stages.wait_empty(at);  // the consumers have read the stage's old keys and values
@@ -110,7 +110,7 @@ CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Ba
       const Element* row = q.at(segment.sequence, segment.q_row + token, segment.head_of(lane_index(), token, requests.group));
       for (int column = 0; column < loader.k.columns; column += 32) prefetch(row + column);
     }
-    loader.table.prefetch_entries(segment.sequence, {segment.key, min(segment.key + segment.steps * kStepKeys, segment.keys)});
+    loader.table.prefetch_entries(segment.sequence, {segment.key, segment.end(kStepKeys)});
     if (segment.sequence + 1 < requests.size) loader.table.prefetch_entries(segment.sequence + 1, {0, 1});
   };
 

@@ -18,6 +18,7 @@ struct Requests {
   int group;                  // the query heads of a KV head
   int short_tokens;           // a request with more is the prefill kernel's
   int whole_steps;            // an item with no more than these is never cut
+  int item_cost;              // steps past an item's last key, which stand for opening and closing it
 
   CUTEGEN_ANYWHERE int line_of(int cta) const { return cta & ((1 << line_shift) - 1); }
 
@@ -37,6 +38,7 @@ struct Segment {
   int run;               // the steps of a CTA
 
   CUTEGEN_ANYWHERE bool is_end() const { return steps == 0; }
+  CUTEGEN_ANYWHERE int end(int step_keys) const { return clamped(key + steps * step_keys, 0, keys); }
   CUTEGEN_ANYWHERE int token_of(int row, int group) const { return unsigned(first_row + row) / group; }
   CUTEGEN_ANYWHERE int head_of(int row, int token, int group) const { return (kv_head - token) * group + first_row + row; }
 };
@@ -58,7 +60,7 @@ struct EvenShares {
     const int keys = clamped(length, 0, requests.keys.rows), first = band.visible(keys - queries.size(), keys).begin;
     const unsigned rows = queries.size() <= requests.short_tokens ? queries.size() * requests.group : 0;
     const int row_blocks = (rows + kItemRows - 1) / kItemRows;
-    const int item_steps = keys > first ? unsigned(keys - first + kStepKeys - 1) / kStepKeys : 1;
+    const int item_steps = (keys > first ? unsigned(keys - first + kStepKeys - 1) / kStepKeys : 1) + requests.item_cost;
     return {queries, {first, keys}, row_blocks, item_steps, requests.line_heads * row_blocks * item_steps};
   }
 
@@ -90,7 +92,7 @@ struct EvenShares {
 
     for (; start < end && sequence < requests.size; ++sequence) {
       const Request own = request(sequence);
-      const bool whole = own.item_steps <= requests.whole_steps;
+      const bool whole = own.item_steps <= requests.whole_steps + requests.item_cost;
       unsigned item = start < begin ? unsigned(begin - start + (whole ? own.item_steps - 1 : 0)) / own.item_steps : 0;
       for (int first = start + item * own.item_steps; first < start + own.steps && first < end; first += own.item_steps, ++item) {
         const int last = first + own.item_steps;

@@ -27,15 +27,12 @@ struct WarpAttention {
     const int own = kWidens ? 2 * first_column() : first_column();
     CUTE_UNROLL
     for (int step = 0; step < kDim / 16; ++step) {
-      uint2 words = {};
-      const Element* pairs = source + own + 16 * step;
-      if constexpr (kWidens) {
-        if (16 * step < columns - own) words = *reinterpret_cast<const uint2*>(pairs);
-      } else {
-        if (16 * step < columns) words.x = *reinterpret_cast<const uint32_t*>(pairs);
-        if (16 * step + 8 < columns) words.y = *reinterpret_cast<const uint32_t*>(pairs + 8);
+      // One wide load would put the two words side by side, where mma.sync wants them apart.
+      CUTE_UNROLL
+      for (int far = 0; far < 2; ++far) {
+        const bool inside = kWidens ? 16 * step < columns - own : 16 * step + 8 * far < columns;
+        queries[step][row + 2 * far] = inside ? *reinterpret_cast<const uint32_t*>(source + own + 16 * step + far * (kWidens ? 2 : 8)) : 0;
       }
-      queries[step][row] = words.x, queries[step][row + 2] = words.y;
     }
   }
 

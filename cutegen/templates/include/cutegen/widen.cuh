@@ -36,8 +36,11 @@ CUTE_DEVICE uint32_t widen(uint32_t word) {
     const uint32_t bytes = __byte_perm(word, 0, kSpread);
     return P::sub(mask_and_set(bytes, P::both(0x7f), P::power_of_two(7)), mask_and_set(bytes, P::both(0x80), P::power_of_two(7)));
   } else if constexpr (P::kHalf && Target::kFp8Conversions) {
-    const uint16_t bytes = kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, kLow | kHigh << 4);
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(bytes));
+    // The instruction takes either half of a word, so one permutation serves the even bytes and the odd ones.
+    static_assert((kHigh == kLow + 1 && kLow % 2 == 0) || kHigh == kLow + 2);
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(kHigh == kLow + 1 ? word : __byte_perm(word, 0, 0x3120)));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[kLow > 0]));
     return word;
   } else {  // no target converts to bf16
     return P::mul(move_fields<To, kLow, kHigh>(word), P::power_of_two(P::kBias - 7));
