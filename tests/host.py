@@ -20,6 +20,9 @@ struct HostWarp {
     each([&](int lane) { bits |= unsigned(f(lane)) << lane; });
     return bits;
   }
+  static void running_sums(const PerLane& values, PerLane& sums) {
+    each([&](int lane) { sums[lane] = values[lane] + (lane ? sums[lane - 1] : 0); });
+  }
   static int count(unsigned bits) { return __builtin_popcount(bits); }
 };
 """

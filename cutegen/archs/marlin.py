@@ -32,6 +32,8 @@ class MarlinCosts:
     tile_us: float  # between tiles
     store_us: float  # more, for 64 channels of one token
     start_us: float
+    late_start_us: float  # more, for a layer's second GEMM where it needs whole SMs
+    wave_us: float  # for each further wave of clusters
     reduce_us: float  # per halving of K
     sort_us: float
     l2_rate: float

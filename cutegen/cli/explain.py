@@ -88,7 +88,7 @@ def _attention_problem(
         raise ArgumentError(f"{subject} takes --m of at least 1, and queries that are not fp32")
     if subject == "decode":
         sizes = m, m, heads, kv_heads, dim, dim
-        return attention.AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16)
+        return attention.AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16, longest=1)
     dim_v = min(dim, attention.BYTE_VALUE_COLUMNS) if fp8 else dim
     return attention.AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 
 # An SM has four schedulers, each with this many registers per lane for the warps that it runs.
@@ -32,16 +33,21 @@ class Roles:
         if any(group != [group[0]] * WARPGROUP_WARPS or not group[0] for group in groups):
             raise ArgumentError(f"registers are set per warpgroup, but the warps ask for {budgets}")
         wanted = [group[0] or 0 for group in groups]
-        at_launch = _REGISTERS_PER_LANE // (len(groups) * self.resident_ctas) // 8 * 8
-        if sum(wanted) > at_launch * len(groups):
+        if sum(wanted) > self.launch_registers * len(groups):
             raise ArgumentError(
                 f"the warpgroups ask for {' + '.join(map(str, wanted))} = {sum(wanted)} registers, "
-                f"but the launch gives them {len(groups)} x {at_launch}"
+                f"but the launch gives them {len(groups)} x {self.launch_registers}"
             )
 
     @property
     def warps(self) -> int:
         return sum(role.warps for role in self.members)
+
+    @property
+    def launch_registers(self) -> int:
+        """The most that each thread can start with."""
+        per_scheduler = ceil_div(self.warps, WARPGROUP_WARPS) * self.resident_ctas
+        return min(_REGISTERS_PER_LANE // per_scheduler // 8 * 8, 255)
 
     @property
     def threads(self) -> int:

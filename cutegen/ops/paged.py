@@ -1,6 +1,7 @@
 """cutegen.paged_attention"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -108,12 +109,13 @@ def _prepare(
         )
     short = min(choose_decode.short_tokens(problem, machine), countable)
     padded = tensors.cu_seqlens_q is None
-    prefills = (q.shape[-3] if padded or longest is None else min(longest, q.shape[-3])) > short
+    longest = q.shape[-3] if padded or longest is None else min(longest, q.shape[-3])
+    prefills = longest > short
     geometry |= {"short_tokens": short if prefills else countable, "follows_prefill": int(prefills)}
     if prefills:
         yield from prefill.launches(machine, problem, tensors[:3], geometry)
     if not (prefills and padded):
-        chooser = partial(choose_decode.choose, problem, machine)
+        chooser = partial(choose_decode.choose, replace(problem, longest=longest), machine)
         choice, binding = _kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
         yield Launch(binding, 0, 0, choice.spec.counter_words, choice.workspace_floats)
 

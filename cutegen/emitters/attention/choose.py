@@ -34,6 +34,7 @@ class AttentionProblem:
     features: Features = Features()  # noqa: RUF009 (immutable)
     cache: DataType | None = None  # of K and V, where they are paged
     page_size: int = 1
+    longest: int | None = None  # the most queries that one sequence is expected to have
 
     def __str__(self) -> str:
         sizes = (

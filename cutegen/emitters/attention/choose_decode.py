@@ -7,14 +7,14 @@ from typing import Any
 from cutegen._numbers import INT32_MAX, ceil_div
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import AttentionProblem, columns
-from cutegen.emitters.attention.decode import DecodeSpec
+from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
 from cutegen.emitters.choice import Choice, Machine, first_among
 from cutegen.emitters.spec import Spec
 
 _PREFILL_ROWS = 128
 _MOST_LINES = 16
-_ITEM_COST = 1
-_LEAST_STEP_KEYS = _LEAST_ITEM_ROWS = 32
+_ITEM_COST = 2  # in steps
+_LEAST_STEP_KEYS = 32
 
 
 def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
@@ -34,7 +34,7 @@ def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
 def countable_tokens(problem: AttentionProblem, keys: int) -> int:
     """The most queries for each request, whatever its keys, whose steps 31 bits can count."""
     steps = problem.sequences * problem.kv_heads * (ceil_div(keys, _LEAST_STEP_KEYS) + _ITEM_COST)
-    return min(2**30 // steps * _LEAST_ITEM_ROWS, 2**30) * problem.kv_heads // problem.heads
+    return min(2**30 // steps * WARP_ROWS[0], 2**30) * problem.kv_heads // problem.heads
 
 
 def choose(
@@ -48,7 +48,9 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     assert problem.cache is not None
     options = problem.dtype, problem.cache, problem.out, problem.features, machine.debug
     layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
-    specs = [variants.derive_decode(machine.arch, layout, *options) for layout in layouts]
+    rows = (problem.longest or problem.tokens) * problem.heads // problem.kv_heads
+    heights = WARP_ROWS if rows <= WARP_ROWS[0] and not machine.batch_invariant else WARP_ROWS[1:]
+    specs = [variants.derive_decode(machine.arch, x, *options, y) for x in layouts for y in heights]
     width = problem.dim + problem.dim_v
     launch = _launch(problem, machine)
     return [Choice(s, launch, columns(s) / width, {}, _workspace_floats(s, problem)) for s in specs]

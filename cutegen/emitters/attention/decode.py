@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen._numbers import round_up
 from cutegen.archs.arch import MMA_M
 from cutegen.emitters.arguments import Argument, Int32, Strided
 from cutegen.emitters.attention.heads import NOTE_STAGES, HeadsSpec
@@ -14,6 +15,7 @@ from cutegen.emitters.shared import Region
 from cutegen.emitters.spec import require
 from cutegen.emitters.tile import Buffer, Tile
 
+WARP_ROWS = (MMA_M // 2, MMA_M)
 _SEGMENT_WORDS = 12  # struct Segment
 _REQUESTS = "line_shift", "group", "whole_steps", "item_cost"
 _SIZES = {
@@ -21,6 +23,7 @@ _SIZES = {
     "step_keys": (32, 64, 128, 256),
     "consumers": (2, 4, 8),
     "loaders": (2, 4),
+    "warp_rows": WARP_ROWS,
 }
 
 
@@ -35,15 +38,18 @@ class DecodeSpec(HeadsSpec):
     stages: int
     consumers: int
     loaders: int
+    warp_rows: int = MMA_M  # or half that, for calls whose requests all have so few
 
     @property
     def item_rows(self) -> int:
-        return MMA_M * min(self.consumers, 4)
+        return MMA_M * min(self.consumers, 4) if self.warp_rows == MMA_M else self.warp_rows
 
     @property
     def parked_steps(self) -> int:
         """Of 16 columns of Q, which registers have no room for."""
-        return 4 if self.dim + self.dim_v > 384 else 0
+        others = 60 + self.tile_keys * 3 // 4  # beside the queries and the sums
+        wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
+        return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 
     @property
     def row_floats(self) -> int:
@@ -54,7 +60,9 @@ class DecodeSpec(HeadsSpec):
     def roles(self) -> Roles:
         return Roles(
             (
-                Role("consumer", self.consumers, "16 rows each, over some of the tiles of keys"),
+                Role(
+                    "consumer", self.consumers, f"{self.warp_rows} rows each, on some of the keys"
+                ),
                 Role("scheduler", 1, "a loader that also describes the CTA's segments"),
                 Role("loader", self.loaders - 1, "gather K and V by cp.async"),
             )
@@ -95,13 +103,15 @@ class DecodeSpec(HeadsSpec):
 
     def _name_words(self) -> list[str]:
         return self._named(
-            f"{self.tile_keys}x{self.step_keys}x{self.stages}", f"w{self.consumers}l{self.loaders}"
+            f"{self.tile_keys}x{self.step_keys}x{self.stages}",
+            f"w{self.consumers}l{self.loaders}",
+            *[f"{self.warp_rows}row"] * (self.warp_rows < MMA_M),
         )
 
     def _regions(self) -> list[Region]:
         sums = Buffer(
             "sums",
-            Tile(DataType.f32, MMA_M * self.consumers, self.row_floats),
+            Tile(DataType.f32, self.warp_rows * self.consumers, self.row_floats),
             1,
             "each warp's",
         )

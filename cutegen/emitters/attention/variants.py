@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
-from cutegen.archs.arch import Feature
+from cutegen.archs.arch import MMA_M, Feature
 from cutegen.archs.attention import DecodeLayout, PrefillLayout, WarpLayout
 from cutegen.emitters.attention.append import AppendSpec
-from cutegen.emitters.attention.decode import DecodeSpec
+from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.mma import InStepSpec, MmaTmaSpec
@@ -97,8 +97,11 @@ def derive_decode(
     out: DataType,
     features: Features = Features(),  # noqa: B008 (immutable)
     debug: bool = False,
+    warp_rows: int = WARP_ROWS[-1],
 ) -> DecodeSpec:
-    fields = dataclasses.asdict(layout) | features._asdict()
+    fields = dataclasses.asdict(layout) | features._asdict() | {"warp_rows": warp_rows}
+    if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of a last step
+        fields["tile_keys"] = max(layout.step_keys // layout.consumers, MMA_M)
     return DecodeSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
@@ -134,8 +137,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
                     yield derive(arch, layout, dtype, out, features, debug, kind)
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
-                for shape in decode_layouts(arch, kind):
-                    yield derive_decode(arch, shape, dtype, kind, out, features, debug)
+                for shape, rows in itertools.product(decode_layouts(arch, kind), WARP_ROWS):
+                    yield derive_decode(arch, shape, dtype, kind, out, features, debug, rows)
 
 
 def _usual(
@@ -186,8 +189,8 @@ def _paged_catalog(arch: Arch) -> Iterator[Spec]:
     for kind in (bf16, DataType.e4m3):
         for layout in layouts(arch, bf16, kind):
             yield derive(arch, layout, bf16, bf16, cache=kind)
-        for shape in decode_layouts(arch, kind):
-            yield derive_decode(arch, shape, bf16, kind, bf16)
+        for shape, rows in itertools.product(decode_layouts(arch, kind), WARP_ROWS):
+            yield derive_decode(arch, shape, bf16, kind, bf16, warp_rows=rows)
     for dtype, kind in ((f16, f16), (f16, DataType.s8)):
         yield from (make(arch, dtype, 128, kind) for make in (_usual, _decode))
     yield _decode(arch, bf16, 64, bf16, local=True)

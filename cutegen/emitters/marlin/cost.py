@@ -98,9 +98,11 @@ def _scored(
     mean = parts / sms
     per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest
     sharing = min(spec.resident_ctas, math.ceil(mean))
+    start_us = costs.start_us + costs.wave_us * max(ctas / machine.room(spec.resident_ctas) - 1, 0)
     if problem.use.routing != "dense" and not problem.use.activation:
         # A layer's second GEMM starts on the SMs that the first leaves early, and doubles up there.
         sharing, per_sm = spec.resident_ctas, max(per_sm, spec.resident_ctas)
+        start_us += costs.late_start_us * (spec.resident_ctas == 1)
     if spec.slabs == 1:
         slab_us *= costs.alone if sharing == 1 else costs.paired
     part_us = spec.tile_n // SLAB * (ceil_div(k_blocks, splits) * slab_us + rows * costs.store_us)
@@ -125,5 +127,5 @@ def _scored(
         "single_use": int(single_use),
         "tile_rows": tile_rows,
     }
-    score = costs.start_us + together(bounds.values(), costs.overlap)
-    return Choice(spec, spec.wanted(launch), score, {"start": costs.start_us, **bounds})
+    score = start_us + together(bounds.values(), costs.overlap)
+    return Choice(spec, spec.wanted(launch), score, {"start": start_us, **bounds})

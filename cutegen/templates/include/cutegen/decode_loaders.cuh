@@ -88,9 +88,36 @@ struct PageLoader {
   }
 };
 
-// Every loader warp runs this, and the first describes each segment to the consumers. They touch no memory
-// until then, so only the loaders wait for the predecessor. If that is this call's own prefill kernel, the
-// inputs are ready once it has admitted this one, and the wait only has to keep the successor behind both.
+// Memory would be idle while the loaders work out their runs. So kThreads other threads of each CTA ask L2 for a line
+// each of the requests' first keys and values, and for the queries. That pays only where there are no more items than
+// CTAs: otherwise most requests start much later.
+template <int kThreads, class T, class Element>
+CUTE_DEVICE void head_start(const Requests& requests, const PageTable& table, Pool<T> k, Pool<T> v, Strided<const Element, 3> q) {
+  constexpr int kLine = 128 / sizeof(T), kQueryLine = 128 / sizeof(Element);
+  const unsigned kv_heads = requests.line_heads << requests.line_shift, heads = kv_heads * requests.group;
+  if (requests.size * kv_heads > gridDim.x) return;
+
+  const unsigned key_lines = (k.columns + kLine - 1) / kLine, lines = key_lines + (v.columns + kLine - 1) / kLine;
+  const unsigned sequence = blockIdx.x % requests.size, index = blockIdx.x / requests.size * kThreads + threadIdx.x;
+  const int key = index / (lines * kv_heads), head = index / lines % kv_heads, line = index % lines, slot = table.slot_of(key);
+  const T* first_page = line < key_lines ? k.rows.at(0, slot, head) + line * kLine : v.rows.at(0, slot, head) + (line - key_lines) * kLine;
+  const int64_t page_stride = line < key_lines ? +k.rows.stride[0] : +v.rows.stride[0];
+  const int* entry = table.entries.at(sequence, min(key, requests.keys.rows - 1) >> table.shift);
+
+  const unsigned query = blockIdx.x * (kThreads / 4) + threadIdx.x / 4, token = query / heads, column = threadIdx.x % 4 * kQueryLine;
+  const unsigned outer = token / requests.queries.rows;
+  const Element* queries = q.at(outer, token % requests.queries.rows, query % heads) + column;
+
+  wait_for_predecessor();
+  const int length = requests.keys.bounds[sequence * requests.keys.stride];
+  const unsigned page = *entry;
+  if (outer < (requests.queries.bounds ? 1 : requests.size) && column < k.columns) prefetch_to_l2(queries);
+  if (key < length && page < k.pages) prefetch_to_l2(first_page + page * page_stride);
+}
+
+// Every loader warp runs this, and the first describes each segment to the consumers, which need no wait of
+// their own for the predecessor. If that is this call's own prefill kernel, the inputs are ready once it has
+// admitted this one, and the wait only has to keep the successor behind both.
 //
 // A read that misses L2 queues behind all the keys in flight, so the small inputs are asked for early.
 template <int kItemRows, int kStepKeys, class Loader, class Band, class Element>
@@ -117,6 +144,7 @@ CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Ba
   // While the lengths are on their way, the CTAs share out the start of each row of the table.
   const int page = blockIdx.x / requests.size * 32;
   const int* entry = loader.table.entries.at(blockIdx.x % requests.size, page);
+  asm volatile("" :: "r"(requests.inverse), "l"(entry));  // these are worked out ahead of the wait
   follows_prefill ? __threadfence() : wait_for_predecessor();
   admit_successor();
   if (page < requests.keys.rows >> loader.table.shift) prefetch(entry);

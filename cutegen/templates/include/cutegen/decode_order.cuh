@@ -20,6 +20,12 @@ struct Requests {
   int whole_steps;            // an item with no more than these is never cut
   int item_cost;              // steps past an item's last key, which stand for opening and closing it
 
+  // A division would lie on the path to the first load.
+  unsigned inverse = ((1u << 31) + line_ctas - 1) / line_ctas;
+
+  // At least an even share of a line's steps.
+  CUTEGEN_ANYWHERE unsigned share_of(unsigned steps) const { return 1ull * (steps + line_ctas - 1) * inverse >> 31; }
+
   CUTEGEN_ANYWHERE int line_of(int cta) const { return cta & ((1 << line_shift) - 1); }
 
   // CTAs that share an item have successive ranks.
@@ -64,7 +70,10 @@ struct EvenShares {
     return {queries, {first, keys}, row_blocks, item_steps, requests.line_heads * row_blocks * item_steps};
   }
 
-  CUTEGEN_ANYWHERE int steps_of(int sequence) const { return sequence < requests.size ? request(sequence).steps : 0; }
+  // Without a branch, so that several can overlap.
+  CUTEGEN_ANYWHERE int steps_of(int sequence) const {
+    return request(sequence < requests.size ? sequence : 0).steps * (sequence < requests.size);
+  }
 
   // Calls `visit(segment)` for each of the CTA's.
   template <class Visit>
@@ -72,12 +81,12 @@ struct EvenShares {
     const int chunk = unsigned(requests.size + 31) / 32;  // a lane's requests are adjacent, and so share their sectors
     typename Warp::PerLane steps;
     const unsigned total = Warp::sum([&](int lane) {
-      steps[lane] = 0;
+      steps[lane] = chunk % 2 ? steps_of(lane * chunk) : 0;
 #pragma unroll 1
-      for (int i = 0; i < chunk; ++i) steps[lane] += steps_of(lane * chunk + i);
+      for (int i = chunk % 2; i < chunk; i += 2) steps[lane] += steps_of(lane * chunk + i) + steps_of(lane * chunk + i + 1);
       return steps[lane];
     });
-    const unsigned run = (total + requests.line_ctas - 1) / requests.line_ctas;
+    const unsigned run = requests.share_of(total);
     const int begin = (cta >> requests.line_shift) * run, end = clamped(begin + run, 0, total);
     if (begin >= end) return;
 
@@ -93,7 +102,9 @@ struct EvenShares {
     for (; start < end && sequence < requests.size; ++sequence) {
       const Request own = request(sequence);
       const bool whole = own.item_steps <= requests.whole_steps + requests.item_cost;
-      unsigned item = start < begin ? unsigned(begin - start + (whole ? own.item_steps - 1 : 0)) / own.item_steps : 0;
+      const int skipped = begin - start + (whole ? own.item_steps - 1 : 0);
+      unsigned item = 0;
+      if (skipped >= own.item_steps) item = unsigned(skipped) / own.item_steps;
       for (int first = start + item * own.item_steps; first < start + own.steps && first < end; first += own.item_steps, ++item) {
         const int last = first + own.item_steps;
         const Span part{first < begin ? begin : first, whole || last < end ? last : end};

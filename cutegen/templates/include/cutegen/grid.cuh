@@ -20,6 +20,16 @@ CUTE_DEVICE int fresh_lane() {
   return lane;
 }
 
+// The sum of `value` over this lane and those below it.
+CUTE_DEVICE int warp_prefix_sum(int value) {
+  CUTE_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(~0u, value, distance);
+    if (fresh_lane() >= distance) value += below;
+  }
+  return value;
+}
+
 // With dependent launch, a kernel may start while its predecessor in the stream still runs. A thread calls
 // this before it first reads or writes global memory.
 CUTE_DEVICE void wait_for_predecessor() {

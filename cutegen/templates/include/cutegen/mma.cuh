@@ -60,9 +60,10 @@ struct Panels {
     load_matrices<kTransposed>(words, at(row, column, lane % 16, lane / 16 * kVector));
   }
 
-  // One step of two groups of 8 rows, as right operands. Each needs adjacent registers.
+  // One step of two groups of 8 rows: two right operands, or transposed, the left one.
+  template <bool kTransposed = false>
   CUTE_DEVICE void load_two_groups(uint32_t (&words)[4], int row, int column) const {
-    load_matrices(words, at(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * kVector));
+    load_matrices<kTransposed>(words, at(row, column, lane % 8 + lane / 16 * 8, lane / 8 % 2 * kVector));
   }
 
   // Two steps of 8 rows, as the right operand.

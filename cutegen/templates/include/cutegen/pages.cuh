@@ -8,6 +8,7 @@
 namespace cutegen {
 
 CUTE_DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" :: "l"(global)); }
+CUTE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
 struct PageTable {
   Strided<const int, 2> entries;  // [sequence, page]

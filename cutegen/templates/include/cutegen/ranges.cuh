@@ -25,9 +25,11 @@ struct Sequences {
 
   CUTEGEN_ANYWHERE Span of(int sequence) const {
     if (lengths) return {0, clamped(bounds[sequence * stride], 0, rows)};
-    if (!bounds) return {0, rows};
-    const int begin = clamped(bounds[sequence * stride], 0, rows);
-    return {begin, clamped(bounds[(sequence + 1) * stride], begin, rows)};
+    const int* own = bounds + sequence * stride;
+    int begin = 0, end = rows;
+    if (bounds) begin = own[0], end = own[stride];
+    begin = clamped(begin, 0, rows);
+    return {begin, clamped(end, begin, rows)};
   }
 };
 
@@ -38,12 +40,10 @@ struct Leading {
 
 template <class Warp>
 CUTEGEN_ANYWHERE Leading leading_within(typename Warp::PerLane& values, int limit) {
-  Leading found{0, 0};
-  for (int more = 32; more && found.lanes < 32; more /= 2) {
-    const int sum = Warp::sum([&](int lane) { return lane < found.lanes + more ? values[lane] : 0; });
-    if (sum <= limit) found = {found.lanes + more, sum};
-  }
-  return found;
+  typename Warp::PerLane through;  // each lane's value and all before it
+  Warp::running_sums(values, through);
+  const auto fits = [&](int lane) { return through[lane] <= limit; };
+  return {Warp::count(Warp::ballot(fits)), Warp::most([&](int lane) { return fits(lane) ? through[lane] : 0; })};
 }
 
 }  // namespace cutegen

@@ -1,4 +1,8 @@
-// One warp's two products over a tile of keys, by mma.sync: 16 rows of scores, and their weighted values.
+// One warp's attention over a tile of keys, by mma.sync. Both products are transposed: keys and V's columns take the
+// side of 16, and the query rows that of 8, so a few rows waste little.
+//
+// Rows come in groups of 8, and of each a thread holds 2 (lane % 4) and the next. Its keys are lane / 4 and every
+// eighth after it.
 //
 // An 8-bit cache is widened to fp16 in registers. ldmatrix then hands a lane four adjacent columns where
 // mma.sync expects two pairs, so Q's columns are permuted to match, and so are the result's.
@@ -9,122 +13,188 @@
 
 namespace cutegen {
 
+// kGroups groups of rows by kSize keys or columns.
+template <int kGroups, int kSize>
+struct Turned {
+  float pieces[kGroups][kSize / 16][4];
+
+  // Calls `f(value, row, offset)`, with the thread's rows counted from 0 and the offset from its first.
+  template <class F>
+  CUTE_DEVICE void each(F f) {
+    CUTE_UNROLL
+    for (int i = 0; i < kGroups * kSize / 4; ++i) {
+      const int group = i / (kSize / 4), piece = i % (kSize / 4) / 4;
+      f(pieces[group][piece][i % 4], 2 * group + i % 2, 16 * piece + i / 2 % 2 * 8);
+    }
+  }
+};
+
+// As Softmax in softmax.cuh. A row lies in eight lanes, which meet only when a reference must move.
+template <int kRows>
+struct TurnedSoftmax {
+  float reference[kRows], sum[kRows];
+
+  CUTE_DEVICE TurnedSoftmax() {
+    CUTE_UNROLL
+    for (int row = 0; row < kRows; ++row) reference[row] = kLowest, sum[row] = 0;
+  }
+
+  // Turns scores into weights. `rescale(factors)` takes earlier sums to new references.
+  template <class Scores, class Rescale>
+  CUTE_DEVICE void update(Scores& scores, Rescale rescale) {
+    float top[kRows], factor[kRows];
+    bool moves = false;
+    scores.each([&](float score, int row, int key) { top[row] = key ? fmaxf(top[row], score) : score; });
+    CUTE_UNROLL
+    for (int row = 0; row < kRows; ++row) moves |= exceeds(top[row], row);
+    if (__any_sync(~0u, moves)) {
+      CUTE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const float most = over_lanes(top[row], [](float a, float b) { return fmaxf(a, b); }), before = reference[row];
+        if (exceeds(most, row)) reference[row] = most;
+        factor[row] = fast_exp2(before - reference[row]);
+        sum[row] *= factor[row];
+      }
+      rescale(factor);
+    }
+    scores.each([&](float& score, int row, int) { sum[row] += score = fast_exp2(score - reference[row]); });
+  }
+
+  CUTE_DEVICE float total(int row) const { return over_lanes(sum[row], [](float a, float b) { return a + b; }); }
+
+ private:
+  CUTE_DEVICE bool exceeds(float score, int row) const { return score > reference[row] + Softmax<false>::kHeadroom; }
+
+  template <class Join>
+  CUTE_DEVICE static float over_lanes(float value, Join join) {
+    CUTE_UNROLL
+    for (int distance = 4; distance < 32; distance *= 2) value = join(value, __shfl_xor_sync(~0u, value, distance));
+    return value;
+  }
+};
+
 // `Stage` has panels of kPanelKeys keys. K's come first, and V's start at kValuePanel.
 // Wide heads have no registers for all of Q, so its first kParkedSteps wait in shared memory.
-template <class Element, class Stage, int kDim, int kValueDim, int kPanelKeys, int kValuePanel, int kParkedSteps>
+template <class Element, class Stage, int kGroups, int kDim, int kValueDim, int kPanelKeys, int kValuePanel, int kParkedSteps>
 struct WarpAttention {
   using Cached = typename Stage::Element;
   static constexpr bool kWidens = sizeof(Cached) == 1;
   using Operand = cute::conditional_t<kWidens, cutlass::half_t, Element>;
   using Keys = Panels<kPanelKeys, Stage>;
-  static constexpr int kVector = 16 / sizeof(Cached);  // the columns of one ldmatrix row
+  static constexpr int kLoadSteps = kWidens ? 2 : 1;  // of 16 columns, in one ldmatrix
 
-  uint32_t queries[kDim / 16][4];
+  uint32_t queries[kDim / 16][2 * kGroups];  // here a lane has the row lane / 4 of each group
+  Turned<kGroups, kValueDim> sums = {};
   uint32_t* parked;  // [step, word, lane]
 
-  // Takes one of the thread's two rows from global memory, or zeros if it has no columns.
-  CUTE_DEVICE void load_queries(int row, const Element* source, int columns) {
+  CUTE_DEVICE void load_queries(int group, const Element* source, int columns) {
     const int own = kWidens ? 2 * first_column() : first_column();
     CUTE_UNROLL
     for (int step = 0; step < kDim / 16; ++step) {
-      // One wide load would put the two words side by side, where mma.sync wants them apart.
-      CUTE_UNROLL
-      for (int far = 0; far < 2; ++far) {
-        const bool inside = kWidens ? 16 * step < columns - own : 16 * step + 8 * far < columns;
-        queries[step][row + 2 * far] = inside ? *reinterpret_cast<const uint32_t*>(source + own + 16 * step + far * (kWidens ? 2 : 8)) : 0;
+      uint2 words = {};
+      const Element* pairs = source + own + 16 * step;
+      if constexpr (kWidens) {
+        if (16 * step < columns - own) words = *reinterpret_cast<const uint2*>(pairs);
+      } else {
+        if (16 * step < columns) words.x = *reinterpret_cast<const uint32_t*>(pairs);
+        if (16 * step + 8 < columns) words.y = *reinterpret_cast<const uint32_t*>(pairs + 8);
       }
+      queries[step][2 * group] = words.x, queries[step][2 * group + 1] = words.y;
     }
   }
 
-  // Returns what the row's scores must then be multiplied by.
+  // Multiplies the scales of the thread's rows in a group by what their scores now lack.
   // A power of two brings a bf16 row's largest magnitude to 2^14. fp16 then holds all within 2^-31 of it exactly.
-  CUTE_DEVICE float narrow_queries(int row) {
-    if constexpr (cute::is_same_v<Element, Operand>) return 1;
+  CUTE_DEVICE void narrow_queries(int group, float* scales) {
+    if constexpr (cute::is_same_v<Element, Operand>) return;
     uint32_t most = 0;
     CUTE_UNROLL
-    for (int i = row; i < kDim / 4; i += 2) most = __vmaxu2(most, queries[i / 4][i % 4] & 0x7fff7fff);
+    for (int i = 0; i < kDim / 8; ++i) most = __vmaxu2(most, queries[i / 2][2 * group + i % 2] & 0x7fff7fff);
     int exponent = max(most >> 23, most >> 7 & 0xff);
     exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
     exponent = max(max(exponent, __shfl_xor_sync(~0u, exponent, 2)), 15) - 14;
     const float factor = __uint_as_float(254 - exponent << 23);
     CUTE_UNROLL
-    for (int i = row; i < kDim / 4; i += 2) {
-      uint32_t& word = queries[i / 4][i % 4];
+    for (int i = 0; i < kDim / 8; ++i) {
+      uint32_t& word = queries[i / 2][2 * group + i % 2];
       word = pack_pair<Operand>(__uint_as_float(word << 16) * factor, __uint_as_float(word & 0xffff0000) * factor);
     }
-    return __uint_as_float(exponent << 23);
+    CUTE_UNROLL
+    for (int row = 0; row < 2; ++row) scales[row] *= __uint_as_float(__shfl_sync(~0u, exponent, 4 * (first_column() + row)) << 23);
   }
 
   CUTE_DEVICE void park_queries(uint32_t* place) {
+    static_assert(kGroups == 2);
     parked = place;
     CUTE_UNROLL
     for (int i = 0; i < 4 * kParkedSteps; ++i) parked[32 * i + lane_index()] = queries[i / 4][i % 4];
     __syncwarp();
   }
 
-  // scores = queries x K^T, for the keys from `first_key` of a stage.
-  template <class Scores>
-  CUTE_DEVICE void score(Stage& stage, int copy, int first_key, Scores& scores) {
+  // K x Q^T, for the keys from `first_key` of a stage.
+  template <int kKeys>
+  CUTE_DEVICE Turned<kGroups, kKeys> score(Stage& stage, int copy, int first_key) {
+    constexpr int kChains = kKeys == 16 ? 2 : 1;  // each product waits for the last in its chain
     const Keys keys{stage, copy, first_key};
-    CUTE_UNROLL
-    for (int step = 0; step < kParkedSteps; ++step) load_matrices(queries[step], parked + 128 * step + 4 * lane_index());
-    cute::clear(scores);
-    CUTE_UNROLL
-    for (int column = 0; column < kDim; column += 2 * kVector) {
+    Turned<kGroups, kKeys> scores[kChains] = {};
+    if constexpr (kParkedSteps > 0) {
       CUTE_UNROLL
-      for (int key = 0; key < 2 * cute::size(scores); key += 16) {
-        uint32_t words[4];  // two groups of 8 keys, each with two vectors of columns
-        keys.load_two_groups(words, key, column);
-        CUTE_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          if constexpr (kWidens) {
-            add(scores, key / 8, queries[column / 16 + half], pair<0, 1>(words[half]), pair<2, 3>(words[half]));
-            add(scores, key / 8 + 1, queries[column / 16 + half], pair<0, 1>(words[2 + half]), pair<2, 3>(words[2 + half]));
-          } else {
-            add(scores, key / 8 + half, queries[column / 16], words[2 * half], words[2 * half + 1]);
-          }
+      for (int step = 0; step < kParkedSteps; ++step) load_matrices(queries[step], parked + 128 * step + 4 * lane_index());
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < kDim / 16 / kLoadSteps * (kKeys / 16); ++i) {
+      const int piece = i % (kKeys / 16), first = i / (kKeys / 16) * kLoadSteps;
+      uint32_t words[4];
+      keys.load(words, 16 * piece, 16 * first);
+      CUTE_UNROLL
+      for (int step = first; step < first + kLoadSteps; ++step) {
+        const uint32_t upper = words[2 * (step - first)], lower = words[2 * (step - first) + 1];
+        if constexpr (kWidens) {
+          add(scores[step % kChains], piece, {pair<0, 1>(upper), pair<0, 1>(lower), pair<2, 3>(upper), pair<2, 3>(lower)}, queries[step]);
+        } else {
+          add(scores[step % kChains], piece, words, queries[step]);
         }
       }
     }
+    if constexpr (kChains == 2) scores[0].each([&](float& score, int row, int key) { score += scores[1].pieces[row / 2][0][key / 4 + row % 2]; });
+    return scores[0];
   }
 
-  // sums += weights x V, for the same keys.
-  template <class Weights, class Sums>
-  CUTE_DEVICE static void weigh(Stage& stage, int copy, int first_key, const Weights& weights, Sums& sums) {
+  // sums += V^T x weights, for the same keys.
+  template <int kKeys>
+  CUTE_DEVICE void weigh(Stage& stage, int copy, int first_key, const Turned<kGroups, kKeys>& weights) {
     const Keys keys{stage, copy, first_key};
     CUTE_UNROLL
-    for (int key = 0; key < 2 * cute::size(weights); key += 16) {
-      const auto weight = [&](int i) { return pack_pair<Operand>(weights(key / 2 + 2 * i), weights(key / 2 + 2 * i + 1)); };
-      const uint32_t left[] = {weight(0), weight(1), weight(2), weight(3)};
+    for (int piece = 0; piece < kKeys / 16; ++piece) {
+      uint32_t right[2 * kGroups];
       CUTE_UNROLL
-      for (int column = 0; column < kValueDim; column += 2 * kVector) {
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const float* rows = weights.pieces[i / 2][piece] + i % 2 * 2;
+        cute::SM75_U32x1_MOVM_T::copy(pack_pair<Operand>(rows[0], rows[1]), right[i]);
+      }
+      CUTE_UNROLL
+      for (int first = 0; first < kValueDim / 16; first += kLoadSteps) {
         uint32_t words[4];
-        keys.template load<true>(words, key, kValuePanel * Stage::kColumns + column);
+        keys.template load_two_groups<true>(words, 16 * piece, kValuePanel * Stage::kColumns + 16 * first);
         CUTE_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const uint32_t upper = words[2 * half], lower = words[2 * half + 1];
-          const int group = (column + half * kVector) / 8;
-          if constexpr (kWidens) {  // a vector's even columns, then its odd ones
-            add(sums, group, left, pair<0, 2>(upper), pair<0, 2>(lower));
-            add(sums, group + 1, left, pair<1, 3>(upper), pair<1, 3>(lower));
+        for (int i = 0; i < kLoadSteps; ++i) {
+          if constexpr (kWidens) {  // the even columns, then the odd ones
+            add(sums, first + i, {pair<0, 2>(words[i]), pair<1, 3>(words[i]), pair<0, 2>(words[2 + i]), pair<1, 3>(words[2 + i])}, right);
           } else {
-            add(sums, group, left, upper, lower);
+            add(sums, first, words, right);
           }
         }
       }
     }
   }
 
-  // Writes the thread's share of one row of such sums, each column in its place.
-  template <class Sums>
-  CUTE_DEVICE static void store(const Sums& sums, int row, float* target) {
+  // Writes the thread's share of one of its rows of sums, each column in its place.
+  CUTE_DEVICE void store(int row, float* target) const {
     CUTE_UNROLL
-    for (int i = 2 * row; i < kValueDim / 2; i += kWidens ? 8 : 4) {
-      if constexpr (kWidens) {
-        store_vector(target + i / 8 * 16 + 2 * first_column(), {sums(i), sums(i + 4), sums(i + 1), sums(i + 5)});
-      } else {
-        store_vector(target + i / 4 * 8 + first_column(), {sums(i), sums(i + 1)});
-      }
+    for (int piece = 0; piece < kValueDim / 16; ++piece) {
+      const float* own = sums.pieces[row / 2][piece] + row % 2;
+      float* place = target + 16 * piece + lane_index() / 4 * kLoadSteps;
+      place[0] = own[0], place[kWidens ? 1 : 8] = own[2];
     }
   }
 
@@ -132,10 +202,10 @@ struct WarpAttention {
   template <int kLow, int kHigh>
   CUTE_DEVICE static uint32_t pair(uint32_t word) { return widen<Operand, Cached, kLow, kHigh>(word); }
 
-  // Adds a product to a group of 8 columns.
-  template <class Sums>
-  CUTE_DEVICE static void add(Sums& sums, int group, const uint32_t (&left)[4], uint32_t upper, uint32_t lower) {
-    multiply_add<Operand>(&sums(4 * group), left, upper, lower);
+  template <int kSize>
+  CUTE_DEVICE static void add(Turned<kGroups, kSize>& to, int piece, const uint32_t (&left)[4], const uint32_t (&right)[2 * kGroups]) {
+    CUTE_UNROLL
+    for (int group = 0; group < kGroups; ++group) multiply_add<Operand>(to.pieces[group][piece], left, right[2 * group], right[2 * group + 1]);
   }
 };
 

@@ -16,6 +16,7 @@ struct ThisWarp {
   template <class F> CUTE_DEVICE static int sum(F f) { return __reduce_add_sync(~0u, int(f(fresh_lane()))); }
   template <class F> CUTE_DEVICE static int most(F f) { return __reduce_max_sync(~0u, int(f(fresh_lane()))); }
   template <class F> CUTE_DEVICE static unsigned ballot(F f) { return __ballot_sync(~0u, f(fresh_lane())); }
+  CUTE_DEVICE static void running_sums(PerLane values, PerLane& sums) { sums.own = warp_prefix_sum(values.own); }
   CUTE_DEVICE static int count(unsigned bits) { return __popc(bits); }
 };
 
