@@ -27,6 +27,7 @@ from cutegen.archs import SM90
 from cutegen.cli.options import Request
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.attention.decode import WARP_ROWS
 from cutegen.emitters.attention.variants import Features
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
@@ -145,7 +146,8 @@ def paged_kernels(arch):
         for layout in narrowest(attention.covering(arch, dtype, *dims, cache)):
             yield attention.derive(arch, layout, dtype, out, features, debug, cache)
         layout = attention.covering_decode(arch, cache, *dims)[0]
-        yield attention.derive_decode(arch, layout, dtype, cache, out, features, debug)
+        for rows in WARP_ROWS:
+            yield attention.derive_decode(arch, layout, dtype, cache, out, features, debug, rows)
     yield from attention.variants(arch, "append_kv*")
 
 

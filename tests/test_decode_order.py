@@ -18,9 +18,9 @@ DRIVER = """
 using namespace cutegen;
 extern "C" int walk(Segment* out, int cta, int ctas, const int* q, const int* k, int q_rows,
                     int k_rows, int size, int shift, int line_heads, int group, int short_tokens,
-                    int whole, int left) {
+                    int whole, int left, int cost) {
   const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, shift, line_heads,
-                          ctas >> shift, group, short_tokens, whole};
+                          ctas >> shift, group, short_tokens, whole, cost};
   int count = 0;
   EvenShares<HostWarp, 64, 64, Band<true>>{requests, {0, left, 0}}.walk(
       cta, [&](Segment segment) { out[count++] = segment; });
@@ -49,11 +49,11 @@ def host(tmp_path_factory):
     return built(DRIVER, tmp_path_factory.mktemp("decode"))
 
 
-def runs(host, ctas, bounds, keys, kv_heads=1, group=1, short=40, whole=2, left=FAR):
+def runs(host, ctas, bounds, keys, kv_heads=1, group=1, short=40, whole=2, left=FAR, cost=0):
     """Each CTA's segments, by rank."""
     shift = math.gcd(ctas, kv_heads, 16).bit_length() - 1
     sizes = max(bounds[-1], 0), FAR, len(keys), shift, kv_heads >> shift, group, short, whole, left
-    arguments, found = as_arrays([bounds, keys, *sizes]), []
+    arguments, found = as_arrays([bounds, keys, *sizes, cost]), []
     for cta in sorted(range(ctas), key=lambda cta: cta % (1 << shift)):
         count = host.walk(BUFFER, cta, ctas, *arguments)
         found.append([Segment(*BUFFER[i * WORDS : (i + 1) * WORDS]) for i in range(count)])
@@ -82,11 +82,12 @@ REQUESTS = st.lists(
     st.integers(1, 7),
     st.sampled_from([1, 2, FAR]),
     st.sampled_from([0, 100, FAR]),
+    st.sampled_from([0, 2]),
 )
-def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, left):
+def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, left, cost):
     new, keys = map(list, zip(*requests, strict=True))
     bounds = [0, *itertools.accumulate(new)]
-    items = items_of(runs(host, ctas, bounds, keys, kv_heads, group, 40, whole, left))
+    items = items_of(runs(host, ctas, bounds, keys, kv_heads, group, 40, whole, left, cost))
     assert sorted(items) == [
         (sequence, head, row)
         for sequence, tokens in enumerate(new)
@@ -97,8 +98,8 @@ def test_every_step_has_one_owner(host, requests, ctas, kv_heads, group, whole, 
         tokens, length = requests[sequence]
         first = max(length - tokens - left, 0)
         steps = [s.key + 64 * step for _, s in parts for step in range(s.steps)]
-        assert steps == (list(range(first, length, 64)) or [first])
-        assert len(parts) == 1 or len(steps) > whole
+        assert steps == list(range(first, max(length, first + 1) + 64 * cost, 64))
+        assert len(parts) == 1 or len(steps) > whole + cost
         rows = min(tokens * group - row, 64)
         for _, segment in parts:
             assert segment[5:9] == (rows, bounds[sequence], tokens, length)
@@ -109,6 +110,12 @@ def test_thousands_of_requests_have_their_owners(host):
     keys = [i * 37 % 100 for i in range(3000)]
     found = itertools.chain(*runs(host, 128, list(range(3001)), keys))
     assert [(s.sequence, s.keys) for s in found] == list(enumerate(keys))
+
+
+@pytest.mark.parametrize("ctas", [1, 3, 7, 112, 255])
+def test_many_millions_of_steps_all_have_owners(host, ctas):
+    found = runs(host, ctas, list(range(0, 40_001, 40)), [FAR] * 1000, group=2)
+    assert sum(segment.steps for run in found for segment in run) == 2000 * FAR // 64
 
 
 def test_one_long_request_among_short_ones_is_shared_evenly(host):

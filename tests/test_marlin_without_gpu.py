@@ -46,7 +46,7 @@ def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_r
             assert not machine.batch_invariant
 
 
-@pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 128)])
+@pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 144)])
 def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block_rows):
     up, down = (
         MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)

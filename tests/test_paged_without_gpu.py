@@ -138,3 +138,16 @@ def test_steps_are_counted_within_31_bits(sequences, kv_heads, group, keys):
     tokens = choose_decode.countable_tokens(problem(sequences, kv_heads * group, kv_heads), keys)
     assert tokens * group <= 2**30
     assert sequences * kv_heads * -(-tokens * group // 32) * -(-keys // 32) <= 2**30
+
+
+@pytest.mark.parametrize(
+    ("longest", "invariant", "rows"),
+    [(1, False, 8), (2, False, 8), (3, False, 16), (None, False, 16), (1, True, 16)],
+)
+def test_requests_of_few_rows_decode_on_kernels_of_their_own(longest, invariant, rows):
+    sizes = 9, 9, 32, 8, 128, 128, DataType.bf16, DataType.bf16
+    problem = AttentionProblem(*sizes, cache=DataType.e4m3, page_size=16, longest=longest)
+    machine = Machine(SM90, 132, batch_invariant=invariant)
+    first, *others = choose_decode.ranked(problem, machine)
+    assert first.spec.warp_rows == rows
+    assert choose_decode.choose(problem, machine, [x.spec for x in others]).spec.warp_rows == 16

@@ -2,6 +2,7 @@
 
 import json
 import re
+import re
 import shutil
 import warnings
 
@@ -57,7 +58,19 @@ def gemm(m=16):
     cutegen.blockwise_gemm(a, torch.ones(m, 4), b, torch.ones(2, 4))
 
 
-def test_every_entry_of_format_1_still_steers_its_op(on_the_cpu, file):
+def test_format_1_opens_and_names_the_entries_whose_kernels_are_gone(on_the_cpu, file):
+    with pytest.warns(TuningWarning, match="128.*skipped") as caught:
+        for workload in small_workloads():
+            workload(16).calls[0]()
+    assert all("marlin" in str(warning.message) for warning in caught)
+    assert WINNER in [spec.name for spec in on_the_cpu]
+    assert file.read_bytes() == STORED.read_bytes()
+
+
+def test_every_kind_of_entry_in_format_1_steers_its_op(on_the_cpu, file):
+    text = file.read_text().replace("block_rows=128", "block_rows=144")
+    text = text.replace("sorted_128x256", "sorted_144x256").replace("dense_128x", "dense_144x")
+    file.write_text(re.sub('(dense_144x.*)"', r'\1 tile_rows=96"', text))
     entries = json.loads(file.read_text())["cards"][stand_ins.CARD]["sm90"]
     trials = [workload(16) for workload in small_workloads()]
     on_the_cpu.clear()

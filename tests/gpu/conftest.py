@@ -56,14 +56,16 @@ def force(monkeypatch):
 
 @pytest.fixture
 def force_marlin(monkeypatch, target):
-    """The same for marlin_gemm. The default is the target's first layout."""
+    """The same for marlin_gemm. The default is the target's first layout, at its tallest."""
 
-    def use(layout=target.marlin.layouts[0], splits=1):
+    def use(layout=target.marlin.layouts[0], splits=1, height=max):
         def choose(problem, machine, among=None):
             spec = marlin_variants.derive(
                 target, layout, problem.dtype, problem.packing, problem.use
             )
             choices = [c for c in marlin.ranked(problem, machine) if c.spec.name == spec.name]
+            rows = height(choice.launch.get("tile_rows", 0) for choice in choices)
+            choices = [choice for choice in choices if choice.launch.get("tile_rows", 0) == rows]
             return _divided(choices, problem.k, splits)
 
         monkeypatch.setattr(_marlin_steps, "choose", choose)

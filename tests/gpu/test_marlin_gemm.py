@@ -57,6 +57,20 @@ def test_every_width_of_every_layout_is_exact(force_marlin, layout):
     with cutegen.configure(sm_count=3):
         for k in (136, 2880):
             check_exact(weights.exact("int4g128", 1416, k), 531)
+    force_marlin(layout, height=min)
+    check_exact(weight, 531)
+
+
+@pytest.mark.parametrize("name", ["int4g128", "int4channel", "int4g32zint", "int4g64zfloat"])
+@pytest.mark.parametrize("largest", [-90, 0, 90])
+def test_bf16_weights_are_exact_over_the_scales_whole_range(force_marlin, name, largest):
+    force_marlin()
+    weight = weights.exact(name, 64, 256)
+    steps = torch.arange(weight.scales.numel(), device="cuda").view_as(weight.scales) % 24
+    weight.scales.copy_(torch.exp2(largest - steps.float()))
+    eye = torch.eye(256, dtype=BF16, device="cuda")
+    out = cutegen.marlin_gemm(eye, cutegen.pack_weight(weight))
+    assert torch.equal(out.float(), weight.dequantize().T)
 
 
 @pytest.mark.layouts.with_args(lambda arch: [x for x in arch.marlin.layouts if splits_k(arch, x)])

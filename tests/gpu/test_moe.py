@@ -65,6 +65,17 @@ def test_the_layer_at_any_token_count(tokens):
     assert cutegen.fused_moe(x[:0], packed, gates[:0], ids[:0]).shape == (0, 512)
 
 
+@pytest.mark.parametrize("sm_count", [1, 7])
+@pytest.mark.parametrize("tokens", [40, 1500])
+def test_few_ctas_take_many_uneven_tiles_long_and_short(tokens, sm_count):
+    layer, (x, gates, ids) = experts_of(hidden=2048), moe_inputs(tokens, hidden=2048)
+    packed, ids[::2, 0] = cutegen.pack_experts(*layer), 3
+    with cutegen.configure(sm_count=sm_count):
+        for _ in range(2):  # the second finds the counters at zero
+            poison_free_memory()
+            check(cutegen.fused_moe(x, packed, gates, ids), x, layer, gates, ids)
+
+
 @both_routings
 @pytest.mark.parametrize(
     ("format", "dtype", "activation", "gated", "on_input"),

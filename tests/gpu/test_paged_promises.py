@@ -158,6 +158,15 @@ def test_waits_for_a_predecessor_that_signals_early(lengths):
         assert same_bits(cutegen.paged_attention(**arguments, **options), expected)
 
 
+def test_decoding_alone_waits_for_such_a_predecessor_too():
+    arguments = batch([1, 1], [3000, 70]).arguments()
+    expected = cutegen.paged_attention(**arguments, max_seqlen_q=1)
+    for tensor in arguments.values():
+        source = tensor.clone()
+        write_late(tensor.zero_(), source)
+        assert same_bits(cutegen.paged_attention(**arguments, max_seqlen_q=1), expected)
+
+
 def test_a_successor_waits_for_both_kernels_of_a_mixed_batch():
     arguments = batch([1, 3000], [64, 30000], kv_heads=1, group=1).arguments()
     with cutegen.configure(batch_invariant=True):

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.gpu
 INT8 = torch.int8
 # Decoding, drafts of each height, an empty request, one without keys, and chunks of prefill.
 MIXED = [1, 1, 4, 0, 7, 16, 2, 300, 1, 17, 130], [5000, 1, 131, 9, 700, 64, 0, 1000, 257, 17, 130]
+# Only decoding, which has kernels of its own: with a CTA to spare for each KV head, and without.
+PLAIN = [([1, 0, 1, 1], [5000, 9, 0, 131]), ([1] * 90, [i * i * 37 % 900 for i in range(90)])]
 both_widths = pytest.mark.parametrize("cache", [BF16, E4M3], ids=["bf16", "fp8"])
 
 
@@ -34,6 +36,34 @@ def test_each_type_with_scales(dtype, cache):
 )
 def test_head_dims(dims, cache):
     batch(*MIXED, dim=dims[0], dim_v=dims[1], cache=cache).check()
+
+
+@both_widths
+@pytest.mark.parametrize("dims", [(8, 8), (72, 40), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("lengths", PLAIN, ids=["few", "many"])
+def test_decoding_alone(lengths, dims, cache):
+    for group, page_size in ((1, 1), (5, 16), (8, 256)):
+        inputs = batch(*lengths, group=group, dim=dims[0], dim_v=dims[1], cache=cache)
+        inputs.check(page_size, max_seqlen_q=1, sinks=torch.randn(2 * group, device="cuda"))
+
+
+@pytest.mark.parametrize(("dtype", "cache", "dim"), [(FP16, None, 64), (BF16, E4M3, 128)], ids=str)
+def test_two_drafts_alone_with_every_feature(dtype, cache, dim):
+    batch([2, 1, 2], [900, 333, 1], dtype=dtype, cache=cache, dim=dim).check(
+        window=(400, 3), causal=False, softcap=5.0, max_seqlen_q=2,
+        alibi_slopes=torch.rand(3, 8, device="cuda") / 20,
+        mask=torch.rand(3, 2, 2, device="cuda") < 0.7,
+    )  # fmt: skip
+
+
+@both_widths
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_scores_that_keep_rising_and_rows_of_unlike_size(tokens, cache):
+    inputs = batch([tokens], [3000], kv_heads=1)
+    inputs.k[..., 0] = torch.linspace(-200, 200, 3000, device="cuda")[:, None]
+    inputs.q.mul_(torch.exp2(torch.arange(4, device="cuda") * 2.0 - 4)[:, None])
+    with cutegen.configure(sm_count=2):
+        inputs._replace(k=inputs.k.to(cache), v=inputs.v.to(cache)).check()
 
 
 @both_widths

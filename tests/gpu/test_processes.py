@@ -32,7 +32,8 @@ layer = [weights.exact("int4g128", 4, n, k) for n, k in ((200, 1032), (200, 1032
 packed = cutegen.pack_experts(*layer)
 for tokens in (1, 40, 600):
     x = torch.randn(tokens, 1032, device="cuda").bfloat16()
-    assert cutegen.fused_moe(x, packed, *weights.routes(tokens, 4, 2)).isfinite().all()
+    with cutegen.configure(sm_count=5 if tokens == 600 else 132):
+        assert cutegen.fused_moe(x, packed, *weights.routes(tokens, 4, 2)).isfinite().all()
 print("right", flush=True)
 """
 
@@ -60,6 +61,8 @@ for cache in (torch.bfloat16, torch.float8_e4m3fn):
         with cutegen.configure(sm_count=3 if mask is None else 32):
             out = cutegen.paged_attention(**arguments, mask=mask, sinks=torch.ones(5).cuda())
         assert out.isfinite().all()
+    arguments = pages.batch([1, 1], [5000, 70], 5, 1, cache, dim=72).arguments()
+    assert cutegen.paged_attention(**arguments, max_seqlen_q=1).isfinite().all()
 print("right", flush=True)
 """
 

@@ -101,7 +101,8 @@ def derive_decode(
 ) -> DecodeSpec:
     fields = dataclasses.asdict(layout) | features._asdict() | {"warp_rows": warp_rows}
     if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of a last step
-        fields["tile_keys"] = max(layout.step_keys // layout.consumers, MMA_M)
+        even = max(layout.step_keys // layout.consumers, MMA_M)
+        fields["tile_keys"] = min(even, layout.tile_keys)
     return DecodeSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
