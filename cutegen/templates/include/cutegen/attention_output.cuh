@@ -5,6 +5,14 @@
 
 namespace cutegen {
 
+// Hides where an address came from. The compiler would otherwise keep a register for each offset from it.
+template <class T>
+CUTE_DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // The tensor cores add each block's product to `products`. Then come `absorb`, and `rescale` ahead of the next.
 //
 // In FP8 they keep only about 14 bits of a running sum, so there each block starts from zero and is added

@@ -32,10 +32,12 @@ CUTE_DEVICE void for_each_tile(Storage& shared, Work work, bool inputs_ready = f
 
 // Where a row of x or of out starts. The scheduler works it out once, for all the tile's blocks.
 struct Address {
-  int64_t bits = -1;
+  int64_t bits;  // -1 for no row
 
   CUTE_DEVICE bool used() const { return bits >= 0; }
-  template <class T> CUTE_DEVICE T* plus(int count) const { return opaque(reinterpret_cast<T*>(bits) + count); }
+
+  template <class T>
+  CUTE_DEVICE T* plus(int count) const { return static_cast<T*>(__cvta_global_to_generic(bits + count * int64_t(sizeof(T)))); }
 };
 
 template <class Buffer>
@@ -67,8 +69,8 @@ struct TileWriter {
     shared.tiles.wait_empty(at);  // every role has finished the tile that was described here
     CUTE_UNROLL
     for (int i = 0, row = lane; i < kPerLane; ++i, row += 32) {
-      *shared.sources.at(row % 8, row / 8, at.stage) = target[i] < 0 ? -1 : int64_t(x.at(routing.source(target[i]), 0));
-      shared.targets.box(at.stage)[row] = target[i] < 0 ? -1 : int64_t(out.at(target[i], 0));
+      *shared.sources.at(row % 8, row / 8, at.stage) = target[i] < 0 ? -1 : __cvta_generic_to_global(x.at(routing.source(target[i]), 0));
+      shared.targets.box(at.stage)[row] = target[i] < 0 ? -1 : __cvta_generic_to_global(out.at(target[i], 0));
       if (target[i] >= 0) to_row(at.stage, row, target[i]);
     }
     to_tile(at.stage);

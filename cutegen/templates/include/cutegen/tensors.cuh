@@ -30,14 +30,6 @@ struct Strided {
   }
 };
 
-// Hides where an address came from. The compiler would otherwise keep a register for each offset from it.
-template <class T>
-CUTE_DEVICE T* opaque(T* global) {
-  asm("" : "+l"(global));
-  __builtin_assume(__isGlobal(global));
-  return global;
-}
-
 // Copies of one tile. The layout takes (row, column, copy), and the swizzle acts on byte offsets.
 template <class T, class Swizzle, class Layout>
 struct Buffer {
