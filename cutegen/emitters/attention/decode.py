@@ -7,7 +7,7 @@ from functools import cached_property
 from cutegen._numbers import round_up
 from cutegen.archs.arch import MMA_M
 from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.attention.heads import NOTE_STAGES, HeadsSpec
+from cutegen.emitters.attention.heads import BYTES, NOTE_STAGES, HeadsSpec
 from cutegen.emitters.elements import DataType, byte_size
 from cutegen.emitters.pipeline import Pipeline
 from cutegen.emitters.roles import Role, Roles
@@ -47,7 +47,7 @@ class DecodeSpec(HeadsSpec):
     @property
     def parked_steps(self) -> int:
         """Of 16 columns of Q, which registers have no room for."""
-        others = 60 + self.tile_keys * 3 // 4  # beside the queries and the sums
+        others = 84 if self.cache in BYTES else 72  # beside the queries and the sums
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 
