@@ -10,10 +10,10 @@
 // Spec
 //   arch=sm120 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
 //   masked=False softcap=False alibi=False tile_keys=16 step_keys=64 stages=2 consumers=4
-//   loaders=4
+//   loaders=4 warp_rows=16
 //
 // Warps
-//    0-3  consumer      16 rows each, over some of the tiles of keys
+//    0-3  consumer      16 rows each, on some of the keys
 //      4  scheduler     a loader that also describes the CTA's segments
 //    5-7  loader        gather K and V by cp.async
 //
@@ -34,7 +34,6 @@ struct Target {
   static constexpr bool kFp8Mma = true;
 };
 
-#include "cutegen/attention_output.cuh"
 #include "cutegen/decode_loaders.cuh"
 #include "cutegen/partials.cuh"
 #include "cutegen/warp_attention.cuh"
@@ -47,6 +46,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kConsumers = 4, kLoaders = 4;  // warps
 constexpr int kDim = 128, kValueDim = 128;  // narrower heads are filled up with zeros
 constexpr int kTileKeys = 16, kStepKeys = 64, kItemRows = 64;
+constexpr int kWarpRows = 16, kOwnRows = kWarpRows / 4;  // a warp's, and a thread's
 constexpr bool kLocal = false;
 constexpr int kThreads = 256;
 constexpr int kSchedulerWarp = 4;
@@ -99,11 +99,11 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 100544, 32));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 100576, 64));
 
 constexpr int kKeyPanels = kDim / KvBuffer::kColumns;
-using Products = WarpAttention<Element, KvBuffer, kDim, kValueDim, kStepKeys, kKeyPanels, 0>;
+using Products = WarpAttention<Element, KvBuffer, kWarpRows / 8, kDim, kValueDim, kStepKeys, kKeyPanels, 0>;
 using Loader = PageLoader<kStepKeys, kKeyPanels, kLoaders, SharedStorage>;
 using Consumers = Team<32 * kConsumers>;
 using Row = PartialRow<kValueDim>;
-static_assert(sizeof(Row) * 16 * kConsumers == SumsBuffer::kTileBytes);
+static_assert(sizeof(Row) * kWarpRows * kConsumers == SumsBuffer::kTileBytes);
 static_assert(MergeTree::kMostCtas == 256 && MergeTree::kCounters == 272 && MergeTree::kSlots == 544);
 
 // What the consumers need of the arguments.
@@ -119,72 +119,85 @@ struct Problem {
   unsigned* counters;
 };
 
+// Where one row's result goes.
+struct Outlet {
+  Out* out;
+  float* lse;
+  float sink;
+};
+
 // One warp's work on one segment.
 struct Consumer {
   SharedStorage& shared;
   const Problem& problem;
   const Segment& segment;
   const int warp;
-  // So many warps take the rows, 16 each. The others take the same rows, and other tiles of keys.
+  // So many warps take the rows. The others take the same rows, and other tiles of keys.
   const int row_warps = segment.rows <= 16 ? 1 : segment.rows <= 32 ? 2 : 4;
-  const int key_warps = kConsumers >> row_warps / 2;
+  const int key_warps = uniform(kConsumers >> row_warps / 2);
 
   Products products;
-  WeightedSum<kValueDim, false> sum;
-  Softmax<false> softmax;
-  int token[2];  // of the thread's two rows
-  float scale[2], value_scale;
+  TurnedSoftmax<kOwnRows> softmax;
+  int token[kOwnRows];
+  float scale[kOwnRows], value_scale;
   MergeTree place;
-  Span visible[2];
+  Span clear;  // the keys that all the warp's rows see
 
   CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, const Segment& segment, int warp)
       : shared(shared), problem(problem), segment(segment), warp(warp) {}
 
-  CUTE_DEVICE int item_row(int row) const { return 16 * (warp & row_warps - 1) + lane_index() / 4 + 8 * row; }
+  CUTE_DEVICE static int warp_row(int row) { return row / 2 * 8 + first_column() + row % 2; }
+  CUTE_DEVICE int first_row() const { return kWarpRows * (warp & row_warps - 1); }
   CUTE_DEVICE int first_new_key() const { return segment.keys - segment.tokens; }
+  CUTE_DEVICE Span visible(int row) const { return problem.band.visible(first_new_key() + token[row], segment.keys); }
 
   // Rows past the item's last repeat it, and are never stored.
   CUTE_DEVICE void open_rows() {
     CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const int own = min(item_row(row), segment.rows - 1);
-      token[row] = segment.token_of(own, problem.group);
-      const int head = segment.head_of(own, token[row], problem.group);
-      products.load_queries(row, problem.q.at(segment.sequence, segment.q_row + token[row], head), segment.rows > 8 * row ? problem.key_dim : 0);
-      visible[row] = problem.band.visible(first_new_key() + token[row], segment.keys);
+    for (int group = 0; group < kWarpRows / 8; ++group) {
+      const int own = min(first_row() + 8 * group + lane_index() / 4, segment.rows - 1), query = segment.token_of(own, problem.group);
+      products.load_queries(group, problem.q.at(segment.sequence, segment.q_row + query, segment.head_of(own, query, problem.group)), problem.key_dim);
     }
     float score_scale;
     problem.scales.find(segment.sequence, segment.kv_head, score_scale, value_scale);
+    CUTE_UNROLL
+    for (int row = 0; row < kOwnRows; ++row) {
+      const int own = min(first_row() + warp_row(row), segment.rows - 1);
+      token[row] = segment.token_of(own, problem.group);
+      scale[row] = score_scale * kLog2E;
+    }
+    clear = {kLocal ? __reduce_max_sync(~0u, visible(kOwnRows - 1).begin) : 0, __reduce_min_sync(~0u, visible(0).end)};
     place = MergeTree::of(segment, problem.rank);
     CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      scale[row] = score_scale * kLog2E;
-      if (segment.rows > 8 * row) scale[row] *= products.narrow_queries(row);
-    }
-    sum.clear();
+    for (int group = 0; group < kWarpRows / 8; ++group) products.narrow_queries(group, scale + 2 * group);
   }
 
   CUTE_DEVICE void take_tile(int stage, int in_stage, int key) {
-    Tensor scores = make_tensor<float>(Int<kTileKeys / 2>{});
-    products.score(shared.kv, stage, in_stage, scores);
-    each_value(scores, [&](float& score, int row, int column) {
-      score *= scale[row];
+    auto scores = products.score<kTileKeys>(shared.kv, stage, in_stage);
+    const int own_key = key + lane_index() / 4;
+    scores.each([&](float& score, int row, int offset) {
+      score = __fmul_rn(score, scale[row]);
     });
-    hide_outside<kLocal>(scores, key, visible);
-    float factor[2];
-    softmax.update(scores, 1, factor);
-    sum.rescale(factor);
-    Products::weigh(shared.kv, stage, in_stage, scores, sum.products);
+    if (key < clear.begin || key + kTileKeys > clear.end) {
+      scores.each([&](float& score, int row, int offset) {
+        if (own_key + offset >= visible(row).end || (kLocal && own_key + offset < visible(row).begin)) score = minus_infinity();
+      });
+    }
+    softmax.update(scores, [&](const float* factor) {
+      if (key < segment.key + key_warps * kTileKeys) return;  // the first tile finds only zeros
+      products.sums.each([&](float& sum, int row, int) { sum *= factor[row]; });
+    });
+    products.weigh(shared.kv, stage, in_stage, scores);
   }
 
   CUTE_DEVICE void take_steps(decltype(shared.stages)::Cursor& at) {
-    const int end = segment.key + segment.steps * kStepKeys, keys = segment.keys;
-    int own = segment.key + (warp >> row_warps / 2) * kTileKeys;
+    const int begin = uniform(segment.key), end = uniform(segment.end(kStepKeys));
+    int own = uniform(begin + (warp >> row_warps / 2) * kTileKeys);
     CUTE_NO_UNROLL
-    for (int key = segment.key; key < end; key += kStepKeys, at.advance()) {
+    for (int key = begin; key < end; key += kStepKeys, at.advance()) {
       shared.stages.wait_full(at);  // the step's keys and values have landed
       CUTE_NO_UNROLL
-      for (; own < min(key + kStepKeys, keys); own += key_warps * kTileKeys) take_tile(at.stage, own - key, own);
+      for (; own < min(key + kStepKeys, end); own += key_warps * kTileKeys) take_tile(at.stage, own - key, own);
       shared.stages.release(at);
     }
   }
@@ -193,51 +206,63 @@ struct Consumer {
   CUTE_DEVICE Row* slots_of(int row) const { return problem.workspace + row * MergeTree::kSlots; }
 
   CUTE_DEVICE void share_sums() {
+    float totals[kOwnRows];
+    CUTE_UNROLL
+    for (int row = 0; row < kOwnRows; ++row) totals[row] = softmax.total(row);
     Consumers::sync();  // every warp has read the last segment's sums
     CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float total = softmax.total(row);
-      Row& target = warp_sums()[16 * warp + lane_index() / 4 + 8 * row];
-      if (item_row(row) < segment.rows) {
-        Products::store(sum.products, row, target.values);
-        if (first_column() == 0) store_vector(&target.reference, {softmax.reference[row], total});
+    for (int row = 0; row < kOwnRows; ++row) {
+      Row& target = warp_sums()[kWarpRows * warp + warp_row(row)];
+      if (first_row() + warp_row(row) < segment.rows) {
+        products.store(row, target.values);
+        if (lane_index() < 4) store_vector(&target.reference, {softmax.reference[row], totals[row]});
       }
     }
     Consumers::sync();  // and has written these
   }
 
-  CUTE_DEVICE void store_result(int row, int column, const Partial& whole) const {
+  CUTE_DEVICE Outlet outlet_of(int row) const {
     const int own = segment.token_of(row, problem.group), head = segment.head_of(row, own, problem.group);
-    const Total total = Total::of(whole.reference, whole.total, problem.sinks.data ? *problem.sinks.at(head) : minus_infinity());
-    const float factor = total.normalizer * value_scale;
-    const float result[] = {whole.values[0] * factor, whole.values[1] * factor, whole.values[2] * factor, whole.values[3] * factor};
-    if (column < problem.value_dim) store_vector(problem.out.at(segment.sequence, segment.q_row + own, head) + column, result);
-    if (problem.lse.data && column == 0) *problem.lse.at(segment.sequence, segment.q_row + own, head) = total.log_sum;
+    return {problem.out.at(segment.sequence, segment.q_row + own, head), problem.lse.at(segment.sequence, segment.q_row + own, head),
+            problem.sinks.data ? *problem.sinks.at(head) : minus_infinity()};
   }
 
-  // Writes `whole(row, column)` for all rows: as the result at the top of the tree, and below it as one more part.
-  template <class Whole>
-  CUTE_DEVICE void deliver(Whole whole) const {
+  CUTE_DEVICE void store_result(const Outlet& outlet, int column, const Partial& whole) const {
+    const Total total = Total::of(whole.reference, whole.total, outlet.sink);
+    const float factor = total.normalizer * value_scale;
+    const float result[] = {whole.values[0] * factor, whole.values[1] * factor, whole.values[2] * factor, whole.values[3] * factor};
+    if (column < problem.value_dim) store_vector(outlet.out + column, result);
+    if (problem.lse.data && column == 0) *outlet.lse = total.log_sum;
+  }
+
+  // Merges `count` parts of every row, and writes them as the result at the top of the tree, or below it as one more
+  // part. `parts_of(row)` gives the first and the others, which lie `step` apart.
+  template <int kMost, class Parts>
+  CUTE_DEVICE void deliver(Parts parts_of, int step, int count) const {
     CUTE_NO_UNROLL
     for (unsigned index = 4 * threadIdx.x; index < segment.rows * kValueDim; index += 4 * 32 * kConsumers) {
       const int row = index / kValueDim, column = index % kValueDim;
-      const Partial part = whole(row, column);
-      place.done() ? store_result(row, column, part) : part.store(slots_of(row)[place.slot_of(place.own)], column);
+      const auto [first, others] = parts_of(row);
+      const Gathered<kMost> parts(first, others, step, count, column);
+      if (place.done()) {
+        const Outlet outlet = outlet_of(row);  // while the parts are on their way
+        store_result(outlet, column, parts.merged());
+      } else {
+        parts.merged().store(slots_of(row)[place.slot_of(place.own)], column);
+      }
     }
   }
 
   CUTE_DEVICE void finish() {
+    struct Parts { const Row *first, *others; };
     share_sums();
-    deliver([&](int row, int column) { return merged<kConsumers>(warp_sums() + row, warp_sums() + row, 16 * row_warps, key_warps, column); });
+    deliver<kConsumers>([&](int row) { return Parts{warp_sums() + row, warp_sums() + row}; }, kWarpRows * row_warps, key_warps);
     CUTE_NO_UNROLL
     while (!place.done() && Consumers::arrives_last(problem.counters + place.counter(), place.siblings())) {
       const int first = place.slot_of(place.first_sibling()), others = place.index_of(place.first_sibling()), count = place.siblings();
+      const auto parts_of = [&](int row) { return Parts{slots_of(row) + first, slots_of(row) + others}; };
       place = place.above();
-      deliver([&](int row, int column) {
-        const Row* slots = slots_of(row);
-        return count <= 4 ? merged<4>(slots + first, slots + others, 1, count, column)
-                          : merged<MergeTree::kFanIn>(slots + first, slots + others, 1, count, column);
-      });
+      count <= 4 ? deliver<4>(parts_of, 1, count) : deliver<MergeTree::kFanIn>(parts_of, 1, count);
     }
   }
 };
@@ -273,23 +298,26 @@ decode_sm120_bf16_d128_16x64x2_w4l4_paged_bf16(
     const int line_shift,  // see Requests
     const int group,  // see Requests
     const int whole_steps,  // see Requests
+    const int item_cost,  // see Requests
     const int follows_prefill) {  // see load_segments
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};
   const PageTable table{page_table, page_shift};
+  const Pool<KvBuffer::Element> keys{k, pages, key_dim}, values{v, pages, value_dim};
   const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true}, sequences,
-                          line_shift, kv_heads >> line_shift, int(gridDim.x) >> line_shift, group, short_tokens, whole_steps};
+                          line_shift, kv_heads >> line_shift, int(gridDim.x) >> line_shift, group, short_tokens, whole_steps, item_cost};
 
   if (warp == 0 && elect_one_sync()) shared.tiles.init(), shared.stages.init();
   publish_barriers(1);
 
   if (warp >= kSchedulerWarp) {
-    const Loader loader{shared, warp - kSchedulerWarp, table, {k, pages, key_dim}, {v, pages, value_dim}};
+    const Loader loader{shared, warp - kSchedulerWarp, table, keys, values};
     load_segments<kItemRows, kStepKeys>(loader, requests, band, q, follows_prefill);
   } else {
     const Problem problem{band, {score_scale, value_scale, q_scale, k_scale, v_scale}, requests.rank_of(blockIdx.x), group, key_dim,
                           value_dim, q, out, lse, sinks, reinterpret_cast<Row*>(workspace.data), counters.data};
+    if (!follows_prefill) head_start<32 * kConsumers>(requests, table, keys, values, q);
     decltype(shared.stages)::Cursor at;
     follow_tiles<Segment>(shared, [&](const Segment& segment) {
       Consumer consumer(shared, problem, segment, warp);

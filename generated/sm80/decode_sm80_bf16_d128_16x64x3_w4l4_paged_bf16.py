@@ -47,6 +47,7 @@ class Binding:
         line_shift: int,  # see Requests
         group: int,  # see Requests
         whole_steps: int,  # see Requests
+        item_cost: int,  # see Requests
         follows_prefill: int,  # see load_segments
     ) -> None:
         self._call = runtime.Call(
@@ -81,6 +82,7 @@ class Binding:
                 runtime.Int32("line_shift", line_shift),
                 runtime.Int32("group", group),
                 runtime.Int32("whole_steps", whole_steps),
+                runtime.Int32("item_cost", item_cost),
                 runtime.Int32("follows_prefill", follows_prefill),
             ],
             ctas=ctas,

@@ -15,17 +15,17 @@
 //    0-7  consumer      dequantise, multiply and store
 //      8  scheduler     finds each tile's expert and rows
 //      9  weight_loader copies weights by cp.async
-//  10-11  token_loader  gather rows of x by cp.async
+//  10-11  token_loader  cp.async gathers the rows of x
 //
-// Shared memory: 76096 bytes (offset, size, name)
+// Shared memory: 77632 bytes (offset, size, name)
 //       0   24576  tokens      6 x [32, 64] bf16, 128 B swizzle: each half of a block's columns
 //   24576   50688  weights     6 x [2, 4224] u8: a packed block per slab
-//   75264      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
-//   75328     256  sources     4 x [1, 16] s32: its rows of x, or -1
-//   75584     256  targets     4 x [1, 16] s32: its rows of out, or -1
-//   75840      96  parts       4 x [1, 6] s32: the CTA's part of its K
-//   75936      96  stages      6 full and 6 empty barriers
-//   76032      64  tiles       4 full and 4 empty barriers
+//   75264    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
+//   76288    1024  targets     4 x [1, 32] s64: and of out: see Address
+//   77312      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//   77376      96  parts       4 x [1, 6] s32: the CTA's part of its K
+//   77472      96  stages      6 full and 6 empty barriers
+//   77568      64  tiles       4 full and 4 empty barriers
 
 #include <cute/tensor.hpp>
 
@@ -60,12 +60,12 @@ using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<32>, Int<64>, Int<6>>, Stride<Int<64>, Int<1>, Int<2048>>>>;
 using WeightsBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<4224>, Int<6>>, Stride<Int<4224>, Int<1>, Int<8448>>>>;
+using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<8>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<32>>>>;
+using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
 using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
-using SourcesBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<16>, Int<4>>, Stride<Int<16>, Int<1>, Int<16>>>>;
-using TargetsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<16>, Int<4>>, Stride<Int<16>, Int<1>, Int<16>>>>;
 using PartsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<6>, Int<4>>, Stride<Int<6>, Int<1>, Int<6>>>>;
 
@@ -96,21 +96,21 @@ struct TilesProtocol {
 struct SharedStorage {
   alignas(1024) TokensBuffer tokens;
   alignas(128) WeightsBuffer weights;
+  alignas(128) SourcesBuffer sources;
+  alignas(128) TargetsBuffer targets;
   alignas(16) HeadsBuffer heads;
-  alignas(16) SourcesBuffer sources;
-  alignas(16) TargetsBuffer targets;
   alignas(16) PartsBuffer parts;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 24576));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 24576, 50688));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 75264, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 75328, 256));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 75584, 256));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 75840, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 75936, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 76032, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 75264, 1024));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 76288, 1024));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 77312, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 77376, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 77472, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 77568, 64));
 
 struct Format {
   static_assert(kSlab == 64 && kBlock == 128);
@@ -124,6 +124,7 @@ struct Format {
 using Sums = float[kSlabs][4 * kPieces];
 using StageCursor = decltype(SharedStorage::stages)::Cursor;
 using Tokens = Panels<kTileM, TokensBuffer>;
+using Weights = Dequantizer<Element, Format>;
 
 // Adds one stage's block for the tile's first kUsed pieces of tokens.
 template <int kUsed>
@@ -131,7 +132,7 @@ CUTE_DEVICE void multiply_block(SharedStorage& shared, int stage, int first_slab
   const Tokens tokens{shared.tokens, stage};
   // A turn is two steps of 16 columns on two pieces. Its fragments are made ready during the turn before.
   constexpr int kBatches = kBlock / 32, kPairs = (kUsed + 1) / 2;
-  Dequantizer<Element, Format> weights[kSlabs];
+  Weights weights[kSlabs];
   uint32_t left[2][2][kSlabs][4], right[2][2][4];
   CUTE_UNROLL
   for (int slab = 0; slab < kSlabs; ++slab) {
@@ -168,7 +169,7 @@ struct Channels {
   float2 scale{};
 
   CUTE_DEVICE void write(Element* target, float even, float odd) const {
-    even *= scale.x, odd *= scale.y;
+    even *= scale.x * Weights::kUnit, odd *= scale.y * Weights::kUnit;
     *target = Element::bitcast(uint16_t(pack_pair<Element>(Silu::of(even, odd), 0.0f)));
   }
 };
@@ -178,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 marlin_gemm_sm80_int4g128_bf16_direct_16x128_6stage_gatedsilu(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
     const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
-    const Strided<const float, 3> channel_scale,  // [experts, n / 2, 2]
+    const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n / 2]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
     const int rows,  // of the output
@@ -201,11 +202,12 @@ marlin_gemm_sm80_int4g128_bf16_direct_16x128_6stage_gatedsilu(
     if (warp == kSchedulerWarp) {
       const DirectRouting<Choices> routing{Choices{topk_ids, experts}, rows, fan_out};
       const auto to_row = [](int, int, int) {};
-      schedule_stripes<kTileN>(shared, routing, n, band, (lead + k + kBlock - 1) / kBlock, least_blocks, to_row);
+      const TileWriter<SharedStorage, decltype(x), decltype(out)> writer{shared, x, out};
+      schedule_stripes<kTileN>(writer, routing, n, band, (lead + k + kBlock - 1) / kBlock, least_blocks, to_row);
     } else if (warp == kWeightLoaderWarp) {
       copy_weights<Format>(shared, packed, n);
     } else if (warp >= kTokenLoaderWarp) {
-      load_tokens(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, lead);
+      load_tokens<2>(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, lead);
     }
   } else {
     const int first_slab = warp / 4 * kSlabs, pair = threadIdx.x % 128 / 4;
@@ -215,9 +217,7 @@ marlin_gemm_sm80_int4g128_bf16_direct_16x128_6stage_gatedsilu(
       Channels channels[kSlabs];
       CUTE_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int channel = first_channel + slab * kSlab + 2 * pair;
-        if (channel >= n) break;
-        channels[slab].scale = {*channel_scale.at(tile.expert, channel / 2, 0), *channel_scale.at(tile.expert, channel / 2, 1)};
+        channels[slab].scale = {*channel_scale.at(tile.expert, 0, 0), *channel_scale.at(tile.expert, 0, 1)};
       }
 
       const Part& part = part_at(shared, slot);
@@ -239,12 +239,13 @@ marlin_gemm_sm80_int4g128_bf16_direct_16x128_6stage_gatedsilu(
       CUTE_UNROLL
       for (int i = 0; i < 2 * kPieces; ++i) {
         if (i % 4 == 0 && i / 2 >= pieces) break;
-        const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2, row = shared.targets.box(slot)[token];
-        Element* target = out.at(row, 0) + channel / kChannelsPerOutput;
+        const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        const Address row = addresses(shared.targets, slot)[token];
+        Element* target = row.plus<Element>(channel / kChannelsPerOutput);
         CUTE_UNROLL
         for (int slab = 0; slab < kSlabs; ++slab) {
           const float* piece = sums[slab] + i / 2 * 4 + i % 2;
-          if (row >= 0 && channel + slab * kSlab < n) channels[slab].write(target + slab * kSlab / kChannelsPerOutput, piece[0], piece[2]);
+          if (row.used() && channel + slab * kSlab < n) channels[slab].write(target + slab * kSlab / kChannelsPerOutput, piece[0], piece[2]);
         }
       }
     });

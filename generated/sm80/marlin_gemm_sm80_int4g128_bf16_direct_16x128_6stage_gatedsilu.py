@@ -6,7 +6,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "marlin_gemm_sm80_int4g128_bf16_direct_16x128_6stage_gatedsilu"
 THREADS = 384
-SHARED_BYTES = 76096
+SHARED_BYTES = 77632
 
 
 class Binding:
@@ -20,7 +20,7 @@ class Binding:
         cluster_ctas: int,
         x_strides: Sequence[int],  # [input rows, k]
         packed_strides: Sequence[int],  # [experts, slabs, k_blocks] of blocks
-        channel_scale_strides: Sequence[int],  # [experts, n / 2, 2]
+        channel_scale_strides: Sequence[int],  # [experts, 1, 2]
         out_strides: Sequence[int],  # [rows, n / 2]
         topk_ids_strides: Sequence[int],  # [tokens * top_k]
         rows: int,  # of the output

@@ -15,17 +15,17 @@
 //    0-7  consumer      dequantise, multiply and store
 //      8  scheduler     finds each tile's expert and rows
 //      9  weight_loader copies weights by cp.async
-//  10-11  token_loader  gather rows of x by cp.async
+//  10-11  token_loader  cp.async gathers the rows of x
 //
-// Shared memory: 135456 bytes (offset, size, name)
+// Shared memory: 137504 bytes (offset, size, name)
 //       0   65536  tokens      4 x [128, 64] bf16, 128 B swizzle: each half of a block's columns
 //   65536   67584  weights     4 x [4, 4224] u8: a packed block per slab
-//  133120    1024  sources     4 x [1, 64] s32: its rows of x, or -1
-//  134144    1024  targets     4 x [1, 64] s32: its rows of out, or -1
-//  135168      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
-//  135232      96  parts       4 x [1, 6] s32: the CTA's part of its K
-//  135328      64  stages      4 full and 4 empty barriers
-//  135392      64  tiles       4 full and 4 empty barriers
+//  133120    2048  sources     4 x [8, 8] s64: its rows of x, as [row % 8, row / 8]
+//  135168    2048  targets     4 x [1, 64] s64: and of out: see Address
+//  137216      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//  137280      96  parts       4 x [1, 6] s32: the CTA's part of its K
+//  137376      64  stages      4 full and 4 empty barriers
+//  137440      64  tiles       4 full and 4 empty barriers
 
 #include <cute/tensor.hpp>
 
@@ -59,9 +59,9 @@ using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<8192>>>>;
 using WeightsBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<4>, Int<4224>, Int<4>>, Stride<Int<4224>, Int<1>, Int<16896>>>>;
-using SourcesBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<64>>>>;
-using TargetsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<8>, Int<8>, Int<4>>, Stride<Int<8>, Int<1>, Int<64>>>>;
+using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<64>>>>;
 using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
@@ -104,12 +104,12 @@ struct SharedStorage {
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 65536));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 65536, 67584));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 133120, 1024));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 134144, 1024));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 135168, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 135232, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 135328, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 135392, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 133120, 2048));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 135168, 2048));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 137216, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 137280, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 137376, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 137440, 64));
 
 struct Format {
   static_assert(kSlab == 64 && kBlock == 128);
@@ -123,6 +123,7 @@ struct Format {
 using Sums = float[kSlabs][4 * kPieces];
 using StageCursor = decltype(SharedStorage::stages)::Cursor;
 using Tokens = Panels<kTileM, TokensBuffer>;
+using Weights = Dequantizer<Element, Format>;
 
 // Adds one stage's block for the tile's first kUsed pieces of tokens.
 template <int kUsed>
@@ -130,7 +131,7 @@ CUTE_DEVICE void multiply_block(SharedStorage& shared, int stage, int first_slab
   const Tokens tokens{shared.tokens, stage};
   // A turn is two steps of 16 columns on two pieces. Its fragments are made ready during the turn before.
   constexpr int kBatches = kBlock / 32, kPairs = (kUsed + 1) / 2;
-  Dequantizer<Element, Format> weights[kSlabs];
+  Weights weights[kSlabs];
   uint32_t left[2][2][kSlabs][4], right[2][2][4];
   CUTE_UNROLL
   for (int slab = 0; slab < kSlabs; ++slab) {
@@ -167,7 +168,7 @@ struct Channels {
   float2 scale{};
 
   CUTE_DEVICE void write(Element* target, float even, float odd) const {
-    even *= scale.x, odd *= scale.y;
+    even *= scale.x * Weights::kUnit, odd *= scale.y * Weights::kUnit;
     store_vector(target, {even, odd});
   }
 };
@@ -177,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
     const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
-    const Strided<const float, 3> channel_scale,  // [experts, n / 2, 2]
+    const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n]
     const Strided<const int32_t, 1> sorted_ids,  // [most_blocks * block_rows]: output rows, by expert
     const Strided<const int32_t, 1> block_experts,  // [most_blocks]
@@ -204,11 +205,12 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
     if (warp == kSchedulerWarp) {
       const CutRouting<kTileM> routing{{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out}};
       const auto to_row = [](int, int, int) {};
-      schedule_stripes<kTileN>(shared, routing, n, band, (lead + k + kBlock - 1) / kBlock, least_blocks, to_row);
+      const TileWriter<SharedStorage, decltype(x), decltype(out)> writer{shared, x, out};
+      schedule_stripes<kTileN>(writer, routing, n, band, (lead + k + kBlock - 1) / kBlock, least_blocks, to_row);
     } else if (warp == kWeightLoaderWarp) {
       copy_weights<Format>(shared, packed, n);
     } else if (warp >= kTokenLoaderWarp) {
-      load_tokens(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, lead);
+      load_tokens<2>(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, lead);
     }
   } else {
     const int first_slab = warp / 4 * kSlabs, pair = threadIdx.x % 128 / 4;
@@ -218,9 +220,7 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
       Channels channels[kSlabs];
       CUTE_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int channel = first_channel + slab * kSlab + 2 * pair;
-        if (channel >= n) break;
-        channels[slab].scale = {*channel_scale.at(tile.expert, channel / 2, 0), *channel_scale.at(tile.expert, channel / 2, 1)};
+        channels[slab].scale = {*channel_scale.at(tile.expert, 0, 0), *channel_scale.at(tile.expert, 0, 1)};
       }
 
       const Part& part = part_at(shared, slot);
@@ -244,12 +244,13 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
       CUTE_UNROLL
       for (int i = 0; i < 2 * kPieces; ++i) {
         if (i % 4 == 0 && i / 2 >= pieces) break;
-        const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2, row = shared.targets.box(slot)[token];
-        Element* target = out.at(row, 0) + channel / kChannelsPerOutput;
+        const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        const Address row = addresses(shared.targets, slot)[token];
+        Element* target = row.plus<Element>(channel / kChannelsPerOutput);
         CUTE_UNROLL
         for (int slab = 0; slab < kSlabs; ++slab) {
           const float* piece = sums[slab] + i / 2 * 4 + i % 2;
-          if (row >= 0 && channel + slab * kSlab < n) channels[slab].write(target + slab * kSlab / kChannelsPerOutput, piece[0], piece[2]);
+          if (row.used() && channel + slab * kSlab < n) channels[slab].write(target + slab * kSlab / kChannelsPerOutput, piece[0], piece[2]);
         }
       }
     });

@@ -65,16 +65,6 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, seen_by, 12288, 4096));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, seen, 16384, 32768));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, warp_sums, 49152, 128));
 
-// The sum of `value` over this lane and those below it.
-CUTE_DEVICE int warp_prefix_sum(int value) {
-  CUTE_UNROLL
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(~0u, value, distance);
-    if (lane_index() >= distance) value += below;
-  }
-  return value;
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 moe_align_sm80(
     const Strided<int32_t, 1> sorted_ids,  // [slots]

@@ -17,18 +17,19 @@
 //    0-7  consumer      dequantise, multiply and store (96 registers)
 //      8  scheduler     finds each tile's expert and rows (48 registers)
 //      9  weight_loader one thread loads weights by bulk copies (48 registers)
-//  10-11  token_loader  gather rows of x by cp.async (48 registers)
+//  10-11  token_loader  cp.async gathers the rows of x (48 registers)
 //
-// Shared memory: 113168 bytes (offset, size, name)
+// Shared memory: 114200 bytes (offset, size, name)
 //       0   40960  tokens      5 x [64, 64] bf16, 128 B swizzle: each half of a block's columns
 //   40960   42240  weights     5 x [2, 4224] u8: a packed block per slab
-//   83200     512  sources     4 x [1, 32] s32: its rows of x, or -1
-//   83712     512  targets     4 x [1, 32] s32: its rows of out, or -1
-//   84224   28672  inbox       8 x [7, 128] f32: the cluster's partial sums
-//  112896      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
-//  112960      80  stages      5 full and 5 empty barriers
-//  113040      64  tiles       4 full and 4 empty barriers
-//  113104      64  delivered   one barrier for each warp's inbox
+//   83200    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
+//   84224    1024  targets     4 x [1, 32] s64: and of out: see Address
+//   85248   28672  inbox       8 x [7, 128] f32: the cluster's partial sums
+//  113920      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//  113984      80  stages      5 full and 5 empty barriers
+//  114064      64  tiles       4 full and 4 empty barriers
+//  114128       8  ending      the weight loader is near a tile's end
+//  114136      64  delivered   one barrier for each warp's inbox
 
 #include <cute/tensor.hpp>
 
@@ -70,9 +71,9 @@ using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<64>, Int<64>, Int<5>>, Stride<Int<64>, Int<1>, Int<4096>>>>;
 using WeightsBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<4224>, Int<5>>, Stride<Int<4224>, Int<1>, Int<8448>>>>;
-using SourcesBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
-using TargetsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<8>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<32>>>>;
+using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
 using InboxBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<7>, Int<128>, Int<8>>, Stride<Int<128>, Int<1>, Int<896>>>>;
@@ -113,17 +114,19 @@ struct SharedStorage {
   alignas(16) HeadsBuffer heads;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
+  Barrier<kBoundedWaits> ending[1];
   Barrier<kBoundedWaits> delivered[8];
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 40960));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 40960, 42240));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 83200, 512));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 83712, 512));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, inbox, 84224, 28672));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 112896, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 112960, 80));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 113040, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, delivered, 113104, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 83200, 1024));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 84224, 1024));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, inbox, 85248, 28672));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 113920, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 113984, 80));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 114064, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 114128, 8));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, delivered, 114136, 64));
 
 struct Format {
   static_assert(kSlab == 64 && kBlock == 128);
@@ -144,9 +147,11 @@ template <> struct Wgmma<32> : SM90::GMMA::MMA_64x32x16_F32BF16BF16_RS<GMMA::Maj
 using Sums = float[kSlabs][4 * kPieces];
 using StageCursor = decltype(SharedStorage::stages)::Cursor;
 
+using Weights = Dequantizer<Element, Format>;
+
 template <int kWidth, int... i>
-CUTE_DEVICE void wgmma(const uint32_t (&a)[4], uint64_t tokens, float (&sums)[4 * kPieces], int_sequence<i...>) {
-  Wgmma<kWidth>::fma(a[0], a[1], a[2], a[3], tokens, sums[i]...);
+CUTE_DEVICE void wgmma(const uint32_t (&a)[4], uint64_t tokens, float (&sums)[4 * kPieces], bool add, int_sequence<i...>) {
+  Wgmma<kWidth>::fma(a[0], a[1], a[2], a[3], tokens, sums[i]..., GMMA::ScaleOut(add));
 }
 
 // Multiplies the ring's next `count` blocks, at least one, for the tile's first kWidth tokens.
@@ -158,9 +163,9 @@ CUTE_DEVICE void multiply(SharedStorage& shared, StageCursor& at, int count, int
   };
   const auto corner = local_tile(shared.tokens.tensor()(_, _, 0), Shape<_16, _16>{}, make_coord(0, 0));
   const GMMA::DescriptorIterator first_tokens{GMMA::make_gmma_desc<GMMA::Major::K>(corner)};
-  each_sum([](float& sum) { sum = 0.0f, warpgroup_fence_operand(sum); });
+  each_sum([](float& sum) { asm volatile("" : "=f"(sum)); });  // the first wgmmas replace them
 
-  Dequantizer<Element, Format> weights[kSlabs];
+  Weights weights[kSlabs];
   uint32_t operands[kBuffers][kBatchSteps * kSlabs][4];
   const auto dequantize = [&](int batch) {
     CUTE_UNROLL
@@ -192,7 +197,8 @@ CUTE_DEVICE void multiply(SharedStorage& shared, StageCursor& at, int count, int
       CUTE_UNROLL
       for (int i = 0; i < kBatchSteps * kSlabs; ++i) {
         const int step = batch * kBatchSteps + i / kSlabs, offset_bytes = step / 4 * kTileM * 128 + step % 4 * 32;
-        wgmma<kWidth>(operands[batch % kBuffers][i], tokens[offset_bytes / 16], sums[i % kSlabs], make_int_sequence<kWidth / 2>{});
+        wgmma<kWidth>(operands[batch % kBuffers][i], tokens[offset_bytes / 16], sums[i % kSlabs], step || left < count,
+                      make_int_sequence<kWidth / 2>{});
       }
       warpgroup_commit_batch();
       if (batch + 1 >= kBuffers) warpgroup_wait<kBuffers - 1>();  // an earlier batch is done with the next one's registers
@@ -214,7 +220,7 @@ struct Channels {
   float2 scale{};
 
   CUTE_DEVICE void write(Element* target, float even, float odd) const {
-    even *= scale.x, odd *= scale.y;
+    even *= scale.x * Weights::kUnit, odd *= scale.y * Weights::kUnit;
     *target = Element::bitcast(uint16_t(pack_pair<Element>(Silu::of(even, odd), 0.0f)));
   }
 };
@@ -224,7 +230,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
     const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
-    const Strided<const float, 3> channel_scale,  // [experts, n / 2, 2]
+    const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n / 2]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
     const int rows,  // of the output
@@ -234,7 +240,8 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     const int k,  // columns of x, a multiple of 8
     const int lead,  // packed columns ahead of x's first, a multiple of 8
     const int band,  // blocks of rows that sweep n together
-    const int single_use) {  // whether each weight is expected to be read only once
+    const int single_use,  // whether each weight is expected to be read only once
+    const int only_x_pending) {  // see marlin_loaders.cuh
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), lane = lane_index();
   const int splits = cluster_shape().x, rank = blockIdx.x % splits;
@@ -244,7 +251,7 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
   };
 
   if (warp < kSchedulerWarp) cluster_sum().init();
-  if (warp == kSchedulerWarp && elect_one_sync()) shared.tiles.init();
+  if (warp == kSchedulerWarp && elect_one_sync()) shared.ending[0].init(1), shared.tiles.init();
   if (warp == kWeightLoaderWarp && elect_one_sync()) shared.stages.init();
   publish_barriers(splits);  // every barrier, a peer's too, is ready
 
@@ -253,12 +260,14 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     if (warp == kSchedulerWarp) {
       const DirectRouting<Choices> routing{Choices{topk_ids, experts}, rows, fan_out};
       const auto to_row = [](int, int, int) {};
-      schedule_tiles<kTileN>(shared, routing, n, band, to_row);
+      const TileWriter<SharedStorage, decltype(x), decltype(out)> writer{shared, x, out};
+      const TileCounter counter{};
+      schedule_tiles<kTileN>(writer, routing, n, blocks.end - blocks.begin, band, counter, only_x_pending, to_row);
     } else if (warp == kWeightLoaderWarp) {
       const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
-      load_weights(shared, packed, blocks, n, hint);
+      load_weights(shared, packed, blocks, n, hint, only_x_pending);
     } else if (warp >= kTokenLoaderWarp) {
-      load_tokens(shared, x, [&](int) { return blocks; }, k, lead);
+      load_tokens<2>(shared, x, [&](int) { return blocks; }, k, lead);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -269,9 +278,7 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
       Channels channels[kSlabs];
       CUTE_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int channel = first_channel + slab * kSlab + 2 * pair;
-        if (channel >= n) break;
-        channels[slab].scale = {*channel_scale.at(tile.expert, channel / 2, 0), *channel_scale.at(tile.expert, channel / 2, 1)};
+        channels[slab].scale = {*channel_scale.at(tile.expert, 0, 0), *channel_scale.at(tile.expert, 0, 1)};
       }
 
       Sums sums;
@@ -280,15 +287,15 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
       else if (tile.rows <= 24) multiply<24>(shared, at, blocks.end - blocks.begin, warpgroup, sums);
       else multiply<32>(shared, at, blocks.end - blocks.begin, warpgroup, sums);
       const int pieces = (tile.rows + 7) / 8;
-      const int* targets = shared.targets.box(slot);
 
       const int channel = first_channel + 2 * pair;
       cluster_sum().run(reinterpret_cast<const float4(&)[kPieces]>(sums), [&](int piece, float4 sum) {
         CUTE_UNROLL
         for (int i = 0; i < 2; ++i) {
           const int token = 8 * piece + lane % 4 * 2 + i;
-          if (targets[token] < 0 || channel >= n) continue;
-          Element* target = out.at(targets[token], 0) + channel / kChannelsPerOutput;
+          const Address row = addresses(shared.targets, slot)[token];
+          if (!row.used() || channel >= n) continue;
+          Element* target = row.plus<Element>(channel / kChannelsPerOutput);
           channels[0].write(target, i ? sum.y : sum.x, i ? sum.w : sum.z);
         }
       }, pieces);

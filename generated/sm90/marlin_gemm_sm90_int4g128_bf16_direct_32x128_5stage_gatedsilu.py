@@ -6,7 +6,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu"
 THREADS = 384
-SHARED_BYTES = 113168
+SHARED_BYTES = 114200
 
 
 class Binding:
@@ -20,7 +20,7 @@ class Binding:
         cluster_ctas: int,
         x_strides: Sequence[int],  # [input rows, k]
         packed_strides: Sequence[int],  # [experts, slabs, k_blocks] of blocks
-        channel_scale_strides: Sequence[int],  # [experts, n / 2, 2]
+        channel_scale_strides: Sequence[int],  # [experts, 1, 2]
         out_strides: Sequence[int],  # [rows, n / 2]
         topk_ids_strides: Sequence[int],  # [tokens * top_k]
         rows: int,  # of the output
@@ -31,6 +31,7 @@ class Binding:
         lead: int,  # packed columns ahead of x's first, a multiple of 8
         band: int,  # blocks of rows that sweep n together
         single_use: int,  # whether each weight is expected to be read only once
+        only_x_pending: int,  # see marlin_loaders.cuh
     ) -> None:
         self._call = runtime.Call(
             function,
@@ -48,6 +49,7 @@ class Binding:
                 runtime.Int32("lead", lead),
                 runtime.Int32("band", band),
                 runtime.Int32("single_use", single_use),
+                runtime.Int32("only_x_pending", only_x_pending),
             ],
             ctas=ctas,
             cluster_ctas=cluster_ctas,

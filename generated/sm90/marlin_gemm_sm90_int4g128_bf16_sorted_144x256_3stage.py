@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from cutegen.runtime import launch as runtime
 
-NAME = "marlin_gemm_sm90_int4g128_bf16_sorted_128x256_3stage"
+NAME = "marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage"
 THREADS = 384
-SHARED_BYTES = 222896
+SHARED_BYTES = 222440
 
 
 class Binding:
@@ -20,7 +20,7 @@ class Binding:
         cluster_ctas: int,
         x_strides: Sequence[int],  # [input rows, k]
         packed_strides: Sequence[int],  # [experts, slabs, k_blocks] of blocks
-        channel_scale_strides: Sequence[int],  # [experts, n / 2, 2]
+        channel_scale_strides: Sequence[int],  # [experts, 1, 2]
         out_strides: Sequence[int],  # [rows, n]
         sorted_ids_strides: Sequence[int],  # [most_blocks * block_rows]: output rows, by expert
         block_experts_strides: Sequence[int],  # [most_blocks]
@@ -35,6 +35,8 @@ class Binding:
         lead: int,  # packed columns ahead of x's first, a multiple of 8
         band: int,  # blocks of rows that sweep n together
         single_use: int,  # whether each weight is expected to be read only once
+        only_x_pending: int,  # see marlin_loaders.cuh
+        counters_strides: Sequence[int],  # see TileCounter
     ) -> None:
         self._call = runtime.Call(
             function,
@@ -56,6 +58,8 @@ class Binding:
                 runtime.Int32("lead", lead),
                 runtime.Int32("band", band),
                 runtime.Int32("single_use", single_use),
+                runtime.Int32("only_x_pending", only_x_pending),
+                runtime.Strided("counters", counters_strides, rank=1),
             ],
             ctas=ctas,
             cluster_ctas=cluster_ctas,
@@ -74,6 +78,7 @@ class Binding:
         sorted_ids: int,
         block_experts: int,
         padded_rows: int,
+        counters: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are given as device addresses."""
-        self._call.launch(stream, (x, packed, channel_scale, out, sorted_ids, block_experts, padded_rows))
+        self._call.launch(stream, (x, packed, channel_scale, out, sorted_ids, block_experts, padded_rows, counters))
