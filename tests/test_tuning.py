@@ -2,7 +2,6 @@
 
 import json
 import re
-import re
 import shutil
 import warnings
 

@@ -47,7 +47,7 @@ class DecodeSpec(HeadsSpec):
     @property
     def parked_steps(self) -> int:
         """Of 16 columns of Q, which registers have no room for."""
-        others = 84 if self.cache in BYTES else 72  # beside the queries and the sums
+        others = 84 + 8 * self.local if self.cache in BYTES else 72  # beside queries and sums
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 
