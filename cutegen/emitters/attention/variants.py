@@ -99,7 +99,8 @@ def derive_decode(
     debug: bool = False,
     warp_rows: int = WARP_ROWS[-1],
 ) -> DecodeSpec:
-    fields = dataclasses.asdict(layout) | features._asdict() | {"warp_rows": warp_rows}
+    fields = dataclasses.asdict(layout) | features._asdict()
+    fields["warp_rows"] = warp_rows
     if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of a last step
         even = max(layout.step_keys // layout.consumers, MMA_M)
         fields["tile_keys"] = min(even, layout.tile_keys)
