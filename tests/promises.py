@@ -1,5 +1,7 @@
 """Checks of what every op promises that do not depend on the op."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from operands import E4M3, same_bits
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -62,3 +64,12 @@ def assert_overlapping_runs_agree(call, graphs):
                 run()
     torch.cuda.synchronize()
     assert wrong.tolist() == [0, 0]
+
+
+def assert_threads_may_share_a_stream(call):
+    """Their launches alternate in it, and are all queued before the first runs."""
+    expected = call()
+    torch.cuda._sleep(200_000_000)
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: call(), range(200)))
+    assert sum(not same_bits(result, expected) for result in results) == 0

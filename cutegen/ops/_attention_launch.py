@@ -142,12 +142,15 @@ def launch(plan: Plan, tensors: AnyTensors, options: Options, out: Tensor | None
     sums = 0 if lse is None else lse.data_ptr()
     # Only a kernel that has the feature takes a mask or slopes.
     others = [*addresses[3:-2], *filter(None, addresses[-2:])]
-    for binding, v_offset, out_offset, words, floats in plan.launches:
-        if floats:
-            workspace = library.allocate((floats,), (1,), torch.float32, plan.device)
-            others.append(workspace.data_ptr())
-        counts = counters.address(plan.device, stream, words)
-        binding.launch(stream, q, k, v + v_offset, target + out_offset, sums, counts, *others)
+    # Decoding comes last and runs beside prefill, so its workspace must be ours before that starts.
+    if floats := plan.launches[-1][-1]:
+        workspace = library.allocate((floats,), (1,), torch.float32, plan.device)
+    with counters.turn(plan.device, stream):
+        for binding, v_offset, out_offset, words, floats in plan.launches:
+            if floats:
+                others.append(workspace.data_ptr())
+            counts = counters.address(plan.device, stream, words)
+            binding.launch(stream, q, k, v + v_offset, target + out_offset, sums, counts, *others)
     return out, lse
 
 

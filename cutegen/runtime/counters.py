@@ -18,6 +18,7 @@ _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
 
 _slots: dict[Hashable, int] = {}
 _unused: dict[int, range] = {}  # addresses, by device
+_turns: dict[tuple[int, int], threading.Lock] = {}
 _lock = threading.Lock()
 
 
@@ -33,6 +34,13 @@ def address(device_index: int, stream: int, words: int = 2) -> int:
             if key not in _slots:
                 _slots[key] = _fresh_slot(device_index, round_up(4 * words, _SECTOR_BYTES))
     return _slots[key]
+
+
+def turn(device_index: int, stream: int) -> threading.Lock:
+    """Held by a thread while it queues a kernel that counts without waiting for its predecessor,
+    together with that predecessor; and while it queues any other kernel with the same counters."""
+    key = device_index, stream
+    return _turns.get(key) or _turns.setdefault(key, threading.Lock())
 
 
 def _capture(device_index: int, stream: int) -> int | None:

@@ -1,11 +1,13 @@
 """moe_align and fused_moe."""
 
+import contextvars
+
 import pytest
 import torch
 import weights
 from late_writer import write_late
 from operands import same_bits
-from promises import assert_traceable
+from promises import assert_threads_may_share_a_stream, assert_traceable
 from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
@@ -190,6 +192,14 @@ def test_a_repeated_shape_follows_its_new_tensors(tokens, copied):
         check(expected, x, layer, gates.float(), ids)
         for out in (torch.empty_like(x), x):
             assert same_bits(cutegen.fused_moe(x, packed, gates, ids, out=out), expected)
+
+
+def test_threads_share_a_stream():
+    packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), moe_inputs(150)
+    with cutegen.configure(sm_count=8):
+        settings = contextvars.copy_context()
+    layer = cutegen.fused_moe, x, packed, gates, ids
+    assert_threads_may_share_a_stream(lambda: settings.copy().run(*layer))
 
 
 def test_one_layer_on_two_streams():

@@ -6,7 +6,11 @@ from heads import BF16, bounds_of
 from late_writer import write_late
 from operands import E4M3, frame_is_intact, framed, same_bits
 from pages import Batch, batch
-from promises import assert_overlapping_runs_agree, assert_traceable
+from promises import (
+    assert_overlapping_runs_agree,
+    assert_threads_may_share_a_stream,
+    assert_traceable,
+)
 
 import cutegen
 
@@ -156,6 +160,11 @@ def test_waits_for_a_predecessor_that_signals_early(lengths):
         source = tensor.clone()
         write_late(tensor.zero_(), source)
         assert same_bits(cutegen.paged_attention(**arguments, **options), expected)
+
+
+def test_threads_share_a_stream():
+    arguments = batch([1, 700, 2], [20000, 900, 9000]).arguments()
+    assert_threads_may_share_a_stream(lambda: cutegen.paged_attention(**arguments))
 
 
 def test_decoding_alone_waits_for_such_a_predecessor_too():

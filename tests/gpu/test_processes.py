@@ -32,7 +32,7 @@ layer = [weights.exact("int4g128", 4, n, k) for n, k in ((200, 1032), (200, 1032
 packed = cutegen.pack_experts(*layer)
 for tokens in (1, 40, 600):
     x = torch.randn(tokens, 1032, device="cuda").bfloat16()
-    with cutegen.configure(sm_count=5 if tokens == 600 else 132):
+    with cutegen.configure(sm_count=12 if tokens == 40 else 132):
         assert cutegen.fused_moe(x, packed, *weights.routes(tokens, 4, 2)).isfinite().all()
 print("right", flush=True)
 """

@@ -28,7 +28,7 @@ class WgmmaSpec(MarlinSpec):
 
     @property
     def counter_words(self) -> int:
-        return 4 * self.claims
+        return 2 * self.claims
 
     @property
     def splits_k(self) -> bool:

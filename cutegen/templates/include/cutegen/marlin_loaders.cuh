@@ -1,7 +1,7 @@
 // The scheduler, the weight loader and the storer of the Marlin kernel that has clusters and bulk copies.
 //
-// `only_x_pending` says that the predecessor is an earlier step of the same call, and writes nothing else that this
-// one reads. It admitted this kernel after its own wait, so the routing and the weights are ready and load at once.
+// `only_x_pending` says that an earlier step of the same call makes x, and admitted its successor after its own wait. So
+// the routing and the weights are ready, and load at once. Another thread's launch may have come in between.
 #pragma once
 
 #include "cutegen/copy.cuh"
@@ -21,14 +21,16 @@ CUTE_DEVICE void schedule_tiles(Writer writer, const Routing& routing, int n, in
   const bool brief = k_blocks <= kClaimLead / 2;  // a tile leaves no time to wait for a claim
   int phase = 0;
   for (int index = order.first; index < order.count();) {
-    int next = claims && brief ? counter.claim(clusters) : index + order.step;
+    const bool ahead = claims && brief && index != order.first;
+    const int next = ahead ? counter.claim(clusters) : index + order.step;
     const bool described = writer.describe(routing, order.origin(index), extra, [](int) {});
+    if (claims) wait_for_predecessor();  // it may be using the stream's counters
     if (claims && described) writer.shared.ending[0].wait(phase++ % 2, "ending");  // the weight loader is near the tile's end
-    index = uniform(claims && !brief ? counter.claim(clusters) : next);
+    index = uniform(claims && !ahead ? counter.claim(clusters) : next);
   }
   writer.end();
-  if (claims) counter.retire(clusters);
   wait_for_predecessor();  // even with no tile, this kernel must end after it
+  if (claims) counter.retire(clusters);
 }
 
 // Whether the weight loader is at the block where the next tile is due.
