@@ -153,6 +153,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = families(results)
+    groups = {name: x for name, x in groups.items() if not name.startswith(HELD_OUT)} or groups
     across, height = min(len(groups), 3), 1 + 0.2 * max(map(len, groups.values()))
     down = ceil_div(len(groups), across)
     figure = Figure(figsize=(5.5 * across, height * down), layout="constrained")

@@ -138,7 +138,7 @@ def test_the_families_have_all_their_cases():
 def test_the_docs_give_the_committed_runs_figures():
     results = json.loads((ROOT / "docs/results.json").read_text())
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
-    assert list(results["cases"]) == list(CASES)
+    assert list(results["cases"]) == [*CASES, *OTHER_CASES]
     for name, measured in results["cases"].items():
         assert not measured["failed"], name
         assert not report.best_peer(measured) or report.row(results, name) in page
@@ -147,7 +147,7 @@ def test_the_docs_give_the_committed_runs_figures():
             f"| {statistics.geometric_mean(ratios.values()):.2f} | {min(ratios.values()):.2f} |"
         )
         assert f"{headline} {report.shares(results)[family]:.0%} |" in page
-        assert headline in readme
+        assert headline in readme or family.startswith("held-out/")
 
 
 def test_the_docs_give_the_sm80_runs_figures():

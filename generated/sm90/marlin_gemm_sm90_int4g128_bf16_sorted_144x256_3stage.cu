@@ -278,7 +278,7 @@ marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
       const SortedRouting routing{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out};
       const auto to_row = [](int, int, int) {};
       const TileWriter<SharedStorage, decltype(x), decltype(out)> writer{shared, x, out};
-      const TileCounter counter{counters.data + 2 * only_x_pending};  // its predecessor may still be claiming
+      const TileCounter counter{counters.data};
       schedule_tiles<kTileN>(writer, routing, n, blocks.end - blocks.begin, band, counter, only_x_pending, to_row);
     } else if (warp == kWeightLoaderWarp) {
       const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
