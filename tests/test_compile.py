@@ -58,7 +58,7 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
                       "stmatrix", "cp.async.bulk.tensor.2d.global", "fence.proxy.async"]),
         (SPLIT_K, [*GEMM, "m64n32k32.f32.e4m3.e4m3", "st.async", "barrier.cluster.wait"]),
         (QUANTIZE, ["cvt.rn.satfinite.e4m3x2.f32", "ld.global.v4"]),
-        (MARLIN, ["m64n8k16.f32.bf16.bf16", "m64n32k16.f32.bf16.bf16", "lop3.b32", "st.async",
+        (MARLIN, ["m64n8k16.f32.bf16.bf16", "m64n32k16.f32.bf16.bf16", "rn.bf16x2", "st.async",
                   "cp.async.bulk.shared", "cp.async.cg", "cp.async.mbarrier.arrive.noinc"]),
         (ATTENTION, ["m64n128k16.f32.bf16.bf16", "cp.async.bulk.tensor.4d", "ex2.approx",
                      "setmaxnreg.inc", "bar.arrive", "wgmma.wait_group.sync.aligned 1"]),
