@@ -3,6 +3,7 @@
 An expert layer is timed whole, since its second GEMM starts while the first still runs.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from cutegen.archs.marlin import MarlinCosts
 from cutegen.emitters.choice import Choice, Machine
 from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
-from cutegen.emitters.marlin.problem import MarlinProblem, routed
+from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _marlin_steps as steps
 from cutegen.tune import timing
@@ -55,11 +56,11 @@ def _plans(name: str, costs: MarlinCosts) -> list[_Plan]:
     experts, top_k, hidden, inner = MODELS[weights]
     half = partial(problem, tokens * top_k, experts=experts)
     halves = half(2 * inner, hidden, use=Use(activation="silu", gated=True)), half(hidden, inner)
-    plans = []
-    for size in choose.block_sizes(halves, _MACHINE):
-        ups, downs = (choose.ranked(routed(x, size, experts), _MACHINE, costs) for x in halves)
-        sort_us = costs.sort_us if size else 0
-        plans += [_Plan(size, (x, y), sort_us + x.score + y.score) for x in ups for y in downs]
+    plans = [
+        _Plan(size, pair, sort_us + sum(choice.score for choice in pair))
+        for size, sort_us, launches in choose.layer_launches(halves, experts, _MACHINE, costs)
+        for pair in itertools.product(*launches)
+    ]
     return sorted(plans, key=lambda plan: plan.score)
 
 

@@ -1,5 +1,6 @@
 """What the expert layers share: checking the routes, sorting them, and the weighted sum."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ SCHEMA = (
     "str activation, bool router_weight_on_input"
 )
 _MOST_SORTING_CTAS = 128
+_GRAIN = 16  # the step between a tall tile's widths
 
 
 class Routes(NamedTuple):
@@ -115,7 +117,10 @@ def router_weights(topk_weights: Tensor | None) -> Tensor | None:
     return None if topk_weights is None else topk_weights.reshape(-1).float()
 
 
-def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows: int) -> Routing:
+def align(
+    topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows: int, even: bool = False
+) -> Routing:
+    """`even` fills an expert's blocks alike, so that their tiles meet the same weights in L2."""
     top_k, rows = topk_ids.shape[1], topk_ids.numel()
     slots = sorted_slots(rows, experts, block_rows)
     outputs = {
@@ -128,7 +133,9 @@ def align(topk_ids: Tensor, expert_map: Tensor | None, experts: int, block_rows:
     }
     spread = experts if expert_map is None else len(expert_map)
     if rows:
-        _sort(outputs, topk_ids, expert_map, experts, block_rows=block_rows, slots=slots)
+        grain = math.gcd(block_rows, _GRAIN) if even else block_rows
+        sizes = {"block_rows": block_rows, "grain": grain, "slots": slots}
+        _sort(outputs, topk_ids, expert_map, experts, **sizes)
     else:
         outputs["padded_rows"].zero_()
     return Routing("sorted", outputs, rows, top_k, block_rows, spread, own=True)

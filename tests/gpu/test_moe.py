@@ -12,6 +12,7 @@ from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
 from cutegen.archs.arch import Feature
+from cutegen.ops import _routes
 
 pytestmark = pytest.mark.gpu
 
@@ -56,6 +57,21 @@ def test_align_is_a_stable_sort_in_vllms_layout(tokens, top_k, experts, block, m
     assert total.tolist() == [len(slots)]
     assert sorted_ids.tolist() == slots + [rows] * (len(sorted_ids) - len(slots))
     assert expert_ids.tolist() == blocks + [-1] * (-(-len(sorted_ids) // block) - len(blocks))
+
+
+def test_the_layers_own_sort_fills_an_experts_blocks_alike():
+    heights = [[96, 91], [], [144], [80, 65], [3], [128, 128, 128, 128], [144] * 9 + [1]]
+    ids = torch.cat([torch.full((sum(each),), e) for e, each in enumerate(heights)])
+    ids = ids[torch.randperm(len(ids))].cuda()
+    poison_free_memory()
+    routing = _routes.align(ids[:, None], None, len(heights), 144, even=True)
+    sorted_ids, experts, total = routing.tensors.values()
+    listed = [(e, height) for e, each in enumerate(heights) for height in each]
+    blocks = ids.argsort(stable=True).split([height for _, height in listed])
+    slots = [row for x in blocks for row in x.tolist() + [len(ids)] * (144 - len(x))]
+    assert total.tolist() == [len(slots)]
+    assert sorted_ids.tolist() == slots + [len(ids)] * (len(sorted_ids) - len(slots))
+    assert experts[: len(listed)].tolist() == [e for e, _ in listed]
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40, 150, 1500])

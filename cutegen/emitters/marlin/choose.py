@@ -1,6 +1,6 @@
 """Choosing a Marlin kernel, and how an expert layer sorts its routes."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from cutegen.archs.marlin import MarlinCosts
@@ -27,10 +27,21 @@ def ranked(
     return sorted(choices, key=lambda choice: choice.score)
 
 
-def block_sizes(halves: Iterable[MarlinProblem], machine: Machine) -> list[int]:
-    """The heights of a layer's tiles, after 0, which stands for direct routing."""
+def layer_launches(
+    halves: Sequence[MarlinProblem],
+    local_experts: int,
+    machine: Machine,
+    costs: MarlinCosts | None = None,
+) -> Iterator[tuple[int, float, list[list[Choice]]]]:
+    """Each size of block, the time to sort into it, and each GEMM's ranked launches.
+
+    The sizes are the heights of the layer's tiles, after 0, which stands for direct routing.
+    """
     layouts = (x for half in halves for x in variants.layouts(machine.arch, half.packing, half.use))
-    return [0, *sorted({layout.widths[-1] for layout in layouts})]
+    sort_us = (costs or machine.arch.marlin.costs).sort_us
+    for size in (0, *sorted({layout.widths[-1] for layout in layouts})):
+        launches = [ranked(routed(half, size, local_experts), machine, costs) for half in halves]
+        yield size, sort_us if size else 0, launches
 
 
 def layer_options(
@@ -41,12 +52,10 @@ def layer_options(
     among: Container[Spec] | None = None,
 ) -> dict[int, float]:
     """The score of a layer's two GEMMs for each size of block."""
-    menu, scores = machine.arch.marlin, {}
-    for block_rows in block_sizes((up, down), machine):
-        problems = (routed(half, block_rows, local_experts) for half in (up, down))
-        halves = [first_among(ranked(problem, machine), among) for problem in problems]
+    scores = {}
+    for block_rows, sort_us, launches in layer_launches((up, down), local_experts, machine):
+        halves = [first_among(choices, among) for choices in launches]
         if all(halves):
-            sort_us = menu.costs.sort_us if block_rows else 0
             scores[block_rows] = sort_us + sum(half.score for half in halves if half)
     return scores
 

@@ -46,6 +46,7 @@ class AlignSpec(Spec):
             table("padded_rows", "[1]"),
             *routes,
             Int32("block_rows", "each expert's rows are padded to a multiple of this"),
+            Int32("grain", "it divides block_rows, and the routes of a block that is not the last"),
             Int32("slots", "enough for any routing"),
         )
 
