@@ -137,7 +137,8 @@ def test_the_workspace_stays_under_64_mb(dim, tokens, sm_count):
 def test_steps_are_counted_within_31_bits(sequences, kv_heads, group, keys):
     tokens = choose_decode.countable_tokens(problem(sequences, kv_heads * group, kv_heads), keys)
     assert tokens * group <= 2**30
-    assert sequences * kv_heads * -(-tokens * group // 32) * -(-keys // 32) <= 2**30
+    items, steps = sequences * kv_heads * -(-tokens * group // 8), -(-keys // 32) + 2
+    assert items * steps <= 2**30
 
 
 @pytest.mark.parametrize(

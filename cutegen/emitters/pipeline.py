@@ -21,7 +21,7 @@ class Pipeline:
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
     unrolled: bool = False  # see Cursor in pipeline.cuh
-    copier_lanes: int = WARP_THREADS  # that arrive from each of its warps
+    by_warps: bool = False  # the copier's warps arrive as the consumers' do, and TMA has no part
 
     alignment = BARRIER_BYTES
 
@@ -46,7 +46,8 @@ class Pipeline:
 
     @property
     def full_arrivals(self) -> int:
-        return bool(self.by_tma) + (self.copier.warps * self.copier_lanes if self.copier else 0)
+        warps = self.copier.warps if self.copier else 0
+        return warps if self.by_warps else bool(self.by_tma) + warps * WARP_THREADS
 
     @property
     def empty_arrivals(self) -> int:

@@ -74,9 +74,8 @@ class WgmmaSpec(MarlinSpec):
         """Sixteen more bytes in a row spread the rows over the banks."""
         rows = Tile(self.dtype, WARP_THREADS, self.tile_n // (1 + self.gated) + 8)
         staging = Buffer("staging", rows, 2 if self.gated else 3, "output on its way out")
-        lanes = WARP_THREADS if self.debug else 1  # see kEveryLane in pipeline.cuh
         consumer, storer = self.roles["consumer"], self.roles["storer"]
-        return Pipeline("staged", (), (staging,), consumer, (storer,), copier_lanes=lanes)
+        return Pipeline("staged", (), (staging,), consumer, (storer,), by_warps=True)
 
     def _regions(self) -> list[Region]:
         tiles = self._tiles()

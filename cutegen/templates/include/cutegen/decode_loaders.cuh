@@ -125,12 +125,6 @@ CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Ba
                                bool follows_prefill) {
   auto& shared = loader.shared;
   unsigned number = 0;  // of the segment
-  const auto describe = [&](const Segment& segment) {
-    const auto at = place_in(shared.tiles, number);
-    shared.tiles.wait_empty(at);  // the consumers have finished the segment that stood here
-    if (lane_index() == 0) work_at<Segment>(shared, at.stage) = segment;
-    shared.tiles.arrive(at);
-  };
   const auto prefetch_inputs = [&](const Segment& segment) {
     if (lane_index() < min(segment.rows, 32)) {
       const int token = segment.token_of(lane_index(), requests.group);
@@ -151,12 +145,12 @@ CUTE_DEVICE void load_segments(Loader loader, const Requests& requests, const Ba
 
   EvenShares<ThisWarp, kItemRows, kStepKeys, Band>{requests, band}.walk(blockIdx.x, [&](const Segment& segment) {
     loader.load(segment, [&] {
-      if (loader.warp == 0) describe(segment);
+      if (loader.warp == 0) post_work(shared, number, [&] { return segment; });
       if (loader.warp == 1 && number > 0) prefetch_inputs(segment);
     });
     ++number;
   });
-  if (loader.warp == 0) describe({});
+  if (loader.warp == 0) post_work(shared, number, [] { return Segment{}; });
   cp_async_drain();
   if (follows_prefill) wait_for_predecessor();
 }

@@ -24,14 +24,6 @@ CUTE_DEVICE Strided<T, 2> matrix_at(const Strided<T, 3>& stack, int index) { ret
 template <class T>
 CUTE_DEVICE Strided<T, 2> matrix_at(const Strided<T, 2>& matrix, int) { return matrix; }
 
-template <class Storage>
-CUTE_DEVICE void post_work(Storage& shared, unsigned number, const GemmWork& work) {
-  const auto at = place_in(shared.tiles, number);
-  shared.tiles.wait_empty(at);  // every role has finished the tile that stood here
-  if (lane_index() == 0) work_at<GemmWork>(shared, at.stage) = work;
-  shared.tiles.arrive(at);
-}
-
 // One warp runs this, or the next.
 template <int kTileM, int kTileN, class Storage>
 CUTE_DEVICE void schedule_dense(Storage& shared, int m, int n, int band, int k_blocks, int least_blocks) {
@@ -39,9 +31,9 @@ CUTE_DEVICE void schedule_dense(Storage& shared, int m, int n, int band, int k_b
   unsigned number = 0;
   Stripes{order.count(), k_blocks, least_blocks, int(gridDim.x)}.walk(blockIdx.x, [&](int index, const Part& part) {
     const Origin origin = order.origin(index);
-    post_work(shared, number++, {{0, origin.m, min(m - origin.m, kTileM), origin.n}, part, 0});
+    post_work(shared, number++, [&] { return GemmWork{{0, origin.m, min(m - origin.m, kTileM), origin.n}, part, 0}; });
   });
-  post_work(shared, number, {{-1}});
+  post_work(shared, number, [] { return GemmWork{{-1}}; });
 }
 
 // Groups' tiles differ in their heights, so they are claimed and never striped.
@@ -50,7 +42,7 @@ CUTE_DEVICE void schedule_grouped(Storage& shared, Order order, TileCounter coun
   CUTE_NO_UNROLL
   for (unsigned number = 0, index = blockIdx.x;; index = uniform(counter.claim(gridDim.x))) {
     const GroupTile tile = order.locate(index);
-    if (tile.rows > 0 || tile.is_end()) post_work(shared, number++, {tile, {{0, k_blocks}}, kMasked ? tile.group : 0});
+    if (tile.rows > 0 || tile.is_end()) post_work(shared, number++, [&] { return GemmWork{tile, {{0, k_blocks}}, kMasked ? tile.group : 0}; });
     if (tile.is_end()) return counter.retire(gridDim.x);
   }
 }

@@ -22,7 +22,7 @@ struct Partial {
   template <class Row>
   CUTE_DEVICE void store(Row& row, int column) const {
     store_vector(row.values + column, values);
-    // Two threads fill the last sector. L2 would fetch the rest of it from memory before it let a reader have any.
+    // Two threads fill the last sector, so that a reader finds all of it in L2.
     if (column < 8) store_vector(&row.reference + column, {reference, total, 0.0f, 0.0f});
   }
 };

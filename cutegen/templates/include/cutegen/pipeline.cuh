@@ -131,6 +131,7 @@ struct Pipeline {
   static constexpr bool kMulticast = Protocol::kMulticast;
   // compute-sanitizer's racecheck does not let one lane arrive for its warp, so in debug kernels all do.
   static constexpr bool kEveryLane = Protocol::kBounded;
+  static constexpr int kWarpLanes = kEveryLane ? 32 : 1;  // that arrive for a warp
   using Cursor = cutegen::Cursor<kStages, Protocol::kUnrolled>;
   using Barrier = cutegen::Barrier<Protocol::kBounded>;
   template <int kBytes>
@@ -144,8 +145,8 @@ struct Pipeline {
   CUTE_DEVICE void init(int ctas = 1) {
     CUTE_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(Protocol::kFullArrivals);
-      empty[stage].init(Protocol::kEmptyArrivals * ctas * (kEveryLane ? 32 : 1));
+      full[stage].init(Protocol::kFullArrivals * (Protocol::kFilledByWarps ? kWarpLanes : 1));
+      empty[stage].init(Protocol::kEmptyArrivals * ctas * kWarpLanes);
     }
     if constexpr (Target::kTma) cutlass::arch::fence_barrier_init();
   }
@@ -164,30 +165,23 @@ struct Pipeline {
   // The calling thread's arrival takes place when all its cp.async copies have landed.
   CUTE_DEVICE void arrive_after_copies(Cursor at) { cp_async_arrive(&full[at.stage].word); }
 
-  // The calling thread has made its ordinary stores to the stage.
+  // Each thread of a warp calls this once it has made its ordinary stores to the stage.
   CUTE_DEVICE void arrive(Cursor at) {
     compiler_fence();
-    full[at.stage].arrive();
-  }
-
-  // The same for a whole warp, where the barrier counts warps.
-  CUTE_DEVICE void arrive_as_warp(Cursor at) {
-    __syncwarp();
-    if (kEveryLane || lane_index() == 0) arrive(at);
+    Protocol::kFilledByWarps ? arrive_as_warp(full[at.stage]) : full[at.stage].arrive();
   }
 
   CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
 
   // A whole warp calls this once it has read all that it needs from the stage.
   CUTE_DEVICE void release(Cursor at, int ctas = 1) {
-    __syncwarp();
-    const int lane = lane_index();
-    if constexpr (kEveryLane && kMulticast) {
+    if constexpr (!kMulticast) {
+      arrive_as_warp(empty[at.stage]);
+    } else if constexpr (kEveryLane) {
       for (int rank = 0; rank < ctas; ++rank) Barrier::Native::arrive(&empty[at.stage].word, rank, true);
-    } else if constexpr (kMulticast) {
-      Barrier::Native::arrive(&empty[at.stage].word, lane, lane < ctas);
-    } else if (kEveryLane || lane == 0) {
-      empty[at.stage].arrive();
+    } else {
+      __syncwarp();
+      Barrier::Native::arrive(&empty[at.stage].word, lane_index(), lane_index() < ctas);
     }
   }
 
@@ -197,6 +191,12 @@ struct Pipeline {
       CUTE_NO_UNROLL
       for (int i = 0; i < kStages; ++i, at.advance()) wait_empty(at);
     }
+  }
+
+ private:
+  CUTE_DEVICE static void arrive_as_warp(Barrier& barrier) {
+    __syncwarp();
+    if (kEveryLane || lane_index() == 0) barrier.arrive();
   }
 };
 

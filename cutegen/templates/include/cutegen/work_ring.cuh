@@ -48,6 +48,17 @@ CUTE_DEVICE typename Ring::Cursor place_in(const Ring&, unsigned tile) {
   return {int(tile % Ring::kStages), tile / Ring::kStages % 2};
 }
 
+// A whole warp calls this. `describe()` gives the note, once the ring has room for it.
+template <class Storage, class Describe>
+CUTE_DEVICE auto post_work(Storage& shared, unsigned tile, Describe describe) {
+  const auto at = place_in(shared.tiles, tile);
+  shared.tiles.wait_empty(at);  // every role has finished the tile that stood here
+  auto note = describe();
+  if (lane_index() == 0) work_at<decltype(note)>(shared, at.stage) = note;
+  shared.tiles.arrive(at);
+  return note;
+}
+
 // Calls `visit(work)` for each of the CTA's tiles.
 template <class Note, class Storage, class Visit>
 CUTE_DEVICE void follow_tiles(Storage& shared, Visit visit) {
