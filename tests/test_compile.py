@@ -66,7 +66,7 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
         (DECODE, ["mma.sync.aligned.m16n8k16", "cp.async.cg.shared.global.L2::128B",
                   "cp.async.mbarrier.arrive.noinc", "atom.acq_rel.gpu", "ldmatrix"]),
         (GROUPED, [*GEMM[1:], "cp.async.bulk.tensor.3d", "m64n16k32.f32.e4m3", "m64n96k32.f32.e4m3",
-                   "m64n128k32.f32.e4m3", "cvt.rn.satfinite.e4m3x2.f32"]),
+                   "m64n128k32.f32.e4m3", "cvt.rn.satfinite.e4m3x2.f32", "multicast::cluster"]),
     ],
     ids=["persistent", "split_k", "quantize", "marlin", "attention", "fp8_attention", "decode",
          "grouped"],

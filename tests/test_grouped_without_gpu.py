@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import cutegen
 from cutegen.archs import SM90
 from cutegen.emitters.choice import Machine
-from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
+from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose, ranked
 from cutegen.emitters.gemm.grouped_variants import Use
 
 F32, I32 = torch.float32, torch.int32
@@ -62,6 +62,17 @@ def test_narrow_tiles_are_for_few_rows():
 
     assert width(8, 32768, 4096) == width(8, 32768, 4096, sm_count=3) == 256
     assert width(8, 2, 4096) == 128
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "sm_count", "grid"),
+    [(192, 4096, 132, (132, 2)), (192, 4096, 7, (6, 2)), (192, 4096, 1, (1, 1)),
+     (192, 4352, 132, (132, 1)), (16, 4096, 132, (132, 1)), (4096, 4096, 132, (132, 1))],
+)  # fmt: skip
+def test_pairs_are_for_groups_of_a_few_tiles_and_an_even_count_of_columns(rows, n, sm_count, grid):
+    problem = GroupedProblem(32, 32 * rows, 32 * rows, n, 2048, Use("offsets"))
+    choice = next(x for x in ranked(problem, Machine(SM90, sm_count)) if x.spec.tile_n == 256)
+    assert (choice.launch["ctas"], choice.launch["cluster_ctas"]) == grid
 
 
 def pack(layer, **options):

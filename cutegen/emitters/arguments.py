@@ -20,6 +20,7 @@ class TensorMap:
     about: str
     # Names another TensorMap. This one has its matrix, and a box only as tall as its last rows.
     tail_of: str | None = None
+    multicast: bool = False  # each CTA of a cluster loads an equal part of the box's rows for all
 
     def __post_init__(self) -> None:
         box = self.box

@@ -90,13 +90,16 @@ def each_tile_height(request, monkeypatch):
         monkeypatch.setattr(op._PLANS, "_plans", {})
 
 
-@pytest.fixture(params=[128, 256], ids="{}wide".format)
+@pytest.fixture(params=[(128, 1), (256, 1), (128, 2), (256, 2)], ids="{0[0]}wide{0[1]}".format)
 def each_grouped_kernel(request, monkeypatch):
-    """Make the grouped GEMM prefer one width of tile."""
+    """Make the grouped GEMM prefer one width of tile, and lone CTAs or pairs."""
+    width, ctas = request.param
 
     def choose(problem, machine, among=None):
         choices = choose_grouped.ranked(problem, machine)
-        return min(choices, key=lambda choice: choice.spec.tile_n != request.param)
+        return min(
+            choices, key=lambda c: (c.spec.tile_n != width, c.launch["cluster_ctas"] != ctas)
+        )
 
     monkeypatch.setattr(grouped, "choose", choose)
     monkeypatch.setattr(_steps._PLANS, "_plans", {})

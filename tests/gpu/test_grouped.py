@@ -19,7 +19,7 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 @each_layout
 @pytest.mark.usefixtures("each_grouped_kernel")
-@pytest.mark.parametrize(("n", "k"), [(8, 16), (576, 1552)])
+@pytest.mark.parametrize(("n", "k"), [(8, 16), (576, 1552), (904, 1552), (504, 128)])
 def test_uneven_groups_are_exact(layout, n, k):
     groups = Groups.of(UNEVEN, n, k)
     for sm_count in (132, 4):
@@ -101,14 +101,15 @@ def test_empty_inputs():
 
 
 @each_layout
+@pytest.mark.usefixtures("each_grouped_kernel")
 def test_nonsense_counts_stay_inside_the_tensors(layout):
-    groups = Groups.of([128] * 7, 256, 256)
+    groups = Groups.of([128] * 7, 512, 256)
     arguments, used = groups.laid_out(layout)
     wild = torch.tensor([-5, 2**31 - 1, 90, -(2**31), 300, 7, 3, 150], dtype=torch.int32).cuda()
     counts = (
         wild.repeat_interleave(112) if layout == "m_indices" else wild[: len(arguments[layout])]
     )
-    out, buffer = framed(torch.zeros(896, 256, dtype=torch.bfloat16, device="cuda"))
+    out, buffer = framed(torch.zeros(896, 512, dtype=torch.bfloat16, device="cuda"))
     cutegen.grouped_blockwise_gemm(**arguments | {layout: counts}, out=out.unflatten(0, used.shape))
     assert frame_is_intact(buffer)
     assert torch.equal(groups.run(layout), groups.product().bfloat16())
@@ -140,6 +141,7 @@ def test_one_graph_serves_any_counts():
 
 
 @pytest.mark.parametrize("graphs", [False, True], ids=["streams", "graphs"])
+@pytest.mark.usefixtures("each_grouped_kernel")
 def test_launches_that_overlap_share_no_counter(graphs):
     arguments, _ = Groups.of(UNEVEN, 1024, 1280, operands.random).laid_out("offsets")
     with cutegen.configure(sm_count=20):

@@ -69,7 +69,7 @@ print("right", flush=True)
 GROUPED_WORK = """
 import torch, cutegen, groups, weights
 for layout in groups.LAYOUTS:
-    inputs = groups.Groups.of([0, 700, 5, 130] if layout == "offsets" else [9, 0, 140], 264, 1168)
+    inputs = groups.Groups.of([0, 700, 5, 130] if layout == "offsets" else [9, 0, 140], 392, 1168)
     with cutegen.configure(sm_count=4):
         assert torch.equal(inputs.run(layout), inputs.product().bfloat16())
 fp8, layer = torch.float8_e4m3fn, groups.fp8_experts(4, 400, 200)

@@ -43,26 +43,42 @@ def choose(
 def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
     """Every layout gives the same bits. A score is the time in blocks of 128 weight rows."""
     choices = [
-        _scored(s, problem, machine) for s in specs(machine.arch, problem.use, machine.debug)
+        _scored(spec, problem, machine, cluster_ctas)
+        for spec in specs(machine.arch, problem.use, machine.debug)
+        for cluster_ctas in ((1, 2) if _may_pair(spec, problem, machine) else (1,))
     ]
     return sorted(choices, key=lambda choice: choice.score)
 
 
-def _scored(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> Choice:
+def _may_pair(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> bool:
+    """See GroupOrder."""
+    columns = ceil_div(problem.n, spec.tile_n)
+    return spec.pipeline.multicast and columns % 2 == 0 and machine.sm_count > 1
+
+
+def _pair_speed(rows: float) -> float:
+    """Sharing weights pays where few tiles meet them. Otherwise it only keeps CTAs waiting."""
+    return 1.05 if 0.75 * BLOCK < rows < 3 * BLOCK else 0.99
+
+
+def _scored(
+    spec: GroupedSpec, problem: GroupedProblem, machine: Machine, cluster_ctas: int
+) -> Choice:
     active = max(min(problem.groups, problem.rows), 1)
     rows, columns = problem.rows / active, ceil_div(problem.n, spec.tile_n)
     tiles = active * columns * max(ceil_div(round(rows), spec.tile_m), 1)
     slabs, room = spec.tile_n // BLOCK, machine.room(getattr(spec, "resident_ctas", 1))
     speed = 1 + 0.1 * (slabs - 1) * min(rows / 32, 1)  # a wide tile loads its tokens less often
+    speed *= _pair_speed(rows) if cluster_ctas > 1 else 1
     most = (problem.most_rows // spec.tile_m + min(problem.groups, problem.most_rows)) * columns
     launch = {
-        "ctas": min(room, max(most, 1)),
-        "cluster_ctas": 1,
+        "ctas": max(min(room, most) // cluster_ctas, 1) * cluster_ctas,
+        "cluster_ctas": cluster_ctas,
         "band": BAND_TOKENS // spec.tile_m,
         "single_use": int(rows <= 2),
         "a_box": (1, spec.tile_m),
         "a_part_box": (1, WARP_ROWS),
-        "b_box": (1, spec.tile_n),
+        "b_box": (1, spec.tile_n // cluster_ctas),
         "out_map_box": (1, WARP_ROWS),
     }
     return Choice(spec, spec.wanted(launch), (tiles / machine.sm_count + 0.5) * slabs / speed)

@@ -85,6 +85,11 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
 
     tile_m: int = BLOCK
 
+    @property
+    def _registers(self) -> tuple[int, int]:
+        """A turned tile has both its slabs' partial sums in flight."""
+        return (240, 24) if self.slabs > 1 else super()._registers
+
     @cached_property
     def roles(self) -> Roles:
         *busy, spare = super().roles.members
@@ -93,7 +98,7 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return self._pipeline(self.scale_span)
+        return self._pipeline(self.scale_span, multicast=True)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -113,12 +118,14 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
 
     def _regions(self) -> list[Region]:
         consumer, *loaders, scheduler, _ = self.roles.members
-        work = Buffer("work", Tile(DataType.s32, 1, 4), _NOTES, "describes a tile")
+        work = Buffer("work", Tile(DataType.s32, 1, 8), _NOTES, "describes a tile")
         return [
             *super()._regions(),
             work,
             Pipeline("tiles", (), (work,), scheduler, (consumer, *loaders)),
             Barriers("ending", 1, "the tile loader nears a tile's end"),
+            Buffer("claim", Tile(DataType.s32, 1, 4), 1, "see claim_pair"),
+            Barriers("claimed", 1, "see claim_pair"),
             *self._requantizing(),
         ]
 

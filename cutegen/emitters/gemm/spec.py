@@ -74,7 +74,7 @@ class GemmSpec(Spec):
         return [
             TensorMap("a", a, "[m, k]"),
             TensorMap("a_tail", a, "a again, for a last tile that is not full", tail_of="a"),
-            TensorMap("b", b, "[n, k]"),
+            TensorMap("b", b, "[n, k]", multicast=self.pipeline.multicast),
             *self._factor_arguments(),
         ]
 
@@ -117,11 +117,6 @@ class PersistentSpec(GemmSpec):
         return self.slab_n not in BASIC_WGMMA_WIDTHS
 
     @property
-    def a_in_registers(self) -> bool:
-        """Slabs side by side share their tokens, so those are read from shared memory only once."""
-        return self.slabs > 1
-
-    @property
     def stores_early(self) -> bool:
         """Whether registers allow a slab's store while the next is still being multiplied."""
         return self.slabs > 1 and self.out != DataType.f32 and not self.accumulate
@@ -136,9 +131,14 @@ class PersistentSpec(GemmSpec):
         """A thread's totals for the tile, and its partial sums for one slab."""
         return (self.tile_n + self.slab_n) // 2
 
+    @property
+    def _registers(self) -> tuple[int, int]:
+        """A consumer's and a loader's."""
+        return 232, 40
+
     @cached_property
     def roles(self) -> Roles:
-        consumer, loader = (240, 24) if self.accumulator_registers > 160 else (232, 40)
+        consumer, loader = self._registers
         duty = "each multiplies, scales and stores 16 tokens"
         return Roles((
             Role("consumer", self.warpgroups * WARPGROUP_WARPS, duty, consumer),

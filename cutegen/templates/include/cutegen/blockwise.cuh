@@ -1,8 +1,6 @@
 // What the blockwise GEMM's wgmma schedules share: the loaders, and one K block's products.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "cutegen/block_scales.cuh"
 #include "cutegen/copy.cuh"
 
@@ -65,20 +63,6 @@ CUTE_DEVICE void load_scales(Storage& shared, const Order& order, BlockRange blo
   };
   decltype(shared.a_scale)::kRows > 32 && in_runs(a_scale) ? copy_all(cute::_4{}) : copy_all(cute::_1{});
   cp_async_drain();
-}
-
-// Reads a warp's 16 rows of one K block as wgmma's register operand. A tiled copy would do the same,
-// and double the time that the kernel takes to compile.
-template <class Buffer, class Fragments>
-CUTE_DEVICE void load_fragments(Buffer& buffer, int first_row, int stage, Fragments& fragments) {
-  auto* words = reinterpret_cast<uint32_t*>(fragments.data());
-  const int lane = lane_index();
-  CUTE_UNROLL
-  for (int k = 0; k < kBlock / 32; ++k, words += 4) {
-    const auto* row = buffer.at(first_row + lane % 16, 32 * k | lane / 16 * 16, stage);
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0], words[1],
-                                  words[2], words[3]);
-  }
 }
 
 // Starts partial = left x right^T over one K block. FP8 wgmma keeps only about 14 bits of a running

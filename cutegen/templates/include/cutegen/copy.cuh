@@ -10,16 +10,16 @@ namespace cutegen {
 
 using L2Hint = cute::TMA::CacheHintSm90;
 
-// Loads the tile at (row, column) into one stage. If the `ctas` CTAs of the cluster all need it, the
-// first loads it for all. What lies outside the tensor arrives as zeros.
+// Loads the tile at (row, column) into one stage. If `ctas` is 2, both CTAs of the cluster need it, and each loads
+// half for both. What lies outside the tensor arrives as zeros.
 template <class Buffer>
 CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, Buffer& buffer, int stage,
                           uint64_t* barrier, L2Hint hint = L2Hint::EVICT_NORMAL, int ctas = 1) {
   if (ctas == 1) {
     cute::SM90_TMA_LOAD_2D::copy(&map, barrier, uint64_t(hint), buffer.box(stage), column, row);
-  } else if (cute::block_rank_in_cluster() == 0) {
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, (1 << ctas) - 1, uint64_t(hint),
-                                           buffer.box(stage), column, row);
+  } else {
+    const int own = cute::block_rank_in_cluster() * (Buffer::kRows / 2);
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, 0b11, uint64_t(hint), buffer.box(stage, own), column, row + own);
   }
 }
 

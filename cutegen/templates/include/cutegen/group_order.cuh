@@ -16,6 +16,10 @@ struct alignas(16) GroupTile {
   CUTEGEN_ANYWHERE bool is_end() const { return group < 0; }
 };
 
+struct PlacedTile : GroupTile {
+  int sharers;  // the CTAs of the cluster that have its weights
+};
+
 struct Window {
   int first, size;
   unsigned starts;  // the lanes that have a group
@@ -87,18 +91,22 @@ struct IndexedGroups {
 };
 
 // The groups in turn, each in the dense kernel's order.
+//
+// With `ctas` = 2, the tiles 2 i and 2 i + 1 are a cluster's, and take about the same time. One lies above the other and
+// they share their weights, except in a group's odd last row, where they lie side by side. That needs an even count of
+// columns and an even band.
 template <class Warp, int kTileM, int kTileN, class Groups>
 struct GroupOrder {
   static constexpr int kGrain = 16;  // of a tile's rows
   const Groups& groups;
-  int n, band;
+  int n, band, ctas = 1;
   int first = 0;   // of the window
   int before = 0;  // the rows of tiles ahead of it
 
   CUTEGEN_ANYWHERE static int tiles_down(int rows) { return unsigned(rows + kTileM - 1) / kTileM; }
 
   // The indices of successive calls must rise.
-  CUTEGEN_ANYWHERE GroupTile locate(unsigned index) {
+  CUTEGEN_ANYWHERE PlacedTile locate(unsigned index) {
     const unsigned columns = unsigned(n - 1) / kTileN + 1;
     while (first < groups.places()) {
       const Window window = groups.template window<Warp>(first);
@@ -108,15 +116,18 @@ struct GroupOrder {
       if (passed.lanes < 32) return part_of(groups.template group<Warp>(window, passed.lanes), index - (before + passed.sum) * columns);
       first += window.size, before += passed.sum;
     }
-    return {-1, 0, 0, 0};
+    return {{-1, 0, 0, 0}, 1};
   }
 
   // A group that is two tiles tall is halved. They then keep in step, so the second finds the weights in L2.
-  CUTEGEN_ANYWHERE GroupTile part_of(GroupTile group, unsigned index) const {
+  CUTEGEN_ANYWHERE PlacedTile part_of(GroupTile group, unsigned index) const {
     const int rows = groups.template used_rows<Warp>(group), down = tiles_down(group.rows);
-    const Origin origin = BandedOrder<1, kTileN>(down, n, band, 1, 0, 1).origin(index);
+    const int paired = ctas - 1, rank = index & paired;
+    Origin origin = BandedOrder<1, kTileN>(down, ((n - 1) >> paired) + 1, band, 1, 0, 1).origin(index >> paired);
+    const int above = (origin.m | 1) < down ? paired : 0;
+    origin = {(origin.m & ~above) | (rank & above), (origin.n << paired) + (above ? origin.m & 1 : rank) * kTileN};
     const int height = down == 2 ? ((rows + 1) / 2 + kGrain - 1) & -kGrain : kTileM;
-    return {group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n};
+    return {{group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n}, 1 + above};
   }
 };
 

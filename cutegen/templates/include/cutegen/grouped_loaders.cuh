@@ -7,17 +7,33 @@
 
 namespace cutegen {
 
+// The first CTA of a pair claims for both, once both are ready. So neither signals a CTA that may have left.
+template <class Storage>
+CUTE_DEVICE unsigned claim_pair(Storage& shared, TileCounter counter, int phase) {
+  auto& barrier = shared.claimed[0];
+  const int rank = cute::block_rank_in_cluster();
+  if (rank == 1 && cute::elect_one_sync()) barrier.expect_bytes(sizeof(float4)), cutlass::arch::ClusterBarrier::arrive(&barrier.word, 0, true);
+  barrier.wait(phase, "claimed");  // the second CTA is ready, or the first one's answer has landed
+  if (rank == 1) return uniform(*shared.claim.box(0)) + 1;
+  const int index = uniform(2 * counter.claim(gridDim.x / 2));
+  if (lane_index() == 0) send_to_cta(1, reinterpret_cast<float*>(shared.claim.box(0)), &barrier.word, {__int_as_float(index)});
+  return index;
+}
+
 // One warp runs this.
 template <class Storage, class Order>
 CUTE_DEVICE void schedule_groups(Storage& shared, Order order, TileCounter counter, int k_blocks) {
   CUTE_NO_UNROLL
   for (unsigned number = 0;; ++number) {
-    const auto at = place_in(shared.tiles, number);
-    shared.tiles.wait_empty(at);  // every role has finished the tile that stood here
-    if (number && k_blocks > kClaimLead) shared.ending[0].wait((number - 1) % 2, "ending");
-    const GroupTile tile = order.locate(number ? uniform(counter.claim(gridDim.x)) : blockIdx.x);
-    if (lane_index() == 0) work_at<GroupTile>(shared, at.stage) = tile;
-    shared.tiles.arrive(at);
+    const PlacedTile tile = post_work(shared, number, [&] {
+      unsigned index = blockIdx.x;
+      if (number) {
+        const int phase = (number - 1) % 2;
+        if (k_blocks > kClaimLead) shared.ending[0].wait(phase, "ending");  // the tile loader is near the last tile's end
+        index = order.ctas == 1 ? uniform(counter.claim(gridDim.x)) : claim_pair(shared, counter, phase);
+      }
+      return order.locate(index);
+    });
     if (tile.is_end()) return counter.retire(gridDim.x);
   }
 }
@@ -32,22 +48,31 @@ CUTE_DEVICE int matrix_of(const GroupTile& tile) { return kMasked ? tile.group :
 
 // One warp runs this. A turned tile takes its rows in small boxes, and the stage's other rows keep
 // stale data. Like the rows of a box that are another group's, that only meets results that are never stored.
+//
+// In a pair, a box of B is half a tile. Both CTAs release each other's stages, whether or not they share this tile's weights.
 template <bool kMasked, int kMostTurned, class Storage>
 CUTE_DEVICE void load_group_tiles(Storage& shared, int k_blocks, const cute::TmaDescriptor& a, const cute::TmaDescriptor& a_part,
-                                  const cute::TmaDescriptor& b, L2Hint b_hint) {
-  constexpr int kTokens = decltype(shared.a)::kRows, kPartRows = 16;
+                                  const cute::TmaDescriptor& b, L2Hint b_hint, int ctas) {
+  constexpr int kTokens = decltype(shared.a)::kRows, kPartRows = 16, kHalf = decltype(shared.b)::kRows / 2;
   constexpr auto kNormal = uint64_t(L2Hint::EVICT_NORMAL);
   typename decltype(shared.stages)::Cursor at;
-  follow_tiles<GroupTile>(shared, [&](const GroupTile& note) {
+  follow_tiles<PlacedTile>(shared, [&](const PlacedTile& note) {
     const GroupTile tile = uniform(note);
+    const bool alone = uniform(note.sharers) == 1;
     const int rows = tile.rows > kMostTurned ? kTokens : (tile.rows + kPartRows - 1) & -kPartRows;
     int k = 0;
     at.repeat(k_blocks, [&] {
-      shared.stages.wait_empty(at);  // the consumers have left the stage
+      shared.stages.wait_empty(at);  // the cluster's consumers have left the stage
       if (cute::elect_one_sync()) {
         uint64_t* full = shared.stages.expect_tma(at, (kTokens - rows) * kBlock);
         if (k == (k_blocks - kClaimLead) * kBlock) shared.ending[0].expect_bytes(0);
-        cute::SM90_TMA_LOAD_3D::copy(&b, full, uint64_t(b_hint), shared.b.box(at.stage), k, tile.column, tile.group);
+        if (alone) {
+          cute::SM90_TMA_LOAD_3D::copy(&b, full, uint64_t(b_hint), shared.b.box(at.stage), k, tile.column, tile.group);
+          if (ctas > 1) cute::SM90_TMA_LOAD_3D::copy(&b, full, uint64_t(b_hint), shared.b.box(at.stage, kHalf), k, tile.column + kHalf, tile.group);
+        } else {
+          const int own = cute::block_rank_in_cluster() * kHalf;
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&b, full, 0b11, uint64_t(b_hint), shared.b.box(at.stage, own), k, tile.column + own, tile.group);
+        }
         if (rows == kTokens) {
           cute::SM90_TMA_LOAD_3D::copy(&a, full, kNormal, shared.a.box(at.stage), k, tile.row, matrix_of<kMasked>(tile));
         } else {
@@ -61,13 +86,14 @@ CUTE_DEVICE void load_group_tiles(Storage& shared, int k_blocks, const cute::Tma
       at.advance();
     });
   });
+  shared.stages.drain(at, ctas);
 }
 
 // One warp runs this.
 template <bool kMasked, class Storage>
 CUTE_DEVICE void load_group_scales(Storage& shared, int k_blocks, int n, Strided<const float, 3> a_scale, Strided<const float, 3> b_scale) {
   typename decltype(shared.stages)::Cursor at;
-  follow_tiles<GroupTile>(shared, [&](const GroupTile& note) {
+  follow_tiles<PlacedTile>(shared, [&](const GroupTile& note) {
     const GroupTile tile = uniform(note);
     const Strided<const float, 2> tokens{a_scale.at(matrix_of<kMasked>(tile), tile.row, 0), {a_scale.stride[1], a_scale.stride[2]}};
     const Strided<const float, 2> weights{b_scale.at(tile.group, 0, 0), {b_scale.stride[1], b_scale.stride[2]}};
