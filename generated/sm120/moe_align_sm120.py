@@ -25,6 +25,7 @@ class Binding:
         rows: int,  # tokens * top_k
         experts: int,  # at most 1024
         block_rows: int,  # each expert's rows are padded to a multiple of this
+        grain: int,  # it divides block_rows, and the routes of a block that is not the last
         slots: int,  # enough for any routing
     ) -> None:
         self._call = runtime.Call(
@@ -37,6 +38,7 @@ class Binding:
                 runtime.Int32("rows", rows),
                 runtime.Int32("experts", experts),
                 runtime.Int32("block_rows", block_rows),
+                runtime.Int32("grain", grain),
                 runtime.Int32("slots", slots),
             ],
             ctas=ctas,

@@ -40,6 +40,7 @@ struct Target {
 #include "cutegen/activations.cuh"
 #include "cutegen/dequantize.cuh"
 #include "cutegen/marlin_stripes.cuh"
+#include "cutegen/marlin_tokens.cuh"
 #include "cutegen/mma.cuh"
 
 using namespace cute;
@@ -74,6 +75,7 @@ struct StagesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 96;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -86,6 +88,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 11;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

@@ -85,6 +85,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 10;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -97,6 +98,7 @@ struct QueriesProtocol {
   static constexpr int kTmaBytes = 32768;
   static constexpr int kFullArrivals = 1;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -110,6 +112,7 @@ struct KeysProtocol {
   static constexpr int kTmaBytes = 32768;
   static constexpr int kFullArrivals = 1;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -123,6 +126,7 @@ struct ValuesProtocol {
   static constexpr int kTmaBytes = 32768;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -136,6 +140,7 @@ struct MasksProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 10;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

@@ -81,6 +81,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 15;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -93,6 +94,7 @@ struct QueriesProtocol {
   static constexpr int kTmaBytes = 24576;
   static constexpr int kFullArrivals = 1;
   static constexpr int kEmptyArrivals = 12;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -106,6 +108,7 @@ struct KeysProtocol {
   static constexpr int kTmaBytes = 16384;
   static constexpr int kFullArrivals = 1;
   static constexpr int kEmptyArrivals = 12;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -119,6 +122,7 @@ struct ValuesProtocol {
   static constexpr int kTmaBytes = 16384;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 2;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -132,6 +136,7 @@ struct TransposedProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 64;
   static constexpr int kEmptyArrivals = 12;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

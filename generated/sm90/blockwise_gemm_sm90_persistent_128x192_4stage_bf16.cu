@@ -14,10 +14,10 @@
 //   slab_n=192
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
-//      8  tile_loader   one thread loads A and B by TMA (24 registers)
-//      9  scale_loader  copies both scales by cp.async, at any strides (24 registers)
-//  10-11  spare         give up their registers and leave (24 registers)
+//    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
+//      8  tile_loader   one thread loads A and B by TMA (40 registers)
+//      9  scale_loader  copies both scales by cp.async, at any strides (40 registers)
+//  10-11  spare         give up their registers and leave (40 registers)
 //
 // Shared memory: 215152 bytes (offset, size, name)
 //       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: tokens
@@ -49,7 +49,7 @@ constexpr int kTileM = 128, kTileN = 192;
 constexpr int kWarpgroups = 2;
 constexpr int kSlabs = 1, kSlabN = 192;  // per warpgroup, each 64 x kSlabN
 constexpr int kScaleSpan = 64;  // this many columns never straddle two scales of B
-constexpr int kConsumerRegisters = 240, kLoaderRegisters = 24;
+constexpr int kConsumerRegisters = 232, kLoaderRegisters = 40;
 constexpr int kThreads = 384;
 constexpr int kTileLoaderWarp = 8;
 constexpr int kScaleLoaderWarp = 9;
@@ -72,6 +72,7 @@ struct StagesProtocol {
   static constexpr int kTmaBytes = 40960;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = true;
   static constexpr bool kUnrolled = true;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

@@ -44,7 +44,7 @@ class Binding:
                 ),
                 runtime.TensorMap(
                     "b", b_shape, b_strides,
-                    box=(192, 128), element_bytes=1, swizzle_bytes=128,
+                    box=(192 // cluster_ctas, 128), element_bytes=1, swizzle_bytes=128,
                 ),
                 runtime.Strided("a_scale", a_scale_strides, rank=2),
                 runtime.Strided("b_scale", b_scale_strides, rank=2),

@@ -65,6 +65,7 @@ struct StagesProtocol {
   static constexpr int kTmaBytes = 12288;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 4;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

@@ -4,6 +4,8 @@
 // tokens on wgmma's rows. Any other turns round: the weights take the rows, and the tokens the narrowest wgmma
 // that holds them, so padding costs no time on the tensor cores. Both ways give the same bits.
 //
+// The launch may pair CTAs in clusters of two, which claim their tiles together and share weights by multicast.
+//
 // The results pass through an expert's activation, and are quantised for the GEMM that follows.
 // A tile's first slab is the gate of its second.
 //
@@ -20,17 +22,19 @@
 //     10  scheduler     claims and describes tiles (24 registers)
 //     11  spare         give up their registers and leave (24 registers)
 //
-// Shared memory: 219336 bytes (offset, size, name)
+// Shared memory: 219408 bytes (offset, size, name)
 //       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: tokens
 //   65536  131072  b           4 x [256, 128] e4m3, 128 B swizzle: weights
 //  196608   16384  staging     8 x [16, 128] e4m3, 128 B swizzle: output on its way to TMA
 //  212992    2048  a_scale     4 x [128, 1] f32: one per token
 //  215040    4096  largest     1 x [128, 8] f32: see requantize_columns
 //  219136      32  b_scale     4 x [2, 1] f32: one per 128 weight rows
-//  219168      48  work        3 x [1, 4] s32: describes a tile
-//  219216      64  stages      4 full and 4 empty barriers
-//  219280      48  tiles       3 full and 3 empty barriers
-//  219328       8  ending      the tile loader nears a tile's end
+//  219168      96  work        3 x [1, 8] s32: describes a tile
+//  219264      16  claim       1 x [1, 4] s32: see claim_pair
+//  219280      64  stages      4 full and 4 empty barriers
+//  219344      48  tiles       3 full and 3 empty barriers
+//  219392       8  ending      the tile loader nears a tile's end
+//  219400       8  claimed     see claim_pair
 
 #include <cute/tensor.hpp>
 
@@ -80,14 +84,17 @@ using LargestBuffer = Buffer<float, Swizzle<0, 4, 3>,
 using BScaleBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<1>, Int<4>>, Stride<Int<1>, Int<1>, Int<2>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<4>, Int<3>>, Stride<Int<4>, Int<1>, Int<4>>>>;
+    Layout<Shape<Int<1>, Int<8>, Int<3>>, Stride<Int<8>, Int<1>, Int<8>>>>;
+using ClaimBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<4>, Int<1>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 struct StagesProtocol {
   static constexpr int kStages = 4;
   static constexpr int kTmaBytes = 49152;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 8;
-  static constexpr bool kMulticast = false;
+  static constexpr bool kFilledByWarps = false;
+  static constexpr bool kMulticast = true;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
   CUTE_DEVICE static const char* full_name() { return "stages.full"; }
@@ -100,6 +107,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 10;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -115,9 +123,11 @@ struct SharedStorage {
   alignas(128) LargestBuffer largest;
   alignas(16) BScaleBuffer b_scale;
   alignas(16) WorkBuffer work;
+  alignas(16) ClaimBuffer claim;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
   Barrier<kBoundedWaits> ending[1];
+  Barrier<kBoundedWaits> claimed[1];
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a, 0, 65536));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, b, 65536, 131072));
@@ -125,14 +135,16 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, staging, 196608, 16384));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a_scale, 212992, 2048));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, largest, 215040, 4096));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, b_scale, 219136, 32));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 219168, 48));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 219216, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 219280, 48));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 219328, 8));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 219168, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, claim, 219264, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 219280, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 219344, 48));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 219392, 8));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, claimed, 219400, 8));
 
 using StageCursor = decltype(SharedStorage::stages)::Cursor;
 using Mma = decltype(make_tiled_mma(
-    SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_RS_TN<>{}, Layout<Shape<Int<kWarpgroups>, _1, _1>>{}));
+    SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>{}, Layout<Shape<Int<kWarpgroups>, _1, _1>>{}));
 
 // A thread's part of a slab: two columns, in two rows 8 apart, in each group of 8 columns.
 using Slab = decltype(make_tensor<float>(Shape<_2, _2, Int<kSlabN / 8>>{}));
@@ -185,8 +197,7 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blo
   const Mma mma;
   const auto warpgroup = mma.get_slice(warp / 4 * 128);
   const Tensor b = pinned(warpgroup.partition_fragment_B(shared.b.tensor()));  // (wgmma, slab, k, stage)
-  // The slabs share their tokens, so each block of A moves to registers once.
-  Tensor a = make_tensor<ABuffer::Element>(Shape<_16, _4>{});  // (wgmma, k)
+  const Tensor a = pinned(warpgroup.partition_fragment_A(shared.a.tensor()));  // (wgmma, 1, k, stage)
   Slab partial;
   BlockScales block_scales;
 
@@ -201,14 +212,13 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blo
     const auto current = at;
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      start_block(mma, a, b(_, slab, _, current.stage), partial);
+      start_block(mma, a(_, 0, _, current.stage), b(_, slab, _, current.stage), partial);
       const SlabScales scales(block_scales, slab);
       if (slab && !another_follows) store(slab - 1);  // under this slab's wgmmas
       const bool last_slab = slab == kSlabs - 1;
       if (last_slab) at.advance();
       if (last_slab && another_follows) await_block();
       finish_block(partial);
-      if (last_slab && another_follows) load_fragments(shared.a, 16 * warp, at.stage, a);
       if (last_slab) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
       promote(total[slab], partial, scales);
     }
@@ -216,7 +226,6 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageCursor& at, int k_blo
 
   at.begin_run();
   await_block();
-  load_fragments(shared.a, 16 * warp, at.stage, a);
   at.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
   multiply(false_type{});
   store(kSlabs - 1);
@@ -237,8 +246,7 @@ CUTE_DEVICE auto turned(Slab& total) { return make_tensor(total.data(), Shape<_2
 
 // Adds a tile of at most kWidth tokens to the totals.
 template <int kWidth>
-CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_blocks, int warp, Slab (&total)[kSlabs]) {
-  constexpr bool kTogether = kSlabs == 2 && kWidth <= 64;  // both slabs' wgmmas are in flight, where registers allow
+CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_blocks, int warp, int ctas, Slab (&total)[kSlabs]) {
   const auto corner = [](auto& buffer) {
     return GMMA::DescriptorIterator{GMMA::make_gmma_desc<GMMA::Major::K>(local_tile(buffer.tensor()(_, _, 0), Shape<_16, _32>{}, make_coord(0, 0)))};
   };
@@ -252,16 +260,15 @@ CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_b
     for (int slab = 0; slab < kSlabs; ++slab) weight_scales[slab] = *shared.b_scale.at(slab, 0, at.stage);
     CUTE_UNROLL
     for (int j = 0; j < kWidth / 8; ++j) load_vector(shared.a_scale.at(8 * j + lane_index() % 4 * 2, 0, at.stage), token_scales[j]);
-    const auto start = [&](int slab) {
-      start_block<Turned<kWidth>>(weights + at.stage * (BBuffer::kTileBytes / 16) + slab * kSlabN * kBlock / 16,
-                                  tokens + at.stage * (ABuffer::kTileBytes / 16), partial[slab], make_int_sequence<kWidth / 2>{});
-    };
     CUTE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (slab == 0 || !kTogether) start(slab);
-      if (slab == 0 && kTogether) start(1);
-      slab == 0 && kTogether ? finish_block<1>(partial[slab]) : finish_block<0>(partial[slab]);
-      if (slab == kSlabs - 1) shared.stages.release(at);  // the wgmmas are done with the tiles
+      start_block<Turned<kWidth>>(weights + at.stage * (BBuffer::kTileBytes / 16) + slab * kSlabN * kBlock / 16,
+                                  tokens + at.stage * (ABuffer::kTileBytes / 16), partial[slab], make_int_sequence<kWidth / 2>{});
+    }
+    CUTE_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      slab + 1 < kSlabs ? finish_block<1>(partial[slab]) : finish_block<0>(partial[slab]);
+      if (slab == kSlabs - 1) shared.stages.release(at, ctas);  // the wgmmas are done with the tiles
       CUTE_UNROLL
       for (int i = 0; i < kWidth / 2; ++i) total[slab](i) = fmaf(partial[slab][i], token_scales[i / 4][i % 2] * weight_scales[slab], total[slab](i));
     }
@@ -272,7 +279,7 @@ CUTE_DEVICE void multiply_turned(SharedStorage& shared, StageCursor& at, int k_b
 struct Problem {
   const TmaDescriptor& out_map;
   Strided<StagingBuffer::Element, 3> out;
-  int n, k_blocks;
+  int n, k_blocks, ctas;
   Strided<float, 2> out_scale;
 };
 
@@ -326,7 +333,7 @@ struct Consumer {
         total[slab](i % 2, 0, i / 2) = total[slab](i % 2, 1, i / 2) = bias_of(slab * kSlabN + i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
       }
     }
-    multiply_tile(shared, at, problem.k_blocks, warp, 1, total, [&](int slab) __attribute__((always_inline)) {
+    multiply_tile(shared, at, problem.k_blocks, warp, problem.ctas, total, [&](int slab) __attribute__((always_inline)) {
       if (slab-- == 0) return;  // the gate waits for what it gates
       activate(total[slab], total[1], kSlabN / 2);
       requantize_rows(total[slab], tile.rows - 16 * warp, scale_of(16 * warp, slab), problem.out_scale.stride[0]);
@@ -340,12 +347,12 @@ struct Consumer {
     for (int i = 0; i < 2 * kSlabs; ++i) {
       fill(total[i / 2](_, i % 2, _), bias_of(i / 2 * kSlabN + 16 * warp + lane_index() / 4 + i % 2 * 8));
     }
-    if (tokens <= 16) multiply_turned<16>(shared, at, problem.k_blocks, warp, total);
-    else if (tokens <= 32) multiply_turned<32>(shared, at, problem.k_blocks, warp, total);
-    else if (tokens <= 48) multiply_turned<48>(shared, at, problem.k_blocks, warp, total);
-    else if (tokens <= 64) multiply_turned<64>(shared, at, problem.k_blocks, warp, total);
-    else if (tokens <= 80) multiply_turned<80>(shared, at, problem.k_blocks, warp, total);
-    else multiply_turned<96>(shared, at, problem.k_blocks, warp, total);
+    if (tokens <= 16) multiply_turned<16>(shared, at, problem.k_blocks, warp, problem.ctas, total);
+    else if (tokens <= 32) multiply_turned<32>(shared, at, problem.k_blocks, warp, problem.ctas, total);
+    else if (tokens <= 48) multiply_turned<48>(shared, at, problem.k_blocks, warp, problem.ctas, total);
+    else if (tokens <= 64) multiply_turned<64>(shared, at, problem.k_blocks, warp, problem.ctas, total);
+    else if (tokens <= 80) multiply_turned<80>(shared, at, problem.k_blocks, warp, problem.ctas, total);
+    else multiply_turned<96>(shared, at, problem.k_blocks, warp, problem.ctas, total);
     CUTE_UNROLL
     for (int slab = 0; slab < 1; ++slab) {
       if (tile.column + slab * kBlock >= problem.n) break;
@@ -378,33 +385,33 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     const int band,  // rows of tiles that sweep n together
     const int single_use) {  // whether the weights should be the first to leave L2
   auto& shared = shared_storage<SharedStorage>();
-  const int warp = warp_index();
+  const int warp = warp_index(), ctas = cluster_shape().x;
 
   if (warp == kTileLoaderWarp && elect_one_sync()) {
     prefetch_tma_descriptor(&a_part), prefetch_tma_descriptor(&b);
-    shared.ending[0].init(1), shared.tiles.init(), shared.stages.init();
+    shared.ending[0].init(1), shared.claimed[0].init(1), shared.tiles.init(), shared.stages.init(ctas);
   }
-  publish_barriers(1);
+  publish_barriers(ctas);  // both CTAs' barriers are ready before either signals the other's
   wait_for_predecessor();
   admit_successor();
 
   if (warp >= kTileLoaderWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == kTileLoaderWarp) {
-      load_group_tiles<kMasked, kMostTurned>(shared, k_blocks, a, a_part, b, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL);
+      load_group_tiles<kMasked, kMostTurned>(shared, k_blocks, a, a_part, b, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL, ctas);
     } else if (warp == kScaleLoaderWarp) {
       load_group_scales<kMasked>(shared, k_blocks, n, a_scale, b_scale);
     } else if (warp == kSchedulerWarp) {
       const CountedGroups listed{{counts.data, counts.stride[0], m, kMasked}, groups};
-      schedule_groups(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, band}, {counters.data}, k_blocks);
+      schedule_groups(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, band, ctas}, {counters.data}, k_blocks);
     }
     return;
   }
 
   cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
   StageCursor at;
-  const Problem problem{out_map, out, n, k_blocks, out_scale};
-  follow_tiles<GroupTile>(shared, [&](const GroupTile& tile) __attribute__((always_inline)) {
+  const Problem problem{out_map, out, n, k_blocks, ctas, out_scale};
+  follow_tiles<PlacedTile>(shared, [&](const GroupTile& tile) __attribute__((always_inline)) {
     Consumer consumer(shared, problem, tile, warp);
     const int tokens = uniform(tile.rows);
     tokens > kMostTurned ? consumer.run_tall(at) : consumer.run_turned(at, tokens);

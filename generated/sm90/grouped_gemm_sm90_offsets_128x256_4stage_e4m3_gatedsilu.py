@@ -6,7 +6,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu"
 THREADS = 384
-SHARED_BYTES = 219336
+SHARED_BYTES = 219408
 
 
 class Binding:

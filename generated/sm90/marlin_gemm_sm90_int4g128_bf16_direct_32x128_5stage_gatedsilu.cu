@@ -45,6 +45,7 @@ struct Target {
 #include "cutegen/cluster_sum.cuh"
 #include "cutegen/dequantize.cuh"
 #include "cutegen/marlin_loaders.cuh"
+#include "cutegen/marlin_tokens.cuh"
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
@@ -85,6 +86,7 @@ struct StagesProtocol {
   static constexpr int kTmaBytes = 8448;
   static constexpr int kFullArrivals = 65;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -98,6 +100,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 11;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;

@@ -42,6 +42,8 @@ struct Target {
 
 #include "cutegen/dequantize.cuh"
 #include "cutegen/marlin_loaders.cuh"
+#include "cutegen/marlin_storer.cuh"
+#include "cutegen/marlin_tokens.cuh"
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
@@ -83,6 +85,7 @@ struct StagesProtocol {
   static constexpr int kTmaBytes = 16896;
   static constexpr int kFullArrivals = 33;
   static constexpr int kEmptyArrivals = 8;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -96,6 +99,7 @@ struct TilesProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 32;
   static constexpr int kEmptyArrivals = 11;
+  static constexpr bool kFilledByWarps = false;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -108,6 +112,7 @@ struct StagedProtocol {
   static constexpr int kTmaBytes = 0;
   static constexpr int kFullArrivals = 8;
   static constexpr int kEmptyArrivals = 1;
+  static constexpr bool kFilledByWarps = true;
   static constexpr bool kMulticast = false;
   static constexpr bool kUnrolled = false;
   static constexpr bool kBounded = kBoundedWaits, kPrefetch = kPrefetchLines;
@@ -327,7 +332,7 @@ marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
             channels[slab].write(target, sums[slab][4 * piece + i], sums[slab][4 * piece + 2 + i]);
           }
         }
-        shared.staged.arrive_as_warp(staged_at);
+        shared.staged.arrive(staged_at);
       }
     });
   }

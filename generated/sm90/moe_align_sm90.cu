@@ -1,4 +1,5 @@
-// Sorts the routes by expert, keeping their order, and pads each expert's to whole blocks.
+// Sorts the routes by expert, keeping their order, and pads each expert's to whole blocks. With a `grain` of a
+// block, only the last is padded. With less, the blocks are about equally full.
 //
 // Every CTA counts all routes for itself and then places its own share. Counting again and again is
 // cheaper than a second launch, and needs no memory that must start at zero.
@@ -74,6 +75,7 @@ moe_align_sm90(
     const int rows,  // tokens * top_k
     const int experts,  // at most 1024
     const int block_rows,  // each expert's rows are padded to a multiple of this
+    const int grain,  // it divides block_rows, and the routes of a block that is not the last
     const int slots) {  // enough for any routing
   auto& shared = shared_storage<SharedStorage>();
   int *counts = shared.counts.data, *next = shared.next.data, *first_blocks = shared.first_blocks.data;
@@ -112,6 +114,11 @@ moe_align_sm90(
     first_blocks[thread] = first_block;
   }
 
+  // The routes in each of an expert's blocks but the last.
+  const auto height_of = [&](unsigned count) -> unsigned {
+    return count <= block_rows ? block_rows : ((count - 1) / ((count - 1) / block_rows + 1) / grain + 1) * grain;
+  };
+
   // A route's slot follows those of the same expert in earlier warps, and in earlier lanes of its own.
   for (int first = begin; first < end; first += kThreads) {
     const int expert = first + thread < end ? choices.expert(first + thread) : -1;
@@ -126,7 +133,11 @@ moe_align_sm90(
     for (uint32_t earlier = warps & (1u << warp) - 1; earlier; earlier &= earlier - 1) {
       slot += *shared.seen.at(__ffs(earlier) - 1, expert, 0);
     }
-    if (expert >= 0) *sorted_ids.at(slot += next[expert]) = first + thread;
+    if (expert >= 0) {
+      slot += next[expert];
+      const int height = height_of(counts[expert]), rank = slot - first_blocks[expert] * block_rows;
+      *sorted_ids.at(rank < height ? slot : slot + unsigned(rank) / height * (block_rows - height)) = first + thread;
+    }
     if (first + kThreads >= end) break;
     __syncthreads();  // all have read what the last route of each expert now changes
     if (warps >> warp == 1 && alike >> lane == 1) next[expert] = slot + 1, seen_by[expert] = 0;
@@ -134,11 +145,15 @@ moe_align_sm90(
   }
   if (begin >= end) __syncthreads();  // every expert has its place
 
-  // Eight threads list an expert's blocks and pad the last.
+  // Eight threads list an expert's blocks and pad them.
   for (int expert = (first_row + thread) / 8; expert < experts; expert += all_threads / 8) {
     const int start = first_blocks[expert], stop = expert + 1 < experts ? first_blocks[expert + 1] : blocks;
     for (int block = start + thread % 8; block < stop; block += 8) *block_experts.at(block) = expert;
-    for (int slot = start * block_rows + counts[expert] + thread % 8; slot < stop * block_rows; slot += 8) *sorted_ids.at(slot) = rows;
+    const int height = height_of(counts[expert]);
+    for (int block = height < block_rows ? start : max(stop - 1, start); block < stop; ++block) {
+      const int used = min(counts[expert] - (block - start) * height, height);
+      for (int slot = used + thread % 8; slot < block_rows; slot += 8) *sorted_ids.at(block * block_rows + slot) = rows;
+    }
   }
   for (int slot = blocks * block_rows + first_row + thread; slot < slots; slot += all_threads) *sorted_ids.at(slot) = rows;
   for (int block = blocks + first_row + thread; int64_t(block) * block_rows < slots; block += all_threads) *block_experts.at(block) = -1;
