@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError
 from cutegen.quant.blockwise import BlockwiseWeight
-from cutegen.quant.packed import PackedWeight, Parts
+from cutegen.quant.packed import PackedWeight, Parts, outline, under
 
 Weight = PackedWeight | BlockwiseWeight
 _PARTS = Parts._fields[1:]
@@ -85,7 +85,7 @@ class PackedModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        own, given = self.state_dict(), _under(state_dict, prefix)
+        own, given = self.state_dict(), under(state_dict, prefix)
         if not given:
             missing_keys += [prefix + name for name in own]
             return
@@ -98,7 +98,7 @@ class PackedModule(torch.nn.Module):
         unexpected_keys += [prefix + name for name in given if name not in fresh]
         if local_metadata.get("assign_to_params_buffers"):
             self._buffers, self._outlines = other._buffers, other._outlines
-        elif _outline(fresh) != _outline(own):
+        elif outline(fresh) != outline(own):
             error_msgs.append(
                 f"{prefix}* holds {other!r}, which is not packed just like {self!r}; "
                 "assign=True takes it all the same, but not in place"
@@ -108,14 +108,6 @@ class PackedModule(torch.nn.Module):
                 buffer.copy_(fresh[name])
 
 
-def _under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
-
-
 def _open(state: Mapping[str, Tensor], prefix: str) -> Weight:
     kind = BlockwiseWeight if prefix + "codes" in state else PackedWeight
-    return kind.from_state_dict(_under(state, prefix))
-
-
-def _outline(state: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: x.tolist() if name.endswith("header") else x.shape for name, x in state.items()}
+    return kind.from_state_dict(under(state, prefix))

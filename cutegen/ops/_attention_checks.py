@@ -10,8 +10,9 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
 from cutegen.emitters.attention.choose import check_heads
-from cutegen.ops import _caches, _heads
+from cutegen.ops import _caches
 from cutegen.ops import _checks as check
+from cutegen.ops import _layouts as layouts
 from cutegen.ops._checks import E4M3, FLOATS, HALVES, INDICES
 
 INPUTS = (*HALVES, E4M3)
@@ -38,7 +39,7 @@ class Tensors(NamedTuple):
         return "q", "k", "v"
 
     def usable(self) -> "Tensors":
-        q, k, v = map(_heads.usable, self[:3])
+        q, k, v = map(layouts.usable, self[:3])
         return self._replace(q=q, k=k, v=v)
 
 
@@ -64,7 +65,7 @@ class PagedTensors(NamedTuple):
 
     def usable(self) -> "PagedTensors":
         _caches.check_in_place(self.k_cache, self.v_cache)
-        return self._replace(q=_heads.usable(self.q))
+        return self._replace(q=layouts.usable(self.q))
 
 
 AnyTensors = Tensors | PagedTensors
@@ -151,8 +152,7 @@ def out_dtype(dtype: torch.dtype, wanted: torch.dtype | None, out: Tensor | None
     if out is None:
         return wanted or (torch.bfloat16 if dtype == E4M3 else dtype)
     check.dtype("out", out.dtype, FLOATS)
-    if wanted not in (None, out.dtype):
-        raise ArgumentError(f"out_dtype is {wanted}, but out is {out.dtype}; they must agree")
+    check.agrees(wanted, out)
     return out.dtype
 
 

@@ -16,7 +16,7 @@ from cutegen.emitters.choice import Machine
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import AnyTensors, Options
 from cutegen.ops._checks import ALIGNMENT, FLOATS
@@ -64,14 +64,14 @@ def plan(
     if out is not None:
         check.writable("out", out)
     empty = not rules.sequences(tensors) or any(x is not None and not x.numel() for x in tensors)
-    strides, lse_strides = map(heads.dense_strides, (shape, shape[:-1]))
+    strides, lse_strides = map(layouts.dense_strides, (shape, shape[:-1]))
     bare = Plan(q.get_device(), shape, strides, lse_strides, dtype, again, empty)
-    aligned = all(heads.in_vectors(x) for x in (*tensors[:3], out) if x is not None)
+    aligned = all(layouts.in_vectors(x) for x in (*tensors[:3], out) if x is not None)
     in_fp32 = all(x is None or x.dtype == torch.float32 for x in _per_head(tensors))
     if empty or not (aligned and in_fp32):
         return bare
     launches = prepare(torch.empty(shape, dtype=dtype, device="meta") if out is None else out)
-    extents = map(check.extent_bytes, (out, *tensors))
+    extents = map(layouts.extent_bytes, (out, *tensors))
     return replace(bare, launches=tuple(launches), extents=tuple(extents))
 
 
@@ -94,13 +94,13 @@ def problem(tensors: AnyTensors, options: Options, out: Tensor) -> AttentionProb
 
 def geometry(tensors: AnyTensors, options: Options, out: Tensor, k_rows: int) -> dict[str, Any]:
     """The sizes and strides that all the kernels take, under their bindings' names."""
-    q, mask, strides = tensors.q, tensors.mask, heads.broadcast_strides
+    q, mask, strides = tensors.q, tensors.mask, layouts.broadcast_strides
     q_rows, rank = q.shape[-3], q.dim() - 1
     mask_queries, mask_keys = (1, 1, *(() if mask is None else mask.shape))[-2:]
     scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
     return {
-        "out_strides": heads.row_strides(out, rank),
-        "lse_strides": heads.row_strides(torch.empty(out.shape[:-1], device="meta"), rank),
+        "out_strides": layouts.row_strides(out, rank),
+        "lse_strides": layouts.row_strides(torch.empty(out.shape[:-1], device="meta"), rank),
         "q_bounds_strides": strides(tensors[3], 1),
         "k_bounds_strides": strides(tensors[4], 1),
         **{f"{x}_scale_strides": strides(getattr(tensors, f"{x}_scale"), 2) for x in "qkv"},
@@ -157,7 +157,7 @@ def launch(plan: Plan, tensors: AnyTensors, options: Options, out: Tensor | None
 def _through_copies(plan: Plan, tensors: AnyTensors, out: Tensor | None) -> Result:
     sinks, slopes = (None if x is None else x.float() for x in _per_head(tensors))
     ready = tensors.usable()._replace(sinks=sinks, alibi_slopes=slopes)
-    if out is None or (heads.in_place(out) and not library.shares_memory(out, ready)):
+    if out is None or (layouts.in_place(out) and not library.shares_memory(out, ready)):
         return plan.again(ready, out)
     result, lse = plan.again(ready, out.clone(memory_format=torch.contiguous_format))
     return out.copy_(result), lse

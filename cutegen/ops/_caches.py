@@ -5,7 +5,7 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen.emitters.attention.choose import check_page_size
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops._checks import BYTES, FLOATS, HALVES
 
 TYPES = {**{dtype: FLOATS[dtype] for dtype in HALVES}, **BYTES}
@@ -28,7 +28,7 @@ def check_shapes(k_cache: Tensor, v_cache: Tensor) -> None:
 def check_in_place(k_cache: Tensor, v_cache: Tensor) -> None:
     """A cache is never copied."""
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        if not heads.in_place(cache):
+        if not layouts.in_place(cache):
             raise ArgumentError(
                 f"{name} has strides {list(cache.stride())} and starts at {cache.data_ptr():#x}; "
                 "each head must be contiguous and start on a multiple of 16 bytes"
@@ -38,7 +38,7 @@ def check_in_place(k_cache: Tensor, v_cache: Tensor) -> None:
 def check_reach(k_cache: Tensor, v_cache: Tensor) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check.addressable(name, cache.shape)
-        if max(heads.row_strides(cache, 3)[:2]) * cache.element_size() >= 1 << 32:
+        if max(layouts.row_strides(cache, 3)[:2]) * cache.element_size() >= 1 << 32:
             raise ArgumentError(
                 f"{name} has strides {list(cache.stride())}; one page must lie less than 4 GiB "
                 "from the next, and so must one slot"

@@ -51,6 +51,11 @@ def output(out: Tensor | None, like: Tensor, expected: Sequence[int], meaning: s
         shape("out", out, expected, meaning)
 
 
+def agrees(out_dtype: torch.dtype | None, out: Tensor) -> None:
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise ArgumentError(f"out_dtype is {out_dtype}, but out is {out.dtype}; they must agree")
+
+
 def broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(size != 1 and size != full for size, full in pairs):
@@ -95,22 +100,3 @@ def writable(name: str, tensor: Tensor) -> None:
                 "its elements must not overlap"
             )
         reach += (size - 1) * stride
-
-
-def extent_bytes(tensor: Tensor | None) -> int:
-    """From the first element to the end of the last."""
-    if tensor is None or not tensor.numel():
-        return 0
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (last + 1) * tensor.element_size()
-
-
-def tma_strides(matrix: Tensor) -> tuple[int, int] | None:
-    """A matrix's strides as TMA takes them, or None if it cannot."""
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
-    if rows == 1:
-        row_stride = columns
-    fits = column_stride == 1 and row_stride >= columns
-    return (row_stride, 1) if fits and row_stride * matrix.element_size() % ALIGNMENT == 0 else None

@@ -17,7 +17,7 @@ from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.quantize.spec import QuantizeSpec
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
 from cutegen.ops import _routes as routes
@@ -61,7 +61,7 @@ def _write(
     ]
 
     tokens, middle = _quantized_rows(x, rows, hidden), _quantized_rows(x, rows, inner)
-    _scatter(heads.usable(x), *tokens, places, weights if layer.on_input else None)
+    _scatter(layouts.usable(x), *tokens, places, weights if layer.on_input else None)
     use = Use("offsets", DataType.e4m3, None, layer.activation, up.codes.shape[1] > inner)
     multiply(
         *tokens, up.codes, up.scales, offsets, middle[0], use, local_rows, biases[0], middle[1]

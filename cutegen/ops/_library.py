@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutegen import _kernels, _settings
 from cutegen._errors import ArgumentError
-from cutegen.ops._checks import extent_bytes
+from cutegen.ops._layouts import extent_bytes
 
 _LIBRARY = torch.library.Library("cutegen", "DEF")
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]

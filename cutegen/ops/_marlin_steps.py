@@ -15,6 +15,7 @@ from cutegen.emitters.marlin.helpers import ReorderSpec
 from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.quantize.tokens import TokensSpec
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _replay as replay
 from cutegen.ops import _steps as steps
 from cutegen.ops._checks import ALIGNMENT, FLOATS
@@ -51,7 +52,7 @@ def multiply(
             raise ArgumentError(f"the packed {name} must be contiguous and start on 16 bytes")
     if weight.order is not None:
         x, sizes["fan_out"] = _reordered(x, weight.order, routing, sizes), 1
-    elif not steps.in_vectors(x):
+    elif not layouts.in_whole_vectors(x):
         x = x.new_empty(x.shape).copy_(x)
     x_scale, lead = None, header.lead
     if use.tokens:

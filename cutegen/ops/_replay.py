@@ -14,7 +14,8 @@ from torch import Tensor
 
 from cutegen._numbers import round_up
 from cutegen.ops import _library as library
-from cutegen.ops._checks import ALIGNMENT, extent_bytes
+from cutegen.ops._checks import ALIGNMENT
+from cutegen.ops._layouts import extent_bytes
 from cutegen.runtime import counters
 
 _SCRATCH_ALIGNMENT = 512

@@ -13,10 +13,9 @@ from cutegen._settings import Settings
 from cutegen.emitters import choice
 from cutegen.emitters.choice import Choice, Chooser, Machine
 from cutegen.emitters.spec import Spec
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
-from cutegen.ops._checks import ALIGNMENT
 from cutegen.ops._library import describe
 
 Tensors = Mapping[str, Tensor | None]  # under the bindings' names
@@ -41,7 +40,7 @@ def launch(
     device = first.get_device()
 
     def bind(machine: Machine) -> tuple[Choice, Any, list[str]]:
-        strides = {f"{name}_strides": heads.word_strides(x) for name, x in given.items()}
+        strides = {f"{name}_strides": layouts.word_strides(x) for name, x in given.items()}
         chosen, binding = _kernels.choose_and_bind(*plan(machine), device, {**strides, **sizes})
         names = [x.name for x in chosen.spec.arguments if not x.is_scalar and x.name != "counters"]
         return chosen, binding, names
@@ -57,12 +56,6 @@ def only(spec: Spec, ctas: int) -> tuple[object, Chooser]:
     return spec.op, choice.only(spec, ctas)
 
 
-def in_vectors(matrix: Tensor) -> bool:
-    """Whether a 16-bit matrix's rows can be moved 16 bytes at a time."""
-    columns, (row_stride, stride) = matrix.shape[1], matrix.stride()
-    return stride == 1 and columns % 8 == row_stride % 8 == matrix.data_ptr() % ALIGNMENT == 0
-
-
 def delivering(
     out: Tensor | None,
     like: Tensor,
@@ -76,7 +69,7 @@ def delivering(
     `partly` says that it leaves some rows alone, which keep `out`'s values or else are zero.
     """
     rows, n = shape
-    if out is not None and in_vectors(out) and not library.shares_memory(out, inputs):
+    if out is not None and layouts.in_whole_vectors(out) and not library.shares_memory(out, inputs):
         if rows:
             write(out)
         return out

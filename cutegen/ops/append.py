@@ -15,7 +15,7 @@ from cutegen.emitters.choice import only
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._checks import ALIGNMENT, FLOATS, INDICES
 
@@ -98,17 +98,17 @@ def _bind(settings: Settings, tensors: _Tensors, factors: tuple[float, float]) -
     check.addressable("the heads of k", (rows,))
     check.writable("k_cache", k_cache)
     check.writable("v_cache", v_cache)
-    if not (rows and k_cache.numel() and all(map(heads.in_vectors, tensors[:4]))):
+    if not (rows and k_cache.numel() and all(map(layouts.in_vectors, tensors[:4]))):
         return None
     arch = _kernels.machine(device, settings).arch
     spec = AppendSpec(arch=arch.name, dtype=FLOATS[k.dtype], cache=_caches.TYPES[k_cache.dtype])
     vectors = k.shape[-1] // spec.vector, v.shape[-1] // spec.vector
     named = zip(tensors._fields, (k, v, k_cache, v_cache), strict=False)
     geometry = {
-        **{f"{name}_strides": heads.row_strides(x, x.dim() - 1) for name, x in named},
-        "slots_strides": heads.broadcast_strides(slots, 2),
-        "k_scale_strides": heads.broadcast_strides(k_scale, 1),
-        "v_scale_strides": heads.broadcast_strides(v_scale, 1),
+        **{f"{name}_strides": layouts.row_strides(x, x.dim() - 1) for name, x in named},
+        "slots_strides": layouts.broadcast_strides(slots, 2),
+        "k_scale_strides": layouts.broadcast_strides(k_scale, 1),
+        "v_scale_strides": layouts.broadcast_strides(v_scale, 1),
         "k_factor": factors[0], "v_factor": factors[1], "wide_slots": slots.dtype == torch.int64,
         "pages": len(k_cache), "page_shift": _caches.page_shift(k_cache),
         "rows": rows, "tokens": k.shape[-3], "kv_heads": k.shape[-2],
@@ -128,7 +128,7 @@ def _run(tensors: _Tensors, factors: tuple[float, float]) -> None:
         binding.launch(library.current_stream(tensors.k.get_device()), *addresses)
     elif tensors.k.numel() and tensors.k_cache.numel():
         _caches.check_in_place(tensors.k_cache, tensors.v_cache)
-        _run(tensors._replace(k=heads.usable(tensors.k), v=heads.usable(tensors.v)), factors)
+        _run(tensors._replace(k=layouts.usable(tensors.k), v=layouts.usable(tensors.v)), factors)
 
 
 def _tensors(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, *others: Any) -> _Tensors:

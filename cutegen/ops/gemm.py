@@ -16,6 +16,7 @@ from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.ops import _checks as check
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._checks import ALIGNMENT, E4M3, FLOATS
 from cutegen.ops._library import describe
@@ -67,8 +68,7 @@ def blockwise_gemm(
         else:
             check.dtype("out_dtype", out_dtype, FLOATS)
         return _FUNCTIONAL(*inputs, out_dtype) if dispatch else _run(inputs, None, out_dtype, False)
-    if out_dtype is not None and out_dtype != out.dtype:
-        raise ArgumentError(f"out_dtype is {out_dtype}, but out is {out.dtype}; they must agree")
+    check.agrees(out_dtype, out)
     if dispatch:
         _MUTATING(out, *inputs, accumulate)
     else:
@@ -147,8 +147,8 @@ def _plan(
     if 0 in (m, n, k):
         return _Plan((m, n), a.get_device())
 
-    a_strides, b_strides = check.tma_strides(a), check.tma_strides(b)
-    out_strides = (n, 1) if out is None else check.tma_strides(out)
+    a_strides, b_strides = layouts.tma_strides(a), layouts.tma_strides(b)
+    out_strides = (n, 1) if out is None else layouts.tma_strides(out)
     if b_strides is None:
         raise ArgumentError(
             f"b has strides {list(b.stride())}; its rows must be contiguous and a multiple of "
@@ -162,7 +162,7 @@ def _plan(
     sizes = geometry(*inputs, out_strides)
     chooser = partial(choose, problem, machine)
     choice, binding = _kernels.choose_and_bind(problem, chooser, a.get_device(), sizes)
-    extents = tuple(map(check.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
+    extents = tuple(map(layouts.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
     words, floats = choice.spec.counter_words, choice.workspace_floats
     return _Plan((m, n), a.get_device(), binding, False, False, extents, words, floats)
 
@@ -178,8 +178,8 @@ def geometry(
     """Sizes and strides, under the names that the bindings have for them."""
     (m, k), n = a.shape, b.shape[0]
     return {
-        "a_shape": (m, k), "a_strides": check.tma_strides(a), "a_scale_strides": a_scale.stride(),
-        "b_shape": (n, k), "b_strides": check.tma_strides(b), "b_scale_strides": b_scale.stride(),
+        "a_shape": (m, k), "a_strides": layouts.tma_strides(a), "a_scale_strides": a_scale.stride(),
+        "b_shape": (n, k), "b_strides": layouts.tma_strides(b), "b_scale_strides": b_scale.stride(),
         "bias_strides": None if bias is None else bias.stride(),
         "out_shape": (m, n), "out_strides": out_strides,
         "m": m, "n": n, "k": k, "k_blocks": ceil_div(k, BLOCK),

@@ -14,7 +14,7 @@ from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
 from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
 from cutegen.ops import _steps as steps
@@ -97,14 +97,14 @@ def _grouped(
     if not (a.numel() and b.numel()):
         return result.zero_()
     if out is not None and (
-        not heads.in_place(out) or library.shares_memory(out, (a, a_scale, b, b_scale, counts))
+        not layouts.in_place(out) or library.shares_memory(out, (a, a_scale, b, b_scale, counts))
     ):
         result = out.clone(memory_format=torch.contiguous_format)
     rows = a.shape[:-1].numel()
     if expected_m is not None:
         rows = min(as_int("expected_m", expected_m, minimum=0) * len(b), rows)
     use = Use(_GROUPINGS[layout], FLOATS[out_dtype])
-    multiply(heads.usable(a), a_scale, b, b_scale, counts, result, use, rows)
+    multiply(layouts.usable(a), a_scale, b, b_scale, counts, result, use, rows)
     return result if out is None or result is out else out.copy_(result)
 
 
@@ -147,7 +147,7 @@ def multiply(
     out_scale: Tensor | None = None,
 ) -> None:
     """The launch. `a` and `out` are in vectors."""
-    if not heads.in_place(b):
+    if not layouts.in_place(b):
         raise ArgumentError(
             f"b has strides {list(b.stride())} and starts at {b.data_ptr():#x}; its rows must be "
             f"contiguous and start on multiples of {ALIGNMENT} bytes, and weights are never copied"
@@ -162,7 +162,7 @@ def multiply(
     }  # fmt: skip
     for name, tensor in maps.items():
         sizes[f"{name}_shape"] = (1, *tensor.shape)[-3:]
-        sizes[f"{name}_strides"] = (*heads.row_strides(tensor, tensor.dim() - 1)[1:], 1)
+        sizes[f"{name}_strides"] = (*layouts.row_strides(tensor, tensor.dim() - 1)[1:], 1)
     use = use._replace(bias=None if bias is None else DataType.f32)
     problem = GroupedProblem(groups, expected_rows, a.shape[:-1].numel(), n, k, use)
 

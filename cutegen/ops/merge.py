@@ -12,7 +12,7 @@ from cutegen._settings import Settings
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.choice import only
 from cutegen.ops import _checks as check
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._checks import FLOATS
 
@@ -78,7 +78,7 @@ def _bind(settings: Settings, tensors: tuple[Tensor, ...]) -> Any:
         "vectors": vectors,
     }
     strides = {
-        f"{name}_strides": heads.row_strides(tensor, lse.dim())
+        f"{name}_strides": layouts.row_strides(tensor, lse.dim())
         for name, tensor in zip(_NAMES, tensors, strict=True)
     }
     ctas = ceil_div(lse.numel(), spec.roles.threads // vectors)
@@ -93,12 +93,12 @@ def _run(out: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     check.writable("out", result)
     if not result.numel():
         return result, lse.copy_(torch.logaddexp(inputs[1], inputs[3]))
-    inputs = heads.usable(inputs[0]), inputs[1], heads.usable(inputs[2]), inputs[3]
+    inputs = layouts.usable(inputs[0]), inputs[1], layouts.usable(inputs[2]), inputs[3]
     if out is not None:
         # A thread reads all that it overwrites, so the very same view may be an input.
         place = out.data_ptr(), library.describe(out)
         others = [x for x in inputs if (x.data_ptr(), library.describe(x)) != place]
-        if not heads.in_place(out) or library.shares_memory(out, others):
+        if not layouts.in_place(out) or library.shares_memory(out, others):
             result = out.new_empty(out.shape)
     tensors = (*inputs, result, lse)
     binding = _PLANS.get(tuple(map(library.describe, tensors)), tensors)

@@ -16,7 +16,7 @@ from cutegen.emitters.choice import Machine
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _attention_ops, _caches, prefill
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import Options, PagedTensors
 from cutegen.ops._attention_launch import Launch, Plan, Result
@@ -123,12 +123,12 @@ def _prepare(
 def _geometry(tensors: PagedTensors, options: Options, out: Tensor) -> dict[str, Any]:
     q, k, v = tensors[:3]
     keys = min(tensors.page_table.shape[1] * k.shape[1], rules.LONGEST)
-    by_sequence, *by_token = heads.broadcast_strides(tensors.mask, 3)
+    by_sequence, *by_token = layouts.broadcast_strides(tensors.mask, 3)
     return launcher.geometry(tensors, options, out, keys) | {
-        "q_strides": heads.row_strides(q, q.dim() - 1),
-        "k_strides": heads.row_strides(k, 3),
-        "v_strides": heads.row_strides(v, 3),
-        "page_table_strides": heads.broadcast_strides(tensors.page_table, 2),
+        "q_strides": layouts.row_strides(q, q.dim() - 1),
+        "k_strides": layouts.row_strides(k, 3),
+        "v_strides": layouts.row_strides(v, 3),
+        "page_table_strides": layouts.broadcast_strides(tensors.page_table, 2),
         "mask_strides": (by_sequence, 0, *by_token),
         "page_shift": _caches.page_shift(k),
         "pages": k.shape[0],

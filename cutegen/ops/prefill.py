@@ -16,7 +16,7 @@ from cutegen.emitters.elements import byte_size
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _attention_ops
-from cutegen.ops import _heads as heads
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._attention_checks import Options, Tensors
 from cutegen.ops._attention_launch import Launch, Plan, Result
@@ -118,7 +118,7 @@ def launches(
         sizes = geometry | {"value_dim": part.dim_v}
         for name, tensor in zip("qkv", (q, k, v[..., : part.dim_v]), strict=True):
             sizes[f"{name}_shape"] = (1, *tensor.shape)[-4:]
-            sizes[f"{name}_strides"] = (*heads.row_strides(tensor, tensor.dim() - 1), 1)
+            sizes[f"{name}_strides"] = (*layouts.row_strides(tensor, tensor.dim() - 1), 1)
         binding = _kernels.bind(part, partial(choose, part, machine), q.get_device(), sizes)
         yield Launch(binding, first * v.element_size(), first * byte_size(problem.out))
 

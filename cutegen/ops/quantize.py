@@ -16,6 +16,7 @@ from cutegen._settings import Settings
 from cutegen.emitters.quantize.choose import QuantizeProblem, choose
 from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, VECTOR
 from cutegen.ops import _checks as check
+from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops._checks import ALIGNMENT, E4M3, FLOATS
 from cutegen.ops._library import describe
@@ -159,7 +160,7 @@ def _plan(
         "rows": rows, "columns": columns,
     }  # fmt: skip
     binding = _kernels.bind(problem, partial(choose, problem, machine), x.get_device(), geometry)
-    return _Plan(*outputs, binding, (check.extent_bytes(out), check.extent_bytes(x)))
+    return _Plan(*outputs, binding, (layouts.extent_bytes(out), layouts.extent_bytes(x)))
 
 
 _PLANS = library.Plans(_plan)

@@ -149,12 +149,8 @@ class PackedExperts:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedExperts":
         kind = BlockwiseWeight if "up.codes" in state else PackedWeight
-
-        def half(prefix: str) -> PackedWeight | BlockwiseWeight:
-            own = {k.removeprefix(prefix): t for k, t in state.items() if k.startswith(prefix)}
-            return kind.from_state_dict(own)
-
-        return cls(half("up."), half("down."), state.get("up.bias"), state.get("down.bias"))
+        up, down = (kind.from_state_dict(under(state, half)) for half in ("up.", "down."))
+        return cls(up, down, state.get("up.bias"), state.get("down.bias"))
 
 
 def _from_format_1(parts: Parts) -> Parts:
@@ -201,10 +197,16 @@ def check_packed(parts: Parts) -> None:
             )
 
 
-def _copy(target: dict[str, Tensor], source: dict[str, Tensor], given: str, wanted: str) -> None:
-    def outline(state: dict[str, Tensor]) -> dict[str, object]:
-        return {k: t.tolist() if k.endswith("header") else t.shape for k, t in state.items()}
+def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
 
+
+def outline(state: Mapping[str, Tensor]) -> dict[str, object]:
+    """What two states must share for one to be copied into the other."""
+    return {name: x.tolist() if name.endswith("header") else x.shape for name, x in state.items()}
+
+
+def _copy(target: dict[str, Tensor], source: dict[str, Tensor], given: str, wanted: str) -> None:
     if outline(target) != outline(source):
         raise ArgumentError(f"other is {given}; it must be packed just like {wanted}")
     for name, tensor in target.items():

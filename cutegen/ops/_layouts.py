@@ -1,4 +1,4 @@
-"""How kernels address [batch, seq, heads, dim] and [tokens, heads, dim]."""
+"""How tensors lie in memory, and whether kernels can take them so."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def broadcast_strides(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
 
 
 def in_vectors(tensor: Tensor) -> bool:
-    """Whether each head is contiguous and a multiple of 16 bytes from the first."""
+    """Whether each row or head is contiguous and a multiple of 16 bytes from the first."""
     strides = row_strides(tensor, tensor.dim() - 1)
     aligned = all(stride * tensor.element_size() % ALIGNMENT == 0 for stride in strides)
     return aligned and tensor.stride(-1) == 1
@@ -37,7 +37,7 @@ def in_place(tensor: Tensor) -> bool:
 
 
 def usable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy of it if its heads do not start on 16 bytes."""
+    """The tensor, or a copy of it if its rows or heads do not start on 16 bytes."""
     if in_place(tensor):
         return tensor
     *rows, dim = tensor.shape
@@ -47,3 +47,28 @@ def usable(tensor: Tensor) -> Tensor:
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return torch.empty(shape, device="meta").stride()
+
+
+def in_whole_vectors(matrix: Tensor) -> bool:
+    """Whether a 16-bit matrix's rows can be moved 16 bytes at a time."""
+    columns, (row_stride, stride) = matrix.shape[1], matrix.stride()
+    return stride == 1 and columns % 8 == row_stride % 8 == matrix.data_ptr() % ALIGNMENT == 0
+
+
+def extent_bytes(tensor: Tensor | None) -> int:
+    """From the first element to the end of the last."""
+    if tensor is None or not tensor.numel():
+        return 0
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return (last + 1) * tensor.element_size()
+
+
+def tma_strides(matrix: Tensor) -> tuple[int, int] | None:
+    """A matrix's strides as TMA takes them, or None if it cannot."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    if rows == 1:
+        row_stride = columns
+    fits = column_stride == 1 and row_stride >= columns
+    return (row_stride, 1) if fits and row_stride * matrix.element_size() % ALIGNMENT == 0 else None
