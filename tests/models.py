@@ -30,7 +30,8 @@ FORMATS = {"llama": "int4", "qwen3_moe": "fp8-block", "gpt_oss": "mxfp4", "mixtr
 
 def make(name, device="cpu", attention="eager", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**CONFIGS[name] | changes)
+    values = CONFIGS.get(name, _COMMON | {"model_type": name})
+    config = transformers.AutoConfig.for_model(**values | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention, experts_implementation="eager"
     )

@@ -72,7 +72,8 @@ def plain_ops(monkeypatch):
         scores = scores.masked_fill(~(seen if mask is None else seen & mask), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
-        return torch.einsum("bhqk,bkhd->bqhd", (scores - total).exp().nan_to_num(), v).to(q.dtype)
+        out = torch.einsum("bhqk,bkhd->bqhd", (scores - total).exp().nan_to_num(), v)
+        return out.to(q.dtype).contiguous()
 
     remembering(_layers, "pack_weight")
     remembering(_assembly, "pack_experts")

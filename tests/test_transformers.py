@@ -7,6 +7,7 @@ import models
 import pytest
 import stand_ins
 import torch
+from safetensors.torch import save_file
 
 import cutegen
 from cutegen.nn import _hf_attention
@@ -67,6 +68,19 @@ def test_packed_sequences_do_not_see_each_other():
     positions = torch.cat([torch.arange(30), torch.arange(40)])[None]
     packed = model(tokens, position_ids=positions, use_cache=False).logits[:, 30:]
     torch.testing.assert_close(packed, model(tokens[:, 30:]).logits, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bloom", "xglm"])
+def test_a_model_with_attention_of_its_own_is_refused(name, tmp_path):
+    """It would take cutegen's mask for one of its own, and attend to later tokens."""
+    model, message = models.make(name, attention="cutegen"), f"{name} has attention of its own"
+    for call in (model, torch.compile(model, backend="eager")):
+        with pytest.raises(cutegen.UnsupportedError, match=message):
+            call(**models.batch("cpu", None))
+    model.config.save_pretrained(tmp_path)
+    save_file({}, tmp_path / "model.safetensors")
+    with pytest.raises(cutegen.UnsupportedError, match=message):
+        cutegen.nn.from_pretrained(tmp_path, device="cpu")
 
 
 def test_dropout_is_refused():

@@ -24,8 +24,11 @@ def transformers(module: str = "") -> Any:
 def register_attention() -> None:
     """Let transformers take `attn_implementation="cutegen"`."""
     complete = transformers("masking_utils").sdpa_mask
+    is_foreign = torch.compiler.assume_constant_result(_has_own_attention)
 
     def mask(**arguments: Any) -> Tensor | None:
+        if is_foreign(kind := getattr(arguments.get("config"), "model_type", "")):
+            raise _refusal(kind)
         if _is_band(**arguments):
             return _padding(**arguments)
         made: Tensor | None = complete(**arguments | {"allow_is_causal_skip": False})
@@ -33,6 +36,30 @@ def register_attention() -> None:
 
     transformers().AttentionInterface.register(NAME, _attend)
     transformers().AttentionMaskInterface.register(NAME, mask)
+
+
+def check_attention(model_type: str) -> None:
+    if _has_own_attention(model_type):
+        raise _refusal(model_type)
+
+
+def _has_own_attention(model_type: str) -> bool:
+    """transformers gives such a model our masks all the same, and it would misread them."""
+    library = transformers()
+    if model_type not in library.CONFIG_MAPPING:
+        return False
+    config = library.CONFIG_MAPPING[model_type]
+    for models in (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_MAPPING):
+        if isinstance(model := models.get(config, None), type):
+            return not getattr(model, "_can_set_attn_implementation", lambda: True)()
+    return False
+
+
+def _refusal(model_type: str) -> UnsupportedError:
+    return UnsupportedError(
+        f'{model_type} has attention of its own, so it cannot take attn_implementation="{NAME}"; '
+        "load it with transformers as usual, and call cutegen.nn.replace_layers"
+    )
 
 
 def _is_band(

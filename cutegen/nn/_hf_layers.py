@@ -17,7 +17,7 @@ from cutegen.model import architecture
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
 from cutegen.nn._checkpoint import Checkpoint
-from cutegen.nn._hf_attention import NAME, register_attention, transformers
+from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._layers import Experts
 from cutegen.ops import _checks as check
 from cutegen.ops._activations import activate
@@ -123,6 +123,7 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     check.dtype("dtype", dtype, check.HALVES)
     if whole.word("model_type") not in library.CONFIG_MAPPING:
         whole.refuse("model_type", f"transformers {library.__version__} has no such model")
+    check_attention(whole.word("model_type"))
     dropped = "quantization_config", "compression_config", "auto_map"
     config = library.AutoConfig.for_model(
         **{key: value for key, value in whole.values.items() if key not in dropped}
