@@ -114,6 +114,20 @@ def test_attention_takes_only_listed_kernels(dry, tmp_path, name, cache):
     assert set(dry) <= set(kernels(tmp_path, kv_dtype=kv_dtype, page_size=64))
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "biased"),
+    [("phi", {}, True), ("opt", {"ffn_dim": 384, "attention_bias": False}, True),
+     ("llama", {}, False)],
+)  # fmt: skip
+def test_only_a_key_can_rule_biases_out(dry, tmp_path, name, changes, biased):
+    nn.replace_layers(model := models.make(name, **changes), "int4")
+    model.config.save_pretrained(tmp_path)
+    model(**models.batch("cpu"))
+    listed = kernels(tmp_path, format="int4")
+    assert set(dry) <= set(listed)
+    assert [any("bias" in x.name for x in specs) for specs in (dry, listed)] == [biased] * 2
+
+
 def without(config, *keys):
     return {key: value for key, value in config.items() if key not in keys}
 

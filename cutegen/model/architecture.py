@@ -79,9 +79,12 @@ def _family(text: Section, *starts: str) -> bool:
 
 
 def _biases(text: Section, scheme: Scheme) -> tuple[bool, ...]:
-    """GPTQ's tools have written biases of zero for layers that have none."""
-    declared = any(text.flag(key) for key in _BIASES) or _family(text, "qwen2", "gpt_oss")
-    return (False, True) if declared or scheme.storage.startswith("gptq") else (False,)
+    """Some models have biases that no key tells of, so only a key can rule them out. Even then,
+    GPTQ's tools have written biases of zero."""
+    denied = text.has(*_BIASES) and not any(text.flag(key) for key in _BIASES)
+    others = any(value is True for key, value in text.values.items() if "bias" in key)
+    implied = _family(text, "qwen2", "gpt_oss") or scheme.storage.startswith("gptq")
+    return (False,) if denied and not (others or implied) else (False, True)
 
 
 def _shard(scheme: Scheme, matrix: _Matrix, rank: int, tp: int) -> Weight:
