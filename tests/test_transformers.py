@@ -7,7 +7,10 @@ import models
 import pytest
 import stand_ins
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers import conversion_mapping
+from transformers.core_model_loading import Transpose, WeightConverter
 
 import cutegen
 from cutegen.nn import _hf_attention
@@ -44,6 +47,48 @@ def test_a_checkpoint_in_floats_is_quantised_as_a_loaded_model_is(name, tmp_path
     options = {"format": "int8", "group_size": 32, "zero_point": True}
     loaded = cutegen.nn.from_pretrained(tmp_path, device="cpu", **options)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+OTHERS = {
+    "minimax_m2": {"num_local_experts": 8, **SPARSE},  # its checkpoints have older names
+    "phimoe": {"num_local_experts": 8, **SPARSE},  # its router is renamed only by its weight
+    "hunyuan_v1_moe": {"num_experts": 8, **SPARSE},  # its router holds a linear layer
+    "falcon_h1": {  # the model fills its layers' buffers, and its config has an infinity
+        "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16, "ssm_multipliers": [0.5] * 5,
+    },
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_decoders_load_as_transformers_loads_them(name, tmp_path):
+    models.make(name, **OTHERS[name]).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="cutegen"
+    )
+    cutegen.nn.replace_layers(model, "int8")
+    loaded = cutegen.nn.from_pretrained(tmp_path, device="cpu", format="int8")
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        ours, theirs = (dict(tensors(x)) for x in (loaded, model))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_dtype=False)
+    assert torch.equal(*(x(**models.batch("cpu")).logits for x in (loaded, model)))
+
+
+def test_tied_weights_may_be_stored_under_either_name(tmp_path):
+    (model := models.make("llama")).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, tmp_path / "model.safetensors")
+    loaded = cutegen.nn.from_pretrained(tmp_path, device="cpu")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_tensor_that_transformers_would_rearrange_is_refused(tmp_path, monkeypatch):
+    models.make("llama").save_pretrained(tmp_path)
+    turn = WeightConverter("q_proj.weight", "q_proj.weight", [Transpose(0, 1)])
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: [turn])
+    with pytest.raises(cutegen.CheckpointError, match=r"rearranges .*q_proj.*replace_layers"):
+        cutegen.nn.from_pretrained(tmp_path, device="cpu")
 
 
 def test_a_window_holds_for_a_model_that_does_not_pass_it_on(monkeypatch):

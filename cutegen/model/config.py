@@ -12,6 +12,12 @@ from cutegen._errors import CheckpointError
 _REQUIRED: Any = object()
 
 
+def _untagged(values: dict[str, Any]) -> Any:
+    """transformers writes the floats that JSON lacks as objects."""
+    special = ({"__float__": word} for word in ("Infinity", "-Infinity", "NaN"))
+    return float(values["__float__"]) if values in special else values
+
+
 @dataclass(frozen=True)
 class Section:
     """A JSON object. A getter takes the names that a key goes by, and treats null as absent."""
@@ -23,7 +29,7 @@ class Section:
     @classmethod
     def read(cls, path: Path) -> "Section":
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(path.read_bytes(), object_hook=_untagged)
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:

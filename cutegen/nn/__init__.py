@@ -2,7 +2,8 @@
 
 from cutegen.nn._checkpoint import Checkpoint
 from cutegen.nn._hf_attention import register_attention
-from cutegen.nn._hf_layers import from_pretrained, replace_layers
+from cutegen.nn._hf_layers import replace_layers
+from cutegen.nn._hf_loading import from_pretrained
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
 
 __all__ = [

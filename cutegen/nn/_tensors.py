@@ -1,5 +1,6 @@
 """The tensors of a checkpoint's folder, in one safetensors file or in several."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,9 @@ class Tensors:
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:

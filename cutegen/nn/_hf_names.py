@@ -1,0 +1,41 @@
+"""Checkpoints keep the names that their model had when it came out. transformers lists those."""
+
+from typing import Any
+
+from cutegen._errors import CheckpointError
+from cutegen.nn._hf_attention import NAME, transformers
+from cutegen.nn._tensors import Tensors
+
+
+class StoredNames:
+    """What a checkpoint calls a model's tensors and layers."""
+
+    def __init__(self, model: Any, stored: Tensors) -> None:
+        rules = transformers("conversion_mapping").get_model_conversion_mapping(model)
+        renaming = transformers("core_model_loading").WeightRenaming
+        self._renamings = [rule for rule in rules if isinstance(rule, renaming)]
+        self._tensors = {self._renamed(name): name for name in stored}
+        # A rule may name a layer by its weight, which a quantised layer or a list of experts lacks.
+        layers = {name[:end] for name in stored for end, x in enumerate(name) if x == "."}
+        self._layers = {
+            self._renamed(f"{name}.weight").removesuffix(".weight"): name for name in sorted(layers)
+        }
+        others = [rule for rule in rules if not isinstance(rule, renaming)]
+        for name in (x for x in self._tensors if ".experts." not in x):  # we stack those ourselves
+            if any(rule.rename_source_key(name)[1] for rule in others):
+                raise CheckpointError(
+                    f"{stored.folder}: transformers rearranges {self._tensors[name]} as it loads, "
+                    f'so load the model with it and attn_implementation="{NAME}", and call '
+                    "cutegen.nn.replace_layers"
+                )
+
+    def tensor(self, name: str) -> str:
+        return self._tensors.get(name, name)
+
+    def layer(self, name: str) -> str:
+        return self._layers.get(name, name)
+
+    def _renamed(self, name: str) -> str:
+        for rule in self._renamings:
+            name = rule.rename_source_key(name)[0]
+        return name
