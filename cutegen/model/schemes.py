@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from cutegen._errors import ArgumentError
-from cutegen.emitters.marlin.packing import BLOCK, CODES, FIXED_GROUPS
+from cutegen.emitters.marlin.packing import BLOCK, CODES, FIXED_GROUPS, GROUP_SIZES, is_group_size
 from cutegen.model.config import Config, Section
 
 BLOCKWISE = "fp8-block"
@@ -62,13 +62,13 @@ def read(config: Config) -> list[Scheme]:
     return []
 
 
-_GROUP_RULE = "it must be 16, 32, 64, a multiple of 128, or -1 for per channel"
+_GROUP_RULE = f"it must be {GROUP_SIZES}, or -1 for per channel"
 
 
 def _is_group(size: object) -> bool:
     if not isinstance(size, int):
         return size is None
-    return size in (-1, 16, 32, 64) or (size > 0 and size % BLOCK == 0)
+    return size == -1 or is_group_size(size)
 
 
 def _group(section: Section, *keys: str) -> int | None:

@@ -10,10 +10,10 @@ from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div, round_up
 from cutegen._tensor_checks import dense
 from cutegen._tensor_checks import shape as shape
+from cutegen.emitters.marlin.packing import BLOCK, SMALL_GROUPS
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-SMALL_GROUP_SIZES = (16, 32, 64)  # the others are multiples of 128
 
 
 def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> Tensor:
@@ -76,7 +76,7 @@ def infer_group_size(name: str, columns: int, groups: int) -> int | None:
     """The group size that cuts `columns` into `groups`, of which the last may be partial."""
     if groups == 1:
         return None
-    sizes = (*SMALL_GROUP_SIZES, *range(128, columns, 128))
+    sizes = (*SMALL_GROUPS, *range(BLOCK, columns, BLOCK))
     fitting = [size for size in sizes if ceil_div(columns, size) == groups]
     usual = [size for size in fitting if size * groups == columns and size.bit_count() == 1]
     if usual or len(fitting) == 1:
@@ -90,4 +90,4 @@ def infer_group_size(name: str, columns: int, groups: int) -> int | None:
 def nominal_group_size(g_idx: Tensor) -> int:
     """The smallest group size that holds the fullest group. A shard may have no full one."""
     fullest = int(g_idx.reshape(-1, g_idx.shape[-1])[0].bincount().max())
-    return next((size for size in SMALL_GROUP_SIZES if size >= fullest), round_up(fullest, 128))
+    return next((size for size in SMALL_GROUPS if size >= fullest), round_up(fullest, BLOCK))

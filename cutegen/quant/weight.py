@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div
-from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
+from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS, GROUP_SIZES, is_group_size
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.checkpoints import Importers
@@ -203,13 +203,11 @@ def checked_group_size(format: str, value: Any, columns: int) -> int | None:
         if size not in (fixed, DEFAULT_GROUP_SIZE):
             raise ArgumentError(f"group_size is {value}; for {format} it must be {fixed}")
         return fixed
-    if size is None or size in check.SMALL_GROUP_SIZES or size % 128 == 0:
+    if size is None or is_group_size(size):
         return size
     if size >= columns:
         return None
-    raise ArgumentError(
-        f"group_size is {size}; it must be 16, 32, 64, a multiple of 128, or None for per channel"
-    )
+    raise ArgumentError(f"group_size is {size}; it must be {GROUP_SIZES}, or None for per channel")
 
 
 def _codes(format: str, value: Any) -> Tensor:

@@ -26,7 +26,9 @@ PAIRS = SLAB // 2  # a thread's two rows of the operand are adjacent channels
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
 CODES = tuple(BITS)  # stored headers number them in this order
 LOOKUP = 1  # as a group's size: each column names its group
-GROUPS = (LOOKUP, 16, 32, 64, 128, None)
+SMALL_GROUPS = (16, 32, 64)  # a weight's others are whole blocks
+GROUP_SIZES = "16, 32, 64, a multiple of 128"  # for messages
+GROUPS = (LOOKUP, *SMALL_GROUPS, BLOCK, None)
 ZEROS = (None, "int", "float")
 FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 
@@ -34,6 +36,10 @@ FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 # Then come four words: its block, the window's first row, its number of rows, and 0.
 VISIT_WORDS = BLOCK // 4 + 4
 _WINDOW_BYTES = 3072
+
+
+def is_group_size(size: int) -> bool:
+    return size in SMALL_GROUPS or (size > 0 and size % BLOCK == 0)
 
 
 @dataclass(frozen=True)
