@@ -1,0 +1,79 @@
+"""A layout that no choice selects would be compiled, tested and read for nothing."""
+
+import itertools
+
+import pytest
+
+from cutegen.archs import ARCHS
+from cutegen.emitters.attention import choose as attention
+from cutegen.emitters.attention import choose_decode
+from cutegen.emitters.attention import variants as attention_variants
+from cutegen.emitters.attention.decode import WARP_ROWS
+from cutegen.emitters.choice import Machine
+from cutegen.emitters.elements import DataType
+from cutegen.emitters.gemm import choose as gemm
+from cutegen.emitters.gemm import choose_grouped, grouped_variants
+from cutegen.emitters.gemm import variants as gemm_variants
+from cutegen.emitters.marlin import choose as marlin
+from cutegen.emitters.marlin import variants as marlin_variants
+from cutegen.emitters.marlin.problem import MarlinProblem
+
+BF16, E4M3 = DataType.bf16, DataType.e4m3
+TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 16384)
+WEIGHTS = [(576, 7168), (2112, 7168), (4096, 4096), (5120, 8192), (7168, 2048), (7168, 16384),
+           (10240, 5120), (24576, 1536), (28672, 4096)]  # fmt: skip
+GEMMS = [(m, n, k) for m in TOKENS for n, k in WEIGHTS]
+HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 128), (256, 256)]
+
+
+@pytest.fixture(params=ARCHS.values(), ids=list(ARCHS))
+def machine(request):
+    return Machine(request.param, request.param.sm_count)
+
+
+def unchosen(specs, chooser, problems, machine):
+    chosen = {chooser.choose(problem, machine).spec for problem in problems}
+    return [spec.name for spec in specs if spec not in chosen]
+
+
+def test_gemm(machine):
+    specs = gemm_variants.specs(machine.arch, gemm_variants.Epilogue())
+    assert unchosen(specs, gemm, itertools.starmap(gemm.GemmProblem, GEMMS), machine) == []
+
+
+def test_grouped_gemm(machine):
+    use = grouped_variants.Use("offsets")
+    problems = (choose_grouped.GroupedProblem(8, m, m, n, k, use) for m, n, k in GEMMS)
+    specs = grouped_variants.specs(machine.arch, use)
+    assert unchosen(specs, choose_grouped, problems, machine) == []
+
+
+def test_marlin(machine):
+    kind = BF16, marlin_variants.INT4, marlin_variants.Use()
+    specs = marlin_variants.specs(machine.arch, *kind)
+    assert unchosen(specs, marlin, (MarlinProblem(*x, *kind) for x in GEMMS), machine) == []
+
+
+def heads_problems(layouts, dtype, cache):
+    """The ops cut V where it is wider than every layout."""
+    widest = max(layout.dim_v for layout in layouts)
+    for tokens, (dim, dim_v) in itertools.product(TOKENS, HEADS):
+        sizes = 1, tokens, 32, 8, dim, min(dim_v, widest)
+        yield attention.AttentionProblem(*sizes, dtype, BF16, cache=cache, page_size=16)
+
+
+@pytest.mark.parametrize(("dtype", "cache"), [(BF16, None), (E4M3, None), (BF16, E4M3)], ids=str)
+def test_prefill(machine, dtype, cache):
+    layouts = attention_variants.layouts(machine.arch, dtype, cache)
+    specs = [attention_variants.derive(machine.arch, x, dtype, BF16, cache=cache) for x in layouts]
+    assert unchosen(specs, attention, heads_problems(layouts, dtype, cache), machine) == []
+
+
+@pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
+def test_decode(machine, cache):
+    layouts = attention_variants.decode_layouts(machine.arch, cache)
+    specs = [
+        attention_variants.derive_decode(machine.arch, x, BF16, cache, BF16, warp_rows=rows)
+        for x, rows in itertools.product(layouts, WARP_ROWS)
+    ]
+    assert unchosen(specs, choose_decode, heads_problems(layouts, BF16, cache), machine) == []
