@@ -1,7 +1,6 @@
 """Time cutegen beside whichever peers are installed, and write JSON and a chart."""
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -12,10 +11,21 @@ from typing import Any
 import torch
 
 import cutegen
-from benchmarks import decode, fp8_moe, gemm, grouped, held_out, moe, overheads, prefill, report
+from benchmarks import (
+    command,
+    decode,
+    fp8_moe,
+    gemm,
+    grouped,
+    held_out,
+    moe,
+    overheads,
+    prefill,
+    report,
+)
 from benchmarks.case import OURS, Trial
 from cutegen import _tuning, archs
-from cutegen.runtime import compiler, files
+from cutegen.runtime import compiler
 from cutegen.tune import timing
 
 CASES = {
@@ -89,8 +99,7 @@ def main() -> None:
         names = selected(options.patterns)
     except ValueError as error:
         parser.error(str(error))
-    if not torch.cuda.is_available():
-        sys.exit("the benchmark needs a GPU, and torch sees no CUDA device")
+    command.need_gpu()
     target = archs.get(options.arch or archs.of_capability(torch.cuda.get_device_capability()).name)
     cutegen.configure(arch=target.name)
     os.environ.setdefault(_tuning.VARIABLE, "off")  # the figures are those of default settings
@@ -113,7 +122,7 @@ def main() -> None:
         else:
             results["cases"][name] = measure(name, (CASES | OTHER_CASES)[name])
             print(report.row(results, name), flush=True)
-        files.publish(options.out / "results.json", json.dumps(results, indent=1).encode() + b"\n")
+        command.write_json(options.out / "results.json", results)
     print(*report.summary(results), sep="\n")
     if report.families(results):
         report.chart(results, options.out / "results.png")
@@ -123,7 +132,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except cutegen.CutegenError as failure:
-        sys.exit(f"cutegen: {failure}")
+    command.run(main)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import cutegen
+from benchmarks import command
 
 CONFIGS = Path(__file__).parent.parent / "examples" / "configs"
 # Each model's ranks, format, and experts as (count, hidden, inner) on one rank.
@@ -35,8 +36,8 @@ assert result.isfinite().all()
 
 def _python(*arguments: object, **env: object) -> str:
     environment = os.environ | {name: str(value) for name, value in env.items()}
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.check_output(command, env=environment, text=True)
+    words = [sys.executable, *map(str, arguments)]
+    return subprocess.check_output(words, env=environment, text=True)
 
 
 def build(name: str, folder: Path, scratch: Path) -> str:
@@ -69,6 +70,8 @@ def main() -> None:
     parser.add_argument("action", choices=["build", "start"], help="only start needs a GPU")
     parser.add_argument("folder", type=Path, help="it has a subfolder for each bundle")
     options = parser.parse_args()
+    if options.action == "start":
+        command.need_gpu()
     for name in MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             action = build if options.action == "build" else start
@@ -76,4 +79,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command.run(main)

@@ -3,7 +3,6 @@
 It times every candidate of each held-out case beside the one that was chosen.
 """
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
@@ -11,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import held_out
+from benchmarks import command, fitting, held_out
 from benchmarks.case import HELD_OUT, OURS, Trial
 from cutegen import _kernels
 from cutegen.emitters.attention import choose, choose_decode
@@ -50,14 +49,14 @@ def loss(chooser: ModuleType, make: Callable[[], Trial]) -> float:
 
 
 def main() -> None:
+    command.need_gpu()
     torch.manual_seed(0)
     print(torch.cuda.get_device_name())
     for family, chooser in CHOOSERS.items():
         cases = {k: x for k, x in held_out.cases().items() if k.startswith(f"{HELD_OUT}{family}/")}
         losses = {name: loss(chooser, make) for name, make in cases.items()}
-        worst, mean = max(losses, key=losses.__getitem__), statistics.mean(losses.values())
-        print(f"{family}: they lose {mean:.1%} on average and {losses[worst]:.1%} at {worst}")
+        print(f"{family}: {fitting.verdict(losses)}")
 
 
 if __name__ == "__main__":
-    main()
+    command.run(main)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import cutegen
-from benchmarks import decode, gemm, grouped, moe, prefill
+from benchmarks import command, decode, gemm, grouped, moe, prefill
 from benchmarks.case import OURS, Trial
 from cutegen import _build, archs
 from cutegen.emitters.attention import variants as attention
@@ -127,7 +127,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except cutegen.CutegenError as failure:
-        sys.exit(f"cutegen: {failure}")
+    command.run(main)

@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 import fnmatch
-import json
 import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks import command
 from benchmarks.case import HELD_OUT
 
 Timings = dict[str, dict[str, float]]  # microseconds by problem, then by launch
@@ -40,11 +40,13 @@ def _losses(model: Model, costs: Any, timings: Timings) -> str:
         for problem, times in timings.items()
         if chosen[problem] in times
     }
-    worst = max(losses, key=losses.__getitem__)
-    return (
-        f"{len(losses)} of {len(timings)} choices were timed; they lose "
-        f"{statistics.mean(losses.values()):.1%} on average and {losses[worst]:.1%} at {worst}"
-    )
+    count = f"{len(losses)} of {len(timings)} choices were timed"
+    return f"{count}; {verdict(losses)}" if losses else count
+
+
+def verdict(losses: dict[str, float]) -> str:
+    worst, mean = max(losses, key=losses.__getitem__), statistics.mean(losses.values())
+    return f"they lose {mean:.1%} on average and {losses[worst]:.1%} at {worst}"
 
 
 def fit(model: Model, timings: Timings) -> Any:
@@ -88,14 +90,38 @@ def main(
         choices=["time", "fit"],
         help="time every plausible launch on a GPU, or fit new constants to such times anywhere",
     )
-    parser.add_argument("file", type=Path)
+    parser.add_argument("file", type=Path, help="`time` keeps its other problems' times")
     parser.add_argument("--only", default="*", help="a pattern for the problems to time")
     options = parser.parse_args()
-    if options.action == "time":
-        timed = {name: time(name) for name in fnmatch.filter(problems, options.only)}
-        options.file.write_text(json.dumps(timed, indent=1))
-    timings = json.loads(options.file.read_text())
+    timing = options.action == "time"
+    try:
+        timings = {} if timing and not options.file.exists() else _read(options.file, problems)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if timing:
+        if not (names := fnmatch.filter(problems, options.only)):
+            parser.error(f"no problem matches {options.only!r}; they are {' '.join(problems)}")
+        command.need_gpu()
+        for name in names:
+            timings[name] = time(name)
+            command.write_json(options.file, timings)
+    elif not _part(timings, held_out=False):
+        parser.error(f"{options.file} has no problem to fit to; held-out ones do not count")
     print("now:" + judge(model, model.costs, timings))
-    if options.action == "fit":
+    if not timing:
         fitted = fit(model, timings)
         print("with new constants:" + judge(model, fitted, timings), fitted, sep="\n")
+
+
+def _read(file: Path, problems: list[str]) -> Timings:
+    def are_times(times: object) -> bool:
+        values = list(times.values()) if isinstance(times, dict) else []
+        return bool(values) and all(isinstance(x, int | float) and x > 0 for x in values)
+
+    timings = command.read_json(file)
+    if not isinstance(timings, dict):
+        raise ValueError(f"{file} does not hold timings")
+    for name, times in timings.items():
+        if name not in problems or not are_times(times):
+            raise ValueError(f"{file}: {name!r} is not one of this model's problems with its times")
+    return timings

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import fitting, gemm, held_out
+from benchmarks import command, fitting, gemm, held_out
 from benchmarks.case import HELD_OUT
 from cutegen import _kernels
 from cutegen.archs import SM90
@@ -64,4 +64,4 @@ def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     model = fitting.Model(SM90.gemm.costs, scores, lambda *x: str(choose(*_setting(*x))))
-    fitting.main(__doc__, model, PROBLEMS, time_launches)
+    command.run(partial(fitting.main, __doc__, model, PROBLEMS, time_launches))

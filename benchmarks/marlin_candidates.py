@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
-from benchmarks import fitting, held_out, moe
+from benchmarks import command, fitting, held_out, moe
 from benchmarks.case import HELD_OUT, OURS
 from cutegen import _kernels
 from cutegen.archs import SM90
@@ -106,4 +106,4 @@ def time_plans(name: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     model = fitting.Model(SM90.marlin.costs, scores, lambda costs, x: str(_plans(x, costs)[0]))
-    fitting.main(__doc__, model, PROBLEMS, time_plans)
+    command.run(partial(fitting.main, __doc__, model, PROBLEMS, time_plans))

@@ -1,16 +1,14 @@
 """Join several runs of the benchmark into one file that has each case's median."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 import cutegen
-from benchmarks import report
+from benchmarks import command, report
 from benchmarks.case import OURS
 from benchmarks.report import Results
-from cutegen.runtime import files
 
 
 def join(runs: Sequence[Results]) -> Results:
@@ -55,7 +53,7 @@ def main() -> None:
         parser.error("--out is one of the runs")
     try:
         joined = join([report.read(run) for run in options.runs])
-        files.publish(options.out, json.dumps(joined, indent=1).encode() + b"\n")
+        command.write_json(options.out, joined)
     except (OSError, ValueError, cutegen.CutegenError) as error:
         parser.error(str(error))
     print(*report.summary(joined), sep="\n")

@@ -1,13 +1,12 @@
 """A run's results as ratios, a table and a chart."""
 
 import argparse
-import json
 import statistics
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from benchmarks import limits
+from benchmarks import command, limits
 from benchmarks.case import HELD_OUT, OURS
 from cutegen._numbers import ceil_div
 
@@ -15,10 +14,7 @@ Results = dict[str, Any]
 
 
 def read(file: Path) -> Results:
-    try:
-        results = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not JSON: {error}") from None
+    results = command.read_json(file)
     if not isinstance(results, dict) or not {"gpu", "cases"} <= results.keys():
         raise ValueError(f"{file} does not hold the benchmark's results")
     return results

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks import command
 from examples import serve
 
 
@@ -57,6 +58,7 @@ class TorchLayer(serve.Layer):
 
 
 def main() -> None:
+    command.need_gpu()
     sizes, speeds = serve.Sizes(), {}
     for name, layer in (("cutegen", serve.Layer), ("torch", TorchLayer)):
         speeds[name] = serve.tokens_per_second(sizes, sizes.batch, layer)
@@ -67,4 +69,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command.run(main)

@@ -109,6 +109,18 @@ def test_unlike_runs_are_not_joined(tmp_path, other, message):
     assert message in done.stderr
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["", ".choices", ".serving", ".bundles start out", ".gemm_candidates time out",
+     ".marlin_candidates time out"],
+)  # fmt: skip
+def test_a_command_says_that_it_needs_a_gpu(python, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    done = python("-m", *f"benchmarks{line}".split(), CUDA_VISIBLE_DEVICES="")
+    assert done.stderr == "the benchmark needs a GPU, and torch sees no CUDA device\n"
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+
+
 def test_a_wrong_or_unwritten_result_is_not_timed():
     out = torch.empty(4)
     calls = {"right": lambda: out.fill_(1), "idle": lambda: out, "wrong": lambda: out.fill_(1.1)}
