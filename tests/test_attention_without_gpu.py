@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from operands import E4M3
 from torch._subclasses import FakeTensorMode
+from tracing import RUNNER, empty, meta, traced
 
 import cutegen
 from cutegen.archs import SM90
@@ -13,13 +15,6 @@ from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import AttentionProblem, choose
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import DataType
-
-BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-FIXED = {"dtype": BF16, "heads": 32, "kv_heads": 8, "head_dim": 128, "arch": "sm90"}
-
-
-def empty(*shape, dtype=BF16, device="cuda"):
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def operands(dim=64, **options):
@@ -112,25 +107,21 @@ def test_merge_names_the_argument_its_value_and_the_rule(changes, message):
     ],
 )
 def test_the_runner_says_what_it_supports(changes, reason):
-    support = cutegen.AttentionRunner.supports(**FIXED | changes)
+    support = cutegen.AttentionRunner.supports(**RUNNER | changes)
     assert bool(support) == (not reason)
     assert reason in support.reason
 
 
 def test_a_layer_traces_as_one_graph_for_any_length():
-    graphs, runner = [], cutegen.AttentionRunner(**FIXED, causal=True, return_lse=True)
+    runner = cutegen.AttentionRunner(**RUNNER, causal=True, return_lse=True)
 
     def layer(q, k):
         local = cutegen.attention(q, k, k, window=(9, 0), scale=0.1, v_scale=2, return_lse=True)
         return cutegen.merge_attention(*local, *runner(q, k, k))[0]
 
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    compiled, graphs = traced(layer)
     for length in (100, 300):
-        q, k = (empty(2, length, count, 128, device="meta") for count in (32, 8))
+        q, k = (meta(2, length, count, 128) for count in (32, 8))
         assert compiled(q, k).shape == q.shape
     assert len(graphs) == 1
 

@@ -7,8 +7,8 @@ import weights
 from checkout import ROOT
 from groups import fp8_experts
 from operands import E4M3
-from test_attention_without_gpu import empty
 from torch._subclasses import FakeTensorMode
+from tracing import empty, meta, on_meta, traced
 
 import cutegen
 from cutegen.archs import SM90
@@ -147,9 +147,8 @@ def test_8_bit_activations_name_the_weights_that_they_take(name, kind, message):
 
 
 def test_both_ops_trace_as_one_graph_for_any_batch():
-    graphs, packed = [], pack(fp8_experts(3, 256, 128, device="cpu"))
-    state = {k: t if k.endswith("header") else t.to("meta") for k, t in packed.state_dict().items()}
-    packed, fixed = cutegen.PackedExperts.from_state_dict(state), arguments(device="meta")
+    packed = on_meta(pack(fp8_experts(3, 256, 128, device="cpu")))
+    fixed = arguments(device="meta")
 
     def layer(x, gates, ids):
         a, a_scale = cutegen.quantize_fp8(cutegen.fused_moe(x, packed, gates, ids))
@@ -157,10 +156,8 @@ def test_both_ops_trace_as_one_graph_for_any_batch():
             **fixed | {"a": a, "a_scale": a_scale}, expected_m=x.shape[0] // 3
         )
 
-    compiled = torch.compile(
-        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
+    compiled, graphs = traced(layer)
     for tokens in (100, 301):
-        x, gates = empty(tokens, 256, device="meta"), empty(tokens, 2, device="meta")
+        x, gates = meta(tokens, 256), meta(tokens, 2)
         assert compiled(x, gates, gates.int()).shape == (tokens, 136)
     assert len(graphs) == 1

@@ -5,6 +5,7 @@ import torch
 import weights
 from hypothesis import given
 from hypothesis import strategies as st
+from tracing import meta, on_meta
 
 import cutegen
 from cutegen.archs import SM90
@@ -15,7 +16,6 @@ from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.packing import Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import INT4, Use
-from cutegen.quant.packed import PackedExperts, PackedWeight
 
 GATED = Use(activation="silu", gated=True)
 
@@ -64,17 +64,6 @@ def test_every_format_fits_every_layout_and_is_found_by_its_name():
         assert catalog.named(specs[0].name) == specs[0]
     names = [spec.name for spec in variants.variants(SM90, "marlin_gemm_sm90_nvfp4_bf16*")]
     assert len(set(names)) == len(names)
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def on_meta(packed):
-    state = {k: t if k.endswith("header") else t.to("meta") for k, t in packed.state_dict().items()}
-    return (PackedExperts if isinstance(packed, PackedExperts) else PackedWeight).from_state_dict(
-        state
-    )
 
 
 def weight(*shape):

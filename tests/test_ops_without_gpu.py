@@ -4,6 +4,7 @@ import pytest
 import torch
 from operands import E4M3, exact
 from torch._subclasses import FakeTensorMode
+from tracing import traced
 
 import cutegen
 from cutegen.runtime import launch
@@ -93,20 +94,15 @@ def test_cpu_tensors_are_refused():
 
 def test_a_layer_traces_as_one_graph_for_any_token_count():
     weight = cutegen.quantize_fp8(empty(2112, 576, device="meta"), block=(128, 128))
-    graphs = []
 
     def layer(x):
         return cutegen.blockwise_gemm(*cutegen.quantize_fp8(x), *weight, out_dtype=torch.half)
 
-    def keep(graph, inputs):
-        graphs.append(graph.code)
-        return graph
-
-    compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=True)
+    compiled, graphs = traced(layer)
     for m in (83, 7, 4096):
         out = compiled(empty(m, 576, device="meta"))
         assert (out.shape, out.dtype) == ((m, 2112), torch.half)
-    (code,) = graphs
+    (code,) = (graph.code for graph in graphs)
     assert "cutegen.quantize_fp8" in code
     assert "cutegen.blockwise_gemm" in code
 

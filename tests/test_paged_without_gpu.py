@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_attention_without_gpu import BF16, E4M3, FIXED, empty
+from operands import E4M3
 from torch._subclasses import FakeTensorMode
+from tracing import BF16, RUNNER, empty, meta, traced
 
 import cutegen
 from cutegen.archs import SM90
@@ -83,13 +84,13 @@ def test_a_runner_takes_the_arguments_of_its_layout():
     with FakeTensorMode():
         tensors = list(paged().values())
         with pytest.raises(cutegen.ArgumentError, match="the runner has no page_size"):
-            cutegen.AttentionRunner(**FIXED)(*tensors)
+            cutegen.AttentionRunner(**RUNNER)(*tensors)
         with pytest.raises(cutegen.ArgumentError, match="takes page_table and kv_lens"):
-            cutegen.AttentionRunner(**FIXED, page_size=16)(*tensors[:3])
+            cutegen.AttentionRunner(**RUNNER, page_size=16)(*tensors[:3])
 
 
 def test_a_step_traces_as_one_graph_for_any_batch():
-    graphs, (k_cache, v_cache) = [], caches(dtype=E4M3, device="meta").values()
+    k_cache, v_cache = caches(dtype=E4M3, device="meta").values()
 
     def step(q, slots, table, bounds, longest):
         cutegen.append_kv(q[:, :2], q[:, 2:], k_cache, v_cache, slots, k_scale=0.5)
@@ -97,17 +98,10 @@ def test_a_step_traces_as_one_graph_for_any_batch():
             q, k_cache, v_cache, table, table[:, 0], cu_seqlens_q=bounds, max_seqlen_q=longest
         )
 
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
+    compiled, graphs = traced(step)
     for tokens, batch in ((100, 5), (300, 11)):
         shapes = (tokens,), (batch, 7), (batch + 1,)
-        q, indices = (
-            empty(tokens, 4, 64, device="meta"),
-            [empty(*x, dtype=I32, device="meta") for x in shapes],
-        )
+        q, indices = meta(tokens, 4, 64), [meta(*x, dtype=I32) for x in shapes]
         assert compiled(q, *indices, tokens // 2).dtype == BF16
     assert len(graphs) == 1
 

@@ -1,13 +1,11 @@
 """The shipped C++ schedulers, built for the host, give every piece of work exactly one owner."""
 
 import ctypes
-import subprocess
 
 import pytest
+from host import built
 from hypothesis import given
 from hypothesis import strategies as st
-
-from cutegen.emitters.emit import INCLUDE_DIR
 
 DRIVER = """
 #include "cutegen/tile_order.cuh"
@@ -32,10 +30,7 @@ extern "C" int split(int* out, int cta, int grid, int m, int n, int k_blocks, in
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    library = tmp_path_factory.mktemp("order") / "order.so"
-    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", f"-I{INCLUDE_DIR}", "-xc++"]
-    subprocess.run(["g++", *flags, "-", "-o", library], input=DRIVER, text=True, check=True)
-    orders, buffer = ctypes.CDLL(str(library)), (ctypes.c_int * 40_000)()
+    orders, buffer = built(DRIVER, tmp_path_factory.mktemp("order")), (ctypes.c_int * 40_000)()
 
     def of_each_cta(order, grid, *arguments):
         """Lists of (first token, first weight row, first block, end block)."""
