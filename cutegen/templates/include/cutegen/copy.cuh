@@ -10,16 +10,23 @@ namespace cutegen {
 
 using L2Hint = cute::TMA::CacheHintSm90;
 
-// Loads the tile at (row, column) into one stage. If `ctas` is 2, both CTAs of the cluster need it, and each loads
-// half for both. What lies outside the tensor arrives as zeros.
-template <class Buffer>
+// Loads the descriptor's box at (row, column), of one `matrix` if the tensor has several.
+// What lies outside the tensor arrives as zeros.
+template <class... Matrix>
+CUTE_DEVICE void tma_load_box(const cute::TmaDescriptor& map, int row, int column, void* target, uint64_t* barrier,
+                              L2Hint hint, Matrix... matrix) {
+  cute::SM90_TMA_LOAD::copy(&map, barrier, uint64_t(hint), target, column, row, matrix...);
+}
+
+// Loads a tile into one stage. If `ctas` is 2, both CTAs of the cluster need it, and each loads half for both.
+template <class Buffer, class... Matrix>
 CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, Buffer& buffer, int stage,
-                          uint64_t* barrier, L2Hint hint = L2Hint::EVICT_NORMAL, int ctas = 1) {
+                          uint64_t* barrier, L2Hint hint = L2Hint::EVICT_NORMAL, int ctas = 1, Matrix... matrix) {
   if (ctas == 1) {
-    cute::SM90_TMA_LOAD_2D::copy(&map, barrier, uint64_t(hint), buffer.box(stage), column, row);
+    tma_load_box(map, row, column, buffer.box(stage), barrier, hint, matrix...);
   } else {
     const int own = cute::block_rank_in_cluster() * (Buffer::kRows / 2);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, 0b11, uint64_t(hint), buffer.box(stage, own), column, row + own);
+    cute::SM90_TMA_LOAD_MULTICAST::copy(&map, barrier, 0b11, uint64_t(hint), buffer.box(stage, own), column, row + own, matrix...);
   }
 }
 

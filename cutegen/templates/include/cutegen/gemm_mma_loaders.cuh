@@ -88,9 +88,8 @@ CUTE_DEVICE void request_tiles(Storage& shared, const cute::TmaDescriptor& a, co
       if (cute::elect_one_sync()) {
         uint64_t* full = shared.stages.expect_tma(at);
         if constexpr (kStacks) {
-          constexpr auto kNormal = uint64_t(L2Hint::EVICT_NORMAL);
-          cute::SM90_TMA_LOAD_3D::copy(&b, full, kNormal, shared.b.box(at.stage), block * kBlock, work.tile.column, work.tile.group);
-          cute::SM90_TMA_LOAD_3D::copy(&a, full, kNormal, shared.a.box(at.stage), block * kBlock, work.tile.row, work.matrix);
+          tma_load_box(b, work.tile.column, block * kBlock, shared.b.box(at.stage), full, L2Hint::EVICT_NORMAL, work.tile.group);
+          tma_load_box(a, work.tile.row, block * kBlock, shared.a.box(at.stage), full, L2Hint::EVICT_NORMAL, work.matrix);
         } else {
           tma_load(b, work.tile.column, block * kBlock, shared.b, at.stage, full);
           tma_load(a, work.tile.row, block * kBlock, shared.a, at.stage, full);

@@ -54,7 +54,7 @@ template <bool kMasked, int kMostTurned, class Storage>
 CUTE_DEVICE void load_group_tiles(Storage& shared, int k_blocks, const cute::TmaDescriptor& a, const cute::TmaDescriptor& a_part,
                                   const cute::TmaDescriptor& b, L2Hint b_hint, int ctas) {
   constexpr int kTokens = decltype(shared.a)::kRows, kPartRows = 16, kHalf = decltype(shared.b)::kRows / 2;
-  constexpr auto kNormal = uint64_t(L2Hint::EVICT_NORMAL);
+  constexpr auto kNormal = L2Hint::EVICT_NORMAL;
   typename decltype(shared.stages)::Cursor at;
   follow_tiles<PlacedTile>(shared, [&](const PlacedTile& note) {
     const GroupTile tile = uniform(note);
@@ -67,18 +67,17 @@ CUTE_DEVICE void load_group_tiles(Storage& shared, int k_blocks, const cute::Tma
         uint64_t* full = shared.stages.expect_tma(at, (kTokens - rows) * kBlock);
         if (k == (k_blocks - kClaimLead) * kBlock) shared.ending[0].expect_bytes(0);
         if (alone) {
-          cute::SM90_TMA_LOAD_3D::copy(&b, full, uint64_t(b_hint), shared.b.box(at.stage), k, tile.column, tile.group);
-          if (ctas > 1) cute::SM90_TMA_LOAD_3D::copy(&b, full, uint64_t(b_hint), shared.b.box(at.stage, kHalf), k, tile.column + kHalf, tile.group);
+          tma_load_box(b, tile.column, k, shared.b.box(at.stage), full, b_hint, tile.group);
+          if (ctas > 1) tma_load_box(b, tile.column + kHalf, k, shared.b.box(at.stage, kHalf), full, b_hint, tile.group);
         } else {
-          const int own = cute::block_rank_in_cluster() * kHalf;
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&b, full, 0b11, uint64_t(b_hint), shared.b.box(at.stage, own), k, tile.column + own, tile.group);
+          tma_load(b, tile.column, k, shared.b, at.stage, full, b_hint, 2, tile.group);
         }
         if (rows == kTokens) {
-          cute::SM90_TMA_LOAD_3D::copy(&a, full, kNormal, shared.a.box(at.stage), k, tile.row, matrix_of<kMasked>(tile));
+          tma_load_box(a, tile.row, k, shared.a.box(at.stage), full, kNormal, matrix_of<kMasked>(tile));
         } else {
           CUTE_NO_UNROLL
           for (int row = 0; row < rows; row += kPartRows) {
-            cute::SM90_TMA_LOAD_3D::copy(&a_part, full, kNormal, shared.a.box(at.stage, row), k, tile.row + row, matrix_of<kMasked>(tile));
+            tma_load_box(a_part, tile.row + row, k, shared.a.box(at.stage, row), full, kNormal, matrix_of<kMasked>(tile));
           }
         }
       }
