@@ -17,6 +17,14 @@ def dense(name: str, value: Any) -> Tensor:
     return value
 
 
+def one_device(**named: Any) -> None:
+    given = [(name, value.device) for name, value in named.items() if isinstance(value, Tensor)]
+    for name, device in given[1:]:
+        first, home = given[0]
+        if device != home:
+            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
+
+
 def shape(name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
     if tuple(tensor.shape) != tuple(expected):
         raise ArgumentError(

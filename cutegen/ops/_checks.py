@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import INT32_MAX
-from cutegen._tensor_checks import dense
+from cutegen._tensor_checks import dense, one_device
 from cutegen._tensor_checks import shape as shape
 from cutegen.emitters.elements import DataType
 
@@ -77,12 +77,11 @@ def dtype(name: str, value: Any, allowed: Collection[torch.dtype]) -> None:
 def one_gpu(*, tracing: bool = False, **named: Tensor | None) -> None:
     """While tracing, tensors may all be on the meta device instead."""
     given = [(name, tensor.device) for name, tensor in named.items() if tensor is not None]
-    first, home = given[0]
+    home = given[0][1]
     for name, device in given:
         if device.type != "cuda" and not (tracing and device.type == home.type == "meta"):
             raise ArgumentError(f"{name} is on {device}; it must be on a CUDA device")
-        if device != home:
-            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
+    one_device(**named)
 
 
 def addressable(name: str, sizes: Sequence[int]) -> None:

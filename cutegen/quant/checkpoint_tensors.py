@@ -9,6 +9,7 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div, round_up
 from cutegen._tensor_checks import dense
+from cutegen._tensor_checks import one_device as one_device
 from cutegen._tensor_checks import shape as shape
 from cutegen.emitters.marlin.packing import BLOCK, SMALL_GROUPS
 
@@ -36,14 +37,6 @@ def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], sides: str) -
             f"it must be [{sides}] or [E, {sides}], with no empty side"
         )
     return checked
-
-
-def one_device(**named: Any) -> None:
-    given = [(name, value.device) for name, value in named.items() if isinstance(value, Tensor)]
-    for name, device in given[1:]:
-        first, home = given[0]
-        if device != home:
-            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
 
 
 def in_range(name: str, values: Tensor, stop: int, start: int = 0) -> None:
