@@ -81,7 +81,8 @@ def one_gpu(*, tracing: bool = False, **named: Tensor | None) -> None:
     for name, device in given:
         if device.type != "cuda" and not (tracing and device.type == home.type == "meta"):
             raise ArgumentError(f"{name} is on {device}; it must be on a CUDA device")
-    one_device(**named)
+        if device != home:  # ops call this often, so the tensors are walked again only to fail
+            one_device(**named)
 
 
 def addressable(name: str, sizes: Sequence[int]) -> None:

@@ -51,7 +51,8 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def in_whole_vectors(matrix: Tensor) -> bool:
     """Whether a 16-bit matrix's rows can be moved 16 bytes at a time."""
-    return in_place(matrix) and matrix.shape[1] % 8 == matrix.stride(0) % 8 == 0
+    columns, (row_stride, stride) = matrix.shape[1], matrix.stride()
+    return stride == 1 and columns % 8 == row_stride % 8 == matrix.data_ptr() % ALIGNMENT == 0
 
 
 def extent_bytes(tensor: Tensor | None) -> int:
