@@ -22,7 +22,7 @@
 //   12288   25344  weights     3 x [2, 4224] u8: a packed block per slab
 //   37632    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
 //   38656    1024  targets     4 x [1, 32] s64: and of out: see Address
-//   39680      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//   39680      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //   39744      96  parts       4 x [1, 6] s32: the CTA's part of its K
 //   39840      48  stages      3 full and 3 empty barriers
 //   39888      64  tiles       4 full and 4 empty barriers
@@ -65,7 +65,7 @@ using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<8>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<32>>>>;
 using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
-using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 using PartsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<6>, Int<4>>, Stride<Int<6>, Int<1>, Int<6>>>>;
@@ -101,7 +101,7 @@ struct SharedStorage {
   alignas(128) WeightsBuffer weights;
   alignas(128) SourcesBuffer sources;
   alignas(128) TargetsBuffer targets;
-  alignas(16) HeadsBuffer heads;
+  alignas(16) WorkBuffer work;
   alignas(16) PartsBuffer parts;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
@@ -110,7 +110,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 12288));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 12288, 25344));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 37632, 1024));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 38656, 1024));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 39680, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 39680, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 39744, 96));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 39840, 48));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 39888, 64));

@@ -22,7 +22,7 @@
 //   32768   33792  weights     2 x [4, 4224] u8: a packed block per slab
 //   66560    2048  sources     4 x [8, 8] s64: its rows of x, as [row % 8, row / 8]
 //   68608    2048  targets     4 x [1, 64] s64: and of out: see Address
-//   70656      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//   70656      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //   70720      96  parts       4 x [1, 6] s32: the CTA's part of its K
 //   70816      32  stages      2 full and 2 empty barriers
 //   70848      64  tiles       4 full and 4 empty barriers
@@ -64,7 +64,7 @@ using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<8>, Int<8>, Int<4>>, Stride<Int<8>, Int<1>, Int<64>>>>;
 using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<64>>>>;
-using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 using PartsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<6>, Int<4>>, Stride<Int<6>, Int<1>, Int<6>>>>;
@@ -100,7 +100,7 @@ struct SharedStorage {
   alignas(128) WeightsBuffer weights;
   alignas(128) SourcesBuffer sources;
   alignas(128) TargetsBuffer targets;
-  alignas(16) HeadsBuffer heads;
+  alignas(16) WorkBuffer work;
   alignas(16) PartsBuffer parts;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
@@ -109,7 +109,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 32768));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 32768, 33792));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 66560, 2048));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 68608, 2048));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 70656, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 70656, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 70720, 96));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 70816, 32));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 70848, 64));

@@ -22,7 +22,7 @@
 //   24576   50688  weights     6 x [2, 4224] u8: a packed block per slab
 //   75264    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
 //   76288    1024  targets     4 x [1, 32] s64: and of out: see Address
-//   77312      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//   77312      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //   77376      96  parts       4 x [1, 6] s32: the CTA's part of its K
 //   77472      96  stages      6 full and 6 empty barriers
 //   77568      64  tiles       4 full and 4 empty barriers
@@ -65,7 +65,7 @@ using SourcesBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<8>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<32>>>>;
 using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
-using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 using PartsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<6>, Int<4>>, Stride<Int<6>, Int<1>, Int<6>>>>;
@@ -101,7 +101,7 @@ struct SharedStorage {
   alignas(128) WeightsBuffer weights;
   alignas(128) SourcesBuffer sources;
   alignas(128) TargetsBuffer targets;
-  alignas(16) HeadsBuffer heads;
+  alignas(16) WorkBuffer work;
   alignas(16) PartsBuffer parts;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
@@ -110,7 +110,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, tokens, 0, 24576));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 24576, 50688));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 75264, 1024));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 76288, 1024));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 77312, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 77312, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, parts, 77376, 96));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 77472, 96));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 77568, 64));

@@ -25,7 +25,7 @@
 //   83200    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
 //   84224    1024  targets     4 x [1, 32] s64: and of out: see Address
 //   85248   28672  inbox       8 x [7, 128] f32: the cluster's partial sums
-//  113920      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//  113920      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //  113984      80  stages      5 full and 5 empty barriers
 //  114064      64  tiles       4 full and 4 empty barriers
 //  114128       8  ending      the weight loader is near a tile's end
@@ -78,7 +78,7 @@ using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
 using InboxBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<7>, Int<128>, Int<8>>, Stride<Int<128>, Int<1>, Int<896>>>>;
-using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 struct StagesProtocol {
@@ -114,7 +114,7 @@ struct SharedStorage {
   alignas(128) SourcesBuffer sources;
   alignas(128) TargetsBuffer targets;
   alignas(128) InboxBuffer inbox;
-  alignas(16) HeadsBuffer heads;
+  alignas(16) WorkBuffer work;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
   Barrier<kBoundedWaits> ending[1];
@@ -125,7 +125,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 40960, 42240));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 83200, 1024));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 84224, 1024));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, inbox, 85248, 28672));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 113920, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 113920, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 113984, 80));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 114064, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 114128, 8));

@@ -24,7 +24,7 @@
 //  161280    5120  sources     4 x [8, 20] s64: its rows of x, as [row % 8, row / 8]
 //  166400    5120  targets     4 x [1, 160] s64: and of out: see Address
 //  171520   50688  staging     3 x [32, 264] bf16: output on its way out
-//  222208      64  heads       4 x [1, 4] s32: a tile's expert, first channel and row count
+//  222208      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //  222272      48  stages      3 full and 3 empty barriers
 //  222320      64  tiles       4 full and 4 empty barriers
 //  222384       8  ending      the weight loader is near a tile's end
@@ -77,7 +77,7 @@ using TargetsBuffer = Buffer<int64_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<160>, Int<4>>, Stride<Int<160>, Int<1>, Int<160>>>>;
 using StagingBuffer = Buffer<cutlass::bfloat16_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<32>, Int<264>, Int<3>>, Stride<Int<264>, Int<1>, Int<8448>>>>;
-using HeadsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 struct StagesProtocol {
@@ -126,7 +126,7 @@ struct SharedStorage {
   alignas(128) SourcesBuffer sources;
   alignas(128) TargetsBuffer targets;
   alignas(128) StagingBuffer staging;
-  alignas(16) HeadsBuffer heads;
+  alignas(16) WorkBuffer work;
   Pipeline<StagesProtocol> stages;
   Pipeline<TilesProtocol> tiles;
   Barrier<kBoundedWaits> ending[1];
@@ -137,7 +137,7 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, weights, 110592, 50688));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, sources, 161280, 5120));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, targets, 166400, 5120));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, staging, 171520, 50688));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, heads, 222208, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 222208, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 222272, 48));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 222320, 64));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 222384, 8));

@@ -137,7 +137,7 @@ class MarlinSpec(Spec):
         listed = round_up(self.tile_m, WARP_THREADS)
         sources = Tile(DataType.s64, 8, listed // 8)
         buffers = [
-            each("heads", DataType.s32, 4, "a tile's expert, first channel and row count"),
+            each("work", DataType.s32, 4, "a tile's expert, first channel and row count"),
             Buffer("sources", sources, _TILES_AHEAD, "its rows of x, as [row % 8, row / 8]"),
             each("targets", DataType.s64, listed, "and of out: see Address"),
             *itertools.starmap(each, more),

@@ -6,7 +6,6 @@
 
 #include "cutegen/copy.cuh"
 #include "cutegen/marlin_tiles.cuh"
-#include "cutegen/work_ring.cuh"
 
 namespace cutegen {
 

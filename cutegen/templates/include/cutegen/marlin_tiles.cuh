@@ -1,10 +1,10 @@
-// Marlin's tiles. A scheduler warp runs some tiles ahead and describes each in a small ring, so that
+// Marlin's tiles. A scheduler warp runs some tiles ahead and describes each in the work ring, so that
 // neither the loaders nor the consumers wait for routing tables.
 #pragma once
 
-#include "cutegen/pipeline.cuh"
 #include "cutegen/routing.cuh"
 #include "cutegen/tile_order.cuh"
+#include "cutegen/work_ring.cuh"
 
 namespace cutegen {
 
@@ -14,20 +14,19 @@ struct alignas(16) TileHead {
   int expert;   // -1 after the last tile
   int channel;  // the first
   int rows;     // up to the last that is in use
+
+  CUTE_DEVICE bool is_end() const { return uniform(expert) < 0; }
 };
 
 // Calls `work(head, slot)` for each of the CTA's tiles. A whole warp calls this.
 template <class Storage, class Work>
 CUTE_DEVICE void for_each_tile(Storage& shared, Work work, bool inputs_ready = false) {
-  for (typename decltype(shared.tiles)::Cursor at;; at.advance()) {
-    shared.tiles.wait_full(at);  // the scheduler has described the tile
-    TileHead head = *reinterpret_cast<const TileHead*>(shared.heads.box(at.stage));
+  unsigned tile = 0;
+  follow_tiles<TileHead>(shared, [&](TileHead head) __attribute__((always_inline)) {
     head = {uniform(head.expert), uniform(head.channel), uniform(head.rows)};
-    if (head.expert < 0) return;
     if (!inputs_ready) wait_for_predecessor();  // this late, so that a dense weight's first tile is described by then
-    work(head, at.stage);
-    shared.tiles.release(at);
-  }
+    work(head, place_in(shared.tiles, tile++).stage);
+  });
 }
 
 // Where a row of x or of out starts. The scheduler works it out once, for all the tile's blocks.
@@ -51,7 +50,7 @@ struct TileWriter {
   Storage& shared;
   X x;
   Out out;
-  typename decltype(Storage::tiles)::Cursor at = {};
+  unsigned tile = 0;
 
   // Skips a tile with no expert or no row, and then returns false. `to_row(slot, index, row)` and `to_tile(slot)`
   // add to the description.
@@ -66,28 +65,21 @@ struct TileWriter {
     rows = __reduce_max_sync(~0u, rows);
     if (expert < 0 || rows == 0) return false;
 
-    shared.tiles.wait_empty(at);  // every role has finished the tile that was described here
-    CUTE_UNROLL
-    for (int i = 0, row = lane; i < kPerLane; ++i, row += 32) {
-      *shared.sources.at(row % 8, row / 8, at.stage) = target[i] < 0 ? -1 : __cvta_generic_to_global(x.at(routing.source(target[i]), 0));
-      shared.targets.box(at.stage)[row] = target[i] < 0 ? -1 : __cvta_generic_to_global(out.at(target[i], 0));
-      if (target[i] >= 0) to_row(at.stage, row, target[i]);
-    }
-    to_tile(at.stage);
-    publish({expert, origin.n, rows});
+    const int slot = place_in(shared.tiles, tile).stage;
+    post_work(shared, tile++, [&] {
+      CUTE_UNROLL
+      for (int i = 0, row = lane; i < kPerLane; ++i, row += 32) {
+        *shared.sources.at(row % 8, row / 8, slot) = target[i] < 0 ? -1 : __cvta_generic_to_global(x.at(routing.source(target[i]), 0));
+        shared.targets.box(slot)[row] = target[i] < 0 ? -1 : __cvta_generic_to_global(out.at(target[i], 0));
+        if (target[i] >= 0) to_row(slot, row, target[i]);
+      }
+      to_tile(slot);
+      return TileHead{expert, origin.n, rows};
+    });
     return true;
   }
 
-  CUTE_DEVICE void end() {
-    shared.tiles.wait_empty(at);
-    publish({-1, 0, 0});
-  }
-
-  CUTE_DEVICE void publish(TileHead head) {
-    if (lane_index() == 0) *reinterpret_cast<TileHead*>(shared.heads.box(at.stage)) = head;
-    shared.tiles.arrive(at);
-    at.advance();
-  }
+  CUTE_DEVICE void end() { post_work(shared, tile, [] { return TileHead{-1}; }); }
 };
 
 // For weights whose scales lie in a table.
