@@ -115,9 +115,9 @@ def test_packed_sequences_do_not_see_each_other():
     torch.testing.assert_close(packed, model(tokens[:, 30:]).logits, atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["bloom", "xglm"])
+@pytest.mark.parametrize("name", ["bloom", "xglm", "deepseek_v4"])
 def test_a_model_with_attention_of_its_own_is_refused(name, tmp_path):
-    """It would take cutegen's mask for one of its own, and attend to later tokens."""
+    """It would take cutegen's mask for one of its own, and attend to the wrong tokens."""
     model, message = models.make(name, attention="cutegen"), f"{name} has attention of its own"
     for call in (model, torch.compile(model, backend="eager")):
         with pytest.raises(cutegen.UnsupportedError, match=message):
@@ -126,6 +126,13 @@ def test_a_model_with_attention_of_its_own_is_refused(name, tmp_path):
     save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(cutegen.UnsupportedError, match=message):
         cutegen.nn.from_pretrained(tmp_path, device="cpu")
+
+
+def test_a_model_without_attention_is_not_refused():
+    batch = models.batch("cpu", None, length=24)
+    ours, eager = (models.make("mamba", attention=name) for name in ("cutegen", "eager"))
+    _hf_attention.check_attention("mamba")
+    assert torch.equal(ours(**batch).logits, eager(**batch).logits)
 
 
 def test_dropout_is_refused():

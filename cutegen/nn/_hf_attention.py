@@ -51,8 +51,16 @@ def _has_own_attention(model_type: str) -> bool:
     config = library.CONFIG_MAPPING[model_type]
     for models in (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_MAPPING):
         if isinstance(model := models.get(config, None), type):
-            return not getattr(model, "_can_set_attn_implementation", lambda: True)()
+            is_open = getattr(model, "_can_set_attn_implementation", lambda: True)()
+            return not is_open or _is_eager_only(model)
     return False
+
+
+def _is_eager_only(model: type) -> bool:
+    """Its code may add to the mask as if it held floats, or leave out whether it is causal."""
+    attends = hasattr(importlib.import_module(model.__module__), "eager_attention_forward")
+    fused = (getattr(model, f"_supports_{x}", False) for x in ("sdpa", "flash_attn", "flex_attn"))
+    return attends and not any(fused)
 
 
 def _refusal(model_type: str) -> UnsupportedError:
