@@ -18,8 +18,10 @@ from benchmarks import (
     gemm,
     grouped,
     held_out,
+    int4,
     moe,
     overheads,
+    peers,
     prefill,
     report,
 )
@@ -30,7 +32,7 @@ from cutegen.tune import timing
 
 CASES = {
     name: make
-    for family in (gemm, grouped, prefill, decode, moe, fp8_moe)
+    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4)
     for name, make in family.cases().items()
 }
 OTHER_CASES = held_out.cases()  # they run only when asked for
@@ -87,6 +89,26 @@ def selected(patterns: Sequence[str]) -> list[str]:
     return [name for name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
+def plan(patterns: Sequence[str], release: str | None) -> tuple[list[str], list[str]]:
+    """Return the cases to time beside this release of vLLM, and notes on those of other releases.
+
+    Such cases are left out, unless a pattern names nothing else. Then they run without vLLM.
+    """
+    asked, kept = selected(patterns), set()
+    for names in [selected([pattern]) for pattern in patterns] or [asked]:
+        kept.update([name for name in names if peers.release_for(name) == release] or names)
+    families: dict[tuple[str, str], dict[str, None]] = {}
+    for name in asked:
+        if (needed := peers.release_for(name)) != release:
+            fate = "Timed without vLLM's peers" if name in kept else "Left out"
+            families.setdefault((fate, needed), {})[name.rpartition("/")[0]] = None
+    notes = [
+        f"{fate}, because vLLM {needed} is not installed: {', '.join(names)}"
+        for (fate, needed), names in families.items()
+    ]
+    return [name for name in asked if name in kept], notes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -96,7 +118,7 @@ def main() -> None:
     parser.add_argument("--arch", help="whose kernels to time; by default the GPU's own")
     options = parser.parse_args()
     try:
-        names = selected(options.patterns)
+        names, notes = plan(options.patterns, peers.installed_release())
     except ValueError as error:
         parser.error(str(error))
     command.need_gpu()
@@ -108,13 +130,15 @@ def main() -> None:
     torch.set_grad_enabled(False)
 
     versions = {"cutegen": cutegen.__version__, "torch": torch.__version__}
+    if vllm_version := peers.vllm_version():
+        versions["vllm"] = vllm_version
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "arch": target.name,
         "versions": versions | {"compiler": str(compiler.find())},
         "cases": {},
     }
-    print(results["gpu"], report.HEADER, sep="\n")
+    print(results["gpu"], *notes, report.HEADER, sep="\n")
     for name in names:
         if name in overheads.FAMILIES:
             results[name] = {k: round(v, 2) for k, v in overheads.FAMILIES[name]().items()}
@@ -123,7 +147,7 @@ def main() -> None:
             results["cases"][name] = measure(name, (CASES | OTHER_CASES)[name])
             print(report.row(results, name), flush=True)
         command.write_json(options.out / "results.json", results)
-    print(*report.summary(results), sep="\n")
+    print(*report.summary(results), *notes, sep="\n")
     if report.families(results):
         report.chart(results, options.out / "results.png")
     print(f"wrote {options.out}")

@@ -1,7 +1,12 @@
 """The `fp8-layer` family: the `moe` family's layers with FP8 weights and activations."""
 
+import atexit
+import os
+import shutil
+import tempfile
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,17 +15,18 @@ from torch import Tensor
 import cutegen
 from benchmarks import gemm, moe, peers
 from benchmarks.case import OURS, Cases, Trial
-from cutegen._numbers import ceil_div
 
-TOLERANCE = 6e-2  # the reference does not quantise the tokens, or what the activation gives
+TOLERANCE = 6e-2  # the reference does not quantize the tokens, or what the activation gives
 _FP8 = torch.float8_e4m3fn
+_FUSED_MOE = "model_executor.layers.fused_moe"
+_CONFIG_FOLDER = "VLLM_TUNED_CONFIG_FOLDER"
 _Pair = tuple[Tensor, Tensor]
 
 
 class Layer(NamedTuple):
     weights: list[cutegen.QuantizedWeight]
     packed: cutegen.PackedExperts
-    halves: list[_Pair]  # as DeepGEMM takes them: the gate above up, and down
+    halves: list[_Pair]  # as vLLM takes them: the gate above up, and down
 
 
 @lru_cache(maxsize=1)
@@ -36,73 +42,51 @@ def layer_of(model: moe.Model) -> Layer:
     return Layer(weights, packed, [first, second])
 
 
-class _PeerLayer:
-    """DeepGEMM's contiguous GEMMs between vLLM's kernels, with torch to convert the indices."""
+@cache
+def _lend_h200_configs() -> None:
+    """Give an H100 the H200's tuned Triton configs for the shapes that it has none for.
 
-    def __init__(self, halves: list[_Pair], x: Tensor, gates: Tensor, ids: Tensor) -> None:
-        self.halves, self.x, self.gates, self.ids = halves, x, gates, ids
-        self.experts, rows = len(halves[0][0]), ids.numel()
-        self.slots = min(rows, ceil_div(rows + 127 * self.experts, 128)) * 128
-        self.numbers = torch.arange(self.slots, dtype=torch.int32, device="cuda")
-
-    def run(self, scatter: bool) -> Tensor:
-        """vLLM's permutation also copies the padding. With `scatter`, torch leaves it out."""
-        (tokens, top_k), x = self.ids.shape, self.x
-        sorted_ids, blocks, used = map(self.ids.new_empty, (self.slots, self.slots // 128, 1))
-        torch.ops._moe_C.moe_align_block_size(
-            self.ids, self.experts, 128, sorted_ids, blocks, used, None
-        )
-        indices = blocks[:, None].expand(-1, 128).flatten()
-        places = self.ids.new_empty(tokens * top_k + 1).scatter_(0, sorted_ids, self.numbers)
-        places = places[:-1].view(tokens, top_k)
-
-        q, scale = self._rows(tokens + 1, x.shape[1], column_major=False)  # padding reads the last
-        torch.ops._C.per_token_group_fp8_quant(
-            x, q[:-1], scale[:-1], 128, 1e-10, -448.0, 448.0, False, False, False
-        )
-        rows = self._rows(self.slots, x.shape[1], column_major=scatter)
-        if scatter:
-            rows[0].view(torch.complex128)[places] = q.view(torch.complex128)[:-1, None]
-            rows[1][places] = scale[:-1, None]
-        else:
-            sources = sorted_ids // top_k
-            for source, target in zip((q, scale), rows, strict=True):
-                torch.ops._moe_C.shuffle_rows(source, sources, target)
-
-        both = self._multiply(rows, self.halves[0], indices)
-        inner = self._rows(self.slots, both.shape[1] // 2, column_major=True)
-        torch.ops._C.silu_and_mul_per_block_quant(inner[0], both, inner[1], 128, None, True)
-        parts, out = self._multiply(inner, self.halves[1], indices), torch.empty_like(x)
-        torch.ops._moe_C.moe_unpermute(parts, self.gates, places, None, top_k, out)
-        return out
-
-    def _rows(self, count: int, columns: int, column_major: bool) -> _Pair:
-        blocks, empty = columns // 128, self.gates.new_empty
-        scale = empty(blocks, count).T if column_major else empty(count, blocks)
-        return empty(count, columns, dtype=_FP8), scale
-
-    def _multiply(self, rows: _Pair, weights: _Pair, indices: Tensor) -> Tensor:
-        out = self.x.new_empty(self.slots, weights[0].shape[1])
-        peers.deepgemm().set_pdl(True)
-        peers.deepgemm().m_grouped_fp8_gemm_nt_contiguous(rows, weights, out, indices)
-        return out
+    The two cards have the same chip, and without this vLLM would run untuned on those shapes.
+    """
+    card = torch.cuda.get_device_name().replace(" ", "_")
+    if "H100" not in card or _CONFIG_FOLDER in os.environ:
+        return
+    shipped = Path(peers.vllm_module(f"{_FUSED_MOE}.fused_moe").__file__).with_name("configs")
+    folder = tempfile.mkdtemp(prefix="cutegen-bench-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for file in shipped.glob("*device_name=NVIDIA_H200,*"):
+        name = file.name.replace("NVIDIA_H200", card)
+        if not (shipped / name).exists():
+            shutil.copyfile(file, Path(folder, name))
+    os.environ[_CONFIG_FOLDER] = folder
 
 
-def trial(model: moe.Model, tokens: int) -> Trial:
+def _triton(layer: Layer, x: Tensor, gates: Tensor, ids: Tensor) -> Callable[[], Tensor]:
+    """Return a call of vLLM's Triton layer, its default on Hopper under tensor parallelism."""
+    _lend_h200_configs()
+    (gate_up, gate_up_scales), (down, down_scales) = layer.halves
+    config = peers.vllm_module(f"{_FUSED_MOE}.config").fp8_w8a8_moe_quant_config(
+        w1_scale=gate_up_scales, w2_scale=down_scales, block_shape=[128, 128]
+    )
+    fused_experts = peers.vllm_module(f"{_FUSED_MOE}.fused_moe").fused_experts
+    return partial(fused_experts, x, gate_up, down, gates, ids, quant_config=config)
+
+
+def trial(model: moe.Model, tokens: int, with_peers: bool = True) -> Trial:
     layer, (x, gates, ids) = layer_of(model), moe.routed_tokens(model, tokens)
     calls: dict[str, Callable[[], Tensor]] = {
         OURS: partial(cutegen.fused_moe, x, layer.packed, gates, ids)
     }
-    if peers.deepgemm() and all(map(peers.vllm_library, moe.LIBRARIES)):
-        run = _PeerLayer(layer.halves, x, gates, ids).run
-        calls["deepgemm"], calls["deepgemm-scatter"] = partial(run, False), partial(run, True)
+    if with_peers and peers.on_hopper() and peers.vllm_module("_custom_ops"):
+        calls["triton"] = _triton(layer, x, gates, ids)
     reference = partial(moe.reference, x, layer.weights, gates, ids)
     return Trial(calls, reference, TOLERANCE, *moe.work(model, layer.packed, x, ids))
 
 
 def cases() -> Cases:
+    """Mixtral runs alone: vLLM has no tuned config for it with block scales, on any Hopper card."""
     return {
-        f"fp8-layer/{name}-t{tokens}": partial(trial, model, tokens)
+        f"fp8-layer/{name}-t{tokens}": partial(trial, model, tokens, with_peers=name != "mixtral")
         for name, model in moe.MODELS.items()
         for tokens in moe.TOKENS
     }

@@ -12,11 +12,46 @@ from benchmarks.report import Results
 
 
 def join(runs: Sequence[Results]) -> Results:
+    """Join repeated runs by their medians, and runs of different families side by side.
+
+    The two releases of vLLM need different versions of torch, so only repeats must agree in it.
+    """
+    for key in ("gpu", "arch"):
+        if any(run.get(key) != runs[0].get(key) for run in runs):
+            raise ValueError(f"the runs differ in {key}")
+    if len({run.get("versions", {}).get("cutegen") for run in runs}) > 1:
+        raise ValueError("the runs differ in versions of cutegen")
+    repeats: dict[frozenset[str], list[Results]] = {}
+    for run in runs:
+        repeats.setdefault(frozenset(_family(name) for name in run["cases"]), []).append(run)
+    if sum(map(len, repeats)) != len(frozenset().union(*repeats)):
+        raise ValueError("the runs differ in their cases or peers, yet have a family in common")
+    parts = [_join_repeats(each) for each in repeats.values()]
+    joined = {key: value for part in parts for key, value in part.items()}
+    for key in ("cases", "runs"):
+        joined[key] = {name: value for part in parts for name, value in part[key].items()}
+    if "versions" in joined:
+        joined["versions"] = _all_versions([part["versions"] for part in parts])
+    return joined
+
+
+def _family(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def _all_versions(parts: list[dict[str, str]]) -> dict[str, str]:
+    return {
+        package: " and ".join(dict.fromkeys(part[package] for part in parts if package in part))
+        for each in parts
+        for package in each
+    }
+
+
+def _join_repeats(runs: Sequence[Results]) -> Results:
     """Times compare only within a run, so a case comes whole from the run of its median ratio."""
     first = runs[0]
-    for key in ("gpu", "arch", "versions"):
-        if any(run.get(key) != first.get(key) for run in runs):
-            raise ValueError(f"the runs differ in {key}")
+    if any(run.get("versions") != first.get("versions") for run in runs):
+        raise ValueError("the runs differ in versions")
     if any(_contenders(run) != _contenders(first) for run in runs):
         raise ValueError("the runs differ in their cases or peers")
     cases = {name: _middle([run["cases"][name] for run in runs]) for name in first["cases"]}

@@ -1,5 +1,6 @@
 """The `moe` family: a whole int4 layer after its router, and what else Marlin has to show."""
 
+import importlib
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -69,8 +70,7 @@ def reference(
     return result
 
 
-@cache
-def _marlin_weight(experts: int, n: int, k: int) -> tuple[Tensor, Tensor]:
+def random_marlin_weight(experts: int, n: int, k: int) -> tuple[Tensor, Tensor]:
     words = torch.randint(
         -(2**31), 2**31 - 1, (experts, k // 16, 2 * n), dtype=torch.int32, device="cuda"
     )
@@ -79,16 +79,19 @@ def _marlin_weight(experts: int, n: int, k: int) -> tuple[Tensor, Tensor]:
     )
 
 
-@cache
-def _humming_layer(experts: int, n: int, k: int) -> Any:
+def random_humming_layer(experts: int | None, n: int, k: int) -> Any:
     config = {"dtype": "uint4", "group_size": 128}
-    layer = peers.module("humming.layer").HummingLayer(
+    layer = importlib.import_module("humming.layer").HummingLayer(
         shape_n=n, shape_k=k, num_experts=experts, torch_dtype=_BF16, weight_config=config
     ).cuda()  # fmt: skip
     layer.weight.random_(-(2**31), 2**31 - 1)
     layer.weight_scale.uniform_(0.002, 0.004)
     layer.transform()
     return layer
+
+
+# A layer's experts are far larger than L2, so all trials of a case share them.
+_marlin_weight, _humming_layer = cache(random_marlin_weight), cache(random_humming_layer)
 
 
 class _PeerLayer:

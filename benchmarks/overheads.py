@@ -141,7 +141,8 @@ def _paged() -> dict[str, float]:
 def _grouped() -> dict[str, float]:
     counts = grouped.uneven(4, 16)
     small = [grouped.trial("masked", counts, 16, 256, 256).calls[OURS] for _ in range(16)]
-    layers = [fp8_moe.trial(moe.MODELS["qwen3-30b"], 16).calls[OURS] for _ in range(16)]
+    model = moe.MODELS["qwen3-30b"]
+    layers = [fp8_moe.trial(model, 16, with_peers=False).calls[OURS] for _ in range(16)]
     return {
         "host us, grouped_blockwise_gemm": _host_us(small),
         "host us, fused_moe in FP8": _host_us(layers),

@@ -1,22 +1,25 @@
 """The benchmark's own arithmetic, and its refusal to time a wrong result."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from checkout import ROOT
 
-from benchmarks import held_out, limits, median, report
-from benchmarks.__main__ import CASES, OTHER_CASES, check, selected
+from benchmarks import fp8_moe, held_out, limits, median, peers, report
+from benchmarks.__main__ import CASES, OTHER_CASES, check, plan, selected
 from benchmarks.case import Trial
 
 
-def case(ours, failed=(), **peers):
-    return {"us": {"cutegen": ours, **peers}, "failed": list(failed), "tflops": 1, "gb_per_s": 1}
+def case(ours, failed=(), **others):
+    return {"us": {"cutegen": ours, **others}, "failed": list(failed), "tflops": 1, "gb_per_s": 1}
 
 
 def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
@@ -72,6 +75,49 @@ def test_every_pattern_must_match():
         selected(["moe/*", "gem/*"])
 
 
+def test_a_run_times_the_families_whose_peers_are_installed():
+    older, notes = plan(["*"], "0.26")
+    assert notes == [
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, held-out/fp8-layer"
+    ]
+    newer, (note,) = plan(["*"], "0.36")
+    assert note.startswith("Left out, because vLLM 0.26 is not installed: gemm, grouped, ")
+    assert sorted(older + newer) == sorted(selected(["*"]))
+    assert plan([], None)[0] == selected([])
+    assert plan(["gemm/m1-*", "int4/m1-*"], "0.26") == (
+        selected(["gemm/m1-*", "int4/m1-*"]),
+        ["Timed without vLLM's peers, because vLLM 0.36 is not installed: int4"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "release"), [(None, "0.26"), ("0.26.0", "0.26"), ("0.36.1", "0.36")]
+)
+def test_the_release_of_vllm_is_found_without_importing_it(python, tmp_path, version, release):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").write_text("raise SystemExit('imported')")
+    if version:
+        (tmp_path / "vllm/_version.py").write_text(f"__version__ = {version!r}")
+    script = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from benchmarks import peers; "
+        "print(peers.installed_release())"
+    )
+    assert python("-c", script).stdout == f"{release}\n"
+
+
+def test_an_h100_borrows_only_the_triton_configs_that_it_lacks(tmp_path, monkeypatch):
+    (tmp_path / "configs").mkdir()
+    for experts, card in ((8, "H200"), (8, "H100_80GB_HBM3"), (16, "H200")):
+        (tmp_path / f"configs/E={experts},device_name=NVIDIA_{card},dtype=fp8.json").touch()
+    module = SimpleNamespace(__file__=tmp_path / "fused_moe.py")
+    monkeypatch.setattr(peers, "vllm_module", lambda name: module)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(os, "environ", {})
+    fp8_moe._lend_h200_configs.__wrapped__()
+    lent = [file.name for file in Path(os.environ["VLLM_TUNED_CONFIG_FOLDER"]).iterdir()]
+    assert lent == ["E=16,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8.json"]
+
+
 def run_of(a, b, c):
     cases = {"gemm/a": a, "gemm/b": b, "alone/c": case(c)}
     return {"gpu": "a GPU", "cases": cases, "overheads/gemm": {"host us": c}}
@@ -91,6 +137,24 @@ def test_a_median_takes_each_case_whole_from_one_run():
     assert median.join(RUNS[:2])["cases"]["gemm/b"] == case(10, peer=5)
     failing = run_of(case(10, failed=["peer"]), case(10, peer=10), 3)
     assert median.join([*RUNS[1:], failing])["cases"]["gemm/a"]["failed"] == ["peer"]
+
+
+def test_runs_of_different_families_are_joined_side_by_side():
+    older = [run | {"versions": {"cutegen": "1", "torch": "2.11"}} for run in RUNS]
+    versions = {"cutegen": "1", "torch": "2.14", "vllm": "0.36.0"}
+    newer = [
+        {"gpu": "a GPU", "versions": versions, "cases": {"int4/a": case(10, peer=us)}}
+        for us in (8, 12, 9)
+    ]
+    joined = median.join([older[0], *newer, *older[1:]])
+    assert joined["cases"] == median.join(RUNS)["cases"] | {"int4/a": case(10, peer=9)}
+    assert joined["runs"] == {"gemm": [2, 1, 3], "int4": [0.8, 1.2, 0.9]}
+    assert joined["versions"] == versions | {"torch": "2.11 and 2.14"}
+    assert joined["overheads/gemm"] == {"host us": 2}
+    with pytest.raises(ValueError, match="differ in versions of cutegen"):
+        median.join([*older, newer[0] | {"versions": {"cutegen": "2"}}])
+    with pytest.raises(ValueError, match="have a family in common"):
+        median.join([*older, newer[0] | {"cases": {"gemm/z": case(1), "int4/a": case(1)}}])
 
 
 @pytest.mark.parametrize(
@@ -142,6 +206,7 @@ def test_the_families_have_all_their_cases():
         ("decode/", 12),
         ("grouped/", 8),
         ("fp8-layer/", 15),
+        ("int4/", 12),
     ):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES
@@ -150,7 +215,7 @@ def test_the_families_have_all_their_cases():
 def test_the_docs_give_the_committed_runs_figures():
     results = json.loads((ROOT / "docs/results.json").read_text())
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
-    assert list(results["cases"]) == [*CASES, *OTHER_CASES]
+    assert sorted(results["cases"]) == sorted([*CASES, *OTHER_CASES])
     for name, measured in results["cases"].items():
         assert not measured["failed"], name
         assert not report.best_peer(measured) or report.row(results, name) in page
