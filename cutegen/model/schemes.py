@@ -21,6 +21,7 @@ class Scheme:
     blocks: bool = False  # a scale also covers 128 rows
     storage: str = ""  # whose names and layouts the checkpoint's tensors have
     targets: tuple[str, ...] = ()  # patterns of the layers that it is kept for
+    power_of_two: bool = False  # FP8 activation scales are rounded up to powers of two (UE8M0)
 
     @property
     def format(self) -> str:
@@ -123,7 +124,8 @@ def _fp8(section: Section, key: str = "weight_block_size", storage: str = "fp8")
         return [Scheme("fp8", storage=storage)]
     if section.values[key] not in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
         section.refuse(key, f"it must be [{BLOCK}, {BLOCK}]")
-    return [Scheme("fp8", BLOCK, blocks=True, storage=storage)]
+    rounded = section.word("scale_fmt", among=("float", "ue8m0"), default="float") == "ue8m0"
+    return [Scheme("fp8", BLOCK, blocks=True, storage=storage, power_of_two=rounded)]
 
 
 def _modelopt(section: Section) -> list[Scheme]:
