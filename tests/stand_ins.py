@@ -79,5 +79,5 @@ def plain_ops(monkeypatch):
     remembering(_assembly, "pack_experts")
     for op in (marlin_gemm, blockwise_gemm, fused_moe):
         monkeypatch.setattr(_layers, op.__name__, op)
-    monkeypatch.setattr(_layers, "quantize_fp8", lambda x: (x,))
+    monkeypatch.setattr(_layers, "quantize_fp8", lambda x, power_of_two: (x,))
     monkeypatch.setattr(_hf_attention, "attention", attention)

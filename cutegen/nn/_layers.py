@@ -12,6 +12,7 @@ from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops import blockwise_gemm, fused_moe, marlin_gemm, quantize_fp8
 from cutegen.ops.marlin import check_activations, token_type
+from cutegen.ops.moe import check_power_of_two
 from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
 from cutegen.quant.blockwise import BlockwiseWeight
 
@@ -90,9 +91,14 @@ class BlockwiseLinear(_Linear):
 
     codes: Tensor
     scales: Tensor
+    power_of_two = False  # a layer that was pickled without this attribute takes the default
 
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, bias: Tensor | None = None, *, power_of_two: bool = False
+    ) -> None:
         super().__init__()
+        check.flag("power_of_two", power_of_two)
+        self.power_of_two = power_of_two
         packed = weight if isinstance(weight, BlockwiseWeight) else blockwise.pack_matrix(weight)
         experts, n, k = packed.codes.shape
         if experts != 1 or n % 8 or k % 16:
@@ -104,7 +110,7 @@ class BlockwiseLinear(_Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.codes[0].view(check.E4M3), self.scales[0]
-        tokens = quantize_fp8(_rows(x, weight[0].shape[1]))
+        tokens = quantize_fp8(_rows(x, weight[0].shape[1]), power_of_two=self.power_of_two)
         y = blockwise_gemm(*tokens, *weight, bias=self.bias, out_dtype=x.dtype)
         return y.view(*x.shape[:-1], y.shape[1])
 
@@ -117,6 +123,7 @@ class Experts(PackedModule):
     up_bias: Tensor | None
     down_bias: Tensor | None
     expert_map: Tensor | None
+    power_of_two = False  # a layer that was pickled without this attribute takes the default
 
     def __init__(
         self,
@@ -126,6 +133,7 @@ class Experts(PackedModule):
         expert_map: Tensor | None = None,
         router_weight_on_input: bool = False,
         activation_dtype: torch.dtype | None = None,
+        power_of_two: bool = False,
     ) -> None:
         super().__init__()
         check.instance("experts", experts, PackedExperts, "pack_experts")
@@ -134,6 +142,8 @@ class Experts(PackedModule):
         routes.check_activation(activation)
         routes.check_map(expert_map)
         check_activations(activation_dtype)
+        check_power_of_two(power_of_two, experts)
+        self.power_of_two = power_of_two
         self.activation, self.activation_dtype = activation, activation_dtype
         self.router_weight_on_input = router_weight_on_input
         up, down = experts._up, experts._down
@@ -165,7 +175,7 @@ class Experts(PackedModule):
             _rows(x, _shape(up)[-1]), PackedExperts(up, down, self.up_bias, self.down_bias), gates,
             ids, activation=self.activation, expert_map=self.expert_map,
             router_weight_on_input=self.router_weight_on_input,
-            activation_dtype=self.activation_dtype,
+            activation_dtype=self.activation_dtype, power_of_two=self.power_of_two,
         ).view(x.shape)  # fmt: skip
 
     def extra_repr(self) -> str:

@@ -30,7 +30,12 @@ from cutegen.quant.blockwise import BlockwiseWeight
 
 def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Tensor:
     up, down = (BlockwiseWeight(*arguments[i : i + 2]).checked() for i in (0, 2))
-    layer, (experts, n, hidden), inner = Routes(*arguments[4:]), up.codes.shape, down.codes.shape[2]
+    layer, (experts, n, hidden), inner = (
+        Routes(*arguments[4:11]),
+        up.codes.shape,
+        down.codes.shape[2],
+    )
+    power_of_two = any(arguments[11:])  # the dispatcher drops an argument that has its default
     fit = n in (inner, 2 * inner) and down.codes.shape[:2] == (experts, hidden)
     if not fit or inner % BLOCK or hidden % 16:
         raise ArgumentError(f"experts has the halves {up} and {down}, which do not fit")
@@ -46,11 +51,16 @@ def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Ten
     check.one_gpu(tracing=tracing, x=x, **weights, **layer.tensors(), out=out)
     if tracing:
         return x.new_empty(x.shape)
-    return layer.deliver(x, out, partial(_write, x, up, down, layer))
+    return layer.deliver(x, out, partial(_write, x, up, down, layer, power_of_two))
 
 
 def _write(
-    x: Tensor, up: BlockwiseWeight, down: BlockwiseWeight, layer: Routes, out: Tensor
+    x: Tensor,
+    up: BlockwiseWeight,
+    down: BlockwiseWeight,
+    layer: Routes,
+    power_of_two: bool,
+    out: Tensor,
 ) -> None:
     (experts, hidden, inner), rows = down.codes.shape, layer.topk_ids.numel()
     weights = routes.router_weights(layer.topk_weights)
@@ -61,8 +71,9 @@ def _write(
     ]
 
     tokens, middle = _quantized_rows(x, rows, hidden), _quantized_rows(x, rows, inner)
-    _scatter(layouts.usable(x), *tokens, places, weights if layer.on_input else None)
-    use = Use("offsets", DataType.e4m3, None, layer.activation, up.codes.shape[1] > inner)
+    _scatter(layouts.usable(x), *tokens, places, weights if layer.on_input else None, power_of_two)
+    gated = up.codes.shape[1] > inner
+    use = Use("offsets", DataType.e4m3, None, layer.activation, gated, power_of_two)
     multiply(
         *tokens, up.codes, up.scales, offsets, middle[0], use, local_rows, biases[0], middle[1]
     )
@@ -77,23 +88,31 @@ def _quantized_rows(like: Tensor, rows: int, columns: int) -> tuple[Tensor, Tens
     return replay.empty(like, rows, columns, dtype=E4M3), scales.T[:rows]
 
 
-def _scatter(x: Tensor, out: Tensor, scale: Tensor, places: Tensor, weights: Tensor | None) -> None:
+def _scatter(
+    x: Tensor,
+    out: Tensor,
+    scale: Tensor,
+    places: Tensor,
+    weights: Tensor | None,
+    power_of_two: bool,
+) -> None:
     tokens, columns = x.shape
 
     def plan(machine: Machine) -> tuple[object, Chooser]:
-        options = {"routed": True, "weighted": weights is not None}
+        options = {"routed": True, "weighted": weights is not None, "power_of_two": power_of_two}
         spec = QuantizeSpec(arch=machine.arch.name, source=FLOATS[x.dtype], block_rows=1, **options)
         return steps.only(spec, ceil_div(tokens, spec.tile_rows) * ceil_div(columns, BLOCK))
 
     matrices = {"x": x[None], "out": out[None], "scale": scale[None]}
     sizes = {"rows": tokens, "columns": columns, "top_k": len(places) // tokens}
-    steps.launch("scatter", {**matrices, "places": places, "router_weights": weights}, sizes, plan)
+    tensors = {**matrices, "places": places, "router_weights": weights}
+    steps.launch(("scatter", power_of_two), tensors, sizes, plan)
 
 
 OP = library.register_with_out(
     "fused_moe_fp8",
     "Tensor x, Tensor up_codes, Tensor up_scales, Tensor down_codes, Tensor down_scales, "
-    + routes.SCHEMA,
+    f"{routes.SCHEMA}, bool power_of_two=False",
     replay.replayed(partial(_layer, False)),
     partial(_layer, True),
 )

@@ -67,6 +67,7 @@ def fused_moe(
     expert_map: Tensor | None = None,
     router_weight_on_input: bool = False,
     activation_dtype: torch.dtype | None = None,
+    power_of_two: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """A mixture-of-experts layer after its router: the weighted sum of each token's experts.
@@ -81,6 +82,8 @@ def fused_moe(
         router_weight_on_input: Weight what goes into an expert instead of what comes out.
         activation_dtype: As for `marlin_gemm`, in both GEMMs. Experts that were packed for FP8
             activations always have them.
+        power_of_two: Round the activations' scales up to powers of two, as a checkpoint with
+            `scale_fmt: ue8m0` asks. Only for experts that were packed for FP8 activations.
         out: [tokens, hidden] of x's type, to receive the result. It may be x.
     """
     check.tensors(x=x, topk_weights=topk_weights, topk_ids=topk_ids)
@@ -88,6 +91,7 @@ def fused_moe(
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)
     routes.check_activation(activation)
+    check_power_of_two(power_of_two, experts)
     up, down, biases = experts._up, experts._down, (experts._up_bias, experts._down_bias)
     layer = *biases, topk_weights, topk_ids, expert_map, activation, router_weight_on_input
     if isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
@@ -95,7 +99,16 @@ def fused_moe(
         return _LAYER(out, x, *up._parts, *down._parts, *layer, activation_dtype)
     assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
     check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
-    return _fp8_layer.OP(out, x, up.codes, up.scales, down.codes, down.scales, *layer)
+    return _fp8_layer.OP(out, x, up.codes, up.scales, down.codes, down.scales, *layer, power_of_two)
+
+
+def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
+    check.flag("power_of_two", power_of_two)
+    if power_of_two and isinstance(experts._up, PackedWeight):
+        raise ArgumentError(
+            "power_of_two is True, which needs experts that were packed with "
+            "activation_dtype=torch.float8_e4m3fn"
+        )
 
 
 def _align(

@@ -155,3 +155,17 @@ def test_opcheck_and_torch_compile():
         return cutegen.fused_moe(y, packed, gates, ids, out=torch.empty_like(x))
 
     assert_traceable(model, x, ops=2)
+
+
+@pytest.mark.parametrize("tokens", [3, 700])
+def test_power_of_two_rounds_the_scales_of_both_gemms_inputs(tokens):
+    layer, (x, gates, ids) = fp8_experts(), moe_inputs(tokens)
+
+    def rounded_up(rows):
+        return operands.dequantize(*operands.quantized(rows, 1, power_of_two=True), 1)
+
+    expected = weights.layer(rounded_up(x), layer, gates, ids, torch.float64, between=rounded_up)
+    result, plain = (
+        cutegen.fused_moe(x, pack(layer), gates, ids, power_of_two=on) for on in (True, False)
+    )
+    assert (result - expected).norm() < 0.012 * expected.norm() < (plain - expected).norm() / 2

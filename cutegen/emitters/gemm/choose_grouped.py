@@ -23,12 +23,13 @@ class GroupedProblem:
     use: Use
 
     def __str__(self) -> str:
-        grouping, out, bias, activation, gated = self.use
+        grouping, out, bias, activation, gated, power_of_two = self.use
         words = [
             f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
             f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",
             bias and f"bias={short_name(bias)}",
             *activations.name_words(activation, gated),
+            "pow2" if power_of_two else None,
         ]
         return " ".join(word for word in words if word)
 

@@ -32,6 +32,7 @@ class GroupedSpec(GemmSpec):
     grouping: str
     activation: str | None = None  # with one, the result is quantised again
     gated: bool = False
+    power_of_two: bool = False  # round the scales of that quantized result up to powers of two
 
     def _group_arguments(self) -> tuple[Argument, ...]:
         f32 = DataType.f32
@@ -59,6 +60,7 @@ class GroupedSpec(GemmSpec):
             out=(DataType.e4m3,) if self.activation else HALVES,
             bias=(None, DataType.f32),
             accumulate=(False,),
+            power_of_two=(False, True) if self.activation else (False,),
         )
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
         activations.require_form(self.activation, self.gated)
@@ -71,6 +73,7 @@ class GroupedSpec(GemmSpec):
             short_name(self.out),
             *["bias"] * bool(self.bias),
             *activations.name_words(self.activation, self.gated),
+            *(["pow2"] if self.power_of_two else []),
         ]
 
     def _requantizing(self) -> list[Region]:

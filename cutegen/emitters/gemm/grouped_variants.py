@@ -22,6 +22,7 @@ class Use(NamedTuple):
     bias: DataType | None = None
     activation: str | None = None
     gated: bool = False
+    power_of_two: bool = False
 
 
 @cache
@@ -41,8 +42,9 @@ def _uses() -> Iterator[Use]:
     """Those of grouped_blockwise_gemm, and of both halves of fused_moe."""
     yield from itertools.starmap(Use, itertools.product(GROUPINGS, HALVES))
     yield from (Use("offsets", out, DataType.f32) for out in HALVES)
-    for bias, form in itertools.product((None, DataType.f32), activations.forms()):
-        yield Use("offsets", DataType.e4m3, bias, *form)
+    options = itertools.product((False, True), (None, DataType.f32), activations.forms())
+    for power_of_two, bias, (activation, gated) in options:
+        yield Use("offsets", DataType.e4m3, bias, activation, gated, power_of_two)
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutegen._numbers import ceil_div
 from cutegen.archs import Arch
 from cutegen.emitters.choice import Choice, Machine
-from cutegen.emitters.elements import FLOATS, DataType, short_name
+from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
 from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
 from cutegen.emitters.spec import Spec, may_name
 
@@ -59,9 +59,14 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[QuantizeSpec]:
             power_of_two=power_of_two,
             aligned=aligned,
         )
-    for source, weighted in itertools.product((DataType.bf16, DataType.f16), (False, True)):
+    for source, power_of_two, weighted in itertools.product(HALVES, (False, True), (False, True)):
         yield QuantizeSpec(
-            arch=arch.name, source=source, block_rows=1, routed=True, weighted=weighted
+            arch=arch.name,
+            source=source,
+            block_rows=1,
+            power_of_two=power_of_two,
+            routed=True,
+            weighted=weighted,
         )
 
 

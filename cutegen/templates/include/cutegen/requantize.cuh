@@ -8,14 +8,14 @@
 namespace cutegen {
 
 // A warp's `tokens`, at most 16, as wgmma leaves them when they are its rows. `scales` is that of the first.
-template <class Slab>
+template <bool kPowerOfTwo, class Slab>
 CUTE_DEVICE void requantize_rows(Slab& values, int tokens, float* scales, int64_t stride) {
   CUTE_UNROLL
   for (int row = 0; row < 2; ++row) {
     float largest = 0;
     CUTE_UNROLL
     for (int i = 0; i < cute::size(values) / 2; ++i) largest = fmaxf(largest, fabsf(values(i % 2, row, i / 2)));
-    const Divisor divisor = block_scale<false>(max_across_lanes<4>(largest));
+    const Divisor divisor = block_scale<kPowerOfTwo>(max_across_lanes<4>(largest));
     const int token = lane_index() / 4 + 8 * row;
     if (lane_index() % 4 == 0 && token < tokens) scales[token * stride] = divisor.value;
     CUTE_UNROLL
@@ -25,7 +25,7 @@ CUTE_DEVICE void requantize_rows(Slab& values, int tokens, float* scales, int64_
 
 // The same when the tokens are its columns, and so each of kWarps warps has 16 columns of every one. `largest` has
 // a row for each token: the warps' largest magnitudes. `store(piece)` gets each that has one of the `tokens`.
-template <int kWarps, class Slab, class Largest, class Store>
+template <int kWarps, bool kPowerOfTwo, class Slab, class Largest, class Store>
 CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, int warp, float* scales, int64_t stride, Store store) {
   constexpr int kPieces = decltype(cute::size<2>(values))::value;
   const int lane = fresh_lane();
@@ -46,7 +46,7 @@ CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, 
   if (const int token = threadIdx.x; token < tokens) {
     float reported[kWarps];
     load_vector(largest.at(token, 0, 0), reported);
-    const Divisor divisor = block_scale<false>(largest_magnitude(reported));
+    const Divisor divisor = block_scale<kPowerOfTwo>(largest_magnitude(reported));
     store_vector(largest.at(token, 0, 0), {divisor.value, divisor.reciprocal});
     scales[token * stride] = divisor.value;
   }
