@@ -120,8 +120,11 @@ class Request:
             yield (m[0] if m else None), dense.GemmProblem(m[0] if m else 1, n, k, self.epilogue)
 
     def layers(self) -> list[Layer]:
+        return self.survey().layers
+
+    def survey(self) -> architecture.Survey:
         if self.model is None:
-            return []
+            return architecture.Survey([], [])
         config = Config.read(self.model)
         dtype = parse_float("--dtype", self.dtype) if self.dtype else architecture.dtype_of(config)
         if dtype not in HALVES:
@@ -136,7 +139,7 @@ class Request:
         deployment = architecture.Deployment(
             self.tp, self.expert_parallel, *storage, scheme or None
         )
-        return architecture.layers(config, deployment)
+        return architecture.survey(config, deployment)
 
     def each_target(self, everything: bool = False) -> list["Request"]:
         """With `all`, each target takes the patterns that it has a match for."""

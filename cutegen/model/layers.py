@@ -84,7 +84,7 @@ def experts_are_blockwise(up: Scheme, down: Scheme, hidden: int) -> bool:
 
 @dataclass(frozen=True)
 class Experts:
-    """They all have a gate."""
+    """One rank's share of an MoE layer."""
 
     up: Weight
     down: Weight
@@ -95,6 +95,7 @@ class Experts:
     activation: str
     bias: bool = False
     on_input: bool = False  # the router's weights
+    gated: bool = True
 
     @property
     def blockwise(self) -> bool:
@@ -112,13 +113,13 @@ class Experts:
             yield QuantizeSpec(
                 arch=name, source=self.dtype, block_rows=1, routed=True, weighted=self.on_input
             )
-            first = grouped.Use("offsets", DataType.e4m3, bias, self.activation, True)
+            first = grouped.Use("offsets", DataType.e4m3, bias, self.activation, self.gated)
             for half in (first, grouped.Use("offsets", self.dtype, bias)):
                 yield from grouped.specs(arch, half)
             return
         for routing in (("sorted", False), ("direct", mapped)):
             plain = marlin.Use(*routing, bias)
-            up = plain._replace(activation=self.activation, gated=True)
+            up = plain._replace(activation=self.activation, gated=self.gated)
             up = up._replace(row_weight="input" if self.on_input else None)
             for weight, use in ((self.up, up), (self.down, plain)):
                 for packing in weight.packings():

@@ -109,7 +109,8 @@ def experts(layer: layers.Experts) -> Workload:
     gate, up, down = (assembly.stacked(each) for each in zip(*every, strict=True))
     numbers = torch.arange(layer.spread)
     module = Experts(
-        assembly.experts(gate, up, down, inner), activation=layer.activation,
+        assembly.experts(gate if layer.gated else None, up, down, inner),
+        activation=layer.activation,
         expert_map=numbers.where(numbers < layer.count, -1) if layer.count < layer.spread else None,
         router_weight_on_input=layer.on_input,
     )  # fmt: skip
@@ -136,7 +137,8 @@ def _mixture(
         tokens, slots = ((ids < layer.count) & (ids % len(kinds) == kind)).nonzero(as_tuple=True)
         weights = gates[tokens, slots, None]
         rows = x[tokens] * (weights if layer.on_input else 1)
-        halves = [_product(rows, half.shard(-2, inner)) for half in (gate, up)]
-        y = _product(activate(layer.activation, *halves), down.shard(-1, inner))
+        gated = _product(rows, gate.shard(-2, inner)) if layer.gated else None
+        hidden = activate(layer.activation, gated, _product(rows, up.shard(-2, inner)))
+        y = _product(hidden, down.shard(-1, inner))
         total.index_add_(0, tokens, y * (1 if layer.on_input else weights))
     return total
