@@ -123,7 +123,9 @@ class Checkpoint:
         own = _Rank.checked(split, ("inner", "experts"), rank, world_size)
         gate, up, down, count = self._expert_matrices(name, own)
         if "activation" not in options:
-            options["activation"] = architecture.activation_of(self._config.text)
+            options["activation"] = architecture.activation_of(self._config.text, name)
+        on_input = architecture.router_weight_on_input(self._config.text)
+        options.setdefault("router_weight_on_input", on_input)
         if len(kept := own.part("experts", count)) < count:
             numbers = torch.arange(count) - kept.start
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
