@@ -110,7 +110,7 @@ def _experts(
                 up=_shard(scheme, Matrix(sizes.intermediate, sizes.hidden, "rows"), rank, tp),
                 down=_shard(scheme, Matrix(sizes.hidden, sizes.intermediate, "columns"), rank, tp),
                 dtype=dtype,
-                count=sizes.count,
+                count=sizes.local_count,
                 spread=sizes.global_count,
                 top_k=sizes.top_k,
                 activation=activation,

@@ -34,8 +34,8 @@ KEYS = frozenset({
 class Heads(NamedTuple):
     """One rank's heads. Several ranks may have the same KV head."""
 
-    count: int
-    kv_count: int
+    heads: int
+    kv_heads: int
     dim: int
     dim_v: int
 

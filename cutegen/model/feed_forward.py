@@ -51,7 +51,7 @@ _ALWAYS_DENSE_FAMILIES = ("gemma4", "longcat_flash")  # a dense MLP runs beside 
 class ExpertSizes(NamedTuple):
     """One rank's share of an MoE layer."""
 
-    count: int
+    local_count: int
     global_count: int
     top_k: int
     hidden: int  # of an expert's input and output, which a latent MoE makes narrower
