@@ -10,6 +10,7 @@ from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.archs.arch import MMA_M, Feature
 from cutegen.archs.attention import DecodeLayout, PrefillLayout, WarpLayout
+from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.heads import BYTES
@@ -125,7 +126,7 @@ def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[D
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
-    """Every kernel that the ops can choose."""
+    """Every kernel that the ops can choose, less most of those that the pattern rules out."""
     for dtype in FLOATS.values():
         yield MergeSpec(arch=arch.name, dtype=dtype)
         yield from (AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*HALVES, *BYTES))
@@ -133,14 +134,20 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
         caches = (dtype, *BYTES) if dtype in HALVES else ()
+        # Of the features, only a mask changes more of a layout than its sizes.
+        alike, fields = Features(masked=features.masked), {"out": out, **features._asdict()}
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in (None, *caches):
                 for layout in layouts(arch, dtype, kind):
-                    yield derive(arch, layout, dtype, out, features, debug, kind)
+                    plain = derive(arch, layout, dtype, usual_out(dtype), alike, debug, kind)
+                    if names.may_match(pattern, plain, **fields):
+                        yield derive(arch, layout, dtype, out, features, debug, kind)
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
                 for shape, rows in itertools.product(decode_layouts(arch, kind), WARP_ROWS):
-                    yield derive_decode(arch, shape, dtype, kind, out, features, debug, rows)
+                    usual = derive_decode(arch, shape, dtype, kind, dtype, alike, debug, rows)
+                    if names.may_match(pattern, usual, **fields):
+                        yield derive_decode(arch, shape, dtype, kind, out, features, debug, rows)
 
 
 def _usual(

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
 from cutegen.archs import Arch
 from cutegen.archs.arch import Feature
 from cutegen.archs.marlin import MarlinLayout
-from cutegen.emitters import activations
+from cutegen.emitters import activations, names
 from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
 from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
@@ -121,14 +122,30 @@ def _helpers(arch: Arch) -> list[Spec]:
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
-    """Every kernel that the ops can choose."""
+    """Every kernel that the ops can choose, less most of those that the pattern rules out."""
     yield from _helpers(arch)
+    uses, debug, any_tile = _uses(), "debug" in pattern, samples(arch)[0]
     for packing, dtype in itertools.product(packings(), HALVES):
         if may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
-            for use, tokens in itertools.product(_uses(), (None, *token_types(packing))):
-                yield from specs(
-                    arch, dtype, packing, use._replace(tokens=tokens), "debug" in pattern
-                )
+            for plain, tokens in itertools.product(uses, (None, *token_types(packing))):
+                use = plain._replace(tokens=tokens)
+                fields = {"dtype": dtype, "packing": packing, "debug": debug, **use._asdict()}
+                if names.may_match(pattern, any_tile, **fields) and any(
+                    fnmatchcase(names.name_with(spec, **fields), pattern)
+                    for spec in _sized_like(arch, packing, use)
+                ):
+                    yield from specs(arch, dtype, packing, use, debug)
+
+
+def _sized_like(arch: Arch, packing: Packing, use: Use) -> list[MarlinSpec]:
+    """Specs with this use's tiles and stages, which `derive` has cached for many other uses."""
+    alike = use._replace(
+        mapped=False,
+        bias=None,
+        row_weight="input" if use.row_weight else None,
+        activation="silu" if use.gated else None,
+    )
+    return specs(arch, DataType.bf16, packing, alike)
 
 
 def samples(arch: Arch) -> list[Spec]:

@@ -1,0 +1,34 @@
+"""Testing kernels' names against a wildcard pattern without making their specs.
+
+Making a spec plans its shared memory, which takes up to a millisecond, and a target has about
+70,000 variants.
+"""
+
+import re
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+from cutegen.emitters.spec import Spec
+
+_SIZES = re.compile(r"(?<=[_x])\d+")  # the digits of "_64x128_11stage"
+
+
+def name_with(spec: Spec, **changes: Any) -> str:
+    """The name of a spec that differs from this one in fields that leave its tile and stages."""
+    draft = object.__new__(type(spec))
+    vars(draft).update(vars(spec), **changes)
+    vars(draft).pop("name", None)
+    return draft.name
+
+
+def may_match(pattern: str, spec: Spec, **changes: Any) -> bool:
+    """Whether the pattern could match the changed spec's name at some tile shape and stages."""
+    return fnmatchcase(_SIZES.sub("", name_with(spec, **changes)), _for_any_sizes(pattern))
+
+
+@cache
+def _for_any_sizes(pattern: str) -> str:
+    """A pattern that matches every name that this one does, once the name has lost its sizes."""
+    start, bracket, _ = pattern.partition("[")
+    return re.sub(r"[*?][*?\d]*", "*", _SIZES.sub("", start) + ("*" if bracket else ""))
