@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +25,7 @@ class Section:
     path: Path
     values: dict[str, Any]
     trail: str = ""  # the keys that lead to it
+    borrowed: Mapping[str, "Section"] = field(default_factory=dict)  # where such a key is written
 
     @classmethod
     def read(cls, path: Path) -> "Section":
@@ -41,9 +42,47 @@ class Section:
     def has(self, *keys: str) -> str | None:
         return next((key for key in keys if self.values.get(key) is not None), None)
 
-    def refuse(self, key: str, rule: str) -> NoReturn:
+    def describe(self, key: str) -> str:
+        """Return a key's file, full name and value, for an error message."""
+        if key in self.borrowed:
+            return self.borrowed[key].describe(key)
         shown = json.dumps(self.values[key])[:80] if key in self.values else "missing"
-        raise CheckpointError(f"{self.path}: {self.trail}{key} is {shown}; {rule}")
+        return f"{self.path}: {self.trail}{key} is {shown}"
+
+    def refuse(self, key: str, rule: str) -> NoReturn:
+        raise CheckpointError(f"{self.describe(key)}; {rule}")
+
+    def is_set(self, key: str) -> bool:
+        """Whether a key has a value. Tools write null, {} or [] for a feature that is off."""
+        return self.values.get(key) not in (None, {}, [])
+
+    def allow_only(self, *keys: str) -> None:
+        """Refuse every other key that is set."""
+        for key in self.values:
+            if key not in keys and self.is_set(key):
+                self.refuse(key, "cutegen does not know this key, which may change the results")
+
+    def require(self, key: str, *allowed: object) -> None:
+        """Refuse a key that is set to none of these values."""
+        if self.is_set(key) and self.values[key] not in allowed:
+            self.refuse(key, f"it must be {' or '.join(map(json.dumps, allowed))}")
+
+    def require_agreement(self, *synonyms: str) -> None:
+        """Refuse names for one setting that give it different values."""
+        given = [key for key in synonyms if self.has(key)]
+        for key in given[1:]:
+            if str(self.values[key]).lower() != str(self.values[given[0]]).lower():
+                self.refuse(key, f"that contradicts {self.describe(given[0])}")
+
+    def filled_from(self, other: "Section") -> "Section":
+        """Return this section with the other's values for the keys that it lacks."""
+        lacking = [key for key in other.values if other.has(key) and not self.has(key)]
+        values = self.values | {key: other.values[key] for key in lacking}
+        borrowed = {**self.borrowed, **dict.fromkeys(lacking, other)}
+        return replace(self, values=values, borrowed=borrowed)
+
+    def without(self, *keys: str) -> "Section":
+        return replace(self, values={k: v for k, v in self.values.items() if k not in keys})
 
     def _get(self, keys: tuple[str, ...], kind: Any, rule: str, default: Any) -> tuple[str, Any]:
         key = self.has(*keys)
@@ -80,7 +119,16 @@ class Section:
 
     def section(self, *keys: str) -> "Section":
         key, values = self._get(keys, dict, "an object", _REQUIRED)
+        if key in self.borrowed:
+            return self.borrowed[key].section(key)
         return Section(self.path, values, f"{self.trail}{key}.")
+
+    def sections(self, key: str) -> dict[str, "Section"]:
+        """Return the objects in the object under a key, which may be absent, by their names."""
+        if not self.is_set(key):
+            return {}
+        outer = self.section(key)
+        return {name: outer.section(name) for name in outer.values}
 
 
 @dataclass(frozen=True)

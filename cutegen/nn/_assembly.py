@@ -1,4 +1,4 @@
-"""From quantised matrices to one rank's layers, as `cutegen build --model` expects them."""
+"""From quantized matrices to one rank's layers, as `cutegen build --model` expects them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from cutegen.quant.stacks import stack
 
 
 class Matrix(NamedTuple):
-    """It may have a leading expert dimension."""
+    """A quantized weight with its bias. Both may have a leading expert dimension."""
 
     weight: QuantizedWeight
     bias: Tensor | None
     scheme: Scheme
 
     def shard(self, dim: int, part: range) -> "Matrix":
-        """Of the shards of the columns, whose results are added, the first has the bias."""
+        """Return a part. The results of column shards are added, so only the first has the bias."""
         if len(part) == self.weight.shape[dim]:
             return self
         weight, bias = self.weight.shard(dim, part.start, part.stop), self.bias
@@ -30,6 +30,25 @@ class Matrix(NamedTuple):
         elif bias is not None:
             bias = bias.narrow(dim % len(weight.shape), part.start, len(part))
         return Matrix(weight, bias, self.scheme)
+
+
+class ExpertMatrices(NamedTuple):
+    """One rank's experts, stacked."""
+
+    gate: Matrix | None
+    up: Matrix
+    down: Matrix
+    total: int  # the global expert count
+
+    def packed(self, inner: range) -> PackedExperts:
+        return experts(self.gate, self.up, self.down, inner)
+
+    @property
+    def power_of_two(self) -> bool:
+        """Whether activations are quantized, and with scales that are powers of two."""
+        up, down = self.up, self.down
+        blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
+        return blockwise and up.scheme.power_of_two
 
 
 def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
@@ -46,8 +65,10 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
 
 def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | BlockwiseLinear:
     blockwise = Weight.of(matrix.scheme, rows, columns, matrix.weight.shape[-1]).blockwise
-    weight, bias, _ = matrix.shard(-2, rows).shard(-1, columns)
-    return BlockwiseLinear(weight, bias) if blockwise else MarlinLinear(weight, bias)
+    weight, bias, scheme = matrix.shard(-2, rows).shard(-1, columns)
+    if blockwise:
+        return BlockwiseLinear(weight, bias, power_of_two=scheme.power_of_two)
+    return MarlinLinear(weight, bias)
 
 
 def experts(gate: Matrix | None, up: Matrix, down: Matrix, inner: range) -> PackedExperts:

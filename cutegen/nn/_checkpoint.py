@@ -1,7 +1,8 @@
 """cutegen.nn.Checkpoint"""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +14,16 @@ from cutegen.model import architecture, schemes
 from cutegen.model.config import Config
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
-from cutegen.nn import _stored
-from cutegen.nn._assembly import Matrix
+from cutegen.nn import _stored, _stored_experts
+from cutegen.nn._accounting import LayerTensors
+from cutegen.nn._assembly import ExpertMatrices, Matrix
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
 from cutegen.nn._tensors import Tensors
 from cutegen.quant import QuantizedWeight
 from cutegen.quant.stacks import every_other_row
 
-# Of an expert's gate, up and down.
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+# A config group may target a class, and without the model only the name shows a layer's class.
+_EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|wte|wpe)")
 
 
 class _Rank(NamedTuple):
@@ -49,13 +51,19 @@ class _Rank(NamedTuple):
         return range(self.rank * share, (self.rank + 1) * share)
 
 
+_ONLY_RANK = _Rank(None, 0, 1)
+
+
 class Checkpoint:
     """A folder with config.json and safetensors files. A layer is read when it is asked for.
 
+    Every quantization setting, and every tensor under a layer's name, is used or is known to be
+    harmless. Any other raises a `CheckpointError` that names it.
+
     Args:
-        folder: As transformers saves it, or a quantiser.
+        folder: As transformers saves it, or a quantizer.
         device: Where the layers are packed and kept. A GPU packs much faster.
-        format: Quantise the layers that are stored in floats, as `quantize_weight` does with
+        format: Quantize the layers that are stored in floats, as `quantize_weight` does with
             `group_size` and `zero_point`. Without it they are refused.
     """
 
@@ -73,31 +81,32 @@ class Checkpoint:
                 f"device is {device}, but torch sees no GPU; try `cutegen doctor`"
             )
         self._config = Config.read(folder)
-        self._schemes = schemes.read(self._config)
+        self._rules = schemes.read_rules(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)
-        self._tensors = Tensors(self._config.whole.path.parent, torch.device(device))
+        self._tensors = Tensors(self._config.whole, torch.device(device))
 
     def __contains__(self, name: object) -> bool:
-        """Whether it has a tensor of this name."""
+        """Whether the folder has a tensor of this name."""
         return name in self._tensors
 
     def tensor(self, name: str) -> Tensor:
-        """As it is stored, such as "model.norm.weight"."""
+        """Return a tensor as it is stored, such as "model.norm.weight"."""
         return self._tensors[name]
 
     def is_quantized(self, name: str) -> bool:
-        """Whether a linear layer, or a layer's experts, are stored quantised."""
-        parts = "", ".gate_up_proj", *(f".0.{names[1]}" for names in _PROJECTIONS)
-        return any(_stored.is_quantized(self._tensors, name + part) for part in parts)
+        """Whether a linear layer, or a layer's experts, are stored quantized."""
+        firsts = (f".0.{names[1]}" for names in _stored_experts.PROJECTIONS)
+        layers = (LayerTensors(self._tensors, name + x) for x in ("", ".gate_up_proj", *firsts))
+        return any(layer.is_quantized() for layer in layers)
 
     def weight(self, name: str) -> QuantizedWeight:
-        """A linear layer's, unpacked."""
+        """Return a linear layer's weight, unpacked."""
         return self._matrix(name).weight
 
     def linear(
         self, name: str, *, split: str | None = None, rank: int = 0, world_size: int = 1
     ) -> MarlinLinear | BlockwiseLinear:
-        """The layer of this name, such as "model.layers.0.self_attn.q_proj".
+        """Return the layer of this name, such as "model.layers.0.self_attn.q_proj".
 
         Ranks may `split` its "outputs", or its "inputs" and then add their results up.
         """
@@ -115,69 +124,98 @@ class Checkpoint:
         world_size: int = 1,
         **options: Any,
     ) -> Experts:
-        """The experts of this name, such as "model.layers.0.mlp.experts".
+        """Return the experts of this name, such as "model.layers.0.mlp.experts".
 
         Ranks may `split` the "experts", or each one's "inner" width; then they add their results
         up. `options` go to `Experts`. The activation is the config's unless they give one.
         """
         own = _Rank.checked(split, ("inner", "experts"), rank, world_size)
-        gate, up, down, count = self._expert_matrices(name, own)
+        matrices, text = self._expert_matrices(name, own), self._config.text
+        _stored_experts.check_count(text, name, matrices.total)
         if "activation" not in options:
-            options["activation"] = architecture.activation_of(self._config.text, name)
-        on_input = architecture.router_weight_on_input(self._config.text)
-        options.setdefault("router_weight_on_input", on_input)
-        if len(kept := own.part("experts", count)) < count:
-            numbers = torch.arange(count) - kept.start
+            options["activation"] = architecture.activation_of(text, name)
+            if matrices.gate is None:
+                _stored_experts.check_ungated(text, name)
+        options.setdefault("router_weight_on_input", architecture.router_weight_on_input(text))
+        if len(kept := own.part("experts", matrices.total)) < matrices.total:
+            numbers = torch.arange(matrices.total) - kept.start
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
-        inner = own.part("inner", up.weight.shape[1])
-        return Experts(assembly.experts(gate, up, down, inner), **options)
+        inner = own.part("inner", matrices.up.weight.shape[1])
+        options.setdefault("power_of_two", matrices.power_of_two)
+        return Experts(matrices.packed(inner), **options)
 
-    def _expert_matrices(self, name: str, own: _Rank) -> tuple[Matrix | None, Matrix, Matrix, int]:
-        """Those of this rank's experts, and the number of all."""
-        if f"{name}.gate_up_proj_bias" in self:  # gpt-oss stacks them, and alternates gate and up
-            both, down = (self._matrix(f"{name}.{x}", "_") for x in ("gate_up_proj", "down_proj"))
-            kept = own.part("experts", count := both.weight.shape[0])
-            both, down = (matrix.shard(0, kept) for matrix in (both, down))
-            assert both.bias is not None
-            gate, up = (
-                Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme)
-                for x in (0, 1)
+    def _expert_matrices(self, name: str, own: _Rank = _ONLY_RANK) -> ExpertMatrices:
+        if f"{name}.gate_up_proj_bias" in self:
+            return self._gpt_oss_matrices(name, own)
+        stored = _stored_experts.numbered(self._tensors, name)
+        kept = own.part("experts", stored.total)
+        gate = self._stacked(name, stored.gate, kept) if stored.gate else None
+        up, down = (self._stacked(name, x, kept) for x in (stored.up, stored.down))
+        return ExpertMatrices(gate, up, down, stored.total)
+
+    def _gpt_oss_matrices(self, name: str, own: _Rank) -> ExpertMatrices:
+        _stored_experts.check_stacks(self._tensors, name, self._config.text)
+        both, down = (self._matrix(f"{name}.{x}") for x in _stored_experts.STACKS)
+        if both.bias is None or down.bias is None:
+            raise CheckpointError(f"{self._tensors.folder}: {name} must have both of its biases")
+        shapes = [list(matrix.weight.shape) for matrix in (both, down)]
+        if len(shapes[0]) != 3 or shapes[0][:-2] != shapes[1][:-2]:
+            raise CheckpointError(
+                f"{self._tensors.folder}: {name} has stacks of shapes {shapes[0]} and {shapes[1]}; "
+                "expected [E, 2 * I, H] and [E, H, I]"
             )
-            return gate, up, down, count
-        for names in _PROJECTIONS:
-            count = 0
-            while self._has(f"{name}.{count}.{names[1]}"):
-                count += 1
-            if count:
-                kept, gated = own.part("experts", count), self._has(f"{name}.0.{names[0]}")
-                *gates, up, down = (self._stacked(name, x, kept) for x in names[not gated :])
-                return gates[0] if gated else None, up, down, count
-        raise CheckpointError(
-            f"{self._tensors.folder} has no experts {name}: no tensor's name starts with "
-            f"{name}.0.up_proj, {name}.0.w3 or {name}.gate_up_proj_bias"
+        kept = own.part("experts", total := both.weight.shape[0])
+        both, down = (matrix.shard(0, kept) for matrix in (both, down))
+        assert both.bias is not None
+        gate, up = (
+            Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme) for x in (0, 1)
         )
-
-    def _has(self, name: str) -> bool:
-        return f"{name}.weight" in self or _stored.is_quantized(self._tensors, name)
+        return ExpertMatrices(gate, up, down, total)
 
     def _stacked(self, name: str, projection: str, kept: range) -> Matrix:
         each = [self._matrix(f"{name}.{expert}.{projection}") for expert in kept]
-        if len({(weight.shape, bias is None, scheme) for weight, bias, scheme in each}) > 1:
+        kinds = {(x.shape, x.scales.shape, bias is None, scheme) for x, bias, scheme in each}
+        if len(kinds) > 1:
             raise CheckpointError(
                 f"{self._tensors.folder}: {name}.*.{projection} differ in shape, format or bias"
             )
         return assembly.stacked(each)
 
-    def _matrix(self, name: str, joint: str = ".") -> Matrix:
-        bias, where = self._tensors.get(f"{name}{joint}bias"), f"{self._tensors.folder}: {name}"
+    def _matrix(self, name: str, classes: Collection[str] = ()) -> Matrix:
+        """Read a layer and account for all its tensors. `classes` are its module's, if known."""
+        layer = LayerTensors(self._tensors, name)
+        bias = layer.get("bias")
         try:
-            if not _stored.is_quantized(self._tensors, name):
-                values = self.tensor(f"{name}.weight") if joint == "." else self.tensor(name).mT
+            if layer.is_quantized():
+                scheme = self._scheme(layer, classes)
+                matrix = Matrix(_stored.weight(layer, scheme), bias, scheme)
+            else:
+                values = layer.need("weight")
                 if self._fallback is None:
-                    raise CheckpointError(f"{where} is stored in floats; give a format to make")
-                return assembly.quantized(values, bias, self._fallback)
-            if (scheme := schemes.of_layer(self._schemes, name)) is None:
-                raise CheckpointError(f"{where} is quantised, but no quantization_config says how")
-            return Matrix(_stored.weight(self._tensors, name, scheme), bias, scheme)
+                    raise CheckpointError(
+                        f"{layer.where} is stored in floats; give a format to make"
+                    )
+                if layer.is_stack and values.ndim == 3:  # [E, K, N]
+                    values = values.mT
+                matrix = assembly.quantized(values, bias, self._fallback)
         except ArgumentError as error:
-            raise CheckpointError(f"{where}: {error}") from error
+            raise CheckpointError(f"{layer.where}: {error}") from error
+        layer.refuse_unread()
+        rows = matrix.weight.shape[:-1]
+        if bias is not None and _stored.floats(f"{layer.where}'s bias", bias).shape != rows:
+            raise CheckpointError(
+                f"{layer.where}'s bias has shape {list(bias.shape)}; expected {list(rows)}"
+            )
+        return matrix
+
+    def _scheme(self, layer: LayerTensors, classes: Collection[str]) -> Scheme:
+        if not classes and _EMBEDDING.fullmatch(layer.name):
+            classes = ["Embedding"]
+        # Routers and experts were Linear modules to the tool, whatever they are in the model now.
+        tried = (classes, ["Linear"]) if "Embedding" in classes else ([*classes, "Linear"],)
+        rules = (rule for each in tried for rule in self._rules if rule.matches(layer.name, each))
+        rule = next(rules, None)
+        if rule is None or rule.scheme is None:
+            reason = rule.reason if rule else "no quantization_config says how"
+            raise CheckpointError(f"{layer.where} is quantized, but {reason}")
+        return rule.scheme

@@ -1,7 +1,6 @@
 """cutegen.nn.from_pretrained"""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ from torch.nn import Module
 from cutegen._errors import CheckpointError
 from cutegen.emitters.elements import DataType
 from cutegen.model import architecture
+from cutegen.nn import _assembly as assembly
+from cutegen.nn import _hf_tensors as stored_tensors
 from cutegen.nn._checkpoint import Checkpoint
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._hf_layers import SKIPPED, ModelExperts, activation_of, layers_of, matches
@@ -31,34 +32,37 @@ def from_pretrained(
 ) -> Any:
     """A causal language model from a checkpoint's folder, on cutegen's attention and layers.
 
-    The quantised layers go straight from the files to the device, so no quantiser's package is
-    needed. With `format`, the layers in floats are quantised too, as by `replace_layers`. `dtype`
+    The quantized layers go straight from the files to the device, so no quantizer's package is
+    needed. With `format`, the layers in floats are quantized too, as by `replace_layers`. `dtype`
     is the activations': bfloat16 or float16, by default the config's.
+
+    Raises:
+        CheckpointError: The folder is incomplete or ambiguous, or it has a tensor or a quantization
+            setting that would go unused and is not known to be harmless.
     """
     options: dict[str, Any] = {"group_size": group_size, "zero_point": zero_point}
     checkpoint = Checkpoint(folder, device=device, format=format, **options)
     model = _skeleton(checkpoint, dtype)
-    names, made = StoredNames(model, checkpoint._tensors), dict[str, Module]()
+    names, replaced = StoredNames(model, checkpoint._tensors), dict[str, Any]()
     for name, module in layers_of(model):
         stored = names.layer(name)
         if checkpoint.is_quantized(stored) or (format and not matches(name, skip)):
-            if isinstance(module, torch.nn.Linear):
-                made[name] = linear = checkpoint.linear(stored)
-                sides = linear.out_features, linear.in_features
-                _check_shape(checkpoint, name, module.weight.shape, sides)
-            else:
-                experts = checkpoint.experts(stored, activation=(used := activation_of(module)))
-                made[name] = ModelExperts.from_state_dict(experts.state_dict(), activation=used)
-                _check_shape(checkpoint, name, module.down_proj.shape[:1], [experts.num_experts])
+            replaced[name] = module
         elif not isinstance(module, torch.nn.Linear):
             raise CheckpointError(
-                f"{folder}: {stored} is stored in floats; give a format to make, or load the model "
-                f'with transformers and attn_implementation="{NAME}"'
+                f"{folder}: {stored} is not stored as quantized experts that cutegen reads; if "
+                "they are in floats, give a format to make, or load the model with transformers "
+                f'and attn_implementation="{NAME}"'
             )
+    stored_tensors.check_all_have_a_place(model, checkpoint, names, replaced)
+    made = {}
+    for name, module in replaced.items():
+        make = _linear if isinstance(module, torch.nn.Linear) else _experts
+        made[name] = make(checkpoint, name, names.layer(name), module)
     computed = _computed(model)
     for name in made:
         model.set_submodule(name, Module())
-    _fill(model.to_empty(device=device), checkpoint, names)
+    stored_tensors.fill(model.to_empty(device=device), checkpoint, names, made)
     for name, values in computed.items():
         model.get_buffer(name).copy_(values)
     for name, layer in made.items():
@@ -66,14 +70,27 @@ def from_pretrained(
     return model.eval().requires_grad_(False)
 
 
-def _check_shape(
-    checkpoint: Checkpoint, name: str, wanted: Sequence[int], stored: Sequence[int]
-) -> None:
-    if list(stored) != list(wanted):
+def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
+    matrix = checkpoint._matrix(stored, stored_tensors.classes_of(module))
+    stored_tensors.check_shape(checkpoint, name, module.weight.shape, matrix.weight.shape)
+    stored_tensors.check_bias(checkpoint, stored, module.bias is not None, matrix.bias)
+    return assembly.linear(matrix, *map(range, matrix.weight.shape))
+
+
+def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
+    activation, matrices = activation_of(module), checkpoint._expert_matrices(stored)
+    gate, up, down, _ = matrices
+    wanted = module.down_proj.mT if module.is_transposed else module.down_proj
+    stored_tensors.check_shape(checkpoint, f"{name}.down_proj", wanted.shape, down.weight.shape)
+    if module.has_gate != (gate is not None):
         raise CheckpointError(
-            f"{checkpoint._config.whole.path} gives {name} the shape {list(wanted)}, but it is "
-            f"stored as {list(stored)}"
+            f"{checkpoint._tensors.folder}: {stored} is stored {'with' if gate else 'without'} "
+            "gate projections, unlike the model's experts"
         )
+    for matrix in filter(None, (gate, up, down)):
+        stored_tensors.check_bias(checkpoint, stored, module.has_bias, matrix.bias)
+    packed = matrices.packed(range(up.weight.shape[1]))
+    return ModelExperts(packed, activation=activation, power_of_two=matrices.power_of_two)
 
 
 def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
@@ -110,20 +127,3 @@ def _computed(skeleton: Any) -> dict[str, Tensor]:
         setattr(skeleton.get_submodule(owner), part, room)
     skeleton.initialize_weights()
     return {name: skeleton.get_buffer(name) for name in names}
-
-
-@torch.no_grad()
-def _fill(model: Any, checkpoint: Checkpoint, names: StoredNames) -> None:
-    model.tie_weights()
-    tensors, aliases = model.state_dict(keep_vars=True), defaultdict(list)
-    for name, tensor in tensors.items():
-        aliases[id(tensor)].append(name)
-    for tied in aliases.values():  # a checkpoint keeps any one of them
-        name = next((x for x in tied if names.tensor(x) in checkpoint), tied[0])
-        layer, _, part = name.rpartition(".")
-        if part == "weight" and checkpoint.is_quantized(names.layer(layer)):  # such as a router
-            values = checkpoint.weight(names.layer(layer)).dequantize()
-        else:
-            values = checkpoint.tensor(names.tensor(name))
-        _check_shape(checkpoint, name, tensors[name].shape, values.shape)
-        tensors[name].copy_(values)

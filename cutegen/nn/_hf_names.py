@@ -14,11 +14,11 @@ class StoredNames:
         rules = transformers("conversion_mapping").get_model_conversion_mapping(model)
         renaming = transformers("core_model_loading").WeightRenaming
         self._renamings = [rule for rule in rules if isinstance(rule, renaming)]
-        self._tensors = {self._renamed(name): name for name in stored}
+        self._tensors = {self.renamed(name): name for name in stored}
         # A rule may name a layer by its weight, which a quantised layer or a list of experts lacks.
         layers = {name[:end] for name in stored for end, x in enumerate(name) if x == "."}
         self._layers = {
-            self._renamed(f"{name}.weight").removesuffix(".weight"): name for name in sorted(layers)
+            self.renamed(f"{name}.weight").removesuffix(".weight"): name for name in sorted(layers)
         }
         others = [rule for rule in rules if not isinstance(rule, renaming)]
         for name in (x for x in self._tensors if ".experts." not in x):  # we stack those ourselves
@@ -35,7 +35,8 @@ class StoredNames:
     def layer(self, name: str) -> str:
         return self._layers.get(name, name)
 
-    def _renamed(self, name: str) -> str:
+    def renamed(self, name: str) -> str:
+        """Return the model's name for a stored name."""
         for rule in self._renamings:
             name = rule.rename_source_key(name)[0]
         return name

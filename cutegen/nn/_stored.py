@@ -1,54 +1,128 @@
-"""The names under which each tool stores a quantised layer's tensors."""
+"""The names under which each tool stores a quantized layer's tensors, and what they mean."""
 
-from collections.abc import Callable
-
+import torch
 from torch import Tensor
 
+from cutegen._errors import CheckpointError
 from cutegen.emitters.marlin.packing import BITS
 from cutegen.model.schemes import Scheme
-from cutegen.nn._tensors import Tensors
+from cutegen.nn._accounting import LayerTensors
 from cutegen.quant import QuantizedWeight
+from cutegen.quant.checkpoint_tensors import unpack
+from cutegen.quant.minifloats import E8M0
 
-_SIGNS = ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_blocks"
-
-
-def is_quantized(tensors: Tensors, name: str) -> bool:
-    return any(name + sign in tensors for sign in _SIGNS)
+_MXFP8_GROUP = 32
 
 
-def weight(tensors: Tensors, name: str, scheme: Scheme) -> QuantizedWeight:
-    def need(*parts: str) -> Tensor:
-        return tensors[next((x for p in parts if (x := name + p) in tensors), name + parts[0])]
-
-    def get(part: str) -> Tensor | None:
-        return tensors.get(name + part)
-
-    bits, size = BITS[scheme.code], scheme.group or -1
+def weight(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     if scheme.storage.startswith("gptq"):
-        g_idx = need(".g_idx") if scheme.ordered else get(".g_idx")
-        zeros = need(".qzeros") if scheme.zero_point else None
-        options = bits, size, not scheme.zero_point, scheme.storage
-        return QuantizedWeight.from_gptq(need(".qweight"), need(".scales"), zeros, g_idx, *options)
+        return _gptq(layer, scheme)
     if scheme.storage == "awq":
-        parts = need(".qweight"), need(".scales"), need(".qzeros")
-        return QuantizedWeight.from_awq(*parts, group_size=size)
+        parts = layer.need("qweight"), layer.need("scales"), layer.need("qzeros")
+        return QuantizedWeight.from_awq(*parts, group_size=scheme.group or -1)
     if scheme.storage == "gpt-oss":
-        return QuantizedWeight.from_mxfp4(need("_blocks"), need("_scales"))
-    stored = need(".weight_packed", ".weight"), need(".weight_scale", ".weight_scale_inv")
-    if scheme.code == "fp8":
-        return QuantizedWeight.from_fp8(*stored, group_size=scheme.group)
-    if scheme.code == "mxfp4":
-        return QuantizedWeight.from_mxfp4(*stored)
-    if scheme.code == "nvfp4":
-        return QuantizedWeight.from_nvfp4(*stored, _global_scale(need, scheme))
-    zeros = need(".weight_zero_point") if scheme.zero_point else None
-    others = zeros, get(".weight_g_idx"), get(".weight_shape")
-    return QuantizedWeight.from_compressed_tensors(
-        stored[0], stored[1], *others, bits, group_size=size
+        return QuantizedWeight.from_mxfp4(layer.need("blocks"), layer.need("scales"))
+    if scheme.code.startswith("int"):
+        return _packed_integers(layer, scheme)
+    result = _fp8(layer, scheme) if scheme.code == "fp8" else _fp4(layer, scheme)
+    if scheme.storage == "compressed-tensors":
+        _check_placeholders(layer, result)
+    return result
+
+
+def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    bits, qweight, scales = BITS[scheme.code], layer.need("qweight"), layer.need("scales")
+    g_idx = _g_idx(layer, "g_idx", scheme)
+    qzeros = layer.need("qzeros") if scheme.zero_point else layer.get("qzeros")
+    symmetric = not scheme.zero_point and (qzeros is None or _is_filler(qzeros, bits))
+    if symmetric and qzeros is not None and qzeros.ndim > 1:
+        # Per channel, nothing else shows a wrong number of bits.
+        words = -(-qweight.shape[-1] * bits // 32)
+        if qzeros.shape[-1] != words:
+            raise CheckpointError(
+                f"{layer.where}.qzeros has shape {list(qzeros.shape)}; expected [..., {words}] "
+                f"for {bits} bits"
+            )
+    return QuantizedWeight.from_gptq(
+        qweight, scales, qzeros, g_idx, bits, scheme.group or -1, symmetric, scheme.storage
     )
 
 
-def _global_scale(need: Callable[[str], Tensor], scheme: Scheme) -> Tensor:
+def _is_filler(qzeros: Tensor, bits: int) -> bool:
+    """Whether the zero points of a layer with `sym: true` only fill their place.
+
+    Writers fill them with one word: the centre, the centre off by one, or a meaningless value.
+    GPTQModel's fallback quantizers store real zero points under `sym: true`, and those count.
+    """
+    words = qzeros.flatten()
+    if not len(words):
+        return True
+    if qzeros.dtype != torch.int32 or (words != words[0]).any():
+        return False
+    fields, centre = set(unpack(words[:1], bits).tolist()), 1 << (bits - 1)
+    return len(fields) > 1 or fields <= {0, centre - 1, centre, 2 * centre - 1}
+
+
+def _g_idx(layer: LayerTensors, part: str, scheme: Scheme) -> Tensor | None:
+    return layer.need(part) if scheme.ordered else layer.get(part)
+
+
+def _packed_integers(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    result = QuantizedWeight.from_compressed_tensors(
+        layer.need("weight_packed", "weight"),
+        layer.need("weight_scale"),
+        layer.need("weight_zero_point") if scheme.zero_point else layer.get("weight_zero_point"),
+        _g_idx(layer, "weight_g_idx", scheme),
+        layer.get("weight_shape"),
+        BITS[scheme.code],
+        group_size=scheme.group or -1,
+    )
+    if result.zeros is not None and not scheme.zero_point:
+        raise CheckpointError(
+            f"{layer.where}.weight_zero_point is off centre, but its config group is symmetric"
+        )
+    return result
+
+
+def _fp8(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    codes = layer.need("weight", "weight_packed")
+    if scheme.storage == "fp8-inverse":
+        scale = _reciprocal(layer, "weight_scale_inv")
+    else:
+        scale = layer.need("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
+    if scale.dtype == torch.uint8 and (scheme.power_of_two or scheme.group == _MXFP8_GROUP):
+        scale = scale.view(E8M0)
+    return QuantizedWeight.from_fp8(codes, scale, group_size=scheme.group)
+
+
+def _fp4(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    parts = layer.need("weight_packed", "weight"), layer.need("weight_scale")
+    if scheme.code == "mxfp4":
+        return QuantizedWeight.from_mxfp4(*parts)
     if scheme.storage == "modelopt":
-        return need(".weight_scale_2")
-    return need(".weight_global_scale").float().reciprocal()
+        return QuantizedWeight.from_nvfp4(*parts, layer.need("weight_scale_2"))
+    return QuantizedWeight.from_nvfp4(*parts, _reciprocal(layer, "weight_global_scale"))
+
+
+def _reciprocal(layer: LayerTensors, part: str) -> Tensor:
+    return floats(f"{layer.where}.{part}", layer.need(part)).float().reciprocal()
+
+
+def _check_placeholders(layer: LayerTensors, weight: QuantizedWeight) -> None:
+    """Some versions of compressed-tensors store the integer formats' tensors for floats too."""
+    for part, unused in (("weight_zero_point", 0), ("weight_g_idx", -1)):
+        if (values := layer.get(part)) is not None and (values.float() != unused).any():
+            raise CheckpointError(f"{layer.where}.{part} is in use, but {weight.format} has none")
+    if (shape := layer.get("weight_shape")) is not None and shape.tolist() != list(weight.shape):
+        raise CheckpointError(
+            f"{layer.where}.weight_shape is {shape.tolist()}; expected {list(weight.shape)}"
+        )
+
+
+def floats(where: str, values: Tensor) -> Tensor:
+    """Return a stored tensor that must hold values and not codes."""
+    if not values.is_floating_point() or values.element_size() < 2:
+        raise CheckpointError(
+            f"{where} has dtype {values.dtype}, which holds codes; expected 16- or 32-bit floats"
+        )
+    return values

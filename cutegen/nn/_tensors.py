@@ -1,6 +1,10 @@
 """The tensors of a checkpoint's folder, in one safetensors file or in several."""
 
-from collections.abc import Iterator
+import bisect
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,44 +15,113 @@ from torch import Tensor
 from cutegen._errors import CheckpointError
 from cutegen.model.config import Section
 
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
+_WIDE_FLOATS = "F16", "BF16", "F32", "F64"
+
 
 class Tensors:
-    """It reads a tensor when asked, so the files that hold no such one may be absent."""
+    """The tensors by name. Values are read on demand, so with an index other files may be absent.
 
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self.folder, self._device = folder, device
+    A tensor that two files hold, or on which the index and the files disagree, is refused when it
+    is read. It still counts as stored, so no caller takes it for an optional tensor left out.
+    """
+
+    def __init__(self, config: Section, device: torch.device) -> None:
+        self.folder, self._device = config.path.parent, device
         self._opened: dict[str, Any] = {}
-        if (index := folder / "model.safetensors.index.json").exists():
-            listed = Section.read(index).section("weight_map")
-            for name, file in listed.values.items():
-                if not isinstance(file, str) or ".." in Path(file).parts or Path(file).anchor:
-                    listed.refuse(name, "it must name a file in that folder")
-            self._files: dict[str, str] = listed.values
+        self._holders = defaultdict[str, list[str]](list)  # the files whose headers have a name
+        if (adapter := self.folder / "adapter_config.json").exists():
+            raise CheckpointError(f"{adapter} adds an adapter; merge it into the weights first")
+        self._index: dict[str, str] | None = None
+        named = (
+            _file_name(config, "transformers_weights") if config.has("transformers_weights") else ""
+        )
+        if named.endswith(".json") or (not named and (self.folder / _INDEX).exists()):
+            listed = Section.read(self.folder / (named or _INDEX)).section("weight_map")
+            self._index = {name: _file_name(listed, name) for name in listed.values}
+            for file in self._files_beside(set(self._index.values())):
+                with contextlib.suppress(CheckpointError):  # raised again for its own tensors
+                    self._scan(file)
         else:
-            paths = [*folder.glob("model*.safetensors")] or [*folder.glob("[!.]*.safetensors")]
-            if not paths:
-                raise CheckpointError(f"{folder} has no .safetensors file")
-            self._files = {}
-            for path in sorted(paths):
-                self._files |= dict.fromkeys(self._open(path.name).keys(), path.name)
+            for file in [named] if named else self._unlisted_files():
+                self._scan(file)
+        self._names = sorted({*self._holders, *(self._index or ())})
 
     def __contains__(self, name: object) -> bool:
-        return name in self._files
+        return name in self._holders or name in (self._index or ())
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._names)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._files:
-            raise CheckpointError(f"{self.folder} has no tensor {name}")
+        file = self._file_of(name)
         try:
-            tensor: Tensor = self._open(self._files[name]).get_tensor(name)
+            tensor: Tensor = self._open(file).get_tensor(name)
         except SafetensorError as error:
-            raise CheckpointError(f"{self.folder / self._files[name]}: {error}") from error
+            raise CheckpointError(f"{self.folder / file}: {error}") from error
         return tensor.to(self._device, copy=True)
 
-    def get(self, name: str) -> Tensor | None:
-        return self[name] if name in self._files else None
+    def starting_with(self, prefix: str) -> list[str]:
+        start = bisect.bisect_left(self._names, prefix)
+        return self._names[start : bisect.bisect_left(self._names, prefix + "\U0010ffff", start)]
+
+    def shape(self, name: str) -> list[int]:
+        return list(self._open(self._file_of(name)).get_slice(name).get_shape())
+
+    def holds_codes(self, name: str) -> bool:
+        """Whether a file's header lists this tensor with an integer or 8-bit dtype."""
+        headers = (self._open(file).get_slice(name) for file in self._holders.get(name, ()))
+        return any(header.get_dtype() not in _WIDE_FLOATS for header in headers)
+
+    def _file_of(self, name: str) -> str:
+        if name not in self:
+            raise CheckpointError(f"{self.folder} has no tensor {name}")
+        holders = self._holders.get(name, [])
+        if len(holders) > 1:
+            raise CheckpointError(f"{self.folder} has {name} twice, in {' and '.join(holders)}")
+        if self._index is None:
+            return holders[0]
+        if name not in self._index:
+            raise CheckpointError(f"{self.folder}: the index lacks {name}, which {holders[0]} has")
+        self._open(file := self._index[name])
+        if holders != [file]:
+            raise CheckpointError(f"{self.folder}: the index puts {name} in {file}, which lacks it")
+        return file
+
+    def _files_beside(self, listed: Collection[str]) -> list[str]:
+        """Return the index's files, the other shards of their series, and model.safetensors,
+        which transformers would read in place of the index."""
+        series = {x.group("stem", "total") for x in map(_SHARD.fullmatch, listed) if x}
+        files = set(listed)
+        for path in self.folder.glob("*.safetensors"):
+            shard = _SHARD.fullmatch(path.name)
+            if path.name == _SINGLE or (shard and shard.group("stem", "total") in series):
+                files.add(path.name)
+        return sorted(files)
+
+    def _unlisted_files(self) -> list[str]:
+        """Return the files of a folder without an index. Nothing says what a missing shard held,
+        so all must be there."""
+        paths = [*self.folder.glob("model*.safetensors")]
+        files = sorted(path.name for path in paths or self.folder.glob("[!.]*.safetensors"))
+        if not files:
+            raise CheckpointError(f"{self.folder} has no .safetensors file")
+        series = defaultdict[tuple[str, int], set[int]](set)
+        for shard in filter(None, map(_SHARD.fullmatch, files)):
+            series[shard["stem"], int(shard["total"])].add(int(shard["number"]))
+        for (stem, total), numbers in series.items():
+            first = 0 if 0 in numbers else 1
+            for number in range(first, first + total):
+                if number not in numbers:
+                    raise CheckpointError(
+                        f"{self.folder} lacks shard {number} of {total} of {stem}"
+                    )
+        return files
+
+    def _scan(self, file: str) -> None:
+        for name in self._open(file).keys():  # noqa: SIM118 - it is not a dict
+            self._holders[name].append(file)
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
@@ -57,3 +130,10 @@ class Tensors:
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {self.folder / file}: {error}") from error
         return self._opened[file]
+
+
+def _file_name(section: Section, key: str) -> str:
+    file = section.values[key]
+    if not isinstance(file, str) or ".." in (path := Path(file)).parts or path.anchor:
+        section.refuse(key, "it must name a file in that folder")
+    return path.as_posix()

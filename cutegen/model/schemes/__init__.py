@@ -1,0 +1,10 @@
+"""How a model's weights are quantized: from its quantization_config, or from a format's name.
+
+Each reader accounts for every key that it is given. A key is used, or is listed in `harmless`, or
+raises a CheckpointError that names it.
+"""
+
+from cutegen.model.schemes.scheme import BLOCKWISE, FORMATS, Rule, Scheme
+from cutegen.model.schemes.sources import read, read_rules
+
+__all__ = ["BLOCKWISE", "FORMATS", "Rule", "Scheme", "read", "read_rules"]

@@ -1,0 +1,166 @@
+"""The settings of compressed-tensors, which llm-compressor writes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS
+from cutegen.model.config import Section
+from cutegen.model.schemes import harmless
+from cutegen.model.schemes.scheme import (
+    Rule,
+    Scheme,
+    compile_pattern,
+    read_bits,
+    read_group_size,
+    require_square_blocks,
+)
+
+GROUP_KEYS = "targets", "weights", "input_activations", "output_activations"
+# The observer is calibration, and the stored tensors show their own dtypes.
+ARGUMENT_KEYS = (
+    "num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic",
+    "actorder", "observer", "observer_kwargs", "scale_dtype", "zp_dtype",
+)  # fmt: skip
+_STORAGE = "compressed-tensors"
+_FORMATS = {
+    "int4": ("pack-quantized",),
+    "int8": ("pack-quantized",),
+    "fp8": ("float-quantized", "naive-quantized", "mxfp8-quantized", "dense"),
+    "mxfp4": ("mxfp4-pack-quantized",),
+    "nvfp4": ("nvfp4-pack-quantized",),
+}
+_STATUSES = "initialized", "calibration", "frozen", "compressed", "decompressed"
+
+
+def read_compressed(section: Section) -> list[Rule]:
+    section.allow_only(
+        "config_groups", "format", "quantization_status", "sparsity_config", "transform_config",
+        "version", *harmless.FOR_EVERY_METHOD,
+    )  # fmt: skip
+    section.word("quantization_status", among=_STATUSES, default="compressed")
+    _check_sparsity(section)
+    _check_transforms(section)
+    by_target: dict[str, Rule] = {}  # a target that two groups list belongs to the later one
+    for group in section.sections("config_groups").values():
+        rule = Rule(_group_scheme(group, section), reason=group.describe("weights"))
+        for target in map(str, group.items("targets")):
+            by_target[target] = _aimed(rule, group, "targets", [target])[0]
+    ignored = Rule(None, reason=f"{section.describe('ignore')}, which matches it")
+    ignore = map(str, section.items("ignore"))
+    return [*_aimed(ignored, section, "ignore", ignore), *_by_priority(by_target)]
+
+
+def _aimed(rule: Rule, section: Section, key: str, targets: Iterable[str]) -> list[Rule]:
+    """Return copies of a rule for a list of names, "re:" patterns and class names."""
+    rules, plain = [], set()
+    for target in sorted(targets):
+        if target.startswith("re:"):
+            rules.append(replace(rule, pattern=compile_pattern(section, key, target[3:])))
+        else:
+            plain.add(target)
+    if plain:
+        rules.append(replace(rule, names=frozenset(plain), classes=frozenset(plain)))
+    return rules
+
+
+def _by_priority(by_target: dict[str, Rule]) -> list[Rule]:
+    """The writer tries names, then patterns, then classes, each in alphabetical order."""
+    names, patterns, classes = defaultdict[Rule, set[str]](set), [], []
+    for target, rule in sorted(by_target.items()):
+        if rule.pattern:
+            patterns.append(rule)
+            continue
+        names[Rule(rule.scheme, reason=rule.reason)].add(target)
+        if target.isidentifier():
+            classes.append(replace(rule, names=frozenset()))
+    named = [replace(rule, names=frozenset(each)) for rule, each in names.items()]
+    return [*named, *patterns, *classes]
+
+
+def _group_scheme(group: Section, section: Section) -> Scheme | None:
+    group.allow_only(*GROUP_KEYS, "format")
+    check_activations(group)
+    if not group.has("weights"):
+        return None
+    scheme = _weights_scheme(group.section("weights"))
+    formats: tuple[str, ...] = _FORMATS[scheme.code]
+    if group.has("format"):
+        group.word("format", among=formats)
+    else:
+        if not scheme.code.startswith("int"):  # older writers name one format for all groups
+            formats = tuple(dict.fromkeys(x for each in _FORMATS.values() for x in each))
+        section.word("format", among=(*formats, "mixed-precision"), default=formats[0])
+    return scheme
+
+
+def check_activations(group: Section) -> None:
+    """The values only say how activations may be rounded, but another key could do more."""
+    for key in ("input_activations", "output_activations"):
+        if group.has(key):
+            group.section(key).allow_only(*ARGUMENT_KEYS)
+
+
+def _weights_scheme(weights: Section) -> Scheme:
+    weights.allow_only(*ARGUMENT_KEYS)
+    weights.require("dynamic", False)
+    bits = read_bits(weights, ("num_bits",), (4, 8))
+    integer = weights.word("type", among=("int", "float"), default="int") == "int"
+    strategies = ["tensor", "channel", "group", "tensor_group"]
+    if bits == 8 and not integer:
+        strategies.append("block")
+    implied = "group" if weights.has("group_size") else "tensor"
+    strategy = weights.word("strategy", among=strategies, default=implied)
+    group = read_group_size(weights, "group_size") if "group" in strategy else None
+    if "group" not in strategy:
+        weights.require("group_size", -1, *([BLOCK] if strategy == "block" else []))
+    if strategy != "block":
+        weights.require("block_structure", None)
+    # "weight" and its alias "static" reorder the columns only during calibration.
+    with_g_idx = (True, "group", "dynamic") if integer else ()
+    weights.require("actorder", False, "weight", "static", *with_g_idx)
+    if integer:
+        ordered = weights.values.get("actorder") in with_g_idx and group is not None
+        zero_point = not weights.flag("symmetric", default=True)
+        return Scheme(f"int{bits}", group, zero_point, ordered, storage=_STORAGE)
+    weights.require("symmetric", True)
+    if strategy == "block":
+        require_square_blocks(weights, "block_structure")
+        return Scheme("fp8", BLOCK, blocks=True, storage=_STORAGE)
+    codes = {size: code for code, size in FIXED_GROUPS.items()}
+    if bits == 4 and group not in codes:
+        weights.refuse("group_size", "for FP4 it must be 16 or 32")
+    return Scheme(codes[group or 0] if bits == 4 else "fp8", group, storage=_STORAGE)
+
+
+def _check_sparsity(section: Section) -> None:
+    """Sparse weights that are stored dense, with their zeros, are ordinary weights."""
+    if section.is_set("sparsity_config"):
+        sparsity = section.section("sparsity_config")
+        sparsity.allow_only(
+            "format", "global_sparsity", "ignore", "registry_requires_subclass",
+            "sparsity_structure", "targets",
+        )  # fmt: skip
+        sparsity.word("format", among=("dense",))
+
+
+def _check_transforms(section: Section) -> None:
+    """A transform of weights is already in the stored values. Any other must run with the model."""
+    if not section.is_set("transform_config"):
+        return
+    transforms = section.section("transform_config")
+    transforms.allow_only("config_groups")
+    for group in transforms.sections("config_groups").values():
+        group.allow_only(
+            "apply", "block_size", "head_dim", "precision", "randomize", "requires_grad", "type"
+        )
+        for place in group.items("apply"):
+            location = place.get("location") if isinstance(place, dict) else None
+            if location not in ("weight_input", "weight_output"):
+                group.refuse(
+                    "apply",
+                    f"cutegen does not apply transforms at run time, as location {location!r} asks",
+                )
+            Section(group.path, place, f"{group.trail}apply.").allow_only(
+                "ignore", "inverse", "location", "targets"
+            )
