@@ -245,3 +245,15 @@ def test_a_config_may_name_its_file_of_weights(tmp_path):
     folder.config["transformers_weights"] = "tuned.safetensors"
     folder.tensors = one_layer(GPTQ, writers.gptq(8)).tensors
     assert_right(folder, tmp_path)
+
+
+def test_zero_points_show_a_wrong_number_of_bits(tmp_path):
+    parts, values = writers.gptq(8)
+    per_channel = {"qweight": parts["qweight"], **{x: parts[x][:1] for x in ("scales", "qzeros")}}
+    folder = one_layer(GPTQ | {"bits": 8, "group_size": -1}, (per_channel, values))
+    folder.tensors["layer.qzeros"].zero_()
+    with pytest.raises(CheckpointError, match=r"qzeros has shape \[1, 16\]; .* for 8 bits"):
+        nn.Checkpoint(folder.write(tmp_path)).weight("layer")
+    folder.tensors["layer.qweight"] = torch.tensor(0, dtype=torch.int32)
+    with pytest.raises(CheckpointError, match=r"qweight has shape \[\]"):
+        nn.Checkpoint(folder.write(tmp_path)).weight("layer")

@@ -35,7 +35,7 @@ def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     g_idx = _g_idx(layer, "g_idx", scheme)
     qzeros = layer.need("qzeros") if scheme.zero_point else layer.get("qzeros")
     symmetric = not scheme.zero_point and (qzeros is None or _is_filler(qzeros, bits))
-    if symmetric and qzeros is not None and qzeros.ndim > 1:
+    if symmetric and qzeros is not None and qzeros.ndim == qweight.ndim == 2:
         # Per channel, nothing else shows a wrong number of bits.
         words = -(-qweight.shape[-1] * bits // 32)
         if qzeros.shape[-1] != words:
