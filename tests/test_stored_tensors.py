@@ -102,6 +102,8 @@ def test_harmless_tensors_change_nothing(tmp_path):
         "model.visual.blocks.0.attn.qkv.weight", "model.layers.1.eh_proj.weight",
     ):  # fmt: skip
         folder.tensors[name] = torch.rand(1)
+    for name in (f"{Q_PROJ}.pre_quant_scale", f"{LAYER}.mlp.act.scales"):
+        folder.tensors[name] = torch.ones(SIZE)
     torch.testing.assert_close(load(folder, tmp_path).state_dict(), expected)
 
 

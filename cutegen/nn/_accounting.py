@@ -16,12 +16,14 @@ _OTHER_ROUNDING = re.compile(
     r".*\.(input_global_scale|(input|output|q|k|v)_zero_point|(output|q|k|v|kv|prob)_scale"
     r"|k_proj\.k_bias|v_proj\.v_bias|(input|output|k_bmm|v_bmm)_quantizer\._amax)"
 )
+# AWQ and ModelOpt scale activations by these as the model runs, which only ones leave unchanged.
+_SMOOTHING = re.compile(r".*\.((act|act_fn|activation_fn|gelu_impl)\.scales|pre_quant_scale)")
 _FUSED_PROJECTIONS = 4  # the most that share a layer, each with an input scale of its own
 
 
 def refuse_unused(tensors: Tensors, names: Iterable[str]) -> None:
-    """Raise unless each of these tensors, which nothing reads, is an activation or KV scale."""
-    unknown = [name for name in names if not _is_rounding_scale(tensors, name)]
+    """Raise unless each of these tensors, which nothing reads, is known to be harmless."""
+    unknown = [name for name in names if not _is_harmless(tensors, name)]
     if unknown:
         more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
         raise CheckpointError(
@@ -30,10 +32,12 @@ def refuse_unused(tensors: Tensors, names: Iterable[str]) -> None:
         )
 
 
-def _is_rounding_scale(tensors: Tensors, name: str) -> bool:
+def _is_harmless(tensors: Tensors, name: str) -> bool:
     if _INPUT_SCALE.fullmatch(name):
         # A value for each input channel would be a smoothing factor, which does not cancel.
         return math.prod(tensors.shape(name)) <= _FUSED_PROJECTIONS
+    if _SMOOTHING.fullmatch(name):
+        return bool((tensors[name].float() == 1).all())
     return _OTHER_ROUNDING.fullmatch(name) is not None
 
 
