@@ -173,6 +173,58 @@ def check_attention(name, device, side):
         check_generate(model, reference, side, cache_implementation="static")
 
 
+_INDEXER = {"num_hidden_layers": 1, "head_dim": 64, "index_n_heads": 2, "index_head_dim": 64}
+_LATENT = _INDEXER | {
+    "num_key_value_heads": 4, "head_dim": 32, "q_lora_rank": 64, "kv_lora_rank": 64,
+    "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 64, "index_topk": 8,
+    "first_k_dense_replace": 1,
+}  # fmt: skip
+SPARSE_ATTENTION = {
+    "deepseek_v32": _LATENT,
+    "glm_moe_dsa": _LATENT,
+    "minimax_m3_vl_text": _INDEXER | {
+        "rotary_dim": 32, "dense_intermediate_size": 256, "moe_layer_freq": [0],
+        "sparse_attention_config": {"sparse_attention_freq": [1]}, "index_block_size": 4,
+        "index_topk_blocks": 2,
+    },
+}  # fmt: skip
+
+
+def check_sparse_attention(name, device, side=None, **options):
+    """With one layer and one dtype, the indexer chooses the same keys for both models."""
+    cutegen.nn.register_attention()
+    inputs, logits = batch(device, side, 40), []
+    for attention in ("cutegen", "eager"):
+        model = make(name, device, attention, **SPARSE_ATTENTION[name])
+        done = model.generate(
+            **inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True,
+            suppress_tokens=[0, 1, *range(3, 320)], disable_compile=True, **options,
+        )  # fmt: skip
+        prefill = model(**inputs).logits[inputs["attention_mask"] == 1]
+        logits.append(torch.cat([prefill, *done.logits]).float())
+    assert ((logits[0] - logits[1]).norm(dim=-1) / logits[1].norm(dim=-1)).max() < 0.05
+
+
+def check_moved_mask(device, side):
+    """PhiMoE tells only its mask of the window, and `device_map=` copies each layer's arguments."""
+    cutegen.nn.register_attention()
+    model = make("phimoe", device, "cutegen", sliding_window=4, **_EXPERTS)
+    reference = rounded(model, [], None)
+
+    def move(module, arguments, keywords):
+        moved = keywords["attention_mask"].cpu().clone().to(device)
+        return arguments, keywords | {"attention_mask": moved}
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(move, with_kwargs=True)
+    inputs = batch(device, side)
+    with fixed_routes(model, reference):
+        ours, expected = (
+            x(**inputs).logits[inputs["attention_mask"] == 1] for x in (model, reference)
+        )
+    assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
+
+
 def check_replaced(name, device, format, slack=2):
     cutegen.nn.register_attention()
     model = make(name, device, "cutegen")

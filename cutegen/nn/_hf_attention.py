@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, UnsupportedError
+from cutegen.nn import _hf_masks as masks
+from cutegen.nn._hf_arguments import refuse_unknown
 from cutegen.ops import attention
 
 NAME = "cutegen"
-_BAND = "cutegen_band"  # an attribute of a padding mask: the window, and whether anything is padded
 
 
 def transformers(module: str = "") -> Any:
@@ -23,16 +24,13 @@ def transformers(module: str = "") -> Any:
 
 def register_attention() -> None:
     """Let transformers take `attn_implementation="cutegen"`."""
-    complete = transformers("masking_utils").sdpa_mask
+    masking = transformers("masking_utils")
     is_foreign = torch.compiler.assume_constant_result(_has_own_attention)
 
-    def mask(**arguments: Any) -> Tensor | None:
-        if is_foreign(kind := getattr(arguments.get("config"), "model_type", "")):
+    def mask(config: Any = None, **arguments: Any) -> Tensor | None:
+        if is_foreign(kind := getattr(config, "model_type", "")):
             raise _refusal(kind)
-        if _is_band(**arguments):
-            return _padding(**arguments)
-        made: Tensor | None = complete(**arguments | {"allow_is_causal_skip": False})
-        return made
+        return masks.make(masking, **arguments)
 
     transformers().AttentionInterface.register(NAME, _attend)
     transformers().AttentionMaskInterface.register(NAME, mask)
@@ -70,75 +68,70 @@ def _refusal(model_type: str) -> UnsupportedError:
     )
 
 
-def _is_band(
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    allow_is_causal_skip: bool = False,
-    local_size: int | None = None,
-    config: Any = None,
-    **_: Any,
-) -> bool:
-    """Whether `causal`, `window` and the padding say all. A static cache has unused keys last."""
-    if not allow_is_causal_skip or isinstance(q_offset, Tensor) or torch.compiler.is_compiling():
-        return False
-    chunked = local_size and local_size == getattr(config, "attention_chunk_size", None)
-    return q_offset + q_length == kv_offset + kv_length and not chunked
-
-
-def _padding(
-    batch_size: int,
-    kv_length: int,
-    kv_offset: int = 0,
-    attention_mask: Tensor | None = None,
-    local_size: int | None = None,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> Tensor | None:
-    """[batch, keys]. It carries the window, which not every model tells its attention of."""
-    window = local_size if local_size and local_size < kv_length else None
-    padded = attention_mask is not None and not bool(attention_mask.all())
-    if not padded and not window:
-        return None
-    seen = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)
-    if attention_mask is not None:
-        given = attention_mask[:, kv_offset : kv_offset + kv_length]
-        seen = torch.nn.functional.pad(given, (0, kv_length - given.shape[1]))
-    setattr(seen, _BAND, (window, padded))
-    return seen
-
-
 def _attend(
     module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
+    query: Tensor,  # [batch, heads, queries, dim]
+    key: Tensor,  # [batch, kv_heads, keys, dim]
     value: Tensor,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
-    s_aux: Tensor | None = None,
+    s_aux: Tensor | None = None,  # attention sinks
+    indices: Tensor | None = None,  # the top-k keys of DeepSeek's sparse attention
+    block_indices: Tensor | None = None,  # the top-k blocks of MiniMax's
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """The inputs are [batch, heads, seq, dim]."""
+    """Run `cutegen.attention` for transformers' attention interface."""
     if dropout:
         raise ArgumentError(f"dropout is {dropout}; cutegen has none, so call model.eval()")
-    if others.get("position_bias") is not None:
-        raise ArgumentError("position_bias is given; cutegen's attention takes none")
-    mask, keys = attention_mask, key.shape[2]
-    band: dict[str, Any] = {}
-    if mask is not None and mask.dim() == 4:
-        mask = mask[..., :keys]
-    else:
-        window, padded = getattr(mask, _BAND, (sliding_window, mask is not None))
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        band["causal"] = bool(causal)
-        if causal and window and window < keys:
-            band["window"] = window - 1, 0
-        mask = mask[:, None, None].bool() if padded and mask is not None else None
+    refuse_unknown(others)
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    mask, bounds = masks.translate(attention_mask, batch, keys, causal, sliding_window)
+    overlays = []
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        overlays.append(masks.same_sequence(cu_seq_lens_q, cu_seq_lens_k, batch, queries, keys))
+    if indices is not None:
+        overlays.append(masks.chosen_keys("indices", indices, heads, keys))
+    if block_indices is not None:
+        size = _block_size(module)
+        overlays.append(masks.chosen_keys("block_indices", block_indices, heads, keys, size))
+        if attention_mask is None and (slots := others.get("cache_position")) is not None:
+            _refuse_padding(block_indices, slots, others.get("position_ids"))
+            # A static cache has unused keys last, so the queries' slots decide what is past.
+            overlays.append(torch.arange(keys, device=slots.device) <= slots[:, None])
+    for overlay in overlays:
+        mask = overlay.to(query.device) if mask is None else mask & overlay.to(mask.device)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    out = attention(q, k, v, mask=mask, scale=scaling, softcap=softcap or None, sinks=s_aux, **band)
+    out = attention(
+        q, k, v, mask=mask, scale=scaling, softcap=softcap or None, sinks=s_aux, **bounds
+    )
     return out, None
+
+
+def _block_size(module: torch.nn.Module) -> int:
+    size = getattr(getattr(module, "config", None), "index_block_size", None)
+    if not isinstance(size, int):
+        raise UnsupportedError(
+            "block_indices is given, but the layer's config has no index_block_size to say how "
+            'many keys a block holds; use attn_implementation="eager"'
+        )
+    return size
+
+
+def _refuse_padding(block_indices: Tensor, slots: Tensor, positions: Tensor | None) -> None:
+    """Refuse a padded batch whose layer passes `block_indices` in place of its mask.
+
+    The padding inside a chosen block is then unknown. It shows in queries that chose no block, or
+    in positions that differ from the cache's slots.
+    """
+    if (block_indices < 0).all(-1).any() or (positions is not None and (positions != slots).any()):
+        raise UnsupportedError(
+            "block_indices is given for a padded batch, without the mask that says which keys are "
+            'padding; run the requests one at a time, or use attn_implementation="sdpa"'
+        )

@@ -16,6 +16,16 @@ def test_attention(name, side):
     models.check_attention(name, "cuda", side)
 
 
+@pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
+def test_sparse_attention(name):
+    models.check_sparse_attention(name, "cuda")
+
+
+@pytest.mark.parametrize("side", [None, "left"])
+def test_a_moved_mask_keeps_its_window(side):
+    models.check_moved_mask("cuda", side)
+
+
 @pytest.mark.parametrize(("name", "format"), [*models.FORMATS.items(), ("qwen3_moe", "int4")])
 def test_replaced_layers(name, format):
     models.check_replaced(name, "cuda", format, SLACK.get(format, 2))

@@ -1,0 +1,135 @@
+"""transformers' attention interface: each argument is honoured or refused."""
+
+import contextlib
+
+import models
+import pytest
+import stand_ins
+import torch
+import transformers
+from transformers import masking_utils
+
+import cutegen
+
+LENGTH = 12
+DISTANCE = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
+CAUSAL = DISTANCE >= 0
+STARTS = torch.tensor([0, 5, 5, LENGTH], dtype=torch.int32)
+SECOND = torch.arange(LENGTH) >= 5
+
+
+@pytest.fixture(autouse=True)
+def plain_ops(monkeypatch):
+    stand_ins.plain_ops(monkeypatch)
+    cutegen.nn.register_attention()
+
+
+def visible(mask=None, **arguments):
+    """Return which keys each query sees. Equal scores and one-hot values put that in the output."""
+    q, v = torch.zeros(1, 2, LENGTH, LENGTH), torch.eye(LENGTH).expand(1, 2, -1, -1)
+    attend = transformers.AttentionInterface()["cutegen"]
+    return attend(torch.nn.Module(), q, q, v, mask, scaling=1.0, **arguments)[0][0, :, 0] > 0
+
+
+def make_mask(**arguments):
+    make = transformers.AttentionMaskInterface()["cutegen"]
+    sizes = {"batch_size": 1, "q_length": LENGTH, "kv_length": LENGTH}
+    return make(**sizes, allow_is_causal_skip=True, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [({"sliding_window": 3}, CAUSAL & (DISTANCE < 3)),
+     ({"sliding_window": 3, "is_causal": False}, DISTANCE.abs() < 3),
+     ({"sliding_window": (1, 4), "is_causal": False}, (DISTANCE <= 1) & (DISTANCE >= -4)),
+     ({"cu_seq_lens_q": STARTS, "cu_seq_lens_k": STARTS, "max_length_q": 7},
+      CAUSAL & (SECOND[:, None] == SECOND)),
+     ({"indices": torch.tensor([0, 7, -1, 99]).expand(1, LENGTH, 4)},
+      CAUSAL & (torch.arange(LENGTH) % 7 == 0)),
+     ({"mask": torch.where(DISTANCE % 2 == 0, 0, -torch.inf)[None, None]}, DISTANCE % 2 == 0),
+     ({"mask": SECOND[None].long()}, CAUSAL & SECOND),
+     ({"head_mask": None, "output_attentions": False, "output_hidden_states": True,
+       "use_cache": True, "cache": transformers.DynamicCache()}, CAUSAL)],
+)  # fmt: skip
+def test_an_argument_is_honoured(arguments, expected):
+    assert torch.equal(visible(**arguments), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("position_bias", torch.zeros(1)), ("head_mask", torch.ones(2)), ("sinks", torch.ones(2)),
+     ("output_attentions", True), ("cache", object()), ("block_table", torch.zeros(1, 1)),
+     ("cu_seq_lens_q", STARTS), ("block_indices", torch.zeros(1, 1, LENGTH, 1).long()),
+     ("indices", torch.zeros(LENGTH).long()), ("a_future_option", False)],
+)  # fmt: skip
+def test_an_argument_is_refused_by_name(name, value):
+    with pytest.raises(cutegen.ArgumentError, match=name):
+        visible(**{name: value})
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [DISTANCE[None, None].float(), torch.zeros(1, LENGTH), CAUSAL, CAUSAL[None],
+     CAUSAL[None, None, :, :5], {"full_attention": None}],
+    ids=["bias", "float padding", "square", "three dims", "short", "dict"],
+)  # fmt: skip
+def test_a_mask_that_could_be_misread_is_refused(mask):
+    with pytest.raises(cutegen.ArgumentError, match="attention_mask"):
+        visible(mask)
+
+
+@pytest.mark.parametrize("padding", [None, SECOND[None]])
+@pytest.mark.parametrize(
+    ("pattern", "local_size"),
+    [(masking_utils.causal_mask_function, None),
+     (masking_utils.sliding_window_causal_mask_function(3), 3),
+     (masking_utils.sliding_window_causal_mask_function(3), 4),
+     (masking_utils.sliding_window_causal_mask_function(1), 1),
+     (masking_utils.chunked_causal_mask_function(3, torch.zeros(1).long()), 3),
+     (lambda batch, head, query, key: key % 2 == query % 2, None)],
+)  # fmt: skip
+def test_a_copy_of_the_mask_shows_the_patterns_keys(pattern, local_size, padding):
+    mask = make_mask(mask_function=pattern, local_size=local_size, attention_mask=padding)
+    expected = pattern(0, 0, torch.arange(LENGTH)[:, None], torch.arange(LENGTH))
+    expected = expected if padding is None else expected & padding
+    assert torch.equal(visible(mask if mask is None else mask.clone()), expected)
+
+
+def test_the_mask_function_refuses_an_unknown_argument():
+    with pytest.raises(cutegen.UnsupportedError, match="global_tokens"):
+        make_mask(global_tokens=4)
+
+
+@pytest.mark.parametrize("side", [None, "left"])
+def test_a_moved_mask_keeps_its_window(side):
+    models.check_moved_mask("cpu", side)
+
+
+@pytest.mark.parametrize("side", [None, "left"])
+def test_a_static_sliding_cache_takes_the_mask_that_generate_made(side):
+    model = models.make("mistral", attention="cutegen", sliding_window=24)
+    reference = models.rounded(model, [], None)
+    models.check_generate(model, reference, side, cache_implementation="static")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
+def test_sparse_attention_sees_only_the_indexers_keys(name, cache):
+    models.check_sparse_attention(name, "cpu", cache_implementation=cache)
+
+
+@pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
+def test_sparse_attention_never_sees_padding(name):
+    """Where MiniMax passes its blocks in place of the mask, a padded batch must be refused."""
+    withholds_mask = name.startswith("minimax") and hasattr(
+        masking_utils, "create_compression_mask"
+    )
+    refusal = pytest.raises(cutegen.UnsupportedError, match=r"block_indices .* padded")
+    with refusal if withholds_mask else contextlib.nullcontext():
+        models.check_sparse_attention(name, "cpu", "left")
+
+
+def test_a_model_compiles_into_one_graph():
+    model, inputs = models.make("llama", attention="cutegen"), models.batch("cpu")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(**inputs).logits, model(**inputs).logits)
