@@ -13,11 +13,12 @@ from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
+from cutegen.nn._hf_extras import check_replaceable, take_over_hooks
 from cutegen.nn._layers import Experts
 from cutegen.ops import _checks as check
 from cutegen.ops._activations import activate
 
-# The output layer and the routers, which quantisers leave alone.
+# The output layer and the routers, which quantizers leave alone.
 SKIPPED = ("lm_head", "*.lm_head", "*.gate", "*.gate.*", "*_gate", "*router*")
 
 
@@ -36,23 +37,42 @@ def replace_layers(
     zero_point: bool = False,
     skip: Sequence[str] = SKIPPED,
 ) -> list[str]:
-    """Quantise a model's linear and expert layers, and put cutegen's in their places.
+    """Quantize a model's linear and expert layers, and put cutegen's in their places.
 
-    `format`, `group_size` and `zero_point` are as for `quantize_weight`. `skip` has wildcards for
-    the names of layers to keep. Returns the names of those that were replaced. After an error the
-    model is unchanged.
+    Forward hooks move to the new layers. Subclasses of `torch.nn.Linear`, which include
+    parametrized layers, stay as they are.
+
+    Args:
+        model: Any module. It is changed in place.
+        format: The weight format, as for `quantize_weight`.
+        group_size: Columns that share a scale, as for `quantize_weight`.
+        zero_point: Quantize asymmetrically, as for `quantize_weight`.
+        skip: Wildcards for the names of layers to keep.
+
+    Returns:
+        The names of the layers that were replaced.
+
+    Raises:
+        ArgumentError: A layer does not fit the format, or has tensors or arithmetic that cutegen's
+            layer would drop. The model is then unchanged.
     """
     check.instance("model", model, Module, "torch.nn.Module")
-    scheme, made = Scheme.named(format, group_size, zero_point), dict[str, Module]()
+    scheme, made = Scheme.named(format, group_size, zero_point), dict[Module, Module]()
     for name, module in layers_of(model):
         if not matches(name, skip):
             try:
-                made[name] = _quantized(module, scheme)
+                check_replaceable(module)
+                made[module] = _quantized(module, scheme)
             except ArgumentError as error:
                 raise type(error)(f"{name}: {error}") from error
-    for name, layer in made.items():
-        model.set_submodule(name, layer.train(model.training))
-    return list(made)
+    for module, layer in made.items():
+        take_over_hooks(layer.train(model.training), module)
+    replaced = []
+    for name, module in list(model.named_modules(remove_duplicate=False)):  # Layers may be shared.
+        if module in made and not matches(name, skip) and model.get_submodule(name) is module:
+            model.set_submodule(name, made[module])
+            replaced.append(name)
+    return replaced
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from cutegen._errors import ArgumentError
+from cutegen.nn import _hf_saving
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import PackedWeight, Parts, outline, under
 
@@ -23,6 +24,14 @@ class PackedModule(torch.nn.Module):
 
     _prefixes: ClassVar[tuple[str, ...]] = ("",)
     _others: ClassVar[tuple[str, ...]] = ("bias",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        _hf_saving.guard(PackedModule)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _hf_saving.guard(PackedModule)
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], **options: Any) -> Self:
