@@ -112,6 +112,15 @@ def test_a_static_sliding_cache_takes_the_mask_that_generate_made(side):
     models.check_generate(model, reference, side, cache_implementation="static")
 
 
+def test_the_mask_outranks_a_window_that_the_layer_claims():
+    """OLMoE passes any window in its config on to attention, but its mask has none."""
+    model = models.make("olmoe", attention="cutegen", head_dim=64, sliding_window=4, num_experts=8)
+    tokens = models.batch("cpu")["input_ids"]
+    claimed = model(tokens).logits
+    model.config.sliding_window = None
+    assert torch.equal(claimed, model(tokens).logits)
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
 def test_sparse_attention_sees_only_the_indexers_keys(name, cache):

@@ -27,8 +27,8 @@ def register_attention() -> None:
     masking = transformers("masking_utils")
     is_foreign = torch.compiler.assume_constant_result(_has_own_attention)
 
-    def mask(config: Any = None, **arguments: Any) -> Tensor | None:
-        if is_foreign(kind := getattr(config, "model_type", "")):
+    def mask(**arguments: Any) -> Tensor | None:
+        if is_foreign(kind := getattr(arguments.get("config"), "model_type", "")):
             raise _refusal(kind)
         return masks.make(masking, **arguments)
 

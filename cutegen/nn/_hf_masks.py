@@ -36,6 +36,7 @@ def make(
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: Any = None,
     dtype: torch.dtype | None = None,  # Only additive masks have a use for it.
     **others: Any,
 ) -> Tensor | None:
@@ -46,9 +47,7 @@ def make(
             "use another attn_implementation"
         )
     if attention_mask is not None and attention_mask.dim() == _COMPACT_DIMS:
-        # For a static cache, generate makes the mask first and the model then makes it again.
-        padding = attention_mask[:, 0, 0, 0]
-        attention_mask = functional.pad(padding, (kv_offset, 0)) if padding.shape[1] else None
+        return attention_mask  # For a static cache, generate makes the mask ahead of the model.
     pattern = mask_function or masking.causal_mask_function
     if (
         allow_is_causal_skip
@@ -59,7 +58,11 @@ def make(
         and _is_causal(masking, pattern, local_size)
     ):
         window = local_size if local_size and local_size < kv_length else None
-        return _compact(attention_mask, window, batch_size, kv_length, kv_offset, device)
+        compact = _compact(attention_mask, window, batch_size, kv_length, kv_offset, device)
+        # Some layers pass the config's window to attention even where their mask has none.
+        claimed = getattr(config, "sliding_window", None)
+        is_needed = window or compact.numel() or (isinstance(claimed, int) and claimed < kv_length)
+        return compact if is_needed else None
     full: Tensor | None = masking.sdpa_mask(
         batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset,
         kv_offset=kv_offset, mask_function=pattern, attention_mask=attention_mask,
@@ -95,13 +98,11 @@ def _compact(
     keys: int,
     first_key: int,
     device: torch.device | str,
-) -> Tensor | None:
+) -> Tensor:
     if padding is not None:
         padding = padding[:, first_key : first_key + keys].bool()
         padding = functional.pad(padding, (0, keys - padding.shape[1]))
     if padding is None or padding.all():
-        if window is None:
-            return None
         padding = torch.empty(batch, 0, dtype=torch.bool, device=device)
     return padding[:, None, None, None].expand(-1, window or 1, -1, -1, -1)
 
