@@ -123,3 +123,11 @@ def test_a_layer_that_would_lose_something_is_refused(name, change, message):
         cutegen.nn.replace_layers(model)
     assert list(model.modules()) == before
     assert name not in cutegen.nn.replace_layers(model, skip=[name, "lm_head"])
+
+
+def test_experts_that_would_lose_something_are_not_loaded(tmp_path, monkeypatch):
+    (model := models.make("mixtral")).save_pretrained(tmp_path)
+    kind = type(model.get_submodule(EXPERTS))
+    monkeypatch.setattr(kind, "forward", lambda self, x, *routes: x)
+    with pytest.raises(cutegen.CheckpointError, match=f"{EXPERTS} has a forward method"):
+        cutegen.nn.from_pretrained(tmp_path, device="cpu", format="int4")

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from cutegen._errors import UnsupportedError
-
 _HOOK_TABLES = (
     "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks",
     "_forward_hooks_with_kwargs", "_forward_hooks_always_called",
@@ -18,8 +16,8 @@ _EXPERT_FEATURES = {
 }
 
 
-def check_replaceable(module: Any) -> None:
-    """Raise if a linear or expert layer computes anything that cutegen's layer would not."""
+def extras_of(module: Any) -> str:
+    """Name what a linear or expert layer has that cutegen's would drop, if anything."""
     known = _known_tensors(module)
     tensors = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     # An activation's constants are covered, since the activation is matched by its values.
@@ -27,11 +25,7 @@ def check_replaceable(module: Any) -> None:
     extras += [what for flag, what in _EXPERT_FEATURES.items() if getattr(module, flag, False)]
     if _has_own_forward(module):
         extras.append("a forward method of its own")
-    if extras:
-        raise UnsupportedError(
-            f"{type(module).__name__} has {' and '.join(extras)}, which cutegen's layer would "
-            "drop; add its name to skip= to keep it as it is"
-        )
+    return " and ".join(extras)
 
 
 def _known_tensors(module: Any) -> list[str]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from cutegen._errors import ArgumentError
+from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
-from cutegen.nn._hf_extras import check_replaceable, take_over_hooks
+from cutegen.nn._hf_extras import extras_of, take_over_hooks
 from cutegen.nn._layers import Experts
 from cutegen.ops import _checks as check
 from cutegen.ops._activations import activate
@@ -61,7 +61,6 @@ def replace_layers(
     for name, module in layers_of(model):
         if not matches(name, skip):
             try:
-                check_replaceable(module)
                 made[module] = _quantized(module, scheme)
             except ArgumentError as error:
                 raise type(error)(f"{name}: {error}") from error
@@ -89,6 +88,11 @@ def layers_of(model: Module) -> Iterator[tuple[str, Any]]:
 
 
 def _quantized(module: Any, scheme: Scheme) -> Module:
+    if extras := extras_of(module):
+        raise UnsupportedError(
+            f"{type(module).__name__} has {extras}, which cutegen's layer would drop; add its name "
+            "to skip= to keep it as it is"
+        )
     if isinstance(module, torch.nn.Linear):
         matrix = assembly.quantized(module.weight, module.bias, scheme)
         return assembly.linear(matrix, *map(range, module.weight.shape))

@@ -15,6 +15,7 @@ from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors
 from cutegen.nn._checkpoint import Checkpoint
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
+from cutegen.nn._hf_extras import extras_of
 from cutegen.nn._hf_layers import SKIPPED, ModelExperts, activation_of, layers_of, matches
 from cutegen.nn._hf_names import StoredNames
 from cutegen.ops import _checks as check
@@ -78,6 +79,11 @@ def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Modu
 
 
 def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
+    if extras := extras_of(module):
+        raise CheckpointError(
+            f"{checkpoint._tensors.folder}: {name} has {extras}, which cutegen's experts would "
+            "drop; load the model with transformers"
+        )
     activation, matrices = activation_of(module), checkpoint._expert_matrices(stored)
     gate, up, down, _ = matrices
     wanted = module.down_proj.mT if module.is_transposed else module.down_proj
