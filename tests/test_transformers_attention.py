@@ -129,12 +129,8 @@ def test_sparse_attention_sees_only_the_indexers_keys(name, cache):
 
 @pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
 def test_sparse_attention_never_sees_padding(name):
-    """Where MiniMax passes its blocks in place of the mask, a padded batch must be refused."""
-    withholds_mask = name.startswith("minimax") and hasattr(
-        masking_utils, "create_compression_mask"
-    )
     refusal = pytest.raises(cutegen.UnsupportedError, match=r"block_indices .* padded")
-    with refusal if withholds_mask else contextlib.nullcontext():
+    with refusal if name.startswith("minimax") else contextlib.nullcontext():
         models.check_sparse_attention(name, "cpu", "left")
 
 

@@ -101,8 +101,9 @@ def _attend(
     if block_indices is not None:
         size = _block_size(module)
         overlays.append(masks.chosen_keys("block_indices", block_indices, heads, keys, size))
-        if attention_mask is None and (slots := others.get("cache_position")) is not None:
-            _refuse_padding(block_indices, slots, others.get("position_ids"))
+        slots = others.get("cache_position") if attention_mask is None else None
+        _refuse_padding(block_indices, mask, slots, others.get("position_ids"))
+        if slots is not None:
             # A static cache has unused keys last, so the queries' slots decide what is past.
             overlays.append(torch.arange(keys, device=slots.device) <= slots[:, None])
     for overlay in overlays:
@@ -124,14 +125,22 @@ def _block_size(module: torch.nn.Module) -> int:
     return size
 
 
-def _refuse_padding(block_indices: Tensor, slots: Tensor, positions: Tensor | None) -> None:
-    """Refuse a padded batch whose layer passes `block_indices` in place of its mask.
-
-    The padding inside a chosen block is then unknown. It shows in queries that chose no block, or
-    in positions that differ from the cache's slots.
-    """
-    if (block_indices < 0).all(-1).any() or (positions is not None and (positions != slots).any()):
+def _refuse_padding(
+    block_indices: Tensor, mask: Tensor | None, slots: Tensor | None, positions: Tensor | None
+) -> None:
+    """Refuse the padded batches for which `block_indices` does not say which keys to attend to."""
+    is_padded = False
+    if slots is not None:
+        # transformers 5.27 passes no mask, so the padding inside a chosen block is unknown. Padding
+        # shows in queries that chose no block, or in positions that differ from the cache's slots.
+        is_padded = bool((block_indices < 0).all(-1).any())
+        is_padded |= positions is not None and bool((positions != slots).any())
+    elif mask is not None and positions is not None:
+        # transformers 5.17 takes positions for slots, so left padding makes it choose wrongly.
+        visible_slots = mask[:, 0, -1] * torch.arange(mask.shape[-1], device=mask.device)
+        is_padded = bool((visible_slots.amax(-1) > positions[..., -1]).any())
+    if is_padded:
         raise UnsupportedError(
-            "block_indices is given for a padded batch, without the mask that says which keys are "
-            'padding; run the requests one at a time, or use attn_implementation="sdpa"'
+            "block_indices is given for a padded batch, whose blocks do not account for the "
+            "padding; run the requests one at a time"
         )
