@@ -9,6 +9,7 @@ from cutegen._errors import (
     BundleError,
     CheckpointError,
     CompileError,
+    CompilerWarning,
     CutegenError,
     DriverError,
     StorageError,
@@ -16,7 +17,7 @@ from cutegen._errors import (
     TuningWarning,
     UnsupportedError,
 )
-from cutegen._settings import configure
+from cutegen._settings import configure, override
 from cutegen._version import __version__
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ __all__ = [
     "BundleError",
     "CheckpointError",
     "CompileError",
+    "CompilerWarning",
     "CutegenError",
     "DriverError",
     "PackedExperts",
@@ -73,6 +75,7 @@ __all__ = [
     "merge_attention",
     "moe_align",
     "nn",
+    "override",
     "pack_experts",
     "pack_weight",
     "paged_attention",

@@ -45,5 +45,9 @@ class TuningWarning(UserWarning):
     """The ops do without the tuning file, or without one of its entries."""
 
 
+class CompilerWarning(UserWarning):
+    """The compiler's release is known to generate wrong code for the target."""
+
+
 class DriverError(CutegenError, RuntimeError):
     """The CUDA driver is missing or refused a call."""

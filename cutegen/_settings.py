@@ -1,12 +1,14 @@
 """Settings that steer the choice of kernels: process-wide, or local to a `with` block."""
 
+import contextlib
 import contextvars
 import dis
+import itertools
 import os
 import sys
 import threading
 from functools import lru_cache
-from types import FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 from cutegen import archs
@@ -19,86 +21,198 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     sm_count: int | None = None
     debug: bool = False
+    largest_cluster: int | None = None  # set by the ops, on a stream of a green context
+
+
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "<unchanged>"
 
 
 _Changes = tuple[tuple[str, Any], ...]
-_KEEP: Any = object()
+_UNCHANGED: Any = _Unchanged()
 
-_process = Settings()
-_process_lock = threading.Lock()
 _blocks: contextvars.ContextVar[tuple[_Changes, ...]] = contextvars.ContextVar("blocks", default=())
 
 
 def current() -> Settings:
+    if _process.withheld:
+        _process.publish_own()
     blocks = _blocks.get()
-    return _overlaid(_process, blocks) if blocks else _process
+    return _overlaid(_process.settings, blocks) if blocks else _process.settings
 
 
 def switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def configure(
+def override(
     *,
-    arch: str | None = _KEEP,
-    batch_invariant: bool = _KEEP,
-    sm_count: int | None = _KEEP,
-    debug: bool = _KEEP,
-) -> "_Scope":
-    """Change how kernels are chosen. Settings that are left out keep their values.
+    arch: str | None = _UNCHANGED,
+    batch_invariant: bool = _UNCHANGED,
+    sm_count: int | None = _UNCHANGED,
+    debug: bool = _UNCHANGED,
+) -> "_Override":
+    """Return a context manager that changes settings for one thread or task, within its block.
 
-    A plain call holds for the whole process. In a `with` statement it holds for that block, in
-    that thread or task alone. Every launch reads the settings afresh, so a CUDA graph keeps those
-    that it was captured under.
+    The call itself changes nothing. The result may be entered any number of times, and it also
+    works as a function decorator. Settings that are left out keep their values.
 
     Args:
-        arch: Whose kernels and limits to use, such as "sm90". None follows the GPU.
-        batch_invariant: Make a token's result independent of the rest of its batch.
+        arch: The target whose kernels and limits to use, such as "sm90". None follows the GPU.
+        batch_invariant: Make a token's result independent of the rest of its batch, and of where a
+            scheduler cuts its prompt.
         sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
         debug: Use kernels whose barrier waits time out and name the barrier.
+
+    Raises:
+        ArgumentError: A setting has an illegal value.
+
+    Example:
+        >>> with cutegen.override(batch_invariant=True, sm_count=100):
+        ...     pass  # ops that are called here use these settings
     """
+    return _Override(_checked(arch, batch_invariant, sm_count, debug))
+
+
+def configure(
+    *,
+    arch: str | None = _UNCHANGED,
+    batch_invariant: bool = _UNCHANGED,
+    sm_count: int | None = _UNCHANGED,
+    debug: bool = _UNCHANGED,
+) -> "_Override":
+    """Change settings for the whole process. Settings that are left out keep their values.
+
+    Every launch reads the settings afresh, so a CUDA graph keeps those that it was captured under.
+    If the result is entered as a context manager, the call acts as `override` does instead.
+
+    Args:
+        arch: The target whose kernels and limits to use, such as "sm90". None follows the GPU.
+        batch_invariant: Make a token's result independent of the rest of its batch, and of where a
+            scheduler cuts its prompt.
+        sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
+        debug: Use kernels whose barrier waits time out and name the barrier.
+
+    Raises:
+        ArgumentError: A setting has an illegal value.
+
+    Example:
+        >>> _ = cutegen.configure(sm_count=None)
+    """
+    caller = sys._getframe().f_back
+    withhold = caller is not None and _may_enter_result(caller.f_code, caller.f_lasti)
+    return _Configuration(_checked(arch, batch_invariant, sm_count, debug), withhold)
+
+
+def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any) -> _Changes:
     changes: dict[str, Any] = {}
-    if arch is not _KEEP:
+    if arch is not _UNCHANGED:
         changes["arch"] = None if arch is None else archs.get(arch).name
-    if sm_count is not _KEEP:
+    if sm_count is not _UNCHANGED:
         changes["sm_count"] = None if sm_count is None else as_int("sm_count", sm_count, minimum=1)
     for name, value in (("batch_invariant", batch_invariant), ("debug", debug)):
-        if value is not _KEEP:
+        if value is not _UNCHANGED:
             if not isinstance(value, bool):
                 raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
             changes[name] = value
-    return _Scope(changes, process_wide=not _enters_next(sys._getframe(1)))
+    return tuple(changes.items())
 
 
-class _Scope:
-    def __init__(self, changes: dict[str, Any], process_wide: bool) -> None:
-        self._changes: _Changes = tuple(changes.items())
-        self._replaced = _update_process(changes) if process_wide else {}
+class _Override(contextlib.ContextDecorator):
+    def __init__(self, changes: _Changes) -> None:
+        self._changes = changes
 
     def __enter__(self) -> None:
-        # A scope that is entered later than its call, as by ExitStack, was taken for a plain call.
-        _update_process(self._replaced)
-        self._replaced = {}
         _blocks.set((*_blocks.get(), self._changes))
 
     def __exit__(self, *exception: object) -> None:
         _blocks.set(_blocks.get()[:-1])
 
 
-def _update_process(changes: dict[str, Any]) -> dict[str, Any]:
-    """Apply the changes and return the values that they replaced."""
-    global _process
-    with _process_lock:
-        replaced = {name: getattr(_process, name) for name in changes}
-        _process = _process._replace(**changes)
-    return replaced
+class _Configuration(_Override):
+    """The result of `configure`, which is a process-wide change unless it is entered."""
+
+    def __init__(self, changes: _Changes, withhold: bool) -> None:
+        super().__init__(changes)
+        self._process = _process  # the module's names may be gone when this object is collected
+        self._number = _process.open(changes, withhold)
+
+    def __enter__(self) -> None:
+        self._process.close(self._number, keep=False)
+        super().__enter__()
+
+    def __del__(self) -> None:
+        self._process.close(self._number, keep=True)
 
 
-def _enters_next(caller: FrameType) -> bool:
-    """Whether the caller is a `with` statement, whose settings other threads must never glimpse."""
-    following = (dis.opname[code] for code in caller.f_code.co_code[caller.f_lasti + 2 :: 2])
-    opcode = next((name for name in following if name not in ("CACHE", "COPY")), None)
-    return opcode in ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+class _ProcessSettings:
+    """The process-wide settings, as the sum of the calls of `configure` in their order.
+
+    A call is open while its result is alive and has not been entered. Entering it takes the call
+    back, whatever other threads have done meanwhile. A call whose result is likely to be entered is
+    also withheld, so that other threads never glimpse it. It is published once its result is
+    dropped, or once its own thread reads the settings.
+    """
+
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.withheld: dict[int, int] = {}  # the calling thread, by the call's number
+        self._open: dict[int, _Changes] = {}
+        self._final: dict[str, tuple[int, Any]] = {}  # each setting's last call, and its value
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()  # the garbage collector may call `close` at any point
+
+    def open(self, changes: _Changes, withhold: bool) -> int:
+        with self._lock:
+            number = next(self._numbers)
+            if withhold:
+                self.withheld[number] = threading.get_ident()
+            self._open[number] = changes
+            self._update()
+        return number
+
+    def close(self, number: int, keep: bool) -> None:
+        with self._lock:
+            for name, value in self._open.pop(number, ()):
+                if keep and number > self._final.get(name, (-1, None))[0]:
+                    self._final[name] = number, value
+            self.withheld.pop(number, None)
+            self._update()
+
+    def publish_own(self) -> None:
+        with self._lock:
+            for number, thread in self.withheld.copy().items():
+                if thread == threading.get_ident():
+                    self.withheld.pop(number, None)
+            self._update()
+
+    def _update(self) -> None:
+        calls = [(number, name, value) for name, (number, value) in self._final.copy().items()]
+        for number, changes in self._open.copy().items():
+            if number not in self.withheld:
+                calls += [(number, name, value) for name, value in changes]
+        self.settings = Settings(**{name: value for _, name, value in sorted(calls)})
+
+
+_process = _ProcessSettings()
+
+
+@lru_cache(maxsize=256)
+def _may_enter_result(code: CodeType, call_offset: int) -> bool:
+    """Return False if the caller discards or prints the call's result, or stores it unread.
+
+    The REPL and `_ = configure(...)` keep a result alive, so dropping it cannot tell of these.
+    """
+    instructions = list(dis.get_instructions(code))
+    following = next((x for x in instructions if x.offset > call_offset), None)
+    if following is None or following.opname in ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1"):
+        return False
+    if following.opname in ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL"):
+        # Python 3.13 has instructions that load two names.
+        loaded = (x.argval for x in instructions if "LOAD" in x.opname)
+        return any(following.argval in (x if isinstance(x, tuple) else (x,)) for x in loaded)
+    return True
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,8 @@
-"""cutegen.configure"""
+"""cutegen.configure and cutegen.override"""
 
 import asyncio
 import contextlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +15,7 @@ from cutegen.runtime import driver
 
 @pytest.fixture(autouse=True)
 def _restore(monkeypatch):
-    monkeypatch.setattr(_settings, "_process", Settings())
+    monkeypatch.setattr(_settings, "_process", _settings._ProcessSettings())
 
 
 def in_another_thread():
@@ -40,12 +41,59 @@ def test_blocks_nest_and_end_even_on_an_error():
     assert current() == Settings()
 
 
-def test_a_block_never_touches_the_process_wide_settings(monkeypatch):
-    changes = []
-    monkeypatch.setattr(_settings, "_update_process", lambda new: changes.extend(new) or {})
-    with cutegen.configure(sm_count=10):
-        assert current().sm_count == 10
-    assert changes == []
+def watched(scope):
+    """Pass a scope on, after another thread has looked at the settings."""
+    assert in_another_thread() == Settings()
+    return scope
+
+
+@pytest.mark.parametrize("change", [cutegen.configure, cutegen.override])
+def test_other_threads_never_glimpse_a_block(change):
+    def helper():
+        return change(sm_count=10)
+
+    later = change(sm_count=10) if change else contextlib.nullcontext()
+    with watched(later), watched(helper()), contextlib.ExitStack() as stack:
+        stack.enter_context(watched(change(debug=True)))
+        assert (current(), in_another_thread()) == (Settings(None, False, 10, True), Settings())
+    del later
+    assert current() == Settings()
+
+
+def test_blocks_in_many_threads_leave_the_process_as_the_plain_calls_set_it():
+    def work(count):
+        for _ in range(2000):
+            with cutegen.configure(sm_count=count) if count else contextlib.nullcontext():
+                assert current().sm_count == (count or 100)
+
+    cutegen.configure(sm_count=100)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert current().sm_count == 100
+
+
+def test_a_result_that_is_never_entered_is_a_plain_call():
+    _kept = cutegen.configure(sm_count=1)
+    assert in_another_thread().sm_count == 1
+    (lambda: cutegen.configure(sm_count=2))()
+    assert in_another_thread().sm_count == 2
+    held = [cutegen.configure(sm_count=3)]
+    assert current().sm_count == in_another_thread().sm_count == 3
+    cutegen.configure(sm_count=4)
+    held.clear()
+    assert current().sm_count == 4
+
+
+def test_override_changes_nothing_until_it_is_entered():
+    limited = cutegen.override(sm_count=7)
+    assert current() == Settings()
+    assert limited(current)() == limited(current)() == Settings(sm_count=7)
+    assert current() == Settings()
 
 
 def test_a_scope_that_is_entered_later_is_local_too():
