@@ -67,6 +67,7 @@ def compile_all(
 ) -> list[Binary]:
     """Compile into the cache, in parallel."""
     sources = [emit(spec) for spec in specs]
+    compiler.find().warn_of_miscompile(target_of(chip))
     return parallel.compile_all(compiler.find(), sources, target_of(chip), jobs, on_done)
 
 

@@ -22,7 +22,7 @@ from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.helpers import AlignSpec
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.spec import token_types
-from cutegen.runtime import driver
+from cutegen.runtime import compiler, driver
 
 ARCHS = archs.ARCHS
 STRIPED = [arch for arch in ARCHS.values() if arch is not archs.SM90]
@@ -104,7 +104,8 @@ def test_a_bundle_serves_only_chips_that_can_load_it(card, tmp_path):
         card(chip.capability)
         if names := _kernels.at_hand(0).names:
             (served[name],) = (kernel.removeprefix("moe_align_") for kernel in names)
-    assert served == dict.fromkeys(("sm80", "sm86", "sm87", "sm89"), "sm80") | {"sm100": "sm100"}
+    ampere = dict.fromkeys(("sm80", "sm86", "sm89"), "sm80")  # not Orin, which is a Tegra
+    assert served == ampere | dict.fromkeys(("sm100", "sm103"), "sm100")
 
 
 @each_target
@@ -169,3 +170,26 @@ def test_few_tiles_are_striped_and_many_are_not(arch):
     machine = Machine(arch, arch.sm_count)
     assert gemm.choose(gemm.GemmProblem(1, 576, 7168), machine).launch["least_blocks"]
     assert not gemm.choose(gemm.GemmProblem(16384, 7168, 512), machine).launch["least_blocks"]
+
+
+@pytest.mark.parametrize(
+    ("version", "warned"),
+    [
+        ((13, 0, 88), ["sm120", "sm121"]),
+        ((13, 1, 115), []),
+        ((13, 2, 78), ["sm100", "sm103", "sm120", "sm121"]),
+        ((13, 2, 86), []),
+    ],
+)
+def test_compilers_that_are_known_to_miscompile_a_chip_get_a_warning(version, warned, recwarn):
+    nvcc = compiler.Nvcc(version, "nvcc", ())
+    for chip in archs.CHIPS.values():
+        nvcc.warn_of_miscompile(_build.target_of(chip))
+    assert {warning.category for warning in recwarn} <= {cutegen.CompilerWarning}
+    named = [x for x, chip in archs.CHIPS.items() for w in recwarn if chip.code in str(w.message)]
+    assert named == warned
+
+
+def test_nvrtc_tells_its_build_number():
+    found = compiler.Nvrtc.find()
+    assert found._exact_version()[:2] == found.version and found._exact_version()[2] > 0

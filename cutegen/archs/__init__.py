@@ -20,8 +20,8 @@ _OLDEST = "cutegen needs sm80 (Ampere) or later, for cp.async and bf16"
 
 
 def chip(name: str) -> Chip:
-    """Look a chip up as sm90, or as the compiler spells it: sm_90 or sm_90a."""
-    key = name.lower().replace("_", "").removesuffix("a") if isinstance(name, str) else ""
+    """Look a chip up as sm90, or as the compiler spells it: sm_90, sm_90a or sm_100f."""
+    key = re.sub(r"_|[af]$", "", name.lower()) if isinstance(name, str) else ""
     if key in CHIPS:
         return CHIPS[key]
     known = f"it must be one of {', '.join(ARCHS)}, or a relative of theirs"

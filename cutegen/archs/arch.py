@@ -38,11 +38,13 @@ class Chip:
     code: str  # the compiler's name for it
     oldest_cuda: tuple[int, int]
     sm_count: int  # of the first of `cards`; assumed where there is no GPU to ask
+    tegra: bool = False  # NVIDIA's binary compatibility between minor versions leaves these out
 
     def loads(self, other: "Chip") -> bool:
-        """Whether it runs the other's machine code."""
+        """Whether this chip runs machine code that was compiled for the other."""
         family = self.capability[0] == other.capability[0] and not other.code.endswith("a")
-        return self is other or (family and self.capability > other.capability)
+        compatible = family and not (self.tegra or other.tegra)
+        return self is other or (compatible and self.capability > other.capability)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -64,6 +64,7 @@ SM80 = Arch(
             code="sm_87",
             oldest_cuda=(12, 0),
             sm_count=16,
+            tegra=True,
         ),
     ),
     gemm=GemmMenu(_TILES, _TILES, _COSTS),

@@ -90,7 +90,8 @@ def _compiler() -> str:
     found = compiler.find()
     for arch in archs.ARCHS.values():
         found.require(_build.target_of(arch))
-    return f"{found} at {found.path}"
+    faults = (found.known_miscompile(_build.target_of(arch)) for arch in archs.ARCHS.values())
+    return "\n".join([f"{found} at {found.path}", *(f"warning: {x}" for x in faults if x)])
 
 
 def _headers() -> str:

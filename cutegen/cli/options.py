@@ -32,7 +32,7 @@ SmCount = Annotated[
     int | None, typer.Option(min=1, help="The SMs to plan for. The default is the whole card.")
 ]
 BatchInvariant = Annotated[
-    bool, typer.Option("--batch-invariant", help="Plan as configure(batch_invariant=True) does.")
+    bool, typer.Option("--batch-invariant", help="Plan as the ops do with batch_invariant=True.")
 ]
 
 _BYTES = {"fp8": DataType.e4m3, "e4m3": DataType.e4m3, "int8": DataType.s8}

@@ -7,14 +7,15 @@ import re
 import shutil
 import subprocess
 import tempfile
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cutegen._errors import ArgumentError, CompileError, CompilerNotFoundError
-from cutegen.runtime import headers
+from cutegen._errors import ArgumentError, CompileError, CompilerNotFoundError, CompilerWarning
+from cutegen.runtime import headers, miscompiles
 from cutegen.runtime.artifact import Binary, Source
 
 _FLAGS = (
@@ -52,6 +53,18 @@ class Compiler(ABC):
                 f"{'.'.join(map(str, target.oldest_cuda))} or later; upgrade it, or load a bundle "
                 "that was built elsewhere"
             )
+
+    def known_miscompile(self, target: Target) -> str | None:
+        """Describe the wrong code that this release is known to generate for the target, if any."""
+        return miscompiles.describe(str(self), self._exact_version, target.code)
+
+    def warn_of_miscompile(self, target: Target) -> None:
+        if text := self.known_miscompile(target):
+            warnings.warn(text, CompilerWarning, stacklevel=1)
+
+    def _exact_version(self) -> tuple[int, ...]:
+        """Return the major and minor version and the build number, which tells updates apart."""
+        return self.version
 
     def key(self, source: Source, target: Target) -> str:
         """A digest of everything that decides the cubin, and of nothing else."""
@@ -110,6 +123,9 @@ class Nvrtc(Compiler):
             return self
         nvrtc.nvrtcSetPCHHeapSize(_HEADER_HEAP_BYTES)
         return replace(self, header_dir=folder)
+
+    def _exact_version(self) -> tuple[int, ...]:
+        return _nvrtc_build() or self.version
 
     def _identity(self) -> str:
         # NVRTC does not report its patch level; the library's size tells its builds apart.
@@ -177,6 +193,20 @@ class Nvcc(Compiler):
                 return cubin.read_bytes() if passed else None, log
         except OSError as error:
             return None, str(error)
+
+
+@cache
+def _nvrtc_build() -> tuple[int, ...]:
+    """NVRTC gives its build number only in the banner of the PTX that it writes."""
+    from cuda.bindings import nvrtc
+
+    program = nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])[1]
+    nvrtc.nvrtcCompileProgram(program, 0, [])
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1] or 0)
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    found = re.search(rb"V(\d+)\.(\d+)\.(\d+)", ptx)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 def _output(command: list[str]) -> tuple[bool, str]:
