@@ -11,7 +11,7 @@ from typing import Any
 
 from cutegen import _build, _settings, _tuning, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
-from cutegen.emitters.choice import Choice, Chooser, Machine
+from cutegen.emitters.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
 from cutegen.emitters.emit import emit
 from cutegen.emitters.spec import Spec
 from cutegen.emitters.winners import UNTUNED
@@ -74,8 +74,10 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
         )
     sm_count = min(settings.sm_count or device.sm_count, device.sm_count)
     limits = sm_count < device.sm_count, settings.batch_invariant, settings.debug
-    winners = UNTUNED if any(limits) else _tuning.current(device.name, arch.name)
-    return Machine(arch, sm_count, *limits, winners)
+    largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
+    is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
+    winners = _tuning.current(device.name, arch.name) if is_tuned else UNTUNED
+    return Machine(arch, sm_count, *limits, winners, largest_cluster)
 
 
 def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
@@ -158,7 +160,9 @@ def _compile(spec: Spec, device_index: int) -> bundle.Kernel:
     source = emit(spec)
     chip = _chip(device_index)
     fetch = cache.lookup if _settings.switched_on("CUTEGEN_NO_JIT") else cache.get
-    binary = fetch(compiler.find(), source, _build.target_of(chip))
+    found, target = compiler.find(), _build.target_of(chip)
+    found.warn_of_miscompile(target)
+    binary = fetch(found, source, target)
     if binary is None:
         raise CompilerNotFoundError("CUTEGEN_NO_JIT is set")
     return bundle.Kernel(spec.name, chip.name, binary.cubin, source.binding)

@@ -9,7 +9,7 @@ import weights
 from cutegen import _kernels
 from cutegen.nn import _assembly, _hf_attention, _layers
 from cutegen.ops import _checks, _library
-from cutegen.runtime import counters, driver
+from cutegen.runtime import counters, driver, green_contexts
 
 CARD = "a stand-in H100"
 
@@ -30,6 +30,7 @@ def dry(monkeypatch):
     monkeypatch.setattr(_library, "allocate", allocate)
     monkeypatch.setattr(_library, "current_stream", lambda device: 0)
     monkeypatch.setattr(counters, "address", lambda *arguments: 0)
+    monkeypatch.setattr(green_contexts, "largest_cluster", lambda device, stream: None)
     _kernels.choose_afresh()
     return taken
 

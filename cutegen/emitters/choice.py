@@ -9,6 +9,7 @@ from cutegen.archs import Arch
 from cutegen.emitters.spec import Spec
 from cutegen.emitters.winners import UNTUNED, Winners
 
+PORTABLE_CLUSTER = 8  # CTAs; every whole GPU that has clusters runs those of this size
 _GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"
 
 
@@ -20,10 +21,14 @@ class Machine:
     batch_invariant: bool = False
     debug: bool = False
     winners: Winners = field(default=UNTUNED, compare=False)
+    largest_cluster: int = PORTABLE_CLUSTER  # in CTAs; a green context may hold only smaller ones
 
     def room(self, resident_ctas: int) -> int:
         """The most CTAs that a launch should have."""
         return self.sm_count * (1 if self.shared else resident_ctas)
+
+    def runs_cluster(self, ctas: int) -> bool:
+        return ctas <= min(self.largest_cluster, self.sm_count)
 
 
 @dataclass(frozen=True)

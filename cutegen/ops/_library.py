@@ -5,12 +5,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from cutegen import _kernels, _settings
 from cutegen._errors import ArgumentError
+from cutegen.ops import _autograd, _mutated_views
+from cutegen.ops._autograd import mark_written as mark_written
 from cutegen.ops._layouts import extent_bytes
+from cutegen.runtime import green_contexts
 
 _LIBRARY = torch.library.Library("cutegen", "DEF")
+_autograd.define_no_backward(_LIBRARY)
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -30,6 +35,7 @@ def needs_dispatcher(required: tuple[Tensor, ...], optional: tuple[Tensor | None
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd.profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
     ):
         return True
     tracking = torch.is_grad_enabled()
@@ -39,12 +45,10 @@ def needs_dispatcher(required: tuple[Tensor, ...], optional: tuple[Tensor | None
     for tensor in required:
         if type(tensor) not in _PLAIN or not tensor.is_cuda or (tracking and tensor.requires_grad):
             return True
+        # Such a tensor's values are not those in its memory. The dispatcher materializes them.
+        if tensor.is_neg() or tensor._is_zerotensor():
+            return True
     return False
-
-
-def mark_written(tensor: Tensor) -> None:
-    """Let autograd notice if it had saved the old contents."""
-    torch.autograd.graph.increment_version(tensor)
 
 
 def current_stream(device_index: int) -> int:
@@ -97,8 +101,12 @@ class Plans(Generic[T]):
         self._make = make
         self._plans: dict[Hashable, T] = {}
 
-    def get(self, key: Hashable, *arguments: Any) -> T:
+    def get(self, key: Hashable, device_index: int, *arguments: Any) -> T:
         settings = _settings.current()
+        if device_index >= 0 and (
+            largest := green_contexts.largest_cluster(device_index, current_stream(device_index))
+        ):
+            settings = settings._replace(largest_cluster=largest)
         key = key, settings, _kernels.generation
         plan = self._plans.get(key)
         if plan is None:
@@ -116,11 +124,25 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cutegen::{name}", fake, lib=_LIBRARY)
     op = getattr(torch.ops.cutegen, name).default
+    _LIBRARY.impl(name, _autograd.forward_only(op), "Autograd")
     if op._schema.is_mutable:
-        _LIBRARY.impl(name, _refusing_gradients(op), "Autograd")
-    else:
-        torch.library.register_autograd(op, _backward, setup_context=_remember, lib=_LIBRARY)
+        _LIBRARY.impl(name, _resolving_negation(op), "Negative")
+        _mutated_views.route_through_bases(_LIBRARY, op, kernel, fake)
     return op
+
+
+def _resolving_negation(op: Any) -> Callable[..., Any]:
+    """Stand in for torch's fallback for negated views, which fails on an op that writes."""
+
+    def kernel(*arguments: Any) -> Any:
+        for declared, value in zip(op._schema.arguments, arguments, strict=False):
+            if declared.is_write and value.is_neg():
+                raise ArgumentError(
+                    f"{declared.name} is a lazily negated view, which a kernel cannot write to"
+                )
+        return op(*(x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments))
+
+    return kernel
 
 
 def register_with_out(
@@ -153,46 +175,3 @@ def register_with_out(
         return out
 
     return call
-
-
-def _refusing_gradients(op: Any) -> Callable[..., Any]:
-    written = [argument.name for argument in op._schema.arguments if argument.is_write]
-
-    def kernel(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            raise ArgumentError(
-                f"{written[0]} is written and a tensor requires grad, but cutegen's ops are "
-                "forward only; call them under torch.no_grad()"
-            )
-        for tensor in arguments[: len(written)]:
-            mark_written(tensor)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*arguments)
-
-    return kernel
-
-
-# torch.compile traces the backward pass ahead of time. As an op of its own, the refusal waits until
-# that pass really runs.
-def _no_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise NotImplementedError("cutegen's ops are forward only: they have no backward pass")
-
-
-_LIBRARY.define("no_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor")
-_LIBRARY.impl("no_backward", _no_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "cutegen::no_backward",
-    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
-    lib=_LIBRARY,
-)
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
-
-
-def _backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
-    return tuple(
-        torch.ops.cutegen.no_backward(gradient, *like) if needed else None
-        for like, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
-    )

@@ -98,7 +98,7 @@ def replayed(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
                 key.append(argument)
         if low_bits % ALIGNMENT:
             return op(out, *arguments)
-        scripts = _SCRIPTS.get(tuple(key))
+        scripts = _SCRIPTS.get(tuple(key), arguments[0].get_device())
         if scripts:
             if out is not None and library.overlaps(out.data_ptr(), inputs, scripts[0].extents):
                 return op(out, *arguments)

@@ -46,7 +46,7 @@ def launch(
         return chosen, binding, names
 
     whole_key = key, *sizes.values(), *map(describe, tensors.values())
-    chosen, binding, names = _PLANS.get(whole_key, bind, device)
+    chosen, binding, names = _PLANS.get(whole_key, device, bind, device)
     if "workspace" in names:
         given["workspace"] = replay.empty(first, chosen.workspace_floats or 1, dtype=torch.float32)
     replay.launch(binding, device, [given[name] for name in names], chosen.spec.counter_words)

@@ -122,7 +122,9 @@ _PLANS = library.Plans(_bind)
 
 
 def _run(tensors: _Tensors, factors: tuple[float, float]) -> None:
-    binding = _PLANS.get((factors, *map(library.describe, tensors)), tensors, factors)
+    binding = _PLANS.get(
+        (factors, *map(library.describe, tensors)), tensors.k.get_device(), tensors, factors
+    )
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     if binding and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % ALIGNMENT:
         binding.launch(library.current_stream(tensors.k.get_device()), *addresses)

@@ -149,7 +149,7 @@ class AttentionRunner:
             self._check(tensors)
             return op(tensors, self._options, out, *extras)
         key = *extras, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-        plan = self._plans.get(key, tensors, out, *extras)
+        plan = self._plans.get(key, q.get_device(), tensors, out, *extras)
         result = launcher.launch(plan, tensors, self._options, out)
         if out is not None:
             library.mark_written(out)

@@ -203,7 +203,7 @@ def _run(
         b_scale.shape, b_scale.stride(), b_scale.dtype, b_scale.get_device(),
         bias is None or describe(bias), out is None or describe(out), out_dtype, accumulate,
     )  # fmt: skip
-    plan = _PLANS.get(key, inputs, out, out_dtype, accumulate)
+    plan = _PLANS.get(key, key[3], inputs, out, out_dtype, accumulate)
     if plan.binding is None and not (plan.copy_a or plan.copy_out):
         return _empty_product(plan, bias, out, out_dtype, accumulate)
 

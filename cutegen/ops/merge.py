@@ -101,7 +101,7 @@ def _run(out: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         if not layouts.in_place(out) or library.shares_memory(out, others):
             result = out.new_empty(out.shape)
     tensors = (*inputs, result, lse)
-    binding = _PLANS.get(tuple(map(library.describe, tensors)), tensors)
+    binding = _PLANS.get(tuple(map(library.describe, tensors)), lse.get_device(), tensors)
     binding.launch(library.current_stream(lse.get_device()), *[x.data_ptr() for x in tensors])
     return result if out is None or out is result else out.copy_(result), lse
 

@@ -180,7 +180,7 @@ def _write(x: Tensor, layer: _Layer, out: Tensor) -> None:
     rows, experts = ids.numel(), len(up.blocks)
     tensors = x, up.blocks, up.order, down.order, *given[:5]
     key = *map(library.describe, tensors), up.text, down.text, up_use, down_use
-    if block_rows := _BLOCK_ROWS.get(key, x, layer):
+    if block_rows := _BLOCK_ROWS.get(key, x.get_device(), x, layer):
         routing = routes.align(ids, given.expert_map, experts, block_rows, even=True)
     else:
         choices = {"topk_ids": ids.reshape(-1), "expert_map": given.expert_map}

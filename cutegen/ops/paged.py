@@ -110,11 +110,11 @@ def _prepare(
     short = min(choose_decode.short_tokens(problem, machine), countable)
     padded = tensors.cu_seqlens_q is None
     longest = q.shape[-3] if padded or longest is None else min(longest, q.shape[-3])
-    prefills = longest > short
+    prefills = longest > short or machine.batch_invariant
     geometry |= {"short_tokens": short if prefills else countable, "follows_prefill": int(prefills)}
     if prefills:
         yield from prefill.launches(machine, problem, tensors[:3], geometry)
-    if not (prefills and padded):
+    if short and not (prefills and padded):
         chooser = partial(choose_decode.choose, replace(problem, longest=longest), machine)
         choice, binding = _kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
         yield Launch(binding, 0, 0, choice.spec.counter_words, choice.workspace_floats)
@@ -143,7 +143,12 @@ def _run(
     tensors: PagedTensors, options: Options, out: Tensor | None, longest: int | None
 ) -> Result:
     key = options, longest, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-    return launcher.launch(_PLANS.get(key, tensors, options, out, longest), tensors, options, out)
+    return launcher.launch(
+        _PLANS.get(key, tensors.q.get_device(), tensors, options, out, longest),
+        tensors,
+        options,
+        out,
+    )
 
 
 dispatch = _attention_ops.register("paged_attention", PagedTensors, _run, "SymInt? max_seqlen_q")

@@ -128,7 +128,9 @@ _PLANS = library.Plans(plan)
 
 def _run(tensors: Tensors, options: Options, out: Tensor | None) -> Result:
     key = options, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-    return launcher.launch(_PLANS.get(key, tensors, options, out), tensors, options, out)
+    return launcher.launch(
+        _PLANS.get(key, tensors.q.get_device(), tensors, options, out), tensors, options, out
+    )
 
 
 dispatch = _attention_ops.register("attention", Tensors, _run)

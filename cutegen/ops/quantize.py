@@ -169,8 +169,8 @@ _PLANS = library.Plans(_plan)
 def _run(x: Tensor, out: Tensor | None, options: _Options) -> tuple[Tensor, Tensor]:
     source, target = x.data_ptr(), 0 if out is None else out.data_ptr()
     aligned = source % ALIGNMENT == 0 and target % VECTOR == 0
-    plan = _PLANS.get((describe(x), describe(out), options, aligned), x, out, options, aligned)
-    device = x.get_device()
+    key, device = (describe(x), describe(out), options, aligned), x.get_device()
+    plan = _PLANS.get(key, device, x, out, options, aligned)
     if x.numel() and (plan.binding is None or library.overlaps(target, [source], plan.extents)):
         q, scale = _run(x.contiguous(), None, options)
         return q if out is None else out.copy_(q), scale

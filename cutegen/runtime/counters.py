@@ -15,6 +15,7 @@ from cutegen.runtime.driver import check, entered, primary_context
 _SECTOR_BYTES = 32
 _POOL_BYTES = 1 << 20
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
+_LAST_DEFAULT_STREAM = 2  # the handles up to this one mean a different stream in each context
 
 _slots: dict[Hashable, int] = {}
 _unused: dict[int, range] = {}  # addresses, by device
@@ -28,7 +29,9 @@ def address(device_index: int, stream: int, words: int = 2) -> int:
     Kernels that ask for different numbers of words get different ones.
     """
     thread = threading.get_ident() if stream == _PER_THREAD_STREAM else None
-    key = device_index, words, stream, thread, _capture(device_index, stream) if stream else None
+    context = int(cu.cuCtxGetCurrent()[1]) if stream <= _LAST_DEFAULT_STREAM else None
+    capture = _capture(device_index, stream) if stream else None
+    key = device_index, words, stream, thread, context, capture
     if key not in _slots:
         with _lock:
             if key not in _slots:

@@ -36,6 +36,7 @@ def start() -> None:
     check(result, "start the CUDA driver")
 
 
+@cache
 def version() -> tuple[int, int]:
     """The newest CUDA release that the driver runs."""
     start()
@@ -69,6 +70,12 @@ def primary_context(index: int) -> Any:
     return check(cu.cuDevicePrimaryCtxRetain(handle), f"open GPU {index}")
 
 
+def is_current(index: int) -> bool:
+    """Whether the thread's current context, be it a primary or a green one, is on this GPU."""
+    status, gpu = cu.cuCtxGetDevice()
+    return not status and int(gpu) == index
+
+
 @contextlib.contextmanager
 def entered(context: Any) -> Iterator[None]:
     check(cu.cuCtxPushCurrent(context), "enter the GPU's context")
@@ -83,15 +90,20 @@ class Function:
     """A kernel loaded on one device. It stays loaded, since captured graphs refer to it."""
 
     name: str
-    handle: Any
-    context: Any
+    handle: Any  # in the device's primary context
+    portable_handle: Any  # the driver resolves it in any context, such as a green one
+    device_index: int
 
 
 def load(cubin: bytes, name: str, shared_bytes: int, device_index: int) -> Function:
-    context = primary_context(device_index)
-    with entered(context):
-        module = check(cu.cuModuleLoadData(cubin), f"load {name}")
-        handle = check(cu.cuModuleGetFunction(module, name.encode()), f"find {name}")
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cu.cuFuncSetAttribute(handle, limit, shared_bytes), f"give {name} its shared memory")
-    return Function(name, handle, context)
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with entered(primary_context(device_index)):
+        gpu = check(cu.cuCtxGetDevice(), f"find GPU {device_index}")
+        library = check(cu.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), f"load {name}")
+        kernel = check(cu.cuLibraryGetKernel(library, name.encode()), f"find {name}")
+        handle = check(cu.cuKernelGetFunction(kernel), f"load {name}")
+        check(
+            cu.cuKernelSetAttribute(limit, shared_bytes, kernel, gpu),
+            f"give {name} its shared memory",
+        )
+    return Function(name, handle, cu.CUfunction(int(kernel)), device_index)

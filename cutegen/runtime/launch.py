@@ -10,11 +10,16 @@ from cuda.bindings import driver as cu
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
-from cutegen.runtime.driver import Function, check, entered
+from cutegen.runtime import driver
+from cutegen.runtime.driver import Function, check
 
 __all__ = ["Call", "Float32", "Function", "Int32", "Strided", "TensorMap"]
 
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
+# Drivers up to this release set bit 85 of every tensor map. On Blackwell, TMA may then fault on a
+# tensor that spans less than 128 KB. Hopper ignores the bit.
+_LAST_DRIVER_THAT_SETS_BIT_85 = (13, 1)
+_LARGE_TENSOR_BYTES = 128 << 10
 
 
 def _signed(name: str, value: int, bits: int) -> int:
@@ -86,6 +91,8 @@ class TensorMap:
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self._is_small = last * element_bytes + 1 < _LARGE_TENSOR_BYTES
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
 
@@ -94,12 +101,18 @@ class TensorMap:
         rank = len(self._geometry[0])
         result = cu.cuTensorMapEncodeTiled(self._type, rank, address, *self._geometry)
         ctypes.memmove(self.location, check(result, self._action).getPtr(), _MAP_BYTES)
+        self._clear_bit_85()
         # Where the first word is the plain address, a store does what the driver's call would.
         word = ctypes.c_uint64.from_address(self.location)
         return word if word.value == address else self
 
     def _replace(self, address: int) -> None:
         check(cu.cuTensorMapReplaceAddress(cu.CUtensorMap(self.location), address), self._action)
+        self._clear_bit_85()
+
+    def _clear_bit_85(self) -> None:
+        if self._is_small and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85:
+            ctypes.c_uint64.from_address(self.location + 8).value &= ~(1 << 85 - 64)
 
     value = property(fset=_replace)
 
@@ -122,7 +135,7 @@ class Call:
         dependent: bool,
     ) -> None:
         self._function, self._arguments = function, arguments
-        self._context = int(function.context)
+        self._context = int(driver.primary_context(function.device_index))
         self._table = (ctypes.c_void_p * len(arguments))(*(each.location for each in arguments))
         self._table_address = ctypes.addressof(self._table)
         self._slots: list[Any] = []
@@ -137,9 +150,14 @@ class Call:
 
     def launch(self, stream: int, addresses: Sequence[int]) -> None:
         """`addresses` has one for each Strided and TensorMap; the latter's are multiples of 16."""
-        if int(cu.cuCtxGetCurrent()[1]) != self._context:  # another GPU's, or a new thread's none
-            with entered(self._function.context):
-                return self.launch(stream, addresses)
+        function = self._function
+        handle = function.handle
+        if int(cu.cuCtxGetCurrent()[1]) != self._context:
+            if not driver.is_current(function.device_index):  # another GPU's context, or none
+                with driver.entered(driver.primary_context(function.device_index)):
+                    return self.launch(stream, addresses)
+            # A green context stays current, because stream 0 means its own default stream.
+            handle = function.portable_handle
         with self._lock:
             if not self._slots:
                 tensors = (x for x in self._arguments if isinstance(x, Strided | TensorMap))
@@ -148,11 +166,9 @@ class Call:
                 slot.value = address
             if stream != self._stream:
                 self._config.hStream, self._stream = cu.CUstream(stream), stream
-            result = cu.cuLaunchKernelEx(
-                self._config, self._function.handle, self._table_address, 0
-            )
+            result = cu.cuLaunchKernelEx(self._config, handle, self._table_address, 0)
         if result[0]:
-            check(result, f"launch {self._function.name}")
+            check(result, f"launch {function.name}")
         return None
 
 

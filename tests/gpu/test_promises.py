@@ -193,3 +193,14 @@ def test_sm_count_bounds_the_grid(capfd, monkeypatch):
     lines = capfd.readouterr().err.splitlines()
     assert [line.split()[2] for line in lines] == ["m=2", "m=2048"]  # each problem once
     assert all(int(line.split(" ctas=")[1].split()[0]) <= 21 for line in lines)
+
+
+@pytest.mark.skipif(not HAS_TMA, reason="needs TMA")
+@pytest.mark.own_target
+def test_a_small_tensor_map_has_bit_85_clear():
+    x = torch.empty(64, 256, dtype=torch.uint8, device="cuda")
+    small = launch.TensorMap(
+        "x", x.shape, x.stride(), element_bytes=1, box=(8, 16), swizzle_bytes=0
+    )
+    small.point_at(x.data_ptr())
+    assert not ctypes.c_uint64.from_address(small.location + 8).value >> 21 & 1

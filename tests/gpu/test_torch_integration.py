@@ -1,8 +1,14 @@
 """The ops as torch sees them: opcheck, torch.compile and autograd."""
 
+from inspect import signature
+
 import pytest
 import torch
+import weights
+from heads import padded
 from operands import E4M3, exact, product, random, same_bits
+from torch.autograd import forward_ad
+from weights import moe_inputs
 
 import cutegen
 import cutegen.ops
@@ -78,3 +84,81 @@ def test_writing_to_out_is_visible_to_autograd():
         cutegen.blockwise_gemm(*operands, out=weight)
     with torch.inference_mode():
         assert torch.equal(cutegen.blockwise_gemm(*operands, out=torch.empty_like(out)), out)
+
+
+@pytest.mark.own_target
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_append_writes_each_half_of_one_layers_pool(side, dynamic):
+    def append(pool, k, v, slots):
+        cutegen.append_kv(k, v, *pool.unbind(side), slots)
+
+    torch.compiler.reset()
+    compiled = torch.compile(append, fullgraph=True, dynamic=dynamic)
+    (k, v), slots = torch.randn(2, 8, 4, 128, device="cuda").bfloat16(), torch.arange(8).cuda() * 9
+    for pages, layer in ((40, 1), (50, 2), (60, 0)):
+        shape = (3, pages, 2, 16, 4, 128) if side else (3, 2, pages, 16, 4, 128)
+        got, wanted = (k.new_zeros(shape) for _ in range(2))
+        append(wanted[layer], k, v, slots), compiled(got[layer], k, v, slots)
+        assert torch.equal(got, wanted)
+
+
+def _calls_with_out(tokens):
+    """Every op that takes `out=`, on inputs with this many tokens."""
+    operands, (q, k, v) = random(tokens, 256, 384), padded(1, tokens, 64)
+    (x, gates, ids), offsets = moe_inputs(tokens), torch.tensor([0, tokens], device="cuda")
+    sizes = (256, x.shape[1]), (256, x.shape[1]), (x.shape[1], 256)
+    layer = [weights.exact("int4g128", 8, n, columns) for n, columns in sizes]
+    dense, parts = weights.exact("int4g128", *sizes[0]), cutegen.attention(q, k, v, return_lse=True)
+    routing = cutegen.moe_align(ids, 8, 16)
+    table, lengths = torch.zeros(1, 1, device="cuda").int(), torch.tensor([64], device="cuda")
+    a, a_scale, b, b_scale = operands
+    return {
+        "quantize_fp8": ((x,), {}),
+        "blockwise_gemm": (operands, {}),
+        "grouped_blockwise_gemm": ((a, a_scale, b[None], b_scale[None]), {"offsets": offsets}),
+        "attention": ((q, k, v), {}),
+        "paged_attention": ((q, k, v, table, lengths), {}),
+        "merge_attention": ((*parts, *parts), {}),
+        "marlin_gemm": ((x, cutegen.pack_weight(dense)), {}),
+        "marlin_moe_gemm": (
+            (x, cutegen.pack_weight(layer[0]), *routing),
+            {"block_size": 16, "top_k": ids.shape[1]},
+        ),
+        "fused_moe": ((x, cutegen.pack_experts(*layer), gates, ids), {}),
+    }
+
+
+def _first(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+@pytest.mark.own_target
+@pytest.mark.parametrize(
+    "name",
+    [x for x in cutegen.ops.__all__ if "out" in signature(getattr(cutegen, x)).parameters],
+)
+def test_a_compiled_op_writes_to_a_view_whose_offset_is_symbolic(name):
+    op = getattr(cutegen, name)
+
+    def write(both, *arguments):
+        op(*arguments, **options, out=both[1])
+
+    torch.compiler.reset()
+    compiled = torch.compile(write, fullgraph=True)
+    for tokens in (5, 24, 37):  # the second size makes the graph dynamic
+        arguments, options = _calls_with_out(tokens)[name]
+        expected = _first(op(*arguments, **options))
+        both = torch.zeros(2, *expected.shape, device="cuda").to(expected.dtype)
+        compiled(both, *arguments)
+        assert same_bits(both[1], expected) and not both[0].float().any()
+
+
+@pytest.mark.own_target
+def test_negated_views_and_tangents_are_never_dropped():
+    q, k, v = padded(1, 40, 64)
+    assert same_bits(cutegen.attention(q, k, torch._neg_view(v)), cutegen.attention(q, k, -v))
+    with pytest.raises(cutegen.ArgumentError, match="out is a lazily negated view"):
+        cutegen.attention(q, k, v, out=torch._neg_view(torch.empty_like(q)))
+    with forward_ad.dual_level(), pytest.raises(cutegen.ArgumentError, match="v has a forward"):
+        cutegen.attention(q, k, forward_ad.make_dual(v, v))

@@ -54,7 +54,7 @@ def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
 def _may_pair(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> bool:
     """See GroupOrder."""
     columns = ceil_div(problem.n, spec.tile_n)
-    return spec.pipeline.multicast and columns % 2 == 0 and machine.sm_count > 1
+    return spec.pipeline.multicast and columns % 2 == 0 and machine.runs_cluster(2)
 
 
 def _pair_speed(rows: float) -> float:

@@ -32,7 +32,7 @@ def launches(spec: GemmSpec, sizes: Sizes, machine: Machine) -> Iterator[Choice]
         assert isinstance(spec, MmaSpec)
         yield from _striped(spec, sizes, machine, costs)
     elif isinstance(spec, PersistentSpec):
-        paired = sizes.m > spec.tile_m and machine.sm_count > 1
+        paired = sizes.m > spec.tile_m and machine.runs_cluster(2)
         for cluster_ctas in (1, 2) if paired else (1,):
             yield _persistent(spec, sizes, cluster_ctas, machine, costs)
     elif isinstance(spec, SplitKSpec):
@@ -90,7 +90,7 @@ def _split_k_grids(spec: SplitKSpec, sizes: Sizes, machine: Machine) -> Iterator
         yield ctas, 1
     if machine.batch_invariant:  # the order of a token's sum must not follow from M
         return
-    for splits in SPLITS[1:]:
+    for splits in filter(machine.runs_cluster, SPLITS[1:]):
         waves = 1 if machine.shared else 3
         if splits <= ceil_div(sizes.k, BLOCK) and tiles * splits <= room * waves:
             yield tiles * splits, splits

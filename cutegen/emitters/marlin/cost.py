@@ -79,7 +79,9 @@ def _grids(spec: MarlinSpec, problem: MarlinProblem, machine: Machine) -> Iterat
     for height in heights:
         most_tiles = max(problem.blocks(height)[1], 1) * ceil_div(problem.n, spec.tile_n)
         yield _Grid(min(most_tiles, room), 1, height)
-        for splits in SPLITS[1:] if spec.slabs == 1 and not machine.batch_invariant else ():
+        if spec.slabs > 1 or machine.batch_invariant:
+            continue
+        for splits in filter(machine.runs_cluster, SPLITS[1:]):
             if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
                 yield _Grid(most_tiles * splits, splits, height)
 
