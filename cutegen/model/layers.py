@@ -69,7 +69,13 @@ class Linear:
         arch, weight, bias = machine.arch, self.weight, DataType.f32 if self.bias else None
         if weight.blockwise:
             for aligned in (True, False):
-                yield QuantizeSpec(arch=arch.name, source=self.dtype, block_rows=1, aligned=aligned)
+                yield QuantizeSpec(
+                    arch=arch.name,
+                    source=self.dtype,
+                    block_rows=1,
+                    power_of_two=weight.scheme.power_of_two,
+                    aligned=aligned,
+                )
             yield from gemm.kernels(weight.n, weight.k, Epilogue(self.dtype, bias), machine)
             return
         for packing in weight.packings():
@@ -110,10 +116,18 @@ class Experts:
             places=places,
         )  # fmt: skip
         if self.blockwise:
+            power_of_two = self.up.scheme.power_of_two
             yield QuantizeSpec(
-                arch=name, source=self.dtype, block_rows=1, routed=True, weighted=self.on_input
+                arch=name,
+                source=self.dtype,
+                block_rows=1,
+                power_of_two=power_of_two,
+                routed=True,
+                weighted=self.on_input,
             )
-            first = grouped.Use("offsets", DataType.e4m3, bias, self.activation, self.gated)
+            first = grouped.Use(
+                "offsets", DataType.e4m3, bias, self.activation, self.gated, power_of_two
+            )
             for half in (first, grouped.Use("offsets", self.dtype, bias)):
                 yield from grouped.specs(arch, half)
             return
