@@ -115,7 +115,7 @@ def test_only_a_small_batch_decodes_longer_queries_unless_the_batch_must_not_mat
     def short(*sizes, **settings):
         return choose_decode.short_tokens(problem(*sizes), Machine(SM90, 132, **settings))
 
-    assert (short(64), short(1), short(1, batch_invariant=True)) == (16, 160, 16)
+    assert (short(64), short(1), short(1, batch_invariant=True)) == (16, 160, 0)
     assert short(64, 128, 1) == 1
 
 
@@ -135,14 +135,11 @@ def test_steps_are_counted_within_31_bits(sequences, kv_heads, group, keys):
     assert items * steps <= 2**30
 
 
-@pytest.mark.parametrize(
-    ("longest", "invariant", "rows"),
-    [(1, False, 8), (2, False, 8), (3, False, 16), (None, False, 16), (1, True, 16)],
-)
-def test_requests_of_few_rows_decode_on_kernels_of_their_own(longest, invariant, rows):
+@pytest.mark.parametrize(("longest", "rows"), [(1, 8), (2, 8), (3, 16), (None, 16)])
+def test_requests_of_few_rows_decode_on_kernels_of_their_own(longest, rows):
     sizes = 9, 9, 32, 8, 128, 128, DataType.bf16, DataType.bf16
     problem = AttentionProblem(*sizes, cache=DataType.e4m3, page_size=16, longest=longest)
-    machine = Machine(SM90, 132, batch_invariant=invariant)
+    machine = Machine(SM90, 132)
     first, *others = choose_decode.ranked(problem, machine)
     assert first.spec.warp_rows == rows
     assert choose_decode.choose(problem, machine, [x.spec for x in others]).spec.warp_rows == 16

@@ -305,13 +305,13 @@ struct Consumer {
         block = walk.before(block);
         shared.keys.wait_full(at);  // so have the block's keys
         strips.take_keys(at.stage, [] {});
-        shared.keys.release(at);
-        if (block == 0) shared.queries.release(query_at);
+        shared.keys.release_after_loads(at);
+        if (block == 0) shared.queries.release_after_loads(query_at);
         strips.take_softmax(walk, block);
         walk.leave();
         shared.values.wait_full(at);  // and its values, with zeros for the keys that no query sees
         strips.take_values(at.stage, [] {});
-        shared.values.release(at);
+        shared.values.release_after_loads(at);
       }
       query_at.advance();
       strips.store();
@@ -352,7 +352,8 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
     const int pack_inverse,  // see Pack
     const int packs_per_kv_head,  // see Batch
     const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys) {  // see Batch
+    const int section_keys,  // see Batch
+    const int aligned_blocks) {  // whether key blocks start at multiples of their size, for batch invariance
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right, left, chunk};
@@ -383,7 +384,7 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}, 1, bool(aligned_blocks)};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, false>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

@@ -273,13 +273,13 @@ struct Consumer {
         block = walk.before(block);
         shared.keys.wait_full(at);  // so have the block's keys
         strips.take_keys(at.stage, [] {});
-        shared.keys.release(at);
-        if (block == 0) shared.queries.release(query_at);
+        shared.keys.release_after_loads(at);
+        if (block == 0) shared.queries.release_after_loads(query_at);
         strips.take_softmax(walk, block);
         walk.leave();
         shared.values.wait_full(at);  // and its values, with zeros for the keys that no query sees
         strips.take_values(at.stage, [] {});
-        shared.values.release(at);
+        shared.values.release_after_loads(at);
       }
       query_at.advance();
       strips.store();

@@ -271,13 +271,13 @@ struct Consumer {
         block = walk.before(block);
         shared.keys.wait_full(at);  // so have the block's keys
         strips.take_keys(at.stage, [] {});
-        shared.keys.release(at);
-        if (block == 0) shared.queries.release(query_at);
+        shared.keys.release_after_loads(at);
+        if (block == 0) shared.queries.release_after_loads(query_at);
         strips.take_softmax(walk, block);
         walk.leave();
         shared.values.wait_full(at);  // and its values, with zeros for the keys that no query sees
         strips.take_values(at.stage, [] {});
-        shared.values.release(at);
+        shared.values.release_after_loads(at);
       }
       query_at.advance();
       strips.store();
@@ -341,7 +341,7 @@ attention_sm120_e4m3_d128_128x64x2_w8_to_bf16(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}, 1};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, false>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

@@ -139,7 +139,7 @@ struct Consumer {
   const int key_warps = uniform(kConsumers >> row_warps / 2);
 
   Products products;
-  TurnedSoftmax<kOwnRows> softmax;
+  TurnedSoftmax<kOwnRows, !is_same_v<Element, Products::Operand>> softmax;
   int token[kOwnRows];
   float scale[kOwnRows], value_scale;
   MergeTree place;

@@ -252,7 +252,7 @@ attention_sm80_bf16_d128_128x32x2_w4_paged_e4m3(
   auto* order = reinterpret_cast<decltype(Claims::order)*>(shared.order.data) + lane_index();
   const auto open_tile = [&](Work& work, int index) __attribute__((always_inline)) {
     if (warp == 0) {
-      Claims claims{batch, band, scales, pack_heads, counter, 1, *order};
+      Claims claims{batch, band, scales, pack_heads, counter, 1, false, *order};
       claims.describe(uniform(index), work);
       *order = claims.order;
     }

@@ -237,6 +237,7 @@ attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi(
     const int packs_per_kv_head,  // see Batch
     const int tile_tokens,  // the tile's rows over its heads
     const int section_keys,  // see Batch
+    const int aligned_blocks,  // whether key blocks start at multiples of their size, for batch invariance
     const int key_dim) {  // the columns of q
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
@@ -263,14 +264,15 @@ attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi(
   };
   // A key that no query sees may hold a NaN, which would survive its zero weight.
   const auto copy_values = [&](const Work& work, int block, int stage) {
-    values.copy(shared.v, stage, work, key_of(work, block), [&](int key) { return walk.seen(key); });
+    const int first = key_of(work, block), first_seen = work.blocks.first_seen - first;
+    values.copy(shared.v, stage, work, first, [&](int key) { return key >= first_seen && walk.seen(key); });
   };
 
   // The first warp describes a tile, and all start its first copies. Its place in the order waits in shared memory.
   auto* order = reinterpret_cast<decltype(Claims::order)*>(shared.order.data) + lane_index();
   const auto open_tile = [&](Work& work, int index) __attribute__((always_inline)) {
     if (warp == 0) {
-      Claims claims{batch, band, scales, pack_heads, counter, 1, *order};
+      Claims claims{batch, band, scales, pack_heads, counter, 1, bool(aligned_blocks), *order};
       claims.describe(uniform(index), work);
       *order = claims.order;
     }

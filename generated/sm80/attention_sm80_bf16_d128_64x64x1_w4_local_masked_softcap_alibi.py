@@ -50,6 +50,7 @@ class Binding:
         packs_per_kv_head: int,  # see Batch
         tile_tokens: int,  # the tile's rows over its heads
         section_keys: int,  # see Batch
+        aligned_blocks: int,  # whether key blocks start at multiples of their size, for batch invariance
         key_dim: int,  # the columns of q
     ) -> None:
         self._call = runtime.Call(
@@ -87,6 +88,7 @@ class Binding:
                 runtime.Int32("packs_per_kv_head", packs_per_kv_head),
                 runtime.Int32("tile_tokens", tile_tokens),
                 runtime.Int32("section_keys", section_keys),
+                runtime.Int32("aligned_blocks", aligned_blocks),
                 runtime.Int32("key_dim", key_dim),
             ],
             ctas=ctas,

@@ -246,7 +246,7 @@ attention_sm80_e4m3_d128_128x32x2_w4_to_bf16(
   auto* order = reinterpret_cast<decltype(Claims::order)*>(shared.order.data) + lane_index();
   const auto open_tile = [&](Work& work, int index) __attribute__((always_inline)) {
     if (warp == 0) {
-      Claims claims{batch, band, scales, pack_heads, counter, 1, *order};
+      Claims claims{batch, band, scales, pack_heads, counter, 1, false, *order};
       claims.describe(uniform(index), work);
       *order = claims.order;
     }

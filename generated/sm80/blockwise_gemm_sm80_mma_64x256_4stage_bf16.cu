@@ -190,7 +190,7 @@ blockwise_gemm_sm80_mma_64x256_4stage_bf16(
         shared.stages.wait_full(at);  // the block's tiles and scales have landed
         CUTE_NO_UNROLL
         for (int column = 0; column < kBlock; column += 32 * kRunSteps) multiply_run(shared, at.stage, column, warp, tokens, sums);
-        shared.stages.release(at);
+        shared.stages.release_after_loads(at);
         at.advance();
       });
       if (!StripeSum<32 * kTileLoaderWarp>{workspace.data, counters.data}.complete(work.part, sums, (tokens + 7) / 8)) return;

@@ -9,7 +9,7 @@
 //
 // Spec
 //   arch=sm80 debug=False tile_m=64 tile_n=256 stages=3 out=e4m3 bias=None accumulate=False
-//   resident_ctas=1 grouping=offsets activation=silu gated=True
+//   resident_ctas=1 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows of a slab
@@ -199,7 +199,7 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
         shared.stages.wait_full(at);  // the block's tiles and scales have landed
         CUTE_NO_UNROLL
         for (int column = 0; column < kBlock; column += 32 * kRunSteps) multiply_run(shared, at.stage, column, warp, tokens, sums);
-        shared.stages.release(at);
+        shared.stages.release_after_loads(at);
         at.advance();
       });
 
@@ -212,7 +212,7 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
         CUTE_UNROLL
         for (int i = 0; i < 4 * kPieces; ++i) values(i) = Silu::of(sums[slab][i], sums[1][i]);
         float* scales = out_scale.at(tile.row, column / kBlock);
-        requantize_columns<kTileLoaderWarp>(values, tokens, shared.largest, warp, scales, out_scale.stride[0], [&](const TransposedPiece& piece) {
+        requantize_columns<kTileLoaderWarp, /*kPowerOfTwo=*/false>(values, tokens, shared.largest, warp, scales, out_scale.stride[0], [&](const TransposedPiece& piece) {
           store_vector(result.at(tile.row + piece.column, 0) + column + piece.row, piece.values);
         });
       }

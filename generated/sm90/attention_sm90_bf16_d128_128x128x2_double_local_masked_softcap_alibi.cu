@@ -400,7 +400,8 @@ attention_sm90_bf16_d128_128x128x2_double_local_masked_softcap_alibi(
     const int pack_inverse,  // see Pack
     const int packs_per_kv_head,  // see Batch
     const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys) {  // see Batch
+    const int section_keys,  // see Batch
+    const int aligned_blocks) {  // whether key blocks start at multiples of their size, for batch invariance
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right, left, chunk};
@@ -431,7 +432,7 @@ attention_sm90_bf16_d128_128x128x2_double_local_masked_softcap_alibi(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}, 1, bool(aligned_blocks)};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, true>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

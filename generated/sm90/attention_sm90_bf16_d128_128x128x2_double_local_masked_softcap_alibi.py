@@ -56,6 +56,7 @@ class Binding:
         packs_per_kv_head: int,  # see Batch
         tile_tokens: int,  # the tile's rows over its heads
         section_keys: int,  # see Batch
+        aligned_blocks: int,  # whether key blocks start at multiples of their size, for batch invariance
     ) -> None:
         self._call = runtime.Call(
             function,
@@ -101,6 +102,7 @@ class Binding:
                 runtime.Int32("packs_per_kv_head", packs_per_kv_head),
                 runtime.Int32("tile_tokens", tile_tokens),
                 runtime.Int32("section_keys", section_keys),
+                runtime.Int32("aligned_blocks", aligned_blocks),
             ],
             ctas=ctas,
             cluster_ctas=cluster_ctas,

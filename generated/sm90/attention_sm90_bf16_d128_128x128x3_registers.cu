@@ -238,7 +238,7 @@ struct Consumer {
     clear = clear_blocks(work());
     shared.queries.wait_full(query_at());  // its queries have landed
     queries.load<kTileRows>(shared.q, 16 * warp, query_at().stage);
-    shared.queries.release(query_at());
+    shared.queries.release_after_loads(query_at());
     return true;
   }
 
@@ -390,7 +390,7 @@ attention_sm90_bf16_d128_128x128x3_registers(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}, 1};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, true>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

@@ -378,7 +378,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
-    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}};
+    const Scheduler<kBlockKeys, Band<kLocal>> scheduler{batch, band, scales, pack_heads, {counters.data}, 1};
     wait_for_predecessor();
     admit_successor();
     load_queries_and_keys<kTileRows, kBlockKeys, true>(shared, scheduler, q, walk, [&](const Work& work, int key, auto at) {

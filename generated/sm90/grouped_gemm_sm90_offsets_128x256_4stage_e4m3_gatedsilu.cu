@@ -13,7 +13,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=128 tile_n=256 stages=4 out=e4m3 bias=None accumulate=False
-//   slab_n=128 grouping=offsets activation=silu gated=True
+//   slab_n=128 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
@@ -63,6 +63,7 @@ constexpr int kSlabs = 2, kSlabN = 128;  // per warpgroup, each 64 x kSlabN
 constexpr int kScaleSpan = 128;  // this many columns never straddle two scales of B
 constexpr int kConsumerRegisters = 240, kLoaderRegisters = 24;
 constexpr bool kMasked = false;
+constexpr bool kPowerOfTwo = false;  // whether the output's scales are rounded up to powers of two
 constexpr int kMostTurned = 96;  // tokens
 constexpr int kThreads = 384;
 constexpr int kTileLoaderWarp = 8;
@@ -336,7 +337,7 @@ struct Consumer {
     multiply_tile(shared, at, problem.k_blocks, warp, problem.ctas, total, [&](int slab) __attribute__((always_inline)) {
       if (slab-- == 0) return;  // the gate waits for what it gates
       activate(total[slab], total[1], kSlabN / 2);
-      requantize_rows(total[slab], tile.rows - 16 * warp, scale_of(16 * warp, slab), problem.out_scale.stride[0]);
+      requantize_rows<kPowerOfTwo>(total[slab], tile.rows - 16 * warp, scale_of(16 * warp, slab), problem.out_scale.stride[0]);
       stage_warp_rows<kSlabN>(shared.staging, warp, total[slab]);
       send<kBoxes>(warp * kBoxes, 16 * warp, slab * kSlabN);
     });
@@ -359,7 +360,7 @@ struct Consumer {
       Tensor values = turned(total[slab]);
       activate(values, total[1], (tokens + 7) / 8 * 4);
       auto* target = problem.out.at(0, tile.row, 0) + tile.column / 2 + slab * kBlock + 16 * warp;
-      requantize_columns<4 * kWarpgroups>(values, tokens, shared.largest, warp, scale_of(0, slab), problem.out_scale.stride[0], [&](const auto& piece) {
+      requantize_columns<4 * kWarpgroups, kPowerOfTwo>(values, tokens, shared.largest, warp, scale_of(0, slab), problem.out_scale.stride[0], [&](const auto& piece) {
         store_vector(target + piece.column * problem.out.stride[1] + piece.row, piece.values);
       });
     }

@@ -193,7 +193,7 @@ CUTE_DEVICE void multiply(SharedStorage& shared, StageCursor& at, int count, int
   for (int left = count; left > 0; --left) {
     const StageCursor current = at;
     const auto tokens = first_tokens + at.stage * (TokensBuffer::kTileBytes / 16);
-    cutlass::arch::fence_view_async_shared();  // wgmma will see what cp.async wrote
+    proxy_fence();  // wgmma will see what cp.async wrote
     CUTE_UNROLL
     for (int batch = 0; batch < kBatches; ++batch) {
       warpgroup_arrive();
@@ -207,6 +207,9 @@ CUTE_DEVICE void multiply(SharedStorage& shared, StageCursor& at, int count, int
       if (batch + 1 >= kBuffers) warpgroup_wait<kBuffers - 1>();  // an earlier batch is done with the next one's registers
       if (batch + 1 < kBatches) dequantize(batch + 1);
     }
+    // The block's weights have been loaded, and the next bulk copy must not overtake those loads. Under the last wgmmas
+    // this fence costs 0.2% to 1.2% of an expert layer on an H100; beside the release it costs up to 4%.
+    proxy_fence();
     at.advance();
     if (left > 1) shared.stages.wait_full(at);  // the next block has landed
     // The last block opens itself again, in vain, which keeps this free of branches.

@@ -109,3 +109,15 @@ def test_stream_order_opcheck_and_torch_compile():
     write_late(x.zero_(), source)
     assert same_bits(model(x), expected)
     assert_traceable(model, x, ops=1)
+
+
+@both_types
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_gives_nan_and_leaves_the_others_alone(kind, value):
+    packed = cutegen.pack_weight(weights.exact("int4g128", 264, 1024))
+    x = torch.randn(4, 1024, device="cuda").bfloat16()
+    expected = cutegen.marlin_gemm(x, packed, activation_dtype=kind)
+    x[1, 777] = value
+    got = cutegen.marlin_gemm(x, packed, activation_dtype=kind)
+    assert got[1].isnan().all()
+    assert same_bits(got[[0, 2, 3]], expected[[0, 2, 3]])

@@ -177,13 +177,12 @@ def test_decoding_alone_waits_for_such_a_predecessor_too():
 
 
 def test_a_successor_waits_for_both_kernels_of_a_mixed_batch():
-    arguments = batch([1, 3000], [64, 30000], kv_heads=1, group=1).arguments()
-    with cutegen.configure(batch_invariant=True):
-        parts = cutegen.paged_attention(**arguments, return_lse=True)
-        torch.cuda.synchronize()
-        expected, out = cutegen.merge_attention(*parts, *parts)[0], torch.zeros_like(parts[0])
-        torch.cuda._sleep(20_000_000)
-        again = cutegen.paged_attention(**arguments, return_lse=True, out=out)
+    arguments = batch([1, 3000], [64, 30000], kv_heads=1, group=2).arguments()
+    parts = cutegen.paged_attention(**arguments, return_lse=True)
+    torch.cuda.synchronize()
+    expected, out = cutegen.merge_attention(*parts, *parts)[0], torch.zeros_like(parts[0])
+    torch.cuda._sleep(20_000_000)
+    again = cutegen.paged_attention(**arguments, return_lse=True, out=out)
     assert same_bits(cutegen.merge_attention(*again, *again)[0], expected)
 
 

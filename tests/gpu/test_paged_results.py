@@ -174,7 +174,7 @@ def test_each_draft_sees_exactly_its_keys(cache):
 def test_fp8_ones_average_to_one(keys, in_one_part):
     inputs = batch([1], [keys], kv_heads=1, cache=E4M3)
     inputs.q.zero_(), inputs.k.zero_(), inputs.v.fill_(1)
-    with cutegen.configure(batch_invariant=in_one_part):
+    with cutegen.override(sm_count=1 if in_one_part else None):
         assert (cutegen.paged_attention(**inputs.arguments()) == 1).all()
 
 
@@ -206,3 +206,32 @@ def test_out_dtype():
     )
     assert out.dtype == torch.float32
     inputs.compare(out, lse)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("new", [1, 4, 400], ids=["decode", "drafts", "prefill"])
+def test_a_nan_in_an_fp8_cache_stays_a_nan(dtype, new):
+    inputs = batch([new], [500], cache=E4M3, dtype=dtype)
+    inputs.k.view(torch.uint8)[7, 0, 9] = 0x7F
+    inputs.v.view(torch.uint8)[11, 1, 5] = 0xFF
+    with cutegen.override(sm_count=8):  # so few SMs leave the long request to the prefill kernel
+        out = cutegen.paged_attention(**inputs.arguments(), max_seqlen_q=new)
+    expected = torch.zeros_like(out, dtype=torch.bool)
+    expected[:, :4], expected[:, 4:, 5] = True, True
+    assert torch.equal(out.isnan(), expected)
+
+
+@pytest.mark.parametrize("cache", [E4M3, INT8], ids=str)
+@pytest.mark.parametrize(("sink", "lead"), [(0, 18), (0, 30), (40000, 22), (65535, 18), (0, 100)])
+@pytest.mark.parametrize("new", [1, 4])
+def test_an_8_bit_cache_is_as_exact_as_bf16_behind_a_strong_sink(cache, sink, lead, new):
+    """One key scores `lead` above the others. Its value is nearly zero, so they make the result."""
+    inputs = batch([new], [65536], kv_heads=1, cache=cache)
+    q, k, v = inputs.q / 2, inputs.k.float(), inputs.v.float().abs()
+    q[..., 0], k[..., 0], k[sink], v[sink] = 128**0.5, 0, 0, lead > 50
+    k[sink, 0, 0] = lead
+    inputs = inputs._replace(q=q, k=k.to(cache), v=v.to(cache))
+    with cutegen.override(sm_count=2):
+        out = cutegen.paged_attention(**inputs.arguments(), causal=False, max_seqlen_q=new)
+    expected = heads.reference(q[None], inputs.k[None], inputs.v[None])[0][0]
+    assert (out - expected).norm() <= 2**-8 * expected.norm()

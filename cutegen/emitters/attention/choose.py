@@ -80,7 +80,7 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
         spec = variants.derive(machine.arch, layout, *options)
         launch = _launch(spec, problem, machine)
         score = columns(spec) / (problem.dim + problem.dim_v)
-        # A window's blocks start where its tile does, so the tile's height can change the bits.
+        # Layouts differ in their key blocks, which changes the bits.
         if not machine.batch_invariant:
             levels = ceil_div(problem.tokens, problem.sequences * launch["tile_tokens"])
             tiles = problem.sequences * levels * problem.heads // launch["pack_heads"]
@@ -123,4 +123,5 @@ def _launch(spec: PrefillSpec, problem: AttentionProblem, machine: Machine) -> d
         "k_box": (1, box_keys, 1),
         "v_box": (1, box_keys, 1),
         "box_keys": box_keys,
+        "aligned_blocks": int(machine.batch_invariant),
     }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 from typing import Any
 
-from cutegen._numbers import INT32_MAX, ceil_div
+from cutegen._numbers import ceil_div
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import AttentionProblem, columns
 from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
@@ -22,12 +22,15 @@ def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
 
     That kernel is the faster on each SM, but cannot split a request's keys. So decoding also takes
     longer requests from a batch so small that their tiles would leave most SMs idle.
+
+    The two kernels round differently. Under batch invariance the prefill kernel therefore takes
+    every request, so that a token's bits do not depend on the length of the chunk that it is in.
     """
+    if machine.batch_invariant:
+        return 0
     menu = machine.arch.attention
-    rows = menu.decode_rows
-    if not machine.batch_invariant:
-        tiles = machine.sm_count / menu.prefill_lead / (problem.sequences * problem.kv_heads)
-        rows = max(rows, int(tiles) * _PREFILL_ROWS)
+    tiles = machine.sm_count / menu.prefill_lead / (problem.sequences * problem.kv_heads)
+    rows = max(menu.decode_rows, int(tiles) * _PREFILL_ROWS)
     return max(rows * problem.kv_heads // problem.heads, 1)
 
 
@@ -49,7 +52,7 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     options = problem.dtype, problem.cache, problem.out, problem.features, machine.debug
     layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
     rows = (problem.longest or problem.tokens) * problem.heads // problem.kv_heads
-    heights = WARP_ROWS if rows <= WARP_ROWS[0] and not machine.batch_invariant else WARP_ROWS[1:]
+    heights = WARP_ROWS if rows <= WARP_ROWS[0] else WARP_ROWS[1:]
     specs = [variants.derive_decode(machine.arch, x, *options, y) for x in layouts for y in heights]
     width = problem.dim + problem.dim_v
     launch = _launch(problem, machine)
@@ -64,7 +67,7 @@ def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
         "ctas": ctas,
         "cluster_ctas": 1,
         "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_LINES).bit_length() - 1,
-        "whole_steps": INT32_MAX // 2 if machine.batch_invariant else menu.whole_steps,
+        "whole_steps": menu.whole_steps,
         "item_cost": _ITEM_COST * (problem.sequences * problem.kv_heads > ctas),
     }
 

@@ -17,6 +17,7 @@ from cutegen.emitters.tile import Buffer, Tile
 
 INPUT_TYPES = (*HALVES, DataType.e4m3)
 WORK = Tile(DataType.s32, 1, 17)  # struct Work
+_ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
 
 def panels(name: str, dtype: DataType, rows: int, columns: int, count: int) -> Buffer:
@@ -55,6 +56,7 @@ class PrefillSpec(HeadsSpec):
             Int32("packs_per_kv_head", "see Batch"),
             Int32("tile_tokens", "the tile's rows over its heads"),
             Int32("section_keys", "see Batch"),
+            *([Int32("aligned_blocks", _ALIGNED_BLOCKS)] if self.local else []),
         ]
 
     def _validate(self) -> None:

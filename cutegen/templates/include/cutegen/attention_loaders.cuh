@@ -128,7 +128,7 @@ CUTE_DEVICE void load_values(Storage& shared, Source source, Walk walk) {
       if (!whole) {
         shared.landed[0].wait(landings++ % 2, "landed");
         for (; unseen; unseen &= unseen - 1) zero_key<kKeys>(shared.v, at.stage, 32 * (__ffs(unseen) - 1) + lane_index());
-        cutlass::arch::fence_view_async_shared();  // wgmma will see the zeros
+        proxy_fence();  // wgmma will see the zeros
       }
       __syncwarp();
       shared.values.arrive(at);
@@ -165,7 +165,7 @@ CUTE_DEVICE void transpose_values(Storage& shared, int warp, Walk walk) {
                                         __byte_perm(c, d, other), *reinterpret_cast<cute::uint128_t*>(target + column * kKeys));
         }
       }
-      cutlass::arch::fence_view_async_shared();  // wgmma will see these stores
+      proxy_fence();  // wgmma will see these stores, and TMA will not overtake these loads
       shared.transposed.arrive(at);
       shared.values.release(at);
       at.advance();

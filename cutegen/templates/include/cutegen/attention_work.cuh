@@ -50,6 +50,7 @@ struct Scheduler {
   int pack_heads;
   TileCounter counter;
   int box_keys = 1;  // see KeyBlocks
+  bool aligned_blocks = false;
   LongestFirst<ThisWarp> order = {};
 
   // Describes a tile in shared memory.
@@ -71,7 +72,7 @@ struct Scheduler {
     }
     __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
     if (place.sequence >= 0 && lane_index() == 0) {
-      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys);
+      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys, aligned_blocks);
       scales.find(work.sequence, work.kv_head, work.score_scale, work.value_scale);
     }
     __syncwarp();

@@ -29,7 +29,8 @@ struct Band {
 };
 
 // The blocks of keys that a tile of queries visits. They start at the first key that it sees, or at
-// the start of that key's box in a paged cache.
+// the start of that key's box in a paged cache. With `aligned` they start at a multiple of their size, so
+// that a query's keys fall into the same blocks whichever tile it is in.
 struct KeyBlocks {
   int first_key, count;
   int first_seen;
@@ -37,10 +38,10 @@ struct KeyBlocks {
 
   // A tile that sees nothing gets one block past the end, which is all hidden.
   template <int kBlockKeys, class Band>
-  CUTEGEN_ANYWHERE static KeyBlocks of(const Band& band, Span positions, int keys, int box_keys = 1) {
+  CUTEGEN_ANYWHERE static KeyBlocks of(const Band& band, Span positions, int keys, int box_keys = 1, bool aligned = false) {
     const Span first = band.visible(positions.begin, keys), last = band.visible(positions.end - 1, keys);
     if (last.end <= first.begin) return {keys, 1, keys, {0, 0}};
-    const int start = first.begin & -box_keys;
+    const int start = aligned ? unsigned(first.begin) / kBlockKeys * kBlockKeys : first.begin & -box_keys;
     const auto blocks_before = [&](int key) { return key > start ? int(unsigned(key - start) / kBlockKeys) : 0; };
     const Span clear{blocks_before(last.begin + kBlockKeys - 1), blocks_before(first.end)};
     return {start, blocks_before(last.end - 1) + 1, first.begin, clear};

@@ -99,7 +99,7 @@ struct ByteMma {
 
   CUTE_DEVICE static Right tokens(uint32_t near, uint32_t far) {
     if constexpr (kWidens) {
-      return {{{pair<0, true>(near), pair<2, true>(near)}, {pair<0, true>(far), pair<2, true>(far)}}};
+      return {{{pair<0>(near), pair<2>(near)}, {pair<0>(far), pair<2>(far)}}};
     } else {
       return {{{near, far}}};
     }
@@ -113,11 +113,10 @@ struct ByteMma {
   }
 
  private:
-  template <int kLow, bool kMayBeNan = false>
+  template <int kLow>
   CUTE_DEVICE static uint32_t pair(uint32_t word) {
     if constexpr (Target::kFp8Conversions) return widen<cutlass::half_t, Byte, kLow, kLow + 1>(word);
-    const uint32_t moved = move_fields<cutlass::half_t, kLow, kLow + 1>(word);
-    return kMayBeNan ? restore_nans(moved) : moved;
+    return restore_nans(move_fields<cutlass::half_t, kLow, kLow + 1>(word));
   }
 };
 

@@ -87,7 +87,7 @@ CUTE_DEVICE void widen_blocks(Storage& shared, Ring& ring, Buffer& buffer, Barri
       for (int first = 8 * warp; first < kKeys; first += 8 * kWarps) {
         widen_keys<kKeys, Cached>(buffer, at.stage, first, [&](int key) { return !kValues || walk.seen(work, block_key, key); });
       }
-      cutlass::arch::fence_view_async_shared();  // wgmma will see these stores
+      proxy_fence();  // wgmma will see these stores
       ring.arrive(at);
       at.advance();
     });

@@ -15,6 +15,11 @@ namespace cutegen {
 // Keeps the compiler from moving memory accesses across a barrier operation.
 CUTE_DEVICE void compiler_fence() { asm volatile("" ::: "memory"); }
 
+// Orders the thread's ordinary accesses to shared memory with those of the async proxy, which TMA and wgmma use.
+CUTE_DEVICE void proxy_fence() {
+  if constexpr (Target::kTma) cutlass::arch::fence_view_async_shared();
+}
+
 CUTE_DEVICE uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -173,7 +178,7 @@ struct Pipeline {
 
   CUTE_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase(), Protocol::full_name()); }
 
-  // A whole warp calls this once it has read all that it needs from the stage.
+  // A whole warp calls this once it has read all that it needs from the stage, where only wgmma reads what TMA wrote.
   CUTE_DEVICE void release(Cursor at, int ctas = 1) {
     if constexpr (!kMulticast) {
       arrive_as_warp(empty[at.stage]);
@@ -183,6 +188,13 @@ struct Pipeline {
       __syncwarp();
       Barrier::Native::arrive(&empty[at.stage].word, lane_index(), lane_index() < ctas);
     }
+  }
+
+  // The same for a warp that has read the stage with ordinary loads or ldmatrix, where TMA refills it. The barrier does
+  // not order those loads before the async proxy's writes, so without the fence they could see the next contents.
+  CUTE_DEVICE void release_after_loads(Cursor at) {
+    if constexpr (Protocol::kTmaBytes > 0) proxy_fence();
+    release(at);
   }
 
   // Holds a loader, and so its CTA, until no peer can still arrive on its barriers.

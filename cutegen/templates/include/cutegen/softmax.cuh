@@ -124,7 +124,8 @@ struct Softmax {
       const float before = reference[row];
       if constexpr (kFp8) {
         highest[row] = fmaxf(highest[row], top);
-        reference[row] = fmaxf(top, highest[row] - kDepth) - kHeadroom;
+        // A block that is all hidden changes nothing, since another tile with this row may not visit it.
+        if (top > kLowest) reference[row] = fmaxf(top, highest[row] - kDepth) - kHeadroom;
       } else if (top > before + kHeadroom) {
         reference[row] = top;
       }

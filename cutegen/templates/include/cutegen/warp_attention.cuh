@@ -30,8 +30,15 @@ struct Turned {
 };
 
 // As Softmax in softmax.cuh. A row lies in eight lanes, which meet only when a reference must move.
-template <int kRows>
+//
+// kFollowsDown is for bf16 queries whose PV GEMM runs in fp16. fp16 flushes a probability 2^-25 below the reference, but
+// behind a strong attention sink a long row's many such keys still add up. So the reference also moves down to a tile
+// whose scores all lie far below it, and the fp32 accumulators are scaled up to match.
+template <int kRows, bool kFollowsDown>
 struct TurnedSoftmax {
+  static constexpr float kFloor = 12;        // a tile's largest probability stays above 2^-12
+  static constexpr float kLargestSum = 60;  // unless the sum would pass 2^60
+
   float reference[kRows], sum[kRows];
 
   CUTE_DEVICE TurnedSoftmax() {
@@ -43,15 +50,16 @@ struct TurnedSoftmax {
   template <class Scores, class Rescale>
   CUTE_DEVICE void update(Scores& scores, Rescale rescale) {
     float top[kRows], factor[kRows];
-    bool moves = false;
     scores.each([&](float score, int row, int key) { top[row] = key ? fmaxf(top[row], score) : score; });
-    CUTE_UNROLL
-    for (int row = 0; row < kRows; ++row) moves |= exceeds(top[row], row);
-    if (__any_sync(~0u, moves)) {
+    if (any_moves(top)) {
       CUTE_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const float most = over_lanes(top[row], [](float a, float b) { return fmaxf(a, b); }), before = reference[row];
         if (exceeds(most, row)) reference[row] = most;
+        if constexpr (kFollowsDown) {
+          const float lowest = before + __log2f(total(row)) - kLargestSum;
+          if (most < before - kFloor && most > kLowest) reference[row] = fmaxf(most, lowest);
+        }
         factor[row] = fast_exp2(before - reference[row]);
         sum[row] *= factor[row];
       }
@@ -64,6 +72,19 @@ struct TurnedSoftmax {
 
  private:
   CUTE_DEVICE bool exceeds(float score, int row) const { return score > reference[row] + Softmax<false>::kHeadroom; }
+
+  CUTE_DEVICE bool any_moves(const float (&top)[kRows]) const {
+    bool rises = false;
+    CUTE_UNROLL
+    for (int row = 0; row < kRows; ++row) rises |= exceeds(top[row], row);
+    if constexpr (!kFollowsDown) return __any_sync(~0u, rises);
+    // Each of the warp's rows has a bit, which says that some lane has a score near its reference. One more says `rises`.
+    uint32_t bits = rises ? 1u << 4 * kRows : 0;
+    const uint32_t first_row = 1u << lane_index() % 4 * kRows;
+    CUTE_UNROLL
+    for (int row = 0; row < kRows; ++row) bits |= top[row] < reference[row] - kFloor ? 0 : first_row << row;
+    return __reduce_or_sync(~0u, bits) != (1u << 4 * kRows) - 1;
+  }
 
   template <class Join>
   CUTE_DEVICE static float over_lanes(float value, Join join) {

@@ -1,4 +1,4 @@
-// 8-bit values as 16-bit floats. Every number is exact.
+// 8-bit values as 16-bit floats. Every number is exact, and a NaN stays a NaN.
 #pragma once
 
 #include "cutegen/pair.cuh"
@@ -35,15 +35,23 @@ CUTE_DEVICE uint32_t widen(uint32_t word) {
     // bf16 has room for seven bits. The eighth, in the exponent, doubles the 128 that is taken off.
     const uint32_t bytes = __byte_perm(word, 0, kSpread);
     return P::sub(mask_and_set(bytes, P::both(0x7f), P::power_of_two(7)), mask_and_set(bytes, P::both(0x80), P::power_of_two(7)));
-  } else if constexpr (P::kHalf && Target::kFp8Conversions) {
+  } else if constexpr (!P::kHalf && Target::kFp8Conversions) {
+    // No instruction converts e4m3 to bf16. An fp32 that came from e4m3 has all its bits in the upper half.
+    const float2 wide = __half22float2(Pair<cutlass::half_t>::in(widen<cutlass::half_t, From, kLow, kHigh>(word)));
+    return __byte_perm(__float_as_uint(wide.x), __float_as_uint(wide.y), 0x7632);
+  } else if constexpr (Target::kFp8Conversions) {
     // The instruction takes either half of a word, so one permutation serves the even bytes and the odd ones.
     static_assert((kHigh == kLow + 1 && kLow % 2 == 0) || kHigh == kLow + 2);
     uint16_t halves[2];
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(kHigh == kLow + 1 ? word : __byte_perm(word, 0, 0x3120)));
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[kLow > 0]));
     return word;
-  } else {  // no target converts to bf16
-    return P::mul(move_fields<To, kLow, kHigh>(word), P::power_of_two(P::kBias - 7));
+  } else if constexpr (P::kHalf) {
+    return P::mul(restore_nans(move_fields<To, kLow, kHigh>(word)), P::power_of_two(P::kBias - 7));
+  } else {
+    // A NaN has become 480. Times 1.125 * 2^119, only that value overflows, and infinity times zero is NaN.
+    const uint32_t value = P::mul(move_fields<To, kLow, kHigh>(word), P::power_of_two(P::kBias - 7));
+    return P::fma(P::mul(value, P::power_of_two(119) | P::both(0x10)), 0, value);
   }
 }
 
