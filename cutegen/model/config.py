@@ -101,7 +101,8 @@ class Section:
         return int(value)
 
     def number(self, *keys: str, default: float = _REQUIRED) -> float:
-        return float(self._get(keys, int | float, "a number", default)[1])
+        # By way of its text, an integer beyond the range of floats becomes infinity.
+        return float(str(self._get(keys, int | float, "a number", default)[1]))
 
     def flag(self, *keys: str, default: bool = False) -> bool:
         return bool(self._get(keys, bool, "true or false", default)[1])
