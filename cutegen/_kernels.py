@@ -15,7 +15,7 @@ from cutegen.emitters.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
 from cutegen.emitters.emit import emit
 from cutegen.emitters.spec import Spec
 from cutegen.emitters.winners import UNTUNED
-from cutegen.runtime import bundle, cache, compiler, driver
+from cutegen.runtime import bundle, cache, compiler, driver, files
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
     Its kernels then run without a compiler. Loading checks every file and needs no GPU. The
     bindings in a bundle are Python code, so load only bundles that you trust.
     """
-    folder = Path(bundle_dir).expanduser()
+    folder = files.expanded(bundle_dir)
     kernels = bundle.read(folder, _build.release())
     found = {(x.name, archs.chip(x.chip)): (x, folder.absolute()) for x in kernels}
     with _lock:

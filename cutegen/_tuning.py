@@ -35,7 +35,7 @@ def path() -> Path | None:
     if chosen == "off":
         return None
     return (
-        Path(chosen).expanduser()
+        files.expanded(chosen)
         if chosen
         else platformdirs.user_config_path("cutegen") / ("tuning.json")
     )
@@ -75,6 +75,8 @@ def of_cards(file: Path | None, arch: str) -> dict[str, Winners]:
 def read(file: Path) -> Any:
     """A missing file is an empty one."""
     try:
+        if file.is_char_device():  # reading /dev/zero would never end
+            raise ValueError("it is a device")
         content = json.loads(file.read_bytes())
         _check(content)
     except FileNotFoundError:

@@ -22,7 +22,7 @@ _ADVICE = "; make room there, or point CUTEGEN_CACHE_DIR at a writable folder"
 
 def directory() -> Path:
     chosen = os.environ.get("CUTEGEN_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("cutegen")
+    return files.expanded(chosen) if chosen else platformdirs.user_cache_path("cutegen")
 
 
 def lookup(compiler: Compiler, source: Source, target: Target) -> Binary | None:

@@ -63,7 +63,9 @@ class Packing:
 
     @classmethod
     def parse(cls, text: str) -> "Packing":
-        found = re.fullmatch(rf"({'|'.join(CODES)})(?:g(\d+)|channel)?(?:z(int|float))?", text)
+        found = re.fullmatch(
+            rf"({'|'.join(CODES)})(?:g(\d{{1,9}})|channel)?(?:z(int|float))?", text
+        )
         if found is None:
             raise ArgumentError(f"{text!r} is not a packed format")
         return cls(found[1], int(found[2]) if found[2] else FIXED_GROUPS.get(found[1]), found[3])
