@@ -46,7 +46,7 @@ def build(name: str, folder: Path, scratch: Path) -> str:
     model = "--model", CONFIGS / f"{name}.json", "--tp", MODELS[name][0]
     report = _python("-m", "cutegen", "build", *model, "--out", folder, CUTEGEN_CACHE_DIR=scratch)
     minutes = (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / 60
-    return f"{len(report.splitlines()) - 2} kernels in {minutes:.1f} CPU-minutes"
+    return f"{len(report.splitlines()) - 3} kernels in {minutes:.1f} CPU-minutes"
 
 
 def start(name: str, folder: Path, scratch: Path) -> str:

@@ -33,6 +33,7 @@ def release() -> str:
 
 def generate(specs: Sequence[Spec], folder: Path, *, prune: bool, headers: bool) -> list[Path]:
     """Write each kernel's source and binding. `prune` removes all other generated kernels there."""
+    files.require_folder(folder)
     contents = {}
     for source in map(emit, specs):
         contents[folder / f"{source.name}.cu"] = source.cuda

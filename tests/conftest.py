@@ -100,3 +100,18 @@ def python():
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
     return start
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the `cutegen` command in this process. It gives the exit status and all that was said."""
+    from cutegen.cli import main
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["cutegen", *map(str, words)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        code, said = caught.value.code, "".join(capsys.readouterr())
+        return (1, said + code) if isinstance(code, str) else (code, said)
+
+    return run

@@ -50,7 +50,8 @@ def test_a_moved_bundle_loads(folder):
 @pytest.mark.parametrize("changes", [{"release": "0.0.1+abc"}, {"format_version": 2}])
 def test_another_releases_bundle_is_refused_with_the_command_that_rebuilds_it(folder, changes):
     edit_manifest(folder, **changes)
-    with pytest.raises(BundleError, match=f"rebuild it with: {COMMAND}$"):
+    advice = f"rebuild it with: cutegen build --rebuild --arch sm90 --out {folder}$"
+    with pytest.raises(BundleError, match=advice):
         cutegen.load(folder)
 
 

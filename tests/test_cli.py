@@ -10,6 +10,7 @@ import cutegen
 from cutegen import _kernels
 from cutegen.archs import ARCHS, SM90
 from cutegen.emitters import catalog
+from cutegen.runtime import cache
 
 
 @pytest.fixture
@@ -33,6 +34,32 @@ def test_list(run):
     assert name.endswith("_fp16_fp32bias")
     assert run(f"list {name}").split() == [name]
     assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2
+
+
+def test_a_models_listing_ends_with_what_it_lacks_on_standard_error(python, tmp_path):
+    config = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 512}
+    for changes, line in (({}, "nothing"), ({"hybrid_override_pattern": "M*-"}, "Mamba")):
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        done = python("-m", "cutegen", "list", "--arch", "all", "--model", tmp_path)
+        assert done.stderr == f"Not covered: {line}\n"
+        assert all(name.isidentifier() for name in done.stdout.splitlines())
+
+
+def test_a_models_build_ends_with_what_it_lacks(run, python, tmp_path):
+    config = {"hidden_size": 1024, "num_attention_heads": 2, "intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    done = python("-m", "cutegen", "build", "--model", ".", "--out", "b")
+    assert done.stdout.splitlines()[-1] == "Not covered: attention with head dim 512"
+    assert cutegen.load("b") == []
+
+
+def test_a_tilde_means_the_same_to_build_and_to_load(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEGEN_CACHE_DIR", str(cache.directory()))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for out, place in (("~/x", "home/x"), ("./~/y", "~/y"), ("~no-such-user", "~no-such-user")):
+        printed = run(f"build moe_align_sm90 --out={out}").split("'")[1]
+        assert (tmp_path / place / "manifest.json").exists()
+        assert cutegen.load(out) == cutegen.load(printed) == ["moe_align_sm90"]
 
 
 @pytest.mark.parametrize("command", ["", "list", "explain", "generate", "build", "tune", "doctor"])

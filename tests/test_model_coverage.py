@@ -70,12 +70,12 @@ def experts(folder, config, layer=0, projections=("gate_proj", "up_proj", "down_
     ],
 )
 def test_what_has_no_kernel_is_named(tmp_path, changes, named):
-    assert request(tmp_path, MOE | changes).survey().uncovered == named
+    assert request(tmp_path, MOE | changes).survey.uncovered == named
 
 
 def test_unquantized_experts_are_named(tmp_path):
-    assert request(tmp_path, MOE, format=None).survey().uncovered == ["unquantized experts"]
-    assert request(tmp_path, DENSE, format=None).survey().uncovered == []
+    assert request(tmp_path, MOE, format=None).survey.uncovered == ["unquantized experts"]
+    assert request(tmp_path, DENSE, format=None).survey.uncovered == []
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_unquantized_experts_are_named(tmp_path):
     ],
 )
 def test_the_configs_that_transformers_writes(tmp_path, kind, named):
-    uncovered = request(tmp_path, config_of(kind)).survey().uncovered
+    uncovered = request(tmp_path, config_of(kind)).survey.uncovered
     assert named in uncovered if named else uncovered == []
 
 
@@ -180,5 +180,5 @@ def test_loading_honours_the_experts_keys(tmp_path, changes, activation):
 def test_loading_refuses_the_experts_that_listing_names(tmp_path, changes, key):
     with pytest.raises(CheckpointError, match=f": {key} is .*no kernel for experts with") as caught:
         experts(tmp_path, MOE | changes, layer=1)
-    (named,) = (x for x in request(tmp_path, MOE | changes).survey().uncovered if "experts" in x)
+    (named,) = (x for x in request(tmp_path, MOE | changes).survey.uncovered if "experts" in x)
     assert str(caught.value).endswith(named)

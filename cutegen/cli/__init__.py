@@ -1,5 +1,7 @@
 """The `cutegen` command."""
 
+import io
+import os
 import sys
 from typing import Annotated
 
@@ -39,7 +41,29 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path need not be text in the output's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="cutegen")
+        try:
+            app(prog_name="cutegen")
+        finally:
+            _flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` has
+        sys.exit(1)
     except CutegenError as error:
         sys.exit(f"cutegen: {error}")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"cutegen: {place}{error.strerror or error}")
+    except MemoryError:
+        sys.exit("cutegen: out of memory")
+
+
+def _flush() -> None:
+    """Flush standard output now, while a failure can still be reported in one line."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        # Python flushes once more as it exits, and would report the same failure again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

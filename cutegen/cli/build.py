@@ -4,19 +4,22 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cutegen import _build
-from cutegen._errors import ArgumentError, CompileError
+from cutegen._errors import ArgumentError, BundleError, CompileError
+from cutegen.archs import Chip
 from cutegen.cli import options as o
+from cutegen.cli import rebuild as rebuilding
+from cutegen.cli.values import count_option, path_option
 from cutegen.emitters import catalog
 from cutegen.emitters.spec import Spec
 from cutegen.runtime import bundle
-from cutegen.runtime.artifact import Binary
+from cutegen.runtime.artifact import Report
 
 
 @o.taking_request()
@@ -31,15 +34,15 @@ def list_kernels(
         raise ArgumentError("--all excludes --gemm and --model")
     request = replace(request, patterns=request.patterns or ["*"] * everything)
     for part in request.each_target(everything):
-        print(*(spec.name for spec in part.select(everything)), sep="\n")
+        for spec in part.select(everything):
+            print(spec.name)
+    request.print_uncovered(to_stderr=True)
 
 
 @o.taking_request()
 def generate(
     request: o.Request,
-    out: Annotated[
-        Path | None, typer.Option(help="The folder. [default: build/generated/ARCH]")
-    ] = None,
+    out: Annotated[Path | None, path_option("The folder. [default: build/generated/ARCH]")] = None,
     sample: Annotated[
         bool,
         typer.Option("--sample", help="One kernel per schedule, in place of those in the folder."),
@@ -53,16 +56,15 @@ def generate(
         folder = request.folder(part, out, Path("build", "generated"))
         _build.generate(specs, folder, prune=sample, headers=not sample)
         print(f"wrote the sources and bindings of {len(specs)} kernels to {folder}")
+    request.print_uncovered()
 
 
 @o.taking_request()
 def build(
     request: o.Request,
-    out: Annotated[
-        Path | None, typer.Option(help="The bundle's folder. [default: build/ARCH]")
-    ] = None,
+    out: Annotated[Path | None, path_option("The bundle's folder. [default: build/ARCH]")] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Compilers at once. [default: one a core]")
+        int | None, count_option(help="Compilers at once. [default: one a core]")
     ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail on a spill or a performance warning from ptxas.")
@@ -70,45 +72,84 @@ def build(
     add: Annotated[
         bool, typer.Option("--add", help="Keep the kernels that the bundle already has.")
     ] = False,
+    rebuild: Annotated[
+        bool,
+        typer.Option("--rebuild", help="Compile a damaged or outdated bundle's kernels again."),
+    ] = False,
 ) -> None:
     """Compile kernels into the cache and a bundle, which cutegen.load runs with no compiler."""
-    parts = [(part, part.select()) for part in request.each_target()]
-    folders = [request.folder(part, out, Path("build")) for part, _ in parts]
-    for (part, _), folder in zip(parts, folders, strict=True):
-        bundle.require_replaceable(folder)
-        if add:
-            bundle.require_extensible(folder, _build.release(), part.chip.name)
+    if add and rebuild:
+        raise ArgumentError("--rebuild excludes --add; it keeps the bundle's kernels by itself")
+    orders = [
+        _order(part, request.folder(part, out, Path("build")), add, rebuild)
+        for part in request.each_target()
+    ]
     columns = TextColumn("compiling"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task("", total=sum(len(specs) for _, specs in parts))
+        task = progress.add_task("", total=sum(len(order.specs) for order in orders))
         advance = partial(progress.advance, task)
-        built = [_build.compile_all(specs, part.chip, jobs, advance) for part, specs in parts]
+        built = [_build.compile_all(order.specs, order.chip, jobs, advance) for order in orders]
 
-    faults = _report(
-        [spec for _, specs in parts for spec in specs], [x for each in built for x in each]
-    )
+    specs = [spec for order in orders for spec in order.specs]
+    reports = [binary.report for binaries in built for binary in binaries]
+    faults = [
+        f"{spec.name}: {fault}"
+        for spec, report in zip(specs, reports, strict=True)
+        for fault in report.faults
+        if not spec.debug
+    ]
     if strict and faults:
+        _print_table(specs, reports)
         raise CompileError("\n".join(["no bundle was written, because of --strict:", *faults]))
+    # The bundles are written ahead of any output, which a closed pipe would cut short.
+    for order, binaries in zip(orders, built, strict=True):
+        _build.write_bundle(order.folder, order.specs, binaries, order.chip, order.command, add)
+    _print_table(specs, reports)
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
-    for (part, specs), binaries, folder in zip(parts, built, folders, strict=True):
-        command = part.command(folder, *["--add"] * add)
-        _build.write_bundle(folder, specs, binaries, part.chip, command, add)
+    for order in orders:
+        count = len(order.specs)
         done = (
-            f"added {len(specs)} kernels to the bundle"
-            if add
-            else f"wrote a bundle of {len(specs)} kernels"
+            f"added {count} kernels to the bundle" if add else f"wrote a bundle of {count} kernels"
         )
-        print(f"{done}; use it with cutegen.load({str(folder)!r})")
+        print(f"{done}; use it with cutegen.load({str(order.folder)!r})")
+    request.print_uncovered()
 
 
-def _report(specs: list[Spec], binaries: list[Binary]) -> list[str]:
-    """Print what each kernel takes, and return their faults."""
-    width = max(len(spec.name) for spec in specs)
+class _Order(NamedTuple):
+    """One bundle to build."""
+
+    folder: Path
+    chip: Chip
+    specs: list[Spec]
+    command: str  # for the manifest
+
+
+def _order(request: o.Request, folder: Path, add: bool, rebuild: bool) -> _Order:
+    """Choose one target's kernels, and check its folder before anything is compiled."""
+    chip = request.chip
+    chooses = bool(request.patterns or request.describes_layers) or not rebuild
+    specs = request.select() if chooses else []
+    bundle.require_replaceable(folder)
+    if add:
+        bundle.require_extensible(folder, _build.release(), chip.name)
+    if not rebuild:
+        return _Order(folder, chip, specs, request.command(folder, *(["--add"] if add else [])))
+    own, command = rebuilding.kernels(folder, chip)
+    if not (own or specs):
+        raise BundleError(f"no kernel of {folder} can be found again; give its --model or names")
+    if not command:
+        names = [spec.name for spec in own or specs]
+        command = o.Request(arch=request.arch, patterns=names).command(folder)
+    if chooses:
+        command += f" && {request.command(folder, '--add')}"
+    return _Order(folder, chip, list(dict.fromkeys([*own, *specs])), command)
+
+
+def _print_table(specs: list[Spec], reports: list[Report]) -> None:
+    """Print the registers and memory that each kernel takes."""
+    width = max((len(spec.name) for spec in specs), default=0)
     print(f"{'kernel':<{width}}  registers  shared bytes  spilled bytes")
-    faults = []
-    for spec, report in zip(specs, (binary.report for binary in binaries), strict=True):
+    for spec, report in zip(specs, reports, strict=True):
         figures = f"{report.registers:>9}  {spec.shared.nbytes:>12}  {report.spill_bytes:>13}"
         print(f"{spec.name:<{width}}  {figures}")
-        faults += [f"{spec.name}: {fault}" for fault in report.faults if not spec.debug]
-    return faults

@@ -34,7 +34,7 @@ def doctor() -> None:
 def _report(label: str, probe: Callable[[], str]) -> bool:
     try:
         passed, text = True, probe()
-    except CutegenError as error:
+    except (CutegenError, OSError) as error:
         passed, text = False, str(error)
     print(f"{'ok' if passed else 'MISSING':<8}{label:<9}", text.replace("\n", "\n" + " " * 18))
     return passed

@@ -7,6 +7,7 @@ import typer
 
 from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
+from cutegen.cli.values import MOST_UNITS, count_option
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
@@ -28,13 +29,15 @@ def explain(
         str,
         typer.Argument(help="gemm, marlin, attention, decode, or a name from `cutegen list`."),
     ] = "gemm",
-    m: Annotated[int, typer.Option("--m", "-m", help="Tokens.")] = _EXAMPLE["m"],
-    n: Annotated[int, typer.Option("--n", "-n", help="Weight rows.")] = _EXAMPLE["n"],
-    k: Annotated[int, typer.Option("--k", "-k", help="Weight columns.")] = _EXAMPLE["k"],
+    m: Annotated[int, count_option("--m", "-m", least=None, help="Tokens.")] = _EXAMPLE["m"],
+    n: Annotated[int, count_option("--n", "-n", least=None, help="Weight rows.")] = _EXAMPLE["n"],
+    k: Annotated[int, count_option("--k", "-k", least=None, help="Weight columns.")] = _EXAMPLE[
+        "k"
+    ],
     packing: Annotated[str, typer.Option("--format", help="Marlin's packed format.")] = "int4g128",
-    heads: Annotated[int, typer.Option(min=1, help="Attention's query heads.")] = 32,
-    kv_heads: Annotated[int, typer.Option(min=1, help="Attention's KV heads.")] = 8,
-    head_dim: Annotated[int, typer.Option(min=8, help="Attention's head dim.")] = 128,
+    heads: Annotated[int, count_option(most=MOST_UNITS, help="Attention's query heads.")] = 32,
+    kv_heads: Annotated[int, count_option(most=MOST_UNITS, help="Attention's KV heads.")] = 8,
+    head_dim: Annotated[int, count_option(least=8, help="Attention's head dim.")] = 128,
     fp8: Annotated[
         bool, typer.Option("--fp8", help="Attention's inputs, or decoding's cache, are FP8.")
     ] = False,

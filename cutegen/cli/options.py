@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import shlex
+import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import typer
 
 from cutegen import _tuning, archs
 from cutegen._errors import ArgumentError
+from cutegen.cli.values import MOST_UNITS, count_option, path_option, sizes
 from cutegen.emitters import catalog
 from cutegen.emitters.choice import Machine
 from cutegen.emitters.elements import HALVES, DataType, parse_float, short_name
@@ -23,19 +25,21 @@ from cutegen.model import architecture
 from cutegen.model.config import Config
 from cutegen.model.layers import Layer
 from cutegen.model.schemes import FORMATS, Scheme
+from cutegen.runtime import files
 
 ArchName = Annotated[str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}.")]
 OutDtype = Annotated[str, typer.Option(help="A GEMM's output: bf16, fp16 or fp32.")]
 Bias = Annotated[str | None, typer.Option(help="The type of a GEMM's bias, if it has one.")]
 Accumulate = Annotated[bool, typer.Option("--accumulate", help="A GEMM adds to its output.")]
 SmCount = Annotated[
-    int | None, typer.Option(min=1, help="The SMs to plan for. The default is the whole card.")
+    int | None, count_option(most=MOST_UNITS, help="The SMs to plan for. [default: the whole card]")
 ]
 BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Plan as the ops do with batch_invariant=True.")
 ]
 
 _BYTES = {"fp8": DataType.e4m3, "e4m3": DataType.e4m3, "int8": DataType.s8}
+_INTEGERS = ("--sm-count", "--tp", "--page-size", "--group-size")
 _NEEDS = {  # an option, and those of which one must be given with it
     **dict.fromkeys(("out_dtype", "bias", "accumulate"), ("gemm",)),
     **dict.fromkeys(("sm_count", "batch_invariant"), ("gemm", "model")),
@@ -43,13 +47,6 @@ _NEEDS = {  # an option, and those of which one must be given with it
     **dict.fromkeys(("page_size", "format"), ("model",)),
     **dict.fromkeys(("group_size", "zero_point"), ("format",)),
 }
-
-
-def sizes(text: str, counts: Container[int], form: str, name: str = "the shape") -> list[int]:
-    parts = re.split(r"[x,]", text.lower())
-    if len(parts) not in counts or not all(part.strip().isdecimal() for part in parts):
-        raise ArgumentError(f"{name} is {text!r}; it must be {form}")
-    return [int(part) for part in parts]
 
 
 def _flag(name: str) -> str:
@@ -76,8 +73,10 @@ class Request:
         list[str] | None,
         typer.Option(metavar="[Mx]NxK", help="An FP8 weight, at every M or one. May be repeated."),
     ] = None
-    model: Annotated[Path | None, typer.Option(help="A model's config.json, or its folder.")] = None
-    tp: Annotated[int, typer.Option(min=1, help="The ranks that share each of its layers.")] = 1
+    model: Annotated[Path | None, path_option("A model's config.json, or its folder.")] = None
+    tp: Annotated[
+        int, count_option(most=MOST_UNITS, help="The ranks that share each of its layers.")
+    ] = 1
     expert_parallel: Annotated[
         bool, typer.Option("--expert-parallel", help="Those ranks have whole experts.")
     ] = False
@@ -87,11 +86,13 @@ class Request:
     kv_dtype: Annotated[
         str | None, typer.Option(help="Its paged cache: fp8 or int8. [default: as the activations]")
     ] = None
-    page_size: Annotated[int, typer.Option(help="Of its paged cache.")] = 16
+    page_size: Annotated[int, count_option(least=None, help="Tokens in a page of that cache.")] = 16
     format: Annotated[
         str | None, typer.Option(help=f"What its float layers are made: {', '.join(FORMATS)}.")
     ] = None
-    group_size: Annotated[int, typer.Option(help="Of that format; -1 is per channel.")] = 128
+    group_size: Annotated[
+        int, count_option(least=None, help="That format's columns to a scale; -1 is per channel.")
+    ] = 128
     zero_point: Annotated[bool, typer.Option("--zero-point", help="That format has them.")] = False
 
     @property
@@ -120,11 +121,15 @@ class Request:
             yield (m[0] if m else None), dense.GemmProblem(m[0] if m else 1, n, k, self.epilogue)
 
     def layers(self) -> list[Layer]:
-        return self.survey().layers
+        return self.survey.layers
 
+    @functools.cached_property
     def survey(self) -> architecture.Survey:
+        """The model's layers. The config is read only once, since it may be a pipe."""
         if self.model is None:
             return architecture.Survey([], [])
+        if self.model.is_char_device():  # reading /dev/zero would never end
+            raise ArgumentError(f"--model is {self.model}, a device; it must be a file or a folder")
         config = Config.read(self.model)
         dtype = parse_float("--dtype", self.dtype) if self.dtype else architecture.dtype_of(config)
         if dtype not in HALVES:
@@ -141,6 +146,13 @@ class Request:
         )
         return architecture.survey(config, deployment)
 
+    def print_uncovered(self, to_stderr: bool = False) -> None:
+        """End a command on a model with the line that names the layers without kernels."""
+        if self.model is not None:
+            kinds = " ".join("; ".join(self.survey.uncovered).split()) or "nothing"
+            print(end="", flush=True)  # the line comes last where both streams share a file
+            print(f"Not covered: {kinds}", file=sys.stderr if to_stderr else sys.stdout)
+
     def each_target(self, everything: bool = False) -> list["Request"]:
         """With `all`, each target takes the patterns that it has a match for."""
         if self.arch != "all":
@@ -154,7 +166,10 @@ class Request:
             if not any(pattern in found for found in own.values()):
                 raise ArgumentError(f"no kernel of any target matches {pattern!r}")
         wanted = (name for name in own if own[name] or self.describes_layers or not patterns)
-        return [replace(self, arch=name, patterns=own[name]) for name in wanted]
+        parts = [replace(self, arch=name, patterns=own[name]) for name in wanted]
+        for part in parts:
+            vars(part)["survey"] = self.survey  # it does not depend on the target
+        return parts
 
     def folder(self, part: "Request", out: Path | None, default: Path) -> Path:
         """Where one of those writes. With `all`, each has a subfolder."""
@@ -177,13 +192,38 @@ class Request:
         cards = _tuning.of_cards(_tuning.path(), plain.arch.name)
         return [plain, *(replace(plain, winners=winners) for winners in cards.values())]
 
-    def command(self, out: object, *others: str) -> str:
-        """The command that builds the same bundle again."""
-        words = ["cutegen", "build", *others, "--arch", self.arch, "--out", str(out)]
-        for name, value in self._given().items():
-            values = value if isinstance(value, list) else [value]
-            words += (_flag(name) + f"={x}" * (x is not True) for x in values)
+    def command(self, out: Path, *others: str) -> str:
+        """The command that builds the same bundle again, from any working directory."""
+        words = ["cutegen", "build", *others, "--arch", self.arch, "--out", str(out.absolute())]
+        anywhere = replace(self, model=self.model.absolute() if self.model else None)
+        for name, value in anywhere._given().items():
+            for each in value if isinstance(value, list) else [value]:
+                words.append(_flag(name) if each is True else f"{_flag(name)}={each}")
         return shlex.join([*words, *(self.patterns or ())])
+
+    @classmethod
+    def of_command(cls, words: list[str], arch: str) -> "Request":
+        """The request whose `command` has these words, for the target `arch`."""
+        names = {_flag(x.name): x.name for x in fields(cls)}
+        given: dict[str, Any] = {"gemm": [], "patterns": []}
+        remaining = iter(words[2:])
+        for word in remaining:
+            flag, has_value, text = word.partition("=")
+            if word in ("--arch", "--out"):
+                next(remaining, None)
+            elif not word.startswith("--"):
+                given["patterns"].append(word)
+            elif flag == "--gemm":
+                given["gemm"].append(text)
+            elif flag in _INTEGERS and re.fullmatch(r"-1|[1-9]\d{0,8}", text):
+                given[names[flag]] = int(text)
+            elif flag == "--model":
+                given["model"] = files.expanded(text)
+            elif flag in names and flag not in _INTEGERS:
+                given[names[flag]] = text if has_value else True
+            elif flag != "--add":
+                raise ArgumentError(f"this release does not take {word}")
+        return replace(cls(**given), arch=arch)
 
     def _given(self) -> dict[str, Any]:
         options = (x for x in fields(self) if x.name not in ("arch", "patterns"))

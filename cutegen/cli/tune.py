@@ -1,5 +1,6 @@
 """cutegen tune"""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,9 @@ import typer
 from cutegen import _kernels, _settings, _tuning, archs
 from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedError
 from cutegen.cli import options as o
+from cutegen.cli.values import count_option, path_option, sizes
 from cutegen.model import layers
-from cutegen.runtime import driver
+from cutegen.runtime import driver, files
 
 if TYPE_CHECKING:
     from cutegen.tune.workloads import Workload
@@ -23,14 +25,14 @@ _TOKENS = ",".join(str(1 << power) for power in range(14))
 def tune(
     request: o.Request,
     tokens: Annotated[str, typer.Option(help="The batch sizes to tune for.")] = _TOKENS,
-    candidates: Annotated[int, typer.Option(min=1, help="How many to time for each choice.")] = 6,
+    candidates: Annotated[int, count_option(help="How many to time for each choice.")] = 6,
     arch: Annotated[str | None, typer.Option(help="The target. [default: the GPU's]")] = None,
     out: Annotated[
-        Path | None, typer.Option(help="The tuning file. [default: the one that the ops read]")
+        Path | None, path_option("The tuning file. [default: the one that the ops read]")
     ] = None,
 ) -> None:
     """Time the best candidates on this GPU, check their results, and store the winners."""
-    counts = o.sizes(tokens, range(1, 1000), "counts with commas between them", "--tokens")
+    counts = sizes(tokens, range(1, 1000), "counts with commas between them", "--tokens")
     if not (request.model or request.gemm) or 0 in counts:
         raise ArgumentError("tune needs --model or --gemm, and --tokens of at least 1")
     if (file := out or _tuning.path()) is None:
@@ -38,6 +40,7 @@ def tune(
     _tuning.read(file)
     work = list(_work(request, counts))
     card = _card()
+    files.require_folder(file.parent)
     chip = archs.of_capability(card.capability)
     target = archs.get(arch or chip.name).name
 
@@ -45,7 +48,7 @@ def tune(
 
     print(f"{card.name}, {target}\n{'us':>9} {'untuned':>9}  problem")
     done: set[str] = set()
-    with _settings.configure(arch=target):
+    with _settings.configure(arch=target), _within_memory():
         for make, own_counts in work:
             workload = make()
             for count in own_counts:
@@ -55,6 +58,19 @@ def tune(
                 for problem, entry in entries.items():
                     print(f"{entry['us']:>9.1f} {entry['untuned_us']:>9.1f}  {problem}", flush=True)
     print(f"stored {len(done)} winners in {file}")
+    request.print_uncovered()
+
+
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ArgumentError(
+            "a problem does not fit in the GPU's memory; tune fewer --tokens or a smaller layer"
+        ) from error
 
 
 def _card() -> driver.Device:

@@ -4,9 +4,10 @@ A kernel's files carry a digest in their names, and the manifest is replaced las
 build stops, the folder is still a whole bundle, the old one or the new.
 """
 
-import contextlib
 import hashlib
 import json
+import os
+import re
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,12 +17,8 @@ from typing import Any
 import filelock
 
 from cutegen._errors import BundleError
-from cutegen.runtime import files
+from cutegen.runtime import files, manifest
 from cutegen.runtime.artifact import Binary, Source
-
-FORMAT = "cutegen bundle"
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -50,67 +47,75 @@ def write(
         with filelock.FileLock(folder / ".lock"):
             require_replaceable(folder)
             old = require_extensible(folder, release, arch) if add else {}
-            superseded = _listed_files(folder)
-            manifest = {
-                "format": FORMAT,
-                "format_version": FORMAT_VERSION,
+            superseded = manifest.own_files(folder)
+            content = {
+                "format": manifest.FORMAT,
+                "format_version": manifest.FORMAT_VERSION,
                 "release": release,
                 "arch": arch,
                 "compiler": compiler,
-                "command": f"{old['command']} && {command}" if old else command,
+                "command": " && ".join(x for x in (str(old.get("command", "")), command) if x),
                 "kernels": old.get("kernels", {})
                 | {source.name: _store(folder, source, binary) for source, binary in built},
             }
-            files.publish(folder / MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
-            for name in superseded - _listed_files(folder):
+            files.publish(folder / manifest.NAME, json.dumps(content, indent=1).encode() + b"\n")
+            for name in superseded - manifest.own_files(folder):
                 (folder / name).unlink(missing_ok=True)
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuse a folder whose manifest is some other program's."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if json.dumps(FORMAT).encode() not in (folder / MANIFEST).read_bytes():
+    """Refuse a folder that cannot be written, or whose manifest is some other program's."""
+    files.require_folder(folder)
+    with files.writing(folder / manifest.NAME):
+        if manifest.is_foreign(folder):
             raise BundleError(
-                f"{folder / MANIFEST} is not a bundle's manifest; move it or choose another folder"
+                f"{folder / manifest.NAME} is not a bundle's manifest; move it or choose another "
+                "folder"
             )
 
 
 def require_extensible(folder: Path, release: str, arch: str) -> Any:
     """Returns the manifest of a whole bundle of this release and chip."""
     read(folder, release)
-    if (manifest := _manifest(folder))["arch"] != arch:
-        raise BundleError(f"{folder} is a bundle for {manifest['arch']}; give that as --arch")
-    return manifest
+    if (content := manifest.read(folder))["arch"] != arch:
+        raise BundleError(f"{folder} is a bundle for {content['arch']}; give that as --arch")
+    return content
 
 
 def read(folder: Path, release: str) -> list[Kernel]:
     """Check the whole bundle, then return its kernels."""
-    command = f"cutegen build --out {shlex.quote(str(folder))}"
     try:
-        manifest = _manifest(folder)
-        command = manifest.get("command", command)
-        if (manifest["format_version"], manifest["release"]) != (FORMAT_VERSION, release):
+        content = manifest.read(folder)
+        if (content["format_version"], content["release"]) != (manifest.FORMAT_VERSION, release):
             raise BundleError(
-                f"{folder} was built by cutegen {manifest['release']} (bundle format "
-                f"{manifest['format_version']}), but this is {release}; rebuild it with: {command}"
+                f"{folder} was built by cutegen {content['release']} (bundle format "
+                f"{content['format_version']}), but this is {release}; {_advice(folder)}"
             )
+        arch = content["arch"]
+        if not re.fullmatch(r"sm\d+", arch):
+            raise ValueError(f"{manifest.NAME} has the arch {arch!r}")
         return [
-            Kernel(
-                name, manifest["arch"], _fetch(folder, x, "cubin"), _fetch(folder, x, "py").decode()
-            )
-            for name, x in manifest["kernels"].items()
+            Kernel(name, arch, _fetch(folder, x, "cubin"), _fetch(folder, x, "py").decode())
+            for name, x in content["kernels"].items()
         ]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BundleError(
-            f"{folder} is not a whole bundle ({error}); build it with: {command}"
-        ) from error
+    except manifest.DAMAGE as error:
+        raise BundleError(f"{folder} is not a whole bundle ({error}); {_advice(folder)}") from error
 
 
-def _manifest(folder: Path) -> Any:
-    manifest = json.loads((folder / MANIFEST).read_bytes())
-    if manifest["format"] != FORMAT:
-        raise ValueError(f"{MANIFEST} has the format {manifest['format']!r}")
-    return manifest
+def _advice(folder: Path) -> str:
+    """How to get a whole bundle into the folder, from any working directory."""
+    try:
+        if os.path.isfile(folder):
+            return "a bundle is a folder, and this is a file"
+        if manifest.is_foreign(folder):
+            return f"its {manifest.NAME} is another program's, so look in another folder"
+        out = str(folder.absolute())
+    except OSError:
+        return "check the path and its permissions"
+    if arch := manifest.remains(folder).arch:
+        words = "--rebuild", "--arch", arch, "--out", out
+        return f"rebuild it with: cutegen build {shlex.join(words)}"
+    return f"build it with: cutegen build --out {shlex.quote(out)}"
 
 
 def _store(folder: Path, source: Source, binary: Binary) -> dict[str, Any]:
@@ -137,11 +142,3 @@ def _fetch(folder: Path, entry: Any, kind: str) -> bytes:
     if hashlib.sha256(content).hexdigest() != listed["sha256"]:
         raise ValueError(f"{listed['name']} is damaged")
     return content
-
-
-def _listed_files(folder: Path) -> set[str]:
-    try:
-        entries = _manifest(folder)["kernels"].values()
-        return {Path(file["name"]).name for entry in entries for file in entry["files"].values()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return set()

@@ -1,0 +1,40 @@
+"""The kernels that `cutegen build --rebuild` compiles."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from cutegen import _build, archs
+from cutegen._errors import ArgumentError, BundleError, CutegenError
+from cutegen.cli.options import Request
+from cutegen.emitters import catalog
+from cutegen.emitters.spec import Spec
+from cutegen.runtime import manifest
+
+
+def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
+    """A damaged or outdated bundle's kernels, and the commands that first built them.
+
+    The kernels are found by name, which needs no file outside the bundle. Another release may have
+    named or chosen its kernels differently, so its commands are also run again where they can be.
+    """
+    remains = manifest.remains(folder)
+    if remains.arch is None:
+        raise BundleError(f"{folder} has no bundle to rebuild; leave out --rebuild")
+    if remains.arch != chip.name:
+        raise BundleError(f"{folder} is a bundle for {remains.arch}; give that as --arch")
+    known = {spec.name: spec for spec in catalog.catalog(archs.get(chip.name))}
+    specs = {}
+    for name in remains.kernels:
+        with contextlib.suppress(ArgumentError):
+            specs[name] = known.get(name) or catalog.named(name)
+    repeated: list[Spec] = []
+    if remains.release != _build.release():
+        for words in remains.commands:
+            try:
+                repeated += Request.of_command(words, chip.name).select()
+            except CutegenError as error:
+                print(f"warning: a recorded command no longer runs: {error}", file=sys.stderr)
+    if gone := [name for name in remains.kernels if name not in specs]:
+        print(f"warning: this release has no kernel named {', '.join(gone)}", file=sys.stderr)
+    return list(dict.fromkeys([*specs.values(), *repeated])), remains.command
