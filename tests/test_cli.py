@@ -33,7 +33,7 @@ def test_list(run):
     (name,) = run("list --gemm 1x7168x2048 --out-dtype float16 --bias fp32").split()
     assert name.endswith("_fp16_fp32bias")
     assert run(f"list {name}").split() == [name]
-    assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2
+    assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2 * 2
 
 
 def test_a_models_listing_ends_with_what_it_lacks_on_standard_error(python, tmp_path):
