@@ -52,7 +52,7 @@ def forward_only(op: Any) -> Callable[..., Any]:
                     f"{names[0]} is written and a tensor requires grad, but cutegen's ops are "
                     "forward only; call them under torch.no_grad()"
                 )
-            return _NoBackward.apply(below_autograd, *arguments)
+            return _NoBackward.apply(below_autograd, *arguments)  # type: ignore[no-untyped-call]
         for tensor in arguments[:written]:
             mark_written(tensor)
         return below_autograd(*arguments)

@@ -72,11 +72,11 @@ def _is_reinterpreted_slice(tensor: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # it imports sympy
 
     base: Any = _base(tensor)
-    is_view = not torch._is_functional_tensor_base(base.elem)  # type: ignore[attr-defined]
+    is_view = not torch._is_functional_tensor_base(base.elem)
     return is_view and not statically_known_true(base.storage_offset() == 0)
 
 
-def _bases_and_places(views: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+def _bases_and_places(views: Sequence[Tensor]) -> tuple[list[Tensor], list[Any]]:
     """Describe each view by its base's index, its rank, its offset, its shape and its strides."""
     bases = list({id(base): base for base in map(_base, views)}.values())
     places = []
