@@ -26,7 +26,8 @@ from benchmarks import (
     report,
 )
 from benchmarks.case import OURS, Trial
-from cutegen import _tuning, archs
+from cutegen import archs
+from cutegen.jit import tuning
 from cutegen.runtime import compiler
 from cutegen.tune import timing
 
@@ -124,7 +125,7 @@ def main() -> None:
     command.need_gpu()
     target = archs.get(options.arch or archs.of_capability(torch.cuda.get_device_capability()).name)
     cutegen.configure(arch=target.name)
-    os.environ.setdefault(_tuning.VARIABLE, "off")  # the figures are those of default settings
+    os.environ.setdefault(tuning.VARIABLE, "off")  # the figures are those of default settings
     options.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)

@@ -12,10 +12,10 @@ import torch
 
 from benchmarks import command, fitting, held_out
 from benchmarks.case import HELD_OUT, OURS, Trial
-from cutegen import _kernels
+from cutegen.core.choice import Choice
 from cutegen.emitters.attention import choose, choose_decode
-from cutegen.emitters.choice import Choice
 from cutegen.emitters.gemm import choose_grouped
+from cutegen.jit import kernels
 from cutegen.tune import timing
 
 CHOOSERS = {"grouped": choose_grouped, "prefill": choose, "decode": choose_decode}
@@ -29,11 +29,11 @@ def _run(chooser: ModuleType, place: int, calls: Sequence[Callable[[], object]])
         seen[:] = rank(*arguments)
         return seen[place:]
 
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
     with mock.patch.object(chooser, "ranked", ranked):
         for call in calls:
             call()
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
     return seen
 
 

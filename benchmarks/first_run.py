@@ -10,14 +10,15 @@ import torch
 import cutegen
 from benchmarks import command, decode, gemm, grouped, moe, prefill
 from benchmarks.case import OURS, Trial
-from cutegen import _build, archs
+from cutegen import archs
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import grouped_variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize.spec import QuantizeSpec
+from cutegen.jit import build
 from cutegen.tune import timing
 
 M, N, K = 4096, 7168, 2048
@@ -35,9 +36,9 @@ def compile_kernels(chip: archs.Chip) -> None:
         grouped_variants.specs(arch, grouped_variants.Use("masked"))[0],
         *{spec.op: spec for spec in reversed(attention.samples(arch))}.values(),
     ]
-    _build.generate(specs, FOLDER, prune=True, headers=True)
+    build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
-    for spec, binary in zip(specs, _build.compile_all(specs, chip), strict=True):
+    for spec, binary in zip(specs, build.compile_all(specs, chip), strict=True):
         usage = f"{binary.report.registers} registers, {spec.shared.nbytes} bytes of shared memory"
         print(f"compiled {spec.name}: {usage}")
 

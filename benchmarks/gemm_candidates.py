@@ -8,12 +8,12 @@ import torch
 
 from benchmarks import command, fitting, gemm, held_out
 from benchmarks.case import HELD_OUT
-from cutegen import _kernels
 from cutegen.archs import SM90
 from cutegen.archs.gemm import GemmCosts
-from cutegen.emitters.choice import Choice, Machine
+from cutegen.core.choice import Choice, Machine
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
+from cutegen.jit import kernels
 from cutegen.ops.gemm import geometry
 from cutegen.tune import timing
 
@@ -33,7 +33,7 @@ def time_launches(name: str) -> dict[str, float]:
     def prepared(
         choice: Choice, operands: gemm.Operands, out: torch.Tensor
     ) -> Callable[[], object]:
-        binding = _kernels.bind("", lambda _: choice, 0, geometry(*operands, None, out.stride()))
+        binding = kernels.bind("", lambda _: choice, 0, geometry(*operands, None, out.stride()))
         a, a_scale, b, b_scale = (tensor.data_ptr() for tensor in operands)
         stream = torch.cuda.current_stream
         return lambda: binding.launch(stream().cuda_stream, a, b, a_scale, b_scale, out.data_ptr())

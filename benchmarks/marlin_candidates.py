@@ -11,14 +11,14 @@ from unittest import mock
 
 from benchmarks import command, fitting, held_out, moe
 from benchmarks.case import HELD_OUT, OURS
-from cutegen import _kernels
 from cutegen.archs import SM90
 from cutegen.archs.marlin import MarlinCosts
-from cutegen.emitters.choice import Choice, Machine
-from cutegen.emitters.elements import DataType
+from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
+from cutegen.jit import kernels
 from cutegen.ops import _marlin_steps as steps
 from cutegen.tune import timing
 
@@ -72,7 +72,7 @@ def _follow(plan: _Plan, calls: Sequence[Callable[[], object]]) -> None:
     def chosen(problem: MarlinProblem, *_: object) -> Choice:
         return plan.choices[0 if problem.use.activation else -1]
 
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
     with (
         mock.patch.object(steps, "choose", chosen),
         mock.patch.object(choose, "choose_block_rows", lambda *_: plan.block_rows),

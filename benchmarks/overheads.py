@@ -11,12 +11,12 @@ import torch
 import cutegen
 from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
 from benchmarks.case import OURS
-from cutegen._build import target_of
 from cutegen.archs import SM90
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.emit import emit
+from cutegen.core.choice import Machine
+from cutegen.core.render import emit
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.jit.build import target_of
 from cutegen.runtime import compiler
 from cutegen.tune import timing
 

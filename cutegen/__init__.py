@@ -22,7 +22,7 @@ from cutegen._version import __version__
 
 if TYPE_CHECKING:
     from cutegen import nn
-    from cutegen._kernels import load
+    from cutegen.jit.kernels import load
     from cutegen.ops import (
         AttentionRunner,
         append_kv,
@@ -85,7 +85,7 @@ __all__ = [
 
 # Imported on first use, so that generating and building kernels never waits for torch.
 _HOMES = {
-    "_kernels": "load",
+    "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",

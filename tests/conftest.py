@@ -8,7 +8,8 @@ import stand_ins
 from checkout import ROOT
 from hypothesis import settings
 
-from cutegen import _kernels, archs
+from cutegen import archs
+from cutegen.jit import kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,7 +75,7 @@ def dry(monkeypatch):
     """The ops check and choose on CPU tensors as on an H100, and launch nothing. It gives the list
     of the kernels that they took."""
     yield stand_ins.dry(monkeypatch)
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
 
 
 @pytest.fixture

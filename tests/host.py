@@ -3,7 +3,7 @@
 import ctypes
 import subprocess
 
-from cutegen.emitters.emit import INCLUDE_DIR
+from cutegen.core.render import INCLUDE_DIR
 
 HOST_WARP = """
 struct HostWarp {

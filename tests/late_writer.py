@@ -3,9 +3,9 @@
 import torch
 
 from cutegen import _settings, archs
-from cutegen._build import target_of
 from cutegen.archs.arch import Feature
-from cutegen.emitters.emit import INCLUDE_DIR, _environment
+from cutegen.core.render import INCLUDE_DIR, _environment
+from cutegen.jit.build import target_of
 from cutegen.runtime import cache, compiler, driver, launch
 from cutegen.runtime.artifact import Source
 

@@ -22,15 +22,15 @@ from gpu.test_marlin_gemm import FORMATS, ORDERED
 from rich.progress import Progress
 
 from benchmarks import moe
-from cutegen import _build, archs
+from cutegen import archs
 from cutegen.archs import SM90
 from cutegen.cli.options import Request
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.attention.decode import WARP_ROWS
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
@@ -40,6 +40,7 @@ from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.variants import Use
+from cutegen.jit import build
 from cutegen.model import layers
 from cutegen.model.schemes import Scheme
 
@@ -218,4 +219,4 @@ if __name__ == "__main__":
     specs = [spec for name in sys.argv[1:] or archs.ARCHS for spec in kernels(archs.get(name))]
     with Progress() as progress:
         task = progress.add_task(f"compiling {len(specs)} kernels", total=len(specs))
-        _build.compile_all(specs, SM90, on_done=lambda: progress.advance(task))
+        build.compile_all(specs, SM90, on_done=lambda: progress.advance(task))

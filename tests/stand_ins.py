@@ -6,7 +6,7 @@ import heads
 import torch
 import weights
 
-from cutegen import _kernels
+from cutegen.jit import kernels
 from cutegen.nn import _assembly, _hf_attention, _layers
 from cutegen.ops import _checks, _library
 from cutegen.runtime import counters, driver, green_contexts
@@ -19,19 +19,19 @@ def dry(monkeypatch):
 
     def load(spec, device):
         taken.append(spec)
-        return _kernels._Loaded(None, lambda function, **sizes: binding)
+        return kernels._Loaded(None, lambda function, **sizes: binding)
 
     def allocate(shape, strides, dtype, device):
         return torch.empty_strided(shape, strides, dtype=dtype).zero_()
 
     monkeypatch.setattr(driver, "device", lambda index: driver.Device(0, CARD, (9, 0), 132))
-    monkeypatch.setattr(_kernels, "_load", load)
+    monkeypatch.setattr(kernels, "_load", load)
     monkeypatch.setattr(_checks, "one_gpu", lambda **tensors: None)
     monkeypatch.setattr(_library, "allocate", allocate)
     monkeypatch.setattr(_library, "current_stream", lambda device: 0)
     monkeypatch.setattr(counters, "address", lambda *arguments: 0)
     monkeypatch.setattr(green_contexts, "largest_cluster", lambda device, stream: None)
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
     return taken
 
 

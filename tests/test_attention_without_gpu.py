@@ -10,11 +10,11 @@ from tracing import RUNNER, empty, meta, traced
 
 import cutegen
 from cutegen.archs import SM90
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import AttentionProblem, choose
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 
 
 def operands(dim=64, **options):

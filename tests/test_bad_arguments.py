@@ -10,8 +10,9 @@ import pytest
 import typer
 from checkout import ROOT
 
-from cutegen import CompileError, _build
+from cutegen import CompileError
 from cutegen.cli import app, tune
+from cutegen.jit import build
 from cutegen.model import attention, expert_math, feed_forward, layer_types
 
 CONFIG = ROOT / "examples/configs/qwen3-30b-a3b-int4.json"
@@ -42,7 +43,7 @@ def awkward_folder(tmp_path, monkeypatch):
     def stop(*_):
         raise CompileError("the arguments were accepted")
 
-    monkeypatch.setattr(_build, "compile_all", stop)
+    monkeypatch.setattr(build, "compile_all", stop)
     monkeypatch.setattr(tune, "_card", stop)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_bytes(b"\xff\x00")

@@ -8,14 +8,16 @@ from functools import partial
 import pytest
 
 import cutegen
-from cutegen import BundleError, _build, _kernels
+from cutegen import BundleError
 from cutegen._errors import CompilerNotFoundError
 from cutegen.archs import SM90
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.jit import build as _build
+from cutegen.jit import kernels
 from cutegen.runtime import compiler, driver
 
 SPECS = catalog.samples(SM90)[1:3]
@@ -28,8 +30,8 @@ def build(folder, specs=SPECS):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_kernels, "_bundled", {})
-    monkeypatch.setattr(_kernels, "_loaded", {})
+    monkeypatch.setattr(kernels, "_bundled", {})
+    monkeypatch.setattr(kernels, "_loaded", {})
     build(tmp_path / "bundle")
     return tmp_path / "bundle"
 
@@ -62,7 +64,7 @@ def test_a_damaged_bundle_loads_nothing_and_can_be_rebuilt(folder, pattern, dama
     path.unlink() if damage == "delete" else path.write_bytes(path.read_bytes()[:-40])
     with pytest.raises(BundleError, match=r"not a whole bundle.*cutegen build"):
         cutegen.load(folder)
-    assert _kernels._bundled == {}
+    assert kernels._bundled == {}
     build(folder)
     assert len(cutegen.load(folder)) == 2
 
@@ -114,7 +116,7 @@ def test_without_a_compiler_the_choice_keeps_to_what_is_loaded(
 
     def obtain(epilogue):
         problem = GemmProblem(4096, 7168, 2048, epilogue)
-        return _kernels._obtain(partial(choose, problem, Machine(SM90, 114)), 0)[0]
+        return kernels._obtain(partial(choose, problem, Machine(SM90, 114)), 0)[0]
 
     assert obtain(Epilogue()).spec == SPECS[0]
     with pytest.raises(

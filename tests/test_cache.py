@@ -132,12 +132,13 @@ def test_hash_seed_and_install_path_do_not_change_the_key(tmp_path, python):
     script = """if True:
         import sys
         sys.path.insert(0, sys.argv[1])
-        import toy, cutegen.archs, cutegen._build
-        from cutegen.emitters import catalog, emit
+        import toy, cutegen.archs, cutegen.jit.build
+        from cutegen.emitters import catalog
+        from cutegen.core import render
         from cutegen.runtime import compiler
         assert cutegen.__file__.startswith(sys.argv[1])
         for spec in catalog.samples(cutegen.archs.SM90):
-            print(compiler.find().key(emit.emit(spec), toy.TARGET), cutegen._build.release())
+            print(compiler.find().key(render.emit(spec), toy.TARGET), cutegen.jit.build.release())
     """
     here = python("-c", script, ROOT, PYTHONHASHSEED=1)
     there = python("-c", script, tmp_path, PYTHONHASHSEED=2)

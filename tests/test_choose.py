@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from cutegen import ArgumentError
 from cutegen.archs import SM90
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
 from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec

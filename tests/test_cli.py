@@ -7,16 +7,16 @@ import shutil
 import pytest
 
 import cutegen
-from cutegen import _kernels
 from cutegen.archs import ARCHS, SM90
 from cutegen.emitters import catalog
+from cutegen.jit import kernels
 from cutegen.runtime import cache
 
 
 @pytest.fixture
 def run(python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_kernels, "_bundled", {})
+    monkeypatch.setattr(kernels, "_bundled", {})
 
     def command(line, status=0, **env):
         done = python("-m", "cutegen", *shlex.split(line), **env)

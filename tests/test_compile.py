@@ -9,16 +9,17 @@ import pytest
 from checkout import ROOT
 from cuda.bindings import nvrtc
 
-from cutegen import CompileError, _build, archs
+from cutegen import CompileError, archs
 from cutegen.archs import SM90
+from cutegen.core.render import emit
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.emit import emit
+from cutegen.jit import build
 from cutegen.runtime import compiler, headers
 from cutegen.runtime.artifact import Binary
 
 each_target = pytest.mark.parametrize("arch", archs.ARCHS.values(), ids=list(archs.ARCHS))
-TARGET = _build.target_of(SM90)
+TARGET = build.target_of(SM90)
 PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
 ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
 DECODE, GROUPED = attention.samples(SM90)[5], catalog.samples(SM90)[-1]
@@ -28,7 +29,7 @@ DECODE, GROUPED = attention.samples(SM90)[5], catalog.samples(SM90)[-1]
 @pytest.mark.timeout(1800)
 def test_the_catalog_compiles_without_spills_or_warnings(arch):
     specs = catalog.catalog(arch)
-    for spec, binary in zip(specs, _build.compile_all(specs, arch), strict=True):
+    for spec, binary in zip(specs, build.compile_all(specs, arch), strict=True):
         assert f"for '{arch.code}'" in binary.log
         assert binary.cubin.startswith(b"\x7fELF")
         assert spec.name.encode() in binary.cubin
@@ -107,7 +108,7 @@ def test_the_compiler_confirms_the_shared_memory_plan():
 
 
 def test_a_debug_kernel_names_its_barriers():
-    (binary,) = _build.compile_all([dataclasses.replace(SPLIT_K, debug=True)], SM90)
+    (binary,) = build.compile_all([dataclasses.replace(SPLIT_K, debug=True)], SM90)
     assert all(
         name in binary.cubin for name in (b"stages.full\0", b"stages.empty\0", b"delivered\0")
     )
@@ -120,7 +121,7 @@ def test_nvcc_is_selectable(monkeypatch):
     assert compiler.find().name == "nvcc"
     assert any((folder / "cuda_fp8.h").exists() for folder in compiler.find().include_dirs)
     assert compiler.find().key(source, TARGET) != compiler.Nvrtc.find().key(source, TARGET)
-    for binary in _build.compile_all(specs, SM90):
+    for binary in build.compile_all(specs, SM90):
         assert binary.report.registers > 0
         assert binary.report.faults == ()
 
@@ -163,7 +164,7 @@ def test_the_committed_samples_have_every_schedule():
 
 @pytest.mark.parametrize("arch", SAMPLED, ids=lambda arch: arch.name)
 def test_the_committed_sample_is_current(tmp_path, arch):
-    _build.generate(catalog.samples(arch), tmp_path, prune=True, headers=False)
+    build.generate(catalog.samples(arch), tmp_path, prune=True, headers=False)
     fresh, committed = (
         {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
         for folder in (tmp_path, ROOT / "generated" / arch.name)

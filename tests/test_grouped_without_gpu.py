@@ -12,7 +12,7 @@ from tracing import empty, meta, on_meta, traced
 
 import cutegen
 from cutegen.archs import SM90
-from cutegen.emitters.choice import Machine
+from cutegen.core.choice import Machine
 from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose, ranked
 from cutegen.emitters.gemm.grouped_variants import Use
 

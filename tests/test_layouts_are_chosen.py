@@ -5,12 +5,12 @@ import itertools
 import pytest
 
 from cutegen.archs import ARCHS
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention import variants as attention_variants
 from cutegen.emitters.attention.decode import WARP_ROWS
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import choose_grouped, grouped_variants
 from cutegen.emitters.gemm import variants as gemm_variants

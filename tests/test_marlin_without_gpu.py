@@ -9,9 +9,9 @@ from tracing import meta, on_meta
 
 import cutegen
 from cutegen.archs import SM90
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.packing import Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, routed

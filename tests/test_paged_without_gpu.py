@@ -10,10 +10,10 @@ from tracing import BF16, RUNNER, empty, meta, traced
 
 import cutegen
 from cutegen.archs import SM90
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention.choose import AttentionProblem
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
 
 I32 = torch.int32
 

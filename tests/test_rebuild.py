@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 import cutegen
-from cutegen import BundleError, _build, _kernels
+from cutegen import BundleError
+from cutegen.jit import build
+from cutegen.jit import kernels as _kernels
 
 NAMES = ["moe_align_sm90", "moe_sum_sm90_bf16_weighted"]
 # Its attention has no kernel, so the model costs no compiling.
@@ -85,7 +87,7 @@ def test_a_relative_of_a_target_keeps_its_chip(cli, tmp_path, monkeypatch):
     assert "is a bundle for sm87" in cli("build", "--rebuild", "--out", tmp_path)[1]
     follow_the_advice(cli, tmp_path)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["arch"], manifest["release"]) == ("sm87", _build.release())
+    assert (manifest["arch"], manifest["release"]) == ("sm87", build.release())
 
 
 def test_no_command_is_suggested_where_none_would_work(tmp_path):

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cutegen
-from cutegen import _kernels, _settings
+from cutegen import _settings
 from cutegen._settings import Settings, current
+from cutegen.jit import kernels
 from cutegen.runtime import driver
 
 
@@ -128,8 +129,8 @@ def test_a_bad_value_changes_nothing(bad):
 def test_settings_meet_the_gpu_at_hand(monkeypatch):
     gpus = [driver.Device(0, "H100 PCIe", (9, 0), 114), driver.Device(1, "A100", (8, 0), 108)]
     monkeypatch.setattr(driver, "device", gpus.__getitem__)
-    limited, generous = (_kernels.machine(0, Settings(sm_count=count)) for count in (100, 500))
+    limited, generous = (kernels.machine(0, Settings(sm_count=count)) for count in (100, 500))
     assert (limited.sm_count, limited.shared) == (100, True)
     assert (generous.sm_count, generous.shared) == (114, False)
     with pytest.raises(cutegen.UnsupportedError, match=r"wgmma.*A100"):
-        _kernels.machine(1, Settings(arch="sm90"))
+        kernels.machine(1, Settings(arch="sm90"))

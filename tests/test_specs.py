@@ -9,14 +9,14 @@ import torch
 
 from cutegen import ArgumentError
 from cutegen.archs import SM90
+from cutegen.core.arguments import TensorMap
+from cutegen.core.dtypes import DataType
+from cutegen.core.render import emit
+from cutegen.core.roles import Role, Roles
+from cutegen.core.tile import Tile
 from cutegen.emitters import catalog
-from cutegen.emitters.arguments import TensorMap
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.emit import emit
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.tile import Tile
 
 WIDE = PersistentSpec(arch="sm90", tile_n=192, slab_n=192, stages=4)
 NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)

@@ -7,21 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cutegen
-from cutegen import UnsupportedError, _build, _kernels, archs
+from cutegen import UnsupportedError, archs
 from cutegen._settings import Settings
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
+from cutegen.core.render import emit
 from cutegen.emitters import catalog, stripes
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.emit import emit
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.emitters.marlin.helpers import AlignSpec
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
 from cutegen.emitters.marlin.spec import token_types
+from cutegen.emitters.moe.align import AlignSpec
+from cutegen.jit import build, kernels
 from cutegen.runtime import compiler, driver
 
 ARCHS = archs.ARCHS
@@ -37,9 +38,9 @@ def card(monkeypatch):
     def use(capability):
         monkeypatch.setattr(driver, "device", lambda _: driver.Device(0, "a card", capability, 40))
         monkeypatch.setattr(driver, "load", lambda cubin, *rest: cubin)
-        monkeypatch.setattr(_kernels, "_loaded", {})
+        monkeypatch.setattr(kernels, "_loaded", {})
 
-    monkeypatch.setattr(_kernels, "_bundled", {})
+    monkeypatch.setattr(kernels, "_bundled", {})
     return use
 
 
@@ -54,14 +55,14 @@ def test_targets_and_their_shared_memory():
 def test_a_relative_takes_its_targets_kernels_and_compiles_them_for_itself(card, name, nearest):
     chip = archs.chip(name)
     card(chip.capability)
-    assert _kernels.machine(0, Settings()).arch is archs.get(name) is ARCHS[nearest]
+    assert kernels.machine(0, Settings()).arch is archs.get(name) is ARCHS[nearest]
     specs = catalog.samples(ARCHS[nearest])
     specs = list(
         {spec.op: spec for spec in specs if "gemm" in spec.op or "d128" in spec.name}.values()
     )
-    for spec, binary in zip(specs, _build.compile_all(specs, chip), strict=True):
+    for spec, binary in zip(specs, build.compile_all(specs, chip), strict=True):
         assert f"for '{chip.code}'" in binary.log
-        assert _kernels._load(spec, 0).function == binary.cubin
+        assert kernels._load(spec, 0).function == binary.cubin
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_a_relative_takes_its_targets_kernels_and_compiles_them_for_itself(card,
 def test_other_chips_are_refused(card, capability, message):
     card(capability)
     with pytest.raises(UnsupportedError, match=message):
-        _kernels.machine(0, Settings())
+        kernels.machine(0, Settings())
 
 
 @pytest.mark.parametrize(
@@ -86,8 +87,8 @@ def test_other_chips_are_refused(card, capability, message):
 def test_a_card_refuses_kernels_that_it_cannot_run(card, own, asked, lacking):
     card(ARCHS[own].capability)
     with pytest.raises(UnsupportedError, match=f"arch is {asked}, whose kernels need .*{lacking}"):
-        _kernels.machine(0, Settings(arch=asked))
-    assert _kernels.machine(0, Settings(arch="sm86")).arch.name == "sm86"
+        kernels.machine(0, Settings(arch=asked))
+    assert kernels.machine(0, Settings(arch="sm86")).arch.name == "sm86"
 
 
 def test_hopper_runs_every_target():
@@ -97,12 +98,12 @@ def test_hopper_runs_every_target():
 def test_a_bundle_serves_only_chips_that_can_load_it(card, tmp_path):
     for name in ("sm80", "sm100"):
         specs, chip = [AlignSpec(arch=name)], ARCHS[name]
-        _build.write_bundle(tmp_path / name, specs, _build.compile_all(specs, chip), chip, "")
+        build.write_bundle(tmp_path / name, specs, build.compile_all(specs, chip), chip, "")
         cutegen.load(tmp_path / name)
     served = {}
     for name, chip in archs.CHIPS.items():
         card(chip.capability)
-        if names := _kernels.at_hand(0).names:
+        if names := kernels.at_hand(0).names:
             (served[name],) = (kernel.removeprefix("moe_align_") for kernel in names)
     ampere = dict.fromkeys(("sm80", "sm86", "sm89"), "sm80")  # not Orin, which is a Tegra
     assert served == ampere | dict.fromkeys(("sm100", "sm103"), "sm100")
@@ -184,7 +185,7 @@ def test_few_tiles_are_striped_and_many_are_not(arch):
 def test_compilers_that_are_known_to_miscompile_a_chip_get_a_warning(version, warned, recwarn):
     nvcc = compiler.Nvcc(version, "nvcc", ())
     for chip in archs.CHIPS.values():
-        nvcc.warn_of_miscompile(_build.target_of(chip))
+        nvcc.warn_of_miscompile(build.target_of(chip))
     assert {warning.category for warning in recwarn} <= {cutegen.CompilerWarning}
     named = [x for x, chip in archs.CHIPS.items() for w in recwarn if chip.code in str(w.message)]
     assert named == warned

@@ -11,10 +11,11 @@ import torch
 from checkout import ROOT
 
 import cutegen
-from cutegen import TuningError, TuningWarning, _build, _kernels, _tuning
+from cutegen import TuningError, TuningWarning
 from cutegen.archs import SM90
 from cutegen.cli.options import Request
-from cutegen.emitters.elements import DataType
+from cutegen.core.dtypes import DataType
+from cutegen.jit import build, kernels, tuning
 from cutegen.model import layers
 from cutegen.model.schemes import Scheme
 from cutegen.tune import search, timing, workloads
@@ -38,7 +39,7 @@ def on_the_cpu(dry, monkeypatch):
 
     monkeypatch.setattr(workloads, "_normal", normal)
     monkeypatch.setattr(timing, "_COLD_BYTES", 1)
-    monkeypatch.setattr(_build, "compile_all", lambda *arguments: None)
+    monkeypatch.setattr(build, "compile_all", lambda *arguments: None)
     return dry
 
 
@@ -86,7 +87,7 @@ def test_an_entry_holds_for_its_own_card_sizes_and_settings(dry, file):
         with cutegen.configure(**settings):
             gemm()
     assert [spec.name == WINNER for spec in dry] == [True, False, False, False, False]
-    assert _tuning.current("another card", "sm90").labels == {}
+    assert tuning.current("another card", "sm90").labels == {}
 
 
 def test_build_takes_the_winners_kernels(file):
@@ -104,7 +105,7 @@ def test_an_entry_whose_kernel_is_gone_is_skipped_and_kept(dry, file):
     assert len(dry) == 1
     content = json.loads(file.read_text()) | {"note": "mine"}
     file.write_text(json.dumps(content))
-    _tuning.store(file, stand_ins.CARD, "sm90", {"new": {"choice": "x"}})
+    tuning.store(file, stand_ins.CARD, "sm90", {"new": {"choice": "x"}})
     content["cards"][stand_ins.CARD]["sm90"]["new"] = {"choice": "x"}
     assert json.loads(file.read_text()) == content
 
@@ -123,7 +124,7 @@ def test_a_damaged_file_is_reported_and_left_as_it_is(dry, file, python, damage,
     with pytest.warns(TuningWarning, match=f"{file}.*{re.escape(message)}"):
         gemm()
     with pytest.raises(TuningError, match=re.escape(message)):
-        _tuning.store(file, "card", "sm90", {})
+        tuning.store(file, "card", "sm90", {})
     for command in ("tune", "list"):
         done = python("-m", "cutegen", command, "--gemm", "256x512")
         assert (done.returncode, message in done.stderr) == (1, True)
@@ -132,13 +133,13 @@ def test_a_damaged_file_is_reported_and_left_as_it_is(dry, file, python, damage,
 
 def test_processes_that_store_at_once_lose_nothing(tmp_path, python):
     script = (
-        "import sys, pathlib; from cutegen import _tuning\n"
-        "for i in range(20): _tuning.store(pathlib.Path(sys.argv[1]), sys.argv[2], 'sm90', "
+        "import sys, pathlib; from cutegen import tuning\n"
+        "for i in range(20): tuning.store(pathlib.Path(sys.argv[1]), sys.argv[2], 'sm90', "
         "{str(i): {'choice': 'x'}})"
     )
     for process in [python("-c", script, tmp_path / "t", card, wait=False) for card in "abc"]:
         assert process.communicate(timeout=100)[1] == ""
-    assert [len(x.labels) for x in _tuning.of_cards(tmp_path / "t", "sm90").values()] == [20] * 3
+    assert [len(x.labels) for x in tuning.of_cards(tmp_path / "t", "sm90").values()] == [20] * 3
 
 
 @pytest.mark.parametrize(("gain", "place"), [(1.005, 0), (1.1, -1)])
@@ -163,4 +164,4 @@ def test_a_wrong_result_stops_the_search(on_the_cpu):
     """The stand-in's kernels write nothing."""
     with pytest.raises(TuningError, match=f"wrong result for {PROBLEM}"):
         next(search.winners_of(small_workloads()[0](16), 3, SM90))
-    assert _kernels.machine(0, cutegen._settings.Settings()).winners.labels == {}
+    assert kernels.machine(0, cutegen._settings.Settings()).winners.labels == {}

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 import pytest
 
 from cutegen.archs import ARCHS, SM90
+from cutegen.core.dtypes import HALVES
 from cutegen.emitters import catalog, names
 from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.elements import HALVES
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.marlin.spec import token_types
 

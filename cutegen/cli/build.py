@@ -10,14 +10,14 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from cutegen import _build
 from cutegen._errors import ArgumentError, BundleError, CompileError
 from cutegen.archs import Chip
 from cutegen.cli import options as o
 from cutegen.cli import rebuild as rebuilding
 from cutegen.cli.values import count_option, path_option
+from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
-from cutegen.emitters.spec import Spec
+from cutegen.jit import build as _build
 from cutegen.runtime import bundle
 from cutegen.runtime.artifact import Report
 

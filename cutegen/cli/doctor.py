@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import typer
 
-from cutegen import _build, _settings, archs
+from cutegen import _settings, archs
 from cutegen._errors import CutegenError, DriverError, StorageError, UnsupportedError
+from cutegen.jit import build
 from cutegen.runtime import cache, compiler, driver, headers
 
 _NO_GPU_NEEDED = "Generating and building kernels work without it."
@@ -20,7 +21,7 @@ def doctor() -> None:
 
     The exit status is 1 if kernels cannot be compiled. A missing GPU alone does not count.
     """
-    print(f"cutegen {_build.release()}")
+    print(f"cutegen {build.release()}")
     for label, probe in (("driver", _driver), ("GPU", _gpus), ("torch", _torch)):
         _report(label, probe)
     needed = (("compiler", _compiler), ("headers", _headers), ("cache", _cache))
@@ -89,8 +90,8 @@ def _torch() -> str:
 def _compiler() -> str:
     found = compiler.find()
     for arch in archs.ARCHS.values():
-        found.require(_build.target_of(arch))
-    faults = (found.known_miscompile(_build.target_of(arch)) for arch in archs.ARCHS.values())
+        found.require(build.target_of(arch))
+    faults = (found.known_miscompile(build.target_of(arch)) for arch in archs.ARCHS.values())
     return "\n".join([f"{found} at {found.path}", *(f"warning: {x}" for x in faults if x)])
 
 

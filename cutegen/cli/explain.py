@@ -8,17 +8,17 @@ import typer
 from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
 from cutegen.cli.values import MOST_UNITS, count_option
+from cutegen.core.choice import Choice
+from cutegen.core.dtypes import DataType
+from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.choice import Choice
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.choose import GemmProblem, ranked, shortlist
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin.packing import Packing
 from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.variants import Use
-from cutegen.emitters.spec import Spec
 
 _EXAMPLE = {"m": 128, "n": 7168, "k": 2048}
 _ATTENTIONS = ("attention", "decode")

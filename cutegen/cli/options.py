@@ -12,15 +12,16 @@ from typing import Annotated, Any
 
 import typer
 
-from cutegen import _tuning, archs
+from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.cli.values import MOST_UNITS, count_option, path_option, sizes
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import HALVES, DataType, parse_float, short_name
+from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import HALVES, DataType, parse_float, short_name
 from cutegen.emitters.gemm import choose as dense
 from cutegen.emitters.gemm.variants import Epilogue
-from cutegen.emitters.spec import Spec
+from cutegen.jit import tuning
 from cutegen.model import architecture
 from cutegen.model.config import Config
 from cutegen.model.layers import Layer
@@ -189,7 +190,7 @@ class Request:
     def _machines(self) -> list[Machine]:
         """The plain one, and one for each card that was tuned."""
         plain = self.machine
-        cards = _tuning.of_cards(_tuning.path(), plain.arch.name)
+        cards = tuning.of_cards(tuning.path(), plain.arch.name)
         return [plain, *(replace(plain, winners=winners) for winners in cards.values())]
 
     def command(self, out: Path, *others: str) -> str:

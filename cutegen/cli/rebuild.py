@@ -4,11 +4,12 @@ import contextlib
 import sys
 from pathlib import Path
 
-from cutegen import _build, archs
+from cutegen import archs
 from cutegen._errors import ArgumentError, BundleError, CutegenError
 from cutegen.cli.options import Request
+from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
-from cutegen.emitters.spec import Spec
+from cutegen.jit import build
 from cutegen.runtime import manifest
 
 
@@ -29,7 +30,7 @@ def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
         with contextlib.suppress(ArgumentError):
             specs[name] = known.get(name) or catalog.named(name)
     repeated: list[Spec] = []
-    if remains.release != _build.release():
+    if remains.release != build.release():
         for words in remains.commands:
             try:
                 repeated += Request.of_command(words, chip.name).select()

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cutegen import _kernels, _settings, _tuning, archs
+from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedError
 from cutegen.cli import options as o
 from cutegen.cli.values import count_option, path_option, sizes
+from cutegen.jit import kernels, tuning
 from cutegen.model import layers
 from cutegen.runtime import driver, files
 
@@ -35,9 +36,9 @@ def tune(
     counts = sizes(tokens, range(1, 1000), "counts with commas between them", "--tokens")
     if not (request.model or request.gemm) or 0 in counts:
         raise ArgumentError("tune needs --model or --gemm, and --tokens of at least 1")
-    if (file := out or _tuning.path()) is None:
-        raise ArgumentError(f"{_tuning.VARIABLE} is off; give a file with --out")
-    _tuning.read(file)
+    if (file := out or tuning.path()) is None:
+        raise ArgumentError(f"{tuning.VARIABLE} is off; give a file with --out")
+    tuning.read(file)
     work = list(_work(request, counts))
     card = _card()
     files.require_folder(file.parent)
@@ -53,7 +54,7 @@ def tune(
             workload = make()
             for count in own_counts:
                 entries = dict(search.winners_of(workload(count), candidates, chip))
-                _tuning.store(file, card.name, target, entries)
+                tuning.store(file, card.name, target, entries)
                 done |= entries.keys()
                 for problem, entry in entries.items():
                     print(f"{entry['us']:>9.1f} {entry['untuned_us']:>9.1f}  {problem}", flush=True)
@@ -78,7 +79,7 @@ def _card() -> driver.Device:
 
     if not torch.cuda.is_available():
         raise UnsupportedError("tune needs a GPU, and torch sees none; try `cutegen doctor`")
-    if not _kernels.can_compile():
+    if not kernels.can_compile():
         raise CompilerNotFoundError("tune needs a compiler, and CUTEGEN_NO_JIT unset")
     return driver.device(torch.cuda.current_device())
 

@@ -1,6 +1,6 @@
 """The experts' activations, which the Marlin and grouped GEMMs take from activations.cuh."""
 
-from cutegen.emitters.spec import require
+from cutegen.core.spec import require
 
 ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
 _GATED_ONLY = ("swigluoai",)

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
+from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.quantize import choose as quantize
-from cutegen.emitters.spec import Spec
 
 _FAMILIES = gemm, quantize, marlin, attention, grouped
 

@@ -4,10 +4,10 @@ import math
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARP_THREADS
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.pipeline import Barriers
-from cutegen.emitters.roles import Role
-from cutegen.emitters.tile import Buffer, Tile
+from cutegen.core.dtypes import DataType
+from cutegen.core.pipeline import Barriers
+from cutegen.core.roles import Role
+from cutegen.core.tile import Buffer, Tile
 
 SPLITS = (1, 2, 4, 8)  # up to the largest cluster that every Hopper card runs
 

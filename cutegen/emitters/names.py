@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
-from cutegen.emitters.spec import Spec
+from cutegen.core.spec import Spec
 
 _SIZES = re.compile(r"(?<=[_x])\d+")  # the digits of "_64x128_11stage"
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from cutegen._numbers import INT32_MAX, ceil_div
 from cutegen.archs.mma import MmaCosts
-from cutegen.emitters.arguments import Int32, Strided
-from cutegen.emitters.choice import Choice, Machine, together
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.spec import Spec
+from cutegen.core.arguments import Int32, Strided
+from cutegen.core.choice import Choice, Machine, together
+from cutegen.core.dtypes import DataType
+from cutegen.core.spec import Spec
 
 MOST_CTAS = 512  # each needs a counter
 PART_WORDS = 6  # struct Part

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import activations
 from cutegen.emitters.attention.choose import check_page_size
-from cutegen.emitters.elements import DataType
 from cutegen.model import attention, coverage, expert_math, feed_forward, schemes
 from cutegen.model.config import Config, Section
 from cutegen.model.expert_math import Obstacle, activation_of, router_weight_on_input

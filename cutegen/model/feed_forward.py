@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
-from cutegen.emitters.marlin.helpers import MAX_EXPERTS
+from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.model import layer_types
 from cutegen.model.config import Section
 from cutegen.model.keys import Matrix, in_family, optional, overridden, share

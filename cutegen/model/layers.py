@@ -4,22 +4,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cutegen._numbers import ceil_div
+from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import DataType
+from cutegen.core.spec import Spec
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Choice, Machine
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.emitters.marlin import variants as marlin
-from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, LOOKUP, Packing
+from cutegen.emitters.marlin.reorder import ReorderSpec
+from cutegen.emitters.moe.align import AlignSpec
+from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.emitters.quantize.spec import QuantizeSpec
-from cutegen.emitters.spec import Spec
 from cutegen.model.schemes import Scheme
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutegen._errors import CheckpointError
-from cutegen.emitters.elements import DataType
+from cutegen.core.dtypes import DataType
 from cutegen.model import architecture
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._settings import Settings
+from cutegen.core.choice import Machine
 from cutegen.emitters.attention.choose import AttentionProblem
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Machine
+from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
@@ -48,7 +48,7 @@ class Plan:
 
 def machine(tensors: AnyTensors, options: Options, settings: Settings) -> Machine:
     settings = settings._replace(arch=options.arch or settings.arch)
-    return _kernels.machine(tensors.q.get_device(), settings)
+    return kernels.machine(tensors.q.get_device(), settings)
 
 
 def plan(

@@ -10,7 +10,7 @@ from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import INT32_MAX
 from cutegen._tensor_checks import dense, one_device
 from cutegen._tensor_checks import shape as shape
-from cutegen.emitters.elements import DataType
+from cutegen.core.dtypes import DataType
 
 E4M3 = torch.float8_e4m3fn
 FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.float32: DataType.f32}

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.choice import Chooser, Machine
-from cutegen.emitters.elements import DataType
+from cutegen.core.choice import Chooser, Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.quantize.spec import QuantizeSpec

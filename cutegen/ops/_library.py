@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from cutegen import _kernels, _settings
+from cutegen import _settings
 from cutegen._errors import ArgumentError
+from cutegen.jit import kernels
 from cutegen.ops import _autograd, _mutated_views
 from cutegen.ops._autograd import mark_written as mark_written
 from cutegen.ops._layouts import extent_bytes
@@ -107,7 +108,7 @@ class Plans(Generic[T]):
             largest := green_contexts.largest_cluster(device_index, current_stream(device_index))
         ):
             settings = settings._replace(largest_cluster=largest)
-        key = key, settings, _kernels.generation
+        key = key, settings, kernels.generation
         plan = self._plans.get(key)
         if plan is None:
             if len(self._plans) >= self._LIMIT:

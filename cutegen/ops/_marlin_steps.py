@@ -8,11 +8,11 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
-from cutegen.emitters.choice import Chooser, Machine
-from cutegen.emitters.elements import DataType
+from cutegen.core.choice import Chooser, Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.choose import choose
-from cutegen.emitters.marlin.helpers import ReorderSpec
 from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.marlin.variants import Use
 from cutegen.emitters.quantize.tokens import TokensSpec
 from cutegen.ops import _layouts as layouts

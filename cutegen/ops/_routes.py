@@ -9,11 +9,12 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
+from cutegen.core.choice import Chooser, Machine
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
-from cutegen.emitters.choice import Chooser, Machine
-from cutegen.emitters.marlin.helpers import MAX_EXPERTS, AlignSpec, SumSpec
 from cutegen.emitters.marlin.problem import sorted_slots
+from cutegen.emitters.moe.align import MAX_EXPERTS, AlignSpec
+from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.ops import _checks as check
 from cutegen.ops import _replay as replay
 from cutegen.ops import _steps as steps

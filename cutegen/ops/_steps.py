@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._numbers import round_up
 from cutegen._settings import Settings
-from cutegen.emitters import choice
-from cutegen.emitters.choice import Choice, Chooser, Machine
-from cutegen.emitters.spec import Spec
+from cutegen.core import choice
+from cutegen.core.choice import Choice, Chooser, Machine
+from cutegen.core.spec import Spec
+from cutegen.jit import kernels
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
 from cutegen.ops import _replay as replay
@@ -22,7 +22,7 @@ Tensors = Mapping[str, Tensor | None]  # under the bindings' names
 
 
 def _prepare(settings: Settings, make: Callable[[Machine], Any], device: int) -> Any:
-    return make(_kernels.machine(device, settings))
+    return make(kernels.machine(device, settings))
 
 
 _PLANS = library.Plans(_prepare)
@@ -41,7 +41,7 @@ def launch(
 
     def bind(machine: Machine) -> tuple[Choice, Any, list[str]]:
         strides = {f"{name}_strides": layouts.word_strides(x) for name, x in given.items()}
-        chosen, binding = _kernels.choose_and_bind(*plan(machine), device, {**strides, **sizes})
+        chosen, binding = kernels.choose_and_bind(*plan(machine), device, {**strides, **sizes})
         names = [x.name for x in chosen.spec.arguments if not x.is_scalar and x.name != "counters"]
         return chosen, binding, names
 

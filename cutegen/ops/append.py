@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen._settings import Settings
+from cutegen.core.choice import only
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.choose import check_heads
-from cutegen.emitters.choice import only
+from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
@@ -100,7 +100,7 @@ def _bind(settings: Settings, tensors: _Tensors, factors: tuple[float, float]) -
     check.writable("v_cache", v_cache)
     if not (rows and k_cache.numel() and all(map(layouts.in_vectors, tensors[:4]))):
         return None
-    arch = _kernels.machine(device, settings).arch
+    arch = kernels.machine(device, settings).arch
     spec = AppendSpec(arch=arch.name, dtype=FLOATS[k.dtype], cache=_caches.TYPES[k_cache.dtype])
     vectors = k.shape[-1] // spec.vector, v.shape[-1] // spec.vector
     named = zip(tensors._fields, (k, v, k_cache, v_cache), strict=False)
@@ -115,7 +115,7 @@ def _bind(settings: Settings, tensors: _Tensors, factors: tuple[float, float]) -
         "key_vectors": vectors[0], "value_vectors": vectors[1],
     }  # fmt: skip
     ctas = ceil_div(rows, spec.roles.threads // sum(vectors))
-    return _kernels.bind(spec.op, only(spec, ctas), device, geometry)
+    return kernels.bind(spec.op, only(spec, ctas), device, geometry)
 
 
 _PLANS = library.Plans(_bind)

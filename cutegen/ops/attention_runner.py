@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels, _settings, archs
+from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen._settings import Settings
 from cutegen.emitters.attention.choose import check_heads, check_page_size
+from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _checks as check
@@ -185,5 +186,5 @@ class AttentionRunner:
 def _target(name: str | None) -> str | None:
     """Without a name, it refuses a GPU at hand that cannot run the configured target."""
     if name is None and torch.cuda.is_available():
-        _kernels.machine(torch.cuda.current_device(), _settings.current())
+        kernels.machine(torch.cuda.current_device(), _settings.current())
     return None if name is None else archs.get(name).name

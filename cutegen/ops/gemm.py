@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen._settings import Settings
 from cutegen.emitters.gemm.choose import GemmProblem, choose
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
@@ -143,7 +143,7 @@ def _plan(
     if out is not None:
         check.writable("out", out)
     (m, k), n = a.shape, b.shape[0]
-    machine = _kernels.machine(a.get_device(), settings)
+    machine = kernels.machine(a.get_device(), settings)
     if 0 in (m, n, k):
         return _Plan((m, n), a.get_device())
 
@@ -161,7 +161,7 @@ def _plan(
     problem = GemmProblem(m, n, k, epilogue)
     sizes = geometry(*inputs, out_strides)
     chooser = partial(choose, problem, machine)
-    choice, binding = _kernels.choose_and_bind(problem, chooser, a.get_device(), sizes)
+    choice, binding = kernels.choose_and_bind(problem, chooser, a.get_device(), sizes)
     extents = tuple(map(layouts.extent_bytes, (out, a, b, a_scale, b_scale, bias)))
     words, floats = choice.spec.counter_words, choice.workspace_floats
     return _Plan((m, n), a.get_device(), binding, False, False, extents, words, floats)

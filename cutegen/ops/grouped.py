@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, ceil_div
-from cutegen.emitters.choice import Chooser, Machine
-from cutegen.emitters.elements import DataType
+from cutegen.core.choice import Chooser, Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
 from cutegen.emitters.gemm.grouped_variants import Use
 from cutegen.emitters.gemm.spec import BLOCK

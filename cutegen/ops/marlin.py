@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
-from cutegen.emitters.elements import DataType
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.spec import check_tokens
 from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _checks as check

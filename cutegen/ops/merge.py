@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen._settings import Settings
+from cutegen.core.choice import only
 from cutegen.emitters.attention.merge import MergeSpec
-from cutegen.emitters.choice import only
+from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
@@ -68,7 +68,7 @@ def _results(tracing: bool, out: Tensor | None, *inputs: Tensor) -> tuple[Tensor
 def _bind(settings: Settings, tensors: tuple[Tensor, ...]) -> Any:
     out, lse = tensors[-2:]
     check.addressable("the rows of o_a", (lse.numel(),))
-    arch = _kernels.machine(out.get_device(), settings).arch
+    arch = kernels.machine(out.get_device(), settings).arch
     spec = MergeSpec(arch=arch.name, dtype=FLOATS[out.dtype])
     vectors = out.shape[-1] // spec.vector
     sizes = {
@@ -82,7 +82,7 @@ def _bind(settings: Settings, tensors: tuple[Tensor, ...]) -> Any:
         for name, tensor in zip(_NAMES, tensors, strict=True)
     }
     ctas = ceil_div(lse.numel(), spec.roles.threads // vectors)
-    return _kernels.bind(spec.op, only(spec, ctas), out.get_device(), strides | sizes)
+    return kernels.bind(spec.op, only(spec, ctas), out.get_device(), strides | sizes)
 
 
 _PLANS = library.Plans(_bind)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.marlin import choose
 from cutegen.emitters.marlin.problem import MarlinProblem, sorted_slots
 from cutegen.emitters.marlin.variants import Use
+from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _fp8_layer
 from cutegen.ops import _library as library
@@ -155,7 +155,7 @@ def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Ten
 
 def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     """The size of block to sort the routes into, or 0 not to sort them."""
-    machine, given = _kernels.machine(x.get_device(), settings), layer.routes
+    machine, given = kernels.machine(x.get_device(), settings), layer.routes
     experts = len(layer.up.blocks)
 
     def problem(weight: Parts, use: Use, bias: Tensor | None) -> MarlinProblem:
@@ -165,7 +165,7 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
 
     up = problem(layer.up, layer.up_use, given.up_bias)
     down = problem(layer.down, layer.down_use, given.down_bias)
-    among = None if _kernels.can_compile() else _kernels.at_hand(x.get_device())
+    among = None if kernels.can_compile() else kernels.at_hand(x.get_device())
     # Reordering x's columns follows the sorted routes.
     must_sort = layer.up.order is not None or layer.down.order is not None
     return choose.choose_block_rows(up, down, experts, machine, among, must_sort)

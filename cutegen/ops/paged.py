@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._settings import Settings
+from cutegen.core.choice import Machine
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.choice import Machine
+from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _attention_ops, _caches, prefill
@@ -116,7 +116,7 @@ def _prepare(
         yield from prefill.launches(machine, problem, tensors[:3], geometry)
     if short and not (prefills and padded):
         chooser = partial(choose_decode.choose, replace(problem, longest=longest), machine)
-        choice, binding = _kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
+        choice, binding = kernels.choose_and_bind(problem, chooser, q.get_device(), geometry)
         yield Launch(binding, 0, 0, choice.spec.counter_words, choice.workspace_floats)
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._settings import Settings
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import byte_size
 from cutegen.emitters.attention.choose import BYTE_VALUE_COLUMNS, AttentionProblem, choose
-from cutegen.emitters.choice import Machine
-from cutegen.emitters.elements import byte_size
+from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _attention_ops
@@ -119,7 +119,7 @@ def launches(
         for name, tensor in zip("qkv", (q, k, v[..., : part.dim_v]), strict=True):
             sizes[f"{name}_shape"] = (1, *tensor.shape)[-4:]
             sizes[f"{name}_strides"] = (*layouts.row_strides(tensor, tensor.dim() - 1), 1)
-        binding = _kernels.bind(part, partial(choose, part, machine), q.get_device(), sizes)
+        binding = kernels.bind(part, partial(choose, part, machine), q.get_device(), sizes)
         yield Launch(binding, first * v.element_size(), first * byte_size(problem.out))
 
 

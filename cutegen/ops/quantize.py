@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _kernels
 from cutegen._errors import ArgumentError
 from cutegen._settings import Settings
 from cutegen.emitters.quantize.choose import QuantizeProblem, choose
 from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, VECTOR
+from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
@@ -133,7 +133,7 @@ def _plan(
     _check(x, out, block_rows)
     if out is not None:
         check.writable("out", out)
-    machine = _kernels.machine(x.get_device(), settings)
+    machine = kernels.machine(x.get_device(), settings)
     scale = _new_scale(x, block_rows, column_major, "meta")
     q = torch.empty(x.shape, dtype=E4M3, device="meta") if out is None else out
     outputs = (tuple(q.shape), q.stride()), (tuple(scale.shape), scale.stride())
@@ -159,7 +159,7 @@ def _plan(
         "x_strides": x_strides, "out_strides": q_strides, "scale_strides": scale_strides,
         "rows": rows, "columns": columns,
     }  # fmt: skip
-    binding = _kernels.bind(problem, partial(choose, problem, machine), x.get_device(), geometry)
+    binding = kernels.bind(problem, partial(choose, problem, machine), x.get_device(), geometry)
     return _Plan(*outputs, binding, (layouts.extent_bytes(out), layouts.extent_bytes(x)))
 
 

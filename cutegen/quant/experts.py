@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen.emitters.marlin.helpers import MAX_EXPERTS
+from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.quant import blockwise
 from cutegen.quant.columns import Columns
 from cutegen.quant.pack import interleaved, pack, select_rows

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen import _build, _kernels, _tuning, archs
+from cutegen import archs
 from cutegen._errors import TuningError
-from cutegen.emitters.choice import Choice
-from cutegen.emitters.winners import C, Candidate, Winners
+from cutegen.core.choice import Choice
+from cutegen.core.tuned import C, Candidate, Winners
+from cutegen.jit import build, kernels, tuning
 from cutegen.tune import timing
 from cutegen.tune.workloads import Trial
 
@@ -35,14 +36,14 @@ class _Survey(Winners):
 
 def _run(winners: Winners, calls: Sequence[Callable[[], Tensor]]) -> Tensor:
     """Returns the last result."""
-    _kernels.choose_afresh()
+    kernels.choose_afresh()
     try:
-        with _tuning.trying(winners):
+        with tuning.trying(winners):
             for call in calls[:-1]:
                 call()
             return calls[-1]()
     finally:
-        _kernels.choose_afresh()
+        kernels.choose_afresh()
 
 
 def _check(trial: Trial, winners: Winners, problem: str) -> None:
@@ -63,7 +64,7 @@ def winners_of(trial: Trial, most: int, chip: archs.Chip) -> Iterator[tuple[str,
         if (problem := next((x for x in survey.seen if x not in settled), None)) is None:
             return
         candidates = survey.seen[problem][:most]
-        _build.compile_all(list({x.spec for x in candidates if isinstance(x, Choice)}), chip)
+        build.compile_all(list({x.spec for x in candidates if isinstance(x, Choice)}), chip)
         rivals = {x.label: Winners(settled | {problem: x.label}) for x in candidates}
         for winners in rivals.values():
             _check(trial, winners, problem)

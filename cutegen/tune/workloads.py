@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen.emitters.elements import DataType
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.model import layers
 from cutegen.model.layers import Weight

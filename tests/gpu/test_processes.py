@@ -6,8 +6,8 @@ import shutil
 import pytest
 from late_writer import chip_at_hand
 
-from cutegen import _build
 from cutegen.emitters import catalog
+from cutegen.jit import build
 from cutegen.runtime import headers
 
 pytestmark = pytest.mark.gpu
@@ -92,7 +92,7 @@ def python(python, target):
 
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, target, tmp_path):
     specs, chip = catalog.samples(target), chip_at_hand()
-    _build.write_bundle(tmp_path / "bundle", specs, _build.compile_all(specs, chip), chip, "")
+    build.write_bundle(tmp_path / "bundle", specs, build.compile_all(specs, chip), chip, "")
     no_nvrtc = "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
     script = no_nvrtc + WORK + f"cutegen.load({str(tmp_path / 'bundle')!r}); work()"
     done = python(script, CUTEGEN_CACHE_DIR=tmp_path / "cache")
@@ -135,7 +135,7 @@ def test_attentions_first_call_may_be_captured(python):
 
 def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     script = WORK + (
-        "from cutegen.emitters.pipeline import Pipeline\n"
+        "from cutegen.core.pipeline import Pipeline\n"
         "cutegen.configure(debug=True); work()\n"
         "Pipeline.full_arrivals = property(lambda ring: 200 if ring.name == 'stages' else 32)\n"
         "cutegen.blockwise_gemm(*operands.exact(1, 8, 16), out_dtype=torch.half)\n"

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
+from cutegen.core.arguments import Argument, Float32, Int32, Strided
+from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.heads import BYTES
-from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import Spec, require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
+from cutegen.core.choice import Choice, Machine, first_among
+from cutegen.core.dtypes import DataType, byte_size, short_name
+from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.heads import HeadsSpec
 from cutegen.emitters.attention.spec import PrefillSpec
 from cutegen.emitters.attention.variants import Features
-from cutegen.emitters.choice import Choice, Machine, first_among
-from cutegen.emitters.elements import DataType, byte_size, short_name
-from cutegen.emitters.spec import Spec
 
 _WIDEST = 256
 _LARGEST_PAGE = 256

@@ -6,14 +6,14 @@ from functools import cached_property
 
 from cutegen._numbers import round_up
 from cutegen.archs.arch import MMA_M
-from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType, byte_size
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.heads import BYTES, NOTE_STAGES, HeadsSpec
-from cutegen.emitters.elements import DataType, byte_size
-from cutegen.emitters.pipeline import Pipeline
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import require
-from cutegen.emitters.tile import Buffer, Tile
 
 WARP_ROWS = (MMA_M // 2, MMA_M)
 _SEGMENT_WORDS = 12  # struct Segment

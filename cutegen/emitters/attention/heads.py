@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cutegen.emitters.arguments import Argument, Float32, Int32, Strided
-from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
-from cutegen.emitters.spec import Spec, require
+from cutegen.core.arguments import Argument, Float32, Int32, Strided
+from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.spec import Spec, require
 
 BYTES = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.elements import DataType, require_float, short_name
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import Spec
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType, require_float, short_name
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import Spec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.archs.arch import MMA_M, WARP_THREADS, Feature
-from cutegen.emitters.arguments import Argument, Int32, Strided
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.spec import WORK, PrefillSpec, TmaSpec, panels
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import require
-from cutegen.emitters.tile import Buffer, Tile
 
 _ORDER_WORDS = 6  # struct LongestFirst
 

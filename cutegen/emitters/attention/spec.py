@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen._numbers import round_up
-from cutegen.emitters.arguments import Argument, Int32, PanelMap
+from cutegen.core.arguments import Argument, Int32, PanelMap
+from cutegen.core.dtypes import HALVES, DataType, byte_size
+from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.heads import BYTES, NOTE_STAGES, HeadsSpec
-from cutegen.emitters.elements import HALVES, DataType, byte_size
-from cutegen.emitters.pipeline import Barriers, Pipeline
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import require
-from cutegen.emitters.tile import Buffer, Tile
 
 INPUT_TYPES = (*HALVES, DataType.e4m3)
 WORK = Tile(DataType.s32, 1, 17)  # struct Work

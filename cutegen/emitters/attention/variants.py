@@ -10,6 +10,8 @@ from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.archs.arch import MMA_M, Feature
 from cutegen.archs.attention import DecodeLayout, PrefillLayout, WarpLayout
+from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
@@ -18,8 +20,6 @@ from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.mma import InStepSpec, MmaTmaSpec
 from cutegen.emitters.attention.spec import INPUT_TYPES, PrefillSpec
 from cutegen.emitters.attention.wgmma import WgmmaSpec
-from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
-from cutegen.emitters.spec import Spec, may_name
 
 _Layout = TypeVar("_Layout", PrefillLayout, DecodeLayout)
 

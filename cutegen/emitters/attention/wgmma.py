@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
+from cutegen.core.roles import Roles
+from cutegen.core.spec import require
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.spec import TmaSpec
-from cutegen.emitters.roles import Roles
-from cutegen.emitters.spec import require
 
 QUERY_HOMES = ("registers", "single", "double")
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
-from cutegen.emitters.choice import Choice, Machine, tuned
-from cutegen.emitters.elements import short_name
+from cutegen.core.choice import Choice, Machine, tuned
+from cutegen.core.dtypes import short_name
+from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import cost, variants
 from cutegen.emitters.gemm.spec import GemmSpec
 from cutegen.emitters.gemm.variants import Epilogue
-from cutegen.emitters.spec import Spec
 
 MAX_KERNELS = 8  # for one weight, over every M
 # The token counts that a weight's kernels are picked for: powers of two and points between them.

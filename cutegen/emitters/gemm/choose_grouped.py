@@ -4,13 +4,13 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from cutegen._numbers import ceil_div
+from cutegen.core.choice import Choice, Machine, first_among, tuned
+from cutegen.core.dtypes import short_name
+from cutegen.core.spec import Spec
 from cutegen.emitters import activations
-from cutegen.emitters.choice import Choice, Machine, first_among, tuned
-from cutegen.emitters.elements import short_name
 from cutegen.emitters.gemm.grouped import GroupedSpec
 from cutegen.emitters.gemm.grouped_variants import Use, specs
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
-from cutegen.emitters.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from cutegen._numbers import ceil_div, round_up
 from cutegen.archs.arch import Feature
 from cutegen.archs.gemm import GemmCosts
 from cutegen.archs.mma import MmaCosts
+from cutegen.core.choice import Choice, Machine, together
+from cutegen.core.dtypes import byte_size
 from cutegen.emitters import stripes
-from cutegen.emitters.choice import Choice, Machine, together
 from cutegen.emitters.cluster_sum import SPLITS, usable_sms
-from cutegen.emitters.elements import byte_size
 from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, GemmSpec, PersistentSpec, SplitKSpec
 

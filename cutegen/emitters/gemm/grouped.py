@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen.core.arguments import Argument, Int32, PanelMap, Strided
+from cutegen.core.dtypes import HALVES, DataType, short_name
+from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.roles import Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
-from cutegen.emitters.arguments import Argument, Int32, PanelMap, Strided
-from cutegen.emitters.elements import HALVES, DataType, short_name
 from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec, PersistentSpec
-from cutegen.emitters.pipeline import Barriers, Pipeline
-from cutegen.emitters.roles import Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import require
-from cutegen.emitters.tile import Buffer, Tile
 
 GROUPINGS = {
     "offsets": "[groups + 1] row offsets",

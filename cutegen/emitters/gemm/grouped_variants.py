@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from cutegen.archs import Arch
 from cutegen.archs.gemm import MmaLayout
+from cutegen.core.dtypes import HALVES, DataType
+from cutegen.core.spec import deepened, may_name
 from cutegen.emitters import activations
-from cutegen.emitters.elements import HALVES, DataType
 from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec, MmaGroupedSpec, WgmmaGroupedSpec
-from cutegen.emitters.spec import deepened, may_name
 
 
 class Use(NamedTuple):

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import Feature
+from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.core.dtypes import DataType
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import stripes
-from cutegen.emitters.arguments import Argument, Int32, Strided, TensorMap
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.gemm.spec import BLOCK, SIZES, GemmSpec
-from cutegen.emitters.pipeline import Pipeline
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.tile import Buffer, Tile
 
 _NOTES = 2
 _WORK_WORDS = 12  # struct GemmWork

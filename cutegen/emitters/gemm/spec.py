@@ -7,14 +7,14 @@ from functools import cached_property
 
 from cutegen import archs
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
-from cutegen.emitters.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.core.dtypes import DataType, byte_size, require_float, short_name
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import Spec, require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.cluster_sum import cluster_sum
-from cutegen.emitters.elements import DataType, byte_size, require_float, short_name
-from cutegen.emitters.pipeline import Pipeline
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import Spec, require
-from cutegen.emitters.tile import Buffer, Tile
 
 # A band this tall makes the tiles in flight about square, which is the least traffic from memory.
 BAND_TOKENS = 2048

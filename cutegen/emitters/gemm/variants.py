@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from cutegen.archs import Arch
 from cutegen.archs.gemm import GemmLayout, MmaLayout, PersistentLayout, SplitKLayout
-from cutegen.emitters.elements import FLOATS, DataType
+from cutegen.core.dtypes import FLOATS, DataType
+from cutegen.core.spec import deepened, may_name
 from cutegen.emitters.gemm.mma import MmaSpec
 from cutegen.emitters.gemm.spec import GemmSpec, PersistentSpec, SplitKSpec
-from cutegen.emitters.spec import deepened, may_name
 
 _KINDS: dict[type, type[GemmSpec]] = {
     PersistentLayout: PersistentSpec,

@@ -4,10 +4,10 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from cutegen.archs.marlin import MarlinCosts
-from cutegen.emitters.choice import Choice, Machine, first_among, tuned
+from cutegen.core.choice import Choice, Machine, first_among, tuned
+from cutegen.core.spec import Spec
 from cutegen.emitters.marlin import cost, variants
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
-from cutegen.emitters.spec import Spec
 
 
 def choose(

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
 from cutegen.archs.mma import MmaCosts
+from cutegen.core.choice import Choice, Machine, together
 from cutegen.emitters import stripes
-from cutegen.emitters.choice import Choice, Machine, together
 from cutegen.emitters.cluster_sum import SPLITS, usable_sms
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from cutegen._numbers import ceil_div
-from cutegen.emitters.elements import DataType, short_name
+from cutegen.core.dtypes import DataType, short_name
 from cutegen.emitters.marlin.packing import Packing
 from cutegen.emitters.marlin.variants import Use
 

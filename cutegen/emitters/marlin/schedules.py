@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Feature
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType
+from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.roles import Roles
+from cutegen.core.smem import Region
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import stripes
-from cutegen.emitters.arguments import Argument, Int32, Strided
 from cutegen.emitters.cluster_sum import cluster_sum
-from cutegen.emitters.elements import DataType
 from cutegen.emitters.marlin.spec import MarlinSpec
-from cutegen.emitters.pipeline import Barriers, Pipeline
-from cutegen.emitters.roles import Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.tile import Buffer, Tile
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from cutegen._numbers import round_up
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.roles import Role, Roles
+from cutegen.core.spec import Spec, require
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
-from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.elements import HALVES, DataType, require_float, short_name
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
-from cutegen.emitters.pipeline import Pipeline
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.spec import Spec, require
-from cutegen.emitters.tile import Buffer, Tile
 
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")

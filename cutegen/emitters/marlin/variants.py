@@ -10,15 +10,17 @@ from typing import NamedTuple
 from cutegen.archs import Arch
 from cutegen.archs.arch import Feature
 from cutegen.archs.marlin import MarlinLayout
+from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.smem import SharedMemoryError
+from cutegen.core.spec import Spec, deepened, may_name
 from cutegen.emitters import activations, names
-from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
-from cutegen.emitters.marlin.helpers import AlignSpec, ReorderSpec, SumSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
+from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.marlin.schedules import StripedSpec, WgmmaSpec
 from cutegen.emitters.marlin.spec import MarlinSpec, token_types
+from cutegen.emitters.moe.align import AlignSpec
+from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.emitters.quantize.tokens import TokensSpec
-from cutegen.emitters.shared import SharedMemoryError
-from cutegen.emitters.spec import Spec, deepened, may_name
 
 INT4 = Packing("int4", 128)
 _FLAGS = (False, True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from cutegen._numbers import ceil_div
 from cutegen.archs import Arch
-from cutegen.emitters.choice import Choice, Machine
-from cutegen.emitters.elements import FLOATS, HALVES, DataType, short_name
+from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.spec import Spec, may_name
 from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
-from cutegen.emitters.spec import Spec, may_name
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.archs.arch import WARP_THREADS
-from cutegen.emitters.arguments import Argument, Int32, Strided
-from cutegen.emitters.elements import DataType, require_float, short_name
-from cutegen.emitters.roles import Role, Roles
-from cutegen.emitters.shared import Region
-from cutegen.emitters.spec import Spec, require
-from cutegen.emitters.tile import Buffer, Tile
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType, require_float, short_name
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import Spec, require
+from cutegen.core.tile import Buffer, Tile
 
 BLOCK_COLUMNS = 128
 BLOCK_ROWS = (1, 128)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cutegen.archs import Arch
-from cutegen.emitters.spec import Spec
-from cutegen.emitters.winners import UNTUNED, Winners
+from cutegen.core.spec import Spec
+from cutegen.core.tuned import UNTUNED, Winners
 
 PORTABLE_CLUSTER = 8  # CTAs; every whole GPU that has clusters runs those of this size
 _GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"

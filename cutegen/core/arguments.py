@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from cutegen._errors import ArgumentError
-from cutegen.emitters.elements import DataType
-from cutegen.emitters.tile import Tile
+from cutegen.core.dtypes import DataType
+from cutegen.core.tile import Tile
 
 _TMA_BOX_LIMIT = 256
 

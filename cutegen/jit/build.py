@@ -8,8 +8,8 @@ from pathlib import Path
 from cutegen._errors import StorageError
 from cutegen._version import __version__
 from cutegen.archs import Chip
-from cutegen.emitters.emit import INCLUDE_DIR, emit
-from cutegen.emitters.spec import Spec
+from cutegen.core.render import INCLUDE_DIR, emit
+from cutegen.core.spec import Spec
 from cutegen.runtime import bundle, compiler, files, parallel
 from cutegen.runtime.artifact import Binary
 
@@ -23,8 +23,8 @@ def target_of(chip: Chip) -> compiler.Target:
 @cache
 def release() -> str:
     """The version with a digest of the generator, since installs from git may share a version."""
-    package, digest = Path(__file__).parent, hashlib.sha256()
-    for folder in ("archs", "emitters", "runtime", "templates"):
+    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for folder in ("archs", "core", "emitters", "runtime", "templates"):
         for path in sorted((package / folder).rglob("*")):
             if path.suffix in (".py", ".j2", ".cuh"):
                 digest.update(path.read_text(encoding="utf-8").encode())

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from cutegen.archs.arch import Feature
-from cutegen.emitters import arguments, elements
-from cutegen.emitters.spec import Spec
+from cutegen.core import arguments, dtypes
+from cutegen.core.spec import Spec
 from cutegen.runtime.artifact import Source
 
 TEMPLATE_DIR = Path(__file__).parent.parent / "templates"
@@ -47,9 +47,9 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals["Feature"] = Feature
     environment.filters.update(
-        byte_size=elements.byte_size,
+        byte_size=dtypes.byte_size,
         camel=lambda name: name.title().replace("_", ""),
-        cpp_type=elements.cpp_name,
+        cpp_type=dtypes.cpp_name,
         cpp_value=_cpp_value,
         cute_tuple=_cute_tuple,
         parameters=arguments.parameters,

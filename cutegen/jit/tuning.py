@@ -18,7 +18,7 @@ import filelock
 import platformdirs
 
 from cutegen._errors import TuningError, TuningWarning
-from cutegen.emitters.winners import UNTUNED, Winners
+from cutegen.core.tuned import UNTUNED, Winners
 from cutegen.runtime import files
 
 FORMAT = "cutegen tuning"

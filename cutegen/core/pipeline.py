@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from cutegen._errors import ArgumentError
 from cutegen.archs.arch import WARP_THREADS
-from cutegen.emitters.roles import Role
-from cutegen.emitters.tile import Buffer
+from cutegen.core.roles import Role
+from cutegen.core.tile import Buffer
 
 BARRIER_BYTES = 8
 

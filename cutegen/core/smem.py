@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
-from cutegen.emitters.pipeline import Barriers, Pipeline
-from cutegen.emitters.tile import Buffer
+from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.tile import Buffer
 
 Region = Buffer | Pipeline | Barriers
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cutegen import _build, _settings, _tuning, archs
+from cutegen import _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
-from cutegen.emitters.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
-from cutegen.emitters.emit import emit
-from cutegen.emitters.spec import Spec
-from cutegen.emitters.winners import UNTUNED
+from cutegen.core.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
+from cutegen.core.render import emit
+from cutegen.core.spec import Spec
+from cutegen.core.tuned import UNTUNED
+from cutegen.jit import build, tuning
 from cutegen.runtime import bundle, cache, compiler, driver, files
 
 
@@ -48,7 +49,7 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
     bindings in a bundle are Python code, so load only bundles that you trust.
     """
     folder = files.expanded(bundle_dir)
-    kernels = bundle.read(folder, _build.release())
+    kernels = bundle.read(folder, build.release())
     found = {(x.name, archs.chip(x.chip)): (x, folder.absolute()) for x in kernels}
     with _lock:
         _bundled.update(found)
@@ -76,7 +77,7 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     limits = sm_count < device.sm_count, settings.batch_invariant, settings.debug
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
-    winners = _tuning.current(device.name, arch.name) if is_tuned else UNTUNED
+    winners = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
     return Machine(arch, sm_count, *limits, winners, largest_cluster)
 
 
@@ -160,7 +161,7 @@ def _compile(spec: Spec, device_index: int) -> bundle.Kernel:
     source = emit(spec)
     chip = _chip(device_index)
     fetch = cache.lookup if _settings.switched_on("CUTEGEN_NO_JIT") else cache.get
-    found, target = compiler.find(), _build.target_of(chip)
+    found, target = compiler.find(), build.target_of(chip)
     found.warn_of_miscompile(target)
     binary = fetch(found, source, target)
     if binary is None:

@@ -11,11 +11,11 @@ from cutegen import archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen.archs.arch import Feature
-from cutegen.emitters.arguments import Argument, parameters
-from cutegen.emitters.elements import DataType, short_name
-from cutegen.emitters.pipeline import Pipeline
-from cutegen.emitters.roles import Roles
-from cutegen.emitters.shared import Region, SharedPlan
+from cutegen.core.arguments import Argument, parameters
+from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.roles import Roles
+from cutegen.core.smem import Region, SharedPlan
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pycute
 
 from cutegen._errors import ArgumentError
-from cutegen.emitters.elements import DataType, byte_size
+from cutegen.core.dtypes import DataType, byte_size
 
 _SWIZZLE_ROWS = 8  # a swizzle pattern repeats after this many rows
 

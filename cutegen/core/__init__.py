@@ -1,0 +1,1 @@
+"""The generator's parts: specs, tiles, pipelines, plans and rendering. They know no family."""

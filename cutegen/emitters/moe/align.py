@@ -1,0 +1,68 @@
+"""The kernel that sorts token-expert assignments by expert."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.dtypes import DataType
+from cutegen.core.roles import Role, Roles
+from cutegen.core.smem import Region
+from cutegen.core.spec import Spec
+from cutegen.core.tile import Buffer, Tile
+from cutegen.emitters.marlin.spec import choice_arguments
+
+MAX_EXPERTS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignSpec(Spec):
+    op = "moe_align"
+    template = "moe_align.cu.j2"
+
+    mapped: bool = False
+    places: bool = False  # give places and offsets, with no padding, instead of vLLM's tables
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(
+            (Role("worker", MAX_EXPERTS // 32, "a thread has one expert, then one route"),)
+        )
+
+    @cached_property
+    def arguments(self) -> tuple[Argument, ...]:
+        def table(name: str, shape: str) -> Strided:
+            return Strided(name, DataType.s32, 1, shape, written=True)
+
+        routes = (
+            *choice_arguments(self.mapped),
+            Int32("rows", "tokens * top_k"),
+            Int32("experts", f"at most {MAX_EXPERTS}"),
+        )
+        if self.places:
+            return table("places", "[rows], or -1"), table("offsets", "[experts + 1]"), *routes
+        return (
+            table("sorted_ids", "[slots]"),
+            table("block_experts", "[ceil(slots / block_rows)]"),
+            table("padded_rows", "[1]"),
+            *routes,
+            Int32("block_rows", "each expert's rows are padded to a multiple of this"),
+            Int32("grain", "it divides block_rows, and the routes of a block that is not the last"),
+            Int32("slots", "enough for any routing"),
+        )
+
+    def _validate(self) -> None:
+        pass
+
+    def _name_words(self) -> list[str]:
+        return ["mapped"] * self.mapped + ["places"] * self.places
+
+    def _regions(self) -> list[Region]:
+        per_expert = Tile(DataType.s32, 1, MAX_EXPERTS)
+        return [
+            Buffer("counts", per_expert, 1, "each expert's routes: from this CTA's on, then all"),
+            Buffer("next", per_expert, 1, "its routes before that; then its next free slot"),
+            Buffer("first_blocks", per_expert, 1, "its first block"),
+            Buffer("seen_by", per_expert, 1, "a bit for each warp that has one of its routes now"),
+            Buffer("seen", Tile(DataType.u8, 32, MAX_EXPERTS), 1, "how many such a warp has"),
+            Buffer("warp_sums", Tile(DataType.s32, 1, 32), 1, "the blocks of each 32 experts"),
+        ]

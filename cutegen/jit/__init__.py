@@ -1,0 +1,1 @@
+"""From specs to loaded kernels: compiling, bundles and the tuning file."""
