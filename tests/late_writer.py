@@ -10,8 +10,8 @@ from cutegen.runtime import cache, compiler, driver, launch
 from cutegen.runtime.artifact import Source
 
 LATE_WRITER = """
-#include "cutegen/pipeline.cuh"
-#include "cutegen/tensors.cuh"
+#include "cutegen/sync/pipeline.cuh"
+#include "cutegen/arch/tensors.cuh"
 using Bytes = cutegen::Strided<unsigned char, 1>;
 extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
   cutegen::wait_for_predecessor();
@@ -29,7 +29,7 @@ def chip_at_hand():
 
 
 def compiled(name, text, arch, chip):
-    source = _environment().get_template("common.j2").module.target(arch) + text
+    source = _environment().get_template("common/kernel.j2").module.target(arch) + text
     return cache.get(
         compiler.find(), Source(name, source, "", INCLUDE_DIR, 0), target_of(chip)
     ).cubin

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 DRIVER = """
-#include "cutegen/attention_order.cuh"
+#include "cutegen/scheduler/prefill_order.cuh"
 using namespace cutegen;
 extern "C" int walk(int* out, int first, int step, const int* q, const int* k, int q_rows,
                     int k_rows, int size, int kv_heads, int packs, int tokens, int section_keys,

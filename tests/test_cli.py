@@ -95,7 +95,7 @@ def test_generate_writes_sources_bindings_and_headers(run, tmp_path):
     folder = tmp_path / "build/generated/sm90"
     names = {spec.name for spec in catalog.catalog(SM90)}
     assert {p.stem for p in folder.glob("*.cu")} == {p.stem for p in folder.glob("*.py")} == names
-    assert (folder / "cutegen/pipeline.cuh").exists()
+    assert (folder / "cutegen/sync/pipeline.cuh").exists()
 
 
 def test_generate_keeps_files_that_it_did_not_write(run, tmp_path):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from cutegen.emitters.attention.decode import DecodeSpec
 
 DRIVER = """
-#include "cutegen/decode_order.cuh"
-#include "cutegen/key_ranges.cuh"
+#include "cutegen/scheduler/split_kv.cuh"
+#include "cutegen/scheduler/key_ranges.cuh"
 using namespace cutegen;
 extern "C" int walk(Segment* out, int cta, int ctas, const int* q, const int* k, int q_rows,
                     int k_rows, int size, int shift, int line_heads, int group, int short_tokens,

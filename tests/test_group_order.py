@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 DRIVER = """
-#include "cutegen/group_order.cuh"
+#include "cutegen/scheduler/group_order.cuh"
 using namespace cutegen;
 template <class Groups>
 int list(int* out, const Groups& groups, int first, int step, int n, int ctas) {

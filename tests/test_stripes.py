@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 DRIVER = """
 #include <initializer_list>
-#include "cutegen/stripes.cuh"
+#include "cutegen/scheduler/stream_k.cuh"
 extern "C" int walk(int* out, int cta, int tiles, int blocks, int least, int ctas) {
   int count = 0;
   cutegen::Stripes{tiles, blocks, least, ctas}.walk(cta, [&](int tile, cutegen::Part p) {

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 DRIVER = """
-#include "cutegen/tile_order.cuh"
+#include "cutegen/scheduler/tile_order.cuh"
 template <class Order> int walk(const Order& order, cutegen::BlockRange blocks, int* out) {
   int count = 0;
   for (int index = order.first; index < order.count(); index += order.step) {

@@ -36,8 +36,8 @@ FORM = """
     {wait}
   }});"""
 SOURCE = """
-#include "cutegen/pipeline.cuh"
-#include "cutegen/tensors.cuh"
+#include "cutegen/sync/pipeline.cuh"
+#include "cutegen/arch/tensors.cuh"
 using namespace cutegen;
 extern "C" __global__ void probe_copies(Strided<uint4, 1> out, Strided<const uint4, 1> in) {
   __shared__ uint4 slots[32][2];

@@ -14,7 +14,7 @@ from cutegen.emitters.attention.heads import BYTES
 @dataclass(frozen=True, kw_only=True)
 class AppendSpec(Spec):
     op = "append_kv"
-    template = "append_kv.cu.j2"
+    template = "attention/append.cu.j2"
     vector = 8
 
     dtype: DataType

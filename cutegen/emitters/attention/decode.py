@@ -30,7 +30,7 @@ _SIZES = {
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(HeadsSpec):
     op = "decode"
-    template = "decode.cu.j2"
+    template = "attention/decode.cu.j2"
     most_ctas, counter_words, slots = 256, 272, 544  # of struct MergeTree
 
     tile_keys: int

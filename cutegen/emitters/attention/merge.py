@@ -13,7 +13,7 @@ from cutegen.core.spec import Spec
 @dataclass(frozen=True, kw_only=True)
 class MergeSpec(Spec):
     op = "merge_attention"
-    template = "merge_attention.cu.j2"
+    template = "attention/merge.cu.j2"
     vector = 8
 
     dtype: DataType

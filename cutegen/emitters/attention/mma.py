@@ -46,7 +46,7 @@ class MmaSpec(PrefillSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class MmaTmaSpec(MmaSpec, TmaSpec):
-    template = "attention_mma_tma.cu.j2"
+    template = "attention/prefill_mma_tma.cu.j2"
     needs = (Feature.TMA, Feature.REGISTER_TRADING)
 
     @cached_property
@@ -60,7 +60,7 @@ class MmaTmaSpec(MmaSpec, TmaSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class InStepSpec(MmaSpec):
-    template = "attention_mma.cu.j2"
+    template = "attention/prefill_mma.cu.j2"
 
     @cached_property
     def roles(self) -> Roles:

@@ -14,7 +14,7 @@ QUERY_HOMES = ("registers", "single", "double")
 
 @dataclass(frozen=True, kw_only=True)
 class WgmmaSpec(TmaSpec):
-    template = "attention.cu.j2"
+    template = "attention/prefill_wgmma.cu.j2"
     needs = (Feature.WGMMA,)
 
     warpgroups: int

@@ -83,7 +83,7 @@ class GroupedSpec(GemmSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
-    template = "gemm_grouped.cu.j2"
+    template = "gemm/grouped.cu.j2"
     widths = tuple(range(16, 97, 16))  # of the wgmmas for a turned tile
 
     tile_m: int = BLOCK

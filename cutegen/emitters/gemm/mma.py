@@ -19,7 +19,7 @@ _WORK_WORDS = 12  # struct GemmWork
 
 @dataclass(frozen=True, kw_only=True)
 class MmaSpec(GemmSpec):
-    template = "gemm_mma.cu.j2"
+    template = "gemm/mma.cu.j2"
     counter_words = stripes.MOST_CTAS
 
     resident_ctas: int

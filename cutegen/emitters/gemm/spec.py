@@ -101,7 +101,7 @@ def _loaders(registers: int | None = None) -> tuple[Role, Role]:
 class PersistentSpec(GemmSpec):
     """Many tokens. A warpgroup has 64 of them, and crosses the tile slab_n columns at a time."""
 
-    template = "gemm_persistent.cu.j2"
+    template = "gemm/persistent.cu.j2"
     needs = (Feature.WGMMA,)
     warpgroups = 2
 
@@ -197,7 +197,7 @@ class PersistentSpec(GemmSpec):
 class SplitKSpec(GemmSpec):
     """Few tokens. One warpgroup has 64 weight rows by tile_m tokens, and a cluster divides K."""
 
-    template = "gemm_split_k.cu.j2"
+    template = "gemm/split_k.cu.j2"
     needs = (Feature.WGMMA,)
 
     tile_n: int = WGMMA_M

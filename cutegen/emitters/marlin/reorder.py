@@ -14,7 +14,7 @@ from cutegen.emitters.marlin.spec import routing_arguments
 @dataclass(frozen=True, kw_only=True)
 class ReorderSpec(Spec):
     op = "marlin_reorder"
-    template = "marlin_reorder.cu.j2"
+    template = "marlin/reorder.cu.j2"
 
     routing: str
 

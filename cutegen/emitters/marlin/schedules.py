@@ -17,7 +17,7 @@ from cutegen.emitters.marlin.spec import MarlinSpec
 
 @dataclass(frozen=True, kw_only=True)
 class WgmmaSpec(MarlinSpec):
-    template = "marlin.cu.j2"
+    template = "marlin/wgmma.cu.j2"
     needs = (Feature.WGMMA,)
     partial_width = 64  # of a wgmma on 8-bit tokens
 
@@ -88,7 +88,7 @@ class WgmmaSpec(MarlinSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class StripedSpec(MarlinSpec):
-    template = "marlin_mma.cu.j2"
+    template = "marlin/mma.cu.j2"
     counter_words = stripes.MOST_CTAS
 
     @cached_property

@@ -17,7 +17,7 @@ MAX_EXPERTS = 1024
 @dataclass(frozen=True, kw_only=True)
 class AlignSpec(Spec):
     op = "moe_align"
-    template = "moe_align.cu.j2"
+    template = "moe/align.cu.j2"
 
     mapped: bool = False
     places: bool = False  # give places and offsets, with no padding, instead of vLLM's tables

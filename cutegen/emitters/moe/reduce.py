@@ -14,7 +14,7 @@ from cutegen.emitters.marlin.spec import choice_arguments
 @dataclass(frozen=True, kw_only=True)
 class SumSpec(Spec):
     op = "moe_sum"
-    template = "moe_sum.cu.j2"
+    template = "moe/reduce.cu.j2"
     vector = 8
 
     dtype: DataType

@@ -19,7 +19,7 @@ VECTOR = 8  # adjacent columns per thread
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSpec(Spec):
     op = "quantize_fp8"
-    template = "quantize.cu.j2"
+    template = "quantize/blockwise.cu.j2"
     block_columns = BLOCK_COLUMNS
     vector = VECTOR
 

@@ -16,7 +16,7 @@ _RANGES = {DataType.s8: 127, DataType.e4m3: 448}
 @dataclass(frozen=True, kw_only=True)
 class TokensSpec(Spec):
     op = "quantize_tokens"
-    template = "quantize_tokens.cu.j2"
+    template = "quantize/per_token.cu.j2"
 
     source: DataType
     out: DataType

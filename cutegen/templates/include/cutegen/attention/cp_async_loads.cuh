@@ -1,0 +1,106 @@
+// Q, K and V by cp.async, where all of a CTA's threads take part. What is not there becomes zeros and is not read:
+// rows past a sequence's end, pages out of range, and columns past a head's.
+#pragma once
+
+#include "cutegen/attention/work.cuh"
+#include "cutegen/attention/pages.cuh"
+
+namespace cutegen {
+
+// A stage of kRows rows, in panels. A pass takes as many rows as there are threads for, and a thread takes 16 bytes
+// of each panel.
+template <int kRows, int kThreads, bool kPrefetch, class Buffer>
+struct PanelCopy {
+  using T = typename Buffer::Element;
+  static constexpr int kVector = 16 / sizeof(T), kRowThreads = Buffer::kColumns / kVector, kPassRows = kThreads / kRowThreads;
+  static constexpr int kBlockRows = kRows;
+  static_assert(kPassRows % 8 == 0 && (kRows % kPassRows == 0 || kRows < kPassRows));
+
+  CUTE_DEVICE static int own_row() { return threadIdx.x / kRowThreads; }
+  CUTE_DEVICE static int own_column() { return threadIdx.x % kRowThreads * kVector; }
+
+  // `find(row, source)` sets the address of the thread's own column in each of its rows in turn, and returns whether
+  // that row is there.
+  template <class Find>
+  CUTE_DEVICE static void run(Buffer& buffer, int stage, int columns, Find find) {
+    if (kRows < kPassRows && own_row() >= kRows) return;
+    const uint32_t first = cute::cast_smem_ptr_to_uint(buffer.at(own_row(), own_column(), stage));
+    CUTE_UNROLL
+    for (int row = 0; row < kRows; row += kPassRows) {
+      const T* source;
+      const bool there = find(row + own_row(), source);
+      CUTE_UNROLL
+      for (int panel = 0; panel < Buffer::kRows / kRows; ++panel) {
+        const uint32_t target = first + (panel * kRows + row) * Buffer::kColumns * sizeof(T);
+        const int left = columns - panel * Buffer::kColumns - own_column();
+        if constexpr (sizeof(T) == 1) {  // a head may end halfway through a vector
+          CpAsync<16, kPrefetch>::copy(target, source + panel * Buffer::kColumns, there ? clamped(left, 0, 16) : 0);
+        } else {
+          CpAsync<16, kPrefetch>::copy_or_zero(target, source + panel * Buffer::kColumns, there && left > 0);
+        }
+      }
+    }
+  }
+};
+
+template <class Copy, class Buffer, class T>
+CUTE_DEVICE void copy_queries(Buffer& buffer, const Strided<const T, 4>& q, int columns, const Work& work, Pack pack) {
+  const T* first = q.at(work.outer, work.q_row, work.head, 0) + Copy::own_column();
+  Copy::run(buffer, 0, columns, [&](int row, const T*& source) {
+    source = first + pack.token_of(row) * q.stride[1] + pack.head_of(row) * q.stride[2];
+    return pack.token_of(row) < work.tokens;
+  });
+}
+
+// K or V as one tensor. `open` precedes a tile's copies, which leave out the keys of a block that are not `wanted`.
+template <class Copy>
+struct ContiguousRows {
+  using T = typename Copy::T;
+  const Strided<const T, 4>& tensor;
+  int columns;
+  const T* first;
+
+  CUTE_DEVICE void open(const Work& work) { first = tensor.at(work.outer, work.k_row + Copy::own_row(), work.kv_head, 0) + Copy::own_column(); }
+
+  template <class Buffer, class Wanted>
+  CUTE_DEVICE void copy(Buffer& buffer, int stage, const Work& work, int key, Wanted wanted) const {
+    const T* next = first + key * tensor.stride[1];
+    const int rows = work.keys - key;
+    Copy::run(buffer, stage, columns, [&](int row, const T*& source) {
+      source = next, next += Copy::kPassRows * tensor.stride[1];
+      return row < rows && wanted(row);
+    });
+  }
+};
+
+// The same for a paged cache.
+template <class Copy>
+struct PagedRows {
+  using T = typename Copy::T;
+  const Strided<const T, 4>& tensor;
+  int columns;
+  const PageTable& table;
+  unsigned pages;
+
+  CUTE_DEVICE void open(const Work&) const {}
+
+  template <class Buffer, class Wanted>
+  CUTE_DEVICE void copy(Buffer& buffer, int stage, const Work& work, int key, Wanted wanted) const {
+    // A lane finds the page of one of its warp's rows.
+    constexpr int kWarpRows = 32 / Copy::kRowThreads;
+    static_assert(cute::ceil_div(Copy::kBlockRows, Copy::kPassRows) * kWarpRows <= 32);
+    const unsigned lane = fresh_lane();
+    const int looked_up = lane / kWarpRows * Copy::kPassRows + threadIdx.x / 32 * kWarpRows + lane % kWarpRows;
+    const int found = table.page_of(work.sequence, key + looked_up, min(work.keys, key + Copy::kBlockRows));
+    const T* head = tensor.at(0, 0, work.kv_head, 0) + Copy::own_column();
+    int finder = lane / Copy::kRowThreads;
+    Copy::run(buffer, stage, columns, [&](int row, const T*& source) {
+      const unsigned page = __shfl_sync(~0u, found, finder);
+      finder += kWarpRows;
+      source = pool_row(head, tensor.stride, page, table.slot_of(key + row));
+      return page < pages && wanted(row);
+    });
+  }
+};
+
+}  // namespace cutegen

@@ -1,0 +1,110 @@
+// Handing out attention's tiles: one warp claims each, and describes it to the CTA's other roles.
+#pragma once
+
+#include "cutegen/scheduler/prefill_order.cuh"
+#include "cutegen/sync/work_queue.cuh"
+
+namespace cutegen {
+
+// A tile's rows are tokens, each with some query heads of one KV head.
+struct Pack {
+  int heads;
+  int inverse;  // 2^16 / heads, rounded up
+
+  CUTE_DEVICE int token_of(int row) const { return row * inverse >> 16; }
+  CUTE_DEVICE int head_of(int row) const { return row - token_of(row) * heads; }
+};
+
+// A tile. Its rows count from `token` and `head`.
+struct Work {
+  KeyBlocks blocks;  // a count of 0 says that no work is left
+  int sequence, head, kv_head;
+  int token, tokens;  // within the sequence
+  int position;       // of `token` among the keys
+  int keys;           // of the sequence
+  int outer;          // the sequence in a padded batch, or else 0
+  int q_row, k_row;   // where `token` and the sequence's first key lie in their tensors
+  float score_scale, value_scale;
+
+  CUTE_DEVICE bool is_end() const { return blocks.count == 0; }
+};
+
+// What sets the scores' and the values' scale. Any of the tensors may be null.
+struct Scales {
+  float score, value;
+  Strided<const float, 2> q, k, v;
+
+  CUTE_DEVICE void find(int sequence, int kv_head, float& score_scale, float& value_scale) const {
+    const auto read = [&](Strided<const float, 2> scale) { return scale.data ? *scale.at(sequence, kv_head) : 1.0f; };
+    score_scale = score * read(q) * read(k);
+    value_scale = value * read(v);
+  }
+};
+
+// A whole warp runs this. Its first tile is its CTA's number, and the later ones come from a counter.
+template <int kBlockKeys, class Band>
+struct Scheduler {
+  const Batch& batch;
+  const Band& band;
+  const Scales& scales;
+  int pack_heads;
+  TileCounter counter;
+  int box_keys = 1;  // see KeyBlocks
+  bool aligned_blocks = false;
+  LongestFirst<ThisWarp> order = {};
+
+  // Describes a tile in shared memory.
+  CUTE_DEVICE void describe(int index, Work& work) {
+    const TilePlace place = order.locate(batch, index);
+    if (place.sequence < 0) {
+      if (lane_index() == 0) work.blocks.count = 0;
+    } else if (lane_index() == 0) {
+      const Span queries = batch.queries.of(place.sequence), keys = batch.keys.of(place.sequence);
+      work.sequence = place.sequence;
+      work.head = place.pack * pack_heads;
+      work.kv_head = unsigned(place.pack) / batch.packs_per_kv_head;
+      const Span tokens = batch.tokens_at(place.level, queries.size());
+      work.token = tokens.begin, work.tokens = tokens.size();
+      work.position = work.token + keys.size() - queries.size();
+      work.keys = keys.size();
+      work.outer = batch.queries.bounds ? 0 : place.sequence;
+      work.q_row = queries.begin + work.token, work.k_row = keys.begin;
+    }
+    __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
+    if (place.sequence >= 0 && lane_index() == 0) {
+      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys, aligned_blocks);
+      scales.find(work.sequence, work.kv_head, work.score_scale, work.value_scale);
+    }
+    __syncwarp();
+  }
+};
+
+// Every role visits a tile's blocks from the last to the first, and calls `leave` after each.
+struct EveryBlock {
+  CUTE_DEVICE int before(int block) const { return block - 1; }
+  CUTE_DEVICE void leave() const {}
+
+  // Whether any query of the tile may see this key of the current block, which starts at `first`.
+  CUTE_DEVICE bool seen(const Work& work, int first, int key) const {
+    return first + key >= work.blocks.first_seen && first + key < work.keys;
+  }
+};
+
+// The same for kernels whose warps keep in step.
+struct EveryBlockInStep {
+  CUTE_DEVICE int before(const Work&, int block) const { return block - 1; }
+  CUTE_DEVICE void leave() const {}
+  CUTE_DEVICE bool seen(int) const { return true; }
+};
+
+// Calls `visit(first key, whether it is the tile's last visit)` for each block that `walk` keeps.
+template <int kBlockKeys, class Walk, class Visit>
+CUTE_DEVICE void follow_blocks(const Work& work, Walk& walk, Visit visit) {
+  CUTE_NO_UNROLL
+  for (int block = work.blocks.count; block > 0; walk.leave()) {
+    block = walk.before(block);
+    visit(work.blocks.first_key + block * kBlockKeys, block == 0);
+  }
+}
+
+}  // namespace cutegen

@@ -1,0 +1,48 @@
+// The arithmetic of block quantisation to 8 bits.
+#pragma once
+
+#include "cutegen/arch/convert.cuh"
+
+namespace cutegen {
+
+// The largest value among each run of kLanes lanes.
+template <int kLanes>
+CUTE_DEVICE float max_across_lanes(float value) {
+  CUTE_UNROLL
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+template <int kCount>
+CUTE_DEVICE float largest_magnitude(const float (&values)[kCount]) {
+  float largest = 0.0f;
+  CUTE_UNROLL
+  for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  return largest;
+}
+
+// Division by one divisor many times. A correction step makes the quotient round as a true division
+// does, at three instructions a value and with no branch.
+struct Divisor {
+  float value, reciprocal;
+
+  CUTE_DEVICE float divide(float dividend) const {
+    const float estimate = dividend * reciprocal;
+    return fmaf(-fmaf(estimate, value, -dividend), reciprocal, estimate);
+  }
+};
+
+// The scale that takes a block's largest magnitude to `range`, by default e4m3's. The floor keeps the
+// scale of an all-zero block, and its reciprocal, finite.
+template <bool kPowerOfTwo>
+CUTE_DEVICE Divisor block_scale(float largest, float range = 448.0f) {
+  constexpr float kFloor = 1e-4f;
+  constexpr uint32_t kMantissa = (1u << 23) - 1;
+  float scale = fmaxf(largest, kFloor) / range;
+  if constexpr (kPowerOfTwo) scale = __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
+  return {scale, __frcp_rn(scale)};
+}
+
+}  // namespace cutegen
