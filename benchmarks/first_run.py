@@ -15,9 +15,10 @@ from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.gemm import grouped_variants
-from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.emitters.gemm.choose import choose
+from cutegen.emitters.gemm.problem import GemmProblem, GroupedVariant
 from cutegen.emitters.marlin import variants as marlin
-from cutegen.emitters.quantize.spec import QuantizeSpec
+from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.jit import build
 from cutegen.tune import timing
 
@@ -33,7 +34,7 @@ def compile_kernels(chip: archs.Chip) -> None:
         choice.spec,
         QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(arch),
-        grouped_variants.specs(arch, grouped_variants.Use("masked"))[0],
+        grouped_variants.specs(arch, GroupedVariant("masked"))[0],
         *{spec.op: spec for spec in reversed(attention.samples(arch))}.values(),
     ]
     build.generate(specs, FOLDER, prune=True, headers=True)

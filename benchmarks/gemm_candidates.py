@@ -12,7 +12,8 @@ from cutegen.archs import SM90
 from cutegen.archs.gemm import GemmCosts
 from cutegen.core.choice import Choice, Machine
 from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
+from cutegen.emitters.gemm.choose import choose, ranked
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.jit import kernels
 from cutegen.ops.gemm import geometry
 from cutegen.tune import timing
@@ -58,7 +59,7 @@ def _setting(costs: GemmCosts, sizes: str) -> tuple[GemmProblem, Machine]:
 
 
 def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
-    specs = variants.specs(SM90, variants.Epilogue())
+    specs = variants.specs(SM90, Epilogue())
     return {str(choice): choice.score for choice in ranked(*_setting(costs, sizes), specs)}
 
 

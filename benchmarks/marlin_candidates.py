@@ -16,8 +16,7 @@ from cutegen.archs.marlin import MarlinCosts
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin import choose, variants
-from cutegen.emitters.marlin.problem import MarlinProblem
-from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.jit import kernels
 from cutegen.ops import _marlin_steps as steps
 from cutegen.tune import timing
@@ -55,7 +54,10 @@ def _plans(name: str, costs: MarlinCosts) -> list[_Plan]:
         return [_Plan(0, [choice], choice.score) for choice in choices]
     experts, top_k, hidden, inner = MODELS[weights]
     half = partial(problem, tokens * top_k, experts=experts)
-    halves = half(2 * inner, hidden, use=Use(activation="silu", gated=True)), half(hidden, inner)
+    halves = (
+        half(2 * inner, hidden, use=MarlinVariant(activation="silu", gated=True)),
+        half(hidden, inner),
+    )
     plans = [
         _Plan(size, pair, sort_us + sum(choice.score for choice in pair))
         for size, sort_us, launches in choose.layer_launches(halves, experts, _MACHINE, costs)

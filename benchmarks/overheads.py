@@ -15,7 +15,8 @@ from cutegen.archs import SM90
 from cutegen.core.choice import Machine
 from cutegen.core.render import emit
 from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.emitters.gemm.choose import choose
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.jit.build import target_of
 from cutegen.runtime import compiler
 from cutegen.tune import timing
@@ -192,7 +193,7 @@ def _row_major_slowdown(m: int, n: int, k: int) -> float:
 
 def _compile_seconds() -> float:
     """Each schedule's general kernel, and the widest that needs CuTe's extended wgmma headers."""
-    specs = variants.specs(SM90, variants.Epilogue())
+    specs = variants.specs(SM90, Epilogue())
     chosen = [*variants.samples(SM90), *(spec for spec in specs if spec.tile_n == 224)]
     cores, times = os.sched_getaffinity(0), []
     os.sched_setaffinity(0, {min(cores)})

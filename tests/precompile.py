@@ -30,23 +30,22 @@ from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.attention.decode import WARP_ROWS
-from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.attention.problem import Features
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
-from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
-from cutegen.emitters.marlin.problem import MarlinProblem, routed
-from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
 from cutegen.jit import build
 from cutegen.model import layers
 from cutegen.model.schemes import Scheme
 
 BF16, F16, F32, E4M3 = DataType.bf16, DataType.f16, DataType.f32, DataType.e4m3
 INT8, EVERYTHING = DataType.s8, Features(True, True, True, True)
-SILU = Use(activation="silu", gated=True)
+SILU = MarlinVariant(activation="silu", gated=True)
 
 
 def machine(arch, debug=False):
@@ -69,14 +68,14 @@ def gemm_kernels(arch):
         ((3, 576, 2064), Epilogue(), machine(arch, True)),
         ((300, 584, 656), Epilogue(), machine(arch, True)),
     ]:
-        yield gemm.choose(gemm.GemmProblem(*shape, epilogue), card).spec
+        yield gemm.choose(GemmProblem(*shape, epilogue), card).spec
 
 
 def layer(arch, name, model, tokens, dtype=BF16, use=SILU, debug=False):
     (experts, top_k, hidden, inner), card = model, machine(arch, debug)
     packing, down_use = (
         Packing.parse(name),
-        Use(mapped=use.mapped, bias=use.bias, tokens=use.tokens),
+        MarlinVariant(mapped=use.mapped, bias=use.bias, tokens=use.tokens),
     )
     for rows in (count * top_k for count in tokens):
         halves = [
@@ -95,20 +94,30 @@ def marlin_kernels(arch):
     for dtype in (BF16, F16):
         looked_up = [replace(Packing.parse(name), group=LOOKUP) for name in ORDERED]
         for packing in (*map(Packing.parse, FORMATS), *looked_up):
-            yield marlin_variants.derive(arch, arch.marlin.layouts[0], dtype, packing, Use())
+            yield marlin_variants.derive(
+                arch, arch.marlin.layouts[0], dtype, packing, MarlinVariant()
+            )
         for name, rows in itertools.product(
             ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
         ):
-            problem = MarlinProblem(rows, 1024, 2880, dtype, Packing.parse(name), Use(bias=dtype))
+            problem = MarlinProblem(
+                rows, 1024, 2880, dtype, Packing.parse(name), MarlinVariant(bias=dtype)
+            )
             yield marlin.choose(problem, machine(arch)).spec
     int4 = marlin_variants.INT4
-    yield from marlin_variants.specs(arch, BF16, int4, Use("sorted", False, BF16, "output"))
+    yield from marlin_variants.specs(
+        arch, BF16, int4, MarlinVariant("sorted", False, BF16, "output")
+    )
     for name, model in itertools.product(("mxfp4", "nvfp4") * (arch is SM90), moe.MODELS.values()):
         yield from layer(arch, name, model, moe.TOKENS)
     odd, plain = ((8, 2, 360, 256), (1, 150)), (8, 2, 512, 256)
-    yield from layer(arch, "mxfp4", *odd, use=Use(bias=F32, activation="swigluoai", gated=True))
-    yield from layer(arch, "int8g128", *odd, F16, Use("dense", False, F32, "input", "gelu", True))
-    yield from layer(arch, "int4g128", *odd, use=Use(bias=F32, activation="relu2"))
+    yield from layer(
+        arch, "mxfp4", *odd, use=MarlinVariant(bias=F32, activation="swigluoai", gated=True)
+    )
+    yield from layer(
+        arch, "int8g128", *odd, F16, MarlinVariant("dense", False, F32, "input", "gelu", True)
+    )
+    yield from layer(arch, "int4g128", *odd, use=MarlinVariant(bias=F32, activation="relu2"))
     yield from layer(arch, "int4g128", plain, [1], use=SILU._replace(mapped=True))
     yield from layer(arch, "nvfp4", plain, [1])
     yield from layer(arch, "mxfp4", (8, 2, 2048, 768), [5])
@@ -154,15 +163,20 @@ def paged_kernels(arch):
 
 def grouped_kernels(arch):
     first = [
-        grouped.Use("offsets", E4M3, None, name, gated)
+        GroupedVariant("offsets", E4M3, None, name, gated)
         for name, gated in (("silu", True), ("relu2", True), ("relu2", False))
     ]
     first += [
-        grouped.Use("offsets", E4M3, F32, name, name != "relu2")
+        GroupedVariant("offsets", E4M3, F32, name, name != "relu2")
         for name in ("swigluoai", "gelu", "relu2")
     ]
-    plain = [grouped.Use(name) for name in ("offsets", "indices", "masked")]
-    for use in (*plain, *first, grouped.Use("offsets", F16), grouped.Use("offsets", BF16, F32)):
+    plain = [GroupedVariant(name) for name in ("offsets", "indices", "masked")]
+    for use in (
+        *plain,
+        *first,
+        GroupedVariant("offsets", F16),
+        GroupedVariant("offsets", BF16, F32),
+    ):
         yield from grouped.specs(arch, use)
     for use in (*plain, first[0]):
         yield from grouped.specs(arch, use, debug=True)
@@ -171,20 +185,22 @@ def grouped_kernels(arch):
 def byte_kernels(arch):
     int4, narrow = marlin_variants.INT4, min(arch.marlin.layouts, key=lambda x: x.widths[-1])
     for name, kind in PAIRS:
-        use = Use(tokens=INT8 if kind == torch.int8 else E4M3)
+        use = MarlinVariant(tokens=INT8 if kind == torch.int8 else E4M3)
         yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), use)
     for kind in (INT8, E4M3):
-        yield from marlin_variants.specs(arch, BF16, int4, Use(tokens=kind))
+        yield from marlin_variants.specs(arch, BF16, int4, MarlinVariant(tokens=kind))
         yield marlin.choose(
-            MarlinProblem(33, 512, 4096, F16, int4, Use(bias=F32, tokens=kind)),
+            MarlinProblem(33, 512, 4096, F16, int4, MarlinVariant(bias=F32, tokens=kind)),
             machine(arch),
         ).spec
-        yield marlin_variants.derive(arch, narrow, BF16, Packing("int4", None), Use(tokens=kind))
+        yield marlin_variants.derive(
+            arch, narrow, BF16, Packing("int4", None), MarlinVariant(tokens=kind)
+        )
         yield from layer(
             arch, "int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind)
         )
     yield marlin.choose(
-        MarlinProblem(300, 72, 400, BF16, int4, Use(tokens=INT8)), machine(arch, True)
+        MarlinProblem(300, 72, 400, BF16, int4, MarlinVariant(tokens=INT8)), machine(arch, True)
     ).spec
 
 

@@ -14,7 +14,8 @@ from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants
-from cutegen.emitters.attention.choose import AttentionProblem, choose
+from cutegen.emitters.attention.choose import choose
+from cutegen.emitters.attention.problem import AttentionProblem
 
 
 def operands(dim=64, **options):

@@ -14,8 +14,8 @@ from cutegen.archs import SM90
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
-from cutegen.emitters.gemm.choose import GemmProblem, choose
-from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.gemm.choose import choose
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.jit import build as _build
 from cutegen.jit import kernels
 from cutegen.runtime import compiler, driver

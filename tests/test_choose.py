@@ -9,8 +9,10 @@ from cutegen.archs import SM90
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.choose import GemmProblem, choose, ranked
-from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec
+from cutegen.emitters.gemm.choose import choose, ranked
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
+from cutegen.emitters.gemm.split_k import SplitKSpec
 from cutegen.emitters.quantize import choose as quantize
 
 H100 = Machine(SM90, 132)
@@ -58,13 +60,13 @@ def test_decoding_splits_k_and_prefill_does_not():
     assert prefill.launch["ctas"] == 132
 
 
-@given(problems, machines, st.sampled_from(variants.specs(SM90, variants.Epilogue())))
+@given(problems, machines, st.sampled_from(variants.specs(SM90, Epilogue())))
 def test_any_one_loaded_kernel_serves_any_problem(problem, machine, spec):
     assert choose(problem, machine, among={spec}).spec == spec
 
 
 def test_a_kernel_with_another_epilogue_is_no_substitute():
-    loaded = set(variants.specs(SM90, variants.Epilogue(DataType.f16)))
+    loaded = set(variants.specs(SM90, Epilogue(DataType.f16)))
     assert choose(GemmProblem(8, 64, 128), H100, among=loaded) is None
 
 

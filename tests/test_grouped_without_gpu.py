@@ -13,8 +13,8 @@ from tracing import empty, meta, on_meta, traced
 import cutegen
 from cutegen.archs import SM90
 from cutegen.core.choice import Machine
-from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose, ranked
-from cutegen.emitters.gemm.grouped_variants import Use
+from cutegen.emitters.gemm.choose_grouped import choose, ranked
+from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
 
 F32, I32 = torch.float32, torch.int32
 
@@ -55,7 +55,7 @@ def test_it_names_the_argument_its_value_and_the_rule(changes, message):
 
 def test_narrow_tiles_are_for_few_rows():
     def width(groups, rows, n, sm_count=132):
-        problem = GroupedProblem(groups, rows, rows, n, 2048, Use("offsets"))
+        problem = GroupedProblem(groups, rows, rows, n, 2048, GroupedVariant("offsets"))
         choice = choose(problem, Machine(SM90, sm_count))
         assert 0 < choice.launch["ctas"] <= sm_count
         return choice.spec.tile_n
@@ -70,7 +70,7 @@ def test_narrow_tiles_are_for_few_rows():
      (192, 4352, 132, (132, 1)), (16, 4096, 132, (132, 1)), (4096, 4096, 132, (132, 1))],
 )  # fmt: skip
 def test_pairs_are_for_groups_of_a_few_tiles_and_an_even_count_of_columns(rows, n, sm_count, grid):
-    problem = GroupedProblem(32, 32 * rows, 32 * rows, n, 2048, Use("offsets"))
+    problem = GroupedProblem(32, 32 * rows, 32 * rows, n, 2048, GroupedVariant("offsets"))
     choice = next(x for x in ranked(problem, Machine(SM90, sm_count)) if x.spec.tile_n == 256)
     assert (choice.launch["ctas"], choice.launch["cluster_ctas"]) == grid
 

@@ -11,12 +11,14 @@ from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention import variants as attention_variants
 from cutegen.emitters.attention.decode import WARP_ROWS
+from cutegen.emitters.attention.problem import AttentionProblem
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import choose_grouped, grouped_variants
 from cutegen.emitters.gemm import variants as gemm_variants
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedProblem, GroupedVariant
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 BF16, E4M3 = DataType.bf16, DataType.e4m3
 TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 16384)
@@ -37,19 +39,19 @@ def unchosen(specs, chooser, problems, machine):
 
 
 def test_gemm(machine):
-    specs = gemm_variants.specs(machine.arch, gemm_variants.Epilogue())
-    assert unchosen(specs, gemm, itertools.starmap(gemm.GemmProblem, GEMMS), machine) == []
+    specs = gemm_variants.specs(machine.arch, Epilogue())
+    assert unchosen(specs, gemm, itertools.starmap(GemmProblem, GEMMS), machine) == []
 
 
 def test_grouped_gemm(machine):
-    use = grouped_variants.Use("offsets")
-    problems = (choose_grouped.GroupedProblem(8, m, m, n, k, use) for m, n, k in GEMMS)
+    use = GroupedVariant("offsets")
+    problems = (GroupedProblem(8, m, m, n, k, use) for m, n, k in GEMMS)
     specs = grouped_variants.specs(machine.arch, use)
     assert unchosen(specs, choose_grouped, problems, machine) == []
 
 
 def test_marlin(machine):
-    kind = BF16, marlin_variants.INT4, marlin_variants.Use()
+    kind = BF16, marlin_variants.INT4, MarlinVariant()
     specs = marlin_variants.specs(machine.arch, *kind)
     assert unchosen(specs, marlin, (MarlinProblem(*x, *kind) for x in GEMMS), machine) == []
 
@@ -59,7 +61,7 @@ def heads_problems(layouts, dtype, cache):
     widest = max(layout.dim_v for layout in layouts)
     for tokens, (dim, dim_v) in itertools.product(TOKENS, HEADS):
         sizes = 1, tokens, 32, 8, dim, min(dim_v, widest)
-        yield attention.AttentionProblem(*sizes, dtype, BF16, cache=cache, page_size=16)
+        yield AttentionProblem(*sizes, dtype, BF16, cache=cache, page_size=16)
 
 
 @pytest.mark.parametrize(("dtype", "cache"), [(BF16, None), (E4M3, None), (BF16, E4M3)], ids=str)

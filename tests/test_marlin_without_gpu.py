@@ -14,10 +14,10 @@ from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.packing import Packing
-from cutegen.emitters.marlin.problem import MarlinProblem, routed
-from cutegen.emitters.marlin.variants import INT4, Use
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
+from cutegen.emitters.marlin.variants import INT4
 
-GATED = Use(activation="silu", gated=True)
+GATED = MarlinVariant(activation="silu", gated=True)
 
 
 @given(
@@ -50,7 +50,7 @@ def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_r
 def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block_rows):
     up, down = (
         MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)
-        for n, k, use in ((1536, 2048, GATED), (2048, 768, Use()))
+        for n, k, use in ((1536, 2048, GATED), (2048, 768, MarlinVariant()))
     )
     scores = choose.layer_options(up, down, 128, Machine(SM90, 132))
     assert min(scores, key=scores.get) == block_rows
@@ -59,7 +59,9 @@ def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block
 def test_every_format_fits_every_layout_and_is_found_by_its_name():
     for packing in variants.packings():
         assert Packing.parse(str(packing)) == packing
-        specs = variants.specs(SM90, DataType.f16, packing, Use("sorted", row_weight="output"))
+        specs = variants.specs(
+            SM90, DataType.f16, packing, MarlinVariant("sorted", row_weight="output")
+        )
         assert all(s.shared.nbytes <= SM90.shared_budget(s.resident_ctas) for s in specs)
         assert catalog.named(specs[0].name) == specs[0]
     names = [spec.name for spec in variants.variants(SM90, "marlin_gemm_sm90_nvfp4_bf16*")]

@@ -13,7 +13,7 @@ from cutegen.archs import SM90
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.attention.choose import AttentionProblem
+from cutegen.emitters.attention.problem import AttentionProblem
 
 I32 = torch.int32
 

@@ -16,7 +16,9 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.tile import Tile
 from cutegen.emitters import catalog
 from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.spec import PersistentSpec, SplitKSpec
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.problem import Epilogue
+from cutegen.emitters.gemm.split_k import SplitKSpec
 
 WIDE = PersistentSpec(arch="sm90", tile_n=192, slab_n=192, stages=4)
 NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
@@ -65,7 +67,7 @@ def test_every_variant_has_its_own_name_and_a_sound_plan():
 
 def test_stages_fill_the_layouts_share_of_an_sm():
     for layout in SM90.gemm.layouts:
-        spec = variants.derive(SM90, layout, variants.Epilogue())
+        spec = variants.derive(SM90, layout, Epilogue())
         residents = getattr(layout, "resident_ctas", 1)
         stage = sum(buffer.tile.nbytes for buffer in spec.pipeline.buffers) + 16
         taken = (spec.shared.nbytes + 1024) * residents

@@ -12,14 +12,15 @@ from cutegen._settings import Settings
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.render import emit
-from cutegen.emitters import catalog, stripes
+from cutegen.emitters import catalog, stream_k
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
+from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.emitters.marlin.problem import MarlinProblem, routed
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
 from cutegen.emitters.marlin.spec import token_types
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.jit import build, kernels
@@ -113,7 +114,7 @@ def test_a_bundle_serves_only_chips_that_can_load_it(card, tmp_path):
 def test_every_variant_fits_and_has_its_own_name(arch):
     """A spec that does not fit raises."""
     specs = [*attention.variants(arch), *gemm_variants.variants(arch), *grouped.variants(arch)]
-    uses = [marlin_variants.Use(), marlin_variants.Use("sorted", row_weight="output")]
+    uses = [MarlinVariant(), MarlinVariant("sorted", row_weight="output")]
     for packing, use in itertools.product(marlin_variants.packings(), uses):
         for tokens in (None, *token_types(packing)):
             specs += marlin_variants.specs(
@@ -154,13 +155,13 @@ def test_striped_launches_keep_to_their_limits(arch, m, n, k, sm_count, shared, 
     machine = Machine(arch, sm_count, shared, invariant)
     int4 = MarlinProblem(m, 8 * n, 16 * k, DataType.bf16, marlin_variants.INT4, experts=8)
     for choices in (
-        gemm.ranked(gemm.GemmProblem(m, 8 * n, 16 * k), machine),
+        gemm.ranked(GemmProblem(m, 8 * n, 16 * k), machine),
         *(marlin.ranked(routed(int4, rows, 8), machine) for rows in (0, 16, 128)),
     ):
         assert choices
         for choice in choices:
             ctas, least, spec = choice.launch["ctas"], choice.launch["least_blocks"], choice.spec
-            assert 1 <= ctas <= (sm_count if shared else stripes.MOST_CTAS)
+            assert 1 <= ctas <= (sm_count if shared else stream_k.MOST_CTAS)
             assert not (invariant and least)
             assert choice.workspace_floats == bool(least) * 2 * ctas * spec.tile_m * spec.tile_n
             assert choice.workspace_floats * 4 <= sm_count << 17
@@ -169,8 +170,8 @@ def test_striped_launches_keep_to_their_limits(arch, m, n, k, sm_count, shared, 
 @pytest.mark.parametrize("arch", STRIPED, ids=lambda arch: arch.name)
 def test_few_tiles_are_striped_and_many_are_not(arch):
     machine = Machine(arch, arch.sm_count)
-    assert gemm.choose(gemm.GemmProblem(1, 576, 7168), machine).launch["least_blocks"]
-    assert not gemm.choose(gemm.GemmProblem(16384, 7168, 512), machine).launch["least_blocks"]
+    assert gemm.choose(GemmProblem(1, 576, 7168), machine).launch["least_blocks"]
+    assert not gemm.choose(GemmProblem(16384, 7168, 512), machine).launch["least_blocks"]
 
 
 @pytest.mark.parametrize(

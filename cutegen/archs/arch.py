@@ -24,7 +24,7 @@ class Feature(enum.Enum):
     TMA = "TMA"
     CLUSTERS = "clusters"
     DEPENDENT_LAUNCH = "programmatic dependent launch"
-    REGISTER_TRADING = "setmaxnreg"
+    REGISTER_REALLOCATION = "setmaxnreg"
     WGMMA = "wgmma"
 
 

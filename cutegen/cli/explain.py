@@ -14,11 +14,12 @@ from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.gemm.choose import GemmProblem, ranked, shortlist
+from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, check_heads
+from cutegen.emitters.gemm.choose import ranked, shortlist
+from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin.packing import Packing
-from cutegen.emitters.marlin.problem import MarlinProblem
-from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 _EXAMPLE = {"m": 128, "n": 7168, "k": 2048}
 _ATTENTIONS = ("attention", "decode")
@@ -58,7 +59,7 @@ def explain(
         print(specs[0].name)
         _describe(specs[0])
         return
-    problem: GemmProblem | MarlinProblem | attention.AttentionProblem
+    problem: GemmProblem | MarlinProblem | AttentionProblem
     out, bias_type, _ = request.epilogue
     if subject in _ATTENTIONS:
         problem = _attention_problem(subject, m, heads, kv_heads, head_dim, fp8, out)
@@ -67,7 +68,7 @@ def explain(
     elif subject.startswith("marlin"):
         if accumulate or min(m, n, k) < 1:
             raise ArgumentError("marlin takes sizes of at least 1, and has no --accumulate")
-        problem = MarlinProblem(m, n, k, out, Packing.parse(packing), Use(bias=bias_type))
+        problem = MarlinProblem(m, n, k, out, Packing.parse(packing), MarlinVariant(bias=bias_type))
         choices = marlin.ranked(problem, machine)
         kept = [choice.spec for choice in choices]
     else:
@@ -82,18 +83,18 @@ def explain(
 
 def _attention_problem(
     subject: str, m: int, heads: int, kv_heads: int, dim: int, fp8: bool, out: DataType
-) -> attention.AttentionProblem:
+) -> AttentionProblem:
     """One sequence of m tokens, or m requests that decode a token each."""
-    attention.check_heads(heads, kv_heads, dim, dim)
+    check_heads(heads, kv_heads, dim, dim)
     stored = DataType.e4m3 if fp8 else out
     dtype = out if subject == "decode" else stored
     if m < 1 or dtype == DataType.f32:
         raise ArgumentError(f"{subject} takes --m of at least 1, and queries that are not fp32")
     if subject == "decode":
         sizes = m, m, heads, kv_heads, dim, dim
-        return attention.AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16, longest=1)
-    dim_v = min(dim, attention.BYTE_VALUE_COLUMNS) if fp8 else dim
-    return attention.AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
+        return AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16, longest=1)
+    dim_v = min(dim, BYTE_VALUE_COLUMNS) if fp8 else dim
+    return AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
 
 
 def _list(choices: list[Choice], winner: Choice, kept: Collection[Spec]) -> None:

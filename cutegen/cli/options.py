@@ -20,7 +20,7 @@ from cutegen.core.dtypes import HALVES, DataType, parse_float, short_name
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.gemm import choose as dense
-from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.jit import tuning
 from cutegen.model import architecture
 from cutegen.model.config import Config
@@ -115,11 +115,11 @@ class Request:
     def describes_layers(self) -> bool:
         return bool(self.gemm or self.model)
 
-    def gemms(self) -> Iterator[tuple[int | None, dense.GemmProblem]]:
+    def gemms(self) -> Iterator[tuple[int | None, GemmProblem]]:
         """Each with its M, if it has one."""
         for text in self.gemm or ():
             *m, n, k = sizes(text, (2, 3), "NxK or MxNxK, such as 7168x2048")
-            yield (m[0] if m else None), dense.GemmProblem(m[0] if m else 1, n, k, self.epilogue)
+            yield (m[0] if m else None), GemmProblem(m[0] if m else 1, n, k, self.epilogue)
 
     def layers(self) -> list[Layer]:
         return self.survey.layers

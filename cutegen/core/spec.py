@@ -106,7 +106,7 @@ def require(holds: bool, message: str) -> None:
 S = TypeVar("S", bound=Spec)
 
 
-def deepened(spec: S, pipeline: Pipeline, budget: int) -> S:
+def with_max_stages(spec: S, pipeline: Pipeline, budget: int) -> S:
     """Give a spec's pipeline as many stages as `budget` bytes of shared memory hold."""
     stage_bytes = (pipeline.nbytes + sum(b.nbytes for b in pipeline.buffers)) // pipeline.stages
     padding = 16  # between regions, at most

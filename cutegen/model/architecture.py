@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import activations
-from cutegen.emitters.attention.choose import check_page_size
+from cutegen.emitters.attention.problem import check_page_size
 from cutegen.model import attention, coverage, expert_math, feed_forward, schemes
 from cutegen.model.config import Config, Section
 from cutegen.model.expert_math import Obstacle, activation_of, router_weight_on_input

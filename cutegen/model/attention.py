@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cutegen._errors import ArgumentError
-from cutegen.emitters.attention.choose import check_heads
-from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.attention.problem import Features, check_heads
 from cutegen.model import layer_types
 from cutegen.model.config import Section
 from cutegen.model.keys import Matrix, in_family, optional, overridden, share

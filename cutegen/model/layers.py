@@ -12,16 +12,17 @@ from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
-from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, Features
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
-from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.gemm.problem import Epilogue, GroupedVariant
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, LOOKUP, Packing
+from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.emitters.moe.reduce import SumSpec
-from cutegen.emitters.quantize.spec import QuantizeSpec
+from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.model.schemes import Scheme
 
 
@@ -81,7 +82,7 @@ class Linear:
             yield from gemm.kernels(weight.n, weight.k, Epilogue(self.dtype, bias), machine)
             return
         for packing in weight.packings():
-            yield from marlin.specs(arch, self.dtype, packing, marlin.Use(bias=bias))
+            yield from marlin.specs(arch, self.dtype, packing, MarlinVariant(bias=bias))
         if weight.reorders:
             yield ReorderSpec(arch=arch.name, routing="dense")
 
@@ -127,14 +128,14 @@ class Experts:
                 routed=True,
                 weighted=self.on_input,
             )
-            first = grouped.Use(
+            first = GroupedVariant(
                 "offsets", DataType.e4m3, bias, self.activation, self.gated, power_of_two
             )
-            for half in (first, grouped.Use("offsets", self.dtype, bias)):
+            for half in (first, GroupedVariant("offsets", self.dtype, bias)):
                 yield from grouped.specs(arch, half)
             return
         for routing in (("sorted", False), ("direct", mapped)):
-            plain = marlin.Use(*routing, bias)
+            plain = MarlinVariant(*routing, bias)
             up = plain._replace(activation=self.activation, gated=self.gated)
             up = up._replace(row_weight="input" if self.on_input else None)
             for weight, use in ((self.up, up), (self.down, plain)):
@@ -158,9 +159,9 @@ class Attention:
     def kernels(self, machine: Machine) -> Iterator[Spec]:
         """On contiguous keys, where a padded batch brings a mask, and on pages."""
         sizes = 1, 1, self.heads, self.kv_heads, self.dim, self.dim_v
-        problem = attention.AttentionProblem(*sizes, self.dtype, self.dtype, self.features)
+        problem = AttentionProblem(*sizes, self.dtype, self.dtype, self.features)
         paged = replace(problem, cache=self.cache, page_size=self.page_size)
-        step = attention.BYTE_VALUE_COLUMNS if self.cache in BYTES else self.dim_v
+        step = BYTE_VALUE_COLUMNS if self.cache in BYTES else self.dim_v
         parts = (
             replace(paged, dim_v=min(step, self.dim_v - x)) for x in range(0, self.dim_v, step)
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
-from cutegen.emitters.attention.choose import check_heads
+from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from cutegen._settings import Settings
 from cutegen.core.choice import Machine
-from cutegen.emitters.attention.choose import AttentionProblem
-from cutegen.emitters.attention.variants import Features
+from cutegen.emitters.attention.problem import AttentionProblem, Features
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen.emitters.attention.choose import check_page_size
+from cutegen.emitters.attention.problem import check_page_size
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
 from cutegen.ops._checks import BYTES, FLOATS, HALVES

@@ -13,9 +13,9 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.core.choice import Chooser, Machine
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.gemm.grouped_variants import Use
+from cutegen.emitters.gemm.problem import GroupedVariant
 from cutegen.emitters.gemm.spec import BLOCK
-from cutegen.emitters.quantize.spec import QuantizeSpec
+from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _library as library
@@ -73,11 +73,11 @@ def _write(
     tokens, middle = _quantized_rows(x, rows, hidden), _quantized_rows(x, rows, inner)
     _scatter(layouts.usable(x), *tokens, places, weights if layer.on_input else None, power_of_two)
     gated = up.codes.shape[1] > inner
-    use = Use("offsets", DataType.e4m3, None, layer.activation, gated, power_of_two)
+    use = GroupedVariant("offsets", DataType.e4m3, None, layer.activation, gated, power_of_two)
     multiply(
         *tokens, up.codes, up.scales, offsets, middle[0], use, local_rows, biases[0], middle[1]
     )
-    parts, use = replay.empty(x, rows, hidden), Use("offsets", FLOATS[x.dtype])
+    parts, use = replay.empty(x, rows, hidden), GroupedVariant("offsets", FLOATS[x.dtype])
     multiply(*middle, down.codes, down.scales, offsets, parts, use, local_rows, biases[1])
     routes.add_up(parts, out, None if layer.on_input else weights, layer, experts, places)
 

@@ -11,10 +11,9 @@ from cutegen._numbers import round_up
 from cutegen.core.choice import Chooser, Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.choose import choose
-from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
-from cutegen.emitters.marlin.variants import Use
-from cutegen.emitters.quantize.tokens import TokensSpec
+from cutegen.emitters.quantize.per_token import PerTokenSpec
 from cutegen.ops import _layouts as layouts
 from cutegen.ops import _replay as replay
 from cutegen.ops import _steps as steps
@@ -24,7 +23,7 @@ from cutegen.quant.packed import Parts
 
 
 def problem_of(
-    weight: Parts, dtype: torch.dtype, rows: int, spread: int, use: Use
+    weight: Parts, dtype: torch.dtype, rows: int, spread: int, use: MarlinVariant
 ) -> MarlinProblem:
     packing, n, k, lead = weight.header
     k = lead + k if weight.order is None else weight.order.shape[1]
@@ -36,7 +35,7 @@ def multiply(
     weight: Parts,
     routing: Routing,
     out: Tensor,
-    use: Use,
+    use: MarlinVariant,
     bias: Tensor | None = None,
     router_weights: Tensor | None = None,
     only_x_pending: bool = False,
@@ -111,7 +110,7 @@ def _quantized(x: Tensor, kind: DataType, lead: int) -> tuple[Tensor, Tensor]:
 
     def plan(machine: Machine) -> tuple[object, Chooser]:
         return steps.only(
-            TokensSpec(arch=machine.arch.name, source=FLOATS[x.dtype], out=kind), rows
+            PerTokenSpec(arch=machine.arch.name, source=FLOATS[x.dtype], out=kind), rows
         )
 
     tensors = {"x": x, "out": out, "scale": scale}

@@ -10,7 +10,7 @@ from cutegen._numbers import ceil_div
 from cutegen._settings import Settings
 from cutegen.core.choice import only
 from cutegen.emitters.attention.append import AppendSpec
-from cutegen.emitters.attention.choose import check_heads
+from cutegen.emitters.attention.problem import check_heads
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches

@@ -10,7 +10,7 @@ from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen._settings import Settings
-from cutegen.emitters.attention.choose import check_heads, check_page_size
+from cutegen.emitters.attention.problem import check_heads, check_page_size
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher

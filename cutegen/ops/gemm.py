@@ -11,9 +11,9 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen._settings import Settings
-from cutegen.emitters.gemm.choose import GemmProblem, choose
+from cutegen.emitters.gemm.choose import choose
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.emitters.gemm.spec import BLOCK
-from cutegen.emitters.gemm.variants import Epilogue
 from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts

@@ -10,8 +10,8 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, ceil_div
 from cutegen.core.choice import Chooser, Machine
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.gemm.choose_grouped import GroupedProblem, choose
-from cutegen.emitters.gemm.grouped_variants import Use
+from cutegen.emitters.gemm.choose_grouped import choose
+from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts
@@ -103,7 +103,7 @@ def _grouped(
     rows = a.shape[:-1].numel()
     if expected_m is not None:
         rows = min(as_int("expected_m", expected_m, minimum=0) * len(b), rows)
-    use = Use(_GROUPINGS[layout], FLOATS[out_dtype])
+    use = GroupedVariant(_GROUPINGS[layout], FLOATS[out_dtype])
     multiply(layouts.usable(a), a_scale, b, b_scale, counts, result, use, rows)
     return result if out is None or result is out else out.copy_(result)
 
@@ -141,7 +141,7 @@ def multiply(
     b_scale: Tensor,
     counts: Tensor,
     out: Tensor,
-    use: Use,
+    use: GroupedVariant,
     expected_rows: int,
     bias: Tensor | None = None,
     out_scale: Tensor | None = None,

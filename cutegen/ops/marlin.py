@@ -8,8 +8,8 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
+from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.spec import check_tokens
-from cutegen.emitters.marlin.variants import Use
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
 from cutegen.ops import _marlin_steps as steps
@@ -134,7 +134,7 @@ def _dense(
     activation_dtype: torch.dtype | None = None,
 ) -> Tensor:
     weight = Parts(header, blocks, channel_scale, order, table, visits)
-    use = Use(tokens=token_type(weight, activation_dtype))
+    use = MarlinVariant(tokens=token_type(weight, activation_dtype))
     check_operands(x, weight, tracing, bias=bias, out=out)
     shape = x.shape[0], weight.header.n
     check.output(out, x, shape, "[M, N]")
@@ -204,7 +204,7 @@ def _routed(
             "padded_rows": padded_rows,
         }
         routing = routes.Routing("sorted", tensors, shape[0], top_k, block_size, len(blocks))
-        use = Use(row_weight=None if topk_weights is None else "output", tokens=tokens)
+        use = MarlinVariant(row_weight=None if topk_weights is None else "output", tokens=tokens)
         steps.multiply(x, weight, routing, target, use, bias, routes.router_weights(topk_weights))
 
     return delivering(out, x, shape, (x, bias, topk_weights), write, partly=True)

@@ -10,8 +10,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, round_up
 from cutegen._settings import Settings
 from cutegen.emitters.marlin import choose
-from cutegen.emitters.marlin.problem import MarlinProblem, sorted_slots
-from cutegen.emitters.marlin.variants import Use
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, sorted_slots
 from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _fp8_layer
@@ -130,8 +129,8 @@ class _Layer(NamedTuple):
     up: Parts
     down: Parts
     routes: Routes
-    up_use: Use
-    down_use: Use
+    up_use: MarlinVariant
+    down_use: MarlinVariant
 
 
 def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Tensor:
@@ -145,7 +144,7 @@ def _layer(tracing: bool, out: Tensor | None, x: Tensor, *arguments: Any) -> Ten
         raise ArgumentError(f"experts has the halves {up.text} and {down.text}, which do not fit")
     gated = up.header.n > inner
     given.check(x, out, experts, up.header.n, gated)
-    uses = [Use(tokens=token_type(half, *arguments[19:])) for half in (up, down)]
+    uses = [MarlinVariant(tokens=token_type(half, *arguments[19:])) for half in (up, down)]
     if tracing:
         return x.new_empty(x.shape)
     weight = "input" if given.on_input else None
@@ -158,7 +157,7 @@ def _block_rows(settings: Settings, x: Tensor, layer: _Layer) -> int:
     machine, given = kernels.machine(x.get_device(), settings), layer.routes
     experts = len(layer.up.blocks)
 
-    def problem(weight: Parts, use: Use, bias: Tensor | None) -> MarlinProblem:
+    def problem(weight: Parts, use: MarlinVariant, bias: Tensor | None) -> MarlinProblem:
         bias_type = None if bias is None else FLOATS[bias.dtype]
         use = use._replace(mapped=given.expert_map is not None, bias=bias_type)
         return steps.problem_of(weight, x.dtype, given.topk_ids.numel(), given.spread(experts), use)

@@ -11,7 +11,8 @@ from torch import Tensor
 from cutegen._settings import Settings
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import byte_size
-from cutegen.emitters.attention.choose import BYTE_VALUE_COLUMNS, AttentionProblem, choose
+from cutegen.emitters.attention.choose import choose
+from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _attention_launch as launcher

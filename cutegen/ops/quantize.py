@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._settings import Settings
+from cutegen.emitters.quantize.blockwise import BLOCK_COLUMNS, BLOCK_ROWS, VECTOR
 from cutegen.emitters.quantize.choose import QuantizeProblem, choose
-from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, VECTOR
 from cutegen.jit import kernels
 from cutegen.ops import _checks as check
 from cutegen.ops import _layouts as layouts

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.gemm.variants import Epilogue
+from cutegen.emitters.gemm.problem import Epilogue
 from cutegen.model import layers
 from cutegen.model.layers import Weight
 from cutegen.model.schemes import BLOCKWISE, Scheme

@@ -8,8 +8,9 @@ from cutegen._numbers import ceil_div
 from cutegen.core.choice import Choice, Machine, first_among
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
-from cutegen.emitters.attention.choose import AttentionProblem, columns
+from cutegen.emitters.attention.choose import columns
 from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
+from cutegen.emitters.attention.problem import AttentionProblem
 
 _PREFILL_ROWS = 128
 _MOST_LINES = 16

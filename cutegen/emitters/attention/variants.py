@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
@@ -17,20 +17,12 @@ from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
-from cutegen.emitters.attention.mma import InStepSpec, MmaTmaSpec
-from cutegen.emitters.attention.spec import INPUT_TYPES, PrefillSpec
-from cutegen.emitters.attention.wgmma import WgmmaSpec
+from cutegen.emitters.attention.prefill import INPUT_TYPES, PrefillSpec
+from cutegen.emitters.attention.prefill_mma import MmaCpAsyncPrefillSpec, MmaTmaPrefillSpec
+from cutegen.emitters.attention.prefill_wgmma import WgmmaPrefillSpec
+from cutegen.emitters.attention.problem import Features
 
 _Layout = TypeVar("_Layout", PrefillLayout, DecodeLayout)
-
-
-class Features(NamedTuple):
-    """What changes the work inside a tile."""
-
-    local: bool = False
-    masked: bool = False
-    softcap: bool = False
-    alibi: bool = False
 
 
 def layouts(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[PrefillLayout]:
@@ -60,9 +52,9 @@ def derive(
     cache: DataType | None = None,
 ) -> PrefillSpec:
     """Features take registers and shared memory, which the layout gives up for them."""
-    kind: type[PrefillSpec] = WgmmaSpec
+    kind: type[PrefillSpec] = WgmmaPrefillSpec
     if isinstance(layout, WarpLayout):
-        kind = MmaTmaSpec if Feature.TMA in arch.features else InStepSpec
+        kind = MmaTmaPrefillSpec if Feature.TMA in arch.features else MmaCpAsyncPrefillSpec
         layout = _lightened(layout, features, cache is not None)
     elif features.masked:
         keys = 128 if layout.dim <= 128 and dtype != DataType.e4m3 and cache not in BYTES else 64

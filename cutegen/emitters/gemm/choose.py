@@ -3,43 +3,18 @@
 import math
 import re
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 
-from cutegen._errors import ArgumentError
-from cutegen._numbers import as_int
 from cutegen.core.choice import Choice, Machine, tuned
-from cutegen.core.dtypes import short_name
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import cost, variants
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.emitters.gemm.spec import GemmSpec
-from cutegen.emitters.gemm.variants import Epilogue
 
 MAX_KERNELS = 8  # for one weight, over every M
 # The token counts that a weight's kernels are picked for: powers of two and points between them.
 _PROBES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096,
            8192, 16384)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class GemmProblem:
-    m: int
-    n: int
-    k: int
-    epilogue: Epilogue = Epilogue()  # noqa: RUF009 (immutable)
-
-    def __post_init__(self) -> None:
-        for name, multiple in (("m", 1), ("n", 8), ("k", 16)):
-            size = as_int(name, getattr(self, name), minimum=1)
-            if size % multiple:
-                raise ArgumentError(f"{name} is {size}; it must be a multiple of {multiple}")
-            object.__setattr__(self, name, size)
-
-    def __str__(self) -> str:
-        out, bias, accumulate = self.epilogue
-        words = [f"blockwise_gemm m={self.m} n={self.n} k={self.k} out={short_name(out)}"]
-        words += [f"bias={short_name(bias)}"] if bias else []
-        return " ".join(words + ["accumulate"] * accumulate)
 
 
 def choose(

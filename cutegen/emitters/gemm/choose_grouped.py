@@ -1,37 +1,14 @@
 """Choosing a grouped GEMM kernel. The counts are on the device, so it goes by their mean."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 from cutegen._numbers import ceil_div
 from cutegen.core.choice import Choice, Machine, first_among, tuned
-from cutegen.core.dtypes import short_name
 from cutegen.core.spec import Spec
-from cutegen.emitters import activations
 from cutegen.emitters.gemm.grouped import GroupedSpec
-from cutegen.emitters.gemm.grouped_variants import Use, specs
+from cutegen.emitters.gemm.grouped_variants import specs
+from cutegen.emitters.gemm.problem import GroupedProblem
 from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
-
-
-@dataclass(frozen=True)
-class GroupedProblem:
-    groups: int
-    rows: int  # expected, in all groups together
-    most_rows: int
-    n: int
-    k: int
-    use: Use
-
-    def __str__(self) -> str:
-        grouping, out, bias, activation, gated, power_of_two = self.use
-        words = [
-            f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
-            f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",
-            bias and f"bias={short_name(bias)}",
-            *activations.name_words(activation, gated),
-            "pow2" if power_of_two else None,
-        ]
-        return " ".join(word for word in words if word)
 
 
 def choose(

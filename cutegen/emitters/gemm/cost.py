@@ -14,10 +14,12 @@ from cutegen.archs.gemm import GemmCosts
 from cutegen.archs.mma import MmaCosts
 from cutegen.core.choice import Choice, Machine, together
 from cutegen.core.dtypes import byte_size
-from cutegen.emitters import stripes
-from cutegen.emitters.cluster_sum import SPLITS, usable_sms
-from cutegen.emitters.gemm.mma import MmaSpec
-from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.emitters import stream_k
+from cutegen.emitters.cluster_reduce import SPLITS, usable_sms
+from cutegen.emitters.gemm.mma import MmaGemmSpec
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, GemmSpec
+from cutegen.emitters.gemm.split_k import SplitKSpec
 
 
 class Sizes(NamedTuple):
@@ -29,7 +31,7 @@ class Sizes(NamedTuple):
 def launches(spec: GemmSpec, sizes: Sizes, machine: Machine) -> Iterator[Choice]:
     costs = machine.arch.gemm.costs
     if isinstance(costs, MmaCosts):
-        assert isinstance(spec, MmaSpec)
+        assert isinstance(spec, MmaGemmSpec)
         yield from _striped(spec, sizes, machine, costs)
     elif isinstance(spec, PersistentSpec):
         paired = sizes.m > spec.tile_m and machine.runs_cluster(2)
@@ -40,7 +42,9 @@ def launches(spec: GemmSpec, sizes: Sizes, machine: Machine) -> Iterator[Choice]
             yield _split_k(spec, sizes, ctas, splits, machine, costs)
 
 
-def _striped(spec: MmaSpec, sizes: Sizes, machine: Machine, costs: MmaCosts) -> Iterator[Choice]:
+def _striped(
+    spec: MmaGemmSpec, sizes: Sizes, machine: Machine, costs: MmaCosts
+) -> Iterator[Choice]:
     m, n, k = sizes
     down = ceil_div(m, spec.tile_m)
     count, rows = down * ceil_div(n, spec.tile_n), m / down
@@ -49,14 +53,14 @@ def _striped(spec: MmaSpec, sizes: Sizes, machine: Machine, costs: MmaCosts) -> 
     # Every warp widens all the tokens for itself.
     widen_us = (spec.tile_n + spec.roles["consumer"].warps * width) * BLOCK / 8192 * costs.unpack_us
     native = Feature.FP8_MMA_SYNC in machine.arch.features
-    tiles = stripes.Tiles(
+    tiles = stream_k.Tiles(
         count, count, ceil_div(k, BLOCK), rows, (spec.tile_m, spec.tile_n),
         block_us=multiply_us / 2 if native else together((multiply_us, widen_us), costs.overlap),
         block_bytes=BLOCK * (rows + spec.tile_n),
         memory_bytes=k * (m + n) + m * n * byte_size(spec.out) * (1 + spec.accumulate),
     )  # fmt: skip
     band = min(down, BAND_TOKENS // spec.tile_m)
-    return stripes.launches(
+    return stream_k.launches(
         spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
     )
 

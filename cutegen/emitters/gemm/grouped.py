@@ -12,8 +12,9 @@ from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
-from cutegen.emitters.gemm.mma import MmaSpec
-from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec, PersistentSpec
+from cutegen.emitters.gemm.mma import MmaGemmSpec
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec
 
 GROUPINGS = {
     "offsets": "[groups + 1] row offsets",
@@ -134,7 +135,7 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaGroupedSpec(GroupedSpec, MmaSpec):
+class MmaGroupedSpec(GroupedSpec, MmaGemmSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return (

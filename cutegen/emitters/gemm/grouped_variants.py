@@ -4,29 +4,18 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
 
 from cutegen.archs import Arch
 from cutegen.archs.gemm import MmaLayout
 from cutegen.core.dtypes import HALVES, DataType
-from cutegen.core.spec import deepened, may_name
+from cutegen.core.spec import may_name, with_max_stages
 from cutegen.emitters import activations
 from cutegen.emitters.gemm.grouped import GROUPINGS, GroupedSpec, MmaGroupedSpec, WgmmaGroupedSpec
-
-
-class Use(NamedTuple):
-    """What a call decides about its kernel."""
-
-    grouping: str
-    out: DataType = DataType.bf16
-    bias: DataType | None = None
-    activation: str | None = None
-    gated: bool = False
-    power_of_two: bool = False
+from cutegen.emitters.gemm.problem import GroupedVariant
 
 
 @cache
-def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
+def specs(arch: Arch, use: GroupedVariant, debug: bool = False) -> list[GroupedSpec]:
     """Only the first, which is the widest, holds a gate."""
     found: list[GroupedSpec] = []
     for layout in arch.gemm.grouped[: 1 if use.gated else None]:
@@ -34,17 +23,17 @@ def specs(arch: Arch, use: Use, debug: bool = False) -> list[GroupedSpec]:
         kind = MmaGroupedSpec if isinstance(layout, MmaLayout) else WgmmaGroupedSpec
         least = kind(arch=arch.name, debug=debug, stages=2, **fields)
         budget = arch.shared_budget(fields.get("resident_ctas", 1))
-        found.append(deepened(least, least.pipeline, budget))
+        found.append(with_max_stages(least, least.pipeline, budget))
     return found
 
 
-def _uses() -> Iterator[Use]:
+def _uses() -> Iterator[GroupedVariant]:
     """Those of grouped_blockwise_gemm, and of both halves of fused_moe."""
-    yield from itertools.starmap(Use, itertools.product(GROUPINGS, HALVES))
-    yield from (Use("offsets", out, DataType.f32) for out in HALVES)
+    yield from itertools.starmap(GroupedVariant, itertools.product(GROUPINGS, HALVES))
+    yield from (GroupedVariant("offsets", out, DataType.f32) for out in HALVES)
     options = itertools.product((False, True), (None, DataType.f32), activations.forms())
     for power_of_two, bias, (activation, gated) in options:
-        yield Use("offsets", DataType.e4m3, bias, activation, gated, power_of_two)
+        yield GroupedVariant("offsets", DataType.e4m3, bias, activation, gated, power_of_two)
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:
@@ -56,11 +45,15 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:
 
 def samples(arch: Arch) -> list[GroupedSpec]:
     """The first GEMM of an expert layer."""
-    return specs(arch, Use("offsets", DataType.e4m3, None, "silu", True))[:1]
+    return specs(arch, GroupedVariant("offsets", DataType.e4m3, None, "silu", True))[:1]
 
 
 def catalog(arch: Arch) -> list[GroupedSpec]:
     """A whole expert layer, and each other layout of the rows."""
-    layer = Use("offsets"), Use("offsets", DataType.e4m3, None, "silu", True)
-    others = Use("indices"), Use("masked"), Use("offsets", DataType.f16)
+    layer = GroupedVariant("offsets"), GroupedVariant("offsets", DataType.e4m3, None, "silu", True)
+    others = (
+        GroupedVariant("indices"),
+        GroupedVariant("masked"),
+        GroupedVariant("offsets", DataType.f16),
+    )
     return [*(s for use in layer for s in specs(arch, use)), *(specs(arch, x)[0] for x in others)]

@@ -10,7 +10,7 @@ from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters import stripes
+from cutegen.emitters import stream_k
 from cutegen.emitters.gemm.spec import BLOCK, SIZES, GemmSpec
 
 _NOTES = 2
@@ -18,9 +18,9 @@ _WORK_WORDS = 12  # struct GemmWork
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaSpec(GemmSpec):
+class MmaGemmSpec(GemmSpec):
     template = "gemm/mma.cu.j2"
-    counter_words = stripes.MOST_CTAS
+    counter_words = stream_k.MOST_CTAS
 
     resident_ctas: int
 
@@ -62,7 +62,7 @@ class MmaSpec(GemmSpec):
             *SIZES,
             *[Int32("k", "columns")] * (not self.by_tma),
             Int32("band", "rows of tiles that sweep n together"),
-            *stripes.ARGUMENTS,
+            *stream_k.ARGUMENTS,
         )
 
     def _validate(self) -> None:

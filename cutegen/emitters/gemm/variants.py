@@ -4,26 +4,23 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from cutegen.archs import Arch
 from cutegen.archs.gemm import GemmLayout, MmaLayout, PersistentLayout, SplitKLayout
 from cutegen.core.dtypes import FLOATS, DataType
-from cutegen.core.spec import deepened, may_name
-from cutegen.emitters.gemm.mma import MmaSpec
-from cutegen.emitters.gemm.spec import GemmSpec, PersistentSpec, SplitKSpec
+from cutegen.core.spec import may_name, with_max_stages
+from cutegen.emitters.gemm.mma import MmaGemmSpec
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.problem import Epilogue
+from cutegen.emitters.gemm.spec import GemmSpec
+from cutegen.emitters.gemm.split_k import SplitKSpec
 
 _KINDS: dict[type, type[GemmSpec]] = {
     PersistentLayout: PersistentSpec,
     SplitKLayout: SplitKSpec,
-    MmaLayout: MmaSpec,
+    MmaLayout: MmaGemmSpec,
 }
-
-
-class Epilogue(NamedTuple):
-    out: DataType = DataType.bf16
-    bias: DataType | None = None
-    accumulate: bool = False
 
 
 @cache
@@ -34,7 +31,7 @@ def derive(arch: Arch, layout: GemmLayout, epilogue: Epilogue, debug: bool = Fal
     if kind is SplitKSpec:  # it works them out from its shared memory
         del fields["resident_ctas"]
     least = kind(arch=arch.name, debug=debug, stages=2, **fields, **epilogue._asdict())
-    return deepened(least, least.pipeline, budget)
+    return with_max_stages(least, least.pipeline, budget)
 
 
 def specs(arch: Arch, epilogue: Epilogue, debug: bool = False) -> list[GemmSpec]:

@@ -8,8 +8,8 @@ from cutegen._numbers import ceil_div
 from cutegen.archs.marlin import MarlinCosts
 from cutegen.archs.mma import MmaCosts
 from cutegen.core.choice import Choice, Machine, together
-from cutegen.emitters import stripes
-from cutegen.emitters.cluster_sum import SPLITS, usable_sms
+from cutegen.emitters import stream_k
+from cutegen.emitters.cluster_reduce import SPLITS, usable_sms
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.spec import MarlinSpec
@@ -36,14 +36,14 @@ def _striped(
     width, slabs = next(width for width in spec.widths if width >= rows), spec.tile_n // SLAB
     multiply_us = 2 * BLOCK * spec.tile_n * width / costs.multiply_rate
     unpack_us = slabs * costs.unpack_us * _unpacking(packing)
-    tiles = stripes.Tiles(
+    tiles = stream_k.Tiles(
         blocks * columns, max(most, 1) * columns, k_blocks, rows, (spec.tile_m, spec.tile_n),
         block_us=together((multiply_us, unpack_us), costs.overlap),
         block_bytes=slabs * packing.block_bytes + 2 * BLOCK * rows,
         memory_bytes=problem.active_experts * _weight_bytes(problem) + 2 * problem.rows * problem.n,
     )  # fmt: skip
     band = 1 if _single_use(problem, blocks) else _BAND
-    return stripes.launches(
+    return stream_k.launches(
         spec, tiles, (spec.stages, spec.resident_ctas), machine, costs, band=band
     )
 

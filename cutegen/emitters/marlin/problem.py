@@ -3,11 +3,23 @@
 import math
 from dataclasses import dataclass, replace
 from statistics import NormalDist
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.emitters.marlin.packing import Packing
-from cutegen.emitters.marlin.variants import Use
+
+
+class MarlinVariant(NamedTuple):
+    """What a call decides about its kernel, beside the types."""
+
+    routing: str = "dense"
+    mapped: bool = False
+    bias: DataType | None = None
+    row_weight: str | None = None
+    activation: str | None = None
+    gated: bool = False
+    tokens: DataType | None = None
 
 
 @dataclass(frozen=True)
@@ -17,7 +29,7 @@ class MarlinProblem:
     k: int
     dtype: DataType
     packing: Packing
-    use: Use = Use()  # noqa: RUF009 (immutable)
+    use: MarlinVariant = MarlinVariant()  # noqa: RUF009 (immutable)
     experts: int = 1  # that the rows are spread over
     block_rows: int = 0  # of a sorted routing
     most_blocks: int = 0

@@ -5,40 +5,31 @@ import itertools
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import NamedTuple
 
 from cutegen.archs import Arch
 from cutegen.archs.arch import Feature
 from cutegen.archs.marlin import MarlinLayout
 from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
 from cutegen.core.smem import SharedMemoryError
-from cutegen.core.spec import Spec, deepened, may_name
+from cutegen.core.spec import Spec, may_name, with_max_stages
 from cutegen.emitters import activations, names
+from cutegen.emitters.marlin.mma import MmaMarlinSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
+from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
-from cutegen.emitters.marlin.schedules import StripedSpec, WgmmaSpec
 from cutegen.emitters.marlin.spec import MarlinSpec, token_types
+from cutegen.emitters.marlin.wgmma import WgmmaMarlinSpec
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.emitters.moe.reduce import SumSpec
-from cutegen.emitters.quantize.tokens import TokensSpec
+from cutegen.emitters.quantize.per_token import PerTokenSpec
 
 INT4 = Packing("int4", 128)
 _FLAGS = (False, True)
 
 
-class Use(NamedTuple):
-    """What a call decides about its kernel, beside the types."""
-
-    routing: str = "dense"
-    mapped: bool = False
-    bias: DataType | None = None
-    row_weight: str | None = None
-    activation: str | None = None
-    gated: bool = False
-    tokens: DataType | None = None
-
-
-def _narrowed(arch: Arch, layout: MarlinLayout, packing: Packing, use: Use) -> MarlinLayout:
+def _narrowed(
+    arch: Arch, layout: MarlinLayout, packing: Packing, use: MarlinVariant
+) -> MarlinLayout:
     """Partial sums and lookups take registers, and integer wgmmas have fewer widths."""
     widths = [w for w in layout.widths if w <= 128 or not (use.tokens or packing.lookup)]
     if use.tokens and Feature.WGMMA in arch.features:
@@ -46,7 +37,7 @@ def _narrowed(arch: Arch, layout: MarlinLayout, packing: Packing, use: Use) -> M
     return dataclasses.replace(layout, widths=tuple(widths))
 
 
-def layouts(arch: Arch, packing: Packing, use: Use) -> list[MarlinLayout]:
+def layouts(arch: Arch, packing: Packing, use: MarlinVariant) -> list[MarlinLayout]:
     return [_narrowed(arch, layout, packing, use) for layout in arch.marlin.layouts]
 
 
@@ -56,11 +47,11 @@ def derive(
     layout: MarlinLayout,
     dtype: DataType,
     packing: Packing,
-    use: Use,
+    use: MarlinVariant,
     debug: bool = False,
 ) -> MarlinSpec:
     fields = dataclasses.asdict(_narrowed(arch, layout, packing, use)) | use._asdict()
-    kind = WgmmaSpec if Feature.WGMMA in arch.features else StripedSpec
+    kind = WgmmaMarlinSpec if Feature.WGMMA in arch.features else MmaMarlinSpec
     try:
         least = kind(arch=arch.name, debug=debug, dtype=dtype, packing=packing, stages=2, **fields)
     except SharedMemoryError:  # wide formats leave a small target room for fewer tokens
@@ -72,11 +63,11 @@ def derive(
         )
         smaller = next(alike, dataclasses.replace(layout, widths=fewer))  # a tile has one kernel
         return derive(arch, smaller, dtype, packing, use, debug)
-    return deepened(least, least.pipeline, arch.shared_budget(layout.resident_ctas))
+    return with_max_stages(least, least.pipeline, arch.shared_budget(layout.resident_ctas))
 
 
 def specs(
-    arch: Arch, dtype: DataType, packing: Packing, use: Use, debug: bool = False
+    arch: Arch, dtype: DataType, packing: Packing, use: MarlinVariant, debug: bool = False
 ) -> list[MarlinSpec]:
     listed = arch.marlin.layouts
     if use.routing == "direct":  # its tiles have one row
@@ -95,16 +86,19 @@ def packings() -> list[Packing]:
     ]
 
 
-def _uses() -> list[Use]:
+def _uses() -> list[MarlinVariant]:
     """Those of marlin_gemm, marlin_moe_gemm, and both halves of fused_moe."""
     biases = (None, *FLOATS.values())
-    uses = [Use(bias=bias) for bias in biases]
-    uses += [Use("sorted", False, *each) for each in itertools.product(biases, (None, "output"))]
+    uses = [MarlinVariant(bias=bias) for bias in biases]
+    uses += [
+        MarlinVariant("sorted", False, *each)
+        for each in itertools.product(biases, (None, "output"))
+    ]
     forms = activations.forms()
     for routing in (("sorted", False), ("direct", False), ("direct", True)):
         for bias in (None, DataType.f32):
-            uses.append(Use(*routing, bias))
-            uses += [Use(*routing, bias, w, *a) for w in (None, "input") for a in forms]
+            uses.append(MarlinVariant(*routing, bias))
+            uses += [MarlinVariant(*routing, bias, w, *a) for w in (None, "input") for a in forms]
     return list(dict.fromkeys(uses))
 
 
@@ -119,7 +113,7 @@ def _helpers(arch: Arch) -> list[Spec]:
         ),
         *(SumSpec(arch=arch.name, dtype=t, mapped=m, weighted=w) for t, m, w in sums),
         *(ReorderSpec(arch=arch.name, routing=routing) for routing in ("dense", "sorted")),
-        *(TokensSpec(arch=arch.name, source=x, out=y) for x in HALVES for y in token_types(INT4)),
+        *(PerTokenSpec(arch=arch.name, source=x, out=y) for x in HALVES for y in token_types(INT4)),
     ]
 
 
@@ -139,7 +133,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
                     yield from specs(arch, dtype, packing, use, debug)
 
 
-def _sized_like(arch: Arch, packing: Packing, use: Use) -> list[MarlinSpec]:
+def _sized_like(arch: Arch, packing: Packing, use: MarlinVariant) -> list[MarlinSpec]:
     """Specs with this use's tiles and stages, which `derive` has cached for many other uses."""
     alike = use._replace(
         mapped=False,
@@ -152,24 +146,32 @@ def _sized_like(arch: Arch, packing: Packing, use: Use) -> list[MarlinSpec]:
 
 def samples(arch: Arch) -> list[Spec]:
     """A narrow tile and a wide one, and the kernels around it."""
-    narrow = specs(arch, DataType.bf16, INT4, Use("direct", activation="silu", gated=True))[0]
-    wide = next(s for s in specs(arch, DataType.bf16, INT4, Use("sorted")) if s.slabs > 1)
+    narrow = specs(
+        arch, DataType.bf16, INT4, MarlinVariant("direct", activation="silu", gated=True)
+    )[0]
+    wide = next(s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.slabs > 1)
     return [narrow, wide, AlignSpec(arch=arch.name), SumSpec(arch=arch.name, dtype=DataType.bf16)]
 
 
 def catalog(arch: Arch) -> list[Spec]:
     """A whole int4 layer in bf16, and a dense kernel for each other format and type."""
-    gated = Use("sorted", activation="silu", gated=True)
-    uses = [Use(), Use("sorted"), gated, Use("direct"), gated._replace(routing="direct")]
+    gated = MarlinVariant("sorted", activation="silu", gated=True)
+    uses = [
+        MarlinVariant(),
+        MarlinVariant("sorted"),
+        gated,
+        MarlinVariant("direct"),
+        gated._replace(routing="direct"),
+    ]
     others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
     others += ["int4g1zint", "int4channelzfloat"]
     formats = [(DataType.bf16, Packing.parse(name)) for name in others] + [(DataType.f16, INT4)]
     return [
         *(spec for use in uses for spec in specs(arch, DataType.bf16, INT4, use)),
-        *(specs(arch, dtype, packing, Use())[0] for dtype, packing in formats),
-        *specs(arch, DataType.bf16, INT4, Use(tokens=DataType.s8)),
+        *(specs(arch, dtype, packing, MarlinVariant())[0] for dtype, packing in formats),
+        *specs(arch, DataType.bf16, INT4, MarlinVariant(tokens=DataType.s8)),
         *(
-            specs(arch, DataType.bf16, p, Use(tokens=DataType.e4m3))[1]
+            specs(arch, DataType.bf16, p, MarlinVariant(tokens=DataType.e4m3))[1]
             for p in (INT4, Packing("mxfp4", 32))
         ),
         *_helpers(arch),

@@ -9,7 +9,7 @@ from cutegen.archs import Arch
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
 from cutegen.core.spec import Spec, may_name
-from cutegen.emitters.quantize.spec import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
+from cutegen.emitters.quantize.blockwise import BLOCK_COLUMNS, BLOCK_ROWS, QuantizeSpec
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Fea
 from cutegen.core.roles import Roles
 from cutegen.core.spec import require
 from cutegen.emitters.attention.heads import BYTES
-from cutegen.emitters.attention.spec import TmaSpec
+from cutegen.emitters.attention.prefill import TmaPrefillSpec
 
 QUERY_HOMES = ("registers", "single", "double")
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgmmaSpec(TmaSpec):
+class WgmmaPrefillSpec(TmaPrefillSpec):
     template = "attention/prefill_wgmma.cu.j2"
     needs = (Feature.WGMMA,)
 

@@ -14,7 +14,7 @@ _RANGES = {DataType.s8: 127, DataType.e4m3: 448}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokensSpec(Spec):
+class PerTokenSpec(Spec):
     op = "quantize_tokens"
     template = "quantize/per_token.cu.j2"
 

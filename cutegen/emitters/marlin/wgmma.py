@@ -1,6 +1,6 @@
 """The two Marlin schedules."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Feature
@@ -10,13 +10,12 @@ from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.roles import Roles
 from cutegen.core.smem import Region
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters import stripes
-from cutegen.emitters.cluster_sum import cluster_sum
+from cutegen.emitters.cluster_reduce import cluster_sum
 from cutegen.emitters.marlin.spec import MarlinSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgmmaSpec(MarlinSpec):
+class WgmmaMarlinSpec(MarlinSpec):
     template = "marlin/wgmma.cu.j2"
     needs = (Feature.WGMMA,)
     partial_width = 64  # of a wgmma on 8-bit tokens
@@ -84,27 +83,3 @@ class WgmmaSpec(MarlinSpec):
         if self.splits_k:
             return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
         return [*regions, *self.staged.buffers, self.staged]
-
-
-@dataclass(frozen=True, kw_only=True)
-class StripedSpec(MarlinSpec):
-    template = "marlin/mma.cu.j2"
-    counter_words = stripes.MOST_CTAS
-
-    @cached_property
-    def roles(self) -> Roles:
-        return self._roles("copies weights by cp.async", None, None)
-
-    @cached_property
-    def pipeline(self) -> Pipeline:
-        ring, (*_, weights, tokens) = self._stages(), self.roles.members
-        copier = replace(weights, warps=weights.warps + tokens.warps)
-        return replace(ring, by_tma=(), by_threads=ring.buffers, copier=copier)
-
-    @cached_property
-    def arguments(self) -> tuple[Argument, ...]:
-        return *self._arguments(), *stripes.ARGUMENTS
-
-    def _regions(self) -> list[Region]:
-        tiles = self._tiles(("parts", DataType.s32, stripes.PART_WORDS, "the CTA's part of its K"))
-        return [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]

@@ -67,7 +67,7 @@ class PrefillSpec(HeadsSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TmaSpec(PrefillSpec):
+class TmaPrefillSpec(PrefillSpec):
     """A schedule whose warps have roles, and whose loaders use TMA."""
 
     @property

@@ -10,13 +10,13 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.attention.spec import WORK, PrefillSpec, TmaSpec, panels
+from cutegen.emitters.attention.prefill import WORK, PrefillSpec, TmaPrefillSpec, panels
 
 _ORDER_WORDS = 6  # struct LongestFirst
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaSpec(PrefillSpec):
+class MmaPrefillSpec(PrefillSpec):
     warps: int
     warp_rows: int
     resident_ctas: int
@@ -45,9 +45,9 @@ class MmaSpec(PrefillSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaTmaSpec(MmaSpec, TmaSpec):
+class MmaTmaPrefillSpec(MmaPrefillSpec, TmaPrefillSpec):
     template = "attention/prefill_mma_tma.cu.j2"
-    needs = (Feature.TMA, Feature.REGISTER_TRADING)
+    needs = (Feature.TMA, Feature.REGISTER_REALLOCATION)
 
     @cached_property
     def roles(self) -> Roles:
@@ -59,7 +59,7 @@ class MmaTmaSpec(MmaSpec, TmaSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InStepSpec(MmaSpec):
+class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
     template = "attention/prefill_mma.cu.j2"
 
     @cached_property

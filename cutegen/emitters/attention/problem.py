@@ -1,0 +1,65 @@
+"""The sizes and options that decide an attention kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutegen._errors import ArgumentError
+from cutegen.core.dtypes import DataType, short_name
+
+_WIDEST = 256
+_LARGEST_PAGE = 256
+# Of one launch on 8-bit values: FP8 keeps two sums of each column, and widening takes registers.
+BYTE_VALUE_COLUMNS = 128
+
+
+class Features(NamedTuple):
+    """What changes the work inside a tile."""
+
+    local: bool = False
+    masked: bool = False
+    softcap: bool = False
+    alibi: bool = False
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    sequences: int
+    tokens: int  # queries in the whole batch
+    heads: int
+    kv_heads: int
+    dim: int
+    dim_v: int
+    dtype: DataType
+    out: DataType
+    features: Features = Features()  # noqa: RUF009 (immutable)
+    cache: DataType | None = None  # of K and V, where they are paged
+    page_size: int = 1
+    longest: int | None = None  # the most queries that one sequence is expected to have
+
+    def __str__(self) -> str:
+        sizes = (
+            f"sequences={self.sequences} tokens={self.tokens} heads={self.heads}/{self.kv_heads} "
+            f"dim={self.dim}/{self.dim_v}"
+        )
+        features = [name for name, on in self.features._asdict().items() if on]
+        if self.cache:
+            sizes += f" cache={short_name(self.cache)} page_size={self.page_size}"
+        return " ".join(["attention", short_name(self.dtype), sizes, *features])
+
+
+def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
+    if kv_heads < 1 or heads % kv_heads:
+        raise ArgumentError(
+            f"there are {heads} query heads and {kv_heads} KV heads; the former must be a multiple "
+            "of the latter"
+        )
+    for name, width in (("the head dim", dim), ("V's head dim", dim_v)):
+        if width % 8 or not 0 < width <= _WIDEST:
+            raise ArgumentError(f"{name} is {width}; it must be a multiple of 8 up to {_WIDEST}")
+
+
+def check_page_size(page_size: int) -> None:
+    if not 0 < page_size <= _LARGEST_PAGE or page_size & page_size - 1:
+        raise ArgumentError(
+            f"the page size is {page_size}; it must be a power of two up to {_LARGEST_PAGE}"
+        )

@@ -1,0 +1,68 @@
+"""The sizes and options that decide a dense or grouped GEMM's kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import as_int
+from cutegen.core.dtypes import DataType, short_name
+from cutegen.emitters import activations
+
+
+class Epilogue(NamedTuple):
+    out: DataType = DataType.bf16
+    bias: DataType | None = None
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    m: int
+    n: int
+    k: int
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 (immutable)
+
+    def __post_init__(self) -> None:
+        for name, multiple in (("m", 1), ("n", 8), ("k", 16)):
+            size = as_int(name, getattr(self, name), minimum=1)
+            if size % multiple:
+                raise ArgumentError(f"{name} is {size}; it must be a multiple of {multiple}")
+            object.__setattr__(self, name, size)
+
+    def __str__(self) -> str:
+        out, bias, accumulate = self.epilogue
+        words = [f"blockwise_gemm m={self.m} n={self.n} k={self.k} out={short_name(out)}"]
+        words += [f"bias={short_name(bias)}"] if bias else []
+        return " ".join(words + ["accumulate"] * accumulate)
+
+
+class GroupedVariant(NamedTuple):
+    """What a call decides about its kernel."""
+
+    grouping: str
+    out: DataType = DataType.bf16
+    bias: DataType | None = None
+    activation: str | None = None
+    gated: bool = False
+    power_of_two: bool = False
+
+
+@dataclass(frozen=True)
+class GroupedProblem:
+    groups: int
+    rows: int  # expected, in all groups together
+    most_rows: int
+    n: int
+    k: int
+    use: GroupedVariant
+
+    def __str__(self) -> str:
+        grouping, out, bias, activation, gated, power_of_two = self.use
+        words = [
+            f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
+            f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",
+            bias and f"bias={short_name(bias)}",
+            *activations.name_words(activation, gated),
+            "pow2" if power_of_two else None,
+        ]
+        return " ".join(word for word in words if word)
