@@ -68,7 +68,7 @@ def override(
     Raises:
         ArgumentError: A setting has an illegal value.
 
-    Example:
+    Examples:
         >>> with cutegen.override(batch_invariant=True, sm_count=100):
         ...     pass  # ops that are called here use these settings
     """
@@ -97,7 +97,7 @@ def configure(
     Raises:
         ArgumentError: A setting has an illegal value.
 
-    Example:
+    Examples:
         >>> _ = cutegen.configure(sm_count=None)
     """
     caller = sys._getframe().f_back

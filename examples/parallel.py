@@ -18,15 +18,15 @@ from torch.multiprocessing.spawn import spawn
 
 import cutegen
 
-RANKS, HIDDEN, INNER, EXPERTS = 2, 512, 768, 8
+RANKS, HIDDEN, INTERMEDIATE, EXPERTS = 2, 512, 768, 8
 
 
 def write_checkpoint(folder: Path) -> None:
-    """One MLP and one layer of experts, in floats. A quantised checkpoint loads the same way."""
+    """Write one MLP and one MoE layer in floats. A quantized checkpoint loads the same way."""
     shapes = {
-        "gate_proj": (INNER, HIDDEN),
-        "up_proj": (INNER, HIDDEN),
-        "down_proj": (HIDDEN, INNER),
+        "gate_proj": (INTERMEDIATE, HIDDEN),
+        "up_proj": (INTERMEDIATE, HIDDEN),
+        "down_proj": (HIDDEN, INTERMEDIATE),
     }
     tensors = {
         f"{layer}.{name}.weight": (torch.randn(n, k) / k**0.5).bfloat16()
@@ -38,7 +38,7 @@ def write_checkpoint(folder: Path) -> None:
 
 
 def mlp(checkpoint: cutegen.nn.Checkpoint, x: Tensor, **rank: Any) -> Tensor:
-    """A rank's outputs of gate and up are its inputs of down, so only the result is exchanged."""
+    """Run a column-parallel gate and up, then a row-parallel down. The caller all-reduces."""
     gate = checkpoint.linear("mlp.gate_proj", split="outputs", **rank)
     up = checkpoint.linear("mlp.up_proj", split="outputs", **rank)
     down = checkpoint.linear("mlp.down_proj", split="inputs", **rank)
@@ -50,12 +50,12 @@ def mlp(checkpoint: cutegen.nn.Checkpoint, x: Tensor, **rank: Any) -> Tensor:
 def run(rank: int, folder: Path) -> None:
     dist.init_process_group("gloo", (folder / "meeting").as_uri(), rank=rank, world_size=RANKS)
     checkpoint = cutegen.nn.Checkpoint(folder, device="cuda", format="int4")
-    torch.manual_seed(0)  # every rank has the same tokens and routes
+    torch.manual_seed(0)  # every rank has the same tokens and routing
     x = torch.randn(40, HIDDEN, device="cuda", dtype=torch.bfloat16)
-    routes = torch.randn(40, EXPERTS, device="cuda").softmax(-1).topk(2)
+    routing = torch.randn(40, EXPERTS, device="cuda").softmax(-1).topk(2)
 
     def experts(split: str, **rank: Any) -> Tensor:
-        y: Tensor = checkpoint.experts("experts", split=split, **rank)(x, *routes)
+        y: Tensor = checkpoint.experts("experts", split=split, **rank)(x, *routing)
         return y
 
     own = {"rank": rank, "world_size": RANKS}

@@ -28,18 +28,18 @@ class Sizes(NamedTuple):
     dim: int = 128
     experts: int = 128
     top_k: int = 8
-    inner: int = 768
+    intermediate: int = 768
     vocabulary: int = 151936
     batch: int = 16  # requests at once
     longest: int = 1280  # a request's tokens, a multiple of PAGE
 
 
 class Step(NamedTuple):
-    """Where a forward pass's tokens stand."""
+    """The positions and KV cache addresses of one forward pass's tokens."""
 
-    rows: slice  # of the batch
+    rows: slice  # the batch's rows that take part
     positions: Tensor  # [rows, tokens], or -1 in an idle row
-    slots: Tensor  # the same shape: their places in the cache
+    slots: Tensor  # [rows, tokens]: the KV cache's slot mapping
     table: Tensor  # [rows, pages]
     lengths: Tensor  # [rows]
 
@@ -54,15 +54,17 @@ def normalized(x: Tensor) -> Tensor:
 
 class Layer:
     def __init__(self, sizes: Sizes) -> None:
-        self.sizes, hidden, inner = sizes, sizes.hidden, sizes.inner
+        self.sizes, hidden, intermediate = sizes, sizes.hidden, sizes.intermediate
         gain = sizes.layers**-0.5  # the tokens stay apart, so that they take different experts
         self.qkv = self.linear(
             random_weight((sizes.heads + 2 * sizes.kv_heads) * sizes.dim, hidden)
         )
         self.out = self.linear(random_weight(hidden, sizes.heads * sizes.dim, gain=gain))
         self.router = random_weight(sizes.experts, hidden)
-        gate, up = random_weight(2, sizes.experts, inner, hidden)
-        self.mix = self.experts(gate, up, random_weight(sizes.experts, hidden, inner, gain=gain))
+        gate, up = random_weight(2, sizes.experts, intermediate, hidden)
+        self.mix = self.experts(
+            gate, up, random_weight(sizes.experts, hidden, intermediate, gain=gain)
+        )
         pages = sizes.batch * sizes.longest // PAGE
         self.cache = self.router.new_zeros(2, pages, PAGE, sizes.kv_heads, sizes.dim)
 
@@ -100,7 +102,7 @@ class Model:
         self.frequencies = 1e6 ** -(torch.arange(0, sizes.dim, 2, device="cuda") / sizes.dim)
 
     def __call__(self, tokens: Tensor, positions: Tensor, rows: slice, table: Tensor) -> Tensor:
-        """The logits after each row's last token."""
+        """Return the logits after each row's last token."""
         pages = table[rows].gather(1, positions.clamp(min=0) // PAGE)
         slots = (pages * PAGE + positions % PAGE).masked_fill(positions < 0, -1)
         step = Step(rows, positions, slots, table[rows], positions[:, -1] + 1)
@@ -122,7 +124,7 @@ class Request:
 
 
 class Server:
-    """All that changes between decoding steps is on the device, so one graph serves them all."""
+    """Continuous batching. Decoding's state lives on the device, so one CUDA graph serves it."""
 
     def __init__(self, model: Model, chunk: int) -> None:
         batch, width = model.sizes.batch, model.sizes.longest // PAGE
@@ -149,10 +151,10 @@ class Server:
         self.table[row, :count] = torch.tensor(request.pages)
         prompt = torch.tensor([request.prompt], device="cuda")
         positions = torch.arange(len(request.prompt), device="cuda")[None]
-        for tokens, places in zip(
+        for tokens, chunk_positions in zip(
             *(x.split(self.chunk, 1) for x in (prompt, positions)), strict=True
         ):
-            logits = self.model(tokens, places, slice(row, row + 1), self.table)
+            logits = self.model(tokens, chunk_positions, slice(row, row + 1), self.table)
         request.answer.append(int(logits.argmax()))
         self.tokens[row], self.positions[row] = request.answer[0], len(request.prompt)
         self.running[row] = request
@@ -177,7 +179,7 @@ class Server:
 
 @torch.no_grad()
 def tokens_per_second(sizes: Sizes, requests: int, layer: type[Layer] = Layer) -> float:
-    """Of decoding, on prompts of 512 to 1,024 tokens with answers of 128."""
+    """Return the decoding throughput, for prompts of 512 to 1,024 tokens and answers of 128."""
     draw = random.Random(0)
     lengths = [draw.randint(512, 1024) for _ in range(requests)]
     server = Server(Model(sizes, layer), chunk=512)

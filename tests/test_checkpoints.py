@@ -160,7 +160,7 @@ def test_a_malformed_tensor_is_named(name):
         ("compressed_int8_zero_points", {"bits": 4}, r"weight_packed has shape \[10, 16\]"),
         ("mxfp4_flat", {"scales": torch.ones(8, 4, dtype=torch.uint8)}, r" = \[8, 2\]"),
         ("nvfp4_modelopt", {"global_scale": None}, "global_scale is None"),
-        ("fp8_ragged_blocks", {"scale": torch.ones(3, 2)}, r"or \[2, 3\] for blocks"),
+        ("fp8_ragged_blocks", {"scale": torch.ones(3, 2)}, r"or \[2, 3\] per 128 x 128 block"),
     ],
 )
 def test_refusals(name, changes, message):

@@ -133,7 +133,7 @@ def test_to_moves_every_tensor_of_a_copy():
         ({"codes": [[1]]}, "codes is of type list"),
         ({"codes": torch.ones(2, 64)}, "codes has dtype torch.float32"),
         ({"codes": full(1, 64)}, r"codes has shape \[64\]"),
-        ({"codes": full(1, 0, 64)}, "no empty side"),
+        ({"codes": full(1, 0, 64)}, "no empty dimension"),
         ({"codes": full(16, 2, 64)}, "codes holds 16"),
         ({"format": "int8", "codes": torch.full((2, 64), -1)}, "codes holds -1"),
         ({"format": "fp8", "codes": full(0x7F, 2, 64)}, "codes holds an e4m3 NaN"),

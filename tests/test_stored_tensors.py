@@ -77,7 +77,7 @@ def test_zero_points_in_a_symmetric_group_must_be_centred(tmp_path):
     folder.tensors["layer.weight_zero_point"] = torch.zeros(SIZE, 4, dtype=torch.int8)
     assert_right(folder, tmp_path)
     folder.tensors["layer.weight_zero_point"][0] = 1
-    with pytest.raises(CheckpointError, match="weight_zero_point is off centre"):
+    with pytest.raises(CheckpointError, match="weight_zero_point is off center"):
         nn.Checkpoint(folder.write(tmp_path)).weight("layer")
 
 

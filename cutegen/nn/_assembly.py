@@ -40,8 +40,8 @@ class ExpertMatrices(NamedTuple):
     down: Matrix
     total: int  # the global expert count
 
-    def packed(self, inner: range) -> PackedExperts:
-        return experts(self.gate, self.up, self.down, inner)
+    def packed(self, intermediate: range) -> PackedExperts:
+        return experts(self.gate, self.up, self.down, intermediate)
 
     @property
     def power_of_two(self) -> bool:
@@ -71,8 +71,9 @@ def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | Blockw
     return MarlinLinear(weight, bias)
 
 
-def experts(gate: Matrix | None, up: Matrix, down: Matrix, inner: range) -> PackedExperts:
-    gate, up, down = gate and gate.shard(-2, inner), up.shard(-2, inner), down.shard(-1, inner)
+def experts(gate: Matrix | None, up: Matrix, down: Matrix, intermediate: range) -> PackedExperts:
+    gate = gate.shard(-2, intermediate) if gate else None
+    up, down = up.shard(-2, intermediate), down.shard(-1, intermediate)
     blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
     return pack_experts(
         gate.weight if gate else None, up.weight, down.weight,

@@ -1,4 +1,4 @@
-"""cutegen.nn.Checkpoint"""
+"""Reading layers from a checkpoint's folder, whole or as one rank's shard."""
 
 import os
 import re
@@ -55,16 +55,29 @@ _ONLY_RANK = _Rank(None, 0, 1)
 
 
 class Checkpoint:
-    """A folder with config.json and safetensors files. A layer is read when it is asked for.
+    """A folder with config.json and safetensors files, whose layers are read on demand.
 
-    Every quantization setting, and every tensor under a layer's name, is used or is known to be
-    harmless. Any other raises a `CheckpointError` that names it.
+    It reads GPTQ, AWQ, compressed-tensors, FP8, gpt-oss's MXFP4 and ModelOpt checkpoints. Every
+    quantization setting, and every tensor under a layer's name, is used or is known to be harmless.
+    Any other raises a `CheckpointError` that names it. `name in checkpoint` tests for a tensor.
 
     Args:
-        folder: As transformers saves it, or a quantizer.
+        folder: The folder, as transformers or a quantization tool saved it.
         device: Where the layers are packed and kept. A GPU packs much faster.
-        format: Quantize the layers that are stored in floats, as `quantize_weight` does with
-            `group_size` and `zero_point`. Without it they are refused.
+        format: Quantize the layers that are stored in floats to this format, as `quantize_weight`
+            does. Without it they are refused.
+        group_size: Columns that share a scale, for `format`.
+        zero_point: Quantize asymmetrically, for `format`.
+
+    Raises:
+        CheckpointError: The folder is incomplete, or its config has a setting that cutegen cannot
+            apply.
+        UnsupportedError: `device` is a GPU, and torch sees none.
+
+    Examples:
+        >>> checkpoint = cutegen.nn.Checkpoint("my-model")
+        >>> "model.norm.weight" in checkpoint
+        True
     """
 
     def __init__(
@@ -86,29 +99,83 @@ class Checkpoint:
         self._tensors = Tensors(self._config.whole, torch.device(device))
 
     def __contains__(self, name: object) -> bool:
-        """Whether the folder has a tensor of this name."""
+        """Return whether the folder has a tensor of this name."""
         return name in self._tensors
 
     def tensor(self, name: str) -> Tensor:
-        """Return a tensor as it is stored, such as "model.norm.weight"."""
+        """Return a copy of a stored tensor, on the checkpoint's device.
+
+        Args:
+            name: The tensor's name in the safetensors files.
+
+        Raises:
+            CheckpointError: The tensor is missing or stored twice, or its file cannot be read.
+
+        Examples:
+            >>> cutegen.nn.Checkpoint("my-model").tensor("model.norm.weight").dim()
+            1
+        """
         return self._tensors[name]
 
     def is_quantized(self, name: str) -> bool:
-        """Whether a linear layer, or a layer's experts, are stored quantized."""
+        """Return whether a linear layer, or an MoE layer's experts, are stored quantized.
+
+        Args:
+            name: The layer's name, without a suffix such as ".weight". An unknown name gives False.
+
+        Examples:
+            >>> checkpoint = cutegen.nn.Checkpoint("my-model")
+            >>> checkpoint.is_quantized("model.layers.0.mlp.experts")
+            True
+            >>> checkpoint.is_quantized("lm_head")
+            False
+        """
         firsts = (f".0.{names[1]}" for names in _stored_experts.PROJECTIONS)
         layers = (LayerTensors(self._tensors, name + x) for x in ("", ".gate_up_proj", *firsts))
         return any(layer.is_quantized() for layer in layers)
 
     def weight(self, name: str) -> QuantizedWeight:
-        """Return a linear layer's weight, unpacked."""
+        """Return a linear layer's weight, unpacked, as [N, K].
+
+        Args:
+            name: The layer's name, without a suffix such as ".weight".
+
+        Raises:
+            CheckpointError: The layer is missing or damaged, has a tensor that would go unused, or
+                is stored in floats and no `format` was given.
+
+        Examples:
+            >>> cutegen.nn.Checkpoint("my-model").weight("model.layers.0.self_attn.q_proj").format
+            'int4'
+        """
         return self._matrix(name).weight
 
     def linear(
         self, name: str, *, split: str | None = None, rank: int = 0, world_size: int = 1
     ) -> MarlinLinear | BlockwiseLinear:
-        """Return the layer of this name, such as "model.layers.0.self_attn.q_proj".
+        """Return a linear layer, or one tensor-parallel rank's shard of it.
 
-        Ranks may `split` its "outputs", or its "inputs" and then add their results up.
+        Args:
+            name: The layer's name, without a suffix such as ".weight".
+            split: "outputs" shards N (column parallel). "inputs" shards K (row parallel); the
+                ranks' results must then be added, and only rank 0 adds the bias.
+            rank: This rank's index.
+            world_size: The number of ranks. It must divide the sharded dimension.
+
+        Returns:
+            A `BlockwiseLinear` for FP8 with 128 x 128 scales, unless the shard cuts a block.
+                Otherwise a `MarlinLinear`.
+
+        Raises:
+            ArgumentError: `split`, `rank` or `world_size` is illegal.
+            CheckpointError: The layer cannot be read, as for `weight`.
+
+        Examples:
+            >>> checkpoint = cutegen.nn.Checkpoint("my-model")
+            >>> name = "model.layers.0.self_attn.q_proj"
+            >>> shard = checkpoint.linear(name, split="outputs", rank=1, world_size=2)
+            >>> checkpoint.linear(name).out_features // shard.out_features
+            2
         """
         own = _Rank.checked(split, ("outputs", "inputs"), rank, world_size)
         matrix = self._matrix(name)
@@ -124,10 +191,27 @@ class Checkpoint:
         world_size: int = 1,
         **options: Any,
     ) -> Experts:
-        """Return the experts of this name, such as "model.layers.0.mlp.experts".
+        """Return an MoE layer's experts, or one rank's shard of them.
 
-        Ranks may `split` the "experts", or each one's "inner" width; then they add their results
-        up. `options` go to `Experts`. The activation is the config's unless they give one.
+        Args:
+            name: The prefix of `0.gate_proj` or `0.w1` and so on, or of gpt-oss's stacked tensors.
+            split: "inner" shards each expert's intermediate size (tensor parallel). "experts" gives
+                each rank whole experts (expert parallel). Either way, add the ranks' results.
+            rank: This rank's index.
+            world_size: The number of ranks. It must divide the sharded dimension.
+            **options: Keywords for `Experts`. By default they follow the config.
+
+        Raises:
+            ArgumentError: `split`, `rank`, `world_size` or an option is illegal.
+            CheckpointError: An expert is missing or cannot be read, or the config asks for
+                arithmetic that no kernel has.
+
+        Examples:
+            >>> checkpoint = cutegen.nn.Checkpoint("my-model")
+            >>> name = "model.layers.0.mlp.experts"
+            >>> shard = checkpoint.experts(name, split="experts", rank=1, world_size=2)
+            >>> checkpoint.experts(name).num_experts // shard.num_experts
+            2
         """
         own = _Rank.checked(split, ("inner", "experts"), rank, world_size)
         matrices, text = self._expert_matrices(name, own), self._config.text
@@ -140,9 +224,9 @@ class Checkpoint:
         if len(kept := own.part("experts", matrices.total)) < matrices.total:
             numbers = torch.arange(matrices.total) - kept.start
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
-        inner = own.part("inner", matrices.up.weight.shape[1])
+        intermediate = own.part("inner", matrices.up.weight.shape[1])
         options.setdefault("power_of_two", matrices.power_of_two)
-        return Experts(matrices.packed(inner), **options)
+        return Experts(matrices.packed(intermediate), **options)
 
     def _expert_matrices(self, name: str, own: _Rank = _ONLY_RANK) -> ExpertMatrices:
         if f"{name}.gate_up_proj_bias" in self:
@@ -193,7 +277,7 @@ class Checkpoint:
                 values = layer.need("weight")
                 if self._fallback is None:
                     raise CheckpointError(
-                        f"{layer.where} is stored in floats; give a format to make"
+                        f"{layer.where} is stored in floats; give a format to quantize it to"
                     )
                 if layer.is_stack and values.ndim == 3:  # [E, K, N]
                     values = values.mT

@@ -23,7 +23,20 @@ def transformers(module: str = "") -> Any:
 
 
 def register_attention() -> None:
-    """Let transformers take `attn_implementation="cutegen"`."""
+    """Register cutegen's attention with transformers, as `attn_implementation="cutegen"`.
+
+    `from_pretrained` does this itself. Calling it again changes nothing.
+
+    Raises:
+        UnsupportedError: transformers is not installed.
+
+    Examples:
+        >>> from transformers import AutoModelForCausalLM
+        >>> cutegen.nn.register_attention()
+        >>> model = AutoModelForCausalLM.from_pretrained(
+        ...     "my-bf16-model", attn_implementation="cutegen"
+        ... )
+    """
     masking = transformers("masking_utils")
     is_foreign = torch.compiler.assume_constant_result(_has_own_attention)
 
@@ -42,7 +55,7 @@ def check_attention(model_type: str) -> None:
 
 
 def _has_own_attention(model_type: str) -> bool:
-    """transformers gives such a model our masks all the same, and it would misread them."""
+    """Return whether a model bypasses the attention interface, and would misread our masks."""
     library = transformers()
     if model_type not in library.CONFIG_MAPPING:
         return False
@@ -55,7 +68,10 @@ def _has_own_attention(model_type: str) -> bool:
 
 
 def _is_eager_only(model: type) -> bool:
-    """Its code may add to the mask as if it held floats, or leave out whether it is causal."""
+    """Return whether a model supports no fused attention.
+
+    Such a model may add to the mask as if it held floats, or not say whether it is causal.
+    """
     attends = hasattr(importlib.import_module(model.__module__), "eager_attention_forward")
     fused = (getattr(model, f"_supports_{x}", False) for x in ("sdpa", "flash_attn", "flex_attn"))
     return attends and not any(fused)

@@ -23,7 +23,7 @@ SKIPPED = ("lm_head", "*.lm_head", "*.gate", "*.gate.*", "*_gate", "*router*")
 
 
 class ModelExperts(Experts):
-    """transformers gives the ids ahead of the weights."""
+    """Experts with transformers' order of arguments, which has the ids ahead of the weights."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_weights, top_k_index)
@@ -47,7 +47,8 @@ def replace_layers(
         format: The weight format, as for `quantize_weight`.
         group_size: Columns that share a scale, as for `quantize_weight`.
         zero_point: Quantize asymmetrically, as for `quantize_weight`.
-        skip: Wildcards for the names of layers to keep.
+        skip: Wildcards for the names of layers to keep. The default has the output layer and the
+            routers.
 
     Returns:
         The names of the layers that were replaced.
@@ -55,6 +56,11 @@ def replace_layers(
     Raises:
         ArgumentError: A layer does not fit the format, or has tensors or arithmetic that cutegen's
             layer would drop. The model is then unchanged.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.Linear(512, 256))
+        >>> cutegen.nn.replace_layers(model, "int4", skip=["1"])
+        ['0']
     """
     check.instance("model", model, Module, "torch.nn.Module")
     scheme, made = Scheme.named(format, group_size, zero_point), dict[Module, Module]()
@@ -81,7 +87,10 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def layers_of(model: Module) -> Iterator[tuple[str, Any]]:
-    """A subclass of Linear has arithmetic of its own. transformers marks its stacked experts."""
+    """Yield the plain linear layers, and the stacked experts that transformers has marked.
+
+    Subclasses of Linear are left out, since they may have arithmetic of their own.
+    """
     for name, module in list(model.named_modules())[1:]:
         if type(module) is torch.nn.Linear or hasattr(module, "is_transposed"):
             yield name, module
@@ -104,26 +113,27 @@ def _quantized(module: Any, scheme: Scheme) -> Module:
         return assembly.quantized(oriented[:, rows], bias, scheme)
 
     activation, down = activation_of(module), matrix_of("down_proj")
-    inner = down.weight.shape[-1]
-    halves = _halves(module, inner) if module.has_gate else ()
-    gate, up = [matrix_of("gate_up_proj", rows) for rows in halves] or (None, matrix_of("up_proj"))
-    return ModelExperts(assembly.experts(gate, up, down, range(inner)), activation=activation)
+    intermediate = down.weight.shape[-1]
+    gate_up = _gate_up_rows(module, intermediate) if module.has_gate else ()
+    gate, up = [matrix_of("gate_up_proj", rows) for rows in gate_up] or (None, matrix_of("up_proj"))
+    packed = assembly.experts(gate, up, down, range(intermediate))
+    return ModelExperts(packed, activation=activation)
 
 
-def _halves(module: Any, inner: int) -> tuple[slice, slice]:
+def _gate_up_rows(module: Any, intermediate: int) -> tuple[slice, slice]:
     if module.is_concatenated:
-        return slice(inner), slice(inner, None)
+        return slice(intermediate), slice(intermediate, None)
     return slice(0, None, 2), slice(1, None, 2)
 
 
 def activation_of(module: Any) -> str:
-    """Models spell theirs in many ways, so this goes by what it computes."""
+    """Identify the experts' activation by its values, since models spell it in many ways."""
     values = torch.linspace(-6, 6, 1024, device="cpu").sinh()  # dense around 0, and past any clamp
     gate, up = values, values.roll(300)
     if module.has_gate:
         both = torch.empty(1, 2 * len(values), device="cpu")
-        for rows, half in zip(_halves(module, len(values)), (gate, up), strict=True):
-            both[0, rows] = half
+        for rows, projection in zip(_gate_up_rows(module, len(values)), (gate, up), strict=True):
+            both[0, rows] = projection
         theirs = module._apply_gate(both)[0]
     else:
         theirs = module.act_fn(up)

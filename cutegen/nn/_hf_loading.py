@@ -1,4 +1,4 @@
-"""cutegen.nn.from_pretrained"""
+"""Loading a transformers model from a quantized checkpoint, straight onto cutegen's layers."""
 
 import os
 from collections.abc import Sequence
@@ -31,15 +31,36 @@ def from_pretrained(
     zero_point: bool = False,
     skip: Sequence[str] = SKIPPED,
 ) -> Any:
-    """A causal language model from a checkpoint's folder, on cutegen's attention and layers.
+    """Load a transformers causal language model that runs on cutegen's attention and layers.
 
-    The quantized layers go straight from the files to the device, so no quantizer's package is
-    needed. With `format`, the layers in floats are quantized too, as by `replace_layers`. `dtype`
-    is the activations': bfloat16 or float16, by default the config's.
+    The quantized layers go straight from the files to the device, so no quantization tool's package
+    is needed. This function needs the `transformers` extra.
+
+    Args:
+        folder: A local folder with config.json and safetensors files, in any format that
+            `Checkpoint` reads.
+        device: Where to pack and keep the model.
+        dtype: The activations' dtype, bfloat16 or float16. The default is the config's, or
+            bfloat16 if that is neither.
+        format: Also quantize the layers that are stored in floats, as `replace_layers` does.
+        group_size: Columns that share a scale, for `format`.
+        zero_point: Quantize asymmetrically, for `format`.
+        skip: Wildcards for the names of layers that `format` leaves in floats. The default has the
+            output layer and the routers.
+
+    Returns:
+        The model, in evaluation mode and without gradients.
 
     Raises:
         CheckpointError: The folder is incomplete or ambiguous, or it has a tensor or a quantization
             setting that would go unused and is not known to be harmless.
+        UnsupportedError: transformers or the GPU is missing, or the model has attention of its own.
+
+    Examples:
+        >>> model = cutegen.nn.from_pretrained("my-model", device="cuda")
+        >>> logits = model(torch.tensor([[1, 20, 30]], device="cuda")).logits
+        >>> logits.shape == (1, 3, model.config.vocab_size)
+        True
     """
     options: dict[str, Any] = {"group_size": group_size, "zero_point": zero_point}
     checkpoint = Checkpoint(folder, device=device, format=format, **options)
@@ -52,8 +73,8 @@ def from_pretrained(
         elif not isinstance(module, torch.nn.Linear):
             raise CheckpointError(
                 f"{folder}: {stored} is not stored as quantized experts that cutegen reads; if "
-                "they are in floats, give a format to make, or load the model with transformers "
-                f'and attn_implementation="{NAME}"'
+                "they are in floats, give a format to quantize them to, or load the model with "
+                f'transformers and attn_implementation="{NAME}"'
             )
     stored_tensors.check_all_have_a_place(model, checkpoint, names, replaced)
     made = {}
@@ -100,10 +121,11 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
 
 
 def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    """Build the model on the meta device, so that its float weights take no memory."""
     library, whole = transformers(), checkpoint._config.whole
     if dtype is None:
-        halves = architecture.dtype_of(checkpoint._config) == DataType.f16
-        dtype = torch.float16 if halves else torch.bfloat16
+        is_fp16 = architecture.dtype_of(checkpoint._config) == DataType.f16
+        dtype = torch.float16 if is_fp16 else torch.bfloat16
     check.dtype("dtype", dtype, check.HALVES)
     if whole.word("model_type") not in library.CONFIG_MAPPING:
         whole.refuse("model_type", f"transformers {library.__version__} has no such model")
@@ -123,8 +145,11 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
 
 
 def _computed(skeleton: Any) -> dict[str, Tensor]:
-    """The buffers that no checkpoint holds. Any module may fill one, so all are initialised; that
-    costs nothing while their parameters have no memory."""
+    """Return the buffers that the model computes and no checkpoint holds.
+
+    Any module may fill one, so all modules are initialized. That costs nothing while their
+    parameters are on the meta device.
+    """
     stored = skeleton.state_dict()
     names = [x for x, _ in skeleton.named_buffers(remove_duplicate=False) if x not in stored]
     for name in names:

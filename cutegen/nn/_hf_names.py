@@ -1,4 +1,4 @@
-"""Checkpoints keep the names that their model had when it came out. transformers lists those."""
+"""Mapping a checkpoint's older tensor names to the model's, by transformers' renaming rules."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class StoredNames:
         renaming = transformers("core_model_loading").WeightRenaming
         self._renamings = [rule for rule in rules if isinstance(rule, renaming)]
         self._tensors = {self.renamed(name): name for name in stored}
-        # A rule may name a layer by its weight, which a quantised layer or a list of experts lacks.
+        # A rule may name a layer by its weight, which a quantized layer or a list of experts lacks.
         layers = {name[:end] for name in stored for end, x in enumerate(name) if x == "."}
         self._layers = {
             self.renamed(f"{name}.weight").removesuffix(".weight"): name for name in sorted(layers)

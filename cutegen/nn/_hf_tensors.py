@@ -43,7 +43,10 @@ def check_shape(
 
 
 def check_bias(checkpoint: Checkpoint, layer: str, wanted: bool, bias: Tensor | None) -> None:
-    """GPTQ's tools have written biases of zero for layers that have none, so those pass."""
+    """Check that a layer stores a bias exactly if the model has one.
+
+    GPTQ's tools have written all-zero biases for layers that have none, so those pass.
+    """
     folder = checkpoint._tensors.folder
     if wanted and bias is None:
         raise CheckpointError(f"{folder} has no bias for {layer}, but the model's layer has one")
@@ -79,7 +82,7 @@ def check_all_have_a_place(
 
 
 def _is_mtp_layer(checkpoint: Checkpoint, name: str) -> bool:
-    """DeepSeek and GLM number their MTP layers on from the model's last layer."""
+    """Return whether a tensor is in an MTP layer. DeepSeek and GLM number those after the last."""
     text, layer = checkpoint._config.text, _LAYER.match(name)
     if layer is None or not text.has(*_MTP_COUNTS):
         return False
@@ -119,7 +122,7 @@ def fill(model: Any, checkpoint: Checkpoint, names: StoredNames, replaced: Colle
 
 
 def _keep_in_fp32(model: Any) -> None:
-    """Models list tensors that 16 bits would spoil, such as the bias that picks their experts."""
+    """Keep in fp32 the tensors that the model lists as needing it, such as a router's bias."""
     patterns = [x.replace("*", ".*") for x in model._get_dtype_plan(model.dtype)]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):

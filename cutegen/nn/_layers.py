@@ -1,4 +1,4 @@
-"""Linear and expert layers. They take bf16 or fp16, with any leading dimensions, and give it."""
+"""Linear and MoE layers. They take bf16 or fp16 with any leading dimensions, and return it."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def _format(weight: Weight) -> str:
 
 
 def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-    """In fp32, so that its type in a checkpoint does not decide the kernel."""
+    """Check a bias and copy it to fp32, so that its dtype does not decide the kernel."""
     check.tensors(**{name: bias}, optional=True)
     routes.check_bias(name, bias, shape)
     return None if bias is None else bias.detach().to(torch.float32, copy=True)
@@ -50,10 +50,12 @@ class _Linear(PackedModule):
 
     @property
     def out_features(self) -> int:
+        """The weight's N, the size of the output's last dimension."""
         return _shape(self._weight())[-2]
 
     @property
     def in_features(self) -> int:
+        """The weight's K, the size of the input's last dimension."""
         return _shape(self._weight())[-1]
 
     def extra_repr(self) -> str:
@@ -62,7 +64,26 @@ class _Linear(PackedModule):
 
 
 class MarlinLinear(_Linear):
-    """x @ weight.T + bias by `marlin_gemm`, for an [N, K] weight in any format."""
+    """A linear layer with a weight-only quantized weight, such as W4A16, that runs `marlin_gemm`.
+
+    The packed tensors are buffers. `.to()` moves them, and a cast such as `.half()` leaves them as
+    they are. The layer has no `weight` attribute.
+
+    Args:
+        weight: [N, K], in any format. A `QuantizedWeight` is packed on its own device.
+        bias: [N], in bf16, fp16 or fp32. The layer keeps a copy in fp32.
+        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` quantizes the input per token
+            (W4A8), as in `marlin_gemm`.
+
+    Raises:
+        ArgumentError: The weight is a stack of experts, the bias has the wrong shape, or the
+            weight's format does not allow this `activation_dtype`.
+
+    Examples:
+        >>> layer = cutegen.nn.MarlinLinear(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
+        >>> layer.in_features, layer.out_features
+        (256, 64)
+    """
 
     def __init__(
         self,
@@ -80,6 +101,20 @@ class MarlinLinear(_Linear):
         self._hold([packed], bias=_bias("bias", bias, packed.shape[:1]))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
+
+        Args:
+            x: [..., K] in bf16 or fp16, on the layer's GPU.
+
+        Raises:
+            ArgumentError: `x` has the wrong dtype, last dimension or device.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(64, 256, device="cuda"), "int4")
+            >>> x = torch.randn(2, 5, 256, device="cuda", dtype=torch.bfloat16)
+            >>> cutegen.nn.MarlinLinear(weight)(x).shape
+            torch.Size([2, 5, 64])
+        """
         weight = self._weight()
         rows = _rows(x, weight.shape[1])
         y = marlin_gemm(rows, weight, bias=self.bias, activation_dtype=self.activation_dtype)
@@ -87,7 +122,28 @@ class MarlinLinear(_Linear):
 
 
 class BlockwiseLinear(_Linear):
-    """The same by `quantize_fp8` and `blockwise_gemm`, for FP8 with a scale for each 128 x 128."""
+    """A W8A8 linear layer with DeepSeek-V3's FP8 block scales.
+
+    It quantizes its input with `quantize_fp8`, then runs `blockwise_gemm`. `.to()` moves its
+    buffers, and a cast such as `.half()` leaves them as they are.
+
+    Args:
+        weight: [N, K] in FP8, with one scale for each 128 x 128 block or one for the matrix. N is a
+            multiple of 8 and K of 16.
+        bias: [N], in bf16, fp16 or fp32. The layer keeps a copy in fp32.
+        power_of_two: Round the activations' scales up to powers of two, as checkpoints with
+            `scale_fmt: ue8m0` ask.
+
+    Raises:
+        ArgumentError: The weight has another format or size, or the bias has the wrong shape.
+            `MarlinLinear` takes any weight.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(128, 256), "fp8-block")
+        >>> layer = cutegen.nn.BlockwiseLinear(weight)
+        >>> layer.in_features, layer.out_features
+        (256, 128)
+    """
 
     codes: Tensor
     scales: Tensor
@@ -109,14 +165,48 @@ class BlockwiseLinear(_Linear):
         self._hold([packed], bias=_bias("bias", bias, (n,)))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
+
+        Args:
+            x: [..., K] in bf16 or fp16, on the layer's GPU.
+
+        Raises:
+            ArgumentError: `x` has the wrong dtype, last dimension or device.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(128, 256, device="cuda"), "fp8-block")
+            >>> x = torch.randn(2, 5, 256, device="cuda", dtype=torch.bfloat16)
+            >>> cutegen.nn.BlockwiseLinear(weight)(x).shape
+            torch.Size([2, 5, 128])
+        """
         weight = self.codes[0].view(check.E4M3), self.scales[0]
-        tokens = quantize_fp8(_rows(x, weight[0].shape[1]), power_of_two=self.power_of_two)
-        y = blockwise_gemm(*tokens, *weight, bias=self.bias, out_dtype=x.dtype)
+        rows = _rows(x, weight[0].shape[1])
+        quantized = quantize_fp8(rows, power_of_two=self.power_of_two)
+        y = blockwise_gemm(*quantized, *weight, bias=self.bias, out_dtype=x.dtype)
         return y.view(*x.shape[:-1], y.shape[1])
 
 
 class Experts(PackedModule):
-    """`fused_moe` on what `pack_experts` made, in a Marlin format or in blockwise FP8."""
+    """The experts of an MoE layer, without the router. It runs `fused_moe`.
+
+    `.to()` moves its buffers, and a cast such as `.half()` leaves them as they are.
+
+    Args:
+        experts: The result of `pack_experts`, whose weights the layer shares.
+        activation: "silu", "gelu", "relu2", or gpt-oss's "swigluoai".
+        expert_map: For expert parallelism, [global experts]: each one's local index, or -1.
+        router_weight_on_input: Apply the router's weights to the experts' input, not their output.
+        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` runs 4-bit experts as W4A8.
+        power_of_two: For FP8 experts, round the activations' scales up to powers of two.
+
+    Raises:
+        ArgumentError: An option has an illegal value, or does not suit the experts' format.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128), "int4")
+        >>> cutegen.nn.Experts(cutegen.pack_experts(weight, weight, weight)).num_experts
+        4
+    """
 
     _prefixes = ("up_", "down_")
     _others = ("up_bias", "down_bias", "expert_map")
@@ -163,11 +253,28 @@ class Experts(PackedModule):
 
     @property
     def num_experts(self) -> int:
-        """The local ones."""
+        """The number of local experts, which are those that this layer holds."""
         return _shape(self._weight("down_"))[0]
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        """`topk_weights` and `topk_ids` are [..., top_k]."""
+        """Return the weighted sum of each token's experts, with the shape and dtype of `x`.
+
+        Args:
+            x: [..., hidden] in bf16 or fp16, on the layer's GPU.
+            topk_weights: [..., top_k], the router's weights.
+            topk_ids: [..., top_k] in int32 or int64. An id with no local expert adds nothing.
+
+        Raises:
+            ArgumentError: A tensor has the wrong dtype, shape or device.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128, device="cuda"), "int4")
+            >>> layer = cutegen.nn.Experts(cutegen.pack_experts(weight, weight, weight))
+            >>> x = torch.randn(2, 5, 128, device="cuda", dtype=torch.bfloat16)
+            >>> topk_weights, topk_ids = torch.randn(2, 5, 4, device="cuda").softmax(-1).topk(2)
+            >>> layer(x, topk_weights, topk_ids).shape
+            torch.Size([2, 5, 128])
+        """
         up, down = self._weight("up_"), self._weight("down_")
         check.tensors(topk_weights=topk_weights, topk_ids=topk_ids)
         gates, ids = (torch.atleast_2d(each).flatten(0, -2) for each in (topk_weights, topk_ids))

@@ -1,4 +1,4 @@
-"""nn.Module's habits, for a module whose buffers are packed weights."""
+"""The base class of the layers, whose buffers are packed weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ _PARTS = Parts._fields[1:]
 
 
 class PackedModule(torch.nn.Module):
-    """Its state has each weight's state_dict under that weight's prefix, and the other buffers.
+    """A module whose state has each packed weight's tensors under a prefix, and its other buffers.
 
     The tensors mean nothing apart, so a state loads whole or not at all.
     """
@@ -35,7 +35,21 @@ class PackedModule(torch.nn.Module):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor], **options: Any) -> Self:
-        """A layer on the state's own tensors. `options` are the constructor's keywords."""
+        """Make a layer from the `state_dict()` of one, from this release or any earlier one.
+
+        Args:
+            state: The tensors. The layer uses the weights without a copy, on their own device.
+            **options: The constructor's keyword options, which a state does not hold.
+
+        Raises:
+            ArgumentError: The state is incomplete, damaged or from a later release.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "int4")
+            >>> state = cutegen.nn.MarlinLinear(weight).state_dict()
+            >>> cutegen.nn.MarlinLinear.from_state_dict(state)
+            MarlinLinear(in_features=256, out_features=64, bias=False, format=int4g128)
+        """
         weights = [_open(state, prefix) for prefix in cls._prefixes]
         return cls._of(weights, {name: state.get(name) for name in cls._others}, options)
 
@@ -59,7 +73,7 @@ class PackedModule(torch.nn.Module):
             self.register_buffer(name, held)
 
     def _weight(self, prefix: str = "") -> Any:
-        """It is made for each call, since anyone may replace a buffer."""
+        """Wrap the buffers as a packed weight. It is not cached, since a buffer may be replaced."""
         if prefix not in self._outlines:
             return BlockwiseWeight(
                 getattr(self, prefix + "codes"), getattr(self, prefix + "scales")
@@ -68,7 +82,7 @@ class PackedModule(torch.nn.Module):
         return PackedWeight(Parts(text, *[getattr(self, prefix + x) for x in _PARTS]), shape=shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A format's types are fixed, so a cast of the model only moves the tensors."""
+        """Move the buffers but keep their dtypes, which the format fixes, when a model is cast."""
 
         def move(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
@@ -110,7 +124,7 @@ class PackedModule(torch.nn.Module):
         elif outline(fresh) != outline(own):
             error_msgs.append(
                 f"{prefix}* holds {other!r}, which is not packed just like {self!r}; "
-                "assign=True takes it all the same, but not in place"
+                "pass assign=True to replace the layer's buffers instead of copying into them"
             )
         else:
             for name, buffer in self.named_buffers(remove_duplicate=False):

@@ -49,9 +49,9 @@ def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
 
 
 def _is_filler(qzeros: Tensor, bits: int) -> bool:
-    """Whether the zero points of a layer with `sym: true` only fill their place.
+    """Whether the zero points of a layer with `sym: true` are only placeholders.
 
-    Writers fill them with one word: the centre, the centre off by one, or a meaningless value.
+    Writers fill them with one word: the center, the center off by one, or a meaningless value.
     GPTQModel's fallback quantizers store real zero points under `sym: true`, and those count.
     """
     words = qzeros.flatten()
@@ -59,8 +59,8 @@ def _is_filler(qzeros: Tensor, bits: int) -> bool:
         return True
     if qzeros.dtype != torch.int32 or (words != words[0]).any():
         return False
-    fields, centre = set(unpack(words[:1], bits).tolist()), 1 << (bits - 1)
-    return len(fields) > 1 or fields <= {0, centre - 1, centre, 2 * centre - 1}
+    fields, center = set(unpack(words[:1], bits).tolist()), 1 << (bits - 1)
+    return len(fields) > 1 or fields <= {0, center - 1, center, 2 * center - 1}
 
 
 def _g_idx(layer: LayerTensors, part: str, scheme: Scheme) -> Tensor | None:
@@ -79,7 +79,7 @@ def _packed_integers(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     )
     if result.zeros is not None and not scheme.zero_point:
         raise CheckpointError(
-            f"{layer.where}.weight_zero_point is off centre, but its config group is symmetric"
+            f"{layer.where}.weight_zero_point is off center, but its config group is symmetric"
         )
     return result
 

@@ -75,7 +75,7 @@ def check_count(text: Section, name: str, stored: int) -> None:
 
 
 def check_ungated(text: Section, name: str) -> None:
-    """A config that says SiLU means SwiGLU, so its experts have lost their gates."""
+    """Refuse experts without gates if the config says SiLU, which always means SwiGLU."""
     for key in ("mlp_hidden_act", "hidden_act", "hidden_activation"):
         if text.has(key):
             if text.word(key) in ("silu", "swish"):

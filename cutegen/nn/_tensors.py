@@ -90,8 +90,11 @@ class Tensors:
         return file
 
     def _files_beside(self, listed: Collection[str]) -> list[str]:
-        """Return the index's files, the other shards of their series, and model.safetensors,
-        which transformers would read in place of the index."""
+        """Return the index's files and those that could contradict it.
+
+        Those are the other shards of the same series, and model.safetensors, which transformers
+        would read in place of the index.
+        """
         series = {x.group("stem", "total") for x in map(_SHARD.fullmatch, listed) if x}
         files = set(listed)
         for path in self.folder.glob("*.safetensors"):
@@ -101,8 +104,10 @@ class Tensors:
         return sorted(files)
 
     def _unlisted_files(self) -> list[str]:
-        """Return the files of a folder without an index. Nothing says what a missing shard held,
-        so all must be there."""
+        """Return the files of a folder without an index.
+
+        Nothing says what a missing shard held, so all must be there.
+        """
         paths = [*self.folder.glob("model*.safetensors")]
         files = sorted(path.name for path in paths or self.folder.glob("[!.]*.safetensors"))
         if not files:

@@ -1,4 +1,4 @@
-"""Quantised weights: their formats, importing them from checkpoints, and packing them."""
+"""Quantized weights: their formats, importing them from checkpoints, and packing them."""
 
 from cutegen.quant.experts import pack_experts
 from cutegen.quant.pack import pack_weight

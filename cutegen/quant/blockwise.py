@@ -46,7 +46,7 @@ class BlockwiseWeight:
         return cls(state["codes"], state["scales"]).checked()
 
     def checked(self) -> "BlockwiseWeight":
-        """The kernel trusts these shapes."""
+        """Check the shapes, which the kernel trusts, and return the weight."""
         codes, scales = self.codes, self.scales
         if (codes.dim(), codes.dtype, scales.dtype) != (3, torch.uint8, torch.float32):
             raise ArgumentError(
@@ -69,44 +69,47 @@ def pack_matrix(weight: QuantizedWeight) -> BlockwiseWeight:
 
 
 def pack_layer(
-    halves: Mapping[str, QuantizedWeight], down: QuantizedWeight
+    gate_up: Mapping[str, QuantizedWeight], down: QuantizedWeight
 ) -> tuple[BlockwiseWeight, BlockwiseWeight]:
-    """The gate's and up's rows alternate in blocks of 128. The inner width is padded to whole
-    blocks, in front too where a shard starts inside one."""
-    lead, hidden = down.group_offset, down.shape[1]
-    if hidden % 16 or halves["up"].group_offset:
+    """Pack the gate/up and down weights of an FP8 layer.
+
+    Gate and up rows alternate in blocks of 128. The intermediate size is padded to whole blocks,
+    at the front too where a shard starts inside one.
+    """
+    k_offset, hidden = down.group_offset, down.shape[1]
+    if hidden % 16 or gate_up["up"].group_offset:
         raise ArgumentError(
-            f"up is {halves['up']}; with FP8 activations its K must be a multiple of 16, and start "
-            "where a block does"
+            f"up is {gate_up['up']}; with FP8 activations its K must be a multiple of 16, and "
+            "start where a block does"
         )
-    scales = [_block_scales(name, weight, lead) for name, weight in halves.items()]
-    codes = in_blocks([weight.codes for weight in halves.values()], lead)
+    scales = [_block_scales(name, weight, k_offset) for name, weight in gate_up.items()]
+    codes = in_blocks([weight.codes for weight in gate_up.values()], k_offset)
     return (
         BlockwiseWeight(codes, torch.stack(scales, 2).flatten(1, 2)),
-        BlockwiseWeight(_padded(down.codes, 2, lead), _block_scales("down", down, 0)),
+        BlockwiseWeight(_padded(down.codes, 2, k_offset), _block_scales("down", down, 0)),
     )
 
 
-def in_blocks(halves: Sequence[Tensor], lead: int) -> Tensor:
-    """Lays [E, inner, ...] out as the first GEMM's rows."""
-    blocks = [_padded(half, 1, lead).unflatten(1, (-1, BLOCK)) for half in halves]
+def in_blocks(gate_up: Sequence[Tensor], k_offset: int) -> Tensor:
+    """Interleave [E, I, ...] tensors in blocks of 128 rows, as the gate/up GEMM reads them."""
+    blocks = [_padded(projection, 1, k_offset).unflatten(1, (-1, BLOCK)) for projection in gate_up]
     return torch.stack(blocks, 2).flatten(1, 3)
 
 
-def _padded(values: Tensor, dim: int, lead: int) -> Tensor:
+def _padded(values: Tensor, dim: int, k_offset: int) -> Tensor:
     shape = list(values.shape)
-    shape[dim] = round_up(lead + shape[dim], BLOCK)
+    shape[dim] = round_up(k_offset + shape[dim], BLOCK)
     padded = values.new_zeros(shape)
-    padded.narrow(dim, lead, values.shape[dim]).copy_(values)
+    padded.narrow(dim, k_offset, values.shape[dim]).copy_(values)
     return padded
 
 
-def _block_scales(name: str, weight: QuantizedWeight, lead: int) -> Tensor:
-    """Its first block has `lead` rows that a shard cut off."""
+def _block_scales(name: str, weight: QuantizedWeight, k_offset: int) -> Tensor:
+    """Return one scale per 128 x 128 block. A shard has cut `k_offset` rows off the first block."""
     if weight.format == "fp8" and weight.g_idx is None and weight.group_size in (BLOCK, None):
         scales = weight.scales.detach().float()
-        block = (torch.arange(weight.shape[1], device=weight.device) + lead) // BLOCK
-        firsts = (block.unique() * BLOCK - lead).clamp_(min=0)
+        block = (torch.arange(weight.shape[1], device=weight.device) + k_offset) // BLOCK
+        firsts = (block.unique() * BLOCK - k_offset).clamp_(min=0)
         if torch.equal(scales[:, firsts[block]], scales):
             columns = ceil_div(weight.group_offset + weight.shape[2], BLOCK)
             return scales[:, firsts].expand(-1, -1, columns).contiguous()

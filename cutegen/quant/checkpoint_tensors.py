@@ -18,7 +18,7 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> Tensor:
-    """A dense tensor of one of these types, outside autograd."""
+    """Return the value detached from autograd, if it is a dense tensor of one of these dtypes."""
     checked = dense(name, value)
     if checked.dtype not in dtypes:
         allowed = " or ".join(map(str, dtypes))
@@ -28,13 +28,13 @@ def tensor(name: str, value: Any, dtypes: Collection[torch.dtype]) -> Tensor:
     return checked.detach()
 
 
-def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], sides: str) -> Tensor:
-    """One matrix, or one for each expert."""
+def matrix(name: str, value: Any, dtypes: Collection[torch.dtype], dims: str) -> Tensor:
+    """Check for a matrix, or a stack with one for each expert. `dims` names its two dimensions."""
     checked = tensor(name, value, dtypes)
     if checked.ndim not in (2, 3) or not checked.numel():
         raise ArgumentError(
             f"{name} has shape {list(checked.shape)}; "
-            f"it must be [{sides}] or [E, {sides}], with no empty side"
+            f"it must be [{dims}] or [E, {dims}], with no empty dimension"
         )
     return checked
 
@@ -52,13 +52,13 @@ def finite(name: str, values: Tensor) -> None:
 
 
 def group_size(value: Any) -> int | None:
-    """None for one group per channel, which checkpoints spell -1."""
+    """Return a group size, or None for one scale per channel, which checkpoints spell -1."""
     size = -1 if value is None else as_int("group_size", value)
     return None if size == -1 else as_int("group_size", size, minimum=1)
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """The 4-bit or 8-bit fields along the last dimension, lowest first, as uint8."""
+    """Unpack the 4-bit or 8-bit fields along the last dimension to uint8, lowest bits first."""
     octets = words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
     if bits == 8:
         return octets
@@ -66,7 +66,7 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 
 
 def infer_group_size(name: str, columns: int, groups: int) -> int | None:
-    """The group size that cuts `columns` into `groups`, of which the last may be partial."""
+    """Return the group size that cuts `columns` into `groups`, of which the last may be partial."""
     if groups == 1:
         return None
     sizes = (*SMALL_GROUPS, *range(BLOCK, columns, BLOCK))
@@ -81,6 +81,6 @@ def infer_group_size(name: str, columns: int, groups: int) -> int | None:
 
 
 def nominal_group_size(g_idx: Tensor) -> int:
-    """The smallest group size that holds the fullest group. A shard may have no full one."""
+    """Return the smallest legal size that holds the largest group, which a shard may have cut."""
     fullest = int(g_idx.reshape(-1, g_idx.shape[-1])[0].bincount().max())
     return next((size for size in SMALL_GROUPS if size >= fullest), round_up(fullest, BLOCK))

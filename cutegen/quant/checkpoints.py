@@ -7,18 +7,17 @@ from torch import Tensor
 from typing_extensions import Self
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen._numbers import as_int, ceil_div
+from cutegen._numbers import ceil_div
+from cutegen.quant import checkpoint_decoding as decode
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant.minifloats import E4M3, E8M0
 
-_WORDS = (torch.int32,)
-_FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 _ONE_IN_EVERY_FIELD = {4: 0x11111111, 8: 0x01010101}
 _FP8_BLOCK = 128
 
 
 class Importers:
-    """Every tensor may have a leading expert dimension. A group size of None is inferred."""
+    """The class methods of QuantizedWeight that read checkpoint formats."""
 
     if TYPE_CHECKING:
 
@@ -36,11 +35,33 @@ class Importers:
         sym: bool | None = None,
         checkpoint_format: str = "gptq",
     ) -> Self:
-        """qweight [K * bits / 32, N], scales [G, N], qzeros [G, N * bits / 32], g_idx [K].
+        """Import a GPTQ weight. Every tensor may have a leading expert dimension.
 
-        With `sym=True` the stored zero points are ignored.
+        Args:
+            qweight: int32 [K * bits / 32, N].
+            scales: [G, N] in fp16, bf16 or fp32, where G is the number of groups.
+            qzeros: int32 [G, N * bits / 32], or None for a symmetric weight.
+            g_idx: [K], each column's group under act-order (`desc_act`). For a shard of K, pass
+                the scales and zero points of all groups.
+            bits: 4 or 8.
+            group_size: Columns that share a scale, or -1 for per channel. None infers it.
+            sym: True ignores `qzeros`, and False requires it.
+            checkpoint_format: "gptq" stores each zero point minus one, and "gptq_v2" as it is.
+
+        Returns:
+            An "int4" or "int8" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, a value is out of range, or
+                the shapes leave the group size ambiguous.
+
+        Examples:
+            >>> qweight = torch.randint(2**31, (512 // 8, 64), dtype=torch.int32)
+            >>> weight = cutegen.QuantizedWeight.from_gptq(qweight, torch.rand(4, 64).half())
+            >>> weight.shape, weight.group_size
+            (torch.Size([64, 512]), 128)
         """
-        bits = _bits(bits, 4, 8)
+        bits = decode.checked_bits(bits, 4, 8)
         if checkpoint_format not in ("gptq", "gptq_v2"):
             raise ArgumentError(
                 f"checkpoint_format is {checkpoint_format!r}; it must be 'gptq' or 'gptq_v2'"
@@ -51,21 +72,21 @@ class Importers:
             raise ArgumentError("qzeros is None; with sym=False it must be a tensor")
         qzeros = None if sym else qzeros
         check.one_device(qweight=qweight, scales=scales, qzeros=qzeros, g_idx=g_idx)
-        qweight = check.matrix("qweight", qweight, _WORDS, f"K / {32 // bits}, N")
+        qweight = check.matrix("qweight", qweight, decode.WORDS, f"K / {32 // bits}, N")
         codes = check.unpack(qweight.mT, bits)
         scales = check.matrix("scales", scales, check.FLOATS, "groups, N")
-        g_idx = _g_idx("g_idx", g_idx, codes, scales.shape[-2])
-        size, groups = _grouping("scales", codes, scales.shape[-2], group_size, g_idx)
+        g_idx = decode.checked_g_idx("g_idx", g_idx, codes, scales.shape[-2])
+        size, groups = decode.grouping("scales", codes, scales.shape[-2], group_size, g_idx)
         *experts, rows, _ = codes.shape
         check.shape("scales", scales, (*experts, groups, rows), "[..., groups, N]")
         zeros = None
         if qzeros is not None:
-            qzeros = _qzeros(qzeros, scales, bits)
+            qzeros = decode.checked_qzeros(qzeros, scales, bits)
             if checkpoint_format == "gptq":
                 # The writer took one from every field by subtracting from the whole word, so a
-                # zero point of 0 borrowed from its neighbour. The carry gives that back.
+                # zero point of 0 borrowed from its neighbor. The carry gives that back.
                 qzeros = qzeros + _ONE_IN_EVERY_FIELD[bits]
-            zeros = _unless_centred(check.unpack(qzeros, bits)[..., :rows].mT, bits)
+            zeros = decode.unless_centered(check.unpack(qzeros, bits)[..., :rows].mT, bits)
         return cls(f"int{bits}", codes, scales.mT.contiguous(), zeros, size, g_idx=g_idx)
 
     @classmethod
@@ -78,16 +99,39 @@ class Importers:
         bits: int = 4,
         group_size: int | None = None,
     ) -> Self:
-        """The "gemm" version: qweight [K, N / 8], scales [G, N], qzeros [G, N / 8]."""
-        bits = _bits(bits, 4)
+        """Import a weight in AWQ's "gemm" format. Every tensor may have a leading expert dimension.
+
+        Args:
+            qweight: int32 [K, N / 8].
+            scales: [G, N] in fp16, bf16 or fp32, where G is the number of groups.
+            qzeros: int32 [G, N / 8].
+            bits: Must be 4.
+            group_size: Columns that share a scale, or -1 for per channel. None infers it.
+
+        Returns:
+            An "int4" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, a scale is not finite, or
+                the shapes leave the group size ambiguous.
+
+        Examples:
+            >>> qweight = torch.randint(2**31, (512, 64 // 8), dtype=torch.int32)
+            >>> qzeros = torch.randint(2**31, (4, 64 // 8), dtype=torch.int32)
+            >>> cutegen.QuantizedWeight.from_awq(qweight, torch.rand(4, 64).half(), qzeros).shape
+            torch.Size([64, 512])
+        """
+        bits = decode.checked_bits(bits, 4)
         check.one_device(qweight=qweight, scales=scales, qzeros=qzeros)
-        codes = _unpack_awq(check.matrix("qweight", qweight, _WORDS, "K, N / 8"))
+        codes = decode.unpack_awq(check.matrix("qweight", qweight, decode.WORDS, "K, N / 8"))
         scales = check.matrix("scales", scales, check.FLOATS, "groups, N")
         *experts, rows, _ = codes.shape
         check.shape("scales", scales, (*experts, scales.shape[-2], rows), "[..., groups, N]")
-        size, groups = _grouping("scales", codes, scales.shape[-2], group_size)
+        size, groups = decode.grouping("scales", codes, scales.shape[-2], group_size)
         check.shape("scales", scales, (*experts, groups, rows), "[..., groups, N]")
-        zeros = _unless_centred(_unpack_awq(_qzeros(qzeros, scales, bits)), bits)
+        zeros = decode.unless_centered(
+            decode.unpack_awq(decode.checked_qzeros(qzeros, scales, bits)), bits
+        )
         return cls("int4", codes, scales.mT.contiguous(), zeros, size)
 
     @classmethod
@@ -102,63 +146,147 @@ class Importers:
         *,
         group_size: int | None = None,
     ) -> Self:
-        """The "pack-quantized" format: weight_packed [N, K * bits / 32], weight_scale [N, G]."""
-        bits = _bits(bits, 4, 8)
+        """Import a weight in compressed-tensors' "pack-quantized" format.
+
+        Every tensor may have a leading expert dimension. That package's FP8, MXFP4 and NVFP4
+        checkpoints go to `from_fp8`, `from_mxfp4` and `from_nvfp4`.
+
+        Args:
+            weight_packed: int32 [N, K * bits / 32].
+            weight_scale: [N, G] in fp16, bf16 or fp32, where G is the number of groups; or one
+                value per channel or per tensor.
+            weight_zero_point: int32 [N * bits / 32, G] or signed int8 [N, G]. None is symmetric.
+            weight_g_idx: [K], each column's group under act-order.
+            weight_shape: (N, K), as a tensor or a sequence. It is needed only if K does not fill
+                whole int32 words.
+            bits: 4 or 8.
+            group_size: Columns that share a scale, or -1 for per channel. None infers it.
+
+        Returns:
+            An "int4" or "int8" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, a value is out of range, or
+                the shapes leave the group size ambiguous.
+
+        Examples:
+            >>> packed = torch.randint(2**31, (64, 512 // 8), dtype=torch.int32)
+            >>> cutegen.QuantizedWeight.from_compressed_tensors(packed, torch.rand(64, 4)).shape
+            torch.Size([64, 512])
+        """
+        bits = decode.checked_bits(bits, 4, 8)
         check.one_device(
             weight_packed=weight_packed,
             weight_scale=weight_scale,
             weight_zero_point=weight_zero_point,
             weight_g_idx=weight_g_idx,
         )
-        packed = check.matrix("weight_packed", weight_packed, _WORDS, f"N, K / {32 // bits}")
+        packed = check.matrix("weight_packed", weight_packed, decode.WORDS, f"N, K / {32 // bits}")
         codes = check.unpack(packed, bits)
         if weight_shape is not None:
-            codes = codes[..., : _true_columns(weight_shape, packed, bits)]
-        scales = _per_row(check.tensor("weight_scale", weight_scale, check.FLOATS), codes)
+            codes = codes[..., : decode.unpadded_columns(weight_shape, packed, bits)]
+        scales = decode.per_channel(check.tensor("weight_scale", weight_scale, check.FLOATS), codes)
         scales = check.matrix("weight_scale", scales, check.FLOATS, "N, groups")
-        g_idx = _g_idx("weight_g_idx", weight_g_idx, codes, scales.shape[-1])
-        size, groups = _grouping("weight_scale", codes, scales.shape[-1], group_size, g_idx)
+        g_idx = decode.checked_g_idx("weight_g_idx", weight_g_idx, codes, scales.shape[-1])
+        size, groups = decode.grouping("weight_scale", codes, scales.shape[-1], group_size, g_idx)
         check.shape("weight_scale", scales, (*codes.shape[:-1], groups), "[..., N, groups]")
         zeros = None
         if weight_zero_point is not None:
-            zeros = _unless_centred(_signed_zeros(weight_zero_point, scales, bits), bits)
+            zeros = decode.unless_centered(
+                decode.unsigned_zeros(weight_zero_point, scales, bits), bits
+            )
         return cls(f"int{bits}", codes, scales, zeros, size, g_idx=g_idx)
 
     @classmethod
     def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> Self:
-        """blocks [N, K / 32, 16] or [N, K / 2]; e8m0 scales [N, K / 32]."""
+        """Import an MXFP4 weight. Both tensors may have a leading expert dimension.
+
+        Args:
+            blocks: Pairs of e2m1 codes, the first in the low nibble: [N, K / 32, 16] as in
+                gpt-oss, or [N, K / 2]. The dtype is uint8, int8 or float4_e2m1fn_x2.
+            scales: [N, K / 32] in float8_e8m0fnu, or its bits as uint8.
+
+        Returns:
+            An "mxfp4" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, or a scale is NaN.
+
+        Examples:
+            >>> blocks = torch.randint(256, (64, 4, 16), dtype=torch.uint8)
+            >>> scales = torch.full((64, 4), 127, dtype=torch.uint8)
+            >>> cutegen.QuantizedWeight.from_mxfp4(blocks, scales).shape
+            torch.Size([64, 128])
+        """
         check.one_device(blocks=blocks, scales=scales)
         scales = check.matrix("scales", scales, (torch.uint8, E8M0), "N, K / 32")
-        blocks = check.tensor("blocks", blocks, _FP4_PAIRS).view(torch.uint8)
+        blocks = check.tensor("blocks", blocks, decode.FP4_PAIRS).view(torch.uint8)
         if blocks.ndim > scales.ndim:
             check.shape("blocks", blocks, (*scales.shape, 16), "[..., N, K / 32, 16]")
             blocks = blocks.flatten(-2)
-        return cls("mxfp4", _unpack_fp4("blocks", blocks, "scales", scales, 32), scales)
+        return cls("mxfp4", decode.unpack_fp4("blocks", blocks, "scales", scales, 32), scales)
 
     @classmethod
     def from_nvfp4(cls, packed: Tensor, block_scales: Tensor, global_scale: Tensor | float) -> Self:
-        """packed [N, K / 2]; e4m3 block_scales [N, K / 16]; a global_scale that multiplies.
+        """Import an NVFP4 weight. Every tensor may have a leading expert dimension.
 
-        ModelOpt's `weight_scale_2` is that; compressed-tensors stores its reciprocal.
+        Args:
+            packed: [N, K / 2] pairs of e2m1 codes, in uint8, int8 or float4_e2m1fn_x2.
+            block_scales: [N, K / 16] in float8_e4m3fn, or its bits as uint8. They are row-major,
+                not swizzled.
+            global_scale: The factor that multiplies the whole matrix, which is ModelOpt's
+                `weight_scale_2`. For compressed-tensors, pass `1 / weight_global_scale`.
+
+        Returns:
+            An "nvfp4" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, a scale is not finite, or a
+                block scale is negative.
+
+        Examples:
+            >>> packed = torch.randint(256, (64, 64), dtype=torch.uint8)
+            >>> block_scales = torch.rand(64, 8).to(torch.float8_e4m3fn)
+            >>> cutegen.QuantizedWeight.from_nvfp4(packed, block_scales, 0.01).shape
+            torch.Size([64, 128])
         """
         if global_scale is None:
             raise ArgumentTypeError("global_scale is None; it must be a float or a tensor")
         check.one_device(packed=packed, block_scales=block_scales, global_scale=global_scale)
         scales = check.tensor("block_scales", block_scales, (E4M3, torch.uint8))
-        codes = _unpack_fp4("packed", packed, "block_scales", scales, 16)
+        codes = decode.unpack_fp4("packed", packed, "block_scales", scales, 16)
         return cls("nvfp4", codes, scales, global_scale=global_scale)
 
     @classmethod
     def from_fp8(
         cls, weight: Tensor, scale: Tensor | float, *, group_size: int | None = None
     ) -> Self:
-        """e4m3 weight [N, K], with a scale per tensor, channel, group or 128 x 128 block."""
+        """Import an FP8 weight. Both tensors may have a leading expert dimension.
+
+        Args:
+            weight: [N, K] in float8_e4m3fn, or its bits as uint8.
+            scale: The factors that multiply it, as `weight_scale` and `weight_scale_inv` both do:
+                one value, [N] per channel, [N, G] per group, or [ceil(N / 128), ceil(K / 128)]
+                per block. The dtype is fp16, bf16, fp32 or float8_e8m0fnu.
+            group_size: Columns that share a scale, or -1 for per channel. None infers it.
+
+        Returns:
+            An "fp8" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, or a value is not finite.
+
+        Examples:
+            >>> codes = torch.randn(256, 512).to(torch.float8_e4m3fn)
+            >>> cutegen.QuantizedWeight.from_fp8(codes, torch.rand(2, 4)).group_size
+            128
+        """
         check.one_device(weight=weight, scale=scale)
         weight = check.matrix("weight", weight, (E4M3, torch.uint8), "N, K")
         if isinstance(scale, int | float) and not isinstance(scale, bool):
             scale = torch.tensor(scale, dtype=torch.float32, device=weight.device)
         scale = check.tensor("scale", scale, (*check.FLOATS, E8M0))
-        scales = _per_row(scale.float() if scale.dtype == E8M0 else scale, weight)
+        scales = decode.per_channel(scale.float() if scale.dtype == E8M0 else scale, weight)
         *experts, rows, columns = weight.shape
         blocks = (*experts, ceil_div(rows, _FP8_BLOCK), ceil_div(columns, _FP8_BLOCK))
         if scales.shape == blocks and group_size in (None, _FP8_BLOCK):
@@ -167,106 +295,9 @@ class Importers:
         if scales.shape[:-1] != weight.shape[:-1]:
             raise ArgumentError(
                 f"scale has shape {list(scale.shape)}; it must be one value for each matrix, "
-                f"{[*experts, rows]}, that with a last side of groups, or {list(blocks)} for blocks"
+                f"{[*experts, rows]} per channel, [..., N, groups] per group, or {list(blocks)} "
+                "per 128 x 128 block"
             )
-        size, groups = _grouping("scale", weight, scales.shape[-1], group_size)
+        size, groups = decode.grouping("scale", weight, scales.shape[-1], group_size)
         check.shape("scale", scales, (*experts, rows, groups), "[..., N, groups]")
         return cls("fp8", weight, scales, None, size)
-
-
-def _bits(value: Any, *allowed: int) -> int:
-    bits = as_int("bits", value)
-    if bits not in allowed:
-        raise ArgumentError(f"bits is {bits}; it must be {' or '.join(map(str, allowed))}")
-    return bits
-
-
-def _grouping(
-    name: str, codes: Tensor, stored_groups: int, group_size: Any, g_idx: Tensor | None = None
-) -> tuple[int | None, int]:
-    """The group size, and how many groups the scales must have."""
-    columns = codes.shape[-1]
-    if group_size is not None:
-        size = check.group_size(group_size)
-    elif g_idx is not None:
-        size = check.nominal_group_size(g_idx)
-    else:
-        size = check.infer_group_size(name, columns, stored_groups)
-    if g_idx is not None and size is not None:
-        return size, stored_groups
-    return size, ceil_div(columns, size or columns)
-
-
-def _g_idx(name: str, value: Any, codes: Tensor, groups: int) -> Tensor | None:
-    if value is None:
-        return None
-    g_idx = check.tensor(name, value, check.INTEGERS)
-    if (g_idx.long() == -1).all():  # empty, or the filling of one that was never set
-        return None
-    if g_idx.shape != codes.shape[-1:]:
-        check.shape(name, g_idx, (*codes.shape[:-2], codes.shape[-1]), "[..., K]")
-    check.in_range(name, g_idx, groups)
-    return g_idx
-
-
-def _qzeros(value: Any, scales: Tensor, bits: int) -> Tensor:
-    qzeros = check.tensor("qzeros", value, _WORDS)
-    expected = (*scales.shape[:-1], ceil_div(scales.shape[-1] * bits, 32))
-    check.shape("qzeros", qzeros, expected, f"[..., groups, N / {32 // bits}]")
-    return qzeros
-
-
-def _unless_centred(zeros: Tensor, bits: int) -> Tensor | None:
-    return None if (zeros == 2 ** (bits - 1)).all() else zeros.contiguous()
-
-
-def _unpack_awq(words: Tensor) -> Tensor:
-    """[..., X, N / 8] to [..., N, X]. A word holds its four even rows, then its four odd ones."""
-    fields = check.unpack(words, 4).view(*words.shape, 2, 4)  # [..., X, word, parity, pair]
-    return fields.movedim(-4, -1).transpose(-3, -2).flatten(-4, -2).contiguous()
-
-
-def _unpack_fp4(name: str, value: Any, scales_name: str, scales: Tensor, size: int) -> Tensor:
-    pairs = check.matrix(name, value, _FP4_PAIRS, "N, K / 2").view(torch.uint8)
-    expected = (*pairs.shape[:-1], ceil_div(2 * pairs.shape[-1], size))
-    check.shape(scales_name, scales, expected, f"[..., N, K / {size}]")
-    return check.unpack(pairs, 4)
-
-
-def _per_row(values: Tensor, codes: Tensor) -> Tensor:
-    """Values per tensor, per expert or per channel as [..., N, 1]. Others come back as they are."""
-    experts, rows = codes.shape[:-2], codes.shape[:-1]
-    if values.shape == rows:
-        return values.unsqueeze(-1)
-    if values.numel() == 1 or (values.shape[:1] == experts and values.numel() == experts[0]):
-        return values.reshape(*[-1] * len(experts), 1, 1).expand(*rows, 1).contiguous()
-    return values
-
-
-def _true_columns(weight_shape: Any, packed: Tensor, bits: int) -> int:
-    """K before it was padded to whole words. Stacked experts may each bring their own shape."""
-    if isinstance(weight_shape, Tensor):
-        stored = check.tensor("weight_shape", weight_shape, check.INTEGERS)
-        alike = stored.ndim == 2 and len(stored) and (stored == stored[0]).all()
-        weight_shape = (stored[0] if alike else stored).tolist()
-    if not isinstance(weight_shape, list | tuple) or len(weight_shape) not in (2, packed.ndim):
-        raise ArgumentError(f"weight_shape is {weight_shape!r}; it must be [..., N, K]")
-    *leading, columns = (as_int("a side of weight_shape", side, 1) for side in weight_shape)
-    expected = (*packed.shape[: -len(weight_shape)], *leading, ceil_div(columns * bits, 32))
-    check.shape("weight_packed", packed, expected, f"weight_shape with {32 // bits} to a word")
-    return columns
-
-
-def _signed_zeros(value: Any, scales: Tensor, bits: int) -> Tensor:
-    """compressed-tensors' zero points: signed int8, or packed along N with the centre added."""
-    name, centre = "weight_zero_point", 1 << (bits - 1)
-    stored = check.tensor(name, value, (torch.int32, torch.int8))
-    *experts, rows, groups = scales.shape
-    if stored.dtype == torch.int32:
-        expected = (*experts, ceil_div(rows * bits, 32), groups)
-        check.shape(name, stored, expected, f"[..., N / {32 // bits}, groups]")
-        return check.unpack(stored.mT, bits).mT[..., :rows, :]
-    signed = _per_row(stored, scales) if groups == 1 else stored
-    check.shape(name, signed, scales.shape, "[..., N, groups]")
-    check.in_range(name, signed, centre, start=-centre)
-    return (signed.short() + centre).to(torch.uint8)

@@ -21,7 +21,7 @@ def decode_e2m1(codes: Tensor) -> Tensor:
 
 
 def encode_e2m1(values: Tensor) -> Tensor:
-    """The nearest code. Ties go to the even one, and large values saturate."""
+    """Round to the nearest e2m1 code. Ties go to the even one, and large values saturate."""
     magnitudes = values.abs()
     codes = values.signbit().to(torch.uint8) * E2M1_SIGN
     for code in range(1, len(E2M1_MAGNITUDES)):
@@ -31,7 +31,7 @@ def encode_e2m1(values: Tensor) -> Tensor:
 
 
 def encode_e4m3(values: Tensor) -> Tensor:
-    """The nearest value. Large ones saturate, where a plain cast may give NaN."""
+    """Round to the nearest e4m3 value. Large ones saturate, where a plain cast may give NaN."""
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
 
 

@@ -17,7 +17,7 @@ Device = torch.device | str | int
 
 
 class Header(NamedTuple):
-    """All that is not a tensor. Its text is how it passes through a torch op."""
+    """A packed weight's fields that are not tensors. They pass through a torch op as a string."""
 
     packing: Packing
     n: int
@@ -35,14 +35,14 @@ class Header(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A packed weight as it passes through a torch op. See packing.py."""
+    """A packed weight as a torch op takes it. emitters/marlin/packing.py has the format."""
 
     text: str
-    blocks: Tensor  # uint8 [experts, slabs, k_blocks, block bytes]
+    blocks: Tensor  # uint8 [experts, 64-channel sub-tiles, k_blocks, block bytes]
     channel_scale: Tensor  # fp32 [experts, pairs of channels or 1, 2]
     order: Tensor | None  # int32 [experts, columns that the kernel reads]: the column of x, or -1
-    table: Tensor | None  # uint8 [experts, slabs, groups, row bytes]
-    visits: Tensor | None  # int32 [experts, visits, words]
+    table: Tensor | None  # uint8 [experts, 64-channel sub-tiles, groups, row bytes]
+    visits: Tensor | None  # int32 [experts, act-order K steps, words]
 
     @property
     def header(self) -> Header:
@@ -54,17 +54,30 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight:
-    """What `pack_weight` makes: one layout for every batch size, and for bf16 and fp16 alike."""
+    """A weight in the Marlin kernels' format, for every target, batch size and 16-bit dtype.
+
+    Make one with `pack_weight` or `from_state_dict`, not with the constructor.
+
+    Attributes:
+        shape: The weight's logical shape, (N, K) or (E, N, K).
+
+    Examples:
+        >>> packed = cutegen.pack_weight(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
+        >>> packed.shape, packed.device, packed.nbytes
+        ((64, 256), device(type='cpu'), 8456)
+    """
 
     _parts: Parts
     shape: tuple[int, ...] = field(kw_only=True)  # [N, K] or [E, N, K]
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the packed tensors."""
         return self._parts.blocks.device
 
     @property
     def nbytes(self) -> int:
+        """The packed tensors' size in bytes, with scales and padding."""
         return sum(tensor.nbytes for tensor in self._parts.tensors().values())
 
     def __repr__(self) -> str:
@@ -72,15 +85,48 @@ class PackedWeight:
         return f"PackedWeight({packing}, shape={list(self.shape)}, device='{self.device}')"
 
     def to(self, device: Device) -> "PackedWeight":
+        """Return the weight on another device.
+
+        Args:
+            device: Where to put its tensors. Those that are already there are shared.
+
+        Examples:
+            >>> packed = cutegen.pack_weight(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
+            >>> packed = packed.to("cuda")
+        """
         return self.from_state_dict({name: t.to(device) for name, t in self.state_dict().items()})
 
     def copy_(self, other: "PackedWeight") -> "PackedWeight":
-        """Take another weight's values in place, so that captured graphs see them."""
+        """Copy another weight's values in place, so that captured CUDA graphs see them.
+
+        Args:
+            other: A weight of the same shape and packed format, on any device.
+
+        Returns:
+            This weight.
+
+        Raises:
+            ArgumentError: `other` is packed differently. Nothing has been copied.
+
+        Examples:
+            >>> weights = [cutegen.quantize_weight(torch.randn(64, 256), "int4") for _ in range(2)]
+            >>> old, new = map(cutegen.pack_weight, weights)
+            >>> old.copy_(new) is old
+            True
+        """
         _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Plain tensors, for torch.save or safetensors. `header` begins with the version."""
+        """Return the weight as plain tensors, for `torch.save` or safetensors.
+
+        They share the weight's memory. The first number of `header` is the format's version.
+
+        Examples:
+            >>> packed = cutegen.pack_weight(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
+            >>> list(packed.state_dict())
+            ['header', 'blocks', 'channel_scale']
+        """
         packing, n, k, lead = self._parts.header
         kinds = CODES.index(packing.code), packing.group or 0, ZEROS.index(packing.zeros)
         header = torch.tensor([VERSION, *kinds, n, k, lead, len(self.shape)], device="cpu")
@@ -88,6 +134,19 @@ class PackedWeight:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedWeight":
+        """Open what `state_dict` returned, in this release or in any earlier one.
+
+        Args:
+            state: The tensors, which the result uses without a copy if their format is current.
+
+        Raises:
+            ArgumentError: The state is incomplete, damaged or from a later release.
+
+        Examples:
+            >>> packed = cutegen.pack_weight(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
+            >>> cutegen.PackedWeight.from_state_dict(packed.state_dict()).shape
+            (64, 256)
+        """
         missing = [name for name in ("header", "blocks", "channel_scale") if name not in state]
         if missing:
             raise ArgumentError(f"state has no {missing[0]!r}; it must come from state_dict()")
@@ -111,7 +170,16 @@ class PackedWeight:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedExperts:
-    """What `pack_experts` makes: a layer's experts, with gate and up side by side."""
+    """An MoE layer's gate, up and down weights and their biases, packed for `fused_moe`.
+
+    Make one with `pack_experts` or `from_state_dict`, not with the constructor.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128), "int4")
+        >>> experts = cutegen.pack_experts(weight, weight, weight)
+        >>> experts.device, experts.nbytes
+        (device(type='cpu'), 104448)
+    """
 
     _up: PackedWeight | BlockwiseWeight
     _down: PackedWeight | BlockwiseWeight
@@ -120,10 +188,12 @@ class PackedExperts:
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the packed tensors."""
         return self._up.device
 
     @property
     def nbytes(self) -> int:
+        """The packed tensors' size in bytes, with scales, biases and padding."""
         biases = [bias.nbytes for bias in (self._up_bias, self._down_bias) if bias is not None]
         return self._up.nbytes + self._down.nbytes + sum(biases)
 
@@ -131,30 +201,75 @@ class PackedExperts:
         return f"PackedExperts(up={self._up!r}, down={self._down!r})"
 
     def to(self, device: Device) -> "PackedExperts":
+        """Return the experts on another device.
+
+        Args:
+            device: Where to put their tensors. Those that are already there are shared.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128), "int4")
+            >>> experts = cutegen.pack_experts(weight, weight, weight).to("cuda")
+        """
         return self.from_state_dict({name: t.to(device) for name, t in self.state_dict().items()})
 
     def copy_(self, other: "PackedExperts") -> "PackedExperts":
-        """Take other experts' values in place, so that captured graphs see them."""
+        """Copy other experts' values in place, so that captured CUDA graphs see them.
+
+        Args:
+            other: Experts with the same shapes, packed format and biases, on any device.
+
+        Returns:
+            These experts.
+
+        Raises:
+            ArgumentError: `other` is packed differently. Nothing has been copied.
+
+        Examples:
+            >>> weights = [cutegen.quantize_weight(torch.randn(4, 64, 64), "fp8") for _ in range(2)]
+            >>> old, new = (cutegen.pack_experts(w, w, w) for w in weights)
+            >>> old.copy_(new) is old
+            True
+        """
         _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return the experts as plain tensors that share their memory, to save with any tool.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128), "int4")
+            >>> list(cutegen.pack_experts(weight, weight, weight).state_dict())[:3]
+            ['up.header', 'up.blocks', 'up.channel_scale']
+        """
         state: dict[str, Tensor] = {}
-        halves = ("up", self._up, self._up_bias), ("down", self._down, self._down_bias)
-        for half, weight, bias in halves:
+        projections = ("up", self._up, self._up_bias), ("down", self._down, self._down_bias)
+        for prefix, weight, bias in projections:
             tensors = weight.state_dict() | ({} if bias is None else {"bias": bias})
-            state |= {f"{half}.{name}": tensor for name, tensor in tensors.items()}
+            state |= {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
         return state
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Tensor]) -> "PackedExperts":
+        """Open what `state_dict` returned, in this release or in any earlier one.
+
+        Args:
+            state: The tensors, which the result uses without a copy if their format is current.
+
+        Raises:
+            ArgumentError: The state is incomplete, damaged or from a later release.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(4, 128, 128), "int4")
+            >>> state = cutegen.pack_experts(weight, weight, weight).state_dict()
+            >>> experts = cutegen.PackedExperts.from_state_dict(state)
+        """
         kind = BlockwiseWeight if "up.codes" in state else PackedWeight
-        up, down = (kind.from_state_dict(under(state, half)) for half in ("up.", "down."))
+        up, down = (kind.from_state_dict(under(state, prefix)) for prefix in ("up.", "down."))
         return cls(up, down, state.get("up.bias"), state.get("down.bias"))
 
 
 def _from_format_1(parts: Parts) -> Parts:
-    """It had no tables: every block repeated per-channel float zero points."""
+    """Migrate format 1, which repeated per-channel float zero points in every block, to a table."""
     packing, blocks = parts.header.packing, parts.blocks
     if not packing.row_bytes or blocks.dim() != 4:
         return parts
@@ -166,9 +281,9 @@ def _from_format_1(parts: Parts) -> Parts:
 
 
 def check_packed(parts: Parts) -> None:
-    """The kernels trust these shapes."""
+    """Check a packed weight's dtypes and shapes, which the kernels trust."""
     packing, n, k, lead = parts.header
-    experts, slabs = parts.blocks.shape[0] if parts.blocks.dim() else 0, ceil_div(n, SLAB)
+    experts, subtiles = parts.blocks.shape[0] if parts.blocks.dim() else 0, ceil_div(n, SLAB)
     columns = k if parts.order is None else parts.order.shape[-1]
     if min(n, columns) < 1 or lead < 0 or lead % 8 or columns % 8:
         raise ArgumentError(f"the packed header {parts.text} is damaged")
@@ -176,7 +291,7 @@ def check_packed(parts: Parts) -> None:
     steps = ceil_div(lead + columns, BLOCK)
     k_blocks = ceil_div(k, BLOCK) if packing.lookup else steps
     expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
-        "blocks": (torch.uint8, (experts, slabs, k_blocks, packing.block_bytes)),
+        "blocks": (torch.uint8, (experts, subtiles, k_blocks, packing.block_bytes)),
         "channel_scale": (torch.float32, (experts, pairs, 2)),
     }
     given = parts.tensors()
@@ -184,7 +299,7 @@ def check_packed(parts: Parts) -> None:
         expected["order"] = torch.int32, (experts, columns)
     if packing.row_bytes:
         rows = parts.table.shape[2:3] if packing.lookup and parts.table is not None else ()
-        expected["table"] = torch.uint8, (experts, slabs, max((1, *rows)), packing.row_bytes)
+        expected["table"] = torch.uint8, (experts, subtiles, max((1, *rows)), packing.row_bytes)
     if packing.lookup:
         expected["visits"] = torch.int32, (experts, steps, VISIT_WORDS)
     if given.keys() != expected.keys():
@@ -198,11 +313,12 @@ def check_packed(parts: Parts) -> None:
 
 
 def under(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return the entries whose names start with `prefix`, without it."""
     return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
 
 
 def outline(state: Mapping[str, Tensor]) -> dict[str, object]:
-    """What two states must share for one to be copied into the other."""
+    """Return the headers and shapes, which two states must share for one to be copied in place."""
     return {name: x.tolist() if name.endswith("header") else x.shape for name, x in state.items()}
 
 

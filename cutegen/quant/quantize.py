@@ -1,4 +1,4 @@
-"""Round-to-nearest quantisation of a weight, with no calibration."""
+"""Round-to-nearest quantization of a weight, with no calibration."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,10 @@ from cutegen.emitters.marlin.packing import BITS, BLOCK
 from cutegen.model.schemes import BLOCKWISE
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
-from cutegen.quant.weight import (
+from cutegen.quant.weight import QuantizedWeight
+from cutegen.quant.weight_checks import (
     DEFAULT_GROUP_SIZE,
     INTEGER_FORMATS,
-    QuantizedWeight,
     checked_format,
     checked_group_size,
 )
@@ -26,7 +26,27 @@ def quantize_weight(
     group_size: int | None = DEFAULT_GROUP_SIZE,
     zero_point: bool = False,
 ) -> QuantizedWeight:
-    """Quantise [N, K] or [E, N, K] floats. `zero_point` makes an integer format asymmetric."""
+    """Quantize a floating-point weight by rounding to nearest, with no calibration.
+
+    Args:
+        weight: [N, K], or [E, N, K] for experts, in fp16, bf16 or fp32 on the CPU or a GPU.
+        format: "int4", "int8", "fp8", "fp8-block" (128 x 128 scales), "mxfp4" or "nvfp4".
+        group_size: Columns that share a scale: 16, 32, 64, a multiple of 128, or None for one scale
+            per output channel. MXFP4 always has 32, NVFP4 16 and "fp8-block" 128.
+        zero_point: Quantize asymmetrically. For int4 and int8 only.
+
+    Returns:
+        A weight on the same device. Pass it to `pack_weight` or `pack_experts` before use.
+
+    Raises:
+        ArgumentError: The weight is empty or not finite, the format is unknown, or the format
+            does not allow this `group_size` or `zero_point`.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "int4", zero_point=True)
+        >>> weight.scales.shape, weight.zeros.dtype
+        (torch.Size([64, 2]), torch.uint8)
+    """
     blocks = format == BLOCKWISE
     if blocks and group_size != BLOCK:
         raise ArgumentError(f"group_size is {group_size}; for {format} it must be {BLOCK}")
@@ -40,7 +60,7 @@ def quantize_weight(
     size = checked_group_size(format, group_size, weight.shape[-1])
     if weight.ndim == 2:
         parts = _quantize_matrix(weight, format, size, zero_point, blocks)
-    else:  # an expert at a time keeps the fp32 intermediates small
+    else:  # One expert at a time keeps the fp32 intermediates small.
         experts = [_quantize_matrix(x, format, size, zero_point, blocks) for x in weight]
         parts = {name: torch.stack([expert[name] for expert in experts]) for name in experts[0]}
     return QuantizedWeight(
@@ -71,22 +91,22 @@ def _quantize_matrix(
 
 
 def _stored_scales(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded up, so that no weight is clipped and no scale is 0. A group of zeros gets 1."""
+    """Round scales up, so that no weight is clipped and no scale is 0. A group of zeros gets 1."""
     scales = exact.to(dtype)
     above = scales.nextafter(torch.full_like(scales, torch.inf))
     return torch.where(scales.double() < exact, above, scales).masked_fill(exact == 0, 1)
 
 
 def _integers(groups: Tensor, bits: int, zero_point: bool, dtype: torch.dtype) -> Parts:
-    largest, centre = 2**bits - 1, 2 ** (bits - 1)
+    largest, center = 2**bits - 1, 2 ** (bits - 1)
     below = -groups.amin(-1).clamp(max=0).double()
     above = groups.amax(-1).clamp(min=0).double()
     if zero_point:
         scales = _stored_scales((below + above) / largest, dtype)
         zeros = (below / scales).round().float()
     else:
-        scales = _stored_scales(torch.maximum(below / centre, above / (largest - centre)), dtype)
-        zeros = torch.full_like(scales, centre, dtype=torch.float32)
+        scales = _stored_scales(torch.maximum(below / center, above / (largest - center)), dtype)
+        zeros = torch.full_like(scales, center, dtype=torch.float32)
     codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, largest)
     parts = {"codes": codes.to(torch.uint8), "scales": scales}
     return parts | {"zeros": zeros.to(torch.uint8)} if zero_point else parts
@@ -101,7 +121,7 @@ def _fp8(groups: Tensor, dtype: torch.dtype, block_rows: int = 1) -> Parts:
 
 
 def _mxfp4(groups: Tensor) -> Parts:
-    """The scale is the smallest power of two that clips nothing."""
+    """Quantize to MXFP4. Each scale is the smallest power of two that clips nothing."""
     fraction, exponent = torch.frexp(groups.abs().amax(-1).double() / minifloats.E2M1_MAX)
     exponent -= (fraction == 0.5).int()
     scales = (exponent + minifloats.E8M0_BIAS).clamp(min=0).to(torch.uint8)
@@ -110,7 +130,7 @@ def _mxfp4(groups: Tensor) -> Parts:
 
 
 def _nvfp4(groups: Tensor) -> Parts:
-    """The global scale brings the largest block scale to the top of e4m3's range."""
+    """Quantize to NVFP4. The global scale maps the largest block scale to e4m3's maximum."""
     exact = groups.abs().amax(-1).double() / minifloats.E2M1_MAX
     global_scale = _stored_scales(exact.max() / minifloats.E4M3_MAX, torch.float32)
     scales = minifloats.encode_e4m3((exact / global_scale).float())

@@ -1,7 +1,6 @@
-"""A quantised weight with one code per element: what importers make and the packer reads."""
+"""The unpacked quantized weight, which the importers make and the packer reads."""
 
 import copy
-import math
 from typing import Any
 
 import torch
@@ -10,19 +9,61 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div
-from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS, GROUP_SIZES, is_group_size
+from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.checkpoints import Importers
-
-INTEGER_FORMATS = ("int4", "int8")
-DEFAULT_GROUP_SIZE = 128
+from cutegen.quant.weight_checks import (
+    DEFAULT_GROUP_SIZE,
+    INTEGER_FORMATS,
+    checked_codes,
+    checked_format,
+    checked_global_scale,
+    checked_group_size,
+    checked_scales,
+    checked_zeros,
+)
 
 
 class QuantizedWeight(Importers):
-    """A weight of shape [N, K] or [E, N, K]: (code - zero) * scale, in groups of columns.
+    """A quantized weight of shape [N, K], or [E, N, K] for experts, with one code per element.
 
-    Construction reads the tensors to check them, and shares their memory where it can.
+    An element's value is `(code - zero) * scale`, and a group of columns shares one scale and zero
+    point. Most weights come from `quantize_weight` or from an importer such as `from_gptq`. Pass
+    one to `pack_weight` or `pack_experts` before use.
+
+    The constructor reads every tensor to check it, and shares its memory where no conversion is
+    needed. Each argument is also an attribute. G is the number of groups; the last may be partial.
+
+    Args:
+        format: "int4", "int8", "fp8", "mxfp4" or "nvfp4".
+        codes: [..., N, K] unsigned integers, or the bits of the format's floats, in any integer
+            dtype. "fp8" also takes float8_e4m3fn. They are kept as uint8.
+        scales: [..., N, G] in fp16, bf16 or fp32. For "mxfp4" they are float8_e8m0fnu and for
+            "nvfp4" float8_e4m3fn, or either's bits as uint8.
+        zeros: [..., N, G] integer or floating-point zero points, for "int4" and "int8" only. None
+            means 8 for int4 and 128 for int8.
+        group_size: Columns that share a scale: 16, 32, 64 or a multiple of 128. None, -1 or any
+            other size of at least K means one scale per output channel, and is kept as None. So is
+            the size of an integer or FP8 weight with G = 1. MXFP4 always has 32, and NVFP4 16.
+        g_idx: [..., K], or one [K] for all experts: each column's group under GPTQ's act-order. A
+            group may then have any number of columns. The plain order is kept as None.
+        group_offset: Columns of the first group that a shard cut off. Column k is in group
+            `(k + group_offset) // group_size`.
+        global_scale: For "nvfp4" only, a further fp32 factor: one value, or one for each expert.
+            The default is 1.
+
+    Raises:
+        ArgumentError: A tensor has the wrong dtype, shape or device, or holds a NaN or an
+            infinity; or a code, zero point or group is out of range.
+
+    Examples:
+        >>> codes = torch.full((64, 256), 11, dtype=torch.uint8)
+        >>> weight = cutegen.QuantizedWeight("int4", codes, torch.full((64, 2), 0.5))
+        >>> weight.shape, weight.device
+        (torch.Size([64, 256]), device(type='cpu'))
+        >>> weight.dequantize()[0, 0]  # (11 - 8) * 0.5
+        tensor(1.5000)
     """
 
     def __init__(
@@ -41,10 +82,10 @@ class QuantizedWeight(Importers):
         check.one_device(
             codes=codes, scales=scales, zeros=zeros, g_idx=g_idx, global_scale=global_scale
         )
-        self.codes = _codes(format, codes)
-        self.scales = _scales(format, scales)
-        self.zeros = None if zeros is None else _zeros(format, zeros, self.scales)
-        self.global_scale = _global_scale(format, global_scale, self.codes)
+        self.codes = checked_codes(format, codes)
+        self.scales = checked_scales(format, scales)
+        self.zeros = None if zeros is None else checked_zeros(format, zeros, self.scales)
+        self.global_scale = checked_global_scale(format, global_scale, self.codes)
         self.g_idx: Tensor | None = None
         self.group_offset = as_int("group_offset", group_offset, minimum=0)
         self.group_size = checked_group_size(format, group_size, self.shape[-1])
@@ -60,13 +101,23 @@ class QuantizedWeight(Importers):
 
     @property
     def shape(self) -> torch.Size:
+        """The weight's shape, [N, K] or [E, N, K]."""
         return self.codes.shape
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the weight's tensors."""
         return self.codes.device
 
     def to(self, device: torch.device | str | int) -> Self:
+        """Return the weight on another device.
+
+        Args:
+            device: Where to put its tensors. Those that are already there are shared.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "int4").to("cuda")
+        """
         moved = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
@@ -74,7 +125,13 @@ class QuantizedWeight(Importers):
         return moved
 
     def groups(self) -> Tensor:
-        """The group of each column: int64 [..., K]."""
+        """Return each column's group, as int64 [..., K].
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "int4", group_size=128)
+            >>> weight.groups()[126:130]
+            tensor([0, 0, 1, 1])
+        """
         if self.g_idx is not None:
             return self.g_idx.long()
         columns = torch.arange(self.shape[-1], device=self.device) + self.group_offset
@@ -82,8 +139,15 @@ class QuantizedWeight(Importers):
         return groups.repeat(*self.shape[:-2], 1)
 
     def dequantize(self) -> Tensor:
-        """The weight in fp32, [..., N, K]."""
-        if self.codes.ndim == 3:  # an expert at a time keeps the intermediates small
+        """Return the weight's values, as fp32 [..., N, K] on its own device.
+
+        Examples:
+            >>> values = torch.rand(64, 256)
+            >>> weight = cutegen.quantize_weight(values, "int8")
+            >>> torch.allclose(weight.dequantize(), values, atol=1 / 127)
+            True
+        """
+        if self.codes.ndim == 3:  # One expert at a time keeps the intermediates small.
             result = torch.empty(self.shape, dtype=torch.float32, device=self.device)
             for expert in range(self.shape[0]):
                 result[expert] = self.shard(0, expert, expert + 1)._dequantize()[0]
@@ -91,7 +155,28 @@ class QuantizedWeight(Importers):
         return self._dequantize()
 
     def shard(self, dim: int, start: int, stop: int) -> Self:
-        """The part from `start` to `stop` along `dim`, as views. On K it may cut a group."""
+        """Return a slice of the weight, made of views, for tensor or expert parallelism.
+
+        A shard of K may start or end inside a group. It keeps the scales of the groups that it
+        touches, or with `g_idx` those of all groups.
+
+        Args:
+            dim: The dimension to slice: E, N or K. Negative values count from the end.
+            start: The first index to keep.
+            stop: One past the last index to keep.
+
+        Returns:
+            A weight whose values equal the same slice of `dequantize()`.
+
+        Raises:
+            ArgumentError: `dim` is out of range, or the slice is empty or out of range.
+
+        Examples:
+            >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "int4")
+            >>> shard = weight.shard(-1, 96, 192)
+            >>> torch.equal(shard.dequantize(), weight.dequantize()[:, 96:192])
+            True
+        """
         rank = self.codes.ndim
         dim, start, stop = as_int("dim", dim), as_int("start", start), as_int("stop", stop)
         if not -rank <= dim < rank:
@@ -133,8 +218,8 @@ class QuantizedWeight(Importers):
         groups = self.groups().unsqueeze(-2).expand(self.shape)
         if self.format in INTEGER_FORMATS:
             values = self.codes.float()
-            centre = 2 ** (BITS[self.format] - 1)
-            values -= centre if self.zeros is None else self.zeros.gather(-1, groups)
+            center = 2 ** (BITS[self.format] - 1)
+            values -= center if self.zeros is None else self.zeros.gather(-1, groups)
         elif self.format == "fp8":
             values = self.codes.view(minifloats.E4M3).float()
         else:
@@ -167,7 +252,7 @@ class QuantizedWeight(Importers):
         check.shape("g_idx", g_idx, plain.shape, "[..., K]")
         check.in_range("g_idx", g_idx, count)
         if torch.equal(g_idx.long(), plain):
-            # A first shard may come with the scales of groups that it has no column of.
+            # The first shard of K may come with the scales of all groups. Drop the unused ones.
             used = self._plain_group_count()
             self.scales = self.scales[..., :used]
             self.zeros = None if self.zeros is None else self.zeros[..., :used]
@@ -183,94 +268,10 @@ def check_type(name: str, weight: object) -> None:
 
 
 def stacked(weight: QuantizedWeight) -> QuantizedWeight:
+    """Return the weight with an expert dimension, adding one of size 1 if it has none."""
     if len(weight.shape) == 3:
         return weight
     parts: dict[str, Any] = {
         k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()
     }
     return QuantizedWeight(**parts)
-
-
-def checked_format(format: Any) -> str:
-    if not isinstance(format, str) or format not in BITS:
-        raise ArgumentError(f"format is {format!r}; it must be {' or '.join(map(repr, BITS))}")
-    return format
-
-
-def checked_group_size(format: str, value: Any, columns: int) -> int | None:
-    size = check.group_size(value)
-    if fixed := FIXED_GROUPS.get(format):
-        if size not in (fixed, DEFAULT_GROUP_SIZE):
-            raise ArgumentError(f"group_size is {value}; for {format} it must be {fixed}")
-        return fixed
-    if size is None or is_group_size(size):
-        return size
-    if size >= columns:
-        return None
-    raise ArgumentError(f"group_size is {size}; it must be {GROUP_SIZES}, or None for per channel")
-
-
-def _codes(format: str, value: Any) -> Tensor:
-    dtypes = (*check.INTEGERS, minifloats.E4M3) if format == "fp8" else check.INTEGERS
-    codes = check.matrix("codes", value, dtypes, "N, K")
-    if codes.dtype == minifloats.E4M3:
-        codes = codes.view(torch.uint8)
-    check.in_range("codes", codes, 2 ** BITS[format])
-    codes = codes.to(torch.uint8)
-    # The two NaNs are the largest unsigned and the largest signed byte.
-    if format == "fp8" and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
-        raise ArgumentError("codes holds an e4m3 NaN; its values must be finite")
-    return codes
-
-
-def _scales(format: str, value: Any) -> Tensor:
-    if format not in FIXED_GROUPS:
-        scales = check.matrix("scales", value, check.FLOATS, "N, groups")
-        check.finite("scales", scales)
-        return scales
-    dtype = minifloats.E8M0 if format == "mxfp4" else minifloats.E4M3
-    bits = check.matrix("scales", value, (torch.uint8, dtype), "N, groups").view(torch.uint8)
-    largest = int(bits.max())
-    if format == "mxfp4":
-        if largest == minifloats.E8M0_NAN:
-            raise ArgumentError("scales holds an e8m0 NaN; its values must be finite")
-        return bits
-    if largest >= minifloats.E4M3_NAN:  # the negative values lie above it
-        raise ArgumentError(
-            f"scales holds {float(bits.max().view(dtype))}; "
-            "its values must be finite and not negative"
-        )
-    return bits.view(dtype)
-
-
-def _zeros(format: str, value: Any, scales: Tensor) -> Tensor:
-    if format not in INTEGER_FORMATS:
-        raise ArgumentError(f"zeros is given; for {format} it must be None")
-    zeros = check.tensor("zeros", value, (*check.INTEGERS, *check.FLOATS))
-    check.shape("zeros", zeros, scales.shape, "that of scales")
-    if zeros.is_floating_point():
-        check.finite("zeros", zeros)
-        return zeros
-    check.in_range("zeros", zeros, 2 ** BITS[format])
-    return zeros.to(torch.uint8)
-
-
-def _global_scale(format: str, value: Any, codes: Tensor) -> Tensor | None:
-    if format != "nvfp4":
-        if value is not None:
-            raise ArgumentError(f"global_scale is given; for {format} it must be None")
-        return None
-    value = 1.0 if value is None else value
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        value = torch.tensor(value, dtype=torch.float64, device=codes.device)
-    elif not isinstance(value, Tensor):
-        raise ArgumentTypeError(f"global_scale is {value!r}; it must be a float or a tensor")
-    scale = check.tensor("global_scale", value, (*check.FLOATS, torch.float64)).float()
-    experts = codes.shape[:-2]
-    if scale.numel() == 1:
-        scale = scale.reshape(()).expand(experts).contiguous()
-    elif scale.shape[:1] == experts and scale.numel() == math.prod(experts):
-        scale = scale.reshape(experts)
-    check.shape("global_scale", scale, experts, "one value for each matrix")
-    check.finite("global_scale", scale)
-    return scale

@@ -18,7 +18,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Report:
-    """ptxas's verdict on a kernel."""
+    """A kernel's resource use and warnings, as ptxas reports them."""
 
     registers: int
     stack_bytes: int
@@ -27,7 +27,7 @@ class Report:
 
     @property
     def faults(self) -> tuple[str, ...]:
-        """Whatever makes the kernel slower than its source suggests."""
+        """The spills, stack use and ptxas warnings, each of which slows the kernel down."""
         memory = ((self.spill_bytes, "are spilled"), (self.stack_bytes, "live on the stack"))
         return (*(f"{count} bytes {what}" for count, what in memory if count), *self.warnings)
 

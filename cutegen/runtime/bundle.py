@@ -23,10 +23,10 @@ from cutegen.runtime.artifact import Binary, Source
 
 @dataclass(frozen=True)
 class Kernel:
-    """All that it takes to run a kernel."""
+    """A kernel's cubin and binding, which are all that it takes to run it."""
 
     name: str
-    chip: str  # that it was compiled for
+    chip: str  # the chip that it was compiled for
     cubin: bytes
     binding: str
 
@@ -41,7 +41,7 @@ def write(
     command: str,
     add: bool = False,
 ) -> None:
-    """With `add` the bundle keeps the kernels that it has."""
+    """Write compiled kernels as a bundle. With `add`, it keeps those that it already has."""
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / ".lock"):
@@ -75,7 +75,7 @@ def require_replaceable(folder: Path) -> None:
 
 
 def require_extensible(folder: Path, release: str, arch: str) -> Any:
-    """Returns the manifest of a whole bundle of this release and chip."""
+    """Check that the folder is a whole bundle of this release and chip; return its manifest."""
     read(folder, release)
     if (content := manifest.read(folder))["arch"] != arch:
         raise BundleError(f"{folder} is a bundle for {content['arch']}; give that as --arch")
@@ -103,7 +103,7 @@ def read(folder: Path, release: str) -> list[Kernel]:
 
 
 def _advice(folder: Path) -> str:
-    """How to get a whole bundle into the folder, from any working directory."""
+    """Say how to get a whole bundle into the folder, from any working directory."""
     try:
         if os.path.isfile(folder):
             return "a bundle is a folder, and this is a file"

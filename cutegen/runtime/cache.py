@@ -54,7 +54,7 @@ def _entry(compiler: Compiler, source: Source, target: Target) -> Path:
 
 
 def _read(path: Path) -> Binary | None:
-    """A damaged entry reads as a missing one, and the next writer replaces it."""
+    """Return an entry, or None if it is missing or damaged. The next writer then replaces it."""
     try:
         content = path.read_bytes()
     except OSError:

@@ -67,7 +67,7 @@ class Compiler(ABC):
         return self.version
 
     def key(self, source: Source, target: Target) -> str:
-        """A digest of everything that decides the cubin, and of nothing else."""
+        """Return a digest of everything that decides the cubin, and of nothing else."""
         included = headers.digest(source.cuda, source.include_dir, self.include_dirs)
         parts = [self._identity(), self.flags(target), included, source.name, source.cuda]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -81,7 +81,7 @@ class Compiler(ABC):
         return Binary(cubin, log)
 
     def precompiling(self, folder: Path) -> "Compiler":
-        """The same, for a process that compiles many kernels. It may keep headers in `folder`."""
+        """Return a compiler for many kernels, which may keep precompiled headers in `folder`."""
         return self
 
     def _identity(self) -> str:
@@ -116,7 +116,7 @@ class Nvrtc(Compiler):
         return cls(tuple(version), str(path), (headers.cutlass_dir(), *headers.cuda_dirs()))
 
     def precompiling(self, folder: Path) -> "Nvrtc":
-        """Every kernel starts with CuTe, and parsing that is half of a compile."""
+        """Turn on precompiled headers, since parsing CuTe takes half of each compile."""
         from cuda.bindings import nvrtc
 
         if self.version < (12, 8) or shutil.disk_usage(folder).free < _PRECOMPILING_DISK_BYTES:
@@ -197,7 +197,7 @@ class Nvcc(Compiler):
 
 @cache
 def _nvrtc_build() -> tuple[int, ...]:
-    """NVRTC gives its build number only in the banner of the PTX that it writes."""
+    """Return NVRTC's version and build number, which only the banner of its PTX gives."""
     from cuda.bindings import nvrtc
 
     program = nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])[1]
@@ -218,7 +218,7 @@ def _output(command: list[str]) -> tuple[bool, str]:
 
 
 def find() -> Compiler:
-    """The compiler that CUTEGEN_COMPILER names: NVRTC unless it says nvcc."""
+    """Return the compiler that CUTEGEN_COMPILER names: NVRTC unless it says nvcc."""
     return _find(os.environ.get("CUTEGEN_COMPILER") or "nvrtc")
 
 

@@ -1,7 +1,8 @@
-"""Device words that are zero between launches: a kernel that counts in them resets them.
+"""Atomic counters in device memory, for tile schedulers and split reductions.
 
-Launches that may overlap must not share them, so each stream has its own, and so has each stream of
-each captured graph. They are never freed, since a graph's lifetime cannot be seen from here.
+They are zero between launches, because a kernel that counts in them also resets them. Launches
+that may overlap must not share them, so each stream has its own, and so has each stream of each
+captured graph. They are never freed, since a graph's lifetime cannot be seen from here.
 """
 
 import threading
@@ -24,7 +25,7 @@ _lock = threading.Lock()
 
 
 def address(device_index: int, stream: int, words: int = 2) -> int:
-    """The counters for a launch that is about to be queued on this raw stream handle.
+    """Return the counters for a launch that is about to be queued on this raw stream handle.
 
     Kernels that ask for different numbers of words get different ones.
     """
@@ -40,14 +41,18 @@ def address(device_index: int, stream: int, words: int = 2) -> int:
 
 
 def turn(device_index: int, stream: int) -> threading.Lock:
-    """Held by a thread while it queues a kernel that counts without waiting for its predecessor,
-    together with that predecessor; and while it queues any other kernel with the same counters."""
+    """Return the lock that orders threads' launches on a stream's counters.
+
+    A kernel that skips its PDL wait starts counting while its predecessor still runs. A thread
+    holds the lock while it queues such a pair, or any other kernel with the same counters, so that
+    no other kernel comes between the two.
+    """
     key = device_index, stream
     return _turns.get(key) or _turns.setdefault(key, threading.Lock())
 
 
 def _capture(device_index: int, stream: int) -> int | None:
-    """The id of the capture that the stream is in."""
+    """Return the id of the graph capture that the stream is in, if any."""
     result = cu.cuStreamGetCaptureInfo(stream)
     if result[0]:  # as in a thread that has no context yet
         with entered(primary_context(device_index)):
@@ -66,7 +71,7 @@ def _fresh_slot(device_index: int, nbytes: int) -> int:
 
 
 def _zeroed_pool() -> int:
-    """It waits for no stream but its own, and leaves a capture in progress undisturbed."""
+    """Allocate a zeroed pool, without waiting for other streams or disturbing a graph capture."""
     action = "set up the tile counters"
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     mode = check(cu.cuThreadExchangeStreamCaptureMode(relaxed), action)

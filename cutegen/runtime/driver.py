@@ -38,7 +38,7 @@ def start() -> None:
 
 @cache
 def version() -> tuple[int, int]:
-    """The newest CUDA release that the driver runs."""
+    """Return the newest CUDA release that the driver runs."""
     start()
     number = check(cu.cuDriverGetVersion(), "read the driver's version")
     return number // 1000, number % 1000 // 10

@@ -10,7 +10,7 @@ from cutegen._errors import ArgumentError, StorageError
 
 
 def expanded(place: str | os.PathLike[str]) -> Path:
-    """The path with a leading `~` expanded. Expanding the result again changes nothing."""
+    """Return the path with a leading `~` expanded. Expanding the result again changes nothing."""
     text = os.fspath(place)
     with contextlib.suppress(ValueError):
         if b"\0" not in os.fsencode(text):

@@ -35,7 +35,7 @@ def find_nvcc() -> Path | None:
 
 
 def cuda_dirs() -> tuple[Path, ...]:
-    """The folders with the runtime's and libcu++'s headers, pip's ahead of a toolkit's."""
+    """Return the include folders of the CUDA runtime and libcu++, preferring pip's packages."""
     folders = []
     for part in ("cudart", "cccl"):
         try:

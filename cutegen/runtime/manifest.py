@@ -37,7 +37,7 @@ class Remains:
 
 
 def read(folder: Path) -> Any:
-    """The manifest's content. A damaged one raises one of `DAMAGE`."""
+    """Return the manifest's content. A damaged manifest raises one of `DAMAGE`."""
     manifest = json.loads((folder / NAME).read_bytes())
     if manifest["format"] != FORMAT:
         raise ValueError(f"{NAME} has the format {manifest['format']!r}")
@@ -45,7 +45,7 @@ def read(folder: Path) -> Any:
 
 
 def remains(folder: Path) -> Remains:
-    """What the manifest says. Where it is lost, the kernels' files still carry their names."""
+    """Return what the manifest says, or if it is lost, what the kernels' file names say."""
     content: dict[str, Any] = {}
     with contextlib.suppress(*DAMAGE):
         content = read(folder)
@@ -76,7 +76,7 @@ def is_foreign(folder: Path) -> bool:
 
 
 def own_files(folder: Path) -> set[str]:
-    """The names of the kernels' files: those that the manifest lists, if it can be read."""
+    """Return the names of the kernels' files: those that the manifest lists, if it can be read."""
     try:
         entries = read(folder)["kernels"].values()
         return {Path(file["name"]).name for entry in entries for file in entry["files"].values()}

@@ -1,25 +1,27 @@
-"""The docs' snippets, in a folder that has what they speak of."""
+"""The examples of the docs and docstrings, in a folder that has what they speak of."""
 
-import re
-
-import models
+import doc_examples
 import pytest
-from checkout import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_target]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+GPU_DOCSTRINGS = [name for name, x in doc_examples.DOCSTRINGS.items() if doc_examples.needs_gpu(x)]
 
 
 @pytest.mark.timeout(300, method="thread")
-@pytest.mark.parametrize("page", sorted(name for name in PAGES if "```python" in PAGES[name]))
+@pytest.mark.parametrize("page", doc_examples.SCRIPTS)
 def test_a_pages_python_runs(python, target, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    models.save_quantized(models.make("qwen3_moe"), tmp_path / "my-model", "int4")
-    models.make("llama").save_pretrained(tmp_path / "my-bf16-model")
-    if "cutegen.load(" in (
-        script := "".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.S))
-    ):
+    doc_examples.write_models(tmp_path)
+    if "cutegen.load(" in (script := doc_examples.SCRIPTS[page]):
         build = "build", "--model", "my-model", "--arch", target.name, "--out", "my-bundle"
         assert python("-m", "cutegen", *build).returncode == 0
     done = python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", GPU_DOCSTRINGS)
+def test_a_docstrings_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if "-model" in doc_examples.DOCSTRINGS[name]:
+        doc_examples.write_models(tmp_path)
+    doc_examples.check(name, doc_examples.DOCSTRINGS[name])
