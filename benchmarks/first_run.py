@@ -18,6 +18,7 @@ from cutegen.emitters.gemm import grouped_variants
 from cutegen.emitters.gemm.choose import choose
 from cutegen.emitters.gemm.problem import GemmProblem, GroupedVariant
 from cutegen.emitters.marlin import variants as marlin
+from cutegen.emitters.moe.family import MOE
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.jit import build
 from cutegen.tune import timing
@@ -34,6 +35,7 @@ def compile_kernels(chip: archs.Chip) -> None:
         choice.spec,
         QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=1),
         *marlin.samples(arch),
+        *MOE.samples(arch),
         grouped_variants.specs(arch, GroupedVariant("masked"))[0],
         *{spec.op: spec for spec in reversed(attention.samples(arch))}.values(),
     ]

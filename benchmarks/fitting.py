@@ -1,13 +1,15 @@
 """Judging a cost model against timed launches, and fitting its constants to them."""
 
 import argparse
+import contextlib
 import dataclasses
 import fnmatch
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from benchmarks import command
 from benchmarks.case import HELD_OUT
@@ -21,6 +23,16 @@ class Model(NamedTuple):
     costs: Any  # a dataclass of floats, and of dicts of floats
     scores: Callable[[Any, str], dict[str, float]]
     choice: Callable[[Any, str], str]
+
+
+@contextlib.contextmanager
+def using(costs: Any, *schedules: dict[str, Any]) -> Iterator[None]:
+    """Put trial constants into the sm90 tables of these schedules."""
+    with contextlib.ExitStack() as stack:
+        for tables in schedules:
+            trial = dataclasses.replace(tables["sm90"], costs=costs)
+            stack.enter_context(mock.patch.dict(tables, sm90=trial))
+        yield
 
 
 def _part(timings: Timings, held_out: bool) -> Timings:

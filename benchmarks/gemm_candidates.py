@@ -1,6 +1,5 @@
 """Keeping the GEMM's cost model honest: `python -m benchmarks.gemm_candidates time|fit FILE`"""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 
@@ -9,11 +8,11 @@ import torch
 from benchmarks import command, fitting, gemm, held_out
 from benchmarks.case import HELD_OUT
 from cutegen.archs import SM90
-from cutegen.archs.gemm import GemmCosts
 from cutegen.core.choice import Choice, Machine
-from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.choose import choose, ranked
-from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
+from cutegen.emitters.gemm import configs
+from cutegen.emitters.gemm.choose import choose, ranked, shortlist
+from cutegen.emitters.gemm.configs import WgmmaCosts
+from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.jit import kernels
 from cutegen.ops.gemm import geometry
 from cutegen.tune import timing
@@ -23,6 +22,7 @@ WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048), (576, 7168)
 TOKENS = (1, 16, 32, 48, 64, 96, 128, 160, 256, 384, 512, 1024, 2048, 3000, 4096)
 PROBLEMS = [f"{m},{n},{k}" for n, k in WEIGHTS for m in TOKENS]
 PROBLEMS += [f"{HELD_OUT}{m},{n},{k}" for n, k in held_out.WEIGHTS for m in held_out.TOKENS]
+_MACHINE = Machine(SM90, SM90.sm_count)
 
 
 def _sizes(name: str) -> tuple[int, int, int]:
@@ -43,7 +43,7 @@ def time_launches(name: str) -> dict[str, float]:
     make = partial(gemm.Operands.random, m, n, k)
     sets = timing.rotation(make(), make, gemm.moved_bytes(m, n, k))
     outs = torch.empty(len(sets), m, n, dtype=torch.bfloat16, device="cuda")
-    choices = ranked(GemmProblem(m, n, k), Machine(SM90, SM90.sm_count))
+    choices = ranked(GemmProblem(m, n, k), _MACHINE)
     rivals = {
         str(choice): [prepared(choice, *pair) for pair in zip(sets, outs, strict=True)]
         for choice in choices
@@ -52,17 +52,21 @@ def time_launches(name: str) -> dict[str, float]:
     return timing.race(rivals, warm_rounds=2, rounds=7)
 
 
-def _setting(costs: GemmCosts, sizes: str) -> tuple[GemmProblem, Machine]:
-    menu = dataclasses.replace(SM90.gemm, costs=costs)
-    arch = dataclasses.replace(SM90, gemm=menu)
-    return GemmProblem(*_sizes(sizes)), Machine(arch, SM90.sm_count)
+def scores(costs: WgmmaCosts, name: str) -> dict[str, float]:
+    with fitting.using(costs, configs.PERSISTENT, configs.SPLIT_K):
+        choices = ranked(GemmProblem(*_sizes(name)), _MACHINE)
+    return {str(choice): choice.score for choice in choices}
 
 
-def scores(costs: GemmCosts, sizes: str) -> dict[str, float]:
-    specs = variants.specs(SM90, Epilogue())
-    return {str(choice): choice.score for choice in ranked(*_setting(costs, sizes), specs)}
+def chosen(costs: WgmmaCosts, name: str) -> str:
+    shortlist.cache_clear()  # a weight's shortlist depends on the constants
+    try:
+        with fitting.using(costs, configs.PERSISTENT, configs.SPLIT_K):
+            return str(choose(GemmProblem(*_sizes(name)), _MACHINE))
+    finally:
+        shortlist.cache_clear()
 
 
 if __name__ == "__main__":
-    model = fitting.Model(SM90.gemm.costs, scores, lambda *x: str(choose(*_setting(*x))))
+    model = fitting.Model(configs.PERSISTENT["sm90"].costs, scores, chosen)
     command.run(partial(fitting.main, __doc__, model, PROBLEMS, time_launches))

@@ -1,6 +1,6 @@
 """Keeping Marlin's cost model honest: `python -m benchmarks.marlin_candidates time|fit FILE`
 
-An expert layer is timed whole, since its second GEMM starts while the first still runs.
+An expert layer is timed whole, since its down GEMM starts while the gate/up GEMM still runs.
 """
 
 import itertools
@@ -12,10 +12,10 @@ from unittest import mock
 from benchmarks import command, fitting, held_out, moe
 from benchmarks.case import HELD_OUT, OURS
 from cutegen.archs import SM90
-from cutegen.archs.marlin import MarlinCosts
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.marlin import choose, variants
+from cutegen.emitters.marlin import choose, configs, variants
+from cutegen.emitters.marlin.configs import WgmmaMarlinCosts
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.jit import kernels
 from cutegen.ops import _marlin_steps as steps
@@ -45,12 +45,12 @@ def _parts(name: str) -> tuple[str, int]:
     return weights, int(tokens)
 
 
-def _plans(name: str, costs: MarlinCosts) -> list[_Plan]:
-    """Cheapest first."""
+def _plans(name: str) -> list[_Plan]:
+    """Return every way to run the problem, cheapest first."""
     weights, tokens = _parts(name)
     problem = partial(MarlinProblem, dtype=DataType.bf16, packing=variants.INT4)
     if weights.isdigit():
-        choices = choose.ranked(problem(tokens, int(weights), int(weights)), _MACHINE, costs)
+        choices = choose.ranked(problem(tokens, int(weights), int(weights)), _MACHINE)
         return [_Plan(0, [choice], choice.score) for choice in choices]
     experts, top_k, hidden, inner = MODELS[weights]
     half = partial(problem, tokens * top_k, experts=experts)
@@ -60,14 +60,20 @@ def _plans(name: str, costs: MarlinCosts) -> list[_Plan]:
     )
     plans = [
         _Plan(size, pair, sort_us + sum(choice.score for choice in pair))
-        for size, sort_us, launches in choose.layer_launches(halves, experts, _MACHINE, costs)
+        for size, sort_us, launches in choose.layer_launches(halves, experts, _MACHINE)
         for pair in itertools.product(*launches)
     ]
     return sorted(plans, key=lambda plan: plan.score)
 
 
-def scores(costs: MarlinCosts, name: str) -> dict[str, float]:
-    return {str(plan): plan.score for plan in _plans(name, costs)}
+def scores(costs: WgmmaMarlinCosts, name: str) -> dict[str, float]:
+    with fitting.using(costs, configs.WGMMA):
+        return {str(plan): plan.score for plan in _plans(name)}
+
+
+def cheapest(costs: WgmmaMarlinCosts, name: str) -> str:
+    with fitting.using(costs, configs.WGMMA):
+        return str(_plans(name)[0])
 
 
 def _follow(plan: _Plan, calls: Sequence[Callable[[], object]]) -> None:
@@ -98,8 +104,7 @@ def time_plans(name: str) -> dict[str, float]:
         make = partial(moe.trial, MODELS[weights], tokens, with_peers=False)
     trials = timing.rotation(first := make(), make, first.moved_bytes)
     calls = [trial.calls[OURS] for trial in trials]
-    assert isinstance(SM90.marlin.costs, MarlinCosts)
-    plans = _plausible(_plans(name, SM90.marlin.costs))
+    plans = _plausible(_plans(name))
     for plan in plans:
         _follow(plan, calls[:1])
     times = timing.race({str(plan): [partial(_follow, plan, calls)] for plan in plans}, 1, 3)
@@ -107,5 +112,5 @@ def time_plans(name: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    model = fitting.Model(SM90.marlin.costs, scores, lambda costs, x: str(_plans(x, costs)[0]))
+    model = fitting.Model(configs.WGMMA["sm90"].costs, scores, cheapest)
     command.run(partial(fitting.main, __doc__, model, PROBLEMS, time_plans))

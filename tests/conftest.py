@@ -48,7 +48,7 @@ def pytest_generate_tests(metafunc):
     targets = asked or _runnable() or [archs.SM90]
     if mark := metafunc.definition.get_closest_marker("layouts"):
         pairs = [(arch, layout) for arch in targets for layout in mark.args[0](arch)]
-        ids = [f"{arch.name}-{layout}".replace(" ", "") for arch, layout in pairs]
+        ids = [f"{arch.name}-{layout.config}".replace(" ", "") for arch, layout in pairs]
         metafunc.parametrize(("target", "layout"), pairs, ids=ids, indirect=["target"])
     else:
         if metafunc.definition.get_closest_marker("own_target") and _runnable():

@@ -95,7 +95,7 @@ def marlin_kernels(arch):
         looked_up = [replace(Packing.parse(name), group=LOOKUP) for name in ORDERED]
         for packing in (*map(Packing.parse, FORMATS), *looked_up):
             yield marlin_variants.derive(
-                arch, arch.marlin.layouts[0], dtype, packing, MarlinVariant()
+                arch, marlin_variants.entries(arch)[0], dtype, packing, MarlinVariant()
             )
         for name, rows in itertools.product(
             ("int4g128", "int8g128", "fp8g128", "mxfp4", "nvfp4"), (5, 2500)
@@ -183,7 +183,10 @@ def grouped_kernels(arch):
 
 
 def byte_kernels(arch):
-    int4, narrow = marlin_variants.INT4, min(arch.marlin.layouts, key=lambda x: x.widths[-1])
+    int4, narrow = (
+        marlin_variants.INT4,
+        min(marlin_variants.entries(arch), key=lambda x: x.config.widths[-1]),
+    )
     for name, kind in PAIRS:
         use = MarlinVariant(tokens=INT8 if kind == torch.int8 else E4M3)
         yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), use)
@@ -221,8 +224,9 @@ def model_kernels(arch):
         yield from experts.kernels(machine(arch))
 
 
-def narrowest(layouts):
-    return [x for x in layouts if (x.dim, x.dim_v) == (layouts[0].dim, layouts[0].dim_v)]
+def narrowest(entries):
+    first = entries[0].config
+    return [x for x in entries if (x.config.dim, x.config.dim_v) == (first.dim, first.dim_v)]
 
 
 def kernels(arch):

@@ -29,7 +29,7 @@ NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
     [
         (WIDE, {"stages": 5}, r"81,920 \(a\) \+ 122,880 \(b\) .* bytes, but sm90 allows 232,448"),
         (WIDE, {"tile_n": 208, "slab_n": 208}, r"\(208 \+ 208\) / 2 = 208 registers"),
-        (WIDE, {"slab_n": 128}, "whole slabs"),
+        (WIDE, {"slab_n": 128}, "whole N sub-tiles"),
         (WIDE, {"stages": 1}, "stages is 1"),
         (WIDE, {"out": DataType.s8}, "out is"),
         (NARROW, {"tile_m": 24}, "tile_m is 24"),
@@ -65,10 +65,10 @@ def test_every_variant_has_its_own_name_and_a_sound_plan():
         assert spec.stages >= 3
 
 
-def test_stages_fill_the_layouts_share_of_an_sm():
-    for layout in SM90.gemm.layouts:
-        spec = variants.derive(SM90, layout, Epilogue())
-        residents = getattr(layout, "resident_ctas", 1)
+def test_stages_fill_the_configs_share_of_an_sm():
+    for entry in variants.entries(SM90):
+        spec = variants.derive(SM90, entry, Epilogue())
+        residents = entry.config.resident_ctas
         stage = sum(buffer.tile.nbytes for buffer in spec.pipeline.buffers) + 16
         taken = (spec.shared.nbytes + 1024) * residents
         assert taken <= 228 * 1024 < taken + (stage + 128) * residents

@@ -27,7 +27,7 @@ def test_any_marlin_kernel_is_found_by_its_name(arch):
     draw = random.Random(0)
     for _ in range(25):
         packing = draw.choice(marlin.packings())
-        use = draw.choice(marlin._uses())._replace(
+        use = draw.choice(marlin._call_variants())._replace(
             tokens=draw.choice([None, *token_types(packing)])
         )
         spec = draw.choice(

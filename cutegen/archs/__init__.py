@@ -1,4 +1,4 @@
-"""The SM targets: one file each, with its limits, its instructions and its kernels."""
+"""The SM targets: one file each, with its limits, features and SM count."""
 
 import re
 
@@ -32,7 +32,7 @@ def chip(name: str) -> Chip:
 
 
 def get(name: str) -> Arch:
-    """The target whose kernels a chip takes."""
+    """Return the target whose kernels the named chip uses."""
     return _TARGETS[chip(name).name]
 
 

@@ -1,23 +1,19 @@
-"""What there is to know about an SM target."""
+"""The description of an SM target's hardware."""
 
 import enum
 from dataclasses import dataclass
 
-from cutegen.archs.attention import AttentionMenu
-from cutegen.archs.gemm import GemmMenu
-from cutegen.archs.marlin import MarlinMenu
-
 WARP_THREADS = 32
 WARPGROUP_WARPS = 4
 WGMMA_M = 64
-MMA_M = 16  # of mma.sync
+MMA_M = 16  # the rows of one mma.sync
 BASIC_WGMMA_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # CuTe keeps the others in extra headers
 # The driver keeps this much of an SM's shared memory for each resident CTA.
 RESERVED_SHARED_BYTES = 1024
 
 
 class Feature(enum.Enum):
-    """What a target's kernels use beyond cp.async and mma.sync, which all have."""
+    """A hardware feature that kernels may use. Every target has cp.async and mma.sync."""
 
     FP8_CONVERSIONS = "FP8 conversions"
     FP8_MMA_SYNC = "FP8 mma.sync"
@@ -30,15 +26,15 @@ class Feature(enum.Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chip:
-    """What the compiler makes machine code for."""
+    """A compute capability that the compiler makes machine code for."""
 
     name: str
     cards: str
     capability: tuple[int, int]
-    code: str  # the compiler's name for it
+    code: str  # the compiler's name for the chip
     oldest_cuda: tuple[int, int]
-    sm_count: int  # of the first of `cards`; assumed where there is no GPU to ask
-    tegra: bool = False  # NVIDIA's binary compatibility between minor versions leaves these out
+    sm_count: int  # the first card's, which is assumed when there is no GPU to ask
+    tegra: bool = False  # NVIDIA's binary compatibility between minor versions excludes Tegra
 
     def loads(self, other: "Chip") -> bool:
         """Whether this chip runs machine code that was compiled for the other."""
@@ -49,24 +45,21 @@ class Chip:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Arch(Chip):
-    """A chip with kernels of its own."""
+    """A target: a chip that has its own kernels."""
 
-    shared_bytes: int  # the most that one CTA may use
+    shared_bytes: int  # the most shared memory that one CTA may use
     features: frozenset[Feature] = frozenset()
-    emulated: frozenset[Feature] = frozenset()  # its compiler takes these too, at a loss
+    emulated: frozenset[Feature] = frozenset()  # these compile too, but run slowly
     prefetch_lines: bool = True  # cp.async carries the L2::128B hint
-    relatives: tuple[Chip, ...] = ()  # they take its kernels
-    gemm: GemmMenu
-    marlin: MarlinMenu
-    attention: AttentionMenu
+    relatives: tuple[Chip, ...] = ()  # chips that use this target's kernels
 
     def lacks(self, other: "Arch") -> list[str]:
-        """What keeps it from running the other's kernels."""
+        """Return the features and shared memory that this target lacks for the other's kernels."""
         missing = sorted(x.value for x in other.features - self.features - self.emulated)
         shared = f"{other.shared_bytes // 1024} KB of shared memory"
-        return missing + [shared] * (other.shared_bytes > self.shared_bytes)
+        return [*missing, shared] if other.shared_bytes > self.shared_bytes else missing
 
     def shared_budget(self, resident_ctas: int) -> int:
-        """The most shared memory per CTA that lets this many share an SM."""
+        """Return the most shared memory per CTA that lets `resident_ctas` CTAs share an SM."""
         per_cta = (self.shared_bytes + RESERVED_SHARED_BYTES) // resident_ctas
         return per_cta // 128 * 128 - RESERVED_SHARED_BYTES

@@ -1,6 +1,6 @@
 """cutegen explain"""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated
 
 import typer
@@ -9,32 +9,24 @@ from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
 from cutegen.cli.values import MOST_UNITS, count_option
 from cutegen.core.choice import Choice
-from cutegen.core.dtypes import DataType
+from cutegen.core.registry import Explainer, ExplainOptions
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
-from cutegen.emitters.attention import choose as attention
-from cutegen.emitters.attention import choose_decode
-from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, check_heads
-from cutegen.emitters.gemm.choose import ranked, shortlist
-from cutegen.emitters.gemm.problem import GemmProblem
-from cutegen.emitters.marlin import choose as marlin
-from cutegen.emitters.marlin.packing import Packing
-from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
-_EXAMPLE = {"m": 128, "n": 7168, "k": 2048}
-_ATTENTIONS = ("attention", "decode")
+
+def _explainers() -> dict[str, Explainer]:
+    """Return the function that explains each subject, from every registered family."""
+    return {k: x for family in catalog.families() for k, x in family.explain.items()}
 
 
 def explain(
     subject: Annotated[
         str,
-        typer.Argument(help="gemm, marlin, attention, decode, or a name from `cutegen list`."),
+        typer.Argument(help=f"{', '.join(_explainers())}, or a name from `cutegen list`."),
     ] = "gemm",
-    m: Annotated[int, count_option("--m", "-m", least=None, help="Tokens.")] = _EXAMPLE["m"],
-    n: Annotated[int, count_option("--n", "-n", least=None, help="Weight rows.")] = _EXAMPLE["n"],
-    k: Annotated[int, count_option("--k", "-k", least=None, help="Weight columns.")] = _EXAMPLE[
-        "k"
-    ],
+    m: Annotated[int, count_option("--m", "-m", least=None, help="Tokens.")] = 128,
+    n: Annotated[int, count_option("--n", "-n", least=None, help="Weight rows.")] = 7168,
+    k: Annotated[int, count_option("--k", "-k", least=None, help="Weight columns.")] = 2048,
     packing: Annotated[str, typer.Option("--format", help="Marlin's packed format.")] = "int4g128",
     heads: Annotated[int, count_option(most=MOST_UNITS, help="Attention's query heads.")] = 32,
     kv_heads: Annotated[int, count_option(most=MOST_UNITS, help="Attention's KV heads.")] = 8,
@@ -52,28 +44,31 @@ def explain(
     """Show a problem's candidates and scores, and the winner's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
     machine = request.machine
-    if subject not in ("gemm", "blockwise_gemm", "marlin", "marlin_gemm", *_ATTENTIONS):
+    explainers = _explainers()
+    if subject not in explainers:
         specs = catalog.matching(machine.arch, [subject])
         if len(specs) > 1:
             raise ArgumentError(f"{subject!r} matches {len(specs)} kernels; name one of them")
         print(specs[0].name)
         _describe(specs[0])
         return
-    problem: GemmProblem | MarlinProblem | AttentionProblem
-    out, bias_type, _ = request.epilogue
-    if subject in _ATTENTIONS:
-        problem = _attention_problem(subject, m, heads, kv_heads, head_dim, fp8, out)
-        choices = (choose_decode if problem.cache else attention).ranked(problem, machine)
-        kept: Collection[Spec] = [choice.spec for choice in choices]
-    elif subject.startswith("marlin"):
-        if accumulate or min(m, n, k) < 1:
-            raise ArgumentError("marlin takes sizes of at least 1, and has no --accumulate")
-        problem = MarlinProblem(m, n, k, out, Packing.parse(packing), MarlinVariant(bias=bias_type))
-        choices = marlin.ranked(problem, machine)
-        kept = [choice.spec for choice in choices]
-    else:
-        problem = GemmProblem(m, n, k, request.epilogue)
-        choices, kept = ranked(problem, machine), shortlist(n, k, problem.epilogue, machine)
+    epilogue = request.epilogue
+    options = ExplainOptions(
+        m=m,
+        n=n,
+        k=k,
+        out=epilogue.out,
+        bias=epilogue.bias,
+        accumulate=epilogue.accumulate,
+        packing=packing,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        fp8=fp8,
+    )
+    explanation = explainers[subject](options, machine)
+    problem, choices = explanation.problem, explanation.choices
+    kept = explanation.eligible or [choice.spec for choice in choices]
     winner = next(choice for choice in choices if choice.spec in kept)
     print(f"{problem} on {machine.arch.name} with {machine.sm_count} SMs\n")
     _list(choices, winner, kept)
@@ -81,23 +76,7 @@ def explain(
     _describe(winner.spec)
 
 
-def _attention_problem(
-    subject: str, m: int, heads: int, kv_heads: int, dim: int, fp8: bool, out: DataType
-) -> AttentionProblem:
-    """One sequence of m tokens, or m requests that decode a token each."""
-    check_heads(heads, kv_heads, dim, dim)
-    stored = DataType.e4m3 if fp8 else out
-    dtype = out if subject == "decode" else stored
-    if m < 1 or dtype == DataType.f32:
-        raise ArgumentError(f"{subject} takes --m of at least 1, and queries that are not fp32")
-    if subject == "decode":
-        sizes = m, m, heads, kv_heads, dim, dim
-        return AttentionProblem(*sizes, dtype, out, cache=stored, page_size=16, longest=1)
-    dim_v = min(dim, BYTE_VALUE_COLUMNS) if fp8 else dim
-    return AttentionProblem(1, m, heads, kv_heads, dim, dim_v, dtype, out)
-
-
-def _list(choices: list[Choice], winner: Choice, kept: Collection[Spec]) -> None:
+def _list(choices: Sequence[Choice], winner: Choice, kept: Collection[Spec]) -> None:
     meaning = "each one's time over that of a perfect fit"
     if winner.terms:
         meaning = "the cost model's score and its terms in microseconds"

@@ -13,7 +13,6 @@ from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedErr
 from cutegen.cli import options as o
 from cutegen.cli.values import count_option, path_option, sizes
 from cutegen.jit import kernels, tuning
-from cutegen.model import layers
 from cutegen.runtime import driver, files
 
 if TYPE_CHECKING:
@@ -93,7 +92,5 @@ def _work(
     for m, problem in request.gemms():
         yield partial(workloads.gemm, problem.n, problem.k, problem.epilogue), [m] if m else counts
     for layer in request.layers():
-        if isinstance(layer, layers.Linear):
-            yield partial(workloads.linear, layer), counts
-        elif isinstance(layer, layers.Experts):
-            yield partial(workloads.experts, layer), counts
+        if layer.kind in workloads.BY_LAYER_KIND:
+            yield partial(workloads.BY_LAYER_KIND[layer.kind], layer), counts

@@ -1,4 +1,4 @@
-"""What every family's `choose` takes and gives."""
+"""The machine that every family's `choose` takes, and the choice that it returns."""
 
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cutegen.archs import Arch
+from cutegen.core.arguments import parameters
 from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED, Winners
 
@@ -15,6 +16,8 @@ _GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"
 
 @dataclass(frozen=True)
 class Machine:
+    """The GPU that a kernel is chosen for, and the settings that affect the choice."""
+
     arch: Arch
     sm_count: int
     shared: bool = False  # other work has the remaining SMs, so a grid may not exceed sm_count
@@ -24,7 +27,7 @@ class Machine:
     largest_cluster: int = PORTABLE_CLUSTER  # in CTAs; a green context may hold only smaller ones
 
     def room(self, resident_ctas: int) -> int:
-        """The most CTAs that a launch should have."""
+        """Return the most CTAs that a launch should have, if `resident_ctas` fit on an SM."""
         return self.sm_count * (1 if self.shared else resident_ctas)
 
     def runs_cluster(self, ctas: int) -> bool:
@@ -38,7 +41,7 @@ class Choice:
     spec: Spec
     launch: Mapping[str, Any]  # the binding's grid and scheduling arguments
     score: float = 0.0  # the cost model's microseconds
-    terms: Mapping[str, float] = field(default_factory=dict)  # what the score is made of
+    terms: Mapping[str, float] = field(default_factory=dict)  # the score's components
     workspace_floats: int = 0
 
     @property
@@ -50,8 +53,17 @@ class Choice:
         return " ".join([self.spec.name, *(f"{k}={v}" for k, v in self.launch.items())])
 
 
-# Given the kernels that it must keep to, or None for any, a chooser returns the best of them.
+# A chooser returns the best launch among the given kernels, or among all if it is given None.
 Chooser = Callable[[Container[Spec] | None], Choice | None]
+
+
+def launch_for(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the grid, and those scheduling values that this spec's kernel takes as arguments.
+
+    A cost model computes the values of all its schedules, but a choice's label shows only its own.
+    """
+    names = {name for argument in spec.arguments for name in parameters(argument)}
+    return {k: v for k, v in values.items() if k in names or k in ("ctas", "cluster_ctas")}
 
 
 def first_among(choices: Iterable[Choice], among: Container[Spec] | None) -> Choice | None:
@@ -65,17 +77,17 @@ def tuned(
     every: Callable[[], Sequence[Choice]],
     among: Container[Spec] | None,
 ) -> Choice | None:
-    """The problem's winner, if it has one that may be used, or else the cost model's `default`."""
+    """Return the problem's tuned choice if `among` allows it, or else the cost model's default."""
     found = machine.winners.pick(problem, default, every)
     return found if found and (among is None or found.spec in among) else default
 
 
 def together(times: Iterable[float], overlap: float) -> float:
-    """How long things take that overlap imperfectly: their sum at 1, their maximum at infinity."""
+    """Combine times that overlap imperfectly: their sum at `overlap` 1, the maximum at infinity."""
     return math.pow(sum(us**overlap for us in times), 1 / overlap)
 
 
 def only(spec: Spec, ctas: int) -> Chooser:
-    """For an op that has one kernel."""
+    """Return the chooser of an op that has only one kernel."""
     choice = Choice(spec, {"ctas": ctas, "cluster_ctas": 1})
     return lambda among: first_among([choice], among)

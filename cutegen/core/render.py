@@ -16,13 +16,16 @@ INCLUDE_DIR = TEMPLATE_DIR / "include"
 
 
 def emit(spec: Spec) -> Source:
-    def render(template: str) -> str:
-        return _environment().get_template(template).render(spec=spec)
-
+    """Render a spec's CUDA source and its Python binding."""
+    environment = _environment()
+    if spec.template_text is None:
+        kernel = environment.get_template(spec.template)
+    else:
+        kernel = environment.from_string(spec.template_text)
     return Source(
         name=spec.name,
-        cuda=render(spec.template),
-        binding=render("binding.py.j2"),
+        cuda=kernel.render(spec=spec),
+        binding=environment.get_template("binding.py.j2").render(spec=spec),
         include_dir=INCLUDE_DIR,
         shared_bytes=spec.shared.nbytes,
     )

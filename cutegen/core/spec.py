@@ -23,11 +23,12 @@ class Spec(ABC):
     """Everything that decides one kernel's source. An instance is always legal."""
 
     op: ClassVar[str]
-    template: ClassVar[str]
+    template: ClassVar[str]  # a path under cutegen/templates, or a name for `template_text`
+    template_text: ClassVar[str | None] = None  # lets a family outside the package bring its own
     needs: ClassVar[tuple[Feature, ...]] = ()
 
     arch: str
-    debug: bool = field(default=False)  # bound every barrier wait
+    debug: bool = field(default=False)  # every barrier wait has a timeout
 
     def __post_init__(self) -> None:
         for member in fields(self):
@@ -45,8 +46,8 @@ class Spec(ABC):
 
     @cached_property
     def name(self) -> str:
-        """The entry point. No two specs share one."""
-        words = [self.op, self.arch, *self._name_words(), *["debug"] * self.debug]
+        """The kernel's entry point. Specs that share a name render the same source."""
+        words = [self.op, self.arch, *self._name_words(), *(["debug"] if self.debug else [])]
         return "_".join(words)
 
     @property
@@ -55,7 +56,7 @@ class Spec(ABC):
 
     @property
     def counter_words(self) -> int:
-        """Of its argument `counters`."""
+        """The number of 32-bit words in the kernel's `counters` argument."""
         return 0
 
     @cached_property
@@ -63,7 +64,7 @@ class Spec(ABC):
         return SharedPlan.of(self._regions())
 
     def settings(self) -> dict[str, Any]:
-        """The fields, as they are shown to people."""
+        """Return the fields as text, for a generated file's banner."""
         values = {member.name: getattr(self, member.name) for member in fields(self)}
         return {
             k: short_name(v) if isinstance(v, DataType) else str(v).replace(" ", "")
@@ -107,7 +108,7 @@ S = TypeVar("S", bound=Spec)
 
 
 def with_max_stages(spec: S, pipeline: Pipeline, budget: int) -> S:
-    """Give a spec's pipeline as many stages as `budget` bytes of shared memory hold."""
+    """Return the spec with as many stages of `pipeline` as fit in `budget` bytes."""
     stage_bytes = (pipeline.nbytes + sum(b.nbytes for b in pipeline.buffers)) // pipeline.stages
     padding = 16  # between regions, at most
     more = max(budget - spec.shared.nbytes - padding, 0) // stage_bytes

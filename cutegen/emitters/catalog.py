@@ -7,38 +7,42 @@ from fnmatch import fnmatchcase
 from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
+from cutegen.core import registry
+from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
-from cutegen.emitters.attention import variants as attention
-from cutegen.emitters.gemm import grouped_variants as grouped
-from cutegen.emitters.gemm import variants as gemm
-from cutegen.emitters.marlin import variants as marlin
-from cutegen.emitters.quantize import choose as quantize
+from cutegen.emitters.attention.family import ATTENTION
+from cutegen.emitters.gemm.family import DENSE_GEMM, GROUPED_GEMM
+from cutegen.emitters.marlin.family import MARLIN
+from cutegen.emitters.moe.family import MOE
+from cutegen.emitters.quantize.family import QUANTIZE
 
-_FAMILIES = gemm, quantize, marlin, attention, grouped
+for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, ATTENTION, GROUPED_GEMM):
+    registry.register(_family)
 
 
-def _collect(arch: Arch, listing: str, *arguments: str) -> list[Spec]:
-    return [spec for family in _FAMILIES for spec in getattr(family, listing)(arch, *arguments)]
+def families(arch: Arch | None = None) -> list[Family]:
+    """Return the registered families, or only those that support `arch`."""
+    return [x for x in registry.FAMILIES.values() if arch is None or x.supports(arch)]
 
 
 def catalog(arch: Arch) -> list[Spec]:
-    """Every schedule, layout and element type at least once."""
-    return _collect(arch, "catalog")
+    """Return kernels that cover every schedule, tile config and element type at least once."""
+    return [spec for family in families(arch) for spec in family.catalog(arch)]
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """One kernel per schedule, for reading."""
-    return _collect(arch, "samples")
+    """Return about one kernel per schedule, for reading."""
+    return [spec for family in families(arch) for spec in family.samples(arch)]
 
 
 def _variants(arch: Arch, pattern: str) -> list[Spec]:
-    """The variants are too many to make, so a family skips those that the text rules out."""
-    specs = _collect(arch, "variants", pattern)
+    """Return the matching variants. A family avoids making those that the pattern rules out."""
+    specs = (spec for family in families(arch) for spec in family.variants(arch, pattern))
     return [s for s in specs if fnmatchcase(s.name, pattern) and s.debug == ("debug" in pattern)]
 
 
 def named(name: str) -> Spec:
-    """Any kernel that an op can choose, in the catalog or not."""
+    """Return the named kernel, which may be any that an op can choose, in the catalog or not."""
     for arch in archs.ARCHS.values():
         if arch.name in name.split("_") and (found := _variants(arch, glob.escape(name))):
             return found[0]
@@ -46,13 +50,13 @@ def named(name: str) -> Spec:
 
 
 def search(arch: Arch, pattern: str, everything: bool = False) -> list[Spec]:
-    """Wildcards search the catalog, unless it has no match or `everything` is asked for."""
+    """Return the matches in the catalog. If it has none, or with `everything`, search all."""
     listed = [] if everything else [s for s in catalog(arch) if fnmatchcase(s.name, pattern)]
     return listed or _variants(arch, pattern)
 
 
 def matching(arch: Arch, patterns: Sequence[str], everything: bool = False) -> list[Spec]:
-    """Every pattern must have a match."""
+    """Return the kernels that match any pattern. A pattern with no match is an error."""
     found: list[Spec] = []
     for pattern in patterns:
         if not (specs := search(arch, pattern, everything)):

@@ -111,7 +111,7 @@ def _experts(
                 down=_shard(scheme, Matrix(sizes.hidden, sizes.intermediate, "columns"), rank, tp),
                 dtype=dtype,
                 count=sizes.local_count,
-                spread=sizes.global_count,
+                global_count=sizes.global_count,
                 top_k=sizes.top_k,
                 activation=activation,
                 bias=in_family(text, "gpt_oss", "openai_privacy_filter"),

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -107,11 +107,11 @@ def experts(layer: layers.Experts) -> Workload:
     ]
     every = list(itertools.islice(itertools.cycle(kinds), layer.count))
     gate, up, down = (assembly.stacked(each) for each in zip(*every, strict=True))
-    numbers = torch.arange(layer.spread)
+    numbers = torch.arange(layer.global_count)
     module = Experts(
         assembly.experts(gate if layer.gated else None, up, down, inner),
         activation=layer.activation,
-        expert_map=numbers.where(numbers < layer.count, -1) if layer.count < layer.spread else None,
+        expert_map=numbers.where(numbers < layer.count, -1) if layer.mapped else None,
         router_weight_on_input=layer.on_input,
     )  # fmt: skip
     modules = _copies(module)
@@ -119,7 +119,7 @@ def experts(layer: layers.Experts) -> Workload:
     def trial(tokens: int) -> Trial:
         x = _normal(tokens, hidden, dtype=layer.dtype)
         routes = [
-            _normal(tokens, layer.spread, dtype=DataType.f32).softmax(-1).topk(layer.top_k)
+            _normal(tokens, layer.global_count, dtype=DataType.f32).softmax(-1).topk(layer.top_k)
             for _ in range(max(len(modules), min(layer.count // tokens, 32)))
         ]
         calls = [partial(m, x, *r) for m, r in zip(itertools.cycle(modules), routes)]
@@ -142,3 +142,7 @@ def _mixture(
         y = _product(hidden, down.shard(-1, inner))
         total.index_add_(0, tokens, y * (1 if layer.on_input else weights))
     return total
+
+
+# The search finds a workload's problems by running it, so it needs no knowledge of families.
+BY_LAYER_KIND: dict[str, Callable[[Any], Workload]] = {"linear": linear, "experts": experts}

@@ -12,23 +12,23 @@
 //
 // Warps
 //    0-7  consumer      16 rows each (224 registers)
-//      8  key_loader    claims tiles, and loads Q and K by TMA (56 registers)
-//      9  value_loader  loads V by TMA (56 registers)
+//      8  key_loader    producer: claims tiles, and loads Q and K by TMA (56 registers)
+//      9  value_loader  producer: loads V by TMA (56 registers)
 //     10  mask_reader   packs the mask and drops hidden blocks (56 registers)
 //     11  spare         exit at once (56 registers)
 //
 // Shared memory: 70152 bytes (offset, size, name)
-//       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] in panels
-//   32768   16384  k           1 x [128, 64] bf16, 128 B swizzle: [64, 128] in panels
-//   49152   16384  v           1 x [128, 64] bf16, 128 B swizzle: [64, 128] in panels
-//   65536     272  work        4 x [1, 17] s32: describes a tile
+//       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
+//   32768   16384  k           1 x [128, 64] bf16, 128 B swizzle: [64, 128] by swizzle atom column
+//   49152   16384  v           1 x [128, 64] bf16, 128 B swizzle: [64, 128] by swizzle atom column
+//   65536     272  work        4 x [1, 17] s32: a tile descriptor
 //   65808    4160  bits        4 x [130, 2] u32: a block of the mask
 //   69968      64  tiles       4 full and 4 empty barriers
 //   70032      16  queries     1 full and 1 empty barriers
 //   70048      16  keys        1 full and 1 empty barriers
 //   70064      16  values      1 full and 1 empty barriers
 //   70080      64  masks       4 full and 4 empty barriers
-//   70144       8  landed      a block of V that has keys to zero
+//   70144       8  landed      a block of V with keys to zero has arrived
 
 #include <cute/tensor.hpp>
 
@@ -327,32 +327,32 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head], or null
     const Strided<uint32_t, 1> counters,  // zero between launches
-    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1], or null
-    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1], or null
+    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1] cumulative lengths, or null
+    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1] cumulative lengths, or null
     const Strided<const float, 2> q_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> k_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> v_scale,  // [sequence, KV head], or null
     const Strided<const float, 1> sinks,  // [head], or null
-    const int sequences,  // in the batch
-    const int q_rows,  // of a padded sequence, or of all that have bounds
-    const int k_rows,  // of a padded sequence, or of all that have bounds
-    const int kv_heads,  // of K and V
+    const int sequences,  // the batch size
+    const int q_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int k_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int kv_heads,  // the heads of K and V
     const int value_dim,  // the columns of out
-    const int right,  // see Band
-    const float score_scale,  // with those of Q and K that are numbers
-    const float value_scale,  // V's, if it is a number
-    const int left,  // see Band
-    const int chunk,  // see Band
+    const int right,  // how many keys past its own position a query sees
+    const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
+    const float value_scale,  // V's scale, if it is a number
+    const int left,  // how many keys before its own position a query sees
+    const int chunk,  // the size of an attention chunk, or 0 for none
     const Strided<const uint8_t, 4> mask,  // [sequence, head, query, key]
-    const int mask_queries,  // that the mask covers
-    const int mask_keys,  // likewise
+    const int mask_queries,  // the queries that the mask covers
+    const int mask_keys,  // the keys that the mask covers
     const float softcap,  // the largest magnitude of a score
     const Strided<const float, 2> slopes,  // [sequence, head]
-    const int pack_heads,  // see Pack
-    const int pack_inverse,  // see Pack
-    const int packs_per_kv_head,  // see Batch
-    const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys,  // see Batch
+    const int pack_heads,  // GQA packing: the query heads of one KV head in a tile
+    const int pack_inverse,  // ceil(2^16 / pack_heads)
+    const int packs_per_kv_head,  // heads / kv_heads / pack_heads
+    const int tile_tokens,  // the tokens in a tile: its rows / pack_heads
+    const int section_keys,  // how many keys of one head fit in L2 together
     const int aligned_blocks) {  // whether key blocks start at multiples of their size, for batch invariance
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();

@@ -12,20 +12,20 @@
 //
 // Warps
 //    0-7  consumer      16 rows each (232 registers)
-//      8  key_loader    claims tiles, and loads Q and K by TMA (40 registers)
-//      9  value_loader  loads V by TMA (40 registers)
+//      8  key_loader    producer: claims tiles, and loads Q and K by TMA (40 registers)
+//      9  value_loader  producer: loads V by TMA (40 registers)
 //  10-11  spare         exit at once (40 registers)
 //
 // Shared memory: 49576 bytes (offset, size, name)
-//       0   16384  q           1 x [128, 128] e4m3, 128 B swizzle: [128, 128] in panels
-//   16384   16384  k           2 x [64, 128] e4m3, 128 B swizzle: [64, 128] in panels
-//   32768   16384  v           2 x [64, 128] e4m3, 128 B swizzle: [64, 128] in panels
-//   49152     272  work        4 x [1, 17] s32: describes a tile
+//       0   16384  q           1 x [128, 128] e4m3, 128 B swizzle: [128, 128] by swizzle atom column
+//   16384   16384  k           2 x [64, 128] e4m3, 128 B swizzle: [64, 128] by swizzle atom column
+//   32768   16384  v           2 x [64, 128] e4m3, 128 B swizzle: [64, 128] by swizzle atom column
+//   49152     272  work        4 x [1, 17] s32: a tile descriptor
 //   49424      64  tiles       4 full and 4 empty barriers
 //   49488      16  queries     1 full and 1 empty barriers
 //   49504      32  keys        2 full and 2 empty barriers
 //   49536      32  values      2 full and 2 empty barriers
-//   49568       8  landed      a block of V that has keys to zero
+//   49568       8  landed      a block of V with keys to zero has arrived
 
 #include <cute/tensor.hpp>
 
@@ -293,25 +293,25 @@ attention_sm120_e4m3_d128_128x64x2_w8_to_bf16(
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head], or null
     const Strided<uint32_t, 1> counters,  // zero between launches
-    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1], or null
-    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1], or null
+    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1] cumulative lengths, or null
+    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1] cumulative lengths, or null
     const Strided<const float, 2> q_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> k_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> v_scale,  // [sequence, KV head], or null
     const Strided<const float, 1> sinks,  // [head], or null
-    const int sequences,  // in the batch
-    const int q_rows,  // of a padded sequence, or of all that have bounds
-    const int k_rows,  // of a padded sequence, or of all that have bounds
-    const int kv_heads,  // of K and V
+    const int sequences,  // the batch size
+    const int q_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int k_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int kv_heads,  // the heads of K and V
     const int value_dim,  // the columns of out
-    const int right,  // see Band
-    const float score_scale,  // with those of Q and K that are numbers
-    const float value_scale,  // V's, if it is a number
-    const int pack_heads,  // see Pack
-    const int pack_inverse,  // see Pack
-    const int packs_per_kv_head,  // see Batch
-    const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys) {  // see Batch
+    const int right,  // how many keys past its own position a query sees
+    const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
+    const float value_scale,  // V's scale, if it is a number
+    const int pack_heads,  // GQA packing: the query heads of one KV head in a tile
+    const int pack_inverse,  // ceil(2^16 / pack_heads)
+    const int packs_per_kv_head,  // heads / kv_heads / pack_heads
+    const int tile_tokens,  // the tokens in a tile: its rows / pack_heads
+    const int section_keys) {  // how many keys of one head fit in L2 together
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};

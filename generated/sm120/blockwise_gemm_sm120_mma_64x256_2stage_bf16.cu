@@ -11,17 +11,17 @@
 //   resident_ctas=1
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 weight rows of a slab
-//      8  tile_loader   loads A and B by TMA
-//      9  scale_loader  copies both scales by cp.async, at any strides
-//     10  scheduler     finds and describes tiles
+//    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
+//      8  tile_loader   producer: loads A and B by TMA
+//      9  scale_loader  producer: copies both scales by cp.async, at any strides
+//     10  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 82608 bytes (offset, size, name)
-//       0   16384  a           2 x [64, 128] e4m3, 128 B swizzle: tokens
+//       0   16384  a           2 x [64, 128] e4m3, 128 B swizzle: activations
 //   16384   65536  b           2 x [256, 128] e4m3, 128 B swizzle: weights
 //   81920     512  a_scale     2 x [64, 1] f32: one per token
 //   82432      16  b_scale     2 x [2, 1] f32: one per 128 weight rows
-//   82448      96  work        2 x [1, 12] s32: describes a tile
+//   82448      96  work        2 x [1, 12] s32: a tile descriptor
 //   82544      32  stages      2 full and 2 empty barriers
 //   82576      32  tiles       2 full and 2 empty barriers
 
@@ -162,10 +162,10 @@ blockwise_gemm_sm120_mma_64x256_2stage_bf16(
     const int m,  // tokens
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // rows of tiles that sweep n together
-    const int least_blocks,  // see Stripes
-    const Strided<float, 1> workspace,  // see StripeSum
-    const Strided<uint32_t, 1> counters) {  // zero between launches
+    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
+    const Strided<float, 1> workspace,  // partial accumulators of split tiles
+    const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

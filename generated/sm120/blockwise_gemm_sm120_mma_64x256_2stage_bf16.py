@@ -28,10 +28,10 @@ class Binding:
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # rows of tiles that sweep n together
-        least_blocks: int,  # see Stripes
-        workspace_strides: Sequence[int],  # see StripeSum
-        counters_strides: Sequence[int],  # zero between launches
+        band: int,  # the rows of tiles in a raster group (GROUP_M)
+        least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
+        workspace_strides: Sequence[int],  # partial accumulators of split tiles
+        counters_strides: Sequence[int],  # finished parts; zero between launches
     ) -> None:
         self._call = runtime.Call(
             function,

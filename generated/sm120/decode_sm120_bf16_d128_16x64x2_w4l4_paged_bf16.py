@@ -19,36 +19,36 @@ class Binding:
         ctas: int,
         cluster_ctas: int,
         q_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
-        k_strides: Sequence[int],  # [page, slot, KV head]; likewise
-        v_strides: Sequence[int],  # [page, slot, KV head]; likewise
+        k_strides: Sequence[int],  # [page, slot, KV head]; columns are contiguous
+        v_strides: Sequence[int],  # [page, slot, KV head]; columns are contiguous
         out_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
         lse_strides: Sequence[int],  # [sequence, token, head], or null
         counters_strides: Sequence[int],  # zero between launches
-        q_bounds_strides: Sequence[int],  # [sequences + 1], or null
+        q_bounds_strides: Sequence[int],  # [sequences + 1] cumulative lengths, or null
         k_bounds_strides: Sequence[int],  # [sequences] lengths
         q_scale_strides: Sequence[int],  # [sequence, KV head], or null
         k_scale_strides: Sequence[int],  # [sequence, KV head], or null
         v_scale_strides: Sequence[int],  # [sequence, KV head], or null
         sinks_strides: Sequence[int],  # [head], or null
-        sequences: int,  # in the batch
-        q_rows: int,  # of a padded sequence, or of all that have bounds
-        k_rows: int,  # that a row of the page table holds
-        kv_heads: int,  # of K and V
+        sequences: int,  # the batch size
+        q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
+        k_rows: int,  # the keys that a row of the page table covers
+        kv_heads: int,  # the heads of K and V
         value_dim: int,  # the columns of out
-        right: int,  # see Band
-        score_scale: float,  # with those of Q and K that are numbers
-        value_scale: float,  # V's, if it is a number
+        right: int,  # how many keys past its own position a query sees
+        score_scale: float,  # the softmax scale, times Q's and K's if they are numbers
+        value_scale: float,  # V's scale, if it is a number
         page_table_strides: Sequence[int],  # [sequence, page]
-        page_shift: int,  # see PageTable
-        short_tokens: int,  # the most of a sequence that the decode kernel takes
-        workspace_strides: Sequence[int],  # for parts: see MergeTree
-        pages: int,  # of the cache
+        page_shift: int,  # a page has 2^page_shift slots
+        short_tokens: int,  # the largest q_len that the decode kernel takes
+        workspace_strides: Sequence[int],  # the splits' partial results
+        pages: int,  # the pages in the cache
         key_dim: int,  # the columns of q
-        line_shift: int,  # see Requests
-        group: int,  # see Requests
-        whole_steps: int,  # see Requests
-        item_cost: int,  # see Requests
-        follows_prefill: int,  # see load_segments
+        line_shift: int,  # the KV heads form 2^line_shift groups, each with its own CTAs
+        group: int,  # the query heads of each KV head
+        whole_steps: int,  # a work item with no more KV stages than this is never split
+        item_cost: int,  # the cost of starting and ending a work item, in KV stages
+        follows_prefill: int,  # whether this call's prefill kernel has already done the PDL wait
     ) -> None:
         self._call = runtime.Call(
             function,

@@ -12,18 +12,18 @@
 //   resident_ctas=1 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 weight rows of a slab
-//      8  tile_loader   loads A and B by TMA
-//      9  scale_loader  copies both scales by cp.async, at any strides
-//     10  scheduler     finds and describes tiles
+//    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
+//      8  tile_loader   producer: loads A and B by TMA
+//      9  scale_loader  producer: copies both scales by cp.async, at any strides
+//     10  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 84656 bytes (offset, size, name)
-//       0   16384  a           2 x [64, 128] e4m3, 128 B swizzle: tokens
+//       0   16384  a           2 x [64, 128] e4m3, 128 B swizzle: activations
 //   16384   65536  b           2 x [256, 128] e4m3, 128 B swizzle: weights
 //   81920     512  a_scale     2 x [64, 1] f32: one per token
-//   82432    2048  largest     1 x [64, 8] f32: see requantize_columns
+//   82432    2048  largest     1 x [64, 8] f32: each token's largest magnitude in each warp
 //   84480      16  b_scale     2 x [2, 1] f32: one per 128 weight rows
-//   84496      96  work        2 x [1, 12] s32: describes a tile
+//   84496      96  work        2 x [1, 12] s32: a tile descriptor
 //   84592      32  stages      2 full and 2 empty barriers
 //   84624      32  tiles       2 full and 2 empty barriers
 
@@ -167,12 +167,12 @@ grouped_gemm_sm120_offsets_64x256_2stage_e4m3_gatedsilu(
     const Strided<const float, 3> b_scale,  // [groups, ceil(n / 128), k_blocks]
     const Strided<const int32_t, 1> counts,  // [groups + 1] row offsets
     const Strided<float, 2> out_scale,  // [m, columns / 128]
-    const Strided<uint32_t, 1> counters,  // see TileCounter
-    const int groups,  // of the weights
-    const int m,  // rows of a matrix of A
+    const Strided<uint32_t, 1> counters,  // tiles claimed and CTAs done; zero between launches
+    const int groups,  // the number of weight matrices
+    const int m,  // the rows of each matrix of A
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band) {  // rows of tiles that sweep n together
+    const int band) {  // the rows of tiles in a raster group (GROUP_M)
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

@@ -29,12 +29,12 @@ class Binding:
         b_scale_strides: Sequence[int],  # [groups, ceil(n / 128), k_blocks]
         counts_strides: Sequence[int],  # [groups + 1] row offsets
         out_scale_strides: Sequence[int],  # [m, columns / 128]
-        counters_strides: Sequence[int],  # see TileCounter
-        groups: int,  # of the weights
-        m: int,  # rows of a matrix of A
+        counters_strides: Sequence[int],  # tiles claimed and CTAs done; zero between launches
+        groups: int,  # the number of weight matrices
+        m: int,  # the rows of each matrix of A
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # rows of tiles that sweep n together
+        band: int,  # the rows of tiles in a raster group (GROUP_M)
     ) -> None:
         self._call = runtime.Call(
             function,

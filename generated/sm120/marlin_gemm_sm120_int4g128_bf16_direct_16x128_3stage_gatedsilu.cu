@@ -12,18 +12,18 @@
 //   tokens=None
 //
 // Warps
-//    0-7  consumer      dequantise, multiply and store
+//    0-7  consumer      dequantize, multiply and store
 //      8  scheduler     finds each tile's expert and rows
-//      9  weight_loader copies weights by cp.async
-//  10-11  token_loader  cp.async gathers the rows of x
+//      9  weight_loader producer: copies weights by cp.async
+//  10-11  token_loader  producer: gathers the rows of x by cp.async
 //
 // Shared memory: 39952 bytes (offset, size, name)
-//       0   12288  tokens      3 x [32, 64] bf16, 128 B swizzle: each half of a block's columns
-//   12288   25344  weights     3 x [2, 4224] u8: a packed block per slab
-//   37632    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
-//   38656    1024  targets     4 x [1, 32] s64: and of out: see Address
+//       0   12288  tokens      3 x [32, 64] bf16, 128 B swizzle: activations, in two halves of a K block
+//   12288   25344  weights     3 x [2, 4224] u8: a packed block per 64 channels
+//   37632    1024  sources     4 x [8, 4] s64: addresses of x's rows, as [row % 8, row / 8]
+//   38656    1024  targets     4 x [1, 32] s64: addresses of out's rows, or -1
 //   39680      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
-//   39744      96  parts       4 x [1, 6] s32: the CTA's part of its K
+//   39744      96  parts       4 x [1, 6] s32: the CTA's stream-K range
 //   39840      48  stages      3 full and 3 empty barriers
 //   39888      64  tiles       4 full and 4 empty barriers
 
@@ -181,20 +181,20 @@ constexpr int kChannelsPerOutput = 2;
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
 marlin_gemm_sm120_int4g128_bf16_direct_16x128_3stage_gatedsilu(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
-    const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
+    const Strided<const uint8_t, 3> packed,  // [experts, n / 64, k_blocks] of packed blocks
     const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n / 2]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
-    const int rows,  // of the output
-    const int experts,  // in the weights
+    const int rows,  // the rows of the output
+    const int experts,  // the experts in the weights
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // packed columns ahead of x's first, a multiple of 8
-    const int band,  // blocks of rows that sweep n together
-    const int least_blocks,  // see Stripes
-    const Strided<float, 1> workspace,  // see StripeSum
-    const Strided<uint32_t, 1> counters) {  // zero between launches
+    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
+    const int band,  // the row blocks in a raster group (GROUP_M)
+    const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
+    const Strided<float, 1> workspace,  // partial accumulators of split tiles
+    const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

@@ -12,18 +12,18 @@
 //   activation=None gated=False tokens=None
 //
 // Warps
-//    0-7  consumer      dequantise, multiply and store
+//    0-7  consumer      dequantize, multiply and store
 //      8  scheduler     finds each tile's expert and rows
-//      9  weight_loader copies weights by cp.async
-//  10-11  token_loader  cp.async gathers the rows of x
+//      9  weight_loader producer: copies weights by cp.async
+//  10-11  token_loader  producer: gathers the rows of x by cp.async
 //
 // Shared memory: 70912 bytes (offset, size, name)
-//       0   32768  tokens      2 x [128, 64] bf16, 128 B swizzle: each half of a block's columns
-//   32768   33792  weights     2 x [4, 4224] u8: a packed block per slab
-//   66560    2048  sources     4 x [8, 8] s64: its rows of x, as [row % 8, row / 8]
-//   68608    2048  targets     4 x [1, 64] s64: and of out: see Address
+//       0   32768  tokens      2 x [128, 64] bf16, 128 B swizzle: activations, in two halves of a K block
+//   32768   33792  weights     2 x [4, 4224] u8: a packed block per 64 channels
+//   66560    2048  sources     4 x [8, 8] s64: addresses of x's rows, as [row % 8, row / 8]
+//   68608    2048  targets     4 x [1, 64] s64: addresses of out's rows, or -1
 //   70656      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
-//   70720      96  parts       4 x [1, 6] s32: the CTA's part of its K
+//   70720      96  parts       4 x [1, 6] s32: the CTA's stream-K range
 //   70816      32  stages      2 full and 2 empty barriers
 //   70848      64  tiles       4 full and 4 empty barriers
 
@@ -180,24 +180,24 @@ constexpr int kChannelsPerOutput = 1;
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 marlin_gemm_sm120_int4g128_bf16_sorted_64x256_2stage(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
-    const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
+    const Strided<const uint8_t, 3> packed,  // [experts, n / 64, k_blocks] of packed blocks
     const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n]
     const Strided<const int32_t, 1> sorted_ids,  // [most_blocks * block_rows]: output rows, by expert
     const Strided<const int32_t, 1> block_experts,  // [most_blocks]
     const Strided<const int32_t, 1> padded_rows,  // [1]: how much of sorted_ids is in use
-    const int most_blocks,  // the size of block_experts
-    const int block_rows,  // rows in a block
-    const int rows,  // of the output
-    const int experts,  // in the weights
+    const int most_blocks,  // the length of block_experts
+    const int block_rows,  // the rows in a block of sorted_ids
+    const int rows,  // the rows of the output
+    const int experts,  // the experts in the weights
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // packed columns ahead of x's first, a multiple of 8
-    const int band,  // blocks of rows that sweep n together
-    const int least_blocks,  // see Stripes
-    const Strided<float, 1> workspace,  // see StripeSum
-    const Strided<uint32_t, 1> counters) {  // zero between launches
+    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
+    const int band,  // the row blocks in a raster group (GROUP_M)
+    const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
+    const Strided<float, 1> workspace,  // partial accumulators of split tiles
+    const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

@@ -15,11 +15,11 @@
 //    0-3  worker        32 rows each, and a share of the copies
 //
 // Shared memory: 50056 bytes (offset, size, name)
-//       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] in panels
-//   32768    8192  k           2 x [32, 128] e4m3, 128 B swizzle: [32, 128] in panels
-//   40960    8192  v           2 x [32, 128] e4m3, 128 B swizzle: [32, 128] in panels
-//   49152     768  order       1 x [32, 6] s32: the first warp's place among the tiles
-//   49920     136  work        2 x [1, 17] s32: describes a tile
+//       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
+//   32768    8192  k           2 x [32, 128] e4m3, 128 B swizzle: [32, 128] by swizzle atom column
+//   40960    8192  v           2 x [32, 128] e4m3, 128 B swizzle: [32, 128] by swizzle atom column
+//   49152     768  order       1 x [32, 6] s32: the tile scheduler's state
+//   49920     136  work        2 x [1, 17] s32: a tile descriptor
 
 #include <cute/tensor.hpp>
 
@@ -196,30 +196,30 @@ attention_sm80_bf16_d128_128x32x2_w4_paged_e4m3(
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head], or null
     const Strided<uint32_t, 1> counters,  // zero between launches
-    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1], or null
+    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1] cumulative lengths, or null
     const Strided<const int32_t, 1> k_bounds,  // [sequences] lengths
     const Strided<const float, 2> q_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> k_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> v_scale,  // [sequence, KV head], or null
     const Strided<const float, 1> sinks,  // [head], or null
-    const int sequences,  // in the batch
-    const int q_rows,  // of a padded sequence, or of all that have bounds
-    const int k_rows,  // that a row of the page table holds
-    const int kv_heads,  // of K and V
+    const int sequences,  // the batch size
+    const int q_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int k_rows,  // the keys that a row of the page table covers
+    const int kv_heads,  // the heads of K and V
     const int value_dim,  // the columns of out
-    const int right,  // see Band
-    const float score_scale,  // with those of Q and K that are numbers
-    const float value_scale,  // V's, if it is a number
+    const int right,  // how many keys past its own position a query sees
+    const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
+    const float value_scale,  // V's scale, if it is a number
     const Strided<const int32_t, 2> page_table,  // [sequence, page]
-    const int page_shift,  // see PageTable
-    const int short_tokens,  // the most of a sequence that the decode kernel takes
-    const int pack_heads,  // see Pack
-    const int pack_inverse,  // see Pack
-    const int packs_per_kv_head,  // see Batch
-    const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys,  // see Batch
+    const int page_shift,  // a page has 2^page_shift slots
+    const int short_tokens,  // the largest q_len that the decode kernel takes
+    const int pack_heads,  // GQA packing: the query heads of one KV head in a tile
+    const int pack_inverse,  // ceil(2^16 / pack_heads)
+    const int packs_per_kv_head,  // heads / kv_heads / pack_heads
+    const int tile_tokens,  // the tokens in a tile: its rows / pack_heads
+    const int section_keys,  // how many keys of one head fit in L2 together
     const int key_dim,  // the columns of q
-    const int pages) {  // of the cache
+    const int pages) {  // the pages in the cache
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};

@@ -24,25 +24,25 @@ class Binding:
         out_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
         lse_strides: Sequence[int],  # [sequence, token, head], or null
         counters_strides: Sequence[int],  # zero between launches
-        q_bounds_strides: Sequence[int],  # [sequences + 1], or null
-        k_bounds_strides: Sequence[int],  # [sequences + 1], or null
+        q_bounds_strides: Sequence[int],  # [sequences + 1] cumulative lengths, or null
+        k_bounds_strides: Sequence[int],  # [sequences + 1] cumulative lengths, or null
         q_scale_strides: Sequence[int],  # [sequence, KV head], or null
         k_scale_strides: Sequence[int],  # [sequence, KV head], or null
         v_scale_strides: Sequence[int],  # [sequence, KV head], or null
         sinks_strides: Sequence[int],  # [head], or null
-        sequences: int,  # in the batch
-        q_rows: int,  # of a padded sequence, or of all that have bounds
-        k_rows: int,  # of a padded sequence, or of all that have bounds
-        kv_heads: int,  # of K and V
+        sequences: int,  # the batch size
+        q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
+        k_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
+        kv_heads: int,  # the heads of K and V
         value_dim: int,  # the columns of out
-        right: int,  # see Band
-        score_scale: float,  # with those of Q and K that are numbers
-        value_scale: float,  # V's, if it is a number
-        pack_heads: int,  # see Pack
-        pack_inverse: int,  # see Pack
-        packs_per_kv_head: int,  # see Batch
-        tile_tokens: int,  # the tile's rows over its heads
-        section_keys: int,  # see Batch
+        right: int,  # how many keys past its own position a query sees
+        score_scale: float,  # the softmax scale, times Q's and K's if they are numbers
+        value_scale: float,  # V's scale, if it is a number
+        pack_heads: int,  # GQA packing: the query heads of one KV head in a tile
+        pack_inverse: int,  # ceil(2^16 / pack_heads)
+        packs_per_kv_head: int,  # heads / kv_heads / pack_heads
+        tile_tokens: int,  # the tokens in a tile: its rows / pack_heads
+        section_keys: int,  # how many keys of one head fit in L2 together
         key_dim: int,  # the columns of q
     ) -> None:
         self._call = runtime.Call(

@@ -11,17 +11,17 @@
 //   resident_ctas=1
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 weight rows of a slab
-//    8-9  tile_loader   copy A and B by cp.async
-//     10  scale_loader  copies both scales by cp.async, at any strides
-//     11  scheduler     finds and describes tiles
+//    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
+//    8-9  tile_loader   producers: copy A and B by cp.async
+//     10  scale_loader  producer: copies both scales by cp.async, at any strides
+//     11  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 165088 bytes (offset, size, name)
-//       0   32768  a           4 x [64, 128] e4m3, 128 B swizzle: tokens
+//       0   32768  a           4 x [64, 128] e4m3, 128 B swizzle: activations
 //   32768  131072  b           4 x [256, 128] e4m3, 128 B swizzle: weights
 //  163840    1024  a_scale     4 x [64, 1] f32: one per token
 //  164864      32  b_scale     4 x [2, 1] f32: one per 128 weight rows
-//  164896      96  work        2 x [1, 12] s32: describes a tile
+//  164896      96  work        2 x [1, 12] s32: a tile descriptor
 //  164992      64  stages      4 full and 4 empty barriers
 //  165056      32  tiles       2 full and 2 empty barriers
 
@@ -161,11 +161,11 @@ blockwise_gemm_sm80_mma_64x256_4stage_bf16(
     const int m,  // tokens
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int k,  // columns
-    const int band,  // rows of tiles that sweep n together
-    const int least_blocks,  // see Stripes
-    const Strided<float, 1> workspace,  // see StripeSum
-    const Strided<uint32_t, 1> counters) {  // zero between launches
+    const int k,  // the columns of A and B
+    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
+    const Strided<float, 1> workspace,  // partial accumulators of split tiles
+    const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

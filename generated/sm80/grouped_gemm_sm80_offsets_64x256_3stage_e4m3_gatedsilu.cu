@@ -12,18 +12,18 @@
 //   resident_ctas=1 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 weight rows of a slab
-//    8-9  tile_loader   copy A and B by cp.async
-//     10  scale_loader  copies both scales by cp.async, at any strides
-//     11  scheduler     finds and describes tiles
+//    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
+//    8-9  tile_loader   producers: copy A and B by cp.async
+//     10  scale_loader  producer: copies both scales by cp.async, at any strides
+//     11  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 125904 bytes (offset, size, name)
-//       0   24576  a           3 x [64, 128] e4m3, 128 B swizzle: tokens
+//       0   24576  a           3 x [64, 128] e4m3, 128 B swizzle: activations
 //   24576   98304  b           3 x [256, 128] e4m3, 128 B swizzle: weights
 //  122880     768  a_scale     3 x [64, 1] f32: one per token
-//  123648    2048  largest     1 x [64, 8] f32: see requantize_columns
+//  123648    2048  largest     1 x [64, 8] f32: each token's largest magnitude in each warp
 //  125696      24  b_scale     3 x [2, 1] f32: one per 128 weight rows
-//  125728      96  work        2 x [1, 12] s32: describes a tile
+//  125728      96  work        2 x [1, 12] s32: a tile descriptor
 //  125824      48  stages      3 full and 3 empty barriers
 //  125872      32  tiles       2 full and 2 empty barriers
 
@@ -166,13 +166,13 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
     const Strided<const float, 3> b_scale,  // [groups, ceil(n / 128), k_blocks]
     const Strided<const int32_t, 1> counts,  // [groups + 1] row offsets
     const Strided<float, 2> out_scale,  // [m, columns / 128]
-    const Strided<uint32_t, 1> counters,  // see TileCounter
-    const int groups,  // of the weights
-    const int m,  // rows of a matrix of A
+    const Strided<uint32_t, 1> counters,  // tiles claimed and CTAs done; zero between launches
+    const int groups,  // the number of weight matrices
+    const int m,  // the rows of each matrix of A
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // rows of tiles that sweep n together
-    const int k) {  // columns
+    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int k) {  // the columns of A and B
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
 

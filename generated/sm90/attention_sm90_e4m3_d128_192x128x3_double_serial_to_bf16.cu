@@ -13,22 +13,22 @@
 //
 // Warps
 //   0-11  consumer      16 rows each (160 registers)
-//     12  key_loader    claims tiles, and loads Q and K by TMA (32 registers)
-//     13  value_loader  loads V by TMA (32 registers)
-//  14-15  transposer    turns V to suit FP8 wgmma (32 registers)
+//     12  key_loader    producer: claims tiles, and loads Q and K by TMA (32 registers)
+//     13  value_loader  producer: loads V by TMA (32 registers)
+//  14-15  transposer    transposes V for FP8 wgmma (32 registers)
 //
 // Shared memory: 197128 bytes (offset, size, name)
-//       0   49152  q           2 x [192, 128] e4m3, 128 B swizzle: [192, 128] in panels
-//   49152   49152  k           3 x [128, 128] e4m3, 128 B swizzle: [128, 128] in panels
-//   98304   49152  v           3 x [128, 128] e4m3, 128 B swizzle: [128, 128] in panels
-//  147456   49152  v_transposed 3 x [128, 128] e4m3, 128 B swizzle: [128, 128] in panels
-//  196608     272  work        4 x [1, 17] s32: describes a tile
+//       0   49152  q           2 x [192, 128] e4m3, 128 B swizzle: [192, 128] by swizzle atom column
+//   49152   49152  k           3 x [128, 128] e4m3, 128 B swizzle: [128, 128] by swizzle atom column
+//   98304   49152  v           3 x [128, 128] e4m3, 128 B swizzle: [128, 128] by swizzle atom column
+//  147456   49152  v_transposed 3 x [128, 128] e4m3, 128 B swizzle: [128, 128] by swizzle atom column
+//  196608     272  work        4 x [1, 17] s32: a tile descriptor
 //  196880      64  tiles       4 full and 4 empty barriers
 //  196944      32  queries     2 full and 2 empty barriers
 //  196976      48  keys        3 full and 3 empty barriers
 //  197024      48  values      3 full and 3 empty barriers
 //  197072      48  transposed  3 full and 3 empty barriers
-//  197120       8  landed      a block of V that has keys to zero
+//  197120       8  landed      a block of V with keys to zero has arrived
 
 #include <cute/tensor.hpp>
 
@@ -329,25 +329,25 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head], or null
     const Strided<uint32_t, 1> counters,  // zero between launches
-    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1], or null
-    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1], or null
+    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1] cumulative lengths, or null
+    const Strided<const int32_t, 1> k_bounds,  // [sequences + 1] cumulative lengths, or null
     const Strided<const float, 2> q_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> k_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> v_scale,  // [sequence, KV head], or null
     const Strided<const float, 1> sinks,  // [head], or null
-    const int sequences,  // in the batch
-    const int q_rows,  // of a padded sequence, or of all that have bounds
-    const int k_rows,  // of a padded sequence, or of all that have bounds
-    const int kv_heads,  // of K and V
+    const int sequences,  // the batch size
+    const int q_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int k_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int kv_heads,  // the heads of K and V
     const int value_dim,  // the columns of out
-    const int right,  // see Band
-    const float score_scale,  // with those of Q and K that are numbers
-    const float value_scale,  // V's, if it is a number
-    const int pack_heads,  // see Pack
-    const int pack_inverse,  // see Pack
-    const int packs_per_kv_head,  // see Batch
-    const int tile_tokens,  // the tile's rows over its heads
-    const int section_keys) {  // see Batch
+    const int right,  // how many keys past its own position a query sees
+    const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
+    const float value_scale,  // V's scale, if it is a number
+    const int pack_heads,  // GQA packing: the query heads of one KV head in a tile
+    const int pack_inverse,  // ceil(2^16 / pack_heads)
+    const int packs_per_kv_head,  // heads / kv_heads / pack_heads
+    const int tile_tokens,  // the tokens in a tile: its rows / pack_heads
+    const int section_keys) {  // how many keys of one head fit in L2 together
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};

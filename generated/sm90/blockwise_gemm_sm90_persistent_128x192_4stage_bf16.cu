@@ -15,14 +15,14 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
-//      8  tile_loader   one thread loads A and B by TMA (40 registers)
-//      9  scale_loader  copies both scales by cp.async, at any strides (40 registers)
-//  10-11  spare         give up their registers and leave (40 registers)
+//      8  tile_loader   producer: one thread loads A and B by TMA (40 registers)
+//      9  scale_loader  producer: copies both scales by cp.async, at any strides (40 registers)
+//  10-11  spare         give up their registers and exit (40 registers)
 //
 // Shared memory: 215152 bytes (offset, size, name)
-//       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: tokens
+//       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: activations
 //   65536   98304  b           4 x [192, 128] e4m3, 128 B swizzle: weights
-//  163840   49152  staging     24 x [16, 64] bf16, 128 B swizzle: output on its way to TMA
+//  163840   49152  staging     24 x [16, 64] bf16, 128 B swizzle: the output, staged for TMA stores
 //  212992    2048  a_scale     4 x [128, 1] f32: one per token
 //  215040      48  b_scale     4 x [3, 1] f32: one per 64 weight rows
 //  215088      64  stages      4 full and 4 empty barriers
@@ -220,7 +220,7 @@ blockwise_gemm_sm90_persistent_128x192_4stage_bf16(
     const int m,  // tokens
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band) {  // rows of clusters that sweep n together
+    const int band) {  // the rows of clusters in a raster group (GROUP_M)
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Order order(m, n, band, cluster_shape().x, blockIdx.x, gridDim.x);  // every CTA has at least one tile

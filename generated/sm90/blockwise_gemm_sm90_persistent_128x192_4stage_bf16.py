@@ -29,7 +29,7 @@ class Binding:
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # rows of clusters that sweep n together
+        band: int,  # the rows of clusters in a raster group (GROUP_M)
     ) -> None:
         self._call = runtime.Call(
             function,

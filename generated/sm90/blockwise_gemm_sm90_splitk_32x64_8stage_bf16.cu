@@ -11,15 +11,15 @@
 //   arch=sm90 debug=False tile_m=32 tile_n=64 stages=8 out=bf16 bias=None accumulate=False
 //
 // Warps
-//    0-3  consumer      each multiplies, scales, sums and stores 16 weight rows
-//      4  tile_loader   one thread loads A and B by TMA
-//      5  scale_loader  copies both scales by cp.async, at any strides
+//    0-3  consumer      each multiplies, scales, reduces and stores 16 weight rows
+//      4  tile_loader   producer: one thread loads A and B by TMA
+//      5  scale_loader  producer: copies both scales by cp.async, at any strides
 //
 // Shared memory: 113856 bytes (offset, size, name)
-//       0   32768  a           8 x [32, 128] e4m3, 128 B swizzle: tokens
+//       0   32768  a           8 x [32, 128] e4m3, 128 B swizzle: activations
 //   32768   65536  b           8 x [64, 128] e4m3, 128 B swizzle: weights
 //   98304    1024  a_scale     8 x [32, 1] f32: one per token
-//   99328   14336  inbox       4 x [7, 128] f32: the cluster's partial sums
+//   99328   14336  inbox       4 x [7, 128] f32: the peer CTAs' partial accumulators
 //  113664      32  b_scale     8 x [1, 1] f32: one per 64 weight rows
 //  113696     128  stages      8 full and 8 empty barriers
 //  113824      32  delivered   one barrier for each warp's inbox

@@ -14,13 +14,13 @@
 //
 // Warps
 //    0-7  consumer      16 rows each, on some of the keys
-//      8  scheduler     a loader that also describes the CTA's segments
-//   9-11  loader        gather K and V by cp.async
+//      8  scheduler     a producer that also describes the CTA's splits
+//   9-11  loader        producers: gather K and V by cp.async
 //
 // Shared memory: 168240 bytes (offset, size, name)
-//       0   98304  kv          3 x [256, 64] bf16, 128 B swizzle: 64 keys in panels, K's and then V's
-//   98304   69632  sums        1 x [128, 136] f32: each warp's
-//  167936     192  work        4 x [1, 12] s32: describes a segment
+//       0   98304  kv          3 x [256, 64] bf16, 128 B swizzle: 64 keys of K and then of V
+//   98304   69632  sums        1 x [128, 136] f32: each warp's accumulators
+//  167936     192  work        4 x [1, 12] s32: a split's descriptor
 //  168128      48  stages      3 full and 3 empty barriers
 //  168176      64  tiles       4 full and 4 empty barriers
 
@@ -272,36 +272,36 @@ struct Consumer {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
     const Strided<const cutlass::bfloat16_t, 3> q,  // [sequence, token, head]; columns are contiguous
-    const Strided<const cutlass::bfloat16_t, 3> k,  // [page, slot, KV head]; likewise
-    const Strided<const cutlass::bfloat16_t, 3> v,  // [page, slot, KV head]; likewise
+    const Strided<const cutlass::bfloat16_t, 3> k,  // [page, slot, KV head]; columns are contiguous
+    const Strided<const cutlass::bfloat16_t, 3> v,  // [page, slot, KV head]; columns are contiguous
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head], or null
     const Strided<uint32_t, 1> counters,  // zero between launches
-    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1], or null
+    const Strided<const int32_t, 1> q_bounds,  // [sequences + 1] cumulative lengths, or null
     const Strided<const int32_t, 1> k_bounds,  // [sequences] lengths
     const Strided<const float, 2> q_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> k_scale,  // [sequence, KV head], or null
     const Strided<const float, 2> v_scale,  // [sequence, KV head], or null
     const Strided<const float, 1> sinks,  // [head], or null
-    const int sequences,  // in the batch
-    const int q_rows,  // of a padded sequence, or of all that have bounds
-    const int k_rows,  // that a row of the page table holds
-    const int kv_heads,  // of K and V
+    const int sequences,  // the batch size
+    const int q_rows,  // the rows of a padded sequence, or of the whole batch if it has bounds
+    const int k_rows,  // the keys that a row of the page table covers
+    const int kv_heads,  // the heads of K and V
     const int value_dim,  // the columns of out
-    const int right,  // see Band
-    const float score_scale,  // with those of Q and K that are numbers
-    const float value_scale,  // V's, if it is a number
+    const int right,  // how many keys past its own position a query sees
+    const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
+    const float value_scale,  // V's scale, if it is a number
     const Strided<const int32_t, 2> page_table,  // [sequence, page]
-    const int page_shift,  // see PageTable
-    const int short_tokens,  // the most of a sequence that the decode kernel takes
-    const Strided<float, 1> workspace,  // for parts: see MergeTree
-    const int pages,  // of the cache
+    const int page_shift,  // a page has 2^page_shift slots
+    const int short_tokens,  // the largest q_len that the decode kernel takes
+    const Strided<float, 1> workspace,  // the splits' partial results
+    const int pages,  // the pages in the cache
     const int key_dim,  // the columns of q
-    const int line_shift,  // see Requests
-    const int group,  // see Requests
-    const int whole_steps,  // see Requests
-    const int item_cost,  // see Requests
-    const int follows_prefill) {  // see load_segments
+    const int line_shift,  // the KV heads form 2^line_shift groups, each with its own CTAs
+    const int group,  // the query heads of each KV head
+    const int whole_steps,  // a work item with no more KV stages than this is never split
+    const int item_cost,  // the cost of starting and ending a work item, in KV stages
+    const int follows_prefill) {  // whether this call's prefill kernel has already done the PDL wait
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Band<kLocal> band{right};

@@ -17,24 +17,24 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
-//      8  tile_loader   one thread loads A and B by TMA (24 registers)
-//      9  scale_loader  copies both scales by cp.async, at any strides (24 registers)
-//     10  scheduler     claims and describes tiles (24 registers)
-//     11  spare         give up their registers and leave (24 registers)
+//      8  tile_loader   producer: one thread loads A and B by TMA (24 registers)
+//      9  scale_loader  producer: copies both scales by cp.async, at any strides (24 registers)
+//     10  scheduler     claims tiles and writes their descriptors (24 registers)
+//     11  spare         give up their registers and exit (24 registers)
 //
 // Shared memory: 219408 bytes (offset, size, name)
-//       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: tokens
+//       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: activations
 //   65536  131072  b           4 x [256, 128] e4m3, 128 B swizzle: weights
-//  196608   16384  staging     8 x [16, 128] e4m3, 128 B swizzle: output on its way to TMA
+//  196608   16384  staging     8 x [16, 128] e4m3, 128 B swizzle: the output, staged for TMA stores
 //  212992    2048  a_scale     4 x [128, 1] f32: one per token
-//  215040    4096  largest     1 x [128, 8] f32: see requantize_columns
+//  215040    4096  largest     1 x [128, 8] f32: each token's largest magnitude in each warp
 //  219136      32  b_scale     4 x [2, 1] f32: one per 128 weight rows
-//  219168      96  work        3 x [1, 8] s32: describes a tile
-//  219264      16  claim       1 x [1, 4] s32: see claim_pair
+//  219168      96  work        3 x [1, 8] s32: a tile descriptor
+//  219264      16  claim       1 x [1, 4] s32: the tile pair that the cluster claimed
 //  219280      64  stages      4 full and 4 empty barriers
 //  219344      48  tiles       3 full and 3 empty barriers
-//  219392       8  ending      the tile loader nears a tile's end
-//  219400       8  claimed     see claim_pair
+//  219392       8  ending      the producer is near a tile's end
+//  219400       8  claimed     the claim has reached this CTA
 
 #include <cute/tensor.hpp>
 
@@ -372,18 +372,18 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     const __grid_constant__ TmaDescriptor a,  // [matrices, m, k]
     const __grid_constant__ TmaDescriptor a_part,  // a again, 16 rows at a time
     const __grid_constant__ TmaDescriptor b,  // [groups, n, k]
-    const __grid_constant__ TmaDescriptor out_map,  // out, for whole boxes
+    const __grid_constant__ TmaDescriptor out_map,  // out again, for TMA stores of whole boxes
     const Strided<cutlass::float_e4m3_t, 3> out,  // [matrices, m, columns]
     const Strided<const float, 3> a_scale,  // [matrices, m, k_blocks]
     const Strided<const float, 3> b_scale,  // [groups, ceil(n / 128), k_blocks]
     const Strided<const int32_t, 1> counts,  // [groups + 1] row offsets
     const Strided<float, 2> out_scale,  // [m, columns / 128]
-    const Strided<uint32_t, 1> counters,  // see TileCounter
-    const int groups,  // of the weights
-    const int m,  // rows of a matrix of A
+    const Strided<uint32_t, 1> counters,  // tiles claimed and CTAs done; zero between launches
+    const int groups,  // the number of weight matrices
+    const int m,  // the rows of each matrix of A
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // rows of tiles that sweep n together
+    const int band,  // the rows of tiles in a raster group (GROUP_M)
     const int single_use) {  // whether the weights should be the first to leave L2
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), ctas = cluster_shape().x;

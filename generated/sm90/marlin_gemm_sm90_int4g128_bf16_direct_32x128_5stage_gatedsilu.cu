@@ -14,21 +14,21 @@
 //   activation=silu gated=True tokens=None
 //
 // Warps
-//    0-7  consumer      dequantise, multiply and store (96 registers)
+//    0-7  consumer      dequantize, multiply and store (96 registers)
 //      8  scheduler     finds each tile's expert and rows (48 registers)
-//      9  weight_loader one thread loads weights by bulk copies (48 registers)
-//  10-11  token_loader  cp.async gathers the rows of x (48 registers)
+//      9  weight_loader producer: one thread loads weights by bulk copies (48 registers)
+//  10-11  token_loader  producer: gathers the rows of x by cp.async (48 registers)
 //
 // Shared memory: 114200 bytes (offset, size, name)
-//       0   40960  tokens      5 x [64, 64] bf16, 128 B swizzle: each half of a block's columns
-//   40960   42240  weights     5 x [2, 4224] u8: a packed block per slab
-//   83200    1024  sources     4 x [8, 4] s64: its rows of x, as [row % 8, row / 8]
-//   84224    1024  targets     4 x [1, 32] s64: and of out: see Address
-//   85248   28672  inbox       8 x [7, 128] f32: the cluster's partial sums
+//       0   40960  tokens      5 x [64, 64] bf16, 128 B swizzle: activations, in two halves of a K block
+//   40960   42240  weights     5 x [2, 4224] u8: a packed block per 64 channels
+//   83200    1024  sources     4 x [8, 4] s64: addresses of x's rows, as [row % 8, row / 8]
+//   84224    1024  targets     4 x [1, 32] s64: addresses of out's rows, or -1
+//   85248   28672  inbox       8 x [7, 128] f32: the peer CTAs' partial accumulators
 //  113920      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //  113984      80  stages      5 full and 5 empty barriers
 //  114064      64  tiles       4 full and 4 empty barriers
-//  114128       8  ending      the weight loader is near a tile's end
+//  114128       8  ending      the weights' producer is near a tile's end
 //  114136      64  delivered   one barrier for each warp's inbox
 
 #include <cute/tensor.hpp>
@@ -235,19 +235,19 @@ constexpr int kChannelsPerOutput = 2;
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
 marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
-    const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
+    const Strided<const uint8_t, 3> packed,  // [experts, n / 64, k_blocks] of packed blocks
     const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n / 2]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
-    const int rows,  // of the output
-    const int experts,  // in the weights
+    const int rows,  // the rows of the output
+    const int experts,  // the experts in the weights
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // packed columns ahead of x's first, a multiple of 8
-    const int band,  // blocks of rows that sweep n together
+    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
+    const int band,  // the row blocks in a raster group (GROUP_M)
     const int single_use,  // whether each weight is expected to be read only once
-    const int only_x_pending) {  // see marlin_loaders.cuh
+    const int only_x_pending) {  // whether weights and routing may load before the PDL wait
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), lane = lane_index();
   const int splits = cluster_shape().x, rank = blockIdx.x % splits;

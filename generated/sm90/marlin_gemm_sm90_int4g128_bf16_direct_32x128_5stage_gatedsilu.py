@@ -19,19 +19,19 @@ class Binding:
         ctas: int,
         cluster_ctas: int,
         x_strides: Sequence[int],  # [input rows, k]
-        packed_strides: Sequence[int],  # [experts, slabs, k_blocks] of blocks
+        packed_strides: Sequence[int],  # [experts, n / 64, k_blocks] of packed blocks
         channel_scale_strides: Sequence[int],  # [experts, 1, 2]
         out_strides: Sequence[int],  # [rows, n / 2]
         topk_ids_strides: Sequence[int],  # [tokens * top_k]
-        rows: int,  # of the output
-        experts: int,  # in the weights
+        rows: int,  # the rows of the output
+        experts: int,  # the experts in the weights
         fan_out: int,  # output rows per row of x
         n: int,  # channels, a multiple of 8, or of 16 with a gate
         k: int,  # columns of x, a multiple of 8
-        lead: int,  # packed columns ahead of x's first, a multiple of 8
-        band: int,  # blocks of rows that sweep n together
+        lead: int,  # the K offset: packed columns before x's first, a multiple of 8
+        band: int,  # the row blocks in a raster group (GROUP_M)
         single_use: int,  # whether each weight is expected to be read only once
-        only_x_pending: int,  # see marlin_loaders.cuh
+        only_x_pending: int,  # whether weights and routing may load before the PDL wait
     ) -> None:
         self._call = runtime.Call(
             function,

@@ -12,22 +12,22 @@
 //   activation=None gated=False tokens=None
 //
 // Warps
-//    0-7  consumer      dequantise, multiply and store (224 registers)
+//    0-7  consumer      dequantize, multiply and store (224 registers)
 //      8  scheduler     finds each tile's expert and rows (56 registers)
-//      9  weight_loader one thread loads weights by bulk copies (56 registers)
-//     10  storer        moves the result's rows to global memory (56 registers)
-//     11  token_loader  cp.async gathers the rows of x (56 registers)
+//      9  weight_loader producer: one thread loads weights by bulk copies (56 registers)
+//     10  storer        epilogue warp: stores the output's rows (56 registers)
+//     11  token_loader  producer: gathers the rows of x by cp.async (56 registers)
 //
 // Shared memory: 222440 bytes (offset, size, name)
-//       0  110592  tokens      3 x [288, 64] bf16, 128 B swizzle: each half of a block's columns
-//  110592   50688  weights     3 x [4, 4224] u8: a packed block per slab
-//  161280    5120  sources     4 x [8, 20] s64: its rows of x, as [row % 8, row / 8]
-//  166400    5120  targets     4 x [1, 160] s64: and of out: see Address
-//  171520   50688  staging     3 x [32, 264] bf16: output on its way out
+//       0  110592  tokens      3 x [288, 64] bf16, 128 B swizzle: activations, in two halves of a K block
+//  110592   50688  weights     3 x [4, 4224] u8: a packed block per 64 channels
+//  161280    5120  sources     4 x [8, 20] s64: addresses of x's rows, as [row % 8, row / 8]
+//  166400    5120  targets     4 x [1, 160] s64: addresses of out's rows, or -1
+//  171520   50688  staging     3 x [32, 264] bf16: the output, staged for the epilogue warp
 //  222208      64  work        4 x [1, 4] s32: a tile's expert, first channel and row count
 //  222272      48  stages      3 full and 3 empty barriers
 //  222320      64  tiles       4 full and 4 empty barriers
-//  222384       8  ending      the weight loader is near a tile's end
+//  222384       8  ending      the weights' producer is near a tile's end
 //  222392      48  staged      3 full and 3 empty barriers
 
 #include <cute/tensor.hpp>
@@ -252,24 +252,24 @@ constexpr int kChannelsPerOutput = 1;
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
     const Strided<const cutlass::bfloat16_t, 2> x,  // [input rows, k]
-    const Strided<const uint8_t, 3> packed,  // [experts, slabs, k_blocks] of blocks
+    const Strided<const uint8_t, 3> packed,  // [experts, n / 64, k_blocks] of packed blocks
     const Strided<const float, 3> channel_scale,  // [experts, 1, 2]
     const Strided<cutlass::bfloat16_t, 2> out,  // [rows, n]
     const Strided<const int32_t, 1> sorted_ids,  // [most_blocks * block_rows]: output rows, by expert
     const Strided<const int32_t, 1> block_experts,  // [most_blocks]
     const Strided<const int32_t, 1> padded_rows,  // [1]: how much of sorted_ids is in use
-    const int most_blocks,  // the size of block_experts
-    const int block_rows,  // rows in a block
-    const int rows,  // of the output
-    const int experts,  // in the weights
+    const int most_blocks,  // the length of block_experts
+    const int block_rows,  // the rows in a block of sorted_ids
+    const int rows,  // the rows of the output
+    const int experts,  // the experts in the weights
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // packed columns ahead of x's first, a multiple of 8
-    const int band,  // blocks of rows that sweep n together
+    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
+    const int band,  // the row blocks in a raster group (GROUP_M)
     const int single_use,  // whether each weight is expected to be read only once
-    const int only_x_pending,  // see marlin_loaders.cuh
-    const Strided<uint32_t, 1> counters) {  // see TileCounter
+    const int only_x_pending,  // whether weights and routing may load before the PDL wait
+    const Strided<uint32_t, 1> counters) {  // tiles claimed and CTAs done; zero between launches
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), lane = lane_index();
   const int splits = 1, rank = blockIdx.x % splits;

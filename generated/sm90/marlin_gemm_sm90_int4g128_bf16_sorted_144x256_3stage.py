@@ -19,24 +19,24 @@ class Binding:
         ctas: int,
         cluster_ctas: int,
         x_strides: Sequence[int],  # [input rows, k]
-        packed_strides: Sequence[int],  # [experts, slabs, k_blocks] of blocks
+        packed_strides: Sequence[int],  # [experts, n / 64, k_blocks] of packed blocks
         channel_scale_strides: Sequence[int],  # [experts, 1, 2]
         out_strides: Sequence[int],  # [rows, n]
         sorted_ids_strides: Sequence[int],  # [most_blocks * block_rows]: output rows, by expert
         block_experts_strides: Sequence[int],  # [most_blocks]
         padded_rows_strides: Sequence[int],  # [1]: how much of sorted_ids is in use
-        most_blocks: int,  # the size of block_experts
-        block_rows: int,  # rows in a block
-        rows: int,  # of the output
-        experts: int,  # in the weights
+        most_blocks: int,  # the length of block_experts
+        block_rows: int,  # the rows in a block of sorted_ids
+        rows: int,  # the rows of the output
+        experts: int,  # the experts in the weights
         fan_out: int,  # output rows per row of x
         n: int,  # channels, a multiple of 8, or of 16 with a gate
         k: int,  # columns of x, a multiple of 8
-        lead: int,  # packed columns ahead of x's first, a multiple of 8
-        band: int,  # blocks of rows that sweep n together
+        lead: int,  # the K offset: packed columns before x's first, a multiple of 8
+        band: int,  # the row blocks in a raster group (GROUP_M)
         single_use: int,  # whether each weight is expected to be read only once
-        only_x_pending: int,  # see marlin_loaders.cuh
-        counters_strides: Sequence[int],  # see TileCounter
+        only_x_pending: int,  # whether weights and routing may load before the PDL wait
+        counters_strides: Sequence[int],  # tiles claimed and CTAs done; zero between launches
     ) -> None:
         self._call = runtime.Call(
             function,

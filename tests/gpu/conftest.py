@@ -58,7 +58,9 @@ def force(monkeypatch):
 def force_marlin(monkeypatch, target):
     """The same for marlin_gemm. The default is the target's first layout, at its tallest."""
 
-    def use(layout=target.marlin.layouts[0], splits=1, height=max):
+    def use(layout=None, splits=1, height=max):
+        layout = layout or marlin_variants.entries(target)[0]
+
         def choose(problem, machine, among=None):
             spec = marlin_variants.derive(
                 target, layout, problem.dtype, problem.packing, problem.use

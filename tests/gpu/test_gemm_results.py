@@ -15,7 +15,9 @@ from operands import (
 )  # fmt: skip
 
 import cutegen
-from cutegen.archs.gemm import PersistentLayout, SplitKLayout
+from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.split_k import SplitKSpec
+from cutegen.emitters.gemm.variants import entries
 
 pytestmark = pytest.mark.gpu
 
@@ -23,15 +25,15 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def splitting(arch):
-    return [layout for layout in arch.gemm.layouts if not isinstance(layout, PersistentLayout)]
+    return [layout for layout in entries(arch) if layout.schedule is not PersistentSpec]
 
 
 def widest(arch):
     """With the first of those that divide K."""
-    return list(dict.fromkeys([*arch.gemm.layouts[:3], splitting(arch)[0]]))
+    return list(dict.fromkeys([*entries(arch)[:3], splitting(arch)[0]]))
 
 
-each_layout = pytest.mark.layouts.with_args(lambda arch: arch.gemm.layouts)
+each_layout = pytest.mark.layouts.with_args(entries)
 
 
 def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
@@ -69,7 +71,7 @@ def test_every_layout_is_exact_at_ragged_edges(force, layout):
 
 @each_layout
 def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
-    for splits in (1,) if isinstance(layout, SplitKLayout) else (1, 2):
+    for splits in (1,) if layout.schedule is SplitKSpec else (1, 2):
         force(layout, splits)
         with cutegen.configure(sm_count=5):
             for k in (128, 256, 384, 512, 640, 2960):  # a tile may end anywhere in the ring
@@ -80,7 +82,11 @@ def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
 @pytest.mark.parametrize("splits", [1, 2, 4, 8])
 def test_every_split_of_k_is_exact(force, layout, splits):
     force(layout, splits)
-    for m, n, k in [(1, 72, 1024), (layout.tile_m, 576, 7168), (layout.tile_m + 5, 200, 1424)]:
+    for m, n, k in [
+        (1, 72, 1024),
+        (layout.config.tile_m, 576, 7168),
+        (layout.config.tile_m + 5, 200, 1424),
+    ]:
         check_in_frames(m, n, k)
 
 

@@ -9,6 +9,7 @@ from promises import assert_traceable
 from weights import moe_inputs
 
 import cutegen
+from cutegen.emitters.marlin.variants import entries
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +20,7 @@ both_types = pytest.mark.parametrize("kind", RANGES, ids=str)
 
 
 def tallest(arch):
-    return max(arch.marlin.layouts, key=lambda layout: layout.widths[-1])
+    return max(entries(arch), key=lambda layout: layout.config.widths[-1])
 
 
 def rounded(x, kind):
@@ -46,11 +47,11 @@ def test_each_format_is_exact(force_marlin, target, name, kind):
 
 
 @both_types
-@pytest.mark.layouts.with_args(lambda arch: arch.marlin.layouts)
+@pytest.mark.layouts.with_args(entries)
 def test_each_layout_and_width_is_exact(force_marlin, target, layout, kind):
     for splits in (1, 4) if weights.splits_k(target, layout) else (1,):
         force_marlin(layout, splits)
-        for m in (1, *layout.widths, 300):
+        for m in (1, *layout.config.widths, 300):
             check_exact(weights.exact("int4g128", 264, 1024), m, kind)
 
 

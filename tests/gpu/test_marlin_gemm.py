@@ -8,6 +8,7 @@ from weights import splits_k
 
 import cutegen
 from cutegen.archs.arch import Feature
+from cutegen.emitters.marlin.variants import entries
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +19,7 @@ FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8c
 ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "nvfp4"]
 
 
-each_layout = pytest.mark.layouts.with_args(lambda arch: arch.marlin.layouts)
+each_layout = pytest.mark.layouts.with_args(entries)
 
 
 def integers(*shape, dtype=BF16):
@@ -52,7 +53,7 @@ def test_the_identity_gives_back_every_weight(force_marlin, name, dtype):
 def test_every_width_of_every_layout_is_exact(force_marlin, layout):
     force_marlin(layout)
     weight = weights.exact("int4g128", 328, 392)
-    for m in (1, *layout.widths, *(width + 1 for width in layout.widths)):
+    for m in (1, *layout.config.widths, *(width + 1 for width in layout.config.widths)):
         check_exact(weight, m)
     with cutegen.configure(sm_count=3):
         for k in (136, 2880):
@@ -73,11 +74,11 @@ def test_bf16_weights_are_exact_over_the_scales_whole_range(force_marlin, name, 
     assert torch.equal(out.float(), weight.dequantize().T)
 
 
-@pytest.mark.layouts.with_args(lambda arch: [x for x in arch.marlin.layouts if splits_k(arch, x)])
+@pytest.mark.layouts.with_args(lambda arch: [x for x in entries(arch) if splits_k(arch, x)])
 @pytest.mark.parametrize("splits", [2, 4, 8])
 def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
     force_marlin(layout, splits)
-    for m in (1, layout.widths[-1] - 3, layout.widths[-1] + 9):
+    for m in (1, layout.config.widths[-1] - 3, layout.config.widths[-1] + 9):
         check_exact(weights.exact("int4g128", 200, 1416), m)
     if (
         Feature.CLUSTERS not in target.features
@@ -142,7 +143,9 @@ def test_each_column_of_a_shard_in_activation_order_finds_its_group(force_marlin
 @each_layout
 def test_every_layout_looks_groups_up(force_marlin, target, layout):
     force_marlin(layout, 2 if splits_k(target, layout) else 1)
-    check_exact(weights.ordered("int4g32zint", 328, 65536).shard(1, 0, 5000), layout.widths[-1] + 3)
+    check_exact(
+        weights.ordered("int4g32zint", 328, 65536).shard(1, 0, 5000), layout.config.widths[-1] + 3
+    )
 
 
 def test_weights_stored_in_any_format_run(force_marlin):

@@ -1,4 +1,4 @@
-"""Choosing the decode kernel, and the requests that it takes. Their lengths are on the device."""
+"""Choosing the decode kernel, and which requests it takes. Their lengths are on the device."""
 
 import math
 from collections.abc import Container
@@ -9,34 +9,34 @@ from cutegen.core.choice import Choice, Machine, first_among
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import columns
-from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
+from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.problem import AttentionProblem
 
 _PREFILL_ROWS = 128
-_MOST_LINES = 16
-_ITEM_COST = 2  # in steps
+_MOST_HEAD_GROUPS = 16
+_ITEM_COST = 2  # in KV stages
 _LEAST_STEP_KEYS = 32
 
 
 def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
-    """A request with more queries goes to the prefill kernel.
+    """Return the largest `q_len` that the decode kernel takes. Longer requests go to prefill.
 
-    That kernel is the faster on each SM, but cannot split a request's keys. So decoding also takes
-    longer requests from a batch so small that their tiles would leave most SMs idle.
+    The prefill kernel is faster on each SM, but has no split-KV. So decode also takes longer
+    requests when the batch is so small that their prefill tiles would leave most SMs idle.
 
     The two kernels round differently. Under batch invariance the prefill kernel therefore takes
     every request, so that a token's bits do not depend on the length of the chunk that it is in.
     """
     if machine.batch_invariant:
         return 0
-    menu = machine.arch.attention
-    tiles = machine.sm_count / menu.prefill_lead / (problem.sequences * problem.kv_heads)
-    rows = max(menu.decode_rows, int(tiles) * _PREFILL_ROWS)
+    _, table = DECODE.on(machine.arch)[0]
+    tiles = machine.sm_count / table.prefill_speedup / (problem.sequences * problem.kv_heads)
+    rows = max(table.decode_rows, int(tiles) * _PREFILL_ROWS)
     return max(rows * problem.kv_heads // problem.heads, 1)
 
 
 def countable_tokens(problem: AttentionProblem, keys: int) -> int:
-    """The most queries for each request, whatever its keys, whose steps 31 bits can count."""
+    """Return the largest `q_len` for which the decode scheduler's step count fits in int32."""
     steps = problem.sequences * problem.kv_heads * (ceil_div(keys, _LEAST_STEP_KEYS) + _ITEM_COST)
     return min(2**30 // steps * WARP_ROWS[0], 2**30) * problem.kv_heads // problem.heads
 
@@ -48,28 +48,37 @@ def choose(
 
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
-    """The layouts that hold the heads, narrowest first. A score is their width over the heads'."""
+    """Return a launch for each config that holds the heads, narrowest first.
+
+    A score is the config's head dims divided by the problem's.
+    """
     assert problem.cache is not None
     options = problem.dtype, problem.cache, problem.out, problem.features, machine.debug
-    layouts = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
+    entries = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
     rows = (problem.longest or problem.tokens) * problem.heads // problem.kv_heads
     heights = WARP_ROWS if rows <= WARP_ROWS[0] else WARP_ROWS[1:]
-    specs = [variants.derive_decode(machine.arch, x, *options, y) for x in layouts for y in heights]
+    specs = [variants.derive_decode(machine.arch, x, *options, y) for x in entries for y in heights]
     width = problem.dim + problem.dim_v
-    launch = _launch(problem, machine)
-    return [Choice(s, launch, columns(s) / width, {}, _workspace_floats(s, problem)) for s in specs]
+    return [
+        Choice(
+            spec,
+            _launch(spec, problem, machine),
+            score=columns(spec) / width,
+            workspace_floats=_workspace_floats(spec, problem),
+        )
+        for spec in specs
+    ]
 
 
-def _launch(problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
-    menu = machine.arch.attention
-    # Memory is saturated without the last few SMs, and a round number of CTAs cuts fewer items.
-    ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, DecodeSpec.most_ctas)
+def _launch(spec: DecodeSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
+    # Memory is saturated without the last few SMs, and a round number of CTAs splits fewer items.
+    ctas = min(machine.sm_count // 16 * 16 or machine.sm_count, spec.most_ctas)
     return {
         "ctas": ctas,
         "cluster_ctas": 1,
-        "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_LINES).bit_length() - 1,
-        "whole_steps": menu.whole_steps,
-        "item_cost": _ITEM_COST * (problem.sequences * problem.kv_heads > ctas),
+        "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_HEAD_GROUPS).bit_length() - 1,
+        "whole_steps": DECODE.table(type(spec), machine.arch).whole_steps,
+        "item_cost": _ITEM_COST if problem.sequences * problem.kv_heads > ctas else 0,
     }
 
 

@@ -1,4 +1,4 @@
-"""The decode kernel: a few queries of each request, over a paged cache."""
+"""The split-KV decode kernel: a few queries of each request, over a paged cache."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,15 +9,16 @@ from cutegen.archs.arch import MMA_M
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.pipeline import Pipeline
+from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.attention.heads import BYTES, NOTE_STAGES, HeadsSpec
+from cutegen.emitters.attention import configs
+from cutegen.emitters.attention.heads import BYTES, WORK_QUEUE_STAGES, HeadsSpec
 
 WARP_ROWS = (MMA_M // 2, MMA_M)
-_SEGMENT_WORDS = 12  # struct Segment
-_REQUESTS = "line_shift", "group", "whole_steps", "item_cost"
+_SEGMENT_WORDS = 12  # the size of struct Segment
 _SIZES = {
     "tile_keys": (16, 32),
     "step_keys": (32, 64, 128, 256),
@@ -27,18 +28,22 @@ _SIZES = {
 }
 
 
+DECODE: Schedules["DecodeSpec", configs.DecodeTable] = Schedules("decode")
+
+
+@DECODE.register(configs.DECODE)
 @dataclass(frozen=True, kw_only=True)
 class DecodeSpec(HeadsSpec):
     op = "decode"
     template = "attention/decode.cu.j2"
-    most_ctas, counter_words, slots = 256, 272, 544  # of struct MergeTree
+    most_ctas, counter_words, slots = 256, 272, 544  # the constants of struct MergeTree
 
     tile_keys: int
     step_keys: int
     stages: int
     consumers: int
     loaders: int
-    warp_rows: int = MMA_M  # or half that, for calls whose requests all have so few
+    warp_rows: int = MMA_M  # or half that, if no request has more query rows
 
     @property
     def item_rows(self) -> int:
@@ -46,14 +51,14 @@ class DecodeSpec(HeadsSpec):
 
     @property
     def parked_steps(self) -> int:
-        """Of 16 columns of Q, which registers have no room for."""
-        others = 84 + 8 * self.local if self.cache in BYTES else 72  # beside queries and sums
+        """Number of 16-column slices of Q that stay in shared memory because registers are full."""
+        others = 84 + 8 * self.local if self.cache in BYTES else 72  # beside Q and accumulators
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 
     @property
     def row_floats(self) -> int:
-        """Of struct PartialRow."""
+        """The size of struct PartialRow, in floats."""
         return self.dim_v + 8
 
     @cached_property
@@ -63,8 +68,8 @@ class DecodeSpec(HeadsSpec):
                 Role(
                     "consumer", self.consumers, f"{self.warp_rows} rows each, on some of the keys"
                 ),
-                Role("scheduler", 1, "a loader that also describes the CTA's segments"),
-                Role("loader", self.loaders - 1, "gather K and V by cp.async"),
+                Role("scheduler", 1, "a producer that also describes the CTA's splits"),
+                Role("loader", self.loaders - 1, "producers: gather K and V by cp.async"),
             )
         )
 
@@ -74,9 +79,9 @@ class DecodeSpec(HeadsSpec):
         consumer, scheduler, loader = self.roles.members
         span = math.gcd(self.dim, self.dim_v, 128 // byte_size(self.cache))
         tile = Tile(self.cache, self.step_keys * (self.dim + self.dim_v) // span, span, True)
-        kv = Buffer("kv", tile, self.stages, f"{self.step_keys} keys in panels, K's and then V's")
-        note = Tile(DataType.s32, 1, _SEGMENT_WORDS)
-        work = Buffer("work", note, NOTE_STAGES, "describes a segment")
+        kv = Buffer("kv", tile, self.stages, f"{self.step_keys} keys of K and then of V")
+        descriptor = Tile(DataType.s32, 1, _SEGMENT_WORDS)
+        work = Buffer("work", descriptor, WORK_QUEUE_STAGES, "a split's descriptor")
         return (
             Pipeline("stages", (), (kv,), replace(loader, warps=self.loaders), (consumer,)),
             Pipeline("tiles", (), (work,), scheduler, (consumer,)),
@@ -87,13 +92,22 @@ class DecodeSpec(HeadsSpec):
         assert self.cache is not None
         return (
             Strided("q", self.dtype, 3, "[sequence, token, head]; columns are contiguous"),
-            *(Strided(x, self.cache, 3, "[page, slot, KV head]; likewise") for x in "kv"),
+            *(
+                Strided(x, self.cache, 3, "[page, slot, KV head]; columns are contiguous")
+                for x in "kv"
+            ),
             *self._shared_arguments(),
-            Strided("workspace", DataType.f32, 1, "for parts: see MergeTree", written=True),
-            Int32("pages", "of the cache"),
+            Strided("workspace", DataType.f32, 1, "the splits' partial results", written=True),
+            Int32("pages", "the pages in the cache"),
             Int32("key_dim", "the columns of q"),
-            *(Int32(name, "see Requests") for name in _REQUESTS),
-            Int32("follows_prefill", "see load_segments"),
+            Int32("line_shift", "the KV heads form 2^line_shift groups, each with its own CTAs"),
+            Int32("group", "the query heads of each KV head"),
+            Int32("whole_steps", "a work item with no more KV stages than this is never split"),
+            Int32("item_cost", "the cost of starting and ending a work item, in KV stages"),
+            Int32(
+                "follows_prefill",
+                "whether this call's prefill kernel has already done the PDL wait",
+            ),
         )
 
     def _validate(self) -> None:
@@ -105,7 +119,7 @@ class DecodeSpec(HeadsSpec):
         return self._named(
             f"{self.tile_keys}x{self.step_keys}x{self.stages}",
             f"w{self.consumers}l{self.loaders}",
-            *[f"{self.warp_rows}row"] * (self.warp_rows < MMA_M),
+            *([f"{self.warp_rows}row"] if self.warp_rows < MMA_M else []),
         )
 
     def _regions(self) -> list[Region]:
@@ -113,6 +127,6 @@ class DecodeSpec(HeadsSpec):
             "sums",
             Tile(DataType.f32, self.warp_rows * self.consumers, self.row_floats),
             1,
-            "each warp's",
+            "each warp's accumulators",
         )
-        return [*(ring.buffers[0] for ring in self.pipelines), sums, *self.pipelines]
+        return [*(pipeline.buffers[0] for pipeline in self.pipelines), sums, *self.pipelines]

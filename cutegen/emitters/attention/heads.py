@@ -1,4 +1,4 @@
-"""What the prefill and decode kernels' specs share: types, features and the arguments for them."""
+"""The base of the prefill and decode specs: their dtypes, features and common arguments."""
 
 from dataclasses import dataclass
 
@@ -8,20 +8,23 @@ from cutegen.core.spec import Spec, require
 
 BYTES = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")
-NOTE_STAGES = 4  # of the rings that carry descriptions of work, and masks
+WORK_QUEUE_STAGES = 4  # the pipeline of mask blocks has as many
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadsSpec(Spec):
-    """Lengths, heads, the causal bound, sinks, scales and the log-sum-exp are run-time values:
-    they cost nothing inside a tile."""
+    """The compile-time options of an attention kernel.
+
+    Lengths, head counts, the causal bound, sinks, scales and the log-sum-exp are run-time values,
+    because they cost nothing inside a tile.
+    """
 
     dtype: DataType
-    cache: DataType | None = None  # of K and V, where they are paged
+    cache: DataType | None = None  # the dtype of K and V, if they are paged
     out: DataType
     dim: int
     dim_v: int
-    local: bool = False  # a left bound or chunks
+    local: bool = False  # a sliding window or chunked attention
     masked: bool = False  # a boolean mask
     softcap: bool = False
     alibi: bool = False
@@ -31,27 +34,28 @@ class HeadsSpec(Spec):
         return self.cache is not None
 
     def _shared_arguments(self) -> list[Argument]:
-        """They follow Q, K and V, and have their tensors in the order of the ops' own."""
+        """Return the arguments that follow Q, K and V in both prefill and decode."""
         f32, s32, rows = DataType.f32, DataType.s32, "[sequence, token, head]"
         optional: dict[str, list[Argument]] = {
             "paged": [
                 Strided("page_table", s32, 2, "[sequence, page]"),
-                Int32("page_shift", "see PageTable"),
-                Int32("short_tokens", "the most of a sequence that the decode kernel takes"),
+                Int32("page_shift", "a page has 2^page_shift slots"),
+                Int32("short_tokens", "the largest q_len that the decode kernel takes"),
             ],
-            "local": [Int32("left", "see Band"), Int32("chunk", "see Band")],
+            "local": [
+                Int32("left", "how many keys before its own position a query sees"),
+                Int32("chunk", "the size of an attention chunk, or 0 for none"),
+            ],
             "masked": [
                 Strided("mask", DataType.u8, 4, "[sequence, head, query, key]"),
-                Int32("mask_queries", "that the mask covers"),
-                Int32("mask_keys", "likewise"),
+                Int32("mask_queries", "the queries that the mask covers"),
+                Int32("mask_keys", "the keys that the mask covers"),
             ],
             "softcap": [Float32("softcap", "the largest magnitude of a score")],
             "alibi": [Strided("slopes", f32, 2, "[sequence, head]")],
         }
-        bounds, most = (
-            "[sequences + 1], or null",
-            "of a padded sequence, or of all that have bounds",
-        )
+        bounds = "[sequences + 1] cumulative lengths, or null"
+        most = "the rows of a padded sequence, or of the whole batch if it has bounds"
         return [
             Strided("out", self.out, 3, f"{rows}; columns are contiguous", written=True),
             Strided("lse", f32, 3, f"{rows}, or null", written=True),
@@ -60,14 +64,14 @@ class HeadsSpec(Spec):
             Strided("k_bounds", s32, 1, "[sequences] lengths" if self.paged else bounds),
             *(Strided(f"{x}_scale", f32, 2, "[sequence, KV head], or null") for x in "qkv"),
             Strided("sinks", f32, 1, "[head], or null"),
-            Int32("sequences", "in the batch"),
+            Int32("sequences", "the batch size"),
             Int32("q_rows", most),
-            Int32("k_rows", "that a row of the page table holds" if self.paged else most),
-            Int32("kv_heads", "of K and V"),
+            Int32("k_rows", "the keys that a row of the page table covers" if self.paged else most),
+            Int32("kv_heads", "the heads of K and V"),
             Int32("value_dim", "the columns of out"),
-            Int32("right", "see Band"),
-            Float32("score_scale", "with those of Q and K that are numbers"),
-            Float32("value_scale", "V's, if it is a number"),
+            Int32("right", "how many keys past its own position a query sees"),
+            Float32("score_scale", "the softmax scale, times Q's and K's if they are numbers"),
+            Float32("value_scale", "V's scale, if it is a number"),
             *(each for name, group in optional.items() if getattr(self, name) for each in group),
         ]
 
@@ -76,7 +80,7 @@ class HeadsSpec(Spec):
         require(
             not self.paged or (self.dtype in HALVES and self.cache in (self.dtype, *BYTES)),
             f"dtype is {self.dtype} and cache is {self.cache}; a paged cache takes bf16 or fp16 "
-            "queries, and has their type, e4m3 or int8",
+            "queries, and must have their dtype, e4m3 or int8",
         )
         for name, width in (("dim", self.dim), ("dim_v", self.dim_v)):
             require(
@@ -84,12 +88,12 @@ class HeadsSpec(Spec):
                 f"{name} is {width}; it must be a multiple of {step} up to 256",
             )
 
-    def _named(self, *layout: str) -> list[str]:
+    def _named(self, *config_words: str) -> list[str]:
         return [
             short_name(self.dtype),
-            f"d{self.dim}" + f"v{self.dim_v}" * (self.dim_v != self.dim),
-            *layout,
+            f"d{self.dim}" if self.dim_v == self.dim else f"d{self.dim}v{self.dim_v}",
+            *config_words,
             *([f"paged_{short_name(self.cache)}"] if self.cache else []),
             *(name for name in FEATURES if getattr(self, name)),
-            *[f"to_{short_name(self.out)}"] * (self.out != self.dtype),
+            *([f"to_{short_name(self.out)}"] if self.out != self.dtype else []),
         ]

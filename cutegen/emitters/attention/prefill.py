@@ -1,30 +1,34 @@
-"""What the prefill kernels share, for contiguous and for paged keys."""
+"""The bases of the prefill schedules' specs, for contiguous and for paged keys."""
 
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from cutegen._numbers import round_up
 from cutegen.core.arguments import Argument, Int32, PanelMap
 from cutegen.core.dtypes import HALVES, DataType, byte_size
 from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.attention.heads import BYTES, NOTE_STAGES, HeadsSpec
+from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
+from cutegen.emitters.attention.heads import BYTES, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.problem import Features
 
 INPUT_TYPES = (*HALVES, DataType.e4m3)
-WORK = Tile(DataType.s32, 1, 17)  # struct Work
+WORK = Tile(DataType.s32, 1, 17)  # the size of struct Work
 _ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
 
 def panels(name: str, dtype: DataType, rows: int, columns: int, count: int) -> Buffer:
-    """Rows wider than a swizzle span are cut into panels, which lie one after the other."""
+    """Return a buffer of [rows, columns] tiles, each stored one swizzle atom column at a time."""
     span = math.gcd(columns, 128 // byte_size(dtype))
     tile = Tile(dtype, rows * columns // span, span, swizzled=True)
-    return Buffer(name, tile, count, f"[{rows}, {columns}] in panels")
+    return Buffer(name, tile, count, f"[{rows}, {columns}] by swizzle atom column")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,13 @@ class PrefillSpec(HeadsSpec):
 
     block_keys: int
     stages: int
+
+    @classmethod
+    @abstractmethod
+    def fit_config(
+        cls, config: Any, dtype: DataType, cache: DataType | None, features: Features
+    ) -> PrefillConfig:
+        """Shrink one of this schedule's configs to leave the features registers and memory."""
 
     @property
     def fp8(self) -> bool:
@@ -44,18 +55,18 @@ class PrefillSpec(HeadsSpec):
 
     @property
     def _shapes(self) -> tuple[str, str, str]:
-        """Of Q, K and V."""
+        """The shapes of Q, K and V, as text."""
         pool = "[page, slot, head, column]" if self.paged else "[outer, row, head, column]"
         return "[outer, row, head, column]", pool, pool
 
     def _tile_arguments(self) -> list[Argument]:
         return [
             *self._shared_arguments(),
-            Int32("pack_heads", "see Pack"),
-            Int32("pack_inverse", "see Pack"),
-            Int32("packs_per_kv_head", "see Batch"),
-            Int32("tile_tokens", "the tile's rows over its heads"),
-            Int32("section_keys", "see Batch"),
+            Int32("pack_heads", "GQA packing: the query heads of one KV head in a tile"),
+            Int32("pack_inverse", "ceil(2^16 / pack_heads)"),
+            Int32("packs_per_kv_head", "heads / kv_heads / pack_heads"),
+            Int32("tile_tokens", "the tokens in a tile: its rows / pack_heads"),
+            Int32("section_keys", "how many keys of one head fit in L2 together"),
             *([Int32("aligned_blocks", _ALIGNED_BLOCKS)] if self.local else []),
         ]
 
@@ -66,18 +77,21 @@ class PrefillSpec(HeadsSpec):
         require(not narrow or self.dim_v <= 128, f"dim_v is {self.dim_v}; 8-bit values allow 128")
 
 
+PREFILL: Schedules[PrefillSpec, PrefillTable] = Schedules(PrefillSpec.op)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TmaPrefillSpec(PrefillSpec):
-    """A schedule whose warps have roles, and whose loaders use TMA."""
+    """A warp-specialized schedule whose producers use TMA."""
 
     @property
     def transposes(self) -> bool:
-        """Whether helper warps turn V."""
+        """Whether helper warps transpose V in shared memory."""
         return False
 
     @property
     def widens(self) -> bool:
-        """Whether helper warps widen an 8-bit cache in shared memory."""
+        """Whether helper warps upcast an 8-bit cache in shared memory."""
         return False
 
     @property
@@ -90,32 +104,34 @@ class TmaPrefillSpec(PrefillSpec):
         return False
 
     def _roles(self, warps: int) -> Roles:
-        loader = 32 if warps == 12 else 40
-        if self.masked:  # the reader has a row of the mask in flight
-            loader = 56 if self.block_keys <= 64 else 72
-        consumer = 160 if warps == 12 else (504 - loader) // 2
-        helpers = [("mask_reader", 1, "packs the mask and drops hidden blocks")] * self.masked
+        producer = 32 if warps == 12 else 40
+        if self.masked:  # the mask's reader has a row of the mask in flight
+            producer = 56 if self.block_keys <= 64 else 72
+        consumer = 160 if warps == 12 else (504 - producer) // 2
+        helpers = []
+        if self.masked:
+            helpers.append(("mask_reader", 1, "packs the mask and drops hidden blocks"))
         if self.transposes:
-            helpers.append(("transposer", 2 - self.masked, "turns V to suit FP8 wgmma"))
-        elif self.widens:  # with a fourth warpgroup
-            consumer = (512 - 2 * loader) // 2
-            helpers.append(("key_widener", 3 - self.masked, "turn K into 16 bits"))
-            helpers.append(("value_widener", 3, "turn V into 16 bits"))
-        elif spare := 2 - self.masked:
+            helpers.append(("transposer", 2 - len(helpers), "transposes V for FP8 wgmma"))
+        elif self.widens:  # the CTA has a fourth warpgroup
+            consumer = (512 - 2 * producer) // 2
+            helpers.append(("key_widener", 3 - len(helpers), "upcast K to 16 bits"))
+            helpers.append(("value_widener", 3, "upcast V to 16 bits"))
+        elif spare := 2 - len(helpers):
             helpers.append(("spare", spare, "exit at once"))
         return Roles(
             (
                 Role("consumer", warps, f"{self.tile_rows // warps} rows each", consumer),
-                Role("key_loader", 1, "claims tiles, and loads Q and K by TMA", loader),
-                Role("value_loader", 1, "loads V by TMA", loader),
-                *(Role(*helper, loader) for helper in helpers),
+                Role("key_loader", 1, "producer: claims tiles, and loads Q and K by TMA", producer),
+                Role("value_loader", 1, "producer: loads V by TMA", producer),
+                *(Role(*helper, producer) for helper in helpers),
             )
         )
 
     @cached_property
     def _operands(self) -> tuple[Buffer, Buffer, Buffer]:
         stored = self.cache if self.cache and not self.widens else self.dtype
-        step = 128 // byte_size(stored) if self.paged else 1  # pages land in whole panels
+        step = 128 // byte_size(stored) if self.paged else 1  # pages fill whole swizzle atoms
         return (
             panels("q", self.dtype, self.tile_rows, self.dim, self.query_buffers),
             panels("k", stored, self.block_keys, round_up(self.dim, step), self.stages),
@@ -132,41 +148,52 @@ class TmaPrefillSpec(PrefillSpec):
             readers = tuple(role for role in roles.members if role.name not in (writer, "spare"))
             return Pipeline(name, (), (buffer,), roles[writer], readers)
 
-        rings = [
+        pipelines = [
             written_by(
-                "key_loader", "tiles", Buffer("work", WORK, NOTE_STAGES, "describes a tile")
+                "key_loader", "tiles", Buffer("work", WORK, WORK_QUEUE_STAGES, "a tile descriptor")
             ),
             Pipeline("queries", (q,), (), None, consumer),
         ]
         if self.widens:
             for name, buffer in (("key", k), ("value", v)):
                 widener = roles[f"{name}_widener"]
-                rings.append(Pipeline(f"{name}s", (), (buffer,), widener, consumer))
+                pipelines.append(Pipeline(f"{name}s", (), (buffer,), widener, consumer))
         else:
-            rings.append(Pipeline("keys", (k,), (), None, consumer))
-            rings.append(Pipeline("values", (v,), (), roles["value_loader"], v_readers))
+            pipelines.append(Pipeline("keys", (k,), (), None, consumer))
+            pipelines.append(Pipeline("values", (v,), (), roles["value_loader"], v_readers))
         if self.transposes:
-            turned = panels("v_transposed", self.dtype, self.dim_v, self.block_keys, self.stages)
-            rings.append(Pipeline("transposed", (), (turned,), roles["transposer"], consumer))
+            transposed = panels(
+                "v_transposed", self.dtype, self.dim_v, self.block_keys, self.stages
+            )
+            pipelines.append(
+                Pipeline("transposed", (), (transposed,), roles["transposer"], consumer)
+            )
         if self.masked:
             tile = Tile(DataType.u32, self.tile_rows + 2, self.block_keys // 32)
-            bits = Buffer("bits", tile, NOTE_STAGES, "a block of the mask")
-            rings.append(written_by("mask_reader", "masks", bits))
-        return tuple(rings)
+            bits = Buffer("bits", tile, WORK_QUEUE_STAGES, "a block of the mask")
+            pipelines.append(written_by("mask_reader", "masks", bits))
+        return tuple(pipelines)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         q, k, v = (buffer.tile for buffer in self._operands)
         if self.cache:
             k = v = Tile(self.cache, self.block_keys, 128 // byte_size(self.cache), swizzled=True)
+        box_keys = Int32("box_keys", "the keys in a TMA box, which never crosses a page's end")
         return (
             *map(PanelMap, "qkv", (q, k, v), self._shapes),
             *self._tile_arguments(),
-            *[Int32("box_keys", "see PagedSource")] * self.paged,
+            *([box_keys] if self.paged else []),
         )
 
     def _regions(self) -> list[Region]:
         regions: list[Region] = [*(b for r in self.pipelines for b in r.buffers), *self.pipelines]
         if self.widens:
-            return [*regions, *(Barriers(f"{x}_landed", self.stages, "in 8 bits") for x in "kv")]
-        return [*regions, Barriers("landed", 1, "a block of V that has keys to zero")]
+            return [
+                *regions,
+                *(
+                    Barriers(f"{x}_landed", self.stages, "the 8-bit block has arrived")
+                    for x in "kv"
+                ),
+            ]
+        return [*regions, Barriers("landed", 1, "a block of V with keys to zero has arrived")]

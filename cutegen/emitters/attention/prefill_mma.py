@@ -1,6 +1,6 @@
 """The two prefill schedules that use mma.sync: fed by TMA, or by the warps' own cp.async."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import MMA_M, WARP_THREADS, Feature
@@ -10,9 +10,12 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.attention.prefill import WORK, PrefillSpec, TmaPrefillSpec, panels
+from cutegen.emitters.attention import configs
+from cutegen.emitters.attention.configs import MmaPrefillConfig
+from cutegen.emitters.attention.prefill import PREFILL, WORK, PrefillSpec, TmaPrefillSpec, panels
+from cutegen.emitters.attention.problem import Features
 
-_ORDER_WORDS = 6  # struct LongestFirst
+_ORDER_WORDS = 6  # the size of struct LongestFirst
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,22 @@ class MmaPrefillSpec(PrefillSpec):
     resident_ctas: int
     paired: bool
 
+    @classmethod
+    def fit_config(
+        cls, config: MmaPrefillConfig, dtype: DataType, cache: DataType | None, features: Features
+    ) -> MmaPrefillConfig:
+        if features.masked:
+            stages = max(config.stages // 2, 1)
+            keys = min(config.block_keys, 64 if config.dim <= 128 else 32)
+            return replace(config, warp_rows=16, block_keys=keys, stages=stages)
+        if config.warp_rows * config.block_keys <= 1024:
+            return config
+        if features.softcap or features.alibi:
+            return replace(config, block_keys=config.block_keys // 2)
+        if cache and config.stages == 1:  # looking up pages while P is in registers would spill
+            return replace(config, block_keys=config.block_keys // 2, stages=2)
+        return config
+
     @property
     def tile_rows(self) -> int:
         return self.warps * self.warp_rows
@@ -29,21 +48,22 @@ class MmaPrefillSpec(PrefillSpec):
     def _validate(self) -> None:
         super()._validate()
         self._require_among(warps=(4, 8), warp_rows=(MMA_M, 2 * MMA_M), block_keys=(32, 64, 128))
-        sums = self.warp_rows * (self.block_keys + self.dim_v) // WARP_THREADS
+        registers = self.warp_rows * (self.block_keys + self.dim_v) // WARP_THREADS
         require(
-            sums <= 192,
-            f"scores and sums take {self.warp_rows} x ({self.block_keys} + {self.dim_v}) / 32 = "
-            f"{sums} registers a thread; at most 192 fit",
+            registers <= 192,
+            f"S and O take {self.warp_rows} x ({self.block_keys} + {self.dim_v}) / 32 = "
+            f"{registers} registers a thread; at most 192 fit",
         )
 
     def _name_words(self) -> list[str]:
         return self._named(
             f"{self.tile_rows}x{self.block_keys}x{self.stages}",
             f"w{self.warps}",
-            *["paired"] * self.paired,
+            *(["paired"] if self.paired else []),
         )
 
 
+@PREFILL.register(configs.PREFILL_MMA_TMA)
 @dataclass(frozen=True, kw_only=True)
 class MmaTmaPrefillSpec(MmaPrefillSpec, TmaPrefillSpec):
     template = "attention/prefill_mma_tma.cu.j2"
@@ -58,6 +78,7 @@ class MmaTmaPrefillSpec(MmaPrefillSpec, TmaPrefillSpec):
         self._require_among(warps=(8,), resident_ctas=(1,), paired=(False,))
 
 
+@PREFILL.register(configs.PREFILL_MMA_CP_ASYNC)
 @dataclass(frozen=True, kw_only=True)
 class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
     template = "attention/prefill_mma.cu.j2"
@@ -74,15 +95,18 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
             *map(Strided, "qkv", types, (4, 4, 4), self._shapes),
             *self._tile_arguments(),
             Int32("key_dim", "the columns of q"),
-            *[Int32("pages", "of the cache")] * self.paged,
+            *([Int32("pages", "the pages in the cache")] if self.paged else []),
         )
 
     def _validate(self) -> None:
         super()._validate()
         self._require_among(stages=(1,) if self.masked else (1, 2))  # a mask steers V's copies
-        if self.paired:  # the weights change hands at the barrier between the products
+        if self.paired:  # the warps exchange P at the barrier between the QK and PV GEMMs
             self._require_among(stages=(1,), warp_rows=(MMA_M,), dim_v=(256,))
-        require(Feature.DEPENDENT_LAUNCH not in self.target.features, "it has no dependent launch")
+        require(
+            Feature.DEPENDENT_LAUNCH not in self.target.features,
+            f"{self.template} does not support programmatic dependent launch, unlike {self.arch}",
+        )
 
     def _regions(self) -> list[Region]:
         stored, order = self.cache or self.dtype, Tile(DataType.s32, WARP_THREADS, _ORDER_WORDS)
@@ -92,8 +116,12 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
             panels("q", self.dtype, self.tile_rows, self.dim, 1),
             panels("k", stored, self.block_keys, self.dim, self.stages),
             panels("v", stored, self.block_keys, self.dim_v, self.stages),
-            *[Buffer("traded", traded, self.warps, "for a warp's peer")] * self.paired,
-            Buffer("order", order, 1, "the first warp's place among the tiles"),
-            Buffer("work", WORK, 2, "describes a tile"),
-            *[Buffer("bits", bits, 2, "a block of the mask")] * self.masked,
+            *(
+                [Buffer("traded", traded, self.warps, "P, for the paired warp")]
+                if self.paired
+                else []
+            ),
+            Buffer("order", order, 1, "the tile scheduler's state"),
+            Buffer("work", WORK, 2, "a tile descriptor"),
+            *([Buffer("bits", bits, 2, "a block of the mask")] if self.masked else []),
         ]

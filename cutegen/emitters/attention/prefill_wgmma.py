@@ -1,17 +1,22 @@
 """The prefill schedule that uses wgmma."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
+from cutegen.core.dtypes import DataType
 from cutegen.core.roles import Roles
 from cutegen.core.spec import require
+from cutegen.emitters.attention import configs
+from cutegen.emitters.attention.configs import WgmmaPrefillConfig
 from cutegen.emitters.attention.heads import BYTES
-from cutegen.emitters.attention.prefill import TmaPrefillSpec
+from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec
+from cutegen.emitters.attention.problem import Features
 
-QUERY_HOMES = ("registers", "single", "double")
+_QUERY_STORAGE = ("registers", "single", "double")
 
 
+@PREFILL.register(configs.PREFILL_WGMMA)
 @dataclass(frozen=True, kw_only=True)
 class WgmmaPrefillSpec(TmaPrefillSpec):
     template = "attention/prefill_wgmma.cu.j2"
@@ -20,6 +25,21 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
     warpgroups: int
     queries: str
     overlap: bool
+
+    @classmethod
+    def fit_config(
+        cls, config: WgmmaPrefillConfig, dtype: DataType, cache: DataType | None, features: Features
+    ) -> WgmmaPrefillConfig:
+        if not features.masked:
+            return config
+        eight_bit = dtype == DataType.e4m3 or cache in BYTES
+        return replace(
+            config,
+            warpgroups=2,
+            stages=2,
+            block_keys=128 if config.dim <= 128 and not eight_bit else 64,
+            queries="single" if config.queries == "single" else "double",
+        )
 
     @property
     def transposes(self) -> bool:
@@ -39,7 +59,7 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
 
     @property
     def query_buffers(self) -> int:
-        return 1 + (self.queries == "double")
+        return 2 if self.queries == "double" else 1
 
     @property
     def queries_first(self) -> bool:
@@ -60,8 +80,8 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
     def _validate(self) -> None:
         super()._validate()
         require(
-            self.queries in QUERY_HOMES,
-            f"queries is {self.queries!r}; it must be one of {', '.join(QUERY_HOMES)}",
+            self.queries in _QUERY_STORAGE,
+            f"queries is {self.queries!r}; it must be one of {', '.join(_QUERY_STORAGE)}",
         )
         require(
             self.warpgroups in ((2,) if self.masked or self.widens else (2, 3)),
@@ -78,4 +98,4 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
 
     def _name_words(self) -> list[str]:
         sizes = f"{self.tile_rows}x{self.block_keys}x{self.stages}"
-        return self._named(sizes, self.queries, *["serial"] * (not self.overlap))
+        return self._named(sizes, self.queries, *([] if self.overlap else ["serial"]))

@@ -8,12 +8,13 @@ from cutegen.core.dtypes import DataType, short_name
 
 _WIDEST = 256
 _LARGEST_PAGE = 256
-# Of one launch on 8-bit values: FP8 keeps two sums of each column, and widening takes registers.
+# The most columns of an 8-bit V in one launch. FP8 needs two accumulators for each column, and
+# upcasting takes registers.
 BYTE_VALUE_COLUMNS = 128
 
 
 class Features(NamedTuple):
-    """What changes the work inside a tile."""
+    """The options that change the work inside a tile, and so select a kernel."""
 
     local: bool = False
     masked: bool = False
@@ -32,7 +33,7 @@ class AttentionProblem:
     dtype: DataType
     out: DataType
     features: Features = Features()  # noqa: RUF009 (immutable)
-    cache: DataType | None = None  # of K and V, where they are paged
+    cache: DataType | None = None  # the dtype of K and V, if they are paged
     page_size: int = 1
     longest: int | None = None  # the most queries that one sequence is expected to have
 

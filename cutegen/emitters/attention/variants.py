@@ -1,4 +1,4 @@
-"""From a target's attention layouts to whole specs."""
+"""The attention specs, made from a target's tile configs."""
 
 import dataclasses
 import itertools
@@ -8,33 +8,44 @@ from typing import TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
-from cutegen.archs.arch import MMA_M, Feature
-from cutegen.archs.attention import DecodeLayout, PrefillLayout, WarpLayout
+from cutegen.archs.arch import MMA_M
 from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.registry import Entry
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
-from cutegen.emitters.attention.decode import WARP_ROWS, DecodeSpec
+from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
+from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.heads import BYTES
 from cutegen.emitters.attention.merge import MergeSpec
-from cutegen.emitters.attention.prefill import INPUT_TYPES, PrefillSpec
-from cutegen.emitters.attention.prefill_mma import MmaCpAsyncPrefillSpec, MmaTmaPrefillSpec
-from cutegen.emitters.attention.prefill_wgmma import WgmmaPrefillSpec
+from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import Features
 
-_Layout = TypeVar("_Layout", PrefillLayout, DecodeLayout)
+PrefillEntry = Entry[PrefillSpec, PrefillConfig]
+DecodeEntry = Entry[DecodeSpec, DecodeConfig]
+_EntryT = TypeVar("_EntryT", PrefillEntry, DecodeEntry)
 
 
-def layouts(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[PrefillLayout]:
-    """Pages land in panels of 128 bytes."""
-    menu = arch.attention
-    listed = menu.widened if cache in BYTES else menu.fp8 if dtype == DataType.e4m3 else menu.halves
-    return [layout for layout in listed if not (cache and layout.dim % 64)]
+def entries(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[PrefillEntry]:
+    """Return the prefill configs of every schedule that has a table for the target."""
+    found = []
+    for schedule, table in PREFILL.on(arch):
+        if cache in BYTES:
+            configs = table.eight_bit_cache
+        else:
+            configs = table.fp8 if dtype == DataType.e4m3 else table.sixteen_bit
+        # A page's rows must fill whole swizzle atoms of 128 bytes.
+        found += [Entry(schedule, x) for x in configs if cache is None or x.dim % 64 == 0]
+    return found
 
 
-def decode_layouts(arch: Arch, cache: DataType) -> tuple[DecodeLayout, ...]:
-    menu = arch.attention
-    return menu.decode_bytes if cache in BYTES else menu.decode_halves
+def decode_entries(arch: Arch, cache: DataType) -> list[DecodeEntry]:
+    """Return the decode configs of every schedule that has a table for the target."""
+    return [
+        Entry(schedule, config)
+        for schedule, table in DECODE.on(arch)
+        for config in (table.eight_bit if cache in BYTES else table.sixteen_bit)
+    ]
 
 
 def usual_out(dtype: DataType) -> DataType:
@@ -44,47 +55,23 @@ def usual_out(dtype: DataType) -> DataType:
 @cache
 def derive(
     arch: Arch,
-    layout: PrefillLayout,
+    entry: PrefillEntry,
     dtype: DataType,
     out: DataType,
     features: Features = Features(),  # noqa: B008 (immutable)
     debug: bool = False,
     cache: DataType | None = None,
 ) -> PrefillSpec:
-    """Features take registers and shared memory, which the layout gives up for them."""
-    kind: type[PrefillSpec] = WgmmaPrefillSpec
-    if isinstance(layout, WarpLayout):
-        kind = MmaTmaPrefillSpec if Feature.TMA in arch.features else MmaCpAsyncPrefillSpec
-        layout = _lightened(layout, features, cache is not None)
-    elif features.masked:
-        keys = 128 if layout.dim <= 128 and dtype != DataType.e4m3 and cache not in BYTES else 64
-        queries = "single" if layout.queries == "single" else "double"
-        layout = dataclasses.replace(
-            layout, warpgroups=2, stages=2, block_keys=keys, queries=queries
-        )
-    fields = dataclasses.asdict(layout) | features._asdict()
-    del fields["cost"]
-    return kind(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
-
-
-def _lightened(layout: WarpLayout, features: Features, paged: bool) -> WarpLayout:
-    if features.masked:
-        stages = max(layout.stages // 2, 1)
-        keys = min(layout.block_keys, 64 if layout.dim <= 128 else 32)
-        return dataclasses.replace(layout, warp_rows=16, block_keys=keys, stages=stages)
-    if layout.warp_rows * layout.block_keys <= 1024:
-        return layout
-    if features.softcap or features.alibi:
-        return dataclasses.replace(layout, block_keys=layout.block_keys // 2)
-    if paged and layout.stages == 1:  # finding pages beside a block's weights would spill
-        return dataclasses.replace(layout, block_keys=layout.block_keys // 2, stages=2)
-    return layout
+    config = entry.schedule.fit_config(entry.config, dtype, cache, features)
+    fields = dataclasses.asdict(config) | features._asdict()
+    del fields["relative_time"]
+    return entry.schedule(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
 @cache
 def derive_decode(
     arch: Arch,
-    layout: DecodeLayout,
+    entry: DecodeEntry,
     dtype: DataType,
     cache: DataType,
     out: DataType,
@@ -92,33 +79,35 @@ def derive_decode(
     debug: bool = False,
     warp_rows: int = WARP_ROWS[-1],
 ) -> DecodeSpec:
-    fields = dataclasses.asdict(layout) | features._asdict()
+    config = entry.config
+    fields = dataclasses.asdict(config) | features._asdict()
     fields["warp_rows"] = warp_rows
-    if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of a last step
-        even = max(layout.step_keys // layout.consumers, MMA_M)
-        fields["tile_keys"] = min(even, layout.tile_keys)
-    return DecodeSpec(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
+    if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of the last KV stage
+        even = max(config.step_keys // config.consumers, MMA_M)
+        fields["tile_keys"] = min(even, config.tile_keys)
+    return entry.schedule(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
-def _holding(arch: Arch, listed: Iterable[_Layout], dim: int, dim_v: int) -> list[_Layout]:
-    if found := [x for x in listed if x.dim >= dim and x.dim_v >= dim_v]:
-        return found
-    raise ArgumentError(f"no {arch.name} layout holds heads of {dim} and {dim_v}")
+def _wide_enough(arch: Arch, listed: Iterable[_EntryT], dim: int, dim_v: int) -> list[_EntryT]:
+    if found := [x for x in listed if x.config.dim >= dim and x.config.dim_v >= dim_v]:
+        return sorted(found, key=lambda entry: entry.config.dim + entry.config.dim_v)
+    raise ArgumentError(f"no {arch.name} tile config holds head dims of {dim} and {dim_v}")
 
 
 def covering(
     arch: Arch, dtype: DataType, dim: int, dim_v: int, cache: DataType | None = None
-) -> list[PrefillLayout]:
-    """The layouts that hold such heads, narrowest first."""
-    return _holding(arch, layouts(arch, dtype, cache), dim, dim_v)
+) -> list[PrefillEntry]:
+    """Return the prefill configs that hold such heads, narrowest first."""
+    return _wide_enough(arch, entries(arch, dtype, cache), dim, dim_v)
 
 
-def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[DecodeLayout]:
-    return _holding(arch, decode_layouts(arch, cache), dim, dim_v)
+def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[DecodeEntry]:
+    """Return the decode configs that hold such heads, narrowest first."""
+    return _wide_enough(arch, decode_entries(arch, cache), dim, dim_v)
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
-    """Every kernel that the ops can choose, less most of those that the pattern rules out."""
+    """Yield every kernel that the ops can choose, skipping most that the pattern rules out."""
     for dtype in FLOATS.values():
         yield MergeSpec(arch=arch.name, dtype=dtype)
         yield from (AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*HALVES, *BYTES))
@@ -126,36 +115,36 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
         caches = (dtype, *BYTES) if dtype in HALVES else ()
-        # Of the features, only a mask changes more of a layout than its sizes.
+        # A mask is the only feature that changes more of a config than its sizes.
         alike, fields = Features(masked=features.masked), {"out": out, **features._asdict()}
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in (None, *caches):
-                for layout in layouts(arch, dtype, kind):
-                    plain = derive(arch, layout, dtype, usual_out(dtype), alike, debug, kind)
+                for entry in entries(arch, dtype, kind):
+                    plain = derive(arch, entry, dtype, usual_out(dtype), alike, debug, kind)
                     if names.may_match(pattern, plain, **fields):
-                        yield derive(arch, layout, dtype, out, features, debug, kind)
+                        yield derive(arch, entry, dtype, out, features, debug, kind)
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
-                for shape, rows in itertools.product(decode_layouts(arch, kind), WARP_ROWS):
-                    usual = derive_decode(arch, shape, dtype, kind, dtype, alike, debug, rows)
+                for decode, rows in itertools.product(decode_entries(arch, kind), WARP_ROWS):
+                    usual = derive_decode(arch, decode, dtype, kind, dtype, alike, debug, rows)
                     if names.may_match(pattern, usual, **fields):
-                        yield derive_decode(arch, shape, dtype, kind, out, features, debug, rows)
+                        yield derive_decode(arch, decode, dtype, kind, out, features, debug, rows)
 
 
 def _usual(
     arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: bool
 ) -> PrefillSpec:
-    layout = covering(arch, dtype, dim, dim, cache)[0]
-    return derive(arch, layout, dtype, usual_out(dtype), Features(**features), False, cache)
+    entry = covering(arch, dtype, dim, dim, cache)[0]
+    return derive(arch, entry, dtype, usual_out(dtype), Features(**features), False, cache)
 
 
 def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: bool) -> DecodeSpec:
-    layout = covering_decode(arch, cache, dim, dim)[0]
-    return derive_decode(arch, layout, dtype, cache, dtype, Features(**features))
+    entry = covering_decode(arch, cache, dim, dim)[0]
+    return derive_decode(arch, entry, dtype, cache, dtype, Features(**features))
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """The plain kernel, the FP8 one, one with every feature, the merge, and the paged ones."""
+    """Return prefill in bf16, in FP8 and with every feature, the merge, and the paged kernels."""
     return [
         _usual(arch, DataType.bf16, 128),
         _usual(arch, DataType.e4m3, 128),
@@ -168,11 +157,11 @@ def samples(arch: Arch) -> list[Spec]:
 
 
 def catalog(arch: Arch) -> list[Spec]:
-    """Every layout plain, and the types and features that common models use."""
+    """Return every config with no features, and the dtypes and features of common models."""
     plain = [
-        derive(arch, layout, dtype, usual_out(dtype))
+        derive(arch, entry, dtype, usual_out(dtype))
         for dtype in (DataType.bf16, DataType.e4m3)
-        for layout in layouts(arch, dtype)
+        for entry in entries(arch, dtype)
     ]
     others = [
         _usual(arch, DataType.f16, 128),
@@ -188,10 +177,10 @@ def catalog(arch: Arch) -> list[Spec]:
 def _paged_catalog(arch: Arch) -> Iterator[Spec]:
     bf16, f16 = HALVES
     for kind in (bf16, DataType.e4m3):
-        for layout in layouts(arch, bf16, kind):
-            yield derive(arch, layout, bf16, bf16, cache=kind)
-        for shape, rows in itertools.product(decode_layouts(arch, kind), WARP_ROWS):
-            yield derive_decode(arch, shape, bf16, kind, bf16, warp_rows=rows)
+        for entry in entries(arch, bf16, kind):
+            yield derive(arch, entry, bf16, bf16, cache=kind)
+        for decode, rows in itertools.product(decode_entries(arch, kind), WARP_ROWS):
+            yield derive_decode(arch, decode, bf16, kind, bf16, warp_rows=rows)
     for dtype, kind in ((f16, f16), (f16, DataType.s8)):
         yield from (make(arch, dtype, 128, kind) for make in (_usual, _decode))
     yield _decode(arch, bf16, 64, bf16, local=True)

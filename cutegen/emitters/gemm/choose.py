@@ -1,4 +1,4 @@
-"""Choosing a GEMM kernel: list the target's layouts, score them, keep the cheapest."""
+"""Choosing a GEMM kernel: score the launches of every schedule's configs, and keep the cheapest."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from cutegen.core.choice import Choice, Machine, tuned
 from cutegen.core.spec import Spec
-from cutegen.emitters.gemm import cost, variants
+from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.emitters.gemm.spec import GemmSpec
 
@@ -20,7 +20,10 @@ _PROBES = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2
 def choose(
     problem: GemmProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    """The winner, or the best of the weight's shortlist or of `among`. None if none can serve."""
+    """Return the tuned choice, or else the best of `among` or of the weight's shortlist.
+
+    The result is None if no kernel in `among` can serve.
+    """
     specs: Iterable[GemmSpec]
     if among is None:
         specs = shortlist(problem.n, problem.k, problem.epilogue, machine)
@@ -33,7 +36,7 @@ def choose(
 def kernels(
     n: int, k: int, epilogue: Epilogue, machine: Machine, m: int | None = None
 ) -> list[Spec]:
-    """All that `choose` gives for one weight, at one M or at any."""
+    """Return every kernel that `choose` gives for one weight, at the given M or at any M."""
     own = re.escape(str(GemmProblem(1, n, k, epilogue))).replace("m=1", f"m={m}" if m else r"m=\d+")
     won = {x.split(" ")[0] for key, x in machine.winners.labels.items() if re.fullmatch(own, key)}
     winners = (spec for spec in _specs(epilogue, machine) if spec.name in won)
@@ -47,26 +50,27 @@ def kernels(
 def ranked(
     problem: GemmProblem, machine: Machine, specs: Iterable[GemmSpec] | None = None
 ) -> list[Choice]:
-    """Every legal launch of `specs`, or of all the target's layouts, cheapest first."""
+    """Return every legal launch of `specs`, or of all the target's configs, cheapest first."""
     specs = _specs(problem.epilogue, machine) if specs is None else specs
-    sizes = cost.Sizes(problem.m, problem.n, problem.k)
-    choices = [choice for spec in specs for choice in cost.launches(spec, sizes, machine)]
+    choices = [choice for spec in specs for choice in spec.launches(problem, machine)]
     return sorted(choices, key=lambda choice: choice.score)
 
 
 @lru_cache(maxsize=1024)
 def shortlist(n: int, k: int, epilogue: Epilogue, machine: Machine) -> tuple[GemmSpec, ...]:
-    """The kernels that serve one weight at every M, so that compiling for it soon comes to an end.
+    """Return the few kernels that serve one weight at every M, which bounds JIT compilation.
 
-    Starting from all that win somewhere, drop the one that is missed least until few enough remain.
+    The list starts with every kernel that wins at some M. The kernel whose absence costs least is
+    dropped until MAX_KERNELS remain.
     """
     specs = _specs(epilogue, machine)
 
-    def log_time(spec: GemmSpec, m: int) -> float:
-        scores = (choice.score for choice in cost.launches(spec, cost.Sizes(m, n, k), machine))
+    def log_time(spec: GemmSpec, problem: GemmProblem) -> float:
+        scores = (choice.score for choice in spec.launches(problem, machine))
         return math.log(min(scores, default=math.inf))
 
-    times = [[log_time(spec, m) for spec in specs] for m in _PROBES]
+    problems = [GemmProblem(m, n, k, epilogue) for m in _PROBES]
+    times = [[log_time(spec, problem) for spec in specs] for problem in problems]
     kept = sorted({row.index(min(row)) for row in times})
 
     def total_without(dropped: int) -> float:

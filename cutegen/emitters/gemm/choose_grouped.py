@@ -1,14 +1,14 @@
-"""Choosing a grouped GEMM kernel. The counts are on the device, so it goes by their mean."""
+"""Choosing a grouped GEMM kernel by the groups' mean size, since their sizes are on the device."""
 
 from collections.abc import Container
 
 from cutegen._numbers import ceil_div
-from cutegen.core.choice import Choice, Machine, first_among, tuned
+from cutegen.core.choice import Choice, Machine, first_among, launch_for, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm.grouped import GroupedSpec
 from cutegen.emitters.gemm.grouped_variants import specs
 from cutegen.emitters.gemm.problem import GroupedProblem
-from cutegen.emitters.gemm.spec import BAND_TOKENS, BLOCK, WARP_ROWS
+from cutegen.emitters.gemm.spec import BLOCK, RASTER_GROUP_TOKENS, WARP_ROWS
 
 
 def choose(
@@ -19,7 +19,10 @@ def choose(
 
 
 def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
-    """Every layout gives the same bits. A score is the time in blocks of 128 weight rows."""
+    """Return every launch, cheapest first. All tile configs give the same bits.
+
+    A score is a time, in units of one N sub-tile of 128 weight rows.
+    """
     choices = [
         _scored(spec, problem, machine, cluster_ctas)
         for spec in specs(machine.arch, problem.use, machine.debug)
@@ -29,13 +32,16 @@ def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
 
 
 def _may_pair(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> bool:
-    """See GroupOrder."""
+    """Whether clusters of two CTAs can run. GroupOrder needs an even number of tile columns."""
     columns = ceil_div(problem.n, spec.tile_n)
     return spec.pipeline.multicast and columns % 2 == 0 and machine.runs_cluster(2)
 
 
 def _pair_speed(rows: float) -> float:
-    """Sharing weights pays where few tiles meet them. Otherwise it only keeps CTAs waiting."""
+    """Return the speedup from multicasting weights to a pair of CTAs.
+
+    Multicast pays when a group has few rows of tiles. Otherwise it only keeps CTAs waiting.
+    """
     return 1.05 if 0.75 * BLOCK < rows < 3 * BLOCK else 0.99
 
 
@@ -45,18 +51,21 @@ def _scored(
     active = max(min(problem.groups, problem.rows), 1)
     rows, columns = problem.rows / active, ceil_div(problem.n, spec.tile_n)
     tiles = active * columns * max(ceil_div(round(rows), spec.tile_m), 1)
-    slabs, room = spec.tile_n // BLOCK, machine.room(getattr(spec, "resident_ctas", 1))
-    speed = 1 + 0.1 * (slabs - 1) * min(rows / 32, 1)  # a wide tile loads its tokens less often
+    sub_tiles, room = spec.tile_n // BLOCK, machine.room(spec.roles.resident_ctas)
+    # A wide tile loads its activations less often.
+    speed = 1 + 0.1 * (sub_tiles - 1) * min(rows / 32, 1)
     speed *= _pair_speed(rows) if cluster_ctas > 1 else 1
     most = (problem.most_rows // spec.tile_m + min(problem.groups, problem.most_rows)) * columns
     launch = {
         "ctas": max(min(room, most) // cluster_ctas, 1) * cluster_ctas,
         "cluster_ctas": cluster_ctas,
-        "band": BAND_TOKENS // spec.tile_m,
+        "band": RASTER_GROUP_TOKENS // spec.tile_m,
         "single_use": int(rows <= 2),
         "a_box": (1, spec.tile_m),
         "a_part_box": (1, WARP_ROWS),
         "b_box": (1, spec.tile_n // cluster_ctas),
         "out_map_box": (1, WARP_ROWS),
     }
-    return Choice(spec, spec.wanted(launch), (tiles / machine.sm_count + 0.5) * slabs / speed)
+    return Choice(
+        spec, launch_for(spec, launch), (tiles / machine.sm_count + 0.5) * sub_tiles / speed
+    )

@@ -6,12 +6,14 @@ from functools import cached_property
 from cutegen.core.arguments import Argument, Int32, PanelMap, Strided
 from cutegen.core.dtypes import HALVES, DataType, short_name
 from cutegen.core.pipeline import Barriers, Pipeline
+from cutegen.core.registry import Schedules
 from cutegen.core.roles import Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
+from cutegen.emitters.gemm import configs
 from cutegen.emitters.gemm.mma import MmaGemmSpec
 from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec
@@ -21,7 +23,7 @@ GROUPINGS = {
     "indices": "[m]: each row's group, or -1",
     "masked": "[groups]: the rows in use",
 }
-_NOTES = 3
+_WORK_QUEUE_STAGES = 3
 _SHAPES = "[matrices, m, k]", "[groups, n, k]"
 
 
@@ -31,26 +33,33 @@ class GroupedSpec(GemmSpec):
     counter_words = 2
 
     grouping: str
-    activation: str | None = None  # with one, the result is quantised again
+    activation: str | None = None  # with an activation, the result is quantized to FP8 again
     gated: bool = False
     power_of_two: bool = False  # round the scales of that quantized result up to powers of two
 
     def _group_arguments(self) -> tuple[Argument, ...]:
         f32 = DataType.f32
         scales = Strided("out_scale", f32, 2, "[m, columns / 128]", written=True)
+        bias = Strided("bias", f32, 2, "[groups, n]; columns are contiguous")
         return (
             Strided("out", self.out, 3, "[matrices, m, columns]", written=True),
             Strided("a_scale", f32, 3, "[matrices, m, k_blocks]"),
             Strided("b_scale", f32, 3, "[groups, ceil(n / 128), k_blocks]"),
             Strided("counts", DataType.s32, 1, GROUPINGS[self.grouping]),
-            *[Strided("bias", f32, 2, "[groups, n]; columns are contiguous")] * bool(self.bias),
-            *[scales] * bool(self.activation),
-            Strided("counters", DataType.u32, 1, "see TileCounter", written=True),
-            Int32("groups", "of the weights"),
-            Int32("m", "rows of a matrix of A"),
+            *([bias] if self.bias else []),
+            *([scales] if self.activation else []),
+            Strided(
+                "counters",
+                DataType.u32,
+                1,
+                "tiles claimed and CTAs done; zero between launches",
+                written=True,
+            ),
+            Int32("groups", "the number of weight matrices"),
+            Int32("m", "the rows of each matrix of A"),
             Int32("n", "weight rows"),
             Int32("k_blocks", "ceil(k / 128)"),
-            Int32("band", "rows of tiles that sweep n together"),
+            Int32("band", "the rows of tiles in a raster group (GROUP_M)"),
         )
 
     def _validate_groups(self) -> None:
@@ -72,32 +81,39 @@ class GroupedSpec(GemmSpec):
             f"{self.tile_m}x{self.tile_n}",
             f"{self.stages}stage",
             short_name(self.out),
-            *["bias"] * bool(self.bias),
+            *(["bias"] if self.bias else []),
             *activations.name_words(self.activation, self.gated),
             *(["pow2"] if self.power_of_two else []),
         ]
 
-    def _requantizing(self) -> list[Region]:
+    def _requantize_regions(self) -> list[Region]:
         largest = Tile(DataType.f32, self.tile_m, self.roles["consumer"].warps)
-        return [Buffer("largest", largest, 1, "see requantize_columns")] * bool(self.activation)
+        purpose = "each token's largest magnitude in each warp"
+        return [Buffer("largest", largest, 1, purpose)] if self.activation else []
 
 
+GROUPED: Schedules[GroupedSpec, tuple[configs.GemmConfig, ...]] = Schedules(GroupedSpec.op)
+
+
+@GROUPED.register(configs.GROUPED_WGMMA)
 @dataclass(frozen=True, kw_only=True)
 class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
     template = "gemm/grouped.cu.j2"
-    widths = tuple(range(16, 97, 16))  # of the wgmmas for a turned tile
+    widths = tuple(range(16, 97, 16))  # the wgmma widths of a swap-AB tile
 
     tile_m: int = BLOCK
 
     @property
     def _registers(self) -> tuple[int, int]:
-        """A turned tile has both its slabs' partial sums in flight."""
+        """A swap-AB tile has the partial accumulators of both N sub-tiles in flight."""
         return (240, 24) if self.slabs > 1 else super()._registers
 
     @cached_property
     def roles(self) -> Roles:
         *busy, spare = super().roles.members
-        scheduler = replace(spare, name="scheduler", warps=1, duty="claims and describes tiles")
+        scheduler = replace(
+            spare, name="scheduler", warps=1, duty="claims tiles and writes their descriptors"
+        )
         return Roles((*busy, scheduler, replace(spare, warps=1)))
 
     @cached_property
@@ -111,7 +127,7 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
             PanelMap("a", a, _SHAPES[0]),
             PanelMap("a_part", a, f"a again, {WARP_ROWS} rows at a time"),
             PanelMap("b", b, _SHAPES[1]),
-            PanelMap("out_map", self.staging.tile, "out, for whole boxes"),
+            PanelMap("out_map", self.staging.tile, "out again, for TMA stores of whole boxes"),
             *self._group_arguments(),
             Int32("single_use", "whether the weights should be the first to leave L2"),
         )
@@ -121,19 +137,20 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
         self._require_among(tile_m=(BLOCK,), slab_n=(BLOCK,))
 
     def _regions(self) -> list[Region]:
-        consumer, *loaders, scheduler, _ = self.roles.members
-        work = Buffer("work", Tile(DataType.s32, 1, 8), _NOTES, "describes a tile")
+        consumer, *producers, scheduler, _ = self.roles.members
+        work = Buffer("work", Tile(DataType.s32, 1, 8), _WORK_QUEUE_STAGES, "a tile descriptor")
         return [
             *super()._regions(),
             work,
-            Pipeline("tiles", (), (work,), scheduler, (consumer, *loaders)),
-            Barriers("ending", 1, "the tile loader nears a tile's end"),
-            Buffer("claim", Tile(DataType.s32, 1, 4), 1, "see claim_pair"),
-            Barriers("claimed", 1, "see claim_pair"),
-            *self._requantizing(),
+            Pipeline("tiles", (), (work,), scheduler, (consumer, *producers)),
+            Barriers("ending", 1, "the producer is near a tile's end"),
+            Buffer("claim", Tile(DataType.s32, 1, 4), 1, "the tile pair that the cluster claimed"),
+            Barriers("claimed", 1, "the claim has reached this CTA"),
+            *self._requantize_regions(),
         ]
 
 
+@GROUPED.register(configs.GROUPED_MMA)
 @dataclass(frozen=True, kw_only=True)
 class MmaGroupedSpec(GroupedSpec, MmaGemmSpec):
     @cached_property
@@ -146,7 +163,7 @@ class MmaGroupedSpec(GroupedSpec, MmaGemmSpec):
                 for x, about in zip(self.pipeline.buffers, _SHAPES, strict=False)
             ),
             *self._group_arguments(),
-            *[Int32("k", "columns")] * (not self.by_tma),
+            *([] if self.by_tma else [Int32("k", "the columns of A and B")]),
         )
 
     def _validate(self) -> None:
@@ -154,4 +171,4 @@ class MmaGroupedSpec(GroupedSpec, MmaGemmSpec):
         self._validate_tile()
 
     def _regions(self) -> list[Region]:
-        return [*super()._regions(), *self._requantizing()]
+        return [*super()._regions(), *self._requantize_regions()]

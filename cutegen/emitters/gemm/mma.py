@@ -1,24 +1,33 @@
 """The GEMM schedule that uses mma.sync, fed by TMA where the target has it."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen._numbers import ceil_div, round_up
 from cutegen.archs.arch import Feature
 from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
-from cutegen.core.dtypes import DataType
+from cutegen.core.choice import Choice, Machine, together
+from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import stream_k
-from cutegen.emitters.gemm.spec import BLOCK, SIZES, GemmSpec
+from cutegen.emitters.gemm import configs
+from cutegen.emitters.gemm.problem import GemmProblem
+from cutegen.emitters.gemm.spec import BLOCK, DENSE, RASTER_GROUP_TOKENS, SIZES, GemmSpec
 
-_NOTES = 2
-_WORK_WORDS = 12  # struct GemmWork
+_WORK_QUEUE_STAGES = 2
+_WORK_WORDS = 12  # the size of struct GemmWork
 
 
+@DENSE.register(configs.MMA)
 @dataclass(frozen=True, kw_only=True)
 class MmaGemmSpec(GemmSpec):
+    """A swap-AB stream-K GEMM, with N sub-tiles of 128 weight rows on mma.sync's M side."""
+
     template = "gemm/mma.cu.j2"
     counter_words = stream_k.MOST_CTAS
 
@@ -30,22 +39,26 @@ class MmaGemmSpec(GemmSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        loader = (1, "loads A and B by TMA") if self.by_tma else (2, "copy A and B by cp.async")
+        if self.by_tma:
+            producer = Role("tile_loader", 1, "producer: loads A and B by TMA")
+        else:
+            producer = Role("tile_loader", 2, "producers: copy A and B by cp.async")
         members = (
-            Role("consumer", 8, "each multiplies, scales and stores 16 weight rows of a slab"),
-            Role("tile_loader", *loader),
-            Role("scale_loader", 1, "copies both scales by cp.async, at any strides"),
-            Role("scheduler", 1, "finds and describes tiles"),
+            Role("consumer", 8, "each multiplies, scales and stores 16 weight rows in every 128"),
+            producer,
+            Role("scale_loader", 1, "producer: copies both scales by cp.async, at any strides"),
+            Role("scheduler", 1, "writes tile descriptors to the work queue"),
         )
         return Roles(members, self.resident_ctas)
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        ring, (_, tiles, scales, _) = self._pipeline(scale_span=BLOCK), self.roles.members
+        pipeline = self._pipeline(scale_span=BLOCK)
         if self.by_tma:
-            return ring
+            return pipeline
+        tiles, scales = self.roles["tile_loader"], self.roles["scale_loader"]
         copier = replace(tiles, warps=tiles.warps + scales.warps)
-        return replace(ring, by_tma=(), by_threads=ring.buffers, copier=copier)
+        return replace(pipeline, by_tma=(), by_threads=pipeline.buffers, copier=copier)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -60,8 +73,8 @@ class MmaGemmSpec(GemmSpec):
             *self._factor_arguments(),
             Strided("out", self.out, 2, "[m, n]", written=True),
             *SIZES,
-            *[Int32("k", "columns")] * (not self.by_tma),
-            Int32("band", "rows of tiles that sweep n together"),
+            *([] if self.by_tma else [Int32("k", "the columns of A and B")]),
+            Int32("band", "the rows of tiles in a raster group (GROUP_M)"),
             *stream_k.ARGUMENTS,
         )
 
@@ -77,6 +90,33 @@ class MmaGemmSpec(GemmSpec):
 
     def _regions(self) -> list[Region]:
         *readers, scheduler = self.roles.members
-        work = Buffer("work", Tile(DataType.s32, 1, _WORK_WORDS), _NOTES, "describes a tile")
+        work = Buffer(
+            "work", Tile(DataType.s32, 1, _WORK_WORDS), _WORK_QUEUE_STAGES, "a tile descriptor"
+        )
         tiles = Pipeline("tiles", (), (work,), scheduler, tuple(readers))
         return [*self.pipeline.buffers, work, self.pipeline, tiles]
+
+    def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
+        m, n, k, costs = problem.m, problem.n, problem.k, configs.MMA[self.arch].costs
+        tile_rows = ceil_div(m, self.tile_m)
+        count, rows = tile_rows * ceil_div(n, self.tile_n), m / tile_rows
+        width = round_up(math.ceil(rows), 8)
+        multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
+        if Feature.FP8_MMA_SYNC in machine.arch.features:
+            block_us = multiply_us / 2
+        else:  # every warp upcasts all the activations for itself
+            upcast_rows = self.tile_n + self.roles["consumer"].warps * width
+            upcast_us = upcast_rows * BLOCK / 8192 * costs.unpack_us
+            block_us = together((multiply_us, upcast_us), costs.overlap)
+        tiles = stream_k.Tiles(
+            expected=count,
+            most=count,
+            k_blocks=ceil_div(k, BLOCK),
+            rows=rows,
+            shape=(self.tile_m, self.tile_n),
+            block_us=block_us,
+            block_bytes=BLOCK * (rows + self.tile_n),
+            memory_bytes=k * (m + n) + m * n * byte_size(self.out) * (2 if self.accumulate else 1),
+        )
+        band = min(tile_rows, RASTER_GROUP_TOKENS // self.tile_m)
+        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, band=band)

@@ -1,23 +1,40 @@
 """The persistent wgmma schedule, for many tokens."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from cutegen._numbers import ceil_div
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
 from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.gemm.spec import BLOCK, SIZES, WARP_ROWS, GemmSpec, producers
+from cutegen.emitters.gemm import configs, cost
+from cutegen.emitters.gemm.problem import GemmProblem
+from cutegen.emitters.gemm.spec import (
+    BLOCK,
+    DENSE,
+    RASTER_GROUP_TOKENS,
+    SIZES,
+    WARP_ROWS,
+    GemmSpec,
+    producers,
+)
 
 
+@DENSE.register(configs.PERSISTENT)
 @dataclass(frozen=True, kw_only=True)
 class PersistentSpec(GemmSpec):
-    """Many tokens. A warpgroup has 64 of them, and crosses the tile slab_n columns at a time."""
+    """A warp-specialized, persistent GEMM.
+
+    Each consumer warpgroup has 64 tokens, and computes `slab_n` columns (an N sub-tile) at once.
+    """
 
     template = "gemm/persistent.cu.j2"
     needs = (Feature.WGMMA,)
@@ -28,6 +45,7 @@ class PersistentSpec(GemmSpec):
 
     @property
     def slabs(self) -> int:
+        """The number of N sub-tiles."""
         return self.tile_n // self.slab_n
 
     @property
@@ -36,57 +54,57 @@ class PersistentSpec(GemmSpec):
 
     @property
     def stores_early(self) -> bool:
-        """Whether registers allow a slab's store while the next is still being multiplied."""
+        """Whether registers allow storing one N sub-tile while the next one's MMA runs."""
         return self.slabs > 1 and self.out != DataType.f32 and not self.accumulate
 
     @property
     def scale_span(self) -> int:
-        """The tile's weight rows fall into runs of this many that never straddle two scales."""
+        """The size of the groups of weight rows in a tile that never straddle two scales."""
         return math.gcd(self.slab_n, BLOCK)
 
     @property
     def accumulator_registers(self) -> int:
-        """A thread's totals for the tile, and its partial sums for one slab."""
+        """A thread's accumulators for the tile, plus its partial ones for one N sub-tile."""
         return (self.tile_n + self.slab_n) // 2
 
     @property
     def _registers(self) -> tuple[int, int]:
-        """A consumer's and a loader's."""
+        """The registers of a consumer thread and of a producer thread."""
         return 232, 40
 
     @cached_property
     def roles(self) -> Roles:
-        consumer, loader = self._registers
+        consumer, producer = self._registers
         duty = "each multiplies, scales and stores 16 tokens"
         return Roles((
             Role("consumer", self.warpgroups * WARPGROUP_WARPS, duty, consumer),
-            *producers(loader),
-            Role("spare", 2, "give up their registers and leave", loader),
+            *producers(producer),
+            Role("spare", 2, "give up their registers and exit", producer),
         ))  # fmt: skip
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        # Narrow tiles wait for memory, so their deep rings must never skip a stage.
+        # Narrow tiles wait for memory, so their deep pipelines must never skip a stage.
         return self._pipeline(self.scale_span, multicast=True, unrolled=self.tile_n >= BLOCK)
 
     @cached_property
     def staging(self) -> Buffer:
-        """Each warp's 16 rows of one slab, as the widest swizzled boxes that divide it."""
+        """The buffer for each warp's 16 rows of an N sub-tile, in the widest swizzled boxes."""
         size = byte_size(self.out)
         span = next((span for span in (128, 64) if self.slab_n * size % span == 0), 0)
         box = Tile(self.out, WARP_ROWS, span // size or self.slab_n, swizzled=bool(span))
         count = self.roles["consumer"].warps * self.slab_n // box.columns
-        return Buffer("staging", box, count, "output on its way to TMA")
+        return Buffer("staging", box, count, "the output, staged for TMA stores")
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        previous = [Strided("previous", self.out, 2, "what out holds at first", view_of="out")]
+        previous = Strided("previous", self.out, 2, "out's initial values", view_of="out")
         return (
             *self._input_arguments(),
             TensorMap("out", self.staging.tile, "[m, n]"),
-            *previous * self.accumulate,
+            *([previous] if self.accumulate else []),
             *SIZES,
-            Int32("band", "rows of clusters that sweep n together"),
+            Int32("band", "the rows of clusters in a raster group (GROUP_M)"),
         )
 
     def _validate(self) -> None:
@@ -95,7 +113,7 @@ class PersistentSpec(GemmSpec):
         require(
             self.slab_n % 16 == 0 and self.tile_n % self.slab_n == 0 and self.tile_n <= 256,
             f"tile_n is {self.tile_n} and slab_n {self.slab_n}; a tile is at most 256 wide and "
-            "made of whole slabs, each a multiple of 16 wide",
+            "made of whole N sub-tiles, each a multiple of 16 wide",
         )
         require(
             self.accumulator_registers <= 192,
@@ -104,8 +122,41 @@ class PersistentSpec(GemmSpec):
         )
 
     def _name_words(self) -> list[str]:
-        slab = [f"slab{self.slab_n}"] * (self.slabs > 1)
-        return ["persistent", f"{self.tile_m}x{self.tile_n}", *slab, *self._epilogue_words()]
+        sub_tile = [f"slab{self.slab_n}"] if self.slabs > 1 else []
+        return ["persistent", f"{self.tile_m}x{self.tile_n}", *sub_tile, *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
         return [*self.pipeline.buffers, self.staging, self.pipeline]
+
+    def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
+        yield self._launch(problem, machine, cluster_ctas=1)
+        if problem.m > self.tile_m and machine.runs_cluster(2):
+            yield self._launch(problem, machine, cluster_ctas=2)
+
+    def _launch(self, problem: GemmProblem, machine: Machine, cluster_ctas: int) -> Choice:
+        m, n, k = problem.m, problem.n, problem.k
+        costs, tile = configs.PERSISTENT[self.arch].costs, (self.tile_m, self.tile_n)
+        rows, columns = ceil_div(m, self.tile_m * cluster_ctas), ceil_div(n, self.tile_n)
+        clusters = min(rows * columns, machine.sm_count // cluster_ctas)
+        waves = ceil_div(rows * columns, clusters)
+        busy = rows * columns * cluster_ctas / (waves * machine.sm_count)
+        block_us = costs.block_us[tile] * busy**costs.idle_power
+        tile_us = ceil_div(k, BLOCK) * block_us + costs.store_us[tile]
+        last_store_us = min(m, self.tile_m) * self.tile_n * costs.last_store_us
+        start_us = costs.persistent_start_us + last_store_us
+        if cluster_ctas > 1:
+            start_us, tile_us = start_us + costs.pair_us, tile_us * costs.pair_slowdown
+        launch = {
+            "ctas": clusters * cluster_ctas,
+            "cluster_ctas": cluster_ctas,
+            "band": min(rows, RASTER_GROUP_TOKENS // (self.tile_m * cluster_ctas)),
+        }
+        return cost.scored(
+            self,
+            launch,
+            problem,
+            costs,
+            start_us=start_us,
+            sm_us=waves * tile_us,
+            weight_reads=rows,
+        )

@@ -10,6 +10,8 @@ from cutegen.emitters import activations
 
 
 class Epilogue(NamedTuple):
+    """The options of a dense GEMM call that select its kernel."""
+
     out: DataType = DataType.bf16
     bias: DataType | None = None
     accumulate: bool = False
@@ -33,11 +35,12 @@ class GemmProblem:
         out, bias, accumulate = self.epilogue
         words = [f"blockwise_gemm m={self.m} n={self.n} k={self.k} out={short_name(out)}"]
         words += [f"bias={short_name(bias)}"] if bias else []
-        return " ".join(words + ["accumulate"] * accumulate)
+        words += ["accumulate"] if accumulate else []
+        return " ".join(words)
 
 
 class GroupedVariant(NamedTuple):
-    """What a call decides about its kernel."""
+    """The options of a grouped GEMM call that select its kernel."""
 
     grouping: str
     out: DataType = DataType.bf16
@@ -50,7 +53,7 @@ class GroupedVariant(NamedTuple):
 @dataclass(frozen=True)
 class GroupedProblem:
     groups: int
-    rows: int  # expected, in all groups together
+    rows: int  # the expected number in all groups together
     most_rows: int
     n: int
     k: int

@@ -1,18 +1,28 @@
-"""What the GEMM schedules share, and the two that use wgmma, each declared once."""
+"""The base of the GEMM schedules' specs: their tiles, pipeline and arguments."""
 
+import dataclasses
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from typing_extensions import Self
+
+from cutegen.archs import Arch
 from cutegen.archs.arch import WARPGROUP_WARPS, WGMMA_M
 from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
+from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType, require_float, short_name
 from cutegen.core.pipeline import Pipeline
+from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role
-from cutegen.core.spec import Spec, require
+from cutegen.core.spec import Spec, require, with_max_stages
 from cutegen.core.tile import Buffer, Tile
+from cutegen.emitters.gemm.configs import GemmConfig, GemmTable
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
 
-# A band this tall makes the tiles in flight about square, which is the least traffic from memory.
-BAND_TOKENS = 2048
+# A raster group this tall makes the tiles in flight about square, which minimizes memory traffic.
+RASTER_GROUP_TOKENS = 2048
 BLOCK = 128  # the side of a scale block, and the depth of a stage
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil(k / 128)")
@@ -29,6 +39,21 @@ class GemmSpec(Spec):
     bias: DataType | None = None
     accumulate: bool = False
 
+    @classmethod
+    def from_config(
+        cls, arch: Arch, config: GemmConfig, variant: Epilogue | GroupedVariant, debug: bool
+    ) -> Self:
+        """Return the spec with as many stages as the config's share of shared memory holds."""
+        fields = dataclasses.asdict(config) | variant._asdict()
+        if "resident_ctas" not in cls.__dataclass_fields__:  # such a kernel derives it itself
+            del fields["resident_ctas"]
+        least = cls(arch=arch.name, debug=debug, stages=2, **fields)
+        return with_max_stages(least, least.pipeline, arch.shared_budget(config.resident_ctas))
+
+    @abstractmethod
+    def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
+        """Yield every way to launch this kernel on a dense problem, with its estimated time."""
+
     @property
     @abstractmethod
     def pipeline(self) -> Pipeline: ...
@@ -43,7 +68,7 @@ class GemmSpec(Spec):
         return Pipeline(
             "stages",
             by_tma=(
-                staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, swizzled=True), "tokens"),
+                staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, swizzled=True), "activations"),
                 staged("b", Tile(DataType.e4m3, self.tile_n, BLOCK, swizzled=True), "weights"),
             ),
             by_threads=(
@@ -82,11 +107,17 @@ class GemmSpec(Spec):
 
     def _epilogue_words(self) -> list[str]:
         bias = [f"{short_name(self.bias)}bias"] if self.bias is not None else []
-        return [f"{self.stages}stage", short_name(self.out), *bias, *["acc"] * self.accumulate]
+        accumulate = ["acc"] if self.accumulate else []
+        return [f"{self.stages}stage", short_name(self.out), *bias, *accumulate]
+
+
+DENSE: Schedules[GemmSpec, GemmTable[Any]] = Schedules(GemmSpec.op)
 
 
 def producers(registers: int | None = None) -> tuple[Role, Role]:
     return (
-        Role("tile_loader", 1, "one thread loads A and B by TMA", registers),
-        Role("scale_loader", 1, "copies both scales by cp.async, at any strides", registers),
+        Role("tile_loader", 1, "producer: one thread loads A and B by TMA", registers),
+        Role(
+            "scale_loader", 1, "producer: copies both scales by cp.async, at any strides", registers
+        ),
     )

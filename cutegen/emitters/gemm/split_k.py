@@ -1,22 +1,31 @@
 """The split-K wgmma schedule, for few tokens."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutegen import archs
+from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARPGROUP_WARPS, WGMMA_M, Feature
 from cutegen.core.arguments import Argument, Strided
+from cutegen.core.choice import Choice, Machine, together
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import require
-from cutegen.emitters.cluster_reduce import cluster_sum
-from cutegen.emitters.gemm.spec import SIZES, GemmSpec, producers
+from cutegen.emitters.cluster_reduce import SPLITS, reduction_regions, usable_sms
+from cutegen.emitters.gemm import configs, cost
+from cutegen.emitters.gemm.problem import GemmProblem
+from cutegen.emitters.gemm.spec import BLOCK, DENSE, SIZES, GemmSpec, producers
 
 
+@DENSE.register(configs.SPLIT_K)
 @dataclass(frozen=True, kw_only=True)
 class SplitKSpec(GemmSpec):
-    """Few tokens. One warpgroup has 64 weight rows by tile_m tokens, and a cluster divides K."""
+    """A swap-AB GEMM in which the CTAs of a cluster split K.
+
+    One warpgroup has 64 weight rows on wgmma's M side, and `tile_m` tokens on its N side.
+    """
 
     template = "gemm/split_k.cu.j2"
     needs = (Feature.WGMMA,)
@@ -25,13 +34,12 @@ class SplitKSpec(GemmSpec):
 
     @cached_property
     def resident_ctas(self) -> int:
-        """How many fit on an SM by their shared memory; the kernel keeps its registers to match."""
-        target = archs.get(self.arch)
-        return max(n for n in range(1, 5) if self.shared.nbytes <= target.shared_budget(n))
+        """The CTAs whose shared memory fits on an SM. The kernel limits its registers to match."""
+        return max(n for n in range(1, 5) if self.shared.nbytes <= self.target.shared_budget(n))
 
     @cached_property
     def roles(self) -> Roles:
-        duty = "each multiplies, scales, sums and stores 16 weight rows"
+        duty = "each multiplies, scales, reduces and stores 16 weight rows"
         return Roles((Role("consumer", WARPGROUP_WARPS, duty), *producers()))
 
     @cached_property
@@ -57,5 +65,49 @@ class SplitKSpec(GemmSpec):
         return [
             *self.pipeline.buffers,
             self.pipeline,
-            *cluster_sum(self.tile_m, self.roles["consumer"]),
+            *reduction_regions(self.tile_m, self.roles["consumer"]),
         ]
+
+    def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
+        """A cluster computes one tile. Without clusters, the CTAs are persistent."""
+        tiles = ceil_div(problem.m, self.tile_m) * ceil_div(problem.n, self.tile_n)
+        room = machine.room(self.resident_ctas)
+        for ctas in sorted({min(tiles, machine.sm_count), min(tiles, room)}):
+            yield self._launch(problem, machine, ctas, splits=1)
+        if machine.batch_invariant:  # the order of a token's sum must not depend on M
+            return
+        waves = 1 if machine.shared else 3
+        for splits in filter(machine.runs_cluster, SPLITS[1:]):
+            if splits <= ceil_div(problem.k, BLOCK) and tiles * splits <= room * waves:
+                yield self._launch(problem, machine, tiles * splits, splits)
+
+    def _launch(self, problem: GemmProblem, machine: Machine, ctas: int, splits: int) -> Choice:
+        costs, tile = configs.SPLIT_K[self.arch].costs, (self.tile_m, self.tile_n)
+        rows = ceil_div(problem.m, self.tile_m)
+        parts = rows * ceil_div(problem.n, self.tile_n) * splits
+        blocks = ceil_div(ceil_div(problem.k, BLOCK), splits)
+        sms = usable_sms(machine.sm_count, splits, costs.cluster_packing)
+        room = sms * self.resident_ctas
+
+        # A CTA's parts run one after another, and the CTAs on one SM share its load bandwidth.
+        block_us = costs.block_us[tile] + costs.latency_us / self.stages
+        part_us = blocks * block_us + costs.store_us[tile]
+        chain_us = math.ceil(parts / min(ctas, room)) * part_us
+        part_bytes = blocks * BLOCK * (min(problem.m, self.tile_m) + self.tile_n)
+        intake_us = math.ceil(parts / sms) * part_bytes / costs.sm_rate
+        sm_us = together((chain_us, intake_us), costs.overlap)
+
+        crowded = min(1.0, max(0.0, 2 * ctas - room) / min(ctas, room))
+        start_us = costs.split_k_start_us + costs.late_start_us * crowded
+        start_us += math.prod(tile) * costs.last_store_us + costs.reduce_us * math.log2(splits)
+        sm_us += (math.ceil(ctas / room) - 1) * start_us  # each later wave pays the start again
+        return cost.scored(
+            self,
+            {"ctas": ctas, "cluster_ctas": splits},
+            problem,
+            costs,
+            start_us=start_us,
+            sm_us=sm_us,
+            weight_reads=rows,
+            memory_slowdown=costs.split_slowdown if splits > 1 else 1,
+        )

@@ -1,45 +1,36 @@
-"""From a target's layouts to whole specs."""
+"""The dense GEMM's specs, made from a target's tile configs."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 from cutegen.archs import Arch
-from cutegen.archs.gemm import GemmLayout, MmaLayout, PersistentLayout, SplitKLayout
 from cutegen.core.dtypes import FLOATS, DataType
-from cutegen.core.spec import may_name, with_max_stages
-from cutegen.emitters.gemm.mma import MmaGemmSpec
-from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.core.registry import Entry
+from cutegen.core.spec import may_name
+from cutegen.emitters.gemm.configs import GemmConfig
 from cutegen.emitters.gemm.problem import Epilogue
-from cutegen.emitters.gemm.spec import GemmSpec
-from cutegen.emitters.gemm.split_k import SplitKSpec
+from cutegen.emitters.gemm.spec import DENSE, GemmSpec
 
-_KINDS: dict[type, type[GemmSpec]] = {
-    PersistentLayout: PersistentSpec,
-    SplitKLayout: SplitKSpec,
-    MmaLayout: MmaGemmSpec,
-}
+GemmEntry = Entry[GemmSpec, GemmConfig]
+
+
+def entries(arch: Arch) -> list[GemmEntry]:
+    """Return the tile configs of every schedule that has a table for the target."""
+    return [Entry(schedule, x) for schedule, table in DENSE.on(arch) for x in table.configs]
 
 
 @cache
-def derive(arch: Arch, layout: GemmLayout, epilogue: Epilogue, debug: bool = False) -> GemmSpec:
-    """Give the layout as many stages as its share of shared memory holds."""
-    fields: dict[str, Any] = dataclasses.asdict(layout)
-    budget, kind = arch.shared_budget(fields.get("resident_ctas", 1)), _KINDS[type(layout)]
-    if kind is SplitKSpec:  # it works them out from its shared memory
-        del fields["resident_ctas"]
-    least = kind(arch=arch.name, debug=debug, stages=2, **fields, **epilogue._asdict())
-    return with_max_stages(least, least.pipeline, budget)
+def derive(arch: Arch, entry: GemmEntry, epilogue: Epilogue, debug: bool = False) -> GemmSpec:
+    return entry.schedule.from_config(arch, entry.config, epilogue, debug)
 
 
 def specs(arch: Arch, epilogue: Epilogue, debug: bool = False) -> list[GemmSpec]:
-    return [derive(arch, layout, epilogue, debug) for layout in arch.gemm.layouts]
+    return [derive(arch, entry, epilogue, debug) for entry in entries(arch)]
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
-    """Every kernel that `choose` can return."""
+    """Yield every kernel that `choose` can return."""
     if not may_name(pattern, GemmSpec.op):
         return
     floats, flags = FLOATS.values(), (False, True)
@@ -48,13 +39,13 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
 
 
 def samples(arch: Arch, epilogue: Epilogue = Epilogue()) -> list[GemmSpec]:  # noqa: B008
-    """The first layout of each schedule, which targets list for being their most general."""
-    every = specs(arch, epilogue)
-    return [next(s for s in every if type(s) is kind) for kind in dict.fromkeys(map(type, every))]
+    """Return each schedule's first tile config, which is its most general one."""
+    firsts = (Entry(schedule, table.configs[0]) for schedule, table in DENSE.on(arch))
+    return [derive(arch, entry, epilogue) for entry in firsts]
 
 
 def catalog(arch: Arch) -> list[GemmSpec]:
-    """Every layout with a plain bf16 output, and each schedule with the common other epilogues."""
+    """Return every config with a plain bf16 output, and each schedule with common epilogues."""
     others = [
         Epilogue(DataType.f16),
         Epilogue(DataType.f32),

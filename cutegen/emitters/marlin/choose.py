@@ -1,13 +1,13 @@
-"""Choosing a Marlin kernel, and how an expert layer sorts its routes."""
+"""Choosing a Marlin kernel, and the block size for sorting an expert layer's assignments."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from cutegen.archs.marlin import MarlinCosts
 from cutegen.core.choice import Choice, Machine, first_among, tuned
 from cutegen.core.spec import Spec
-from cutegen.emitters.marlin import cost, variants
+from cutegen.emitters.marlin import variants
 from cutegen.emitters.marlin.problem import MarlinProblem, routed
+from cutegen.emitters.marlin.spec import SCHEDULES
 
 
 def choose(
@@ -17,30 +17,28 @@ def choose(
     return tuned(problem, machine, first_among(choices, among), lambda: choices, among)
 
 
-def ranked(
-    problem: MarlinProblem, machine: Machine, costs: MarlinCosts | None = None
-) -> list[Choice]:
-    """Every legal launch, cheapest first."""
+def ranked(problem: MarlinProblem, machine: Machine) -> list[Choice]:
+    """Return every legal launch, cheapest first."""
     specs = variants.specs(machine.arch, problem.dtype, problem.packing, problem.use, machine.debug)
-    model = costs or machine.arch.marlin.costs
-    choices = [choice for spec in specs for choice in cost.launches(spec, problem, machine, model)]
+    choices = [choice for spec in specs for choice in spec.launches(problem, machine)]
     return sorted(choices, key=lambda choice: choice.score)
 
 
 def layer_launches(
-    halves: Sequence[MarlinProblem],
-    local_experts: int,
-    machine: Machine,
-    costs: MarlinCosts | None = None,
+    gemms: Sequence[MarlinProblem], local_experts: int, machine: Machine
 ) -> Iterator[tuple[int, float, list[list[Choice]]]]:
-    """Each size of block, the time to sort into it, and each GEMM's ranked launches.
+    """Yield each block size, the time to sort into such blocks, and each GEMM's ranked launches.
 
-    The sizes are the heights of the layer's tiles, after 0, which stands for direct routing.
+    The first size is 0, which stands for direct routing. The others are the tiles' heights.
     """
-    layouts = (x for half in halves for x in variants.layouts(machine.arch, half.packing, half.use))
-    sort_us = (costs or machine.arch.marlin.costs).sort_us
-    for size in (0, *sorted({layout.widths[-1] for layout in layouts})):
-        launches = [ranked(routed(half, size, local_experts), machine, costs) for half in halves]
+    heights = {
+        entry.schedule.fit_config(entry.config, gemm.packing, gemm.use).widths[-1]
+        for gemm in gemms
+        for entry in variants.entries(machine.arch)
+    }
+    sort_us = min(table.costs.sort_us for _, table in SCHEDULES.on(machine.arch))
+    for size in (0, *sorted(heights)):
+        launches = [ranked(routed(gemm, size, local_experts), machine) for gemm in gemms]
         yield size, sort_us if size else 0, launches
 
 
@@ -51,12 +49,12 @@ def layer_options(
     machine: Machine,
     among: Container[Spec] | None = None,
 ) -> dict[int, float]:
-    """The score of a layer's two GEMMs for each size of block."""
+    """Return the score of a layer's gate/up and down GEMMs for each block size."""
     scores = {}
     for block_rows, sort_us, launches in layer_launches((up, down), local_experts, machine):
-        halves = [first_among(choices, among) for choices in launches]
-        if all(halves):
-            scores[block_rows] = sort_us + sum(half.score for half in halves if half)
+        best = [first_among(choices, among) for choices in launches]
+        if all(best):
+            scores[block_rows] = sort_us + sum(choice.score for choice in best if choice)
     return scores
 
 
@@ -77,7 +75,11 @@ def choose_block_rows(
     among: Container[Spec] | None,
     must_sort: bool,
 ) -> int:
-    """If `among` cannot serve, the cache may; if not, a later error says what to build."""
+    """Return the best block size for an expert layer, or 0 for direct routing.
+
+    If no kernel in `among` can serve, the choice is made among all kernels. The cache may have
+    them; otherwise a later error says what to build.
+    """
 
     def options(among: Container[Spec] | None) -> list[_Sorting]:
         scores = layer_options(up, down, local_experts, machine, among)
@@ -85,6 +87,6 @@ def choose_block_rows(
 
     usable = options(among) or options(None)
     default = min(usable, key=lambda option: option.score)
-    layer = f"fused_moe local_experts={local_experts}{' sorted' * must_sort}: {up}; {down}"
+    layer = f"fused_moe local_experts={local_experts}{' sorted' if must_sort else ''}: {up}; {down}"
     found = machine.winners.pick(layer, default, lambda: options(None)) or default
     return (found if found.block_rows in dict(usable) else default).block_rows

@@ -1,17 +1,24 @@
 """The Marlin schedule that uses mma.sync."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen._numbers import ceil_div
 from cutegen.core.arguments import Argument
+from cutegen.core.choice import Choice, Machine, together
 from cutegen.core.dtypes import DataType
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Roles
 from cutegen.core.smem import Region
 from cutegen.emitters import stream_k
-from cutegen.emitters.marlin.spec import MarlinSpec
+from cutegen.emitters.marlin import configs, cost
+from cutegen.emitters.marlin.packing import BLOCK, SLAB
+from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 
 
+@SCHEDULES.register(configs.MMA)
 @dataclass(frozen=True, kw_only=True)
 class MmaMarlinSpec(MarlinSpec):
     template = "marlin/mma.cu.j2"
@@ -19,18 +26,43 @@ class MmaMarlinSpec(MarlinSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        return self._roles("copies weights by cp.async", None, None)
+        return self._roles("copies weights by cp.async", consumer=None, producer=None)
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        ring, (*_, weights, tokens) = self._stages(), self.roles.members
+        pipeline = self._stages()
+        weights, tokens = self.roles["weight_loader"], self.roles["token_loader"]
         copier = replace(weights, warps=weights.warps + tokens.warps)
-        return replace(ring, by_tma=(), by_threads=ring.buffers, copier=copier)
+        return replace(pipeline, by_tma=(), by_threads=pipeline.buffers, copier=copier)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         return *self._arguments(), *stream_k.ARGUMENTS
 
     def _regions(self) -> list[Region]:
-        tiles = self._tiles(("parts", DataType.s32, stream_k.PART_WORDS, "the CTA's part of its K"))
+        tiles = self._work_queue(
+            ("parts", DataType.s32, stream_k.PART_WORDS, "the CTA's stream-K range")
+        )
         return [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
+
+    def launches(self, problem: MarlinProblem, machine: Machine) -> Iterator[Choice]:
+        costs, packing = configs.MMA[self.arch].costs, problem.packing
+        blocks, most_blocks = problem.blocks(self.tile_m)
+        blocks, columns = max(blocks, 1), ceil_div(problem.n, self.tile_n)
+        rows, sub_tiles = min(problem.rows / blocks, self.tile_m), self.tile_n // SLAB
+        width = next(width for width in self.widths if width >= rows)
+        multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
+        dequantize_us = sub_tiles * costs.unpack_us * cost.dequantize_work(packing)
+        weight_bytes = problem.active_experts * cost.weight_bytes(problem)
+        tiles = stream_k.Tiles(
+            expected=blocks * columns,
+            most=max(most_blocks, 1) * columns,
+            k_blocks=ceil_div(problem.k, BLOCK),
+            rows=rows,
+            shape=(self.tile_m, self.tile_n),
+            block_us=together((multiply_us, dequantize_us), costs.overlap),
+            block_bytes=sub_tiles * packing.block_bytes + 2 * BLOCK * rows,
+            memory_bytes=weight_bytes + 2 * problem.rows * problem.n,
+        )
+        band = 1 if cost.single_use(problem, blocks) else cost.RASTER_GROUP
+        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, band=band)

@@ -1,4 +1,4 @@
-"""A Marlin GEMM's sizes. The routing is on the device, so it is expected to be uniform."""
+"""A Marlin GEMM's sizes and options. The routing is on the device, and is assumed uniform."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from cutegen.emitters.marlin.packing import Packing
 
 
 class MarlinVariant(NamedTuple):
-    """What a call decides about its kernel, beside the types."""
+    """The options of a call that select its kernel, beside the dtype and the packing."""
 
     routing: str = "dense"
     mapped: bool = False
@@ -24,14 +24,14 @@ class MarlinVariant(NamedTuple):
 
 @dataclass(frozen=True)
 class MarlinProblem:
-    rows: int  # of the output
+    rows: int  # the output's rows
     n: int
     k: int
     dtype: DataType
     packing: Packing
     use: MarlinVariant = MarlinVariant()  # noqa: RUF009 (immutable)
-    experts: int = 1  # that the rows are spread over
-    block_rows: int = 0  # of a sorted routing
+    experts: int = 1  # the global expert count, which the rows are spread over
+    block_rows: int = 0  # the block size under sorted routing
     most_blocks: int = 0
 
     def __str__(self) -> str:
@@ -49,7 +49,7 @@ class MarlinProblem:
         return float(self.experts * (1 - (1 - 1 / self.experts) ** self.rows))
 
     def blocks(self, tile_m: int) -> tuple[float, int]:
-        """How many blocks of rows to expect, and how many there can be."""
+        """Return the expected number of row blocks, and the largest possible number."""
         if self.use.routing != "sorted":
             count = self.rows if self.use.routing == "direct" else ceil_div(self.rows, tile_m)
             return count, count
@@ -63,12 +63,12 @@ class MarlinProblem:
 
 
 def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
-    """The size of moe_align's sorted ids, as vLLM has it: enough for any routing."""
+    """Return the length of moe_align's sorted ids. As in vLLM, it is enough for any routing."""
     return rows * block_rows if rows < experts else rows + experts * (block_rows - 1)
 
 
 def routed(problem: MarlinProblem, block_rows: int, local_experts: int) -> MarlinProblem:
-    """The problem under direct routing, if block_rows is 0, or else under sorted routing."""
+    """Return the problem under sorted routing, or under direct routing if `block_rows` is 0."""
     if not block_rows:
         return replace(problem, use=problem.use._replace(routing="direct"))
     most = min(sorted_slots(problem.rows, local_experts, block_rows) // block_rows, problem.rows)

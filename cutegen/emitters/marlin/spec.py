@@ -1,30 +1,39 @@
-"""What the Marlin GEMM's schedules share: tiles, roles, pipelines and arguments."""
+"""The base of the Marlin schedules' specs: their tiles, roles, pipelines and arguments."""
 
 import itertools
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from cutegen._numbers import round_up
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
 from cutegen.core.pipeline import Pipeline
+from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
 from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
+from cutegen.emitters.marlin.configs import MarlinConfig, MarlinTable
 from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")
-_TILES_AHEAD = 4
+_WORK_QUEUE_STAGES = 4
 
 
 def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
-    """What routing.cuh's struct of that name is made from."""
-    rows = Int32("rows", "of the output")
-    experts = Int32("experts", "in the weights"), Int32("fan_out", "output rows per row of x")
+    """Return the kernel arguments of one kind of routing, as moe/routing.cuh takes them."""
+    rows = Int32("rows", "the rows of the output")
+    experts = (
+        Int32("experts", "the experts in the weights"),
+        Int32("fan_out", "output rows per row of x"),
+    )
     if routing == "dense":
         return [rows]
     if routing == "direct":
@@ -35,15 +44,15 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
         ),
         Strided("block_experts", DataType.s32, 1, "[most_blocks]"),
         Strided("padded_rows", DataType.s32, 1, "[1]: how much of sorted_ids is in use"),
-        Int32("most_blocks", "the size of block_experts"),
-        Int32("block_rows", "rows in a block"),
+        Int32("most_blocks", "the length of block_experts"),
+        Int32("block_rows", "the rows in a block of sorted_ids"),
         rows,
         *experts,
     ]
 
 
 def token_types(packing: Packing) -> tuple[DataType, ...]:
-    """The 8-bit types that such weights can meet. A product on them is 32 columns deep."""
+    """Return the 8-bit activation dtypes that a packing allows. Their MMA is 32 columns deep."""
     if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
         return ()
     return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
@@ -58,14 +67,15 @@ def check_tokens(packing: Packing, tokens: DataType) -> None:
 
 
 def choice_arguments(mapped: bool) -> list[Argument]:
+    """Return the arguments that hold the router's choices, with an expert map if `mapped`."""
     ids = Strided("topk_ids", DataType.s32, 1, "[tokens * top_k]")
-    expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local number, or -1")
-    return [ids, expert_map, Int32("all_experts", "that the router knows")] if mapped else [ids]
+    expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local index, or -1")
+    return [ids, expert_map, Int32("all_experts", "the global expert count")] if mapped else [ids]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MarlinSpec(Spec):
-    """Channels take the tensor cores' M side, from registers. Tokens take what they need of N."""
+    """A swap-AB GEMM: dequantized weights are the MMA's M side, and tokens are its N side."""
 
     op = "marlin_gemm"
     warpgroups = 2
@@ -73,7 +83,7 @@ class MarlinSpec(Spec):
     dtype: DataType
     packing: Packing
     widths: tuple[int, ...]
-    slabs: int  # of 64 channels, per warpgroup
+    slabs: int  # the 64-channel sub-tiles of each warpgroup
     resident_ctas: int
     stages: int
     routing: str = "dense"
@@ -81,8 +91,29 @@ class MarlinSpec(Spec):
     bias: DataType | None = None
     row_weight: str | None = None  # whether a router weight scales the input or the output
     activation: str | None = None
-    gated: bool = False  # even channels are the gate, and odd ones what it gates
-    tokens: DataType | None = None  # an 8-bit type, with a scale for each token
+    gated: bool = False  # even channels are the gate projection, and odd ones the up projection
+    tokens: DataType | None = None  # the 8-bit activation dtype, with a scale for each token
+
+    @classmethod
+    def fit_config(
+        cls, config: MarlinConfig, packing: Packing, variant: MarlinVariant
+    ) -> MarlinConfig:
+        """Return the config without the widths that this variant has no registers for.
+
+        8-bit activations need partial accumulators, and act-order needs its group lookups.
+        """
+        if not (variant.tokens or packing.lookup):
+            return config
+        return replace(config, widths=tuple(width for width in config.widths if width <= 128))
+
+    @classmethod
+    def direct_configs(cls, configs: Sequence[MarlinConfig]) -> list[MarlinConfig]:
+        """Return the configs that suit direct routing, whose tiles have one row."""
+        return [min(configs, key=lambda config: config.widths[-1])]
+
+    @abstractmethod
+    def launches(self, problem: MarlinProblem, machine: Machine) -> Iterator[Choice]:
+        """Yield every way to launch this kernel on a problem, with its estimated time."""
 
     @property
     def tile_m(self) -> int:
@@ -93,20 +124,20 @@ class MarlinSpec(Spec):
         return self.warpgroups * self.slabs * SLAB
 
     def _stages(self) -> Pipeline:
-        """With the weights by bulk copies."""
+        """Return the main pipeline, with the weights loaded by bulk copies."""
         packing = self.packing
-        slab_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
-        weights = Tile(DataType.u8, self.tile_n // SLAB, slab_bytes)
+        sub_tile_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
+        weights = Tile(DataType.u8, self.tile_n // SLAB, sub_tile_bytes)
         groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
         tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
-        purpose = "each half of a block's columns"
+        purpose = "activations, in two halves of a K block"
         if self.tokens:
-            tokens, purpose = Tile(self.tokens, self.tile_m, BLOCK, True), "a block's columns"
+            tokens, purpose = Tile(self.tokens, self.tile_m, BLOCK, True), "activations"
         return Pipeline(
             "stages",
             by_tma=(
-                Buffer("weights", weights, self.stages, "a packed block per slab"),
-                *[groups] * packing.lookup,
+                Buffer("weights", weights, self.stages, "a packed block per 64 channels"),
+                *([groups] if packing.lookup else []),
             ),
             by_threads=(Buffer("tokens", tokens, self.stages, purpose),),
             copier=self.roles["token_loader"],
@@ -114,15 +145,25 @@ class MarlinSpec(Spec):
         )
 
     def _roles(
-        self, weight_duty: str, consumer: int | None, loader: int | None, storer: bool = False
+        self,
+        weight_duty: str,
+        consumer: int | None,
+        producer: int | None,
+        epilogue_warp: bool = False,
     ) -> Roles:
         warps = self.warpgroups * WARPGROUP_WARPS
+        epilogue = Role("storer", 1, "epilogue warp: stores the output's rows", producer)
         members = (
-            Role("consumer", warps, "dequantise, multiply and store", consumer),
-            Role("scheduler", 1, "finds each tile's expert and rows", loader),
-            Role("weight_loader", 1, weight_duty, loader),
-            *[Role("storer", 1, "moves the result's rows to global memory", loader)] * storer,
-            Role("token_loader", 2 - storer, "cp.async gathers the rows of x", loader),
+            Role("consumer", warps, "dequantize, multiply and store", consumer),
+            Role("scheduler", 1, "finds each tile's expert and rows", producer),
+            Role("weight_loader", 1, f"producer: {weight_duty}", producer),
+            *([epilogue] if epilogue_warp else []),
+            Role(
+                "token_loader",
+                1 if epilogue_warp else 2,
+                "producer: gathers the rows of x by cp.async",
+                producer,
+            ),
         )
         return Roles(members, self.resident_ctas)
 
@@ -130,22 +171,31 @@ class MarlinSpec(Spec):
     @abstractmethod
     def pipeline(self) -> Pipeline: ...
 
-    def _tiles(self, *more: tuple[str, DataType, int, str]) -> Pipeline:
+    def _work_queue(self, *more: tuple[str, DataType, int, str]) -> Pipeline:
+        """Return the pipeline of tile descriptors. `more` has (name, dtype, count, purpose)."""
+
         def each(name: str, dtype: DataType, count: int, purpose: str) -> Buffer:
-            return Buffer(name, Tile(dtype, 1, count), _TILES_AHEAD, purpose)
+            return Buffer(name, Tile(dtype, 1, count), _WORK_QUEUE_STAGES, purpose)
 
         listed = round_up(self.tile_m, WARP_THREADS)
         sources = Tile(DataType.s64, 8, listed // 8)
         buffers = [
             each("work", DataType.s32, 4, "a tile's expert, first channel and row count"),
-            Buffer("sources", sources, _TILES_AHEAD, "its rows of x, as [row % 8, row / 8]"),
-            each("targets", DataType.s64, listed, "and of out: see Address"),
+            Buffer(
+                "sources",
+                sources,
+                _WORK_QUEUE_STAGES,
+                "addresses of x's rows, as [row % 8, row / 8]",
+            ),
+            each("targets", DataType.s64, listed, "addresses of out's rows, or -1"),
             *itertools.starmap(each, more),
         ]
         if self.row_weight:
-            buffers.append(each("row_weights", DataType.f32, self.tile_m, "its router weights"))
+            buffers.append(
+                each("row_weights", DataType.f32, self.tile_m, "each row's router weight")
+            )
         if self.tokens:
-            buffers.append(each("token_scales", DataType.f32, self.tile_m, "its rows' scales"))
+            buffers.append(each("token_scales", DataType.f32, self.tile_m, "each row's scale"))
         readers = tuple(role for role in self.roles.members if role.name != "scheduler")
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
 
@@ -153,19 +203,19 @@ class MarlinSpec(Spec):
         pairs = 1 if self.packing.group else "n / 2"
         arguments: list[Argument] = [
             Strided("x", self.tokens or self.dtype, 2, "[input rows, k]"),
-            Strided("packed", DataType.u8, 3, "[experts, slabs, k_blocks] of blocks"),
+            Strided("packed", DataType.u8, 3, "[experts, n / 64, k_blocks] of packed blocks"),
             Strided("channel_scale", DataType.f32, 3, f"[experts, {pairs}, 2]"),
             Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
         ]
         if self.packing.row_bytes:
             arguments.append(
-                Strided("table", DataType.u8, 3, "[experts, slabs, table_rows] of rows")
+                Strided("table", DataType.u8, 3, "[experts, n / 64, table_rows] of scale rows")
             )
         if self.packing.lookup:
             arguments += [
-                Strided("visits", DataType.s32, 2, "[experts, k / 128] of visits"),
-                Int32("code_blocks", "of a slab"),
-                Int32("table_rows", "of a slab"),
+                Strided("visits", DataType.s32, 2, "[experts, k / 128] of act-order K steps"),
+                Int32("code_blocks", "the packed blocks for each 64 channels"),
+                Int32("table_rows", "the table's rows for each 64 channels"),
             ]
         if self.tokens:
             arguments.append(Strided("x_scale", DataType.f32, 1, "[input rows]"))
@@ -178,8 +228,8 @@ class MarlinSpec(Spec):
             *routing_arguments(self.routing, self.mapped),
             Int32("n", "channels, a multiple of 8, or of 16 with a gate"),
             Int32("k", "columns of x, a multiple of 8"),
-            Int32("lead", "packed columns ahead of x's first, a multiple of 8"),
-            Int32("band", "blocks of rows that sweep n together"),
+            Int32("lead", "the K offset: packed columns before x's first, a multiple of 8"),
+            Int32("band", "the row blocks in a raster group (GROUP_M)"),
         )
 
     def _validate(self) -> None:
@@ -196,23 +246,27 @@ class MarlinSpec(Spec):
         if self.tokens:
             check_tokens(self.packing, self.tokens)
         activations.require_form(self.activation, self.gated)
-        require(self.routing == "direct" or not self.mapped, "only direct routing takes a map")
+        require(
+            self.routing == "direct" or not self.mapped, "only direct routing takes an expert map"
+        )
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
         require(
             list(self.widths) == sorted(set(self.widths)) and not any(w % 8 for w in self.widths),
             f"widths are {self.widths}; they must be rising multiples of 8",
         )
-        sums, limit = self.slabs * self.tile_m // 2, 160 if self.resident_ctas == 1 else 32
+        registers = self.slabs * self.tile_m // 2
+        limit = 160 if self.resident_ctas == 1 else 32
         require(
-            sums <= limit,
-            f"accumulators take {self.slabs} x {self.tile_m} / 2 = {sums} registers; {limit} fit",
+            registers <= limit,
+            f"accumulators take {self.slabs} x {self.tile_m} / 2 = {registers} registers; "
+            f"at most {limit} fit",
         )
 
     def _name_words(self) -> list[str]:
         words = [
             str(self.packing),
             short_name(self.dtype),
-            self.routing + "mapped" * self.mapped,
+            f"{self.routing}mapped" if self.mapped else self.routing,
             f"{self.tile_m}x{self.tile_n}",
             f"{self.stages}stage",
             self.bias and f"{short_name(self.bias)}bias",
@@ -221,3 +275,6 @@ class MarlinSpec(Spec):
             *activations.name_words(self.activation, self.gated),
         ]
         return [word for word in words if word]
+
+
+SCHEDULES: Schedules[MarlinSpec, MarlinTable[Any]] = Schedules(MarlinSpec.op)

@@ -1,24 +1,48 @@
-"""The two Marlin schedules."""
+"""The Marlin schedule that uses wgmma."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from cutegen._numbers import ceil_div
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Feature
 from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.choice import Choice, Machine, launch_for, together
 from cutegen.core.dtypes import DataType
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.roles import Roles
 from cutegen.core.smem import Region
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.cluster_reduce import cluster_sum
-from cutegen.emitters.marlin.spec import MarlinSpec
+from cutegen.emitters.cluster_reduce import SPLITS, reduction_regions, usable_sms
+from cutegen.emitters.marlin import configs, cost
+from cutegen.emitters.marlin.configs import MarlinConfig
+from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
+from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 
 
+@SCHEDULES.register(configs.WGMMA)
 @dataclass(frozen=True, kw_only=True)
 class WgmmaMarlinSpec(MarlinSpec):
     template = "marlin/wgmma.cu.j2"
     needs = (Feature.WGMMA,)
-    partial_width = 64  # of a wgmma on 8-bit tokens
+    partial_width = 64  # the widest wgmma on 8-bit activations
+
+    @classmethod
+    def fit_config(
+        cls, config: MarlinConfig, packing: Packing, variant: MarlinVariant
+    ) -> MarlinConfig:
+        """Also drop the widths that wgmma lacks for integer operands."""
+        config = super().fit_config(config, packing, variant)
+        if not variant.tokens:
+            return config
+        return replace(config, widths=tuple(w for w in config.widths if w <= 32 or w % 16 == 0))
+
+    @classmethod
+    def direct_configs(cls, configs: Sequence[MarlinConfig]) -> list[MarlinConfig]:
+        """Also keep every config that can split K across a cluster."""
+        return [*super().direct_configs(configs), *(x for x in configs if x.slabs == 1)]
 
     @property
     def claims(self) -> bool:
@@ -27,16 +51,19 @@ class WgmmaMarlinSpec(MarlinSpec):
 
     @property
     def counter_words(self) -> int:
-        return 2 * self.claims
+        return 2 if self.claims else 0
 
     @property
     def splits_k(self) -> bool:
-        """Narrow tiles can be summed across a cluster; wide ones stage their output instead."""
+        """Whether a cluster can split K. Wide tiles cannot, and stage their output instead."""
         return self.slabs == 1
 
     @property
     def operand_buffers(self) -> int:
-        """Narrow wgmmas are bound by latency, and have the registers to wait less often."""
+        """The register buffers of dequantized weights.
+
+        Narrow wgmmas are bound by latency, and have the registers to wait less often.
+        """
         return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
 
     @property
@@ -50,8 +77,9 @@ class WgmmaMarlinSpec(MarlinSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        registers = (224, 56) if self.resident_ctas == 1 else (96, 48)
-        return self._roles("one thread loads weights by bulk copies", *registers, not self.splits_k)
+        consumer, producer = (224, 56) if self.resident_ctas == 1 else (96, 48)
+        duty = "one thread loads weights by bulk copies"
+        return self._roles(duty, consumer, producer, epilogue_warp=not self.splits_k)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -60,26 +88,93 @@ class WgmmaMarlinSpec(MarlinSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         even_rows = self.routing == "dense" and not self.splits_k
+        tile_rows = Int32("tile_rows", "the tokens in a tile, at most kTileM")
+        about = "tiles claimed and CTAs done; zero between launches"
+        counters = Strided("counters", DataType.u32, 1, about, written=True)
         return (
             *self._arguments(),
-            *[Int32("tile_rows", "at most kTileM")] * even_rows,
+            *([tile_rows] if even_rows else []),
             Int32("single_use", "whether each weight is expected to be read only once"),
-            Int32("only_x_pending", "see marlin_loaders.cuh"),
-            *[Strided("counters", DataType.u32, 1, "see TileCounter", written=True)] * self.claims,
+            Int32("only_x_pending", "whether weights and routing may load before the PDL wait"),
+            *([counters] if self.claims else []),
         )
 
     @cached_property
     def staged(self) -> Pipeline:
-        """Sixteen more bytes in a row spread the rows over the banks."""
+        """The pipeline to the epilogue warp. Padding rows by 16 bytes avoids bank conflicts."""
         rows = Tile(self.dtype, WARP_THREADS, self.tile_n // (1 + self.gated) + 8)
-        staging = Buffer("staging", rows, 2 if self.gated else 3, "output on its way out")
+        staging = Buffer(
+            "staging", rows, 2 if self.gated else 3, "the output, staged for the epilogue warp"
+        )
         consumer, storer = self.roles["consumer"], self.roles["storer"]
         return Pipeline("staged", (), (staging,), consumer, (storer,), by_warps=True)
 
     def _regions(self) -> list[Region]:
-        tiles = self._tiles()
+        tiles = self._work_queue()
         regions: list[Region] = [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
-        regions.append(Barriers("ending", 1, "the weight loader is near a tile's end"))
+        regions.append(Barriers("ending", 1, "the weights' producer is near a tile's end"))
         if self.splits_k:
-            return [*regions, *cluster_sum(self.tile_m, self.roles["consumer"])]
+            return [*regions, *reduction_regions(self.tile_m, self.roles["consumer"])]
         return [*regions, *self.staged.buffers, self.staged]
+
+    def launches(self, problem: MarlinProblem, machine: Machine) -> Iterator[Choice]:
+        """A cluster computes one tile. Without clusters, the CTAs are persistent."""
+        if self.tile_m < problem.block_rows:
+            return
+        heights = [self.tile_m]
+        if not self.splits_k and problem.use.routing == "dense":
+            # Among the four largest widths, keep the smallest for each count of row blocks.
+            counts = {ceil_div(problem.rows, height): height for height in self.widths[:-5:-1]}
+            heights = list(counts.values())
+        room, waves = machine.room(self.resident_ctas), 1 if machine.shared else 8
+        for height in heights:
+            most_tiles = max(problem.blocks(height)[1], 1) * ceil_div(problem.n, self.tile_n)
+            yield self._launch(problem, machine, min(most_tiles, room), 1, height)
+            if not self.splits_k or machine.batch_invariant:
+                continue
+            for splits in filter(machine.runs_cluster, SPLITS[1:]):
+                if splits <= ceil_div(problem.k, BLOCK) and most_tiles * splits <= room * waves:
+                    yield self._launch(problem, machine, most_tiles * splits, splits, height)
+
+    def _launch(
+        self, problem: MarlinProblem, machine: Machine, ctas: int, splits: int, tile_rows: int
+    ) -> Choice:
+        costs, resident = configs.WGMMA[self.arch].costs, self.resident_ctas
+        blocks, columns = max(problem.blocks(tile_rows)[0], 1), ceil_div(problem.n, self.tile_n)
+        k_blocks = ceil_div(ceil_div(problem.k, BLOCK), splits)
+        rows = min(problem.rows / blocks, self.tile_m)
+        width = next(width for width in self.widths if width >= rows)
+        dequantize_us = costs.dequantize_us * cost.dequantize_work(problem.packing)
+        block_us = together((dequantize_us, costs.multiply_us * width), costs.overlap)
+        sms = usable_sms(machine.sm_count, splits, costs.cluster_packing)
+        mean = blocks * columns * splits / sms
+        per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest SM
+        sharing = min(resident, math.ceil(mean))
+        start_us = costs.start_us + costs.wave_us * max(ctas / machine.room(resident) - 1, 0)
+        if problem.use.routing != "dense" and not problem.use.activation:
+            # The down GEMM starts on the SMs that the gate/up GEMM leaves early, and fills them.
+            sharing, per_sm = resident, max(per_sm, resident)
+            start_us += costs.late_start_us if resident == 1 else 0
+        if self.slabs == 1:
+            block_us *= costs.alone if sharing == 1 else costs.paired
+        part_us = self.tile_n // SLAB * (k_blocks * block_us + rows * costs.store_us)
+        part_us += costs.tile_us / resident + costs.reduce_us * math.log2(splits)
+
+        weight_bytes = cost.weight_bytes(problem)
+        out_bytes = 2 * problem.rows * problem.n // (2 if self.gated else 1)
+        memory_us = (problem.active_experts * weight_bytes + out_bytes) / costs.memory_rate
+        bounds = {
+            "sm": per_sm * part_us,
+            "l2": (blocks * weight_bytes + 2 * problem.rows * problem.k * columns) / costs.l2_rate,
+            "memory": memory_us + costs.latency_us * per_sm * k_blocks / (self.stages * resident),
+        }
+        single_use = cost.single_use(problem, blocks)
+        launch = {
+            "ctas": ctas,
+            "cluster_ctas": splits,
+            "band": 1 if single_use else cost.RASTER_GROUP,
+            "single_use": int(single_use),
+            "tile_rows": tile_rows,
+        }
+        score = start_us + together(bounds.values(), costs.overlap)
+        return Choice(self, launch_for(self, launch), score, {"start": start_us, **bounds})

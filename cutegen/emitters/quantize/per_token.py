@@ -1,4 +1,4 @@
-"""The kernel that quantises whole tokens for Marlin."""
+"""The kernel that quantizes Marlin's activations to 8 bits, with one scale per token."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
 
-_RANGES = {DataType.s8: 127, DataType.e4m3: 448}
+RANGES = {DataType.s8: 127, DataType.e4m3: 448}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class PerTokenSpec(Spec):
 
     @property
     def range(self) -> int:
-        return _RANGES[self.out]
+        return RANGES[self.out]
 
     @cached_property
     def roles(self) -> Roles:
@@ -35,13 +35,13 @@ class PerTokenSpec(Spec):
             Strided("x", self.source, 2, "[tokens, columns]"),
             Strided("out", self.out, 2, "[tokens, lead + columns], padded to 16", written=True),
             Strided("scale", DataType.f32, 1, "[tokens]", written=True),
-            Int32("columns", "a multiple of 8"),
-            Int32("lead", "zeros ahead of them, a multiple of 8"),
+            Int32("columns", "the columns of x, a multiple of 8"),
+            Int32("lead", "the K offset: zeros before the first column, a multiple of 8"),
         )
 
     def _validate(self) -> None:
         require_float("source", self.source)
-        require(self.out in _RANGES, f"out is {self.out}; it must be int8 or e4m3")
+        require(self.out in RANGES, f"out is {self.out}; it must be int8 or e4m3")
 
     def _name_words(self) -> list[str]:
         return [short_name(self.source), "to", short_name(self.out)]

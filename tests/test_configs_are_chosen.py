@@ -1,4 +1,4 @@
-"""A layout that no choice selects would be compiled, tested and read for nothing."""
+"""A tile config that no choice selects would be compiled, tested and read for nothing."""
 
 import itertools
 
@@ -56,9 +56,9 @@ def test_marlin(machine):
     assert unchosen(specs, marlin, (MarlinProblem(*x, *kind) for x in GEMMS), machine) == []
 
 
-def heads_problems(layouts, dtype, cache):
-    """The ops cut V where it is wider than every layout."""
-    widest = max(layout.dim_v for layout in layouts)
+def heads_problems(entries, dtype, cache):
+    """The ops cut V where it is wider than every config."""
+    widest = max(entry.config.dim_v for entry in entries)
     for tokens, (dim, dim_v) in itertools.product(TOKENS, HEADS):
         sizes = 1, tokens, 32, 8, dim, min(dim_v, widest)
         yield AttentionProblem(*sizes, dtype, BF16, cache=cache, page_size=16)
@@ -66,16 +66,16 @@ def heads_problems(layouts, dtype, cache):
 
 @pytest.mark.parametrize(("dtype", "cache"), [(BF16, None), (E4M3, None), (BF16, E4M3)], ids=str)
 def test_prefill(machine, dtype, cache):
-    layouts = attention_variants.layouts(machine.arch, dtype, cache)
-    specs = [attention_variants.derive(machine.arch, x, dtype, BF16, cache=cache) for x in layouts]
-    assert unchosen(specs, attention, heads_problems(layouts, dtype, cache), machine) == []
+    entries = attention_variants.entries(machine.arch, dtype, cache)
+    specs = [attention_variants.derive(machine.arch, x, dtype, BF16, cache=cache) for x in entries]
+    assert unchosen(specs, attention, heads_problems(entries, dtype, cache), machine) == []
 
 
 @pytest.mark.parametrize("cache", [BF16, E4M3], ids=str)
 def test_decode(machine, cache):
-    layouts = attention_variants.decode_layouts(machine.arch, cache)
+    entries = attention_variants.decode_entries(machine.arch, cache)
     specs = [
         attention_variants.derive_decode(machine.arch, x, BF16, cache, BF16, warp_rows=rows)
-        for x, rows in itertools.product(layouts, WARP_ROWS)
+        for x, rows in itertools.product(entries, WARP_ROWS)
     ]
-    assert unchosen(specs, choose_decode, heads_problems(layouts, BF16, cache), machine) == []
+    assert unchosen(specs, choose_decode, heads_problems(entries, BF16, cache), machine) == []

@@ -1,0 +1,97 @@
+"""The registry's record of attention."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from cutegen._errors import ArgumentError
+from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import DataType
+from cutegen.core.registry import ExplainOptions, Explanation, Family
+from cutegen.core.spec import Spec
+from cutegen.emitters.attention import choose, choose_decode, variants
+from cutegen.emitters.attention.append import AppendSpec
+from cutegen.emitters.attention.decode import DECODE
+from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.attention.merge import MergeSpec
+from cutegen.emitters.attention.prefill import PREFILL
+from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, check_heads
+
+if TYPE_CHECKING:
+    from cutegen.model.layers import Attention
+
+
+def _one_sequence(subject: str, options: ExplainOptions, dtype: DataType) -> AttentionProblem:
+    check_heads(options.heads, options.kv_heads, options.head_dim, options.head_dim)
+    if options.m < 1 or dtype == DataType.f32:
+        raise ArgumentError(f"{subject} takes --m of at least 1, and queries that are not fp32")
+    return AttentionProblem(
+        sequences=1,
+        tokens=options.m,
+        heads=options.heads,
+        kv_heads=options.kv_heads,
+        dim=options.head_dim,
+        dim_v=options.head_dim,
+        dtype=dtype,
+        out=options.out,
+    )
+
+
+def _explain_prefill(options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain one sequence of m tokens."""
+    problem = _one_sequence("attention", options, DataType.e4m3 if options.fp8 else options.out)
+    if options.fp8:
+        problem = replace(problem, dim_v=min(problem.dim_v, BYTE_VALUE_COLUMNS))
+    return Explanation(problem, choose.ranked(problem, machine))
+
+
+def _explain_decode(options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain m requests that each decode one token."""
+    problem = replace(
+        _one_sequence("decode", options, options.out),
+        sequences=options.m,
+        cache=DataType.e4m3 if options.fp8 else options.out,
+        page_size=16,
+        longest=1,
+    )
+    return Explanation(problem, choose_decode.ranked(problem, machine))
+
+
+def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
+    """Yield the kernels for contiguous keys, with and without a padding mask, and for pages."""
+    problem = AttentionProblem(
+        sequences=1,
+        tokens=1,
+        heads=layer.heads,
+        kv_heads=layer.kv_heads,
+        dim=layer.dim,
+        dim_v=layer.dim_v,
+        dtype=layer.dtype,
+        out=layer.dtype,
+        features=layer.features,
+    )
+    masked = replace(problem, features=layer.features._replace(masked=True))
+    paged = replace(problem, cache=layer.cache, page_size=layer.page_size)
+    step = BYTE_VALUE_COLUMNS if layer.cache in BYTES else layer.dim_v
+    parts = [replace(paged, dim_v=min(step, layer.dim_v - x)) for x in range(0, layer.dim_v, step)]
+    for each in (problem, masked, *parts):
+        yield from _narrowest(choose.ranked(each, machine))
+    yield from _narrowest(choose_decode.ranked(paged, machine))
+    yield AppendSpec(arch=machine.arch.name, dtype=layer.dtype, cache=layer.cache)
+    yield MergeSpec(arch=machine.arch.name, dtype=layer.dtype)
+
+
+def _narrowest(choices: list[Choice]) -> Iterator[Spec]:
+    least = choose.columns(choices[0].spec)
+    return (choice.spec for choice in choices if choose.columns(choice.spec) == least)
+
+
+ATTENTION = Family(
+    name="attention",
+    schedules=[PREFILL, DECODE],
+    catalog=variants.catalog,
+    samples=variants.samples,
+    variants=variants.variants,
+    explain={"attention": _explain_prefill, "decode": _explain_decode},
+    layer_kernels={"attention": _layer_kernels},
+)

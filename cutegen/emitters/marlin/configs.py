@@ -1,0 +1,93 @@
+"""The Marlin schedules' tile configs and cost constants, by schedule and target."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from cutegen.emitters.mma_costs import MMA_COSTS
+
+CostsT = TypeVar("CostsT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarlinConfig:
+    """A swap-AB tile of two warpgroups, with the channels on the MMA's M side."""
+
+    widths: tuple[int, ...]  # the token counts that a tile can round up to
+    slabs: int  # the 64-channel sub-tiles of each warpgroup
+    resident_ctas: int
+
+
+@dataclass(frozen=True)
+class MarlinTable(Generic[CostsT]):
+    configs: tuple[MarlinConfig, ...]
+    costs: CostsT  # every kind has `sort_us`
+
+
+@dataclass(frozen=True)
+class WgmmaMarlinCosts:
+    """The wgmma schedule's times in microseconds, and its rates in bytes per microsecond.
+
+    A block is 64 channels by 128 columns. The constants are fitted together, so none of them is
+    the hardware's own figure.
+    """
+
+    dequantize_us: float  # dequantizing one block
+    multiply_us: float  # multiplying one block by one token
+    alone: float  # the factor on a narrow tile's time when its CTA is alone on an SM
+    paired: float  # that factor when two CTAs share an SM
+    rounding: float  # how much of an SM's last, partial wave of tiles counts
+    cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
+    latency_us: float  # the part of a load's latency that the pipeline does not hide
+    tile_us: float  # the gap between two tiles
+    store_us: float  # storing 64 channels of one token
+    start_us: float
+    late_start_us: float  # extra time for a layer's down GEMM if its CTAs need whole SMs
+    wave_us: float  # extra time for each further wave of clusters
+    reduce_us: float  # the cluster reduction, per halving of K
+    sort_us: float  # sorting an expert layer's assignments
+    l2_rate: float
+    memory_rate: float
+    overlap: float  # the bounds combine as a norm of this order
+
+
+WGMMA = {
+    "sm90": MarlinTable(
+        (
+            MarlinConfig(widths=(16, 32, 48, 64), slabs=1, resident_ctas=1),
+            MarlinConfig(widths=(16, 32, 48, 64, 80, 96, 112, 128, 144), slabs=2, resident_ctas=1),
+            MarlinConfig(widths=(8, 16, 24, 32), slabs=1, resident_ctas=2),
+            MarlinConfig(widths=(16, 24, 32, 40, 48, 64), slabs=2, resident_ctas=1),
+        ),
+        # Fitted on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`. Its problems
+        # do not determine late_start_us and wave_us, so those are estimates.
+        WgmmaMarlinCosts(
+            dequantize_us=0.0974,
+            multiply_us=0.00212,
+            alone=1.08,
+            paired=0.689,
+            rounding=1.15,
+            cluster_packing=0.623,
+            latency_us=0.0642,
+            tile_us=0.688,
+            store_us=0.00239,
+            start_us=3.17,
+            late_start_us=0.8,
+            wave_us=1,
+            reduce_us=0.416,
+            sort_us=2.84,
+            l2_rate=7.11e6,
+            memory_rate=2.95e6,
+            overlap=3.15,
+        ),
+    ),
+}
+
+_MMA_CONFIGS = (
+    MarlinConfig(widths=(16, 32, 48, 64), slabs=2, resident_ctas=1),
+    MarlinConfig(widths=(8, 16), slabs=1, resident_ctas=2),
+    MarlinConfig(widths=(8, 16, 24, 32), slabs=2, resident_ctas=1),
+)
+MMA = {
+    name: MarlinTable(_MMA_CONFIGS, MMA_COSTS[name])
+    for name in ("sm80", "sm86", "sm89", "sm100", "sm120")
+}

@@ -1,0 +1,92 @@
+"""The registry's record of the mixture-of-experts kernels."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from cutegen.archs import Arch
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import HALVES, DataType
+from cutegen.core.registry import Family
+from cutegen.core.spec import Spec
+from cutegen.emitters.gemm import grouped_variants
+from cutegen.emitters.gemm.problem import GroupedVariant
+from cutegen.emitters.marlin import variants as marlin
+from cutegen.emitters.marlin.problem import MarlinVariant
+from cutegen.emitters.marlin.reorder import ReorderSpec
+from cutegen.emitters.moe.align import AlignSpec
+from cutegen.emitters.moe.reduce import SumSpec
+from cutegen.emitters.quantize.blockwise import QuantizeSpec
+
+if TYPE_CHECKING:
+    from cutegen.model.layers import Experts
+
+_FLAGS = (False, True)
+
+
+def _variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
+    for mapped, places in itertools.product(_FLAGS, _FLAGS):
+        yield AlignSpec(arch=arch.name, mapped=mapped, places=places)
+    for dtype, weighted in itertools.product(HALVES, _FLAGS):
+        yield SumSpec(arch=arch.name, dtype=dtype, weighted=weighted, places=True)
+    for dtype, mapped, weighted in itertools.product(HALVES, _FLAGS, _FLAGS):
+        yield SumSpec(arch=arch.name, dtype=dtype, mapped=mapped, weighted=weighted)
+
+
+def _samples(arch: Arch) -> list[Spec]:
+    return [AlignSpec(arch=arch.name), SumSpec(arch=arch.name, dtype=DataType.bf16)]
+
+
+def _layer_kernels(layer: "Experts", machine: Machine) -> Iterator[Spec]:
+    arch = machine.arch
+    yield AlignSpec(arch=arch.name, mapped=layer.mapped, places=layer.blockwise)
+    yield SumSpec(
+        arch=arch.name,
+        dtype=layer.dtype,
+        mapped=layer.mapped and not layer.blockwise,
+        weighted=not layer.on_input,
+        places=layer.blockwise,
+    )
+    yield from _fp8_kernels(layer, arch) if layer.blockwise else _marlin_kernels(layer, arch)
+
+
+def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
+    power_of_two = layer.up.scheme.power_of_two
+    yield QuantizeSpec(
+        arch=arch.name,
+        source=layer.dtype,
+        block_rows=1,
+        power_of_two=power_of_two,
+        routed=True,
+        weighted=layer.on_input,
+    )
+    down = GroupedVariant("offsets", layer.dtype, layer.bias_dtype)
+    gate_up = down._replace(
+        out=DataType.e4m3, activation=layer.activation, gated=layer.gated, power_of_two=power_of_two
+    )
+    for variant in (gate_up, down):
+        yield from grouped_variants.specs(arch, variant)
+
+
+def _marlin_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
+    for routing, mapped in (("sorted", False), ("direct", layer.mapped)):
+        down = MarlinVariant(routing, mapped, layer.bias_dtype)
+        gate_up = down._replace(
+            row_weight="input" if layer.on_input else None,
+            activation=layer.activation,
+            gated=layer.gated,
+        )
+        for weight, variant in ((layer.up, gate_up), (layer.down, down)):
+            for packing in weight.packings():
+                yield from marlin.specs(arch, layer.dtype, packing, variant)
+    if layer.up.reorders or layer.down.scheme.ordered:
+        yield ReorderSpec(arch=arch.name, routing="sorted")
+
+
+MOE = Family(
+    name="moe",
+    catalog=_variants,
+    samples=_samples,
+    variants=_variants,
+    layer_kernels={"experts": _layer_kernels},
+)

@@ -1,0 +1,84 @@
+"""The registry's record of the quantizers."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from cutegen.archs import Arch
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import FLOATS, HALVES, DataType
+from cutegen.core.registry import Family
+from cutegen.core.spec import Spec, may_name
+from cutegen.emitters.quantize.blockwise import BLOCK_ROWS, QuantizeSpec
+from cutegen.emitters.quantize.per_token import RANGES, PerTokenSpec
+
+if TYPE_CHECKING:
+    from cutegen.model.layers import Linear
+
+_FLAGS = (False, True)
+
+
+def _blockwise(arch: Arch) -> Iterator[QuantizeSpec]:
+    options = itertools.product(FLOATS.values(), BLOCK_ROWS, _FLAGS, (True, False))
+    for source, rows, power_of_two, aligned in options:
+        yield QuantizeSpec(
+            arch=arch.name,
+            source=source,
+            block_rows=rows,
+            power_of_two=power_of_two,
+            aligned=aligned,
+        )
+    for source, power_of_two, weighted in itertools.product(HALVES, _FLAGS, _FLAGS):
+        yield QuantizeSpec(
+            arch=arch.name,
+            source=source,
+            block_rows=1,
+            power_of_two=power_of_two,
+            routed=True,
+            weighted=weighted,
+        )
+
+
+def _per_token(arch: Arch) -> list[PerTokenSpec]:
+    return [PerTokenSpec(arch=arch.name, source=x, out=out) for x in HALVES for out in RANGES]
+
+
+def _variants(arch: Arch, pattern: str) -> list[Spec]:
+    blockwise = _blockwise(arch) if may_name(pattern, QuantizeSpec.op) else ()
+    return [*blockwise, *_per_token(arch)]
+
+
+def _catalog(arch: Arch) -> list[Spec]:
+    """Return each dtype and block shape with no options, and each single option on bf16."""
+
+    def is_listed(spec: QuantizeSpec) -> bool:
+        options = sum([spec.power_of_two, not spec.aligned, spec.weighted])
+        return options <= (1 if spec.source == DataType.bf16 else 0)
+
+    return [*filter(is_listed, _blockwise(arch)), *_per_token(arch)]
+
+
+def _samples(arch: Arch) -> list[Spec]:
+    return [QuantizeSpec(arch=arch.name, source=DataType.bf16, block_rows=n) for n in BLOCK_ROWS]
+
+
+def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
+    if not layer.weight.blockwise:
+        return
+    for aligned in (True, False):
+        yield QuantizeSpec(
+            arch=machine.arch.name,
+            source=layer.dtype,
+            block_rows=1,
+            power_of_two=layer.weight.scheme.power_of_two,
+            aligned=aligned,
+        )
+
+
+QUANTIZE = Family(
+    name="quantize",
+    catalog=_catalog,
+    samples=_samples,
+    variants=_variants,
+    layer_kernels={"linear": _linear_kernels},
+)
