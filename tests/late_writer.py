@@ -14,8 +14,8 @@ LATE_WRITER = """
 #include "cutegen/arch/tensors.cuh"
 using Bytes = cutegen::Strided<unsigned char, 1>;
 extern "C" __global__ void late_writer(Bytes target, Bytes source, int count) {
-  cutegen::wait_for_predecessor();
-  cutegen::admit_successor();
+  cutegen::pdl_wait();
+  cutegen::pdl_launch_dependents();
   for (const auto start = cutegen::nanoseconds(); cutegen::nanoseconds() - start < 300000;) {}
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
     *target.at(i) = *source.at(i);

@@ -31,7 +31,7 @@ extern "C" void tokens_at(int* out, int level, int tokens, int tile_tokens) {
 }
 extern "C" void ranges(int* out, int right, int left, int chunk, int begin, int end, int keys,
                        int box) {
-  const Band<true> band{right, left, chunk};
+  const MaskBounds<true> band{right, left, chunk};
   const KeyBlocks blocks = KeyBlocks::of<16>(band, {begin, end}, keys, box);
   *out++ = blocks.first_key, *out++ = blocks.count;
   *out++ = blocks.clear.begin, *out++ = blocks.clear.end;

@@ -16,14 +16,14 @@ DRIVER = """
 #include "cutegen/scheduler/split_kv.cuh"
 #include "cutegen/scheduler/key_ranges.cuh"
 using namespace cutegen;
-extern "C" int walk(Segment* out, int cta, int ctas, const int* q, const int* k, int q_rows,
+extern "C" int walk(Split* out, int cta, int ctas, const int* q, const int* k, int q_rows,
                     int k_rows, int size, int shift, int line_heads, int group, int short_tokens,
                     int whole, int left, int cost) {
   const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, shift, line_heads,
                           ctas >> shift, group, short_tokens, whole, cost};
   int count = 0;
-  EvenShares<HostWarp, 64, 64, Band<true>>{requests, {0, left, 0}}.walk(
-      cta, [&](Segment segment) { out[count++] = segment; });
+  SplitKvScheduler<HostWarp, 64, 64, MaskBounds<true>>{requests, {0, left, 0}}.walk(
+      cta, [&](Split split) { out[count++] = split; });
   return count;
 }
 // For each level that a part could reach: its slot, its counter, and its siblings' slots.

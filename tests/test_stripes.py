@@ -13,7 +13,7 @@ DRIVER = """
 #include "cutegen/scheduler/stream_k.cuh"
 extern "C" int walk(int* out, int cta, int tiles, int blocks, int least, int ctas) {
   int count = 0;
-  cutegen::Stripes{tiles, blocks, least, ctas}.walk(cta, [&](int tile, cutegen::Part p) {
+  cutegen::StreamK{tiles, blocks, least, ctas}.walk(cta, [&](int tile, cutegen::TileSplit p) {
     for (int word : {tile, p.own, p.parts, p.blocks.begin, p.blocks.end, p.counter, p.first_slot}) {
       out[count++] = word;
     }

@@ -19,7 +19,7 @@ template <class Order> int walk(const Order& order, cutegen::BlockRange blocks, 
   return count;
 }
 extern "C" int banded(int* out, int cta, int grid, int m, int n, int band, int ctas) {
-  return walk(cutegen::BandedOrder<128, 176>(m, n, band, ctas, cta, grid), {0, 1}, out);
+  return walk(cutegen::RasterOrder<128, 176>(m, n, band, ctas, cta, grid), {0, 1}, out);
 }
 extern "C" int split(int* out, int cta, int grid, int m, int n, int k_blocks, int splits) {
   const cutegen::SplitOrder<32, 64> order(m, n, splits, cta, grid);

@@ -1,4 +1,5 @@
-// Quantises to FP8 e4m3 with one fp32 scale per 1 x 128 block: out = x / scale.
+// Blockwise quantization to FP8 e4m3, with one fp32 scale per 1 x 128 block:
+// out = x / scale.
 //
 // A CTA keeps its tile in registers between finding the scale and dividing, so x is read once.
 //
@@ -13,15 +14,16 @@
 
 #include <cute/tensor.hpp>
 
-// What the headers may use. It does not follow the compiler's chip, so a later chip runs the same code.
+// The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
   static constexpr bool kFp8Conversions = false;
   static constexpr bool kFp8Mma = false;
+  static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
 
-#include "cutegen/arch/warp.cuh"
+#include "cutegen/arch/pdl.cuh"
 #include "cutegen/quantize/scales.cuh"
 
 using namespace cute;
@@ -47,8 +49,8 @@ quantize_fp8_sm80_1x128_bf16(
   const int matrix = blockIdx.x / tiles_across / tiles_down;
   const int first_row = down * kTileRows + threadIdx.x / kRowLanes;
   const int column = across * kTileColumns + threadIdx.x % kRowLanes * kVector;
-  wait_for_predecessor();
-  admit_successor();
+  pdl_wait();
+  pdl_launch_dependents();
 
   float values[kPasses][kVector] = {};  // zero past the edges, where they change no scale
   CUTE_UNROLL

@@ -45,7 +45,7 @@ extern "C" __global__ void probe_copies(Strided<uint4, 1> out, Strided<const uin
   const int lane = threadIdx.x, odd = lane % 2;
   int form = 0, phase = 0;
   if (lane == 0) barrier.init(32);
-  wait_for_predecessor();
+  pdl_wait();
   const auto probe = [&](auto copy_and_wait) {
     slots[lane][0] = slots[lane][1] = {0xA5A5A5A5, 0xA5A5A5A5, 0xA5A5A5A5, 0xA5A5A5A5};
     __syncthreads();

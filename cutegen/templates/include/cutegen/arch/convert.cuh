@@ -9,7 +9,7 @@
 
 namespace cutegen {
 
-// Two values in one word, `low` at the lower address.
+// Packs two values into one word, with `low` at the lower address.
 template <class T>
 CUTE_DEVICE uint32_t pack_pair(float low, float high) {
   static_assert(sizeof(T) == 2);
@@ -22,12 +22,13 @@ CUTE_DEVICE uint32_t pack_pair(float low, float high) {
   }
 }
 
-// For targets without the instruction. It saturates, and keeps a NaN.
+// Converts to e4m3 on targets without the instruction. It saturates, and keeps a NaN.
 CUTE_DEVICE uint32_t round_to_e4m3(float value) {
   constexpr uint32_t kLeastNormal = 127 - 6;  // e4m3's least exponent, as fp32 stores it
   const float magnitude = fminf(fabsf(value), 448.0f);
   const uint32_t exponent = max(__float_as_uint(magnitude) >> 23, kLeastNormal);
-  // Beside a number 2^20 times as large, the last place is e4m3's. So the sum counts those places, rounded.
+  // In a sum with a number 2^20 times as large, fp32's last place is e4m3's. So the low bits count those places,
+  // rounded.
   const uint32_t places = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(exponent + 20 << 23))) & 31;
   return value != value ? 0x7f : (exponent - kLeastNormal) * 8 + places | __float_as_uint(value) >> 31 << 7;
 }
@@ -49,7 +50,9 @@ CUTE_DEVICE void store_vector(T* target, const float (&values)[kCount]) {
     } else if constexpr (sizeof(T) == 2) {
       words.value[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     } else if constexpr (cute::is_same_v<T, int8_t>) {
-      const auto byte = [&](int at) -> uint32_t { return uint8_t(min(max(__float2int_rn(values[4 * i + at]), -128), 127)) << 8 * at; };
+      const auto byte = [&](int at) -> uint32_t {
+        return uint8_t(min(max(__float2int_rn(values[4 * i + at]), -128), 127)) << 8 * at;
+      };
       words.value[i] = byte(0) | byte(1) | byte(2) | byte(3);
     } else {
       static_assert(cute::is_same_v<T, cutlass::float_e4m3_t>);

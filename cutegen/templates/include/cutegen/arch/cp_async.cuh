@@ -14,16 +14,21 @@ struct CpAsync {
 
 // An asm statement takes only literals, so the four spellings share this macro. Its operands are the two
 // addresses, the size, and then `amount`.
-#define CUTEGEN_CP_ASYNC_AS(modifiers, before, source_size)                                    \
-  asm volatile("{ " before " cp.async." modifiers " [%0], [%1], %2, " source_size "; }"        \
-               :: "r"(shared), "l"(global), "n"(kBytes), "r"(amount) : "memory")
-#define CUTEGEN_CP_ASYNC(...)                                                                  \
-  if constexpr (kCache == Cache::kAll) {                                                       \
-    if constexpr (kPrefetch) CUTEGEN_CP_ASYNC_AS("ca.shared.global.L2::128B", __VA_ARGS__);    \
-    else CUTEGEN_CP_ASYNC_AS("ca.shared.global", __VA_ARGS__);                                 \
-  } else {                                                                                     \
-    if constexpr (kPrefetch) CUTEGEN_CP_ASYNC_AS("cg.shared.global.L2::128B", __VA_ARGS__);    \
-    else CUTEGEN_CP_ASYNC_AS("cg.shared.global", __VA_ARGS__);                                 \
+#define CUTEGEN_CP_ASYNC_AS(modifiers, before, source_size)                                                         \
+  asm volatile("{ " before " cp.async." modifiers " [%0], [%1], %2, " source_size "; }" ::"r"(shared), "l"(global), \
+               "n"(kBytes), "r"(amount)                                                                             \
+               : "memory")
+#define CUTEGEN_CP_ASYNC(...)                                        \
+  if constexpr (kCache == Cache::kAll) {                             \
+    if constexpr (kPrefetch)                                         \
+      CUTEGEN_CP_ASYNC_AS("ca.shared.global.L2::128B", __VA_ARGS__); \
+    else                                                             \
+      CUTEGEN_CP_ASYNC_AS("ca.shared.global", __VA_ARGS__);          \
+  } else {                                                           \
+    if constexpr (kPrefetch)                                         \
+      CUTEGEN_CP_ASYNC_AS("cg.shared.global.L2::128B", __VA_ARGS__); \
+    else                                                             \
+      CUTEGEN_CP_ASYNC_AS("cg.shared.global", __VA_ARGS__);          \
   }
 
   // Writes kBytes: `amount` of them from `global`, then zeros.
@@ -44,24 +49,27 @@ struct CpAsync {
 #undef CUTEGEN_CP_ASYNC_AS
 };
 
-// Closes a group of the thread's copies.
+// Commits the thread's copies so far as one group.
 CUTE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for all of its groups but the last kLater.
+// Waits for all of the thread's groups but the last kLater.
 template <int kLater>
-CUTE_DEVICE void cp_async_wait_groups() { asm volatile("cp.async.wait_group %0;" :: "n"(kLater) : "memory"); }
+CUTE_DEVICE void cp_async_wait_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLater) : "memory");
+}
 
-// A thread must not exit with copies in flight.
+// Waits for all of the thread's copies. A thread must not exit with copies in flight.
 CUTE_DEVICE void cp_async_drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Arrives on an mbarrier once all the thread's copies have landed. The barrier's count includes this arrival.
 CUTE_DEVICE void cp_async_arrive(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(cute::cast_smem_ptr_to_uint(barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(barrier))
+               : "memory");
 }
 
-// Keeps an mbarrier's phase open until they have landed. Its count does not include this.
+// Keeps an mbarrier's phase open until the thread's copies have landed. The barrier's count does not include this.
 CUTE_DEVICE void cp_async_hold(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(cute::cast_smem_ptr_to_uint(barrier)) : "memory");
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(barrier)) : "memory");
 }
 
 }  // namespace cutegen

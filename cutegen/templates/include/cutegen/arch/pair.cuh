@@ -1,4 +1,4 @@
-// Two 16-bit floats in a word.
+// Arithmetic on two 16-bit floats packed in a word.
 #pragma once
 
 #include "cutegen/arch/convert.cuh"
@@ -19,7 +19,7 @@ struct Pair {
   CUTE_DEVICE static uint32_t mul(uint32_t a, uint32_t b) { return out(__hmul2_rn(in(a), in(b))); }
   CUTE_DEVICE static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) { return out(__hfma2(in(a), in(b), in(c))); }
 
-  // One half of the word in both halves; the arithmetic instructions do this for free.
+  // Broadcasts one half of the word to both halves, which the arithmetic instructions do for free.
   CUTE_DEVICE static uint32_t spread(uint32_t word, int half) {
     if constexpr (kHalf) {
       return out(half ? __high2half2(in(word)) : __low2half2(in(word)));
@@ -29,7 +29,9 @@ struct Pair {
   }
 };
 
-// (word & mask) | bits as one instruction, which the compiler does not find with two constants.
+// Returns (word & mask)
+//
+// bits in one lop3, which the compiler does not find with two constants.
 CUTE_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));

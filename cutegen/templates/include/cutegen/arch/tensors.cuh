@@ -30,7 +30,8 @@ struct Strided {
   }
 };
 
-// Copies of one tile. The layout takes (row, column, copy), and the swizzle acts on byte offsets.
+// A tile in shared memory, in one or more copies (stages). The layout takes (row, column, copy), and the swizzle acts
+// on byte offsets.
 template <class T, class Swizzle, class Layout>
 struct Buffer {
   using Element = T;
@@ -45,13 +46,13 @@ struct Buffer {
     return cute::make_tensor(cute::make_smem_ptr(data), cute::ComposedLayout<Swizzle, Flag, Layout>{});
   }
 
-  // Where TMA reads or writes a box. With a swizzle, `first_row` is a multiple of 8.
+  // Returns where TMA reads or writes a box. With a swizzle, `first_row` is a multiple of 8.
   CUTE_DEVICE T* box(int copy, int first_row = 0) {
     return data + first_row * kColumns + copy * int(cute::stride<2>(Layout{}));
   }
 
-  // A swizzle is linear under XOR and a row is one span of it, so the column joins last. All the
-  // places that a thread uses in a row then follow from one register.
+  // A swizzle is linear under XOR and a row is one span of it, so the column is applied last. All the addresses that a
+  // thread uses in a row then follow from one register.
   CUTE_DEVICE T* at(int row, int column, int copy) {
     if constexpr (Swizzle::num_bits == 0) {
       return box(copy, row) + column;

@@ -1,4 +1,4 @@
-// Hopper's asynchronous copies: TMA, and stores into another CTA's shared memory.
+// Hopper's asynchronous copies: TMA, bulk copies, and stores to distributed shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90_desc.hpp>
@@ -26,27 +26,28 @@ CUTE_DEVICE void tma_load(const cute::TmaDescriptor& map, int row, int column, B
     tma_load_box(map, row, column, buffer.box(stage), barrier, hint, matrix...);
   } else {
     const int own = cute::block_rank_in_cluster() * (Buffer::kRows / 2);
-    cute::SM90_TMA_LOAD_MULTICAST::copy(&map, barrier, 0b11, uint64_t(hint), buffer.box(stage, own), column, row + own, matrix...);
+    cute::SM90_TMA_LOAD_MULTICAST::copy(&map, barrier, 0b11, uint64_t(hint), buffer.box(stage, own), column, row + own,
+                                        matrix...);
   }
 }
 
 // Bulk copies move contiguous bytes. Addresses and sizes are multiples of 16.
 CUTE_DEVICE void bulk_load(void* shared, const void* global, int bytes, uint64_t* barrier, L2Hint hint) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;"
-               :: "r"(cute::cast_smem_ptr_to_uint(shared)), "l"(global), "r"(bytes),
-                  "r"(cute::cast_smem_ptr_to_uint(barrier)), "l"(uint64_t(hint)) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(shared)),
+      "l"(global), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(barrier)), "l"(uint64_t(hint))
+      : "memory");
 }
 
 // Writes 16 bytes to CTA `rank` and counts them on its barrier. Both pointers are this CTA's own.
 CUTE_DEVICE void send_to_cta(int rank, float* shared, uint64_t* barrier, float4 value) {
-  const auto remote = [&](void* local) {
-    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
-  };
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-               " [%0], {%2, %3, %4, %5}, [%1];"
-               :: "r"(remote(shared)), "r"(remote(barrier)),
-                  "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");
+  const auto remote = [&](void* local) { return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank); };
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(remote(shared)),
+      "r"(remote(barrier)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
 }
 
 }  // namespace cutegen

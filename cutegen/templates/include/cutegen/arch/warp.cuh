@@ -1,4 +1,4 @@
-// A thread's place in the launch, and the order between launches.
+// A thread's lane and warp, and warp-level primitives.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -13,14 +13,14 @@ CUTE_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 CUTE_DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// Read anew each time. The compiler would otherwise hold all that follows from it in scarce registers.
+// Reads the lane index again on each call. The compiler would otherwise keep everything derived from it in registers.
 CUTE_DEVICE int fresh_lane() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
 }
 
-// The sum of `value` over this lane and those below it.
+// Returns the inclusive prefix sum of `value` over the warp's lanes.
 CUTE_DEVICE int warp_prefix_sum(int value) {
   CUTE_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -28,17 +28,6 @@ CUTE_DEVICE int warp_prefix_sum(int value) {
     if (fresh_lane() >= distance) value += below;
   }
   return value;
-}
-
-// With dependent launch, a kernel may start while its predecessor in the stream still runs. A thread calls
-// this before it first reads or writes global memory.
-CUTE_DEVICE void wait_for_predecessor() {
-  if constexpr (Target::kDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-// Lets the next kernel start its own set-up. It still waits for this one to finish.
-CUTE_DEVICE void admit_successor() {
-  if constexpr (Target::kDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 }  // namespace cutegen

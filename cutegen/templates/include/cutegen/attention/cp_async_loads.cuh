@@ -1,26 +1,27 @@
-// Q, K and V by cp.async, where all of a CTA's threads take part. What is not there becomes zeros and is not read:
-// rows past a sequence's end, pages out of range, and columns past a head's.
+// Loads of Q, K and V by cp.async, in which all of a CTA's threads take part. Absent data is not read and becomes
+// zeros: rows past a sequence's end, pages out of range, and columns past the head dim.
 #pragma once
 
-#include "cutegen/attention/work.cuh"
 #include "cutegen/attention/pages.cuh"
+#include "cutegen/attention/work.cuh"
 
 namespace cutegen {
 
-// A stage of kRows rows, in panels. A pass takes as many rows as there are threads for, and a thread takes 16 bytes
-// of each panel.
+// Copies kRows rows into a stage that is stored as swizzle atom columns. A pass covers as many rows as there are
+// threads for, and each thread copies 16 bytes of each atom column.
 template <int kRows, int kThreads, bool kPrefetch, class Buffer>
-struct PanelCopy {
+struct TileCopy {
   using T = typename Buffer::Element;
-  static constexpr int kVector = 16 / sizeof(T), kRowThreads = Buffer::kColumns / kVector, kPassRows = kThreads / kRowThreads;
+  static constexpr int kVector = 16 / sizeof(T), kRowThreads = Buffer::kColumns / kVector,
+                       kPassRows = kThreads / kRowThreads;
   static constexpr int kBlockRows = kRows;
   static_assert(kPassRows % 8 == 0 && (kRows % kPassRows == 0 || kRows < kPassRows));
 
   CUTE_DEVICE static int own_row() { return threadIdx.x / kRowThreads; }
   CUTE_DEVICE static int own_column() { return threadIdx.x % kRowThreads * kVector; }
 
-  // `find(row, source)` sets the address of the thread's own column in each of its rows in turn, and returns whether
-  // that row is there.
+  // For each of the thread's rows in order, `find(row, source)` sets `source` to the thread's column in that row and
+  // returns whether the row exists.
   template <class Find>
   CUTE_DEVICE static void run(Buffer& buffer, int stage, int columns, Find find) {
     if (kRows < kPassRows && own_row() >= kRows) return;
@@ -30,13 +31,14 @@ struct PanelCopy {
       const T* source;
       const bool there = find(row + own_row(), source);
       CUTE_UNROLL
-      for (int panel = 0; panel < Buffer::kRows / kRows; ++panel) {
-        const uint32_t target = first + (panel * kRows + row) * Buffer::kColumns * sizeof(T);
-        const int left = columns - panel * Buffer::kColumns - own_column();
+      for (int atom_column = 0; atom_column < Buffer::kRows / kRows; ++atom_column) {
+        const uint32_t target = first + (atom_column * kRows + row) * Buffer::kColumns * sizeof(T);
+        const int left = columns - atom_column * Buffer::kColumns - own_column();
         if constexpr (sizeof(T) == 1) {  // a head may end halfway through a vector
-          CpAsync<16, kPrefetch>::copy(target, source + panel * Buffer::kColumns, there ? clamped(left, 0, 16) : 0);
+          CpAsync<16, kPrefetch>::copy(target, source + atom_column * Buffer::kColumns,
+                                       there ? clamped(left, 0, 16) : 0);
         } else {
-          CpAsync<16, kPrefetch>::copy_or_zero(target, source + panel * Buffer::kColumns, there && left > 0);
+          CpAsync<16, kPrefetch>::copy_or_zero(target, source + atom_column * Buffer::kColumns, there && left > 0);
         }
       }
     }
@@ -44,7 +46,8 @@ struct PanelCopy {
 };
 
 template <class Copy, class Buffer, class T>
-CUTE_DEVICE void copy_queries(Buffer& buffer, const Strided<const T, 4>& q, int columns, const Work& work, Pack pack) {
+CUTE_DEVICE void copy_queries(Buffer& buffer, const Strided<const T, 4>& q, int columns, const Work& work,
+                              GqaPack pack) {
   const T* first = q.at(work.outer, work.q_row, work.head, 0) + Copy::own_column();
   Copy::run(buffer, 0, columns, [&](int row, const T*& source) {
     source = first + pack.token_of(row) * q.stride[1] + pack.head_of(row) * q.stride[2];
@@ -52,7 +55,7 @@ CUTE_DEVICE void copy_queries(Buffer& buffer, const Strided<const T, 4>& q, int 
   });
 }
 
-// K or V as one tensor. `open` precedes a tile's copies, which leave out the keys of a block that are not `wanted`.
+// K or V as one contiguous tensor. Call `open` before a tile's copies. `copy` zeroes the keys that are not `wanted`.
 template <class Copy>
 struct ContiguousRows {
   using T = typename Copy::T;
@@ -60,7 +63,9 @@ struct ContiguousRows {
   int columns;
   const T* first;
 
-  CUTE_DEVICE void open(const Work& work) { first = tensor.at(work.outer, work.k_row + Copy::own_row(), work.kv_head, 0) + Copy::own_column(); }
+  CUTE_DEVICE void open(const Work& work) {
+    first = tensor.at(work.outer, work.k_row + Copy::own_row(), work.kv_head, 0) + Copy::own_column();
+  }
 
   template <class Buffer, class Wanted>
   CUTE_DEVICE void copy(Buffer& buffer, int stage, const Work& work, int key, Wanted wanted) const {
@@ -73,7 +78,7 @@ struct ContiguousRows {
   }
 };
 
-// The same for a paged cache.
+// K or V in a paged cache, with the interface of ContiguousRows.
 template <class Copy>
 struct PagedRows {
   using T = typename Copy::T;

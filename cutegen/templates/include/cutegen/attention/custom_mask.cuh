@@ -1,45 +1,19 @@
-// A boolean mask of any strides. It is packed into bits a block at a time, and the blocks that it hides are dropped.
-// Where warps have roles, one does that, and the others learn from it which blocks remain.
+// A custom boolean attention mask with any strides. It is packed into bits one KV block at a time, and fully masked
+// blocks are skipped.
 #pragma once
 
 #include "cutegen/attention/work.cuh"
 
 namespace cutegen {
 
-// A stage has a row of words for each query, and then these two.
-template <class Bits> constexpr int kSeenRow = Bits::kRows - 2;   // the keys that any query sees
-template <class Bits> constexpr int kBlockRow = Bits::kRows - 1;  // the block's number
-
-// Takes the place of EveryBlock. Block 0 always remains, so it still marks the end of a tile.
-template <class Storage>
-struct RemainingBlocks {
-  using Bits = decltype(Storage::bits);
-  Storage& shared;
-  typename decltype(Storage::masks)::Cursor at = {};
-
-  CUTE_DEVICE int before(int) const {
-    shared.masks.wait_full(at);  // the reader has packed the next block that is not hidden
-    return uniform(*row(kBlockRow<Bits>));
-  }
-
-  CUTE_DEVICE const uint32_t* row(int index) const { return shared.bits.box(at.stage, index); }
-
-  CUTE_DEVICE bool seen(const Work&, int, int key) const { return row(kSeenRow<Bits>)[key / 32] >> key % 32 & 1; }
-
-  CUTE_DEVICE void leave() {
-    shared.masks.release(at);
-    at.advance();
-  }
-};
-
-// The lowest `count` bits.
+// Returns a word with its lowest `count` bits set.
 CUTE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
 struct BooleanMask {
   Strided<const uint8_t, 4> bytes;  // [sequence, head, query, key]
-  int queries, keys;                // what lies past these is hidden
+  int queries, keys;                // whatever lies past these is masked
   int sequences, heads;
-  bool new_keys_only = false;  // its keys count from the first query's position, and all before are visible
+  bool new_keys_only = false;  // its keys count from the first query's position, and all earlier keys are visible
 
   // Packs the keys from `key` on that lie within `visible`, which starts at 0 or later.
   template <int kWords>
@@ -58,7 +32,7 @@ struct BooleanMask {
       for (int i = 0; i < kVectors; ++i) {
         if (16 * i < skew + end) vectors[i] = reinterpret_cast<const uint4*>(aligned)[i];
       }
-      // The product gathers the lowest bits of eight bytes in its highest byte.
+      // The multiplication gathers the lowest bits of eight bytes in its highest byte.
       const auto gather = [](uint32_t low, uint32_t high) {
         return ((low & 0x01010101) | (high & 0x01010101) << 4) * 0x01020408 >> 24;
       };
@@ -82,11 +56,12 @@ struct BooleanMask {
   }
 };
 
-// One row's bits for the keys from `key` on. They include the band.
-template <int kWords, class Band>
-CUTE_DEVICE void pack_row(const BooleanMask& mask, const Band& band, Pack pack, const Work& work, int row, int key, uint32_t (&words)[kWords]) {
+// Packs one row's bits for the keys from `key` on. They include the causal, window and chunk bounds.
+template <int kWords, class MaskBounds>
+CUTE_DEVICE void pack_row(const BooleanMask& mask, const MaskBounds& mask_bounds, GqaPack pack, const Work& work,
+                          int row, int key, uint32_t (&words)[kWords]) {
   const int token = pack.token_of(row), origin = mask.new_keys_only ? work.position - work.token : 0;
-  const Span visible = band.visible(work.position + token, work.keys);
+  const Span visible = mask_bounds.visible(work.position + token, work.keys);
   mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, key - origin,
             {max(visible.begin - origin, 0), visible.end - origin}, words);
   CUTE_UNROLL
@@ -95,58 +70,27 @@ CUTE_DEVICE void pack_row(const BooleanMask& mask, const Band& band, Pack pack, 
   }
 }
 
-// A lane takes a row of the mask, which all heads of a pack may share.
-template <class Storage, class Band>
-CUTE_DEVICE void read_mask(Storage& shared, const BooleanMask& mask, const Band& band, Pack pack) {
-  using Bits = decltype(shared.bits);
-  constexpr int kWords = Bits::kColumns;
-  const int sharing = mask.bytes.stride[1] == 0 ? pack.heads : 1;
-  typename decltype(shared.masks)::Cursor at;
-  follow_tiles<Work>(shared, [&](const Work& work) {
-    CUTE_NO_UNROLL
-    for (int block = work.blocks.count - 1; block >= 0; --block) {
-      shared.masks.wait_empty(at);  // every role has left the block that stood here
-      Vector<uint32_t, kWords> seen = {}, words;
-      const auto write = [&](int row, const auto& value) {
-        *reinterpret_cast<Vector<uint32_t, kWords>*>(shared.bits.box(at.stage, row)) = value;
-      };
-      CUTE_NO_UNROLL
-      for (int row = lane_index() * sharing; row < work.tokens * pack.heads; row += 32 * sharing) {
-        pack_row(mask, band, pack, work, row, work.blocks.first_key + block * 32 * kWords, words.value);
-        CUTE_NO_UNROLL
-        for (int head = 0; head < sharing; ++head) write(row + head, words);
-        CUTE_UNROLL
-        for (int i = 0; i < kWords; ++i) seen.value[i] |= words.value[i];
-      }
-      uint32_t any = 0;
-      CUTE_UNROLL
-      for (int i = 0; i < kWords; ++i) any |= seen.value[i] = __reduce_or_sync(~0u, seen.value[i]);
-      if (!any && block > 0) continue;
-      if (lane_index() == 0) write(kSeenRow<Bits>, seen), *shared.bits.box(at.stage, kBlockRow<Bits>) = block;
-      shared.masks.arrive(at);
-      at.advance();
-    }
-  });
-}
-
-// Takes the place of EveryBlock where all warps keep in step. They pack a block's rows together, one block ahead of
-// the current one. A stage ends with a row for each warp: the keys that any of its queries sees.
-template <int kWarps, class Bits, class Band>
+// The block iterator under a custom mask, for the kernel whose warps run in lockstep. They pack a block's rows
+// together, one block ahead of the current one. A stage ends with one row per warp: the keys that any of its queries
+// sees.
+template <int kWarps, class Bits, class MaskBounds>
 struct PackedBlocks {
   static constexpr int kWords = Bits::kColumns, kTileRows = Bits::kRows - kWarps;
   Bits& bits;
   const BooleanMask& mask;
-  const Band& band;
-  Pack pack;
+  const MaskBounds& mask_bounds;
+  GqaPack pack;
   int stage = 0;  // of the current block
 
-  // The next block that remains. It becomes the current one with `leave`.
+  // Returns the next block that is not fully masked. `leave` makes it the current block.
   CUTE_DEVICE int before(const Work& work, int block) const {
     __syncthreads();  // every warp has left the block whose bits are replaced
     while (true) {
       --block;
       uint32_t words[kWords] = {}, any = 0;
-      if (threadIdx.x < work.tokens * pack.heads) pack_row(mask, band, pack, work, threadIdx.x, work.blocks.first_key + block * 32 * kWords, words);
+      if (threadIdx.x < work.tokens * pack.heads) {
+        pack_row(mask, mask_bounds, pack, work, threadIdx.x, work.blocks.first_key + block * 32 * kWords, words);
+      }
       CUTE_UNROLL
       for (int i = 0; i < kWords; ++i) {
         const uint32_t seen = __reduce_or_sync(~0u, words[i]);
@@ -162,7 +106,7 @@ struct PackedBlocks {
 
   CUTE_DEVICE const uint32_t* row(int index) const { return bits.box(stage, index); }
 
-  // Whether any query sees this key of the current block.
+  // Returns whether any query sees this key of the current block.
   CUTE_DEVICE bool seen(int key) const {
     uint32_t word = 0;
     CUTE_UNROLL

@@ -1,11 +1,11 @@
-// One warp's attention over a tile of keys, by mma.sync. Both products are transposed: keys and V's columns take the
-// side of 16, and the query rows that of 8, so a few rows waste little.
+// One warp's decode attention over a tile of keys, on mma.sync. Both GEMMs are swap-AB: keys and V's columns take the M
+// = 16 side, and the query rows take N = 8, so a few rows waste little work.
 //
-// Rows come in groups of 8, and of each a thread holds 2 (lane % 4) and the next. Its keys are lane / 4 and every
-// eighth after it.
+// Rows come in groups of 8, and a thread holds row 2 (lane % 4) and the next of each group. Its keys are lane / 4 and
+// every eighth after it.
 //
-// An 8-bit cache is widened to fp16 in registers. ldmatrix then hands a lane four adjacent columns where
-// mma.sync expects two pairs, so Q's columns are permuted to match, and so are the result's.
+// An 8-bit cache is upcast to fp16 in registers. ldmatrix then gives a lane four adjacent columns where mma.sync
+// expects two pairs, so Q's columns are permuted to match, and so are the result's.
 #pragma once
 
 #include "cutegen/arch/mma.cuh"
@@ -13,9 +13,9 @@
 
 namespace cutegen {
 
-// kGroups groups of rows by kSize keys or columns.
+// A swap-AB accumulator: kGroups groups of query rows by kSize keys or output columns.
 template <int kGroups, int kSize>
-struct Turned {
+struct TransposedTile {
   float pieces[kGroups][kSize / 16][4];
 
   // Calls `f(value, row, offset)`, with the thread's rows counted from 0 and the offset from its first.
@@ -29,24 +29,25 @@ struct Turned {
   }
 };
 
-// As Softmax in softmax.cuh. A row lies in eight lanes, which meet only when a reference must move.
+// The online softmax of softmax.cuh, on transposed scores. A row lies in eight lanes, which communicate only when a
+// running max must move.
 //
-// kFollowsDown is for bf16 queries whose PV GEMM runs in fp16. fp16 flushes a probability 2^-25 below the reference, but
-// behind a strong attention sink a long row's many such keys still add up. So the reference also moves down to a tile
-// whose scores all lie far below it, and the fp32 accumulators are scaled up to match.
+// kFollowsDown is for bf16 queries whose PV GEMM runs in fp16. fp16 flushes a probability 2^-25 below the running max,
+// but behind a strong attention sink a long row's many such keys still add up. So the running max also moves down to a
+// tile whose scores all lie far below it, and the fp32 accumulators are scaled up to match.
 template <int kRows, bool kFollowsDown>
-struct TurnedSoftmax {
-  static constexpr float kFloor = 12;        // a tile's largest probability stays above 2^-12
+struct TransposedSoftmax {
+  static constexpr float kFloor = 12;       // a tile's largest probability stays above 2^-12
   static constexpr float kLargestSum = 60;  // unless the sum would pass 2^60
 
-  float reference[kRows], sum[kRows];
+  float running_max[kRows], sum[kRows];
 
-  CUTE_DEVICE TurnedSoftmax() {
+  CUTE_DEVICE TransposedSoftmax() {
     CUTE_UNROLL
-    for (int row = 0; row < kRows; ++row) reference[row] = kLowest, sum[row] = 0;
+    for (int row = 0; row < kRows; ++row) running_max[row] = kLowest, sum[row] = 0;
   }
 
-  // Turns scores into weights. `rescale(factors)` takes earlier sums to new references.
+  // Turns scores into P. `rescale(factors)` must rescale the output accumulator to the new running maxima.
   template <class Scores, class Rescale>
   CUTE_DEVICE void update(Scores& scores, Rescale rescale) {
     float top[kRows], factor[kRows];
@@ -54,35 +55,40 @@ struct TurnedSoftmax {
     if (any_moves(top)) {
       CUTE_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        const float most = over_lanes(top[row], [](float a, float b) { return fmaxf(a, b); }), before = reference[row];
-        if (exceeds(most, row)) reference[row] = most;
+        const float most = over_lanes(top[row], [](float a, float b) { return fmaxf(a, b); }),
+                    before = running_max[row];
+        if (exceeds(most, row)) running_max[row] = most;
         if constexpr (kFollowsDown) {
           const float lowest = before + __log2f(total(row)) - kLargestSum;
-          if (most < before - kFloor && most > kLowest) reference[row] = fmaxf(most, lowest);
+          if (most < before - kFloor && most > kLowest) running_max[row] = fmaxf(most, lowest);
         }
-        factor[row] = fast_exp2(before - reference[row]);
+        factor[row] = fast_exp2(before - running_max[row]);
         sum[row] *= factor[row];
       }
       rescale(factor);
     }
-    scores.each([&](float& score, int row, int) { sum[row] += score = fast_exp2(score - reference[row]); });
+    scores.each([&](float& score, int row, int) { sum[row] += score = fast_exp2(score - running_max[row]); });
   }
 
-  CUTE_DEVICE float total(int row) const { return over_lanes(sum[row], [](float a, float b) { return a + b; }); }
+  CUTE_DEVICE float total(int row) const {
+    return over_lanes(sum[row], [](float a, float b) { return a + b; });
+  }
 
  private:
-  CUTE_DEVICE bool exceeds(float score, int row) const { return score > reference[row] + Softmax<false>::kHeadroom; }
+  CUTE_DEVICE bool exceeds(float score, int row) const {
+    return score > running_max[row] + OnlineSoftmax<false>::kHeadroom;
+  }
 
   CUTE_DEVICE bool any_moves(const float (&top)[kRows]) const {
     bool rises = false;
     CUTE_UNROLL
     for (int row = 0; row < kRows; ++row) rises |= exceeds(top[row], row);
     if constexpr (!kFollowsDown) return __any_sync(~0u, rises);
-    // Each of the warp's rows has a bit, which says that some lane has a score near its reference. One more says `rises`.
+    // Each of the warp's rows has a bit, set if some lane has a score near its running max. One more bit holds `rises`.
     uint32_t bits = rises ? 1u << 4 * kRows : 0;
     const uint32_t first_row = 1u << lane_index() % 4 * kRows;
     CUTE_UNROLL
-    for (int row = 0; row < kRows; ++row) bits |= top[row] < reference[row] - kFloor ? 0 : first_row << row;
+    for (int row = 0; row < kRows; ++row) bits |= top[row] < running_max[row] - kFloor ? 0 : first_row << row;
     return __reduce_or_sync(~0u, bits) != (1u << 4 * kRows) - 1;
   }
 
@@ -94,27 +100,28 @@ struct TurnedSoftmax {
   }
 };
 
-// `Stage` has panels of kPanelKeys keys. K's come first, and V's start at kValuePanel.
-// Wide heads have no registers for all of Q, so its first kParkedSteps wait in shared memory.
-template <class Element, class Stage, int kGroups, int kDim, int kValueDim, int kPanelKeys, int kValuePanel, int kParkedSteps>
-struct WarpAttention {
+// `Stage` holds swizzle atom columns of kStageKeys keys. K's come first, and V's start at kFirstValueAtomColumn. Large
+// head dims leave no registers for all of Q, so its first kParkedSteps slices of 16 columns stay in shared memory.
+template <class Element, class Stage, int kGroups, int kDim, int kValueDim, int kStageKeys, int kFirstValueAtomColumn,
+          int kParkedSteps>
+struct DecodeMma {
   using Cached = typename Stage::Element;
-  static constexpr bool kWidens = sizeof(Cached) == 1;
-  using Operand = cute::conditional_t<kWidens, cutlass::half_t, Element>;
-  using Keys = Panels<kPanelKeys, Stage>;
-  static constexpr int kLoadSteps = kWidens ? 2 : 1;  // of 16 columns, in one ldmatrix
+  static constexpr bool kUpcasts = sizeof(Cached) == 1;
+  using Operand = cute::conditional_t<kUpcasts, cutlass::half_t, Element>;
+  using Keys = AtomColumns<kStageKeys, Stage>;
+  static constexpr int kLoadSteps = kUpcasts ? 2 : 1;  // the 16-column steps in one ldmatrix
 
   uint32_t queries[kDim / 16][2 * kGroups];  // here a lane has the row lane / 4 of each group
-  Turned<kGroups, kValueDim> sums = {};
+  TransposedTile<kGroups, kValueDim> acc = {};
   uint32_t* parked;  // [step, word, lane]
 
   CUTE_DEVICE void load_queries(int group, const Element* source, int columns) {
-    const int own = kWidens ? 2 * first_column() : first_column();
+    const int own = kUpcasts ? 2 * first_column() : first_column();
     CUTE_UNROLL
     for (int step = 0; step < kDim / 16; ++step) {
       uint2 words = {};
       const Element* pairs = source + own + 16 * step;
-      if constexpr (kWidens) {
+      if constexpr (kUpcasts) {
         if (16 * step < columns - own) words = *reinterpret_cast<const uint2*>(pairs);
       } else {
         if (16 * step < columns) words.x = *reinterpret_cast<const uint32_t*>(pairs);
@@ -124,9 +131,9 @@ struct WarpAttention {
     }
   }
 
-  // Multiplies the scales of the thread's rows in a group by what their scores now lack.
-  // A power of two brings a bf16 row's largest magnitude to 2^14. fp16 then holds all within 2^-31 of it exactly.
-  CUTE_DEVICE void narrow_queries(int group, float* scales) {
+  // Converts a group's bf16 queries to fp16. A power of two brings each row's amax to 2^14, and fp16 then holds every
+  // value within 2^-31 of it exactly. The thread's `scales` are multiplied by the inverse of that power.
+  CUTE_DEVICE void downcast_queries(int group, float* scales) {
     if constexpr (cute::is_same_v<Element, Operand>) return;
     uint32_t most = 0;
     CUTE_UNROLL
@@ -141,7 +148,9 @@ struct WarpAttention {
       word = pack_pair<Operand>(__uint_as_float(word << 16) * factor, __uint_as_float(word & 0xffff0000) * factor);
     }
     CUTE_UNROLL
-    for (int row = 0; row < 2; ++row) scales[row] *= __uint_as_float(__shfl_sync(~0u, exponent, 4 * (first_column() + row)) << 23);
+    for (int row = 0; row < 2; ++row) {
+      scales[row] *= __uint_as_float(__shfl_sync(~0u, exponent, 4 * (first_column() + row)) << 23);
+    }
   }
 
   CUTE_DEVICE void park_queries(uint32_t* place) {
@@ -152,15 +161,17 @@ struct WarpAttention {
     __syncwarp();
   }
 
-  // K x Q^T, for the keys from `first_key` of a stage.
+  // Returns S^T = K Q^T for a stage's keys from `first_key` on.
   template <int kKeys>
-  CUTE_DEVICE Turned<kGroups, kKeys> score(Stage& stage, int copy, int first_key) {
-    constexpr int kChains = kKeys == 16 ? 2 : 1;  // each product waits for the last in its chain
+  CUTE_DEVICE TransposedTile<kGroups, kKeys> qk_gemm(Stage& stage, int copy, int first_key) {
+    constexpr int kChains = kKeys == 16 ? 2 : 1;  // each MMA waits for the previous one in its chain
     const Keys keys{stage, copy, first_key};
-    Turned<kGroups, kKeys> scores[kChains] = {};
+    TransposedTile<kGroups, kKeys> scores[kChains] = {};
     if constexpr (kParkedSteps > 0) {
       CUTE_UNROLL
-      for (int step = 0; step < kParkedSteps; ++step) load_matrices(queries[step], parked + 128 * step + 4 * lane_index());
+      for (int step = 0; step < kParkedSteps; ++step) {
+        load_matrices(queries[step], parked + 128 * step + 4 * lane_index());
+      }
     }
     CUTE_UNROLL
     for (int i = 0; i < kDim / 16 / kLoadSteps * (kKeys / 16); ++i) {
@@ -170,63 +181,73 @@ struct WarpAttention {
       CUTE_UNROLL
       for (int step = first; step < first + kLoadSteps; ++step) {
         const uint32_t upper = words[2 * (step - first)], lower = words[2 * (step - first) + 1];
-        if constexpr (kWidens) {
-          add(scores[step % kChains], piece, {pair<0, 1>(upper), pair<0, 1>(lower), pair<2, 3>(upper), pair<2, 3>(lower)}, queries[step]);
+        if constexpr (kUpcasts) {
+          add(scores[step % kChains], piece,
+              {pair<0, 1>(upper), pair<0, 1>(lower), pair<2, 3>(upper), pair<2, 3>(lower)}, queries[step]);
         } else {
           add(scores[step % kChains], piece, words, queries[step]);
         }
       }
     }
-    if constexpr (kChains == 2) scores[0].each([&](float& score, int row, int key) { score += scores[1].pieces[row / 2][0][key / 4 + row % 2]; });
+    if constexpr (kChains == 2) {
+      scores[0].each([&](float& score, int row, int key) { score += scores[1].pieces[row / 2][0][key / 4 + row % 2]; });
+    }
     return scores[0];
   }
 
-  // sums += V^T x weights, for the same keys.
+  // Computes O^T += V^T P^T for a stage's keys from `first_key` on.
   template <int kKeys>
-  CUTE_DEVICE void weigh(Stage& stage, int copy, int first_key, const Turned<kGroups, kKeys>& weights) {
+  CUTE_DEVICE void pv_gemm(Stage& stage, int copy, int first_key, const TransposedTile<kGroups, kKeys>& probs) {
     const Keys keys{stage, copy, first_key};
     CUTE_UNROLL
     for (int piece = 0; piece < kKeys / 16; ++piece) {
       uint32_t right[2 * kGroups];
       CUTE_UNROLL
       for (int i = 0; i < 2 * kGroups; ++i) {
-        const float* rows = weights.pieces[i / 2][piece] + i % 2 * 2;
+        const float* rows = probs.pieces[i / 2][piece] + i % 2 * 2;
         cute::SM75_U32x1_MOVM_T::copy(pack_pair<Operand>(rows[0], rows[1]), right[i]);
       }
       CUTE_UNROLL
       for (int first = 0; first < kValueDim / 16; first += kLoadSteps) {
         uint32_t words[4];
-        keys.template load_two_groups<true>(words, 16 * piece, kValuePanel * Stage::kColumns + 16 * first);
+        keys.template load_two_groups<true>(words, 16 * piece, kFirstValueAtomColumn * Stage::kColumns + 16 * first);
         CUTE_UNROLL
         for (int i = 0; i < kLoadSteps; ++i) {
-          if constexpr (kWidens) {  // the even columns, then the odd ones
-            add(sums, first + i, {pair<0, 2>(words[i]), pair<1, 3>(words[i]), pair<0, 2>(words[2 + i]), pair<1, 3>(words[2 + i])}, right);
+          if constexpr (kUpcasts) {  // the even columns, then the odd ones
+            add(acc, first + i,
+                {pair<0, 2>(words[i]), pair<1, 3>(words[i]), pair<0, 2>(words[2 + i]), pair<1, 3>(words[2 + i])},
+                right);
           } else {
-            add(sums, first, words, right);
+            add(acc, first, words, right);
           }
         }
       }
     }
   }
 
-  // Writes the thread's share of one of its rows of sums, each column in its place.
+  // Writes the thread's part of one of its output rows, with the columns back in order.
   CUTE_DEVICE void store(int row, float* target) const {
     CUTE_UNROLL
     for (int piece = 0; piece < kValueDim / 16; ++piece) {
-      const float* own = sums.pieces[row / 2][piece] + row % 2;
+      const float* own = acc.pieces[row / 2][piece] + row % 2;
       float* place = target + 16 * piece + lane_index() / 4 * kLoadSteps;
-      place[0] = own[0], place[kWidens ? 1 : 8] = own[2];
+      place[0] = own[0], place[kUpcasts ? 1 : 8] = own[2];
     }
   }
 
  private:
   template <int kLow, int kHigh>
-  CUTE_DEVICE static uint32_t pair(uint32_t word) { return widen<Operand, Cached, kLow, kHigh>(word); }
+  CUTE_DEVICE static uint32_t pair(uint32_t word) {
+    return upcast<Operand, Cached, kLow, kHigh>(word);
+  }
 
   template <int kSize>
-  CUTE_DEVICE static void add(Turned<kGroups, kSize>& to, int piece, const uint32_t (&left)[4], const uint32_t (&right)[2 * kGroups]) {
+  CUTE_DEVICE static void add(TransposedTile<kGroups, kSize>& to, int piece, const uint32_t (&left)[4],
+                              const uint32_t (&right)[2 * kGroups]) {
     CUTE_UNROLL
-    for (int group = 0; group < kGroups; ++group) multiply_add<Operand>(to.pieces[group][piece], left, right[2 * group], right[2 * group + 1]);
+    for (int group = 0; group < kGroups; ++group) {
+      multiply_add<Operand>(to.pieces[group][piece], left, right[2 * group], right[2 * group + 1]);
+    }
   }
 };
 

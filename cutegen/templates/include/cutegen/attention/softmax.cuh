@@ -1,7 +1,7 @@
-// Scores, and their running softmax in powers of two.
+// Masking and the online softmax, in base 2.
 //
-// A thread holds two rows, 8 apart. Its value 4 j + 2 r + c lies in row r and column 8 j + 2 (lane % 4) + c,
-// as wgmma and mma.sync both leave it.
+// A thread holds two rows, 8 apart. Its value 4 j + 2 r + c lies in row r and column 8 j + 2 (lane % 4) + c, which is
+// the accumulator layout of both wgmma and mma.sync.
 #pragma once
 
 #include "cutegen/arch/convert.cuh"
@@ -11,7 +11,7 @@
 
 namespace cutegen {
 
-constexpr float kLowest = -1e30f;  // stands for the maximum of no scores, so that no difference is NaN
+constexpr float kLowest = -1e30f;  // the initial running max; it is finite so that no difference is NaN
 
 CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 
@@ -24,7 +24,7 @@ CUTE_DEVICE void each_value(Values& values, F f) {
 
 CUTE_DEVICE int first_column() { return lane_index() % 4 * 2; }
 
-// Hides all but each row's span of keys, in a block that starts at `key`.
+// Masks the scores outside each row's visible keys, in a block that starts at `key`.
 template <bool kLocal, class Scores>
 CUTE_DEVICE void hide_outside(Scores& scores, int key, const Span (&visible)[2]) {
   const int own = key + first_column();
@@ -34,7 +34,7 @@ CUTE_DEVICE void hide_outside(Scores& scores, int key, const Span (&visible)[2])
   });
 }
 
-// Hides the keys whose bits are clear.
+// Masks the scores whose bits are clear.
 template <class Scores>
 CUTE_DEVICE void hide_unset(Scores& scores, const uint32_t* upper, const uint32_t* lower) {
   constexpr int kWords = decltype(cute::size(scores))::value / 16;
@@ -45,20 +45,24 @@ CUTE_DEVICE void hide_unset(Scores& scores, const uint32_t* upper, const uint32_
   });
 }
 
-// The float whose bits are the greatest as signed integers, or the least as unsigned ones.
+// Returns the float whose bits are the greatest as signed integers, or the least as unsigned ones.
 template <bool kGreatest>
 CUTE_DEVICE float extreme_bits(float a, float b, float c) {
   if constexpr (kGreatest) {
     asm("{ .reg .b32 x, y, z; mov.b32 x, %0; mov.b32 y, %1; mov.b32 z, %2;"
-        " max.s32 x, x, y; max.s32 x, x, z; mov.b32 %0, x; }" : "+f"(a) : "f"(b), "f"(c));
+        " max.s32 x, x, y; max.s32 x, x, z; mov.b32 %0, x; }"
+        : "+f"(a)
+        : "f"(b), "f"(c));
   } else {
     asm("{ .reg .b32 x, y, z; mov.b32 x, %0; mov.b32 y, %1; mov.b32 z, %2;"
-        " min.u32 x, x, y; min.u32 x, x, z; mov.b32 %0, x; }" : "+f"(a) : "f"(b), "f"(c));
+        " min.u32 x, x, y; min.u32 x, x, z; mov.b32 %0, x; }"
+        : "+f"(a)
+        : "f"(b), "f"(c));
   }
   return a;
 }
 
-// The same over a row, which four lanes hold.
+// Reduces a row, which four lanes hold, with extreme_bits.
 template <bool kGreatest, class Scores>
 CUTE_DEVICE float extreme_bits(const Scores& scores, int row) {
   float parts[] = {scores(2 * row), scores(2 * row + 1)};
@@ -71,8 +75,8 @@ CUTE_DEVICE float extreme_bits(const Scores& scores, int row) {
   return extreme_bits<kGreatest>(pair, pair, __shfl_xor_sync(~0u, pair, 2));
 }
 
-// Only integers have a maximum of three in one instruction. The largest float has the greatest bits,
-// unless all are negative: then it has the least.
+// Finds the row maxima on integers, because only they have a three-way maximum in one instruction. The largest float
+// has the greatest bits, unless all are negative: then it has the least.
 template <class Scores>
 CUTE_DEVICE void row_maxima(const Scores& scores, float (&top)[2]) {
   top[0] = extreme_bits<true>(scores, 0), top[1] = extreme_bits<true>(scores, 1);
@@ -82,7 +86,7 @@ CUTE_DEVICE void row_maxima(const Scores& scores, float (&top)[2]) {
   }
 }
 
-// Without branches, so that the steps of several strips of rows can overlap.
+// Finds the row maxima without branches, so that the instructions of several row tiles can overlap.
 template <class Scores>
 CUTE_DEVICE void plain_row_maxima(const Scores& scores, float (&top)[2]) {
   CUTE_UNROLL
@@ -95,20 +99,21 @@ CUTE_DEVICE void plain_row_maxima(const Scores& scores, float (&top)[2]) {
   }
 }
 
-// A row's weights are 2^(score - reference), and the reference need not be its maximum.
+// The online softmax. A row's P is 2^(score - running_max), where the running max need not be the true maximum.
 //
-// For 16-bit weights it moves only when a score exceeds it by kHeadroom, so the output is seldom rescaled.
-// For FP8 it follows each block's own maximum, so that every block uses all of e4m3's range however
-// long the row is.
+// For 16-bit P it moves only when a score exceeds it by kHeadroom (conditional rescaling), so the output is seldom
+// rescaled. For FP8 it follows each block's own maximum, so that every block uses all of e4m3's range however long the
+// row is.
 template <bool kFp8>
-struct Softmax {
-  static constexpr float kHeadroom = 8;  // no weight exceeds 2^8
-  static constexpr float kDepth = 40;    // an FP8 reference stays this near the maximum, so sums stay finite
+struct OnlineSoftmax {
+  static constexpr float kHeadroom = 8;  // no probability exceeds 2^8
+  static constexpr float kDepth = 40;    // in FP8 the running max stays this near the true one, so sums stay finite
 
-  float reference[2] = {kLowest, kLowest}, highest[2] = {kLowest, kLowest};
-  float sum[2] = {};  // of this thread's columns
+  float running_max[2] = {kLowest, kLowest}, highest[2] = {kLowest, kLowest};
+  float sum[2] = {};  // the row sums over this thread's columns
 
-  // Turns scores into weights. `scale` is positive; `factor` takes earlier sums to the new reference.
+  // Turns scores into P. `scale` must be positive. `factor` receives what rescales earlier output to the new running
+  // max.
   template <class Scores>
   CUTE_DEVICE void update(Scores& scores, float scale, float (&factor)[2]) {
     float maxima[2];
@@ -121,45 +126,45 @@ struct Softmax {
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const float top = maxima[row] * scale;
-      const float before = reference[row];
+      const float before = running_max[row];
       if constexpr (kFp8) {
         highest[row] = fmaxf(highest[row], top);
-        // A block that is all hidden changes nothing, since another tile with this row may not visit it.
-        if (top > kLowest) reference[row] = fmaxf(top, highest[row] - kDepth) - kHeadroom;
+        // A fully masked block changes nothing, because another tile with this row may skip it.
+        if (top > kLowest) running_max[row] = fmaxf(top, highest[row] - kDepth) - kHeadroom;
       } else if (top > before + kHeadroom) {
-        reference[row] = top;
+        running_max[row] = top;
       }
-      factor[row] = fast_exp2(before - reference[row]);
+      factor[row] = fast_exp2(before - running_max[row]);
     }
     each_value(scores, [&](float& score, int row, int column) {
-      score = fast_exp2(fmaf(score, scale, -reference[row]));
+      score = fast_exp2(fmaf(score, scale, -running_max[row]));
       sum[row] = column == 0 ? fmaf(sum[row], factor[row], score) : sum[row] + score;
     });
   }
 
-  // Of a row's weights. The whole warp calls this.
+  // Returns a row's sum of P. The whole warp calls this.
   CUTE_DEVICE float total(int row) const {
     const float pair = sum[row] + __shfl_xor_sync(~0u, sum[row], 1);
     return pair + __shfl_xor_sync(~0u, pair, 2);
   }
 };
 
-// What ends a row's softmax.
+// The final normalization of a row.
 struct Total {
-  float normalizer;  // of the weighted values; 0 for a row that saw no key
-  float log_sum;     // natural
+  float normalizer;  // multiplies P V; 0 for a row that saw no key
+  float log_sum;     // the log-sum-exp, in base e
 
-  // `sink` is one more score, with no value; minus infinity is none.
-  CUTE_DEVICE static Total of(float reference, float weights, float sink) {
-    const float common = fmaxf(reference, sink * kLog2E), share = fast_exp2(reference - common);
-    const float total = fmaf(weights, share, fast_exp2(sink * kLog2E - common));
+  // `sink` is an attention sink: one more score, with no value. Minus infinity means that there is none.
+  CUTE_DEVICE static Total of(float running_max, float row_sum, float sink) {
+    const float common = fmaxf(running_max, sink * kLog2E), share = fast_exp2(running_max - common);
+    const float total = fmaf(row_sum, share, fast_exp2(sink * kLog2E - common));
     return {total == 0 ? 0 : __fdividef(share, total), (common + __log2f(total)) * (1 / kLog2E)};
   }
 };
 
-// Rounds weights into the register operand of the next product. For FP8, see transpose_values.
+// Rounds P into the register operand of the PV GEMM. FP8 takes keys in the order 0 1 8 9, 2 3 10 11, and V must match.
 template <class T, class Scores, class Words>
-CUTE_DEVICE void pack_weights(const Scores& scores, Words& words) {
+CUTE_DEVICE void pack_probs(const Scores& scores, Words& words) {
   CUTE_UNROLL
   for (int word = 0; word < cute::size(words); ++word) {
     if constexpr (sizeof(T) == 2) {
@@ -169,7 +174,8 @@ CUTE_DEVICE void pack_weights(const Scores& scores, Words& words) {
       asm("{ .reg .b16 low, high;"
           " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
           " mov.b32 %0, {low, high}; }"
-          : "=r"(words(word)) : "f"(scores(i)), "f"(scores(i + 1)), "f"(scores(i + 4)), "f"(scores(i + 5)));
+          : "=r"(words(word))
+          : "f"(scores(i)), "f"(scores(i + 1)), "f"(scores(i + 4)), "f"(scores(i + 5)));
     }
   }
 }

@@ -1,4 +1,4 @@
-// Handing out attention's tiles: one warp claims each, and describes it to the CTA's other roles.
+// The tile descriptor of prefill attention, and the scheduler that fills it in.
 #pragma once
 
 #include "cutegen/scheduler/prefill_order.cuh"
@@ -6,8 +6,8 @@
 
 namespace cutegen {
 
-// A tile's rows are tokens, each with some query heads of one KV head.
-struct Pack {
+// GQA packing: a tile's rows are tokens, each with `heads` query heads of one KV head.
+struct GqaPack {
   int heads;
   int inverse;  // 2^16 / heads, rounded up
 
@@ -15,13 +15,13 @@ struct Pack {
   CUTE_DEVICE int head_of(int row) const { return row - token_of(row) * heads; }
 };
 
-// A tile. Its rows count from `token` and `head`.
+// A tile descriptor. The tile's rows start at `token` and `head`.
 struct Work {
-  KeyBlocks blocks;  // a count of 0 says that no work is left
+  KeyBlocks blocks;  // a count of 0 marks the end of the work
   int sequence, head, kv_head;
   int token, tokens;  // within the sequence
-  int position;       // of `token` among the keys
-  int keys;           // of the sequence
+  int position;       // the position of `token` among the keys
+  int keys;           // the sequence's KV length
   int outer;          // the sequence in a padded batch, or else 0
   int q_row, k_row;   // where `token` and the sequence's first key lie in their tensors
   float score_scale, value_scale;
@@ -29,7 +29,7 @@ struct Work {
   CUTE_DEVICE bool is_end() const { return blocks.count == 0; }
 };
 
-// What sets the scores' and the values' scale. Any of the tensors may be null.
+// The factors of the softmax scale and of the output scale. Any of the tensors may be null.
 struct Scales {
   float score, value;
   Strided<const float, 2> q, k, v;
@@ -41,19 +41,20 @@ struct Scales {
   }
 };
 
-// A whole warp runs this. Its first tile is its CTA's number, and the later ones come from a counter.
-template <int kBlockKeys, class Band>
+// A dynamic persistent tile scheduler, run by a whole warp. A CTA's first tile is its own index, and later ones come
+// from an atomic counter.
+template <int kBlockKeys, class MaskBounds>
 struct Scheduler {
   const Batch& batch;
-  const Band& band;
+  const MaskBounds& mask_bounds;
   const Scales& scales;
   int pack_heads;
   TileCounter counter;
-  int box_keys = 1;  // see KeyBlocks
+  int box_keys = 1;  // the keys per TMA box in a paged cache; the first block starts on a box
   bool aligned_blocks = false;
   LongestFirst<ThisWarp> order = {};
 
-  // Describes a tile in shared memory.
+  // Writes the descriptor of tile `index` to `work`, which is in shared memory.
   CUTE_DEVICE void describe(int index, Work& work) {
     const TilePlace place = order.locate(batch, index);
     if (place.sequence < 0) {
@@ -70,39 +71,41 @@ struct Scheduler {
       work.outer = batch.queries.bounds ? 0 : place.sequence;
       work.q_row = queries.begin + work.token, work.k_row = keys.begin;
     }
-    __syncwarp();  // the rest starts from shared memory, so that it fits the loader's registers
+    __syncwarp();  // the rest is read back from shared memory, so that it fits the producer's registers
     if (place.sequence >= 0 && lane_index() == 0) {
-      work.blocks = KeyBlocks::of<kBlockKeys>(band, {work.position, work.position + work.tokens}, work.keys, box_keys, aligned_blocks);
+      work.blocks = KeyBlocks::of<kBlockKeys>(mask_bounds, {work.position, work.position + work.tokens}, work.keys,
+                                              box_keys, aligned_blocks);
       scales.find(work.sequence, work.kv_head, work.score_scale, work.value_scale);
     }
     __syncwarp();
   }
 };
 
-// Every role visits a tile's blocks from the last to the first, and calls `leave` after each.
+// The block iterator for kernels with no custom mask. Every role iterates over a tile's KV blocks from the last to the
+// first, and calls `leave` after each.
 struct EveryBlock {
   CUTE_DEVICE int before(int block) const { return block - 1; }
   CUTE_DEVICE void leave() const {}
 
-  // Whether any query of the tile may see this key of the current block, which starts at `first`.
+  // Returns whether any query of the tile may see this key of the current block, which starts at `first`.
   CUTE_DEVICE bool seen(const Work& work, int first, int key) const {
     return first + key >= work.blocks.first_seen && first + key < work.keys;
   }
 };
 
-// The same for kernels whose warps keep in step.
-struct EveryBlockInStep {
+// EveryBlock for the kernel whose warps run in lockstep.
+struct EveryBlockInLockstep {
   CUTE_DEVICE int before(const Work&, int block) const { return block - 1; }
   CUTE_DEVICE void leave() const {}
   CUTE_DEVICE bool seen(int) const { return true; }
 };
 
-// Calls `visit(first key, whether it is the tile's last visit)` for each block that `walk` keeps.
-template <int kBlockKeys, class Walk, class Visit>
-CUTE_DEVICE void follow_blocks(const Work& work, Walk& walk, Visit visit) {
+// Calls `visit(first key, is last block)` for each KV block that the iterator yields.
+template <int kBlockKeys, class BlockIterator, class Visit>
+CUTE_DEVICE void for_each_block(const Work& work, BlockIterator& block_iter, Visit visit) {
   CUTE_NO_UNROLL
-  for (int block = work.blocks.count; block > 0; walk.leave()) {
-    block = walk.before(block);
+  for (int block = work.blocks.count; block > 0; block_iter.leave()) {
+    block = block_iter.before(block);
     visit(work.blocks.first_key + block * kBlockKeys, block == 0);
   }
 }

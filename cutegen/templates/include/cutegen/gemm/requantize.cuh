@@ -1,4 +1,4 @@
-// Quantises a grouped GEMM's results in its registers, with one scale for each token's 128 columns.
+// Quantizes a grouped GEMM's results in registers, with one scale for each token's 128 columns.
 #pragma once
 
 #include "cutegen/gemm/transpose.cuh"
@@ -7,9 +7,9 @@
 
 namespace cutegen {
 
-// A warp's `tokens`, at most 16, as wgmma leaves them when they are its rows. `scales` is that of the first.
-template <bool kPowerOfTwo, class Slab>
-CUTE_DEVICE void requantize_rows(Slab& values, int tokens, float* scales, int64_t stride) {
+// Quantizes a warp's `tokens`, at most 16, in a regular tile. `scales` points to the first token's scale.
+template <bool kPowerOfTwo, class SubTile>
+CUTE_DEVICE void requantize_rows(SubTile& values, int tokens, float* scales, int64_t stride) {
   CUTE_UNROLL
   for (int row = 0; row < 2; ++row) {
     float largest = 0;
@@ -19,19 +19,24 @@ CUTE_DEVICE void requantize_rows(Slab& values, int tokens, float* scales, int64_
     const int token = lane_index() / 4 + 8 * row;
     if (lane_index() % 4 == 0 && token < tokens) scales[token * stride] = divisor.value;
     CUTE_UNROLL
-    for (int i = 0; i < cute::size(values) / 2; ++i) values(i % 2, row, i / 2) = divisor.divide(values(i % 2, row, i / 2));
+    for (int i = 0; i < cute::size(values) / 2; ++i) {
+      values(i % 2, row, i / 2) = divisor.divide(values(i % 2, row, i / 2));
+    }
   }
 }
 
-// The same when the tokens are its columns, and so each of kWarps warps has 16 columns of every one. `largest` has
-// a row for each token: the warps' largest magnitudes. `store(piece)` gets each that has one of the `tokens`.
-template <int kWarps, bool kPowerOfTwo, class Slab, class Largest, class Store>
-CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, int warp, float* scales, int64_t stride, Store store) {
+// Quantizes a swap-AB tile, in which each of kWarps warps has 16 output columns of every token. `largest` has one row
+// per token, for the warps' amax values. `store(piece)` is called for each piece that holds one of the `tokens`.
+template <int kWarps, bool kPowerOfTwo, class SubTile, class Largest, class Store>
+CUTE_DEVICE void requantize_columns(SubTile& values, int tokens, Largest& largest, int warp, float* scales,
+                                    int64_t stride, Store store) {
   constexpr int kPieces = decltype(cute::size<2>(values))::value;
   const int lane = fresh_lane();
-  const auto meet = [] { Team<32 * kWarps>::sync(); };
-  const auto piece_at = [&](int j) { return TransposedPiece({values(0, 0, j), values(1, 0, j), values(0, 1, j), values(1, 1, j)}, lane); };
-  meet();  // every warp has read the last divisors
+  const auto sync = [] { Team<32 * kWarps>::sync(); };
+  const auto piece_at = [&](int j) {
+    return TransposedPiece({values(0, 0, j), values(1, 0, j), values(0, 1, j), values(1, 1, j)}, lane);
+  };
+  sync();  // every warp has read the previous divisors
   CUTE_UNROLL
   for (int j = 0; j < kPieces; ++j) {
     if (8 * j >= tokens) break;
@@ -42,7 +47,7 @@ CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, 
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) values(4 * j + i) = piece.values[i];
   }
-  meet();  // and has reported
+  sync();  // every warp has written its amax values
   if (const int token = threadIdx.x; token < tokens) {
     float reported[kWarps];
     load_vector(largest.at(token, 0, 0), reported);
@@ -50,7 +55,7 @@ CUTE_DEVICE void requantize_columns(Slab& values, int tokens, Largest& largest, 
     store_vector(largest.at(token, 0, 0), {divisor.value, divisor.reciprocal});
     scales[token * stride] = divisor.value;
   }
-  meet();  // each token's row now starts with its divisor
+  sync();  // each token's row now starts with its divisor
   TransposedPiece piece(lane);
   CUTE_UNROLL
   for (int j = 0; j < kPieces; ++j, piece.column += 8) {

@@ -1,9 +1,9 @@
-// A warp's way from wgmma's accumulators to global memory: through its own boxes in shared memory,
-// then by TMA. No other warp takes part, so none waits for another.
+// The TMA store epilogue: a warp writes its wgmma accumulators to its own staging boxes in shared memory, and stores
+// them by TMA. In a regular tile no other warp takes part, so none waits for another.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
 #include <cutlass/arch/barrier.h>
+#include <cute/arch/copy_sm90.hpp>
 
 #include "cutegen/arch/convert.cuh"
 #include "cutegen/arch/tma.cuh"
@@ -19,8 +19,7 @@ CUTE_DEVICE void stage_warp_rows(Staging& staging, int warp, const Values& value
   constexpr int kBoxColumns = Staging::kColumns, kBoxes = kColumns / kBoxColumns;
   const int lane = fresh_lane();
   const auto place = [&](int box_row, int first_column, int offset) {
-    return staging.at(box_row, first_column % kBoxColumns | offset,
-                      warp * kBoxes + first_column / kBoxColumns);
+    return staging.at(box_row, first_column % kBoxColumns | offset, warp * kBoxes + first_column / kBoxColumns);
   };
 
   cute::tma_store_wait<0>();  // TMA has read what the boxes held before
@@ -36,8 +35,11 @@ CUTE_DEVICE void stage_warp_rows(Staging& staging, int warp, const Values& value
       for (int i = 0; i < 4; ++i) {
         const float pair[] = {values(4 * j + 2 * i), values(4 * j + 2 * i + 1)};
         T* target = place(lane / 4 + i % 2 * 8, 8 * (j + i / 2), lane % 4 * 2);
-        if constexpr (sizeof(T) == 4) store_vector(target, pair);
-        else *reinterpret_cast<uint16_t*>(target) = pack_e4m3_pair(pair[0], pair[1]);
+        if constexpr (sizeof(T) == 4) {
+          store_vector(target, pair);
+        } else {
+          *reinterpret_cast<uint16_t*>(target) = pack_e4m3_pair(pair[0], pair[1]);
+        }
       }
     }
   }
@@ -45,17 +47,17 @@ CUTE_DEVICE void stage_warp_rows(Staging& staging, int warp, const Values& value
   __syncwarp();
 }
 
-// The same for a warpgroup whose wgmma rows are 64 columns of the result, 16 for each warp. Each 16 of the `rows` go
-// to a box, dealt out among the warps, which have kBoxes each.
+// Stages a warpgroup's swap-AB tile, whose wgmma rows are 64 output columns, 16 for each warp. Each 16 of the `rows` go
+// to one box. The boxes are dealt out among the warps, which have kBoxes each.
 template <int kBoxes, class Staging, class Values>
-CUTE_DEVICE void stage_turned_rows(Staging& staging, int warp, const Values& values, int rows) {
+CUTE_DEVICE void stage_swap_ab_rows(Staging& staging, int warp, const Values& values, int rows) {
   using T = typename Staging::Element;
   static_assert(Staging::kColumns == 64 && sizeof(T) == 2);
-  const auto meet = [&] { cutlass::arch::NamedBarrier::sync(128, warp / 4); };
+  const auto sync = [&] { cutlass::arch::NamedBarrier::sync(128, warp / 4); };
   const int lane = fresh_lane();
   T* first = staging.at(lane % 8 + lane / 16 * 8, warp % 4 * 16 + (lane & 8), warp / 4 * 4 * kBoxes);
   cute::tma_store_wait<0>();
-  meet();  // every warp's boxes have been read
+  sync();  // every warp's boxes have been read
   CUTE_UNROLL
   for (int box = 0; box < cute::size(values) / 8; ++box) {
     if (16 * box >= rows) break;
@@ -64,7 +66,7 @@ CUTE_DEVICE void stage_turned_rows(Staging& staging, int warp, const Values& val
     cute::SM90_U16x8_STSM_T::copy(word(0), word(1), word(2), word(3), *target);
   }
   cute::tma_store_fence();
-  meet();  // and every warp's part of them is visible to TMA
+  sync();  // every warp's part of them is visible to TMA
 }
 
 // One lane calls `send(box, its first column)` for kBoxes that lie side by side, which starts a TMA store.
@@ -77,7 +79,7 @@ CUTE_DEVICE void send_boxes(Staging& staging, int first, Send send) {
   }
 }
 
-// Or else the warp copies a corner of them itself, where TMA could not stop at its edge.
+// Stores a corner of the boxes with ordinary stores, where TMA could not stop at the edge.
 template <int kBoxes, class Staging, class T>
 CUTE_DEVICE void copy_boxes(Staging& staging, int first, T* target, int64_t stride, int rows, int columns) {
   constexpr int kVector = 16 / sizeof(T), kRowLanes = Staging::kColumns / kVector;

@@ -1,7 +1,7 @@
-// From a packed block in shared memory to the tensor cores' register operand.
+// Dequantization of a packed block in shared memory into the tensor cores' register operand.
 //
-// A thread's operand for one step of 16 columns is four registers of two values. Even registers
-// belong to the first channel of its pair, odd ones to the second.
+// A thread's operand for one step of 16 columns is four registers of two values. Even registers belong to the first
+// channel of its pair, odd ones to the second.
 #pragma once
 
 #include "cutegen/arch/pair.cuh"
@@ -11,9 +11,9 @@ namespace cutegen {
 enum class Code { kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
 enum class Zeros { kNone, kInt, kFloat };
 
-// One thread's view of one block. Format gives kCode, kZeros, kGroup (0 without group scales, 1 where
-// each column looks its group up) and the block's kScaleOffset and kZeroOffset. Steps are taken in order,
-// each a constant after unrolling.
+// One thread's view of one packed block. Format gives kCode, kZeros, kGroup (0 without group scales, 1 for act-order,
+// where each column looks its group up) and the block's kScaleOffset and kZeroOffset. Steps are taken in order, and
+// each is a constant after unrolling.
 template <class T, class Format>
 struct Dequantizer {
   using P = Pair<T>;
@@ -25,15 +25,16 @@ struct Dequantizer {
   // An integer ORed into this number's mantissa is added to it exactly.
   static constexpr uint32_t kMagic = P::power_of_two(P::kMantissa);
   static constexpr uint32_t kMagicFloat = 0x4b000000;
-  static constexpr int kCentre = 1 << kBits - 1;
-  // A bf16 whose high byte is zero is its low byte times 2^-133. So either nibble of that byte is a number where it
-  // lies, and needs neither a shift nor an exponent. A scale can make up for all but kUnit, which the sums then lack.
+  static constexpr int kCenter = 1 << kBits - 1;
+  // A bf16 whose high byte is zero equals its low byte times 2^-133. So either nibble of that byte is a number where it
+  // lies, and needs neither a shift nor an exponent. The scale makes up for all but a factor of kUnit, which the
+  // epilogue applies.
   static constexpr bool kInPlace = kCode == Code::kInt4 && !P::kHalf && Format::kGroup != 1;
   static constexpr float kUnit = kInPlace ? 0x1p13f : 1;
   static constexpr uint32_t kInPlaceScales = P::power_of_two(120) & 0xffff | P::power_of_two(116) << 16;
 
   const uint8_t* block;
-  const uint8_t* groups;  // each column's row of the window that follows the codes
+  const uint8_t* groups;  // each column's row in the window of the scale table, which follows the codes
   int thread;             // in the warpgroup
   Vector<uint32_t, 4> codes;
   Vector<uint32_t, kFp4 ? (kGroups + 1) / 2 : 1> scale_bytes;
@@ -74,37 +75,41 @@ struct Dequantizer {
       if constexpr (!P::kHalf) scales = pack_pair<T>(scale.x, scale.y);
     }
     if constexpr (kInPlace) scales = Format::kGroup ? P::mul(scales, kInPlaceScales) : kInPlaceScales;
-    zero[0] = zero[1] = kCentre;
+    zero[0] = zero[1] = kCenter;
     if constexpr (Format::kZeros == Zeros::kInt) {
       const uint32_t both = read<cute::uint_bit_t<2 * kBits>>(Format::kZeroOffset, index);
       zero[0] = both % (1 << kBits), zero[1] = both >> kBits;
     } else if constexpr (Format::kZeros == Zeros::kFloat) {
-      // Stored as centre - zero point, which is small and so loses little in 16 bits.
+      // The packer stores center - zero point, which is small and so loses little in 16 bits.
       const float2 shift = __half22float2(read<__half2>(Format::kZeroOffset, index));
       shifts = pack_pair<T>(shift.x * scale.x / kUnit, shift.y * scale.y / kUnit);
     } else if constexpr (kInPlace) {
-      shifts = P::mul(scales, P::both(0x8000) | kCentre | kCentre << 20);  // exact, since the centre is a power of two
+      shifts = P::mul(scales, P::both(0x8000) | kCenter | kCenter << 20);  // exact: the center is a power of two
     }
   }
 
-  // Register i, rounded once.
+  // Returns register i, rounded once.
   CUTE_DEVICE uint32_t in_place(uint32_t word, int i) const {
     const int channel = i % 2;
     const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel), scale = P::spread(scales, channel);
-    const uint32_t values = Format::kZeros == Zeros::kNone ? nibbles : P::sub(nibbles, P::both(zero[channel] << 4 * channel));
+    const uint32_t values =
+        Format::kZeros == Zeros::kNone ? nibbles : P::sub(nibbles, P::both(zero[channel] << 4 * channel));
     return Format::kZeros == Zeros::kInt ? P::mul(values, scale) : P::fma(values, scale, P::spread(shifts, channel));
   }
 
-  // Register i, whose two columns each have a row of their own. The two channels share their reads.
+  // Returns register i under act-order, where each of its two columns has its own table row. Both channels share the
+  // reads.
   CUTE_DEVICE uint32_t looked_up(uint32_t word, int i, uint32_t rows) const {
     const int channel = i % 2;
-    const auto start_of = [&](uint32_t row_bytes) { return i / 2 ? __dp2a_hi(row_bytes, rows, 0u) : __dp2a_lo(row_bytes, rows, 0u); };
+    const auto start_of = [&](uint32_t row_bytes) {
+      return i / 2 ? __dp2a_hi(row_bytes, rows, 0u) : __dp2a_lo(row_bytes, rows, 0u);
+    };
     const int starts[] = {int(start_of(Format::kRowBytes)), int(start_of(Format::kRowBytes << 16))};
     const auto own_half = [&](int offset, int column) {
       const __half2 both = read<__half2>(offset + starts[column], thread / 4);
       return channel ? both.y : both.x;
     };
-    uint32_t zeros[] = {kCentre, kCentre};
+    uint32_t zeros[] = {kCenter, kCenter};
     if constexpr (Format::kZeros == Zeros::kInt) {
       CUTE_UNROLL
       for (int column = 0; column < 2; ++column) {
@@ -128,7 +133,7 @@ struct Dequantizer {
 
   // The packer has folded into these scales what makes up for the exponents in `unscaled`.
   CUTE_DEVICE static uint32_t fp4_scales(uint32_t bytes) {
-    constexpr uint32_t kGap = 224;  // between the largest exponents of bf16 and fp16, as stored
+    constexpr uint32_t kGap = 224;          // between the largest exponents of bf16 and fp16, as stored
     if constexpr (kCode == Code::kMxfp4) {  // bf16's exponent
       return P::kHalf ? __vmaxu2(bytes, P::both(kGap)) - P::both(kGap) << 10 : bytes << 7;
     } else {  // fp16's exponent and three bits of mantissa
@@ -136,7 +141,7 @@ struct Dequantizer {
     }
   }
 
-  // Register i's two codes less their zero points, exactly. FP4 is left 2^(bias - 1) times too small.
+  // Returns register i's two codes minus their zero points, exactly. FP4 is left 2^(bias - 1) times too small.
   CUTE_DEVICE static uint32_t unscaled(uint32_t word, int i, uint32_t low_zero, uint32_t high_zero) {
     const uint32_t magic_zeros = kMagic + (Format::kGroup == 1 ? low_zero | high_zero << 16 : P::both(low_zero));
     const int channel = i % 2;
@@ -150,13 +155,13 @@ struct Dequantizer {
         return __float_as_uint(biased - __uint_as_float(kMagicFloat + point));
       };
       return __byte_perm(value(channel, low_zero), value(channel + 2, high_zero), 0x7632);
-    } else if constexpr (kCode == Code::kFp8) {  // move the bits into place, then mend the exponent's bias
+    } else if constexpr (kCode == Code::kFp8) {  // move the bits into place, then correct the exponent's bias
       const uint32_t top = channel ? word : word << 8;
       constexpr int kShift = 11 - P::kMantissa;
       const uint32_t moved = mask_and_set(top >> kShift, P::both(0x7f00 >> kShift), top & P::both(0x8000));
       return P::mul(moved, P::power_of_two(P::kBias - 7));
     } else {
-      // One product puts a code's sign and its other bits in place. They overlap in fp16's case.
+      // One multiplication puts a code's sign and its other bits in place. In fp16 they would overlap.
       const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel);
       constexpr int kPlace = P::kMantissa - 1;
       if constexpr (P::kHalf) {
@@ -170,8 +175,11 @@ struct Dequantizer {
 
   CUTE_DEVICE uint32_t scaled(uint32_t values, int channel) const {
     const uint32_t scale = Format::kGroup ? P::spread(scales, channel) : P::power_of_two(0);
-    if constexpr (Format::kZeros == Zeros::kFloat) return P::fma(values, scale, P::spread(shifts, channel));
-    else return Format::kGroup ? P::mul(values, scale) : values;
+    if constexpr (Format::kZeros == Zeros::kFloat) {
+      return P::fma(values, scale, P::spread(shifts, channel));
+    } else {
+      return Format::kGroup ? P::mul(values, scale) : values;
+    }
   }
 };
 

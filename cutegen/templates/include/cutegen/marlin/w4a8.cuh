@@ -1,44 +1,49 @@
-// 4-bit weights times 8-bit tokens.
+// W4A8: 4-bit weights times 8-bit activations.
 //
-// The codes become bytes exactly, less their zero points. Each group is multiplied by itself, and joins the
-// fp32 sums with its scale. A packed word holds the columns 2t, 2t + 8, 2t + 1 and 2t + 9 of 16 where the 8-bit
-// operand has 4t to 4t + 3, so the quantiser writes the tokens' columns in that order.
+// The codes, minus their zero points, become 8-bit values exactly. Each quantization group is multiplied separately,
+// then scaled and added to the fp32 accumulators. A packed word holds columns 2t, 2t + 8, 2t + 1 and 2t + 9 of 16,
+// where the 8-bit operand has 4t to 4t + 3, so the quantizer writes the activations' columns in that order.
 #pragma once
 
-#include "cutegen/marlin/dequantize.cuh"
 #include "cutegen/arch/mma.cuh"
+#include "cutegen/marlin/dequantize.cuh"
 
 namespace cutegen {
 
-// One thread's view of one block.
+// One thread's view of one packed block.
 template <class Byte, class Format>
-struct ByteWeights {
+struct Weights8Bit {
   static constexpr bool kIntegers = cute::is_same_v<Byte, int8_t>;
-  static constexpr int kSteps = 4, kGroupSteps = Format::kGroup ? Format::kGroup / 32 : kSteps, kGroups = kSteps / kGroupSteps;
-  static constexpr float kUnit = kIntegers || Format::kCode == Code::kMxfp4 ? 1 : 512;  // what the sums still lack
+  static constexpr int kSteps = 4, kGroupSteps = Format::kGroup ? Format::kGroup / 32 : kSteps,
+                       kGroups = kSteps / kGroupSteps;
+  static constexpr float kUnit =
+      kIntegers || Format::kCode == Code::kMxfp4 ? 1 : 512;  // a factor left for the epilogue
   using Sum = cute::conditional_t<kIntegers, uint32_t, float>;
 
   const uint8_t* block;
-  const int pair;  // of channels
+  const int pair;  // the thread's pair of channels
   uint32_t operands[kSteps][4];
 
-  CUTE_DEVICE ByteWeights(const uint8_t* block, int thread) : block(block), pair(thread / 4) {
+  CUTE_DEVICE Weights8Bit(const uint8_t* block, int thread) : block(block), pair(thread / 4) {
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const auto words = reinterpret_cast<const Vector<uint32_t, 4>*>(block)[128 * half + thread];
       CUTE_UNROLL
       for (int i = 0; i < 8; ++i) {
         const int step = 2 * half + i / 4, channel = i % 2;
-        const uint32_t zeros = Format::kZeros == Zeros::kInt ? block[Format::kZeroOffset + pair * kGroups + step / kGroupSteps] : 0x88;
-        operands[step][i % 4] = bytes_of(words.value[i / 2] >> 4 * channel & 0x0f0f0f0f, (zeros >> 4 * channel & 15) * 0x01010101);
-        asm volatile("" : "+r"(operands[step][i % 4]) :: "memory");  // no product starts between these
+        const uint32_t zeros =
+            Format::kZeros == Zeros::kInt ? block[Format::kZeroOffset + pair * kGroups + step / kGroupSteps] : 0x88;
+        operands[step][i % 4] =
+            bytes_of(words.value[i / 2] >> 4 * channel & 0x0f0f0f0f, (zeros >> 4 * channel & 15) * 0x01010101);
+        asm volatile("" : "+r"(operands[step][i % 4])::"memory");  // no MMA starts between these
       }
     }
   }
 
-  // Adds the block's product with some tokens to the sums from kFirst on, by wgmma.
+  // Multiplies the block by some tokens with wgmma, and adds the result to the accumulators from kFirst on.
   template <class Atom, int kFirst, int kCount, int... i>
-  CUTE_DEVICE void multiply(cute::GMMA::DescriptorIterator tokens, float (&sums)[kCount], cute::int_sequence<i...>) const {
+  CUTE_DEVICE void multiply(cute::GMMA::DescriptorIterator tokens, float (&acc)[kCount],
+                            cute::int_sequence<i...>) const {
     CUTE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       Sum partial[sizeof...(i)];
@@ -47,19 +52,20 @@ struct ByteWeights {
       CUTE_UNROLL
       for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
         const auto& a = operands[step];
-        Atom::fma(a[0], a[1], a[2], a[3], tokens[2 * step], partial[i]..., cute::GMMA::ScaleOut(step % kGroupSteps > 0));
+        Atom::fma(a[0], a[1], a[2], a[3], tokens[2 * step], partial[i]...,
+                  cute::GMMA::ScaleOut(step % kGroupSteps > 0));
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
       (cute::warpgroup_fence_operand(partial[i]), ...);
-      ((sums[kFirst + i] = fmaf(value_of(partial[i]), i / 2 % 2 ? scale.y : scale.x, sums[kFirst + i])), ...);
+      ((acc[kFirst + i] = fmaf(value_of(partial[i]), i / 2 % 2 ? scale.y : scale.x, acc[kFirst + i])), ...);
     }
   }
 
-  // The same for the first `count` tokens, by mma.sync.
+  // Multiplies the block by the first `count` tokens with mma.sync, and adds the result to the accumulators.
   template <class Tokens, int kCount>
-  CUTE_DEVICE void multiply(const Tokens& tokens, int count, float (&sums)[kCount]) const {
-    using Mma = ByteMma<Byte>;
+  CUTE_DEVICE void multiply(const Tokens& tokens, int count, float (&acc)[kCount]) const {
+    using Mma = Mma8Bit<Byte>;
     typename Mma::Left left[kSteps];
     float2 scales[kGroups];
     CUTE_UNROLL
@@ -79,7 +85,9 @@ struct ByteWeights {
           Mma::add(partial, left[step], Mma::tokens(words[step / 2][step % 2 * 2], words[step / 2][step % 2 * 2 + 1]));
         }
         CUTE_UNROLL
-        for (int i = 0; i < 4; ++i) add_scaled(sums[4 * piece + i], partial[i], i / 2 ? scales[group].y : scales[group].x);
+        for (int i = 0; i < 4; ++i) {
+          add_scaled(acc[4 * piece + i], partial[i], i / 2 ? scales[group].y : scales[group].x);
+        }
       }
     }
   }
@@ -101,7 +109,8 @@ struct ByteWeights {
       const uchar2 exponents = reinterpret_cast<const uchar2*>(block + Format::kScaleOffset)[index];
       return {__uint_as_float(exponents.x << 23) * 0x1p-120f, __uint_as_float(exponents.y << 23) * 0x1p-120f};
     }
-    return Format::kGroup ? __half22float2(reinterpret_cast<const __half2*>(block + Format::kScaleOffset)[index]) : float2{1, 1};
+    return Format::kGroup ? __half22float2(reinterpret_cast<const __half2*>(block + Format::kScaleOffset)[index])
+                          : float2{1, 1};
   }
 };
 

@@ -1,4 +1,4 @@
-// An expert's activation: of one value, or of a gate and the value that it gates.
+// The experts' activation functions. `of(x)` applies one, and `of(gate, up)` is its gated form.
 #pragma once
 
 #include "cutegen/arch/fast_math.cuh"
@@ -19,7 +19,7 @@ struct Relu2 {
   CUTE_DEVICE static float of(float x, float up = 1.0f) { return x < 0.0f ? 0.0f : x * x * up; }
 };
 
-// gpt-oss's. The comparisons keep a NaN, which fminf would drop.
+// The clamped SwiGLU of gpt-oss. The comparisons keep a NaN, which fminf would drop.
 struct Swigluoai {
   CUTE_DEVICE static float of(float gate, float up) {
     constexpr float kAlpha = 1.702f, kLimit = 7.0f;

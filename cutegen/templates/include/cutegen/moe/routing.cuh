@@ -1,7 +1,7 @@
-// Which rows go to which expert. A routing lists blocks of rows that share one.
+// MoE routing: which rows go to which expert. A routing lists blocks of rows that share an expert.
 //
-// All indices come from device memory and may be anything: a row or an expert that is out of range
-// comes back as -1. They are read past L1, which only a wait for the predecessor brings up to date.
+// All indices come from device memory and may be anything: a row or an expert that is out of range comes back as -1.
+// The reads bypass L1, which only pdl_wait brings up to date.
 #pragma once
 
 #include "cutegen/arch/tensors.cuh"
@@ -10,7 +10,7 @@ namespace cutegen {
 
 CUTE_DEVICE int within(int index, int count) { return unsigned(index) < unsigned(count) ? index : -1; }
 
-// The router's choices, as local experts. Output row `token * top_k + slot` is one choice.
+// The router's token-expert assignments, as local experts. Output row `token * top_k + slot` is one assignment.
 struct Choices {
   Strided<const int, 1> ids;
   int experts;
@@ -18,6 +18,7 @@ struct Choices {
   CUTE_DEVICE int expert(int row) const { return within(__ldcg(ids.at(row)), experts); }
 };
 
+// Assignments under expert parallelism: `map` takes each of `all_experts` global experts to a local one.
 struct MappedChoices {
   Strided<const int, 1> ids, map;
   int all_experts, experts;
@@ -28,18 +29,20 @@ struct MappedChoices {
   }
 };
 
-// One weight for all rows.
+// A dense layer, which has one weight for all rows.
 struct DenseRouting {
   static constexpr bool kOnDevice = false;
   int rows, block_rows;
 
   CUTE_DEVICE int blocks() const { return unsigned(rows - 1) / block_rows + 1; }
   CUTE_DEVICE int expert(int) const { return 0; }
-  CUTE_DEVICE int target(int block, int index) const { return index < block_rows ? within(block * block_rows + index, rows) : -1; }
+  CUTE_DEVICE int target(int block, int index) const {
+    return index < block_rows ? within(block * block_rows + index, rows) : -1;
+  }
   CUTE_DEVICE int source(int target) const { return target; }
 };
 
-// Each choice is a block by itself. For a few tokens that saves the launch that sorts.
+// Each assignment is its own block. For a few tokens, that saves the launch that sorts them.
 template <class Choices>
 struct DirectRouting {
   static constexpr bool kOnDevice = true;
@@ -52,7 +55,7 @@ struct DirectRouting {
   CUTE_DEVICE int source(int target) const { return target / fan_out; }
 };
 
-// What moe_align gives.
+// Assignments sorted by expert, as moe_align writes them.
 struct SortedRouting {
   static constexpr bool kOnDevice = true;
   Strided<const int, 1> sorted_ids, block_experts, padded_rows;
@@ -61,13 +64,14 @@ struct SortedRouting {
   CUTE_DEVICE int blocks() const { return min(max(__ldcg(padded_rows.data), 0) / block_rows, most_blocks); }
   CUTE_DEVICE int expert(int block) const { return within(__ldcg(block_experts.at(block)), experts); }
   CUTE_DEVICE int target(int block, int index) const {
-    const int row = __ldcg(sorted_ids.at(block * block_rows + min(index, block_rows - 1)));  // a branch would hold later loads up
+    const int row =
+        __ldcg(sorted_ids.at(block * block_rows + min(index, block_rows - 1)));  // a branch would delay later loads
     return index < block_rows ? within(row, rows) : -1;
   }
   CUTE_DEVICE int source(int target) const { return target / fan_out; }
 };
 
-// The same for tiles of kRows, which may be fewer than a block has. Each block then counts as several.
+// Sorted routing for tiles of kRows rows, which may be fewer than a block has. Each block then counts as several.
 template <int kRows>
 struct CutRouting {
   static constexpr bool kOnDevice = true;

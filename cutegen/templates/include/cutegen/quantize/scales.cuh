@@ -1,11 +1,11 @@
-// The arithmetic of block quantisation to 8 bits.
+// The arithmetic of dynamic quantization to 8 bits.
 #pragma once
 
 #include "cutegen/arch/convert.cuh"
 
 namespace cutegen {
 
-// The largest value among each run of kLanes lanes.
+// Returns the largest value in each group of kLanes adjacent lanes.
 template <int kLanes>
 CUTE_DEVICE float max_across_lanes(float value) {
   CUTE_UNROLL
@@ -23,8 +23,8 @@ CUTE_DEVICE float largest_magnitude(const float (&values)[kCount]) {
   return largest;
 }
 
-// Division by one divisor many times. A correction step makes the quotient round as a true division
-// does, at three instructions a value and with no branch.
+// Repeated division by one divisor. A correction step makes the quotient round as a true division does, at three
+// instructions per value and with no branch.
 struct Divisor {
   float value, reciprocal;
 
@@ -34,8 +34,8 @@ struct Divisor {
   }
 };
 
-// The scale that takes a block's largest magnitude to `range`, by default e4m3's. The floor keeps the
-// scale of an all-zero block, and its reciprocal, finite.
+// Returns the scale that maps a block's amax to `range`, which by default is e4m3's. The floor keeps the scale of an
+// all-zero block, and its reciprocal, finite.
 template <bool kPowerOfTwo>
 CUTE_DEVICE Divisor block_scale(float largest, float range = 448.0f) {
   constexpr float kFloor = 1e-4f;

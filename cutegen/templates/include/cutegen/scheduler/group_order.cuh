@@ -1,13 +1,14 @@
-// The tiles of a grouped GEMM, from counts on the device. Plain C++ over a `Warp`, so the tests run it on the host.
+// The tile scheduler of the grouped GEMM, driven by counts on the device. It is plain C++ over a `Warp`, so tests run
+// it on the host.
 //
-// A layout lists its groups in windows of up to 32, one to a lane. Counts that make no sense are clamped.
+// Each kind of grouping lists its groups in windows of up to 32, one per lane. Invalid counts are clamped.
 #pragma once
 
 #include "cutegen/scheduler/ranges.cuh"
 
 namespace cutegen {
 
-// Some rows of one group, which meet the weights from `column` on.
+// Some rows of one group, to be multiplied by the weights from `column` on.
 struct alignas(16) GroupTile {
   int group;  // -1 after the last tile
   int row, rows;
@@ -17,7 +18,7 @@ struct alignas(16) GroupTile {
 };
 
 struct PlacedTile : GroupTile {
-  int sharers;  // the CTAs of the cluster that have its weights
+  int sharers;  // the number of CTAs in the cluster that use these weights
 };
 
 struct Window {
@@ -25,7 +26,7 @@ struct Window {
   unsigned starts;  // the lanes that have a group
 };
 
-// Row offsets or, for the masked layout, each group's count of the rows of its own matrix.
+// Groups given by row offsets or, with masked grouping, by the number of valid rows in each group's own matrix.
 struct CountedGroups {
   Sequences rows;
   int count;
@@ -33,7 +34,9 @@ struct CountedGroups {
   CUTEGEN_ANYWHERE int places() const { return count; }
 
   template <class Warp>
-  CUTEGEN_ANYWHERE Window window(int first) const { return {first, clamped(count - first, 0, 32), ~0u}; }
+  CUTEGEN_ANYWHERE Window window(int first) const {
+    return {first, clamped(count - first, 0, 32), ~0u};
+  }
 
   template <class Warp>
   CUTEGEN_ANYWHERE GroupTile group(Window window, int lane) const {
@@ -42,11 +45,13 @@ struct CountedGroups {
   }
 
   template <class Warp>
-  CUTEGEN_ANYWHERE int used_rows(const GroupTile& group) const { return group.rows; }
+  CUTEGEN_ANYWHERE int used_rows(const GroupTile& group) const {
+    return group.rows;
+  }
 };
 
-// The contiguous layout: each row names its group, and a block of 128 has only one, before any padding. A run
-// of blocks counts as a group.
+// Contiguous grouping, as in DeepGEMM: each row names its group, and a block of 128 rows has one group followed by any
+// padding. Consecutive blocks with the same index count as one group.
 struct IndexedGroups {
   static constexpr int kBlockRows = 128;
   const int* indices;
@@ -56,7 +61,7 @@ struct IndexedGroups {
   CUTEGEN_ANYWHERE int places() const { return unsigned(rows + kBlockRows - 1) / kBlockRows; }
   CUTEGEN_ANYWHERE int index_of(int row) const { return indices[row * stride]; }
 
-  // A last run that may go on is left to the next window.
+  // Returns the window that starts at `first`. A last group that may continue past it is left to the next window.
   template <class Warp>
   CUTEGEN_ANYWHERE Window window(int first) const {
     const int size = clamped(places() - first, 0, 32);
@@ -77,7 +82,7 @@ struct IndexedGroups {
     return {index, row, unsigned(index) < unsigned(count) ? clamped(rows - row, 0, blocks * kBlockRows) : 0, 0};
   }
 
-  // Up to the last that is no padding.
+  // Returns the number of rows up to the last that is not padding.
   template <class Warp>
   CUTEGEN_ANYWHERE int used_rows(const GroupTile& group) const {
     return Warp::most([&](int lane) {
@@ -90,22 +95,22 @@ struct IndexedGroups {
   }
 };
 
-// The groups in turn, each in the dense kernel's order.
+// Orders the tiles group by group, each group in the dense kernel's raster order.
 //
-// With `ctas` = 2, the tiles 2 i and 2 i + 1 are a cluster's, and take about the same time. One lies above the other and
-// they share their weights, except in a group's odd last row, where they lie side by side. That needs an even count of
-// columns and an even band.
+// With `ctas` = 2, tiles 2 i and 2 i + 1 belong to one cluster and take about the same time. One lies above the other
+// and they share their weights, except in a group's odd last tile row, where they lie side by side. That needs an even
+// number of tile columns and an even `group_m`.
 template <class Warp, int kTileM, int kTileN, class Groups>
 struct GroupOrder {
-  static constexpr int kGrain = 16;  // of a tile's rows
+  static constexpr int kGrain = 16;  // a tile's height is a multiple of this
   const Groups& groups;
-  int n, band, ctas = 1;
-  int first = 0;   // of the window
-  int before = 0;  // the rows of tiles ahead of it
+  int n, group_m, ctas = 1;
+  int first = 0;   // where the current window starts
+  int before = 0;  // the tile rows before that window
 
   CUTEGEN_ANYWHERE static int tiles_down(int rows) { return unsigned(rows + kTileM - 1) / kTileM; }
 
-  // The indices of successive calls must rise.
+  // Returns the tile with this index. The indices of successive calls must increase.
   CUTEGEN_ANYWHERE PlacedTile locate(unsigned index) {
     const unsigned columns = unsigned(n - 1) / kTileN + 1;
     while (first < groups.places()) {
@@ -113,21 +118,25 @@ struct GroupOrder {
       typename Warp::PerLane down;
       Warp::each([&](int lane) { down[lane] = tiles_down(groups.template group<Warp>(window, lane).rows); });
       const Leading passed = leading_within<Warp>(down, index / columns - before);
-      if (passed.lanes < 32) return part_of(groups.template group<Warp>(window, passed.lanes), index - (before + passed.sum) * columns);
+      if (passed.lanes < 32) {
+        return part_of(groups.template group<Warp>(window, passed.lanes), index - (before + passed.sum) * columns);
+      }
       first += window.size, before += passed.sum;
     }
     return {{-1, 0, 0, 0}, 1};
   }
 
-  // A group that is two tiles tall is halved. They then keep in step, so the second finds the weights in L2.
+  // Returns one of a group's tiles. A group that is two tiles tall is cut into equal halves, which then run at the same
+  // pace, so the second finds the weights in L2.
   CUTEGEN_ANYWHERE PlacedTile part_of(GroupTile group, unsigned index) const {
     const int rows = groups.template used_rows<Warp>(group), down = tiles_down(group.rows);
     const int paired = ctas - 1, rank = index & paired;
-    Origin origin = BandedOrder<1, kTileN>(down, ((n - 1) >> paired) + 1, band, 1, 0, 1).origin(index >> paired);
+    Origin origin = RasterOrder<1, kTileN>(down, ((n - 1) >> paired) + 1, group_m, 1, 0, 1).origin(index >> paired);
     const int above = (origin.m | 1) < down ? paired : 0;
     origin = {(origin.m & ~above) | (rank & above), (origin.n << paired) + (above ? origin.m & 1 : rank) * kTileN};
     const int height = down == 2 ? ((rows + 1) / 2 + kGrain - 1) & -kGrain : kTileM;
-    return {{group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n}, 1 + above};
+    return {{group.group, group.row + origin.m * height, clamped(rows - origin.m * height, 0, height), origin.n},
+            1 + above};
   }
 };
 

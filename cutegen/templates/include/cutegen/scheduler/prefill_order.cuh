@@ -1,4 +1,4 @@
-// The order of attention's tiles. Plain C++ over a `Warp`, so the tests run it on the host.
+// The longest-first tile scheduler of prefill attention. It is plain C++ over a `Warp`, so tests run it on the host.
 #pragma once
 
 #include "cutegen/scheduler/key_ranges.cuh"
@@ -9,12 +9,13 @@ struct Batch {
   Sequences queries, keys;
   int size;
   int kv_heads;
-  int packs_per_kv_head;  // a pack is the query heads that share a tile
+  int packs_per_kv_head;  // GQA packing: a pack is the query heads that share a tile
   int tile_tokens;
-  int section_keys;  // this many keys of one head stay in L2 together
-  int short_tokens = 0;  // a sequence with no more is the decode kernel's
+  int section_keys;      // this many keys of one head stay in L2 together
+  int short_tokens = 0;  // the decode kernel takes sequences with at most this many queries
 
-  // The tile that is not full is a sequence's first, which under a causal mask costs least.
+  // Returns the tokens of a sequence's tile at `level`. The partial tile comes first, where a causal mask makes it
+  // cheapest.
   CUTEGEN_ANYWHERE Span tokens_at(int level, int tokens) const {
     const int end = int(unsigned(tokens - 1) % tile_tokens) + 1 + level * tile_tokens;
     return {level ? end - tile_tokens : 0, end};
@@ -22,22 +23,22 @@ struct Batch {
 };
 
 struct TilePlace {
-  int sequence;  // -1 past the last tile
+  int sequence;     // -1 past the last tile
   int pack, level;  // a level counts tiles from the sequence's start
 };
 
-// Numbers the tiles with no pass over the whole batch. Sequences are taken in groups, one to a lane, and
-// a group's heads in sections whose keys fit in L2. Within a section the highest levels come first,
-// which under a causal mask are the longest tiles.
+// Maps a tile index to a tile, with no pass over the whole batch. Sequences are taken in groups, one per lane, and a
+// group's heads in sections whose keys fit in L2. Within a section the highest levels come first, because under a
+// causal mask they are the longest tiles.
 template <class Warp>
 struct LongestFirst {
   int group_end = 0, group_size = 0;  // in sequences
-  int first_index = 0;                // of the group's tiles
-  int pack_tiles = 0;                 // that the group has for each pack
+  int first_index = 0;                // the index of the group's first tile
+  int pack_tiles = 0;                 // the group's number of tiles per pack
   int section_packs = 0;
   typename Warp::PerLane levels;
 
-  // The indices of successive calls must rise.
+  // Returns the tile with this index. The indices of successive calls must increase.
   CUTEGEN_ANYWHERE TilePlace locate(const Batch& batch, int index) {
     const int packs = batch.kv_heads * batch.packs_per_kv_head;
     while (unsigned(index - first_index) / packs >= unsigned(pack_tiles)) {
@@ -59,13 +60,13 @@ struct LongestFirst {
         above = middle;
       }
     }
-    const int peers_before = rank - tiles_from(level + 1);
-    const unsigned peers = Warp::ballot([&](int lane) { return levels[lane] > level; });
-    const int own = Warp::sum([&](int lane) { return Warp::count(peers << (31 - lane)) <= peers_before; });
+    const int earlier = rank - tiles_from(level + 1);
+    const unsigned at_level = Warp::ballot([&](int lane) { return levels[lane] > level; });
+    const int own = Warp::sum([&](int lane) { return Warp::count(at_level << (31 - lane)) <= earlier; });
     return {group_end - group_size + own, first_pack + int(offset % width), level};
   }
 
-  // Of one pack, at this level or above.
+  // Returns one pack's number of tiles at this level or above.
   CUTEGEN_ANYWHERE int tiles_from(int level) {
     return Warp::sum([&](int lane) { return levels[lane] > level ? levels[lane] - level : 0; });
   }

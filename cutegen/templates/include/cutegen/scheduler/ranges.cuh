@@ -1,4 +1,4 @@
-// Ranges of rows, and finding a place among them. Plain C++, so the tests run it on the host.
+// Ranges of rows, and a warp-wide search among them. It is plain C++, so tests run it on the host.
 #pragma once
 
 #include "cutegen/scheduler/tile_order.cuh"
@@ -12,13 +12,11 @@ struct Span {
   CUTEGEN_ANYWHERE int size() const { return end - begin; }
 };
 
-CUTEGEN_ANYWHERE int clamped(int value, int low, int high) {
-  return value < low ? low : value > high ? high : value;
-}
+CUTEGEN_ANYWHERE int clamped(int value, int low, int high) { return value < low ? low : value > high ? high : value; }
 
-// Where each sequence lies among a tensor's rows. Bounds that make no sense are clamped.
+// Where each sequence lies among a tensor's rows. Invalid bounds are clamped.
 struct Sequences {
-  const int* bounds;  // prefix sums; null in a padded batch, whose sequences all have `rows` rows
+  const int* bounds;  // cu_seqlens; null in a padded batch, whose sequences all have `rows` rows
   long long stride;
   int rows;
   bool lengths = false;  // `bounds` has each sequence's own length instead
@@ -33,7 +31,7 @@ struct Sequences {
   }
 };
 
-// The most lanes from the first whose values add up to no more than a limit.
+// The longest prefix of lanes whose values add up to no more than a limit.
 struct Leading {
   int lanes, sum;
 };

@@ -1,4 +1,4 @@
-// Which CTA computes what. Plain C++, so the tests run it on the host.
+// The static tile schedulers of the dense GEMMs. They are plain C++, so tests run them on the host.
 #pragma once
 
 #ifdef __CUDACC__
@@ -23,42 +23,51 @@ CUTEGEN_ANYWHERE BlockRange share_of_blocks(unsigned blocks, int rank, int split
   return {int(blocks * rank / splits), int(blocks * (rank + 1) / splits)};
 }
 
-// Clusters take their tiles in turn. The order runs down a band of `band` rows of clusters before it
-// moves along N, so the tiles in flight form a compact patch and share their operands in L2. Odd
-// bands run backwards and start on the weights that the last one left there.
+// A persistent scheduler with L2-aware rasterization. The order runs down a raster group of `group_m` cluster rows
+// (Triton's GROUP_M) before it moves along N, so the tiles in flight form a compact patch and share their operands in
+// L2. Odd groups run backwards, and so start on the weights that the previous group left there.
 //
-// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA keeps in step
-// with its peer, and TMA drops its stores.
+// A cluster at the edge may hold a CTA whose tile lies outside the output. That CTA keeps in step with its peer CTA,
+// and TMA drops its stores.
 template <int kTileM, int kTileN>
-struct BandedOrder {
-  int rows, columns, band, ctas, rank;  // a cluster is `ctas` tiles tall
-  int first, step;                      // this CTA takes the indices first, first + step, ... below count()
+struct RasterOrder {
+  int rows, columns, group_m, ctas, rank;  // a cluster is `ctas` tiles tall
+  int first, step;                         // this CTA takes the indices first, first + step, ... below count()
 
-  CUTEGEN_ANYWHERE BandedOrder(int m, int n, int band, unsigned ctas, unsigned cta, unsigned grid)
-      : rows((m - 1) / (kTileM * ctas) + 1), columns((n - 1) / kTileN + 1), band(band), ctas(ctas),
-        rank(cta % ctas), first(cta / ctas), step(grid / ctas) {}
+  CUTEGEN_ANYWHERE RasterOrder(int m, int n, int group_m, unsigned ctas, unsigned cta, unsigned grid)
+      : rows((m - 1) / (kTileM * ctas) + 1),
+        columns((n - 1) / kTileN + 1),
+        group_m(group_m),
+        ctas(ctas),
+        rank(cta % ctas),
+        first(cta / ctas),
+        step(grid / ctas) {}
 
   CUTEGEN_ANYWHERE int count() const { return rows * columns; }
 
   CUTEGEN_ANYWHERE Origin origin(unsigned index) const {
-    const unsigned band_index = index / (band * columns), within = index % (band * columns);
-    const int top = band_index * band;
-    const unsigned height = rows - top < band ? rows - top : band;
+    const unsigned group_index = index / (group_m * columns), within = index % (group_m * columns);
+    const int top = group_index * group_m;
+    const unsigned height = rows - top < group_m ? rows - top : group_m;
     const int row = top + within % height, along = within / height;
-    const int column = band_index % 2 ? columns - 1 - along : along;
+    const int column = group_index % 2 ? columns - 1 - along : along;
     return {(row * ctas + rank) * kTileM, column * kTileN};
   }
 };
 
-// The `splits` CTAs of a cluster take the same tile and divide K as evenly as they can.
+// A split-K scheduler: the `splits` CTAs of a cluster take the same tile and divide K as evenly as they can.
 template <int kTileM, int kTileN>
 struct SplitOrder {
   int rows, columns, splits, rank;
   int first, step;
 
   CUTEGEN_ANYWHERE SplitOrder(int m, int n, unsigned splits, unsigned cta, unsigned grid)
-      : rows((m - 1) / kTileM + 1), columns((n - 1) / kTileN + 1), splits(splits),
-        rank(cta % splits), first(cta / splits), step(grid / splits) {}
+      : rows((m - 1) / kTileM + 1),
+        columns((n - 1) / kTileN + 1),
+        splits(splits),
+        rank(cta % splits),
+        first(cta / splits),
+        step(grid / splits) {}
 
   CUTEGEN_ANYWHERE int count() const { return rows * columns; }
 

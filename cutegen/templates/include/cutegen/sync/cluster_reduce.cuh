@@ -1,5 +1,5 @@
-// Adds up the accumulators of a cluster's CTAs through distributed shared memory, in a fixed order:
-// the owner's share, then the others' by rank.
+// Split-K reduction across a cluster, through distributed shared memory. The order of the sum is fixed: the owner's
+// share, then the other CTAs' by rank.
 #pragma once
 
 #include "cutegen/arch/tma.cuh"
@@ -7,11 +7,11 @@
 
 namespace cutegen {
 
-// A warp's accumulator is kPieces pieces of four values a lane. Each piece has one owner among the
-// CTAs, and the same warp of every other CTA sends it there, into a slot of its own. Since a CTA only
-// writes to its peers and waits for all that is written to it, it can exit as soon as it is done.
+// A warp's accumulator is kPieces pieces of four values per lane. Each piece has one owner among the CTAs, and the same
+// warp of every other CTA sends its share there, into a slot of its own. A CTA only writes to its peer CTAs and waits
+// for everything that is written to it, so it can exit as soon as it is done.
 template <int kPieces, class Inbox, class Barrier>
-struct ClusterSum {
+struct ClusterReduce {
   Inbox& inbox;
   Barrier& delivered;
   int warp, rank, ctas;  // ctas is a power of two
@@ -26,7 +26,7 @@ struct ClusterSum {
     return inbox.at(index, 4 * lane_index(), warp);
   }
 
-  // Called by the warp ahead of publish_barriers.
+  // The warp calls this before publish_barriers.
   CUTE_DEVICE void init() const {
     if (lane_index() == 0) {
       delivered.init(1);
@@ -34,8 +34,8 @@ struct ClusterSum {
     }
   }
 
-  // Of the first `count` pieces, completes those that this CTA owns and calls `finish(piece, sum)` on
-  // each. In a cluster of more than one, it can be called only once.
+  // Reduces the pieces that this CTA owns among the first `count`, and calls `finish(piece, sum)` on each. In a cluster
+  // of more than one CTA, it can be called only once.
   template <class Finish>
   CUTE_DEVICE void run(const float4 (&pieces)[kPieces], Finish finish, int count = kPieces) const {
     if (ctas > 1) {

@@ -1,4 +1,4 @@
-// Warps that wait for each other, and hand work on to whichever CTA finishes last.
+// A named barrier for some of a CTA's warps, and the "last CTA finishes the work" pattern across CTAs.
 #pragma once
 
 #include <cute/config.hpp>
@@ -8,20 +8,25 @@ namespace cutegen {
 // The CTA's first kThreads threads.
 template <int kThreads>
 struct Team {
-  CUTE_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" :: "n"(kThreads) : "memory"); }
+  CUTE_DEVICE static void sync() { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
-  // Whether this is the last of `count` teams to call. If so, it sees what all of them wrote before, and the
+  // Returns whether this is the last of `count` teams to call. If so, it sees what all of them wrote before, and the
   // counter is zero again. No team waits for another, so they need not run at the same time.
   CUTE_DEVICE static bool arrives_last(unsigned* counter, int count) {
     sync();  // the whole team's writes are ahead of the release
     unsigned before = 0;
     if (threadIdx.x == 0 && count > 1) {
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(before)
+                   : "l"(counter), "r"(count - 1)
+                   : "memory");
     }
     __syncwarp();
     int last = before == count - 1;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
-                 : "+r"(last) : "n"(kThreads) : "memory");
+                 : "+r"(last)
+                 : "n"(kThreads)
+                 : "memory");
     return last;
   }
 };
