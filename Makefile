@@ -22,6 +22,8 @@ endif
 SAMPLED := sm80 sm90 sm120
 TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
+CLANG_FORMAT := from clang_format import clang_format as main; main()
+HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh)
 
 .PHONY: run generate build test lint bench clean
 
@@ -47,6 +49,7 @@ lint: $(READY)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "$(LINT_IMPORTS)"
+	$(PYTHON) -c "$(CLANG_FORMAT)" --dry-run --Werror $(HEADERS)
 
 bench: $(READY)
 	$(PYTHON) -m benchmarks $(TO_OUT) $(ARGS)
