@@ -32,7 +32,7 @@ def list_kernels(
     """Name the kernels that generate and build would take."""
     if everything and request.describes_layers:
         raise ArgumentError("--all excludes --gemm and --model")
-    request = replace(request, patterns=request.patterns or ["*"] * everything)
+    request = replace(request, patterns=request.patterns or (["*"] if everything else []))
     for part in request.each_target(everything):
         for spec in part.select(everything):
             print(spec.name)
@@ -64,7 +64,7 @@ def build(
     request: o.Request,
     out: Annotated[Path | None, path_option("The bundle's folder. [default: build/ARCH]")] = None,
     jobs: Annotated[
-        int | None, count_option(help="Compilers at once. [default: one a core]")
+        int | None, count_option(help="Parallel compilers. [default: one per core]")
     ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail on a spill or a performance warning from ptxas.")

@@ -75,26 +75,28 @@ class Request:
         typer.Option(metavar="[Mx]NxK", help="An FP8 weight, at every M or one. May be repeated."),
     ] = None
     model: Annotated[Path | None, path_option("A model's config.json, or its folder.")] = None
-    tp: Annotated[
-        int, count_option(most=MOST_UNITS, help="The ranks that share each of its layers.")
-    ] = 1
+    tp: Annotated[int, count_option(most=MOST_UNITS, help="The model's tensor-parallel size.")] = 1
     expert_parallel: Annotated[
-        bool, typer.Option("--expert-parallel", help="Those ranks have whole experts.")
+        bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
     ] = False
     dtype: Annotated[
-        str | None, typer.Option(help="Its activations: bf16 or fp16. [default: the config's]")
+        str | None, typer.Option(help="The activation dtype: bf16 or fp16. [default: the config's]")
     ] = None
     kv_dtype: Annotated[
-        str | None, typer.Option(help="Its paged cache: fp8 or int8. [default: as the activations]")
+        str | None,
+        typer.Option(help="The KV cache's dtype: fp8 or int8. [default: as the activations]"),
     ] = None
-    page_size: Annotated[int, count_option(least=None, help="Tokens in a page of that cache.")] = 16
+    page_size: Annotated[int, count_option(least=None, help="The tokens in a KV cache page.")] = 16
     format: Annotated[
-        str | None, typer.Option(help=f"What its float layers are made: {', '.join(FORMATS)}.")
+        str | None,
+        typer.Option(help=f"Quantize the model's float layers to: {', '.join(FORMATS)}."),
     ] = None
     group_size: Annotated[
-        int, count_option(least=None, help="That format's columns to a scale; -1 is per channel.")
+        int, count_option(least=None, help="Columns per scale of --format; -1 is per channel.")
     ] = 128
-    zero_point: Annotated[bool, typer.Option("--zero-point", help="That format has them.")] = False
+    zero_point: Annotated[bool, typer.Option("--zero-point", help="Give --format zero points.")] = (
+        False
+    )
 
     @property
     def chip(self) -> archs.Chip:
@@ -116,7 +118,7 @@ class Request:
         return bool(self.gemm or self.model)
 
     def gemms(self) -> Iterator[tuple[int | None, GemmProblem]]:
-        """Each with its M, if it has one."""
+        """Yield each --gemm's M, or None if it has none, and its problem."""
         for text in self.gemm or ():
             *m, n, k = sizes(text, (2, 3), "NxK or MxNxK, such as 7168x2048")
             yield (m[0] if m else None), GemmProblem(m[0] if m else 1, n, k, self.epilogue)
@@ -155,7 +157,7 @@ class Request:
             print(f"Not covered: {kinds}", file=sys.stderr if to_stderr else sys.stdout)
 
     def each_target(self, everything: bool = False) -> list["Request"]:
-        """With `all`, each target takes the patterns that it has a match for."""
+        """Return one request per target. With `all`, each keeps the patterns that it matches."""
         if self.arch != "all":
             return [self]
         patterns = self.patterns or []
@@ -173,7 +175,7 @@ class Request:
         return parts
 
     def folder(self, part: "Request", out: Path | None, default: Path) -> Path:
-        """Where one of those writes. With `all`, each has a subfolder."""
+        """Return the folder for one target's request. With `all`, each target has a subfolder."""
         return out if out and self.arch != "all" else (out or default) / part.chip.name
 
     def select(self, everything: bool = False) -> list[Spec]:
@@ -188,13 +190,13 @@ class Request:
         return list(dict.fromkeys(specs))
 
     def _machines(self) -> list[Machine]:
-        """The plain one, and one for each card that was tuned."""
+        """Return the untuned machine, and one for each card in the tuning file."""
         plain = self.machine
         cards = tuning.of_cards(tuning.path(), plain.arch.name)
         return [plain, *(replace(plain, winners=winners) for winners in cards.values())]
 
     def command(self, out: Path, *others: str) -> str:
-        """The command that builds the same bundle again, from any working directory."""
+        """Return the command that builds the same bundle again, from any working directory."""
         words = ["cutegen", "build", *others, "--arch", self.arch, "--out", str(out.absolute())]
         anywhere = replace(self, model=self.model.absolute() if self.model else None)
         for name, value in anywhere._given().items():
@@ -204,7 +206,7 @@ class Request:
 
     @classmethod
     def of_command(cls, words: list[str], arch: str) -> "Request":
-        """The request whose `command` has these words, for the target `arch`."""
+        """Return the request whose `command` has these words, for the target `arch`."""
         names = {_flag(x.name): x.name for x in fields(cls)}
         given: dict[str, Any] = {"gemm": [], "patterns": []}
         remaining = iter(words[2:])

@@ -14,7 +14,7 @@ from cutegen.runtime import manifest
 
 
 def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
-    """A damaged or outdated bundle's kernels, and the commands that first built them.
+    """Return a damaged or outdated bundle's kernels, and the commands that first built them.
 
     The kernels are found by name, which needs no file outside the bundle. Another release may have
     named or chosen its kernels differently, so its commands are also run again where they can be.

@@ -25,7 +25,7 @@ _TOKENS = ",".join(str(1 << power) for power in range(14))
 def tune(
     request: o.Request,
     tokens: Annotated[str, typer.Option(help="The batch sizes to tune for.")] = _TOKENS,
-    candidates: Annotated[int, count_option(help="How many to time for each choice.")] = 6,
+    candidates: Annotated[int, count_option(help="How many candidates to time per problem.")] = 6,
     arch: Annotated[str | None, typer.Option(help="The target. [default: the GPU's]")] = None,
     out: Annotated[
         Path | None, path_option("The tuning file. [default: the one that the ops read]")
@@ -86,7 +86,7 @@ def _card() -> driver.Device:
 def _work(
     request: o.Request, counts: list[int]
 ) -> Iterator[tuple[Callable[[], "Workload"], list[int]]]:
-    """A workload takes memory, so each is made in its turn."""
+    """Yield each workload's constructor and token counts. Making all at once would take memory."""
     from cutegen.tune import workloads
 
     for m, problem in request.gemms():

@@ -11,7 +11,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX
 from cutegen.runtime import files
 
-MOST_UNITS = 4096  # of ranks, SMs and heads: far beyond any machine, and quick to loop over
+MOST_UNITS = 4096  # the most ranks, SMs or heads: beyond any machine, and quick to loop over
 
 
 def count_option(*flags: str, help: str, least: int | None = 1, most: int = INT32_MAX) -> Any:
@@ -32,7 +32,7 @@ def _path(text: str) -> Path:
 
 
 def sizes(text: str, counts: Container[int], form: str, name: str = "the shape") -> list[int]:
-    """The sizes in a text such as "16x7168x2048" or "1,8,16"."""
+    """Return the sizes in a text such as "16x7168x2048" or "1,8,16"."""
     parts = [part.strip() for part in re.split(r"[x,]", text.lower())]
     if len(parts) not in counts or not all(part.isdecimal() for part in parts):
         raise ArgumentError(f"{name} is {text!r}; it must be {form}")

@@ -1,4 +1,4 @@
-"""A ring of stages between loaders and consumers. Its barrier counts follow from who fills it."""
+"""A pipeline between producer and consumer warps, whose arrival counts follow from its roles."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,15 @@ BARRIER_BYTES = 8
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Each stage has a `full` barrier that consumers wait on and an `empty` one for loaders."""
+    """Each stage has a `full` barrier that consumers wait on and an `empty` one for producers."""
 
     name: str
     by_tma: tuple[Buffer, ...]  # filled by one thread, which announces the bytes
     by_threads: tuple[Buffer, ...]  # filled by `copier`, each thread of which arrives
-    copier: Role | None  # it may also amend what TMA has brought
+    copier: Role | None  # the producer, which may also change what TMA has loaded
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
-    unrolled: bool = False  # see Cursor in pipeline.cuh
+    unrolled: bool = False  # each tile starts at stage 0, and its K loop is unrolled
     by_warps: bool = False  # the copier's warps arrive as the consumers' do, and TMA has no part
 
     alignment = BARRIER_BYTES
@@ -47,11 +47,13 @@ class Pipeline:
     @property
     def full_arrivals(self) -> int:
         warps = self.copier.warps if self.copier else 0
-        return warps if self.by_warps else bool(self.by_tma) + warps * WARP_THREADS
+        if self.by_warps:
+            return warps
+        return (1 if self.by_tma else 0) + warps * WARP_THREADS
 
     @property
     def empty_arrivals(self) -> int:
-        """From each CTA."""
+        """The arrivals on an `empty` barrier from each CTA."""
         return sum(role.warps for role in self.consumers)
 
     @property
@@ -65,7 +67,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Barriers:
-    """Barriers outside any ring."""
+    """Barriers that belong to no pipeline."""
 
     name: str
     count: int

@@ -23,7 +23,7 @@ class Roles:
     """A CTA's roles, in the order of their warps."""
 
     members: tuple[Role, ...]
-    resident_ctas: int = 1  # that share an SM's registers
+    resident_ctas: int = 1  # the CTAs that share an SM's registers
 
     def __post_init__(self) -> None:
         budgets = [role.registers for role in self.members for _ in range(role.warps)]
@@ -45,7 +45,7 @@ class Roles:
 
     @property
     def launch_registers(self) -> int:
-        """The most that each thread can start with."""
+        """The most registers that each thread can start with."""
         per_scheduler = ceil_div(self.warps, WARPGROUP_WARPS) * self.resident_ctas
         return min(_REGISTERS_PER_LANE // per_scheduler // 8 * 8, 255)
 

@@ -21,7 +21,7 @@ class SharedPlan:
 
     @classmethod
     def of(cls, regions: Iterable[Region]) -> "SharedPlan":
-        """Place the most strictly aligned first, which leaves no gaps."""
+        """Place the most strictly aligned regions first, which leaves no gaps."""
         placed, end = [], 0
         for region in sorted(regions, key=lambda region: -region.alignment):
             offset = round_up(end, region.alignment)

@@ -44,7 +44,7 @@ class Tile:
 
     @property
     def swizzle(self) -> pycute.Swizzle:
-        """Acts on byte offsets: the row's number permutes its 16-byte pieces."""
+        """The swizzle of byte offsets, in which a row's index permutes its 16-byte pieces."""
         return pycute.Swizzle(max(self.swizzle_bytes // 16, 1).bit_length() - 1, 4, 3)
 
     @property
@@ -65,7 +65,7 @@ class Buffer:
 
     @property
     def layout(self) -> pycute.Layout:
-        """(row, column, copy) to an offset in elements."""
+        """The layout from (row, column, copy) to an offset in elements."""
         one = self.tile.layout
         return pycute.make_layout(one[0], one[1], pycute.Layout(self.count, pycute.cosize(one)))
 

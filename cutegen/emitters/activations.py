@@ -1,4 +1,4 @@
-"""The experts' activations, which the Marlin and grouped GEMMs take from activations.cuh."""
+"""The experts' activations, which the Marlin and grouped GEMMs take from moe/activations.cuh."""
 
 from cutegen.core.spec import require
 
@@ -7,12 +7,12 @@ _GATED_ONLY = ("swigluoai",)
 
 
 def exists(activation: str | None, gated: bool) -> bool:
-    """Whether a known activation, or none, has such a form."""
+    """Whether an activation can be gated or ungated as asked. None stands for no activation."""
     return gated or activation not in _GATED_ONLY
 
 
 def forms() -> list[tuple[str, bool]]:
-    """Each activation, and whether it is gated."""
+    """Return every legal pair of an activation and whether it is gated."""
     return [(name, gated) for name in ACTIVATIONS for gated in (False, True) if exists(name, gated)]
 
 
@@ -21,4 +21,6 @@ def require_form(activation: str | None, gated: bool) -> None:
 
 
 def name_words(activation: str | None, gated: bool) -> list[str]:
-    return ["gated" * gated + activation] if activation else []
+    if not activation:
+        return []
+    return [f"gated{activation}" if gated else activation]

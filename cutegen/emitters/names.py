@@ -15,7 +15,7 @@ _SIZES = re.compile(r"(?<=[_x])\d+")  # the digits of "_64x128_11stage"
 
 
 def name_with(spec: Spec, **changes: Any) -> str:
-    """The name of a spec that differs from this one in fields that leave its tile and stages."""
+    """Return the spec's name after changes that do not affect its tile or stages."""
     draft = object.__new__(type(spec))
     vars(draft).update(vars(spec), **changes)
     vars(draft).pop("name", None)
@@ -29,6 +29,6 @@ def may_match(pattern: str, spec: Spec, **changes: Any) -> bool:
 
 @cache
 def _for_any_sizes(pattern: str) -> str:
-    """A pattern that matches every name that this one does, once the name has lost its sizes."""
+    """Return a pattern that matches all that this one does, with sizes removed from names."""
     start, bracket, _ = pattern.partition("[")
     return re.sub(r"[*?][*?\d]*", "*", _SIZES.sub("", start) + ("*" if bracket else ""))

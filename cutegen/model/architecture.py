@@ -27,7 +27,7 @@ _BIASES = "attention_bias", "qkv_bias", "mlp_bias", "use_bias", "add_qkv_bias"
 
 @dataclass(frozen=True)
 class Deployment:
-    """What a config does not say. None leaves a choice to the config."""
+    """How a model is served. A field that is None leaves the choice to the config."""
 
     tp: int = 1
     expert_parallel: bool = False  # ranks have whole experts, not a part of each
@@ -40,8 +40,8 @@ class Deployment:
 class Survey(NamedTuple):
     """A language model's layers, divided by whether cutegen has kernels for them."""
 
-    layers: list[Layer]  # each different one that any rank has
-    uncovered: list[str]  # the name of each kind that has none
+    layers: list[Layer]  # each distinct layer that any rank has
+    uncovered: list[str]  # the name of each kind of layer that has no kernels
 
 
 def survey(config: Config, deployment: Deployment) -> Survey:
@@ -64,7 +64,7 @@ def survey(config: Config, deployment: Deployment) -> Survey:
 
 
 def dtype_of(config: Config) -> DataType:
-    """The activations' dtype. A model in fp32 runs in bf16."""
+    """Return the activation dtype. A model in fp32 runs in bf16."""
     keys = "dtype", "torch_dtype"
     return _DTYPES[config.holder(*keys).word(*keys, among=_DTYPES, default="bfloat16")]
 
@@ -85,7 +85,7 @@ def _linears(text: Section, tp: int, formats: list[Scheme], dtype: DataType) -> 
     matrices = [matrix for variant in attention.variants(text) for matrix in variant.matrices(tp)]
     matrices += feed_forward.matrices(text, tp)
     for scheme in formats:
-        if scheme.storage != "gpt-oss":  # which quantizes only its experts
+        if scheme.storage != "gpt-oss":  # gpt-oss quantizes only its experts
             for matrix, rank, bias in itertools.product(matrices, range(tp), _biases(text, scheme)):
                 yield Linear(_shard(scheme, matrix, rank, tp), dtype, bias)
 

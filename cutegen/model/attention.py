@@ -75,7 +75,7 @@ class Variant(NamedTuple):
         return [plain, plain._replace(local=True)] if self.local else [plain]
 
     def matrices(self, tp: int) -> Iterator[Matrix]:
-        """Each projection by itself, and fused as servers have them."""
+        """Yield each projection by itself, and fused as serving engines have them."""
         text = self.text
         if text.has("o_lora_rank"):  # DeepSeek-V4's compressed attention has other projections
             return
@@ -98,7 +98,7 @@ class Variant(NamedTuple):
 
 
 def variants(text: Section) -> list[Variant]:
-    """The config's kinds of attention layer."""
+    """Return the config's kinds of attention layer."""
     text.count("num_attention_heads")  # every variant starts from it
     kinds = layer_types.mixers(text)
     window = text.count(*_WINDOWS, default=0, least=-1) > 0

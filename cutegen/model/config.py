@@ -24,7 +24,7 @@ class Section:
 
     path: Path
     values: dict[str, Any]
-    trail: str = ""  # the keys that lead to it
+    trail: str = ""  # the keys that lead to this section
     borrowed: Mapping[str, "Section"] = field(default_factory=dict)  # where such a key is written
 
     @classmethod
@@ -108,7 +108,7 @@ class Section:
         return bool(self._get(keys, bool, "true or false", default)[1])
 
     def word(self, *keys: str, among: Collection[str] = (), default: str = _REQUIRED) -> str:
-        """It comes back in lower case."""
+        """Return a key's string in lower case."""
         rule = f"one of {', '.join(among)}" if among else "a string"
         key, value = self._get(keys, str, rule, default)
         if among and self.has(key) and value.lower() not in among:
@@ -141,12 +141,12 @@ class Config:
 
     @classmethod
     def read(cls, place: str | os.PathLike[str]) -> "Config":
-        """`place` is the file or its folder."""
+        """Read a config from its file or its folder."""
         path = Path(place).expanduser()
         whole = Section.read(path / "config.json" if path.is_dir() else path)
         nested = whole.has("text_config", "llm_config", "language_config")
         return cls(whole, whole.section(nested) if nested else whole)
 
     def holder(self, *keys: str) -> Section:
-        """Some keys stand either beside the language model's part or in it."""
+        """Return the section that has a key: the top level, or the language model's part."""
         return self.text if self.text.has(*keys) else self.whole

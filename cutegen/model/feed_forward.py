@@ -54,7 +54,7 @@ class ExpertSizes(NamedTuple):
     local_count: int
     global_count: int
     top_k: int
-    hidden: int  # of an expert's input and output, which a latent MoE makes narrower
+    hidden: int  # the width of an expert's input and output, which a latent MoE narrows
     intermediate: int
 
 

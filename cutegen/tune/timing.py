@@ -1,4 +1,4 @@
-"""Timing rivals fairly: the same inputs, a cold L2, and shuffled turns at a steady power."""
+"""Timing candidates fairly: on the same inputs, with a cold L2, and in shuffled order."""
 
 import math
 import random
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def rotation(first: T, make: Callable[[], T], moved_bytes: float) -> list[T]:
-    """Enough input sets that none is left in L2 at its next turn, and at least four calls."""
+    """Return at least four input sets, and so many that each has left L2 before its reuse."""
     sets = [first, *(make() for _ in range(1, min(64, math.ceil(_COLD_BYTES / moved_bytes))))]
     return sets * math.ceil(4 / len(sets))
 

@@ -1,4 +1,4 @@
-"""Layers on random weights, with what each should give."""
+"""Layers with random weights for the tuner to time, and their reference results."""
 
 import copy
 import itertools
@@ -23,14 +23,14 @@ from cutegen.ops._checks import E4M3, FLOATS
 from cutegen.tune import timing
 
 _TORCH = {ours: theirs for theirs, ours in FLOATS.items()}
-_DIFFERENT_EXPERTS = 5  # the others repeat these
-# On a row's relative error: several times what rounding gives, and far less than a wrong tile does.
+_DIFFERENT_EXPERTS = 5  # further experts are copies of these
+# Bounds on a row's relative error: several times that of rounding, far below a wrong tile's.
 _ROUNDING, _FP8_ROUNDING = 0.02, 0.12
 
 
 class Trial(NamedTuple):
     calls: list[Callable[[], Tensor]]  # the same work, on enough memory to find L2 cold
-    expected: Tensor  # of the first
+    expected: Tensor  # the first call's reference result
     tolerance: float
 
 
@@ -45,7 +45,7 @@ def _matrix(scheme: Scheme, n: int, k: int, bias: bool = False) -> Matrix:
     return assembly.quantized(_normal(n, k) / k**0.5, _normal(n) if bias else None, scheme)
 
 
-def _product(x: Tensor, matrix: Matrix) -> Tensor:
+def _reference_linear(x: Tensor, matrix: Matrix) -> Tensor:
     y = x.float() @ matrix.weight.dequantize().T
     return y if matrix.bias is None else y + matrix.bias
 
@@ -74,7 +74,7 @@ def gemm(n: int, k: int, epilogue: Epilogue) -> Workload:
             )
 
         x = a.float() * scale.repeat_interleave(128, 1)[:, :k]
-        expected = _product(x, matrix._replace(bias=bias))
+        expected = _reference_linear(x, matrix._replace(bias=bias))
         return Trial([partial(call, weight) for weight in weights], expected, _ROUNDING)
 
     return trial
@@ -93,14 +93,16 @@ def linear(layer: layers.Linear) -> Workload:
 
     def trial(tokens: int) -> Trial:
         x = _normal(tokens, weight.k, dtype=layer.dtype)
-        return Trial([partial(module, x) for module in modules], _product(x, matrix), _ROUNDING)
+        return Trial(
+            [partial(module, x) for module in modules], _reference_linear(x, matrix), _ROUNDING
+        )
 
     return trial
 
 
 def experts(layer: layers.Experts) -> Workload:
-    hidden, inner = layer.up.k, _columns(layer.down)
-    shapes = (inner.stop, hidden), (inner.stop, hidden), (hidden, inner.stop)
+    hidden, intermediate = layer.up.k, _columns(layer.down)
+    shapes = (intermediate.stop, hidden), (intermediate.stop, hidden), (hidden, intermediate.stop)
     kinds = [
         [_matrix(layer.up.scheme, *shape, layer.bias) for shape in shapes]
         for _ in range(_DIFFERENT_EXPERTS)
@@ -109,7 +111,7 @@ def experts(layer: layers.Experts) -> Workload:
     gate, up, down = (assembly.stacked(each) for each in zip(*every, strict=True))
     numbers = torch.arange(layer.global_count)
     module = Experts(
-        assembly.experts(gate if layer.gated else None, up, down, inner),
+        assembly.experts(gate if layer.gated else None, up, down, intermediate),
         activation=layer.activation,
         expert_map=numbers.where(numbers < layer.count, -1) if layer.mapped else None,
         router_weight_on_input=layer.on_input,
@@ -124,22 +126,24 @@ def experts(layer: layers.Experts) -> Workload:
         ]
         calls = [partial(m, x, *r) for m, r in zip(itertools.cycle(modules), routes)]
         tolerance = _FP8_ROUNDING if layer.blockwise else _ROUNDING
-        return Trial([*calls], _mixture(layer, kinds, x, *routes[0]), tolerance)
+        return Trial([*calls], _reference_moe(layer, kinds, x, *routes[0]), tolerance)
 
     return trial
 
 
-def _mixture(
+def _reference_moe(
     layer: layers.Experts, kinds: list[list[Matrix]], x: Tensor, gates: Tensor, ids: Tensor
 ) -> Tensor:
-    total, inner = torch.zeros(x.shape, device=x.device), _columns(layer.down)
+    total, intermediate = torch.zeros(x.shape, device=x.device), _columns(layer.down)
     for kind, (gate, up, down) in enumerate(kinds):
         tokens, slots = ((ids < layer.count) & (ids % len(kinds) == kind)).nonzero(as_tuple=True)
         weights = gates[tokens, slots, None]
         rows = x[tokens] * (weights if layer.on_input else 1)
-        gated = _product(rows, gate.shard(-2, inner)) if layer.gated else None
-        hidden = activate(layer.activation, gated, _product(rows, up.shard(-2, inner)))
-        y = _product(hidden, down.shard(-1, inner))
+        gated = _reference_linear(rows, gate.shard(-2, intermediate)) if layer.gated else None
+        hidden = activate(
+            layer.activation, gated, _reference_linear(rows, up.shard(-2, intermediate))
+        )
+        y = _reference_linear(hidden, down.shard(-1, intermediate))
         total.index_add_(0, tokens, y * (1 if layer.on_input else weights))
     return total
 

@@ -26,23 +26,21 @@ class AppendSpec(Spec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        new, pool = (
-            "[sequence, token, head]; columns are contiguous",
-            "[page, slot, head]; likewise",
-        )
+        new = "[sequence, token, head]; columns are contiguous"
+        pool = "[page, slot, head]; columns are contiguous"
         return (
             *(Strided(x, self.dtype, 3, new) for x in "kv"),
             *(Strided(f"{x}_cache", self.cache, 3, pool, written=True) for x in "kv"),
             Strided("slots", DataType.s32, 2, "[sequence, token]: page * page size + slot"),
             *(Strided(f"{x}_scale", DataType.f32, 1, "[head], or null") for x in "kv"),
             *(Float32(f"{x}_factor", "the scale, if it is a number") for x in "kv"),
-            Int32("wide_slots", "whether they have 64 bits"),
-            Int32("pages", "of the cache"),
+            Int32("wide_slots", "whether slots is int64"),
+            Int32("pages", "the pages in the cache"),
             Int32("page_shift", "a page has 2^page_shift slots"),
             Int32("rows", "sequences * tokens * kv_heads"),
-            Int32("tokens", "of a sequence"),
-            Int32("kv_heads", "of a token"),
-            *(Int32(f"{x}_vectors", "of a head") for x in ("key", "value")),
+            Int32("tokens", "the tokens of each sequence"),
+            Int32("kv_heads", "the heads of K and V"),
+            *(Int32(f"{x}_vectors", f"the head dim / {self.vector}") for x in ("key", "value")),
         )
 
     def _validate(self) -> None:

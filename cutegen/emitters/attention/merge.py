@@ -1,4 +1,4 @@
-"""The kernel that merges two partial results of attention."""
+"""The kernel that merges two partial results of attention by their log-sum-exps."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,16 +29,16 @@ class MergeSpec(Spec):
         return (
             *(
                 argument
-                for values, sums, written in pairs
+                for values, lse, written in pairs
                 for argument in (
                     Strided(values, self.dtype, 3, f"{rows}; columns are contiguous", written),
-                    Strided(sums, DataType.f32, 3, rows, written),
+                    Strided(lse, DataType.f32, 3, rows, written),
                 )
             ),
             Int32("rows", "sequences * tokens * heads"),
-            Int32("tokens", "of a sequence"),
-            Int32("heads", "of a token"),
-            Int32("vectors", "of a head"),
+            Int32("tokens", "the tokens of each sequence"),
+            Int32("heads", "the query heads"),
+            Int32("vectors", f"the head dim / {self.vector}"),
         )
 
     def _validate(self) -> None:

@@ -1,14 +1,18 @@
 """The packed weight format. The packer and the kernels both take it from here.
 
-A weight is cut into blocks of 64 channels by 128 columns, stored as [expert, slab, block, byte]. A
-block holds its codes, then its group scales, then its zero points, so one bulk copy fetches it all.
-Codes lie in the order in which 128 threads hand them to the tensor cores.
+A weight is cut into blocks of 64 channels by 128 columns, stored as
+[expert, n / 64, k / 128, byte]. A block holds its codes, then its group scales, then its zero
+points, so one bulk copy fetches it all. Codes lie in the order in which 128 threads hand them to
+the tensor cores.
 
-Where blocks would repeat too much, they hold only codes, and each slab has a table with a row of
-scales and zero points for each group. That is so for per-channel float zero points, and for groups
-of uneven sizes, where each column looks its group up. The kernel then follows a list of visits. A
-visit takes one block and a window of the table; a block with more groups than that has several
-visits, and each meets zeros in x where a column is another's.
+In two cases the blocks hold only codes, and each 64 channels have a separate table with one row of
+scales and zero points per group. Per-channel float zero points would otherwise repeat in every
+block. A tensor-parallel shard of an act-order weight (GPTQ's `g_idx`) has groups of uneven sizes,
+so each column must look its group up.
+
+For act-order, the `visits` tensor lists the kernel's K steps. Each step gives a block, a window of
+the table's rows, and each column's row in that window. A block with more groups than a window holds
+takes several steps, and in each of them x is zero in the columns that belong to the others.
 """
 
 import re
@@ -26,14 +30,14 @@ PAIRS = SLAB // 2  # a thread's two rows of the operand are adjacent channels
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
 CODES = tuple(BITS)  # stored headers number them in this order
 LOOKUP = 1  # as a group's size: each column names its group
-SMALL_GROUPS = (16, 32, 64)  # a weight's others are whole blocks
+SMALL_GROUPS = (16, 32, 64)  # every other group size is a multiple of BLOCK
 GROUP_SIZES = "16, 32, 64, a multiple of 128"  # for messages
 GROUPS = (LOOKUP, *SMALL_GROUPS, BLOCK, None)
 ZEROS = (None, "int", "float")
 FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16}
 
-# A visit has a byte for each column's row of the window, in the order of (lane % 4, step, column).
-# Then come four words: its block, the window's first row, its number of rows, and 0.
+# An act-order K step has a byte for each column's row of the window, ordered by (lane % 4, MMA
+# step, column). Four words follow: its block, the window's first row, its number of rows, and 0.
 VISIT_WORDS = BLOCK // 4 + 4
 _WINDOW_BYTES = 3072
 
@@ -58,7 +62,8 @@ class Packing:
 
     def __str__(self) -> str:
         group = f"g{self.group}" if self.group else "channel"
-        group *= self.group is None or self.group != FIXED_GROUPS.get(self.code)
+        if self.group is not None and self.group == FIXED_GROUPS.get(self.code):
+            group = ""
         return self.code + group + (f"z{self.zeros}" if self.zeros else "")
 
     @classmethod
@@ -76,7 +81,7 @@ class Packing:
 
     @property
     def groups(self) -> int:
-        """In a block, or in a row of the table."""
+        """The number of groups in a block, or in a row of the table."""
         return 1 if self.lookup else BLOCK // (self.group or BLOCK)
 
     @property
@@ -89,19 +94,19 @@ class Packing:
 
     @property
     def scale_bytes(self) -> int:
-        """As [pair, group, channel of the pair]: fp16, or one byte for the FP4 formats."""
+        """The size of the scales, as [pair, group, channel of the pair] in fp16, or FP4's bytes."""
         return SLAB * self.groups * (1 if self.code in FIXED_GROUPS else 2) if self.group else 0
 
     @property
     def zero_bytes(self) -> int:
-        """In the scales' order: as wide as the codes, or fp16."""
+        """The size of the zero points, in the scales' order. They are fp16 or as wide as codes."""
         return SLAB * self.groups * {None: 0, "int": self.bits, "float": 16}[self.zeros] // 8
 
     @property
     def row_bytes(self) -> int:
-        """Of the table, or 0 if there is none."""
+        """The size of a row of the table, or 0 if there is no table."""
         tabled = self.lookup or (self.group is None and self.zeros == "float")
-        return (self.scale_bytes + self.zero_bytes) * tabled
+        return self.scale_bytes + self.zero_bytes if tabled else 0
 
     @property
     def window_rows(self) -> int:
@@ -113,13 +118,13 @@ class Packing:
 
     @property
     def code_order(self) -> pycute.Layout:
-        """From a code's place in its block to channel * 128 + column.
+        """The layout from a code's index in its block to channel * 128 + column.
 
         A thread reads 16 bytes at a time. Each word's halves line up with the halves of the operand
         registers, so one mask takes both values of a register.
         """
         channel, far, odd = (2, BLOCK), (2, 8), (2, 1)  # among a thread's eight values of a step
-        steps = 16 // self.bits  # of 16 columns, in 16 bytes
+        steps = 16 // self.bits  # the 16-column MMA steps in 16 bytes
         word = [channel, far, odd] if self.bits == 4 else [channel, odd, far]
         thread = [(4, 2), (PAIRS, 2 * BLOCK)]
         modes = [*word, (steps, 16), *thread, (BLOCK // 16 // steps, 16 * steps)]

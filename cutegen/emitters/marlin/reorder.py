@@ -29,7 +29,7 @@ class ReorderSpec(Spec):
             Strided("order", DataType.s32, 2, "[experts, k]: the column of x, or -1"),
             Strided("out", DataType.u16, 2, "[rows, k]", written=True),
             *routing_arguments(self.routing),
-            Int32("x_columns", "of x"),
+            Int32("x_columns", "the columns of x"),
             Int32("k", "packed columns"),
         )
 

@@ -20,7 +20,7 @@ class SumSpec(Spec):
     dtype: DataType
     mapped: bool = False
     weighted: bool = True
-    places: bool = False  # the parts are sorted by expert
+    places: bool = False  # whether the experts' results are sorted by expert
 
     @cached_property
     def roles(self) -> Roles:
@@ -28,23 +28,25 @@ class SumSpec(Spec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        weights = [Strided("router_weights", DataType.f32, 1, "[tokens * top_k]")]
-        routes = [*choice_arguments(self.mapped), Int32("experts", "local ones")]
+        weights = Strided("router_weights", DataType.f32, 1, "[tokens * top_k]")
+        assignments = [*choice_arguments(self.mapped), Int32("experts", "the local experts")]
         if self.places:
-            places = Strided("places", DataType.s32, 1, "[rows]: a route's row of parts, or -1")
-            routes = [places, Int32("rows", "tokens * top_k")]
+            places = Strided(
+                "places", DataType.s32, 1, "[rows]: permuted indices into parts, or -1"
+            )
+            assignments = [places, Int32("rows", "tokens * top_k")]
         return (
             Strided("parts", self.dtype, 2, "[tokens * top_k, n]"),
             Strided("out", self.dtype, 2, "[tokens, n]", written=True),
-            *weights * self.weighted,
-            *routes,
-            Int32("top_k", "routes per token"),
+            *([weights] if self.weighted else []),
+            *assignments,
+            Int32("top_k", "assignments per token"),
             Int32("n", "channels, a multiple of 8"),
         )
 
     def _validate(self) -> None:
         require(self.dtype in HALVES, f"dtype is {self.dtype}; it must be bf16 or fp16")
-        require(not (self.places and self.mapped), "places need no map")
+        require(not (self.places and self.mapped), "permuted indices take no expert map")
 
     def _name_words(self) -> list[str]:
         return [

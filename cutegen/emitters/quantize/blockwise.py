@@ -1,4 +1,4 @@
-"""The quantiser's kernel."""
+"""The kernel that quantizes to FP8 with one scale per 1 x 128 or 128 x 128 block."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,8 +27,8 @@ class QuantizeSpec(Spec):
     block_rows: int
     power_of_two: bool = False
     aligned: bool = True  # every thread's columns are one aligned vector, in and out
-    routed: bool = False  # a row is written once for each of its routes, where those are sorted to
-    weighted: bool = False  # and the route's weight joins its scale
+    routed: bool = False  # a row is written to the permuted index of each of its assignments
+    weighted: bool = False  # the assignment's router weight is folded into the scale
 
     @cached_property
     def roles(self) -> Roles:
@@ -40,23 +40,24 @@ class QuantizeSpec(Spec):
 
     @property
     def tile_rows(self) -> int:
-        """Two loads in flight per thread are enough to keep memory busy."""
+        """The rows of a CTA. Two loads in flight per thread are enough to keep memory busy."""
         return max(self.block_rows, 2 * self.rows_at_once)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        routes: list[Argument] = [
-            Strided("places", DataType.s32, 1, "[rows * top_k]: a route's row of out, or -1"),
-            *[Strided("router_weights", DataType.f32, 1, "[rows * top_k]")] * self.weighted,
-            Int32("top_k", "routes per row"),
+        weights = Strided("router_weights", DataType.f32, 1, "[rows * top_k]")
+        assignments: list[Argument] = [
+            Strided("places", DataType.s32, 1, "[rows * top_k]: permuted indices into out, or -1"),
+            *([weights] if self.weighted else []),
+            Int32("top_k", "assignments per row"),
         ]
         return (
             Strided("x", self.source, 3, "[batch, rows, columns]"),
             Strided("out", DataType.e4m3, 3, "[batch, rows, columns]", written=True),
             Strided("scale", DataType.f32, 3, "[batch, row blocks, column blocks]", written=True),
-            Int32("rows", "of one matrix"),
-            Int32("columns", "of one matrix"),
-            *routes * self.routed,
+            Int32("rows", "the rows of one matrix"),
+            Int32("columns", "the columns of one matrix"),
+            *(assignments if self.routed else []),
         )
 
     def _validate(self) -> None:
@@ -70,8 +71,13 @@ class QuantizeSpec(Spec):
         )
 
     def _name_words(self) -> list[str]:
-        options = ["pow2"] * self.power_of_two + ["unaligned"] * (not self.aligned)
-        options += ["routed"] * self.routed + ["weighted"] * self.weighted
+        flags = {
+            "pow2": self.power_of_two,
+            "unaligned": not self.aligned,
+            "routed": self.routed,
+            "weighted": self.weighted,
+        }
+        options = [word for word, is_set in flags.items() if is_set]
         return [f"{self.block_rows}x{BLOCK_COLUMNS}", short_name(self.source), *options]
 
     def _regions(self) -> list[Region]:

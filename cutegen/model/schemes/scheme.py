@@ -16,9 +16,9 @@ FORMATS = (*CODES, BLOCKWISE)
 @dataclass(frozen=True)
 class Scheme:
     code: str
-    group: int | None = None  # columns to a scale; None is per channel or per tensor
+    group: int | None = None  # columns per scale; None is per channel or per tensor
     zero_point: bool = False
-    ordered: bool = False  # it has act-order (g_idx)
+    ordered: bool = False  # whether the weight has act-order (g_idx)
     blocks: bool = False  # a scale also covers 128 rows
     storage: str = ""  # whose names and layouts the checkpoint's tensors have
     power_of_two: bool = False  # FP8 activation scales are rounded up to powers of two (UE8M0)
