@@ -1,0 +1,164 @@
+"""A family that this file alone defines is listed, explained and built like the built-in ones."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+
+import pytest
+
+import cutegen
+from cutegen import cli
+from cutegen._numbers import ceil_div
+from cutegen.archs import ARCHS
+from cutegen.core import registry
+from cutegen.core.arguments import Float32, Int32, Strided
+from cutegen.core.choice import Choice, Machine, first_among
+from cutegen.core.dtypes import DataType
+from cutegen.core.registry import Explanation, Family, Schedules
+from cutegen.core.roles import Role, Roles
+from cutegen.core.spec import Spec
+from cutegen.jit import kernels
+
+TEMPLATE = """\
+{% import "common/kernel.j2" as common %}
+// Multiplies a vector by a number.
+//
+{{ common.banner(spec) }}
+#include "cutegen/arch/tensors.cuh"
+#include "cutegen/arch/warp.cuh"
+
+using namespace cutegen;
+
+{{ common.roles(spec) }}
+{{ common.signature(spec, 1) -}}
+{{ "  " }}const int index = blockIdx.x * kThreads + threadIdx.x;
+  wait_for_predecessor();
+  if (index < size) *out.at(index) = factor * *x.at(index);
+}
+"""
+
+SCHEDULES = Schedules("toy_scale")
+
+
+@SCHEDULES.register({"sm90": (1, 8), "sm120": (4,)})  # each target's warp counts
+@dataclass(frozen=True, kw_only=True)
+class ScaleSpec(Spec):
+    op = "toy_scale"
+    template = "toy_scale.cu.j2"
+    template_text = TEMPLATE
+
+    warps: int
+
+    @cached_property
+    def roles(self):
+        return Roles((Role("worker", self.warps, "each thread scales one element"),))
+
+    @cached_property
+    def arguments(self):
+        return (
+            Strided("x", DataType.f32, 1, "[size]"),
+            Strided("out", DataType.f32, 1, "[size]", written=True),
+            Float32("factor", "what x is multiplied by"),
+            Int32("size", "the length of x"),
+        )
+
+    def _validate(self):
+        self._require_among(warps=(1, 4, 8))
+
+    def _name_words(self):
+        return [f"w{self.warps}"]
+
+    def _regions(self):
+        return []
+
+
+def specs(arch, pattern="*"):
+    tables = SCHEDULES.on(arch)
+    return [schedule(arch=arch.name, warps=warps) for schedule, table in tables for warps in table]
+
+
+def ranked(size, machine):
+    """A launch costs one unit for each CTA and one for each warp of a CTA."""
+    choices = []
+    for spec in specs(machine.arch):
+        ctas = ceil_div(size, spec.roles.threads)
+        choices.append(Choice(spec, {"ctas": ctas, "cluster_ctas": 1}, score=ctas + spec.warps))
+    return sorted(choices, key=lambda choice: choice.score)
+
+
+def choose(size, machine, among=None):
+    return first_among(ranked(size, machine), among)
+
+
+def explain(options, machine):
+    return Explanation(f"toy_scale size={options.m}", ranked(options.m, machine))
+
+
+TOY = Family(
+    name="toy",
+    schedules=[SCHEDULES],
+    catalog=specs,
+    samples=specs,
+    variants=specs,
+    explain={"toy": explain},
+    layer_kernels={"attention": lambda layer, machine: [choose(layer.dim, machine).spec]},
+)
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    registry.register(TOY)
+    yield
+    del registry.FAMILIES[TOY.name]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run the command line in this process, which is the only one that has the family."""
+
+    def command(*words):
+        monkeypatch.setattr(sys, "argv", ["cutegen", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code or capsys.readouterr().out
+
+    return command
+
+
+def test_it_is_listed_for_the_targets_that_have_a_table(run):
+    names = [name for name in run("list", "--arch", "all").split() if name.startswith("toy")]
+    assert names == ["toy_scale_sm90_w1", "toy_scale_sm90_w8", "toy_scale_sm120_w4"]
+    assert run("list", "--all", "toy_*_w8").split() == ["toy_scale_sm90_w8"]
+
+
+def test_it_adds_its_kernels_to_a_models(run, tmp_path):
+    config = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "toy_scale_sm90_w1" in run("list", "--model", tmp_path).split()
+
+
+@pytest.mark.parametrize(("size", "winner"), [(32, "w1 ctas=1"), (4096, "w8 ctas=16")])
+def test_it_is_explained(run, size, winner):
+    text = run("explain", "toy", "-m", size)
+    assert text.startswith(f"toy_scale size={size} on sm90")
+    assert f"Winner: toy_scale_sm90_{winner}" in text
+    assert "each thread scales one element" in text
+
+
+def test_a_target_with_no_table_is_unsupported(run):
+    message = "toy_scale has no kernels for sm80; it supports sm90, sm120"
+    with pytest.raises(cutegen.UnsupportedError, match=message):
+        choose(32, Machine(ARCHS["sm80"], 108))
+    assert run("explain", "toy", "--arch", "sm80") == f"cutegen: {message}"
+
+
+def test_it_is_generated_and_built_into_a_bundle(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "_bundled", {})
+    name = "toy_scale_sm90_w8"
+    run("generate", name, "--out", tmp_path / "source")
+    assert "factor * *x.at(index)" in (tmp_path / "source" / f"{name}.cu").read_text()
+    built = run("build", name, "--strict", "--out", tmp_path / "bundle")
+    assert "wrote a bundle of 1 kernels" in built
+    cutegen.load(tmp_path / "bundle")
+    assert name in (tmp_path / "bundle" / "manifest.json").read_text()
