@@ -34,21 +34,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 append_kv_sm120_bf16_to_e4m3(
     const Strided<const cutlass::bfloat16_t, 3> k,  // [sequence, token, head]; columns are contiguous
     const Strided<const cutlass::bfloat16_t, 3> v,  // [sequence, token, head]; columns are contiguous
-    const Strided<cutlass::float_e4m3_t, 3> k_cache,  // [page, slot, head]; likewise
-    const Strided<cutlass::float_e4m3_t, 3> v_cache,  // [page, slot, head]; likewise
+    const Strided<cutlass::float_e4m3_t, 3> k_cache,  // [page, slot, head]; columns are contiguous
+    const Strided<cutlass::float_e4m3_t, 3> v_cache,  // [page, slot, head]; columns are contiguous
     const Strided<const int32_t, 2> slots,  // [sequence, token]: page * page size + slot
     const Strided<const float, 1> k_scale,  // [head], or null
     const Strided<const float, 1> v_scale,  // [head], or null
     const float k_factor,  // the scale, if it is a number
     const float v_factor,  // the scale, if it is a number
-    const int wide_slots,  // whether they have 64 bits
-    const int pages,  // of the cache
+    const int wide_slots,  // whether slots is int64
+    const int pages,  // the pages in the cache
     const int page_shift,  // a page has 2^page_shift slots
     const int rows,  // sequences * tokens * kv_heads
-    const int tokens,  // of a sequence
-    const int kv_heads,  // of a token
-    const int key_vectors,  // of a head
-    const int value_vectors) {  // of a head
+    const int tokens,  // the tokens of each sequence
+    const int kv_heads,  // the heads of K and V
+    const int key_vectors,  // the head dim / 8
+    const int value_vectors) {  // the head dim / 8
   const int head_vectors = key_vectors + value_vectors;
   const unsigned row = blockIdx.x * (kThreads / head_vectors) + threadIdx.x / head_vectors;
   const int sequence = row / kv_heads / tokens, token = row / kv_heads % tokens, head = row % kv_heads;

@@ -20,21 +20,21 @@ class Binding:
         cluster_ctas: int,
         k_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
         v_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
-        k_cache_strides: Sequence[int],  # [page, slot, head]; likewise
-        v_cache_strides: Sequence[int],  # [page, slot, head]; likewise
+        k_cache_strides: Sequence[int],  # [page, slot, head]; columns are contiguous
+        v_cache_strides: Sequence[int],  # [page, slot, head]; columns are contiguous
         slots_strides: Sequence[int],  # [sequence, token]: page * page size + slot
         k_scale_strides: Sequence[int],  # [head], or null
         v_scale_strides: Sequence[int],  # [head], or null
         k_factor: float,  # the scale, if it is a number
         v_factor: float,  # the scale, if it is a number
-        wide_slots: int,  # whether they have 64 bits
-        pages: int,  # of the cache
+        wide_slots: int,  # whether slots is int64
+        pages: int,  # the pages in the cache
         page_shift: int,  # a page has 2^page_shift slots
         rows: int,  # sequences * tokens * kv_heads
-        tokens: int,  # of a sequence
-        kv_heads: int,  # of a token
-        key_vectors: int,  # of a head
-        value_vectors: int,  # of a head
+        tokens: int,  # the tokens of each sequence
+        kv_heads: int,  # the heads of K and V
+        key_vectors: int,  # the head dim / 8
+        value_vectors: int,  # the head dim / 8
     ) -> None:
         self._call = runtime.Call(
             function,

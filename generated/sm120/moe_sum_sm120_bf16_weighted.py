@@ -22,8 +22,8 @@ class Binding:
         out_strides: Sequence[int],  # [tokens, n]
         router_weights_strides: Sequence[int],  # [tokens * top_k]
         topk_ids_strides: Sequence[int],  # [tokens * top_k]
-        experts: int,  # local ones
-        top_k: int,  # routes per token
+        experts: int,  # the local experts
+        top_k: int,  # assignments per token
         n: int,  # channels, a multiple of 8
     ) -> None:
         self._call = runtime.Call(

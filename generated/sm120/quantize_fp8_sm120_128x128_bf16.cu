@@ -54,8 +54,8 @@ quantize_fp8_sm120_128x128_bf16(
     const Strided<const cutlass::bfloat16_t, 3> x,  // [batch, rows, columns]
     const Strided<cutlass::float_e4m3_t, 3> out,  // [batch, rows, columns]
     const Strided<float, 3> scale,  // [batch, row blocks, column blocks]
-    const int rows,  // of one matrix
-    const int columns) {  // of one matrix
+    const int rows,  // the rows of one matrix
+    const int columns) {  // the columns of one matrix
   const unsigned tiles_across = (columns - 1) / kTileColumns + 1, tiles_down = (rows - 1) / kTileRows + 1;
   const int across = blockIdx.x % tiles_across, down = blockIdx.x / tiles_across % tiles_down;
   const int matrix = blockIdx.x / tiles_across / tiles_down;

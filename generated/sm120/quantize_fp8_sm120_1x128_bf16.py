@@ -21,8 +21,8 @@ class Binding:
         x_strides: Sequence[int],  # [batch, rows, columns]
         out_strides: Sequence[int],  # [batch, rows, columns]
         scale_strides: Sequence[int],  # [batch, row blocks, column blocks]
-        rows: int,  # of one matrix
-        columns: int,  # of one matrix
+        rows: int,  # the rows of one matrix
+        columns: int,  # the columns of one matrix
     ) -> None:
         self._call = runtime.Call(
             function,

@@ -38,9 +38,9 @@ merge_attention_sm80_bf16(
     const Strided<cutlass::bfloat16_t, 3> out,  // [sequence, token, head]; columns are contiguous
     const Strided<float, 3> lse,  // [sequence, token, head]
     const int rows,  // sequences * tokens * heads
-    const int tokens,  // of a sequence
-    const int heads,  // of a token
-    const int vectors) {  // of a head
+    const int tokens,  // the tokens of each sequence
+    const int heads,  // the query heads
+    const int vectors) {  // the head dim / 8
   const unsigned row = blockIdx.x * (kThreads / vectors) + threadIdx.x / vectors;
   const int column = threadIdx.x % vectors * kVector;
   const int sequence = row / heads / tokens, token = row / heads % tokens, head = row % heads;

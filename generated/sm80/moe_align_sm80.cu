@@ -11,14 +11,14 @@
 //   arch=sm80 debug=False mapped=False places=False
 //
 // Warps
-//   0-31  worker        a thread has one expert, then one route
+//   0-31  worker        a thread has one expert, then one assignment
 //
 // Shared memory: 49280 bytes (offset, size, name)
-//       0    4096  counts      1 x [1, 1024] s32: each expert's routes: from this CTA's on, then all
-//    4096    4096  next        1 x [1, 1024] s32: its routes before that; then its next free slot
-//    8192    4096  first_blocks 1 x [1, 1024] s32: its first block
-//   12288    4096  seen_by     1 x [1, 1024] s32: a bit for each warp that has one of its routes now
-//   16384   32768  seen        1 x [32, 1024] u8: how many such a warp has
+//       0    4096  counts      1 x [1, 1024] s32: an expert's assignments from this CTA on; later all
+//    4096    4096  next        1 x [1, 1024] s32: its earlier assignments; later its next free slot
+//    8192    4096  first_blocks 1 x [1, 1024] s32: each expert's first block
+//   12288    4096  seen_by     1 x [1, 1024] s32: a bit for each warp that now has the expert
+//   16384   32768  seen        1 x [32, 1024] u8: assignments by warp and expert
 //   49152     128  warp_sums   1 x [1, 32] s32: the blocks of each 32 experts
 
 #include <cute/tensor.hpp>
@@ -76,10 +76,10 @@ moe_align_sm80(
     const Strided<int32_t, 1> padded_rows,  // [1]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
     const int rows,  // tokens * top_k
-    const int experts,  // at most 1024
+    const int experts,  // the local experts, at most 1024
     const int block_rows,  // each expert's rows are padded to a multiple of this
-    const int grain,  // it divides block_rows, and the routes of a block that is not the last
-    const int slots) {  // enough for any routing
+    const int grain,  // divides block_rows, and the used rows of all but an expert's last block
+    const int slots) {  // the length of sorted_ids, which is enough for any routing
   auto& shared = shared_storage<SharedStorage>();
   int *counts = shared.counts.data, *next = shared.next.data, *first_blocks = shared.first_blocks.data;
   auto* seen_by = reinterpret_cast<uint32_t*>(shared.seen_by.data);

@@ -37,8 +37,8 @@ moe_sum_sm80_bf16_weighted(
     const Strided<cutlass::bfloat16_t, 2> out,  // [tokens, n]
     const Strided<const float, 1> router_weights,  // [tokens * top_k]
     const Strided<const int32_t, 1> topk_ids,  // [tokens * top_k]
-    const int experts,  // local ones
-    const int top_k,  // routes per token
+    const int experts,  // the local experts
+    const int top_k,  // assignments per token
     const int n) {  // channels, a multiple of 8
   const unsigned ctas_per_token = (n - 1) / (kThreads * kVector) + 1;
   const int token = blockIdx.x / ctas_per_token;

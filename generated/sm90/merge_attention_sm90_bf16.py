@@ -25,9 +25,9 @@ class Binding:
         out_strides: Sequence[int],  # [sequence, token, head]; columns are contiguous
         lse_strides: Sequence[int],  # [sequence, token, head]
         rows: int,  # sequences * tokens * heads
-        tokens: int,  # of a sequence
-        heads: int,  # of a token
-        vectors: int,  # of a head
+        tokens: int,  # the tokens of each sequence
+        heads: int,  # the query heads
+        vectors: int,  # the head dim / 8
     ) -> None:
         self._call = runtime.Call(
             function,

@@ -23,10 +23,10 @@ class Binding:
         padded_rows_strides: Sequence[int],  # [1]
         topk_ids_strides: Sequence[int],  # [tokens * top_k]
         rows: int,  # tokens * top_k
-        experts: int,  # at most 1024
+        experts: int,  # the local experts, at most 1024
         block_rows: int,  # each expert's rows are padded to a multiple of this
-        grain: int,  # it divides block_rows, and the routes of a block that is not the last
-        slots: int,  # enough for any routing
+        grain: int,  # divides block_rows, and the used rows of all but an expert's last block
+        slots: int,  # the length of sorted_ids, which is enough for any routing
     ) -> None:
         self._call = runtime.Call(
             function,
