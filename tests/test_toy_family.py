@@ -26,14 +26,14 @@ TEMPLATE = """\
 //
 {{ common.banner(spec) }}
 #include "cutegen/arch/tensors.cuh"
-#include "cutegen/arch/warp.cuh"
+#include "cutegen/arch/pdl.cuh"
 
 using namespace cutegen;
 
 {{ common.roles(spec) }}
 {{ common.signature(spec, 1) -}}
 {{ "  " }}const int index = blockIdx.x * kThreads + threadIdx.x;
-  wait_for_predecessor();
+  pdl_wait();
   if (index < size) *out.at(index) = factor * *x.at(index);
 }
 """
