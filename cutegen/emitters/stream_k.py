@@ -16,7 +16,7 @@ from cutegen.core.spec import Spec
 from cutegen.emitters.mma_costs import MmaCosts
 
 MOST_CTAS = 512  # each CTA needs a counter
-PART_WORDS = 6  # the size of struct Part
+PART_WORDS = 6  # the size of struct TileSplit
 ARGUMENTS = (
     Int32("least_blocks", "the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole"),
     Strided("workspace", DataType.f32, 1, "partial accumulators of split tiles", written=True),

@@ -18,7 +18,7 @@ from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.heads import BYTES, WORK_QUEUE_STAGES, HeadsSpec
 
 WARP_ROWS = (MMA_M // 2, MMA_M)
-_SEGMENT_WORDS = 12  # the size of struct Segment
+_SPLIT_WORDS = 12  # the size of struct Split
 _SIZES = {
     "tile_keys": (16, 32),
     "step_keys": (32, 64, 128, 256),
@@ -80,7 +80,7 @@ class DecodeSpec(HeadsSpec):
         span = math.gcd(self.dim, self.dim_v, 128 // byte_size(self.cache))
         tile = Tile(self.cache, self.step_keys * (self.dim + self.dim_v) // span, span, True)
         kv = Buffer("kv", tile, self.stages, f"{self.step_keys} keys of K and then of V")
-        descriptor = Tile(DataType.s32, 1, _SEGMENT_WORDS)
+        descriptor = Tile(DataType.s32, 1, _SPLIT_WORDS)
         work = Buffer("work", descriptor, WORK_QUEUE_STAGES, "a split's descriptor")
         return (
             Pipeline("stages", (), (kv,), replace(loader, warps=self.loaders), (consumer,)),
