@@ -1,10 +1,10 @@
 """Keeping the GEMM's cost model honest: `python -m benchmarks.gemm_candidates time|fit FILE`"""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 
+import cutegen
 from benchmarks import command, fitting, gemm, held_out
 from benchmarks.case import HELD_OUT
 from cutegen.archs import SM90
@@ -14,7 +14,6 @@ from cutegen.emitters.gemm.choose import choose, ranked, shortlist
 from cutegen.emitters.gemm.configs import WgmmaCosts
 from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.jit import kernels
-from cutegen.ops.gemm import geometry
 from cutegen.tune import timing
 
 WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048), (576, 7168), (4096, 7168),
@@ -31,25 +30,23 @@ def _sizes(name: str) -> tuple[int, int, int]:
 
 
 def time_launches(name: str) -> dict[str, float]:
-    def prepared(
-        choice: Choice, operands: gemm.Operands, out: torch.Tensor
-    ) -> Callable[[], object]:
-        binding = kernels.bind("", lambda _: choice, 0, geometry(*operands, None, out.stride()))
-        a, a_scale, b, b_scale = (tensor.data_ptr() for tensor in operands)
-        stream = torch.cuda.current_stream
-        return lambda: binding.launch(stream().cuda_stream, a, b, a_scale, b_scale, out.data_ptr())
-
     m, n, k = _sizes(name)
     make = partial(gemm.Operands.random, m, n, k)
     sets = timing.rotation(make(), make, gemm.moved_bytes(m, n, k))
     outs = torch.empty(len(sets), m, n, dtype=torch.bfloat16, device="cuda")
     choices = ranked(GemmProblem(m, n, k), _MACHINE)
-    rivals = {
-        str(choice): [prepared(choice, *pair) for pair in zip(sets, outs, strict=True)]
-        for choice in choices
-        if choice.score < 1.6 * choices[0].score
-    }
-    return timing.race(rivals, warm_rounds=2, rounds=7)
+
+    def run(choice: Choice) -> None:
+        with kernels.forcing(lambda problem, machine: choice):
+            for operands, out in zip(sets, outs, strict=True):
+                cutegen.blockwise_gemm(*operands, out=out)
+
+    near = [choice for choice in choices if choice.score < 1.6 * choices[0].score]
+    for choice in near:  # compiles it, ahead of the capture
+        run(choice)
+    rivals = {str(choice): [partial(run, choice)] for choice in near}
+    times = timing.race(rivals, warm_rounds=2, rounds=7)
+    return {label: us / len(sets) for label, us in times.items()}
 
 
 def scores(costs: WgmmaCosts, name: str) -> dict[str, float]:

@@ -18,7 +18,6 @@ from cutegen.emitters.marlin import choose, configs, variants
 from cutegen.emitters.marlin.configs import WgmmaMarlinCosts
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.jit import kernels
-from cutegen.ops import _marlin_steps as steps
 from cutegen.tune import timing
 
 TOKENS = (1, 2, 4, 8, 16, 48, 128, 384, 1024, 3000)
@@ -77,12 +76,13 @@ def cheapest(costs: WgmmaMarlinCosts, name: str) -> str:
 
 
 def _follow(plan: _Plan, calls: Sequence[Callable[[], object]]) -> None:
-    def chosen(problem: MarlinProblem, *_: object) -> Choice:
+    def chosen(problem: object, machine: Machine) -> Choice | None:
+        if not isinstance(problem, MarlinProblem):
+            return None
         return plan.choices[0 if problem.use.activation else -1]
 
-    kernels.choose_afresh()
     with (
-        mock.patch.object(steps, "choose", chosen),
+        kernels.forcing(chosen),
         mock.patch.object(choose, "choose_block_rows", lambda *_: plan.block_rows),
     ):
         for call in calls:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
+from benchmarks import decode, fp8_moe, gemm, grouped, host, moe, prefill
 from benchmarks.case import OURS
 from cutegen.archs import SM90
 from cutegen.core.choice import Machine
@@ -219,5 +219,6 @@ FAMILIES = {
     "overheads/moe": _marlin,
     "overheads/prefill": _attention,
     "overheads/decode": _paged,
+    "overheads/host": host.measure,
     "overheads/compiling": _compiling,
 }

@@ -21,7 +21,7 @@ from cutegen._settings import configure, override
 from cutegen._version import __version__
 
 if TYPE_CHECKING:
-    from cutegen import nn
+    from cutegen import generator, nn
     from cutegen.jit.kernels import load
     from cutegen.ops import (
         AttentionRunner,
@@ -68,6 +68,7 @@ __all__ = [
     "blockwise_gemm",
     "configure",
     "fused_moe",
+    "generator",
     "grouped_blockwise_gemm",
     "load",
     "marlin_gemm",
@@ -94,8 +95,8 @@ _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("cutegen.nn")
+    if name in ("generator", "nn"):
+        return importlib.import_module(f"cutegen.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'cutegen' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"cutegen.{_LAZY[name]}"), name)

@@ -40,14 +40,12 @@ def launch_source(name, text, tensors, *numbers, ctas, threads):
     arch = archs.get(_settings.current().arch)
     cubin = compiled(name, text, arch, chip_at_hand())
     function = driver.load(cubin, name, 0, torch.cuda.current_device())
-    arguments = [launch.Strided(name, [1], 1) for _ in tensors]
-    arguments += [launch.Int32(name, number) for number in numbers]
-    call = launch.Call(
-        function, arguments, ctas=ctas, cluster_ctas=1, threads=threads, shared_bytes=0,
-        dependent=Feature.DEPENDENT_LAUNCH in arch.features,
-    )  # fmt: skip
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    return lambda: call.launch(torch.cuda.current_stream().cuda_stream, addresses)
+    arguments = [launch.Strided(name, rank=1) for _ in tensors]
+    arguments += [launch.Int32(name) for _ in numbers]
+    dependent = Feature.DEPENDENT_LAUNCH in arch.features
+    call = launch.Call(function, arguments, threads=threads, shared_bytes=0, dependent=dependent)
+    values = [*(x for tensor in tensors for x in (tensor.data_ptr(), 1)), *numbers]
+    return lambda: call.launch(torch.cuda.current_stream().cuda_stream, ctas, 1, (), values)
 
 
 def write_late(target, source):

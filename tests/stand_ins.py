@@ -1,11 +1,14 @@
 """Stand-ins for the GPU, to test what lies above the kernels without one."""
 
+import inspect
+from functools import cache
 from types import SimpleNamespace
 
 import heads
 import torch
 import weights
 
+from cutegen.core.render import _environment
 from cutegen.jit import kernels
 from cutegen.nn import _assembly, _hf_attention, _layers
 from cutegen.ops import _checks, _library
@@ -14,19 +17,37 @@ from cutegen.runtime import counters, driver, green_contexts
 CARD = "a stand-in H100"
 
 
+class Taken(list):
+    """The kernels that the ops have launched, and in `launches` each one's arguments by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+
+@cache
+def _binding_parameters(spec):
+    namespace = {}
+    exec(_environment().get_template("binding.py.j2").render(spec=spec), namespace)
+    return list(inspect.signature(namespace["Binding"].launch).parameters)[1:]
+
+
 def dry(monkeypatch):
-    taken, binding = [], SimpleNamespace(launch=lambda *addresses: None)
+    taken = Taken()
 
     def load(spec, device):
-        taken.append(spec)
-        return kernels._Loaded(None, lambda function, **sizes: binding)
+        def launch(*values):
+            taken.append(spec)
+            taken.launches.append(dict(zip(_binding_parameters(spec), values, strict=True)))
+
+        return kernels._Loaded(None, lambda function: SimpleNamespace(launch=launch))
 
     def allocate(shape, strides, dtype, device):
         return torch.empty_strided(shape, strides, dtype=dtype).zero_()
 
     monkeypatch.setattr(driver, "device", lambda index: driver.Device(0, CARD, (9, 0), 132))
     monkeypatch.setattr(kernels, "_load", load)
-    monkeypatch.setattr(_checks, "one_gpu", lambda **tensors: None)
+    monkeypatch.setattr(_checks, "one_gpu", lambda arguments, tracing=False: None)
     monkeypatch.setattr(_library, "allocate", allocate)
     monkeypatch.setattr(_library, "current_stream", lambda device: 0)
     monkeypatch.setattr(counters, "address", lambda *arguments: 0)

@@ -11,6 +11,7 @@ from cuda.bindings import nvrtc
 
 from cutegen import CompileError, archs
 from cutegen.archs import SM90
+from cutegen.core.arguments import parameters
 from cutegen.core.render import emit
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
@@ -149,7 +150,8 @@ def test_bindings_pack_the_signatures_arguments_in_order(arch):
         assert declared == packed == [argument.name for argument in spec.arguments]
         assert module["SHARED_BYTES"] == spec.shared.nbytes
         launch = inspect.signature(module["Binding"].launch)
-        assert {p.annotation for p in list(launch.parameters.values())[1:]} == {int}
+        expected = [name for argument in spec.arguments for name in parameters(argument)]
+        assert list(launch.parameters) == ["self", "stream", "ctas", "cluster_ctas", *expected]
 
 
 SAMPLED = [archs.get(folder.name) for folder in sorted((ROOT / "generated").glob("sm*"))]

@@ -133,7 +133,7 @@ def test_a_damaged_file_is_reported_and_left_as_it_is(dry, file, python, damage,
 
 def test_processes_that_store_at_once_lose_nothing(tmp_path, python):
     script = (
-        "import sys, pathlib; from cutegen import tuning\n"
+        "import sys, pathlib; from cutegen.jit import tuning\n"
         "for i in range(20): tuning.store(pathlib.Path(sys.argv[1]), sys.argv[2], 'sm90', "
         "{str(i): {'choice': 'x'}})"
     )

@@ -86,14 +86,14 @@ def tensor_of(argument: TensorMap | PanelMap | Strided) -> str:
 
 
 def parameters(argument: Argument) -> tuple[str, ...]:
-    """What a binding's constructor takes to prepare this argument."""
+    """Return what a binding's `launch` takes for this argument. A tensor's address comes first."""
     match argument:
         case TensorMap(name, tail_of=None):
-            return f"{name}_shape", f"{name}_strides"
+            return name, f"{name}_shape", f"{name}_strides"
         case PanelMap(name):
-            return f"{name}_shape", f"{name}_strides", f"{name}_box"
+            return name, f"{name}_shape", f"{name}_strides", f"{name}_box"
         case Strided(name, view_of=None):
-            return (f"{name}_strides",)
+            return name, f"{name}_strides"
         case Int32(name) | Float32(name):
             return (name,)
     return ()

@@ -1,5 +1,6 @@
 """Tuned choices, which override the cost model."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
@@ -25,6 +26,11 @@ class Winners:
     def __init__(self, labels: Mapping[str, str], origin: str = "") -> None:
         self.labels, self._origin = labels, origin
         self._gone: set[str] = set()
+        self._sizes = {int(x) for problem in labels for x in re.findall(r"=(\d+)", problem)}
+
+    def mentions(self, size: int | None) -> bool:
+        """Whether an entry may be for a problem of this size, or with None for any problem."""
+        return bool(self._sizes) if size is None else size in self._sizes
 
     def pick(
         self, problem: object, default: C | None, every: Callable[[], Sequence[C]]

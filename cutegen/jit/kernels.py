@@ -1,10 +1,11 @@
 """From a spec to a kernel on a device: out of a bundle, the cache or the compiler."""
 
+import contextlib
 import os
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,15 @@ from typing import Any
 from cutegen import _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
 from cutegen.core.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
+from cutegen.core.picker import Picker
 from cutegen.core.render import emit
 from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED
 from cutegen.jit import build, tuning
 from cutegen.runtime import bundle, cache, compiler, driver, files
+
+Rule = Callable[[Any, Machine], Choice | None]
+_PRINT_VARIABLE = "CUTEGEN_PRINT_CONFIGS"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ _bundled: dict[tuple[str, archs.Chip], tuple[bundle.Kernel, Path]] = {}
 _loaded: dict[tuple[Spec, int], _Loaded] = {}
 _lock = threading.Lock()
 _printed: set[str] = set()
+_pickers: dict[tuple[int, _settings.Settings], Picker] = {}
+_forced: Rule | None = None
 generation = 0  # a choice that was made under an earlier one may be outdated
 
 
@@ -59,8 +66,9 @@ def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
 
 def choose_afresh() -> None:
     """Make the ops drop the choices that they have kept."""
-    global generation
+    global generation, _pickers
     with _lock:
+        _pickers = {}
         generation += 1
 
 
@@ -81,22 +89,55 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     return Machine(arch, sm_count, *limits, winners, largest_cluster)
 
 
-def bind(problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]) -> Any:
-    """Choose a kernel, load it, and return its binding. It takes what it needs of `geometry`."""
-    return choose_and_bind(problem, choose, device_index, geometry)[1]
+class _DevicePicker(Picker):
+    """Picks among the kernels that one GPU has or can get, and loads what it picks."""
+
+    def __init__(self, device_index: int, settings: _settings.Settings) -> None:
+        exact = _forced is not None or _settings.switched_on(_PRINT_VARIABLE)
+        super().__init__(machine(device_index, settings), always_exact=exact)
+        self._device_index, self._forced = device_index, _forced
+
+    def pick(self, problem: object, choose: Chooser) -> Choice:
+        choice = self._forced and self._forced(problem, self.machine)
+        choice = choice or _obtain(choose, self._device_index)[0]
+        if _settings.switched_on(_PRINT_VARIABLE):
+            line = f"cutegen: {problem}: {choice}"
+            if line not in _printed:
+                _printed.add(line)
+                print(line, file=sys.stderr, flush=True)
+        return choice
+
+    def available(self) -> Container[Spec] | None:
+        return None if can_compile() else at_hand(self._device_index)
 
 
-def choose_and_bind(
-    problem: object, choose: Chooser, device_index: int, geometry: Mapping[str, Any]
-) -> tuple[Choice, Any]:
-    choice, loaded = _obtain(choose, device_index)
-    if _settings.switched_on("CUTEGEN_PRINT_CONFIGS"):
-        line = f"cutegen: {problem}: {choice}"
-        if line not in _printed:
-            _printed.add(line)
-            print(line, file=sys.stderr, flush=True)
-    needed = choice.spec.wanted({"workspace_strides": (1,), "counters_strides": (1,), **geometry})
-    return choice, loaded.binding(loaded.function, **choice.launch, **needed)
+def picker(device_index: int, settings: _settings.Settings) -> Picker:
+    """Return the picker whose tables all ops share on this GPU, under these settings."""
+    pickers, key = _pickers, (device_index, settings)
+    return pickers.get(key) or pickers.setdefault(key, _DevicePicker(device_index, settings))
+
+
+@contextlib.contextmanager
+def forcing(rule: Rule) -> Iterator[None]:
+    """Make all threads take `rule(problem, machine)` in place of the cost model's choice.
+
+    The rule returns None for a problem that it leaves alone. It is for tests and measurements.
+    """
+    global _forced
+    before = _forced
+    _forced = lambda *given: rule(*given) or (before and before(*given))  # noqa: E731
+    choose_afresh()
+    try:
+        yield
+    finally:
+        _forced = before
+        choose_afresh()
+
+
+def bind(spec: Spec, device_index: int) -> Any:
+    """Return a new binding of the kernel, which is loaded first if it has to be."""
+    loaded = _load(spec, device_index)
+    return loaded.binding(loaded.function)
 
 
 def can_compile() -> bool:

@@ -9,66 +9,20 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
+from cutegen.emitters.attention.plan import LONGEST
 from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
-from cutegen.ops import _layouts as layouts
 from cutegen.ops._checks import E4M3, FLOATS, HALVES, INDICES
+from cutegen.ops._signature import Output, Outputs
 
 INPUTS = (*HALVES, E4M3)
-LONGEST = 2**30 - 1024  # a position and a bound add up within 32 bits
-
-
-class Tensors(NamedTuple):
-    """In the order in which the kernel takes them."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    q_scale: Tensor | None = None
-    k_scale: Tensor | None = None
-    v_scale: Tensor | None = None
-    sinks: Tensor | None = None
-    mask: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-
-    @staticmethod
-    def required() -> tuple[str, ...]:
-        return "q", "k", "v"
-
-    def usable(self) -> "Tensors":
-        q, k, v = map(layouts.usable, self[:3])
-        return self._replace(q=q, k=k, v=v)
-
-
-class PagedTensors(NamedTuple):
-    """Likewise."""
-
-    q: Tensor
-    k_cache: Tensor
-    v_cache: Tensor
-    cu_seqlens_q: Tensor | None
-    kv_lens: Tensor
-    q_scale: Tensor | None
-    k_scale: Tensor | None
-    v_scale: Tensor | None
-    sinks: Tensor | None
-    page_table: Tensor
-    mask: Tensor | None
-    alibi_slopes: Tensor | None
-
-    @staticmethod
-    def required() -> tuple[str, ...]:
-        return "q", "k_cache", "v_cache", "page_table", "kv_lens"
-
-    def usable(self) -> "PagedTensors":
-        _caches.check_in_place(self.k_cache, self.v_cache)
-        return self._replace(q=layouts.usable(self.q))
-
-
-AnyTensors = Tensors | PagedTensors
+# The arguments that both ops have, after their tensors.
+OPTIONS_SCHEMA = (
+    "int left, int right, int chunk, float? scale, float qk_factor, float v_factor, float softcap, "
+    "bool return_lse, ScalarType? out_dtype, str? arch"
+)
+UNPLANNED = ("return_lse", "out_dtype", "arch")
 
 
 class Options(NamedTuple):
@@ -148,57 +102,39 @@ def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:
     return tokens
 
 
-def out_dtype(dtype: torch.dtype, wanted: torch.dtype | None, out: Tensor | None) -> torch.dtype:
-    if out is None:
-        return wanted or (torch.bfloat16 if dtype == E4M3 else dtype)
-    check.dtype("out", out.dtype, FLOATS)
-    check.agrees(wanted, out)
-    return out.dtype
+def check_contiguous(call: Any) -> Outputs:
+    _check_operands(call)
+    return _check_others(call, call.k, call.v, paged=False)
 
 
-def sequences(tensors: AnyTensors) -> int:
-    bounds = tensors.cu_seqlens_q
-    return tensors.q.shape[0] if bounds is None else bounds.shape[0] - 1
+def check_paged(call: Any) -> Outputs:
+    _check_paged_operands(call)
+    return _check_others(call, call.k_cache, call.v_cache, paged=True)
 
 
-def check_types(tensors: AnyTensors, out: Any) -> None:
-    """What must hold before the dispatcher sees a call. It would take uint8 for FP8."""
-    named = tensors._asdict()
-    check.tensors(**{name: named[name] for name in tensors.required()})
-    check.tensors(**named, out=out, optional=True)
-    allowed = _caches.TYPES if isinstance(tensors, PagedTensors) else INPUTS
-    for name in tensors._fields[:3]:
-        check.dtype(name, named[name].dtype, INPUTS if name == "q" else allowed)
+def _sequences(call: Any) -> int:
+    bounds = call.cu_seqlens_q
+    count: int = call.q.shape[0] if bounds is None else bounds.shape[0] - 1
+    return count
 
 
-def check_length(name: str, tensor: Tensor) -> None:
-    if math.prod(tensor.shape[:-2]) > LONGEST:
-        raise ArgumentError(
-            f"{name} has shape {list(tensor.shape)}; it may hold {LONGEST} tokens at most"
-        )
-
-
-def check_tensors(tensors: AnyTensors, out: Tensor | None, tracing: bool = False) -> None:
-    q, k, v = tensors[:3]
-    if isinstance(tensors, PagedTensors):
-        _check_paged_operands(tensors)
-    else:
-        _check_operands(tensors)
-    batch, heads, kv_heads = sequences(tensors), q.shape[-2], k.shape[-2]
+def _check_others(call: Any, k: Tensor, v: Tensor, paged: bool) -> Outputs:
+    q, out = call.q, call.out
+    batch, heads, kv_heads = _sequences(call), q.shape[-2], k.shape[-2]
     for name in ("q_scale", "k_scale", "v_scale"):
-        if (scale := getattr(tensors, name)) is not None:
+        if (scale := getattr(call, name)) is not None:
             check.dtype(name, scale.dtype, [torch.float32])
             check.broadcasts(name, scale, (batch, kv_heads), "[batch, kv_heads]")
-    if (sinks := tensors.sinks) is not None:
+    if (sinks := call.sinks) is not None:
         check.dtype("sinks", sinks.dtype, FLOATS)
         check.shape("sinks", sinks, (heads,), "[heads]")
-    if (slopes := tensors.alibi_slopes) is not None:
+    if (slopes := call.alibi_slopes) is not None:
         check.dtype("alibi_slopes", slopes.dtype, FLOATS)
         check.broadcasts("alibi_slopes", slopes, (batch, heads), "[batch, heads]")
-    if (mask := tensors.mask) is not None:
+    if (mask := call.mask) is not None:
         check.dtype("mask", mask.dtype, [torch.bool])
         own = (1, 1, *mask.shape)[-2:]
-        if isinstance(tensors, PagedTensors):
+        if paged:
             lengths = (q.shape[1], q.shape[1]) if q.dim() == 4 else own
             check.broadcasts("mask", mask, (batch, *lengths), "[batch, max_q, max_q]")
         else:
@@ -206,13 +142,18 @@ def check_tensors(tensors: AnyTensors, out: Tensor | None, tracing: bool = False
             check.broadcasts(
                 "mask", mask, (batch, heads, *lengths), "[batch, heads, max_q, max_kv]"
             )
+    rows = tuple(q.shape[:-1])
+    dtype = call.out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
     if out is not None:
-        check.shape("out", out, (*q.shape[:-1], v.shape[-1]), "that of q with V's head dim")
-    check.one_gpu(**tensors._asdict(), out=out, tracing=tracing)
+        check.shape("out", out, (*rows, v.shape[-1]), "that of q with V's head dim")
+        check.dtype("out", dtype := out.dtype, FLOATS)
+        check.agrees(call.out_dtype, out)
+    lse = Output(rows, torch.float32) if call.return_lse else None
+    return {"out": Output((*rows, v.shape[-1]), dtype), "lse": lse}
 
 
-def _check_operands(tensors: Tensors) -> None:
-    q, k, v, q_bounds, k_bounds = tensors[:5]
+def _check_operands(call: Any) -> None:
+    q, k, v, q_bounds, k_bounds = call.q, call.k, call.v, call.cu_seqlens_q, call.cu_seqlens_k
     if (q_bounds is None) != (k_bounds is None):
         raise ArgumentError("only one of cu_seqlens_q and cu_seqlens_k is given; give both or none")
     rank, form = 4, "[batch, seq, heads, dim], unless cu_seqlens_q and cu_seqlens_k are given"
@@ -230,8 +171,9 @@ def _check_operands(tensors: Tensors) -> None:
     check_heads(q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1])
 
 
-def _check_paged_operands(tensors: PagedTensors) -> None:
-    q, k_cache, v_cache, bounds, lengths = tensors[:5]
+def _check_paged_operands(call: Any) -> None:
+    q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
+    bounds, lengths = call.cu_seqlens_q, call.kv_lens
     check.dtype("q", q.dtype, HALVES)
     rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
     if bounds is not None:
@@ -244,7 +186,7 @@ def _check_paged_operands(tensors: PagedTensors) -> None:
     _caches.check_shapes(k_cache, v_cache)
     check.shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[-1]), "of q's head dim")
     check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])
-    batch, table = sequences(tensors), tensors.page_table
+    batch, table = _sequences(call), call.page_table
     check.dtype("kv_lens", lengths.dtype, INDICES)
     check.shape("kv_lens", lengths, (batch,), "[batch]")
     check.matrix("page_table", table, INDICES, "[batch, max_pages]")

@@ -1,13 +1,12 @@
 """Checks that ops share. Each error names the argument, its value and the rule."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen._numbers import INT32_MAX
 from cutegen._tensor_checks import dense, one_device
 from cutegen._tensor_checks import shape as shape
 from cutegen.core.dtypes import DataType
@@ -17,8 +16,6 @@ FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.floa
 HALVES = (torch.bfloat16, torch.float16)
 BYTES = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
 INDICES = (torch.int32, torch.int64)
-ALIGNMENT = 16  # bytes, for TMA and for vector accesses
-_LARGEST_SIZE = INT32_MAX - 1023  # coordinates are 32-bit and run to the end of the last tile
 
 
 def tensors(*, optional: bool = False, **named: Any) -> None:
@@ -74,27 +71,24 @@ def dtype(name: str, value: Any, allowed: Collection[torch.dtype]) -> None:
         raise ArgumentTypeError(f"{name} is {value}; it must be {' or '.join(map(str, allowed))}")
 
 
-def one_gpu(*, tracing: bool = False, **named: Tensor | None) -> None:
-    """While tracing, tensors may all be on the meta device instead."""
-    given = [(name, tensor.device) for name, tensor in named.items() if tensor is not None]
-    home = given[0][1]
-    for name, device in given:
-        if device.type != "cuda" and not (tracing and device.type == home.type == "meta"):
-            raise ArgumentError(f"{name} is on {device}; it must be on a CUDA device")
-        if device != home:  # ops call this often, so the tensors are walked again only to fail
-            one_device(**named)
-
-
-def addressable(name: str, sizes: Sequence[int]) -> None:
-    if max(sizes) > _LARGEST_SIZE:
-        raise ArgumentError(f"{name} has shape {list(sizes)}; no side may exceed {_LARGEST_SIZE}")
+def one_gpu(arguments: Mapping[str, Any], tracing: bool = False) -> None:
+    """Require all tensors on one GPU. While tracing, they may all be on the meta device instead."""
+    # `out` comes last, so that a message compares a tensor with the first input.
+    named = dict(sorted(arguments.items(), key=lambda item: item[0] == "out"))
+    given = {name: x for name, x in named.items() if isinstance(x, Tensor)}
+    all_meta = all(x.device.type == "meta" for x in given.values())
+    for name, tensor in given.items():
+        if tensor.device.type != "cuda" and not (tracing and all_meta):
+            raise ArgumentError(f"{name} is on {tensor.device}; it must be on a CUDA device")
+    one_device(**given)
 
 
 def writable(name: str, tensor: Tensor) -> None:
     """Refuse a view in which two elements may share memory."""
     reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach and tensor.numel():
+    dims = zip(tensor.stride(), tensor.shape, strict=True)
+    for stride, size in sorted((stride, size) for stride, size in dims if size > 1):
+        if stride < reach and tensor.numel():
             raise ArgumentError(
                 f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}; "
                 "its elements must not overlap"

@@ -1,7 +1,9 @@
 """cutegen.AttentionRunner"""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,15 +11,12 @@ from torch import Tensor
 from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
-from cutegen._settings import Settings
 from cutegen.emitters.attention.problem import check_heads, check_page_size
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
-from cutegen.ops import _attention_launch as launcher
 from cutegen.ops import _checks as check
-from cutegen.ops import _library as library
 from cutegen.ops import paged, prefill
-from cutegen.ops._attention_checks import AnyTensors, Options, PagedTensors, Tensors
+from cutegen.ops._attention_checks import Options
 
 _OPTIONS = (
     "causal", "window", "chunk", "scale", "softcap", "q_scale", "k_scale", "v_scale", "return_lse",
@@ -36,6 +35,45 @@ class Support:
 
     def __str__(self) -> str:
         return self.reason or "supported"
+
+
+class _Layer(NamedTuple):
+    """What a runner fixes of its calls' tensors."""
+
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    head_dim_v: int
+    page_size: int | None
+    varlen: bool | None
+
+    def check(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None) -> None:
+        check.dtype("q", q.dtype, [self.dtype])
+        check.dtype("k", k.dtype, [self.kv_dtype])
+        for name, tensor, tail in (
+            ("q", q, (self.heads, self.head_dim)),
+            ("k", k, (self.kv_heads, self.head_dim)),
+            ("v", v, (self.kv_heads, self.head_dim_v)),
+        ):
+            check.shape(name, tensor, (*tensor.shape[:-2], *tail), "of the runner's heads and dim")
+        if self.page_size is not None:
+            pool = *k.shape[:1], self.page_size, self.kv_heads, self.head_dim
+            check.shape("k", k, pool, "of the runner's page_size")
+        if self.varlen is not None and self.varlen != (cu_seqlens_q is not None):
+            raise ArgumentError(
+                f"the runner has varlen={self.varlen}, so cu_seqlens_q must "
+                f"{'be' if self.varlen else 'not be'} given"
+            )
+
+
+@cache
+def _checked_op(layer: _Layer) -> Callable[..., Any]:
+    """Return the op with the layer's checks, which runners with the same parameters share."""
+    if layer.page_size is None:
+        return prefill.OP.with_check(lambda x: layer.check(x.q, x.k, x.v, x.cu_seqlens_q))
+    return paged.OP.with_check(lambda x: layer.check(x.q, x.k_cache, x.v_cache, x.cu_seqlens_q))
 
 
 class AttentionRunner:
@@ -94,11 +132,12 @@ class AttentionRunner:
             check.flag("varlen", varlen)
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
         sizes["head_dim_v"] = head_dim if head_dim_v is None else head_dim_v
-        self._sizes = {name: as_int(name, size, minimum=1) for name, size in sizes.items()}
-        check_heads(*self._sizes.values())
-        self._dtype, self._varlen = dtype, varlen
+        sizes = {name: as_int(name, size, minimum=1) for name, size in sizes.items()}
+        check_heads(*sizes.values())
         self._options: Options = rules.options(**options)._replace(arch=_target(arch))
-        self._plans = library.Plans(self._plan)
+        self._layer = _Layer(
+            dtype, self._kv_dtype, page_size=self._page_size, varlen=varlen, **sizes
+        )
 
     @classmethod
     def supports(cls, **fixed: Any) -> Support:
@@ -129,58 +168,29 @@ class AttentionRunner:
         out: Tensor | None = None,
     ) -> Any:
         """As the op. A scale given here multiplies the fixed one."""
-        tensors: AnyTensors
-        scales, more = (q_scale, k_scale, v_scale, sinks), (mask, alibi_slopes)
+        scales, options = (q_scale, k_scale, v_scale, sinks), self._options
         if self._page_size is None:
             if page_table is not None or kv_lens is not None:
                 raise ArgumentError("page_table or kv_lens is given; the runner has no page_size")
-            tensors = Tensors(q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, *more)
-            op, extras = prefill.dispatch, []
+            op = prefill.OP
+            others: tuple[Any, ...] = cu_seqlens_k, *scales, mask, alibi_slopes, *options
         else:
             if page_table is None or kv_lens is None or cu_seqlens_k is not None:
                 raise ArgumentError(
                     "the runner has a page_size, so it takes page_table and kv_lens, and no "
                     "cu_seqlens_k"
                 )
-            tensors = PagedTensors(q, k, v, cu_seqlens_q, kv_lens, *scales, page_table, *more)
             longest = self._longest if max_seqlen_q is None else max_seqlen_q
-            op, extras = paged.dispatch, [rules.longest(longest, mask, sides=2)]
-        if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
+            op, longest = paged.OP, rules.longest(longest, mask, sides=2)
+            others = kv_lens, *scales, page_table, mask, alibi_slopes, *options, longest
+        arguments = out, q, k, v, cu_seqlens_q, *others
+        if op.needs_dispatcher(arguments):
             check.tensors(q=q, k=k, v=v)
-            self._check(tensors)
-            return op(tensors, self._options, out, *extras)
-        key = *extras, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-        plan = self._plans.get(key, q.get_device(), tensors, out, *extras)
-        result = launcher.launch(plan, tensors, self._options, out)
-        if out is not None:
-            library.mark_written(out)
-        return result if self._options.return_lse else result[0]
-
-    def _check(self, tensors: AnyTensors) -> None:
-        q, k, v = tensors[:3]
-        check.dtype("q", q.dtype, [self._dtype])
-        check.dtype("k", k.dtype, [self._kv_dtype])
-        heads, kv_heads, dim, dim_v = self._sizes.values()
-        for name, tensor, tail in (
-            ("q", q, (heads, dim)), ("k", k, (kv_heads, dim)), ("v", v, (kv_heads, dim_v)),
-        ):  # fmt: skip
-            check.shape(name, tensor, (*tensor.shape[:-2], *tail), "of the runner's heads and dim")
-        if self._page_size is not None:
-            pool = *k.shape[:1], self._page_size, kv_heads, dim
-            check.shape("k", k, pool, "of the runner's page_size")
-        if self._varlen is not None and self._varlen != (tensors.cu_seqlens_q is not None):
-            raise ArgumentError(
-                f"the runner has varlen={self._varlen}, so cu_seqlens_q must "
-                f"{'be' if self._varlen else 'not be'} given"
-            )
-
-    def _plan(
-        self, settings: Settings, tensors: AnyTensors, out: Tensor | None, *longest: int | None
-    ) -> launcher.Plan:
-        self._check(tensors)
-        if isinstance(tensors, PagedTensors):
-            return paged.plan(settings, tensors, self._options, out, *longest)
-        return prefill.plan(settings, tensors, self._options, out)
+            self._layer.check(q, k, v, cu_seqlens_q)
+            results = op.dispatch(*arguments)
+        else:
+            results = _checked_op(self._layer)(*arguments)
+        return results if options.return_lse else results[0]
 
 
 def _target(name: str | None) -> str | None:

@@ -1,27 +1,18 @@
 """cutegen.grouped_blockwise_gemm"""
 
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import as_int, ceil_div
-from cutegen.core.choice import Chooser, Machine
-from cutegen.core.dtypes import DataType
-from cutegen.emitters.gemm.choose_grouped import choose
-from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
-from cutegen.emitters.gemm.spec import BLOCK
+from cutegen._numbers import as_int
+from cutegen.emitters.gemm.plan import plan_grouped_gemm
 from cutegen.ops import _checks as check
-from cutegen.ops import _layouts as layouts
-from cutegen.ops import _library as library
-from cutegen.ops import _replay as replay
-from cutegen.ops import _steps as steps
-from cutegen.ops._checks import ALIGNMENT, E4M3, FLOATS, HALVES, INDICES
+from cutegen.ops._checks import E4M3, HALVES, INDICES
+from cutegen.ops._define import Op
+from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.gemm import check_operands
-
-_GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked"}
 
 
 def grouped_blockwise_gemm(
@@ -58,57 +49,27 @@ def grouped_blockwise_gemm(
     given = [(name, counts) for name, counts in layouts.items() if counts is not None]
     if len(given) != 1:
         raise ArgumentError(f"{len(given)} of offsets, m_indices and masked_m are given; give one")
-    check.tensors(optional=False, a=a, a_scale=a_scale, b=b, b_scale=b_scale, **dict(given))
+    check.tensors(optional=False, **dict(given))
     check.tensors(out=out, optional=True)
-    check.dtype("a", a.dtype, [E4M3])
-    check.dtype("b", b.dtype, [E4M3])
     if expected_m is not None and not isinstance(expected_m, torch.SymInt | int):
         expected_m = as_int("expected_m", expected_m)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if out is None else out.dtype
     check.dtype("out_dtype" if out is None else "out", out_dtype, HALVES)
-    return _OP(out, a, a_scale, b, b_scale, *given[0], expected_m, out_dtype)
+    return cast(Tensor, _OP(out, a, a_scale, b, b_scale, *given[0], expected_m, out_dtype)[0])
 
 
-def _grouped(
-    tracing: bool,
-    out: Tensor | None,
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    layout: str,
-    counts: Tensor,
-    expected_m: int | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    a, b = check.as_e4m3(a), check.as_e4m3(b)
-    shape = _check(a, a_scale, b, b_scale, layout, counts)
-    if out is not None:
-        check.dtype("out", out.dtype, [out_dtype])
-        check.shape("out", out, shape, "that of a with N columns")
-    named = {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale, layout: counts, "out": out}
-    check.one_gpu(tracing=tracing, **named)
-    if tracing:
-        return a.new_empty(shape, dtype=out_dtype)
-    if out is not None:
-        check.writable("out", out)
-    result = replay.empty(a, *shape, dtype=out_dtype) if out is None else out
-    if not (a.numel() and b.numel()):
-        return result.zero_()
-    if out is not None and (
-        not layouts.in_place(out) or library.shares_memory(out, (a, a_scale, b, b_scale, counts))
-    ):
-        result = out.clone(memory_format=torch.contiguous_format)
-    rows = a.shape[:-1].numel()
-    if expected_m is not None:
-        rows = min(as_int("expected_m", expected_m, minimum=0) * len(b), rows)
-    use = GroupedVariant(_GROUPINGS[layout], FLOATS[out_dtype])
-    multiply(layouts.usable(a), a_scale, b, b_scale, counts, result, use, rows)
-    return result if out is None or result is out else out.copy_(result)
+def _check(call: Any) -> Outputs:
+    shape = _check_groups(call.a, call.a_scale, call.b, call.b_scale, call.layout, call.counts)
+    if call.expected_m is not None and call.expected_m < 0:
+        raise ArgumentError(f"expected_m is {call.expected_m}; it must be at least 0")
+    if call.out is not None:
+        check.dtype("out", call.out.dtype, [call.out_dtype])
+        check.shape("out", call.out, shape, "that of a with N columns")
+    return {"out": Output(shape, call.out_dtype)}
 
 
-def _check(
+def _check_groups(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, layout: str, counts: Tensor
 ) -> tuple[int, ...]:
     """Returns the result's shape."""
@@ -117,6 +78,7 @@ def _check(
         ("a", a, "[G, M, K]" if masked else "[M, K]"),
         ("b", b, "[G, N, K]"),
     ):
+        check.dtype(name, tensor.dtype, [E4M3])
         if tensor.dim() != form.count(",") + 1:
             raise ArgumentError(
                 f"{name} has shape {list(tensor.shape)}; with {layout} it must be {form}"
@@ -134,50 +96,15 @@ def _check(
     return *a.shape[:-1], b.shape[1]
 
 
-def multiply(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    counts: Tensor,
-    out: Tensor,
-    use: GroupedVariant,
-    expected_rows: int,
-    bias: Tensor | None = None,
-    out_scale: Tensor | None = None,
-) -> None:
-    """The launch. `a` and `out` are in vectors."""
-    if not layouts.in_place(b):
-        raise ArgumentError(
-            f"b has strides {list(b.stride())} and starts at {b.data_ptr():#x}; its rows must be "
-            f"contiguous and start on multiples of {ALIGNMENT} bytes, and weights are never copied"
-        )
-    groups, n, k = b.shape
-    check.addressable("a", a.shape)
-    check.addressable("b", b.shape)
-    maps = {"a": a, "a_part": a, "b": b, "out_map": out, "out": out}
-    sizes: dict[str, Any] = {
-        "groups": groups, "m": a.shape[-2], "n": n, "k": k, "k_blocks": ceil_div(k, BLOCK),
-        "a_scale_strides": (0, *a_scale.stride())[-3:],
-    }  # fmt: skip
-    for name, tensor in maps.items():
-        sizes[f"{name}_shape"] = (1, *tensor.shape)[-3:]
-        sizes[f"{name}_strides"] = (*layouts.row_strides(tensor, tensor.dim() - 1)[1:], 1)
-    use = use._replace(bias=None if bias is None else DataType.f32)
-    problem = GroupedProblem(groups, expected_rows, a.shape[:-1].numel(), n, k, use)
-
-    def plan(machine: Machine) -> tuple[object, Chooser]:
-        return problem, partial(choose, problem, machine)
-
-    others = {"a_scale": a_scale, "b_scale": b_scale, "counts": counts}
-    tensors = {**maps, **others, "bias": bias, "out_scale": out_scale}
-    steps.launch(problem, tensors, sizes, plan)
-
-
-_OP = library.register_with_out(
+_OP = Op(
     "grouped_blockwise_gemm",
     "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, str layout, Tensor counts, "
     "SymInt? expected_m, ScalarType out_dtype",
-    replay.replayed(partial(_grouped, False)),
-    partial(_grouped, True),
+    outputs=["out"],
+    check=_check,
+    plan=plan_grouped_gemm,
+    fixed=["b", "b_scale"],
+    unplanned=["out_dtype"],
+    as_public=lambda named: {named["layout"] if k == "counts" else k: x for k, x in named.items()},
+    fp8=["a", "b"],
 )

@@ -1,6 +1,6 @@
 """cutegen.marlin_gemm and cutegen.marlin_moe_gemm"""
 
-from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,15 +8,13 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.marlin.problem import MarlinVariant
+from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
 from cutegen.emitters.marlin.spec import check_tokens
 from cutegen.ops import _checks as check
-from cutegen.ops import _library as library
-from cutegen.ops import _marlin_steps as steps
-from cutegen.ops import _replay as replay
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import BYTES, FLOATS, HALVES
-from cutegen.ops._steps import delivering
+from cutegen.ops._define import Op
+from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
 
 MAX_BLOCK_SIZE = 128
@@ -45,13 +43,11 @@ def marlin_gemm(
             multiply in 8 bits. The weight must then be int4, or for FP8 also MXFP4.
         out: [M, N] of x's type, to receive the result.
     """
-    check.tensors(x=x)
-    check.tensors(bias=bias, out=out, optional=True)
     check.instance("weight", weight, PackedWeight, "pack_weight")
     if len(weight.shape) != 2:
         raise ArgumentError(f"weight has shape {list(weight.shape)}; it must be [N, K]")
     check_activations(activation_dtype)
-    return _DENSE(out, x, *weight._parts, bias, activation_dtype)
+    return cast(Tensor, _DENSE(out, x, *weight._parts, bias, activation_dtype)[0])
 
 
 def marlin_moe_gemm(
@@ -82,19 +78,12 @@ def marlin_moe_gemm(
         out: [M * top_k, N] of x's type. Rows without an expert keep their values there; in a new
             output they are zero.
     """
-    routing = {
-        "sorted_token_ids": sorted_token_ids,
-        "expert_ids": expert_ids,
-        "num_tokens_past_padded": num_tokens_past_padded,
-    }
-    check.tensors(optional=False, x=x, **routing)
-    check.tensors(topk_weights=topk_weights, bias=bias, out=out, optional=True)
     check.instance("weight", weight, PackedWeight, "pack_weight")
     sizes = as_int("block_size", block_size, minimum=1), as_int("top_k", top_k, minimum=1)
     check_activations(activation_dtype)
-    return _ROUTED(
-        out, x, *weight._parts, *routing.values(), *sizes, topk_weights, bias, activation_dtype
-    )
+    routing = sorted_token_ids, expert_ids, num_tokens_past_padded
+    others = topk_weights, bias, activation_dtype
+    return cast(Tensor, _ROUTED(out, x, *weight._parts, *routing, *sizes, *others)[0])
 
 
 def check_activations(activation_dtype: torch.dtype | None) -> None:
@@ -110,82 +99,45 @@ def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> Da
     return BYTES[activation_dtype]
 
 
-def check_operands(x: Tensor, weight: Parts, tracing: bool, **others: Tensor | None) -> None:
+def checked_weight(call: Any, prefix: str = "") -> Parts:
+    """Return the packed weight whose parts have this prefix among the call's arguments."""
+    weight = Parts._make(getattr(call, name) for name in weight_names(prefix))
     check_packed(weight)
+    token_type(weight, call.activation_dtype)
+    return weight
+
+
+def weight_names(prefix: str = "") -> list[str]:
+    return [f"{prefix}header", *(prefix + name for name in Parts._fields[1:])]
+
+
+def check_input(x: Tensor, k: int) -> None:
     check.matrix("x", x, HALVES, "[M, K]")
-    check.shape("x", x, (x.shape[0], weight.header.k), "[M, K]")
-    packed = dict(zip(("weight", *Parts._fields[2:]), weight[1:], strict=True))
-    check.one_gpu(x=x, **packed, **others, tracing=tracing)
-    if not tracing and (out := others.get("out")) is not None:
-        check.writable("out", out)
+    check.shape("x", x, (x.shape[0], k), "[M, K]")
 
 
-def _dense(
-    tracing: bool,
-    out: Tensor | None,
-    x: Tensor,
-    header: str,
-    blocks: Tensor,
-    channel_scale: Tensor,
-    order: Tensor | None,
-    table: Tensor | None,
-    visits: Tensor | None,
-    bias: Tensor | None,
-    activation_dtype: torch.dtype | None = None,
-) -> Tensor:
-    weight = Parts(header, blocks, channel_scale, order, table, visits)
-    use = MarlinVariant(tokens=token_type(weight, activation_dtype))
-    check_operands(x, weight, tracing, bias=bias, out=out)
-    shape = x.shape[0], weight.header.n
-    check.output(out, x, shape, "[M, N]")
-    routes.check_bias("bias", bias, shape[1:])
-    if tracing:
-        return x.new_empty(shape)
-    check.addressable("x", x.shape)
-
-    def write(target: Tensor) -> None:
-        routing = routes.Routing("dense", {}, shape[0])
-        steps.multiply(x, weight, routing, target, use, None if bias is None else bias[None])
-
-    return delivering(out, x, shape, (x, bias), write)
+def _check_dense(call: Any) -> Outputs:
+    x, header = call.x, checked_weight(call).header
+    check_input(x, header.k)
+    shape = x.shape[0], header.n
+    check.output(call.out, x, shape, "[M, N]")
+    routes.check_bias("bias", call.bias, shape[1:])
+    return {"out": Output(shape, x.dtype)}
 
 
-def _routed(
-    tracing: bool,
-    out: Tensor | None,
-    x: Tensor,
-    header: str,
-    blocks: Tensor,
-    channel_scale: Tensor,
-    order: Tensor | None,
-    table: Tensor | None,
-    visits: Tensor | None,
-    sorted_ids: Tensor,
-    block_experts: Tensor,
-    padded_rows: Tensor,
-    block_size: int,
-    top_k: int,
-    topk_weights: Tensor | None,
-    bias: Tensor | None,
-    activation_dtype: torch.dtype | None = None,
-) -> Tensor:
-    weight = Parts(header, blocks, channel_scale, order, table, visits)
-    tokens = token_type(weight, activation_dtype)
-    named = {
-        "sorted_token_ids": sorted_ids,
-        "expert_ids": block_experts,
-        "num_tokens_past_padded": padded_rows,
-    }
-    check_operands(x, weight, tracing, **named, topk_weights=topk_weights, bias=bias, out=out)
-    for name, tensor in named.items():
-        check.dtype(name, tensor.dtype, [torch.int32])
-        check.shape(name, tensor, (1 if tensor is padded_rows else tensor.numel(),), "a vector")
-    if not 1 <= block_size <= MAX_BLOCK_SIZE:
-        raise ArgumentError(f"block_size is {block_size}; it must be 1 to {MAX_BLOCK_SIZE}")
-    as_int("top_k", top_k, minimum=1)
-    shape = x.shape[0] * top_k, weight.header.n
-    check.output(out, x, shape, "[M * top_k, N]")
-    routes.check_bias("bias", bias, (len(blocks), shape[1]))
+def _check_routed(call: Any) -> Outputs:
+    x, weight, topk_weights = call.x, checked_weight(call), call.topk_weights
+    check_input(x, weight.header.k)
+    for name in ("sorted_token_ids", "expert_ids", "num_tokens_past_padded"):
+        table = getattr(call, name)
+        check.dtype(name, table.dtype, [torch.int32])
+        size = 1 if name == "num_tokens_past_padded" else table.numel()
+        check.shape(name, table, (size,), "a vector")
+    if not 1 <= call.block_size <= MAX_BLOCK_SIZE:
+        raise ArgumentError(f"block_size is {call.block_size}; it must be 1 to {MAX_BLOCK_SIZE}")
+    shape = x.shape[0] * as_int("top_k", call.top_k, minimum=1), weight.header.n
+    check.output(call.out, x, shape, "[M * top_k, N]")
+    routes.check_bias("bias", call.bias, (len(weight.blocks), shape[1]))
     if topk_weights is not None:
         check.dtype("topk_weights", topk_weights.dtype, FLOATS)
         if topk_weights.numel() != shape[0]:
@@ -193,34 +145,30 @@ def _routed(
                 f"topk_weights has shape {list(topk_weights.shape)}; "
                 f"it must hold M * top_k = {shape[0]} values"
             )
-    if tracing:
-        return x.new_empty(shape)
-    check.addressable("the output", shape)
+    return {"out": Output(shape, x.dtype)}
 
-    def write(target: Tensor) -> None:
-        tensors = {
-            "sorted_ids": sorted_ids,
-            "block_experts": block_experts,
-            "padded_rows": padded_rows,
-        }
-        routing = routes.Routing("sorted", tensors, shape[0], top_k, block_size, len(blocks))
-        use = MarlinVariant(row_weight=None if topk_weights is None else "output", tokens=tokens)
-        steps.multiply(x, weight, routing, target, use, bias, routes.router_weights(topk_weights))
 
-    return delivering(out, x, shape, (x, bias, topk_weights), write, partly=True)
+def _with_weight(named: dict[str, Any]) -> dict[str, Any]:
+    return {"weight" if name == "blocks" else name: x for name, x in named.items()}
 
 
 _OPERANDS = f"Tensor x, {WEIGHT_SCHEMA.format('')}"
-_DENSE = library.register_with_out(
+_DENSE = Op(
     "marlin_gemm",
     f"{_OPERANDS}, Tensor? bias, {TOKENS_SCHEMA}",
-    replay.replayed(partial(_dense, False)),
-    partial(_dense, True),
+    outputs=["out"],
+    check=_check_dense,
+    plan=plan_gemm,
+    fixed=[*weight_names(), "bias"],
+    as_public=_with_weight,
 )
-_ROUTED = library.register_with_out(
+_ROUTED = Op(
     "marlin_moe_gemm",
     f"{_OPERANDS}, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_past_padded, "
     f"int block_size, int top_k, Tensor? topk_weights, Tensor? bias, {TOKENS_SCHEMA}",
-    partial(_routed, False),
-    partial(_routed, True),
+    outputs=["out"],
+    check=_check_routed,
+    plan=plan_routed_gemm,
+    fixed=[*weight_names(), "bias", "block_size", "top_k"],
+    as_public=_with_weight,
 )

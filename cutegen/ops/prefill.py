@@ -1,26 +1,13 @@
 """cutegen.attention"""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegen._settings import Settings
-from cutegen.core.choice import Machine
-from cutegen.core.dtypes import byte_size
-from cutegen.emitters.attention.choose import choose
-from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem
-from cutegen.jit import kernels
+from cutegen.emitters.attention.plan import plan_attention
 from cutegen.ops import _attention_checks as rules
-from cutegen.ops import _attention_launch as launcher
-from cutegen.ops import _attention_ops
-from cutegen.ops import _layouts as layouts
-from cutegen.ops import _library as library
-from cutegen.ops._attention_checks import Options, Tensors
-from cutegen.ops._attention_launch import Launch, Plan, Result
+from cutegen.ops._define import Op
 
 
 def attention(
@@ -81,57 +68,23 @@ def attention(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
     )
     scales = [x if isinstance(x, Tensor) else None for x in (q_scale, k_scale, v_scale)]
-    tensors = Tensors._make(
-        (q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes)
-    )
     if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
-    if library.needs_dispatcher((q, k, v), (*tensors[3:], out)):
-        return dispatch(tensors, options, out)
-    result = _run(tensors, options, out)
-    if out is not None:
-        library.mark_written(out)
-    return result if return_lse else result[0]
-
-
-def plan(settings: Settings, tensors: Tensors, options: Options, out: Tensor | None) -> Plan:
-    rules.check_tensors(tensors, out)
-    rules.check_length("q", tensors.q)
-    rules.check_length("k", tensors.k)
-    machine = launcher.machine(tensors, options, settings)
-    prepare = partial(_prepare, machine, tensors, options)
-    return launcher.plan(tensors, options, out, lambda t, o: _run(t, options, o), prepare)
-
-
-def _prepare(machine: Machine, tensors: Tensors, options: Options, out: Tensor) -> Iterator[Launch]:
-    geometry = launcher.geometry(tensors, options, out, tensors.k.shape[-3])
-    return launches(machine, launcher.problem(tensors, options, out), tensors[:3], geometry)
-
-
-def launches(
-    machine: Machine, problem: AttentionProblem, qkv: Sequence[Tensor], geometry: dict[str, Any]
-) -> Iterator[Launch]:
-    """One for each range of V's columns that a kernel can hold."""
-    q, k, v = qkv
-    step = BYTE_VALUE_COLUMNS if v.element_size() == 1 else problem.dim_v
-    for first in range(0, problem.dim_v, step):
-        part = replace(problem, dim_v=min(step, problem.dim_v - first))
-        sizes = geometry | {"value_dim": part.dim_v}
-        for name, tensor in zip("qkv", (q, k, v[..., : part.dim_v]), strict=True):
-            sizes[f"{name}_shape"] = (1, *tensor.shape)[-4:]
-            sizes[f"{name}_strides"] = (*layouts.row_strides(tensor, tensor.dim() - 1), 1)
-        binding = kernels.bind(part, partial(choose, part, machine), q.get_device(), sizes)
-        yield Launch(binding, first * v.element_size(), first * byte_size(problem.out))
-
-
-_PLANS = library.Plans(plan)
-
-
-def _run(tensors: Tensors, options: Options, out: Tensor | None) -> Result:
-    key = options, *[x if x is None else library.describe(x) for x in (*tensors, out)]
-    return launcher.launch(
-        _PLANS.get(key, tensors.q.get_device(), tensors, options, out), tensors, options, out
+    results = OP(
+        out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options
     )
+    return results if return_lse else results[0]
 
 
-dispatch = _attention_ops.register("attention", Tensors, _run)
+OP = Op(
+    "attention",
+    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_scale, "
+    "Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
+    f"{rules.OPTIONS_SCHEMA}",
+    outputs=["out", "lse"],
+    check=rules.check_contiguous,
+    plan=plan_attention,
+    fixed=["sinks"],
+    unplanned=rules.UNPLANNED,
+    fp8=["q", "k", "v"],
+)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Packing
+from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Header, Packing
 from cutegen.quant.columns import Columns, plan_act_order_steps
-from cutegen.quant.packed import Header, PackedWeight, Parts
+from cutegen.quant.packed import PackedWeight, Parts
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 _CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result

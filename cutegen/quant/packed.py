@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,28 +9,19 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, CODES, SLAB, VERSION, VISIT_WORDS, ZEROS, Packing
+from cutegen.emitters.marlin.packing import (
+    BLOCK,
+    CODES,
+    SLAB,
+    VERSION,
+    VISIT_WORDS,
+    ZEROS,
+    Header,
+    Packing,
+)
 from cutegen.quant.blockwise import BlockwiseWeight
 
 Device = torch.device | str | int
-
-
-class Header(NamedTuple):
-    """A packed weight's fields that are not tensors. They pass through a torch op as a string."""
-
-    packing: Packing
-    n: int
-    k: int
-    lead: int  # packed columns ahead of the first real one
-
-    def __str__(self) -> str:
-        return ":".join(map(str, self))
-
-    @staticmethod
-    @cache
-    def parse(text: str) -> "Header":
-        packing, *sizes = text.split(":")
-        return Header(Packing.parse(packing), *map(int, sizes))
 
 
 class Parts(NamedTuple):

@@ -1,9 +1,11 @@
 """The parts that generated bindings are made of: kernel arguments and a prepared launch."""
 
 import ctypes
-import math
+import struct
 import threading
 from collections.abc import Sequence
+from functools import cache
+from operator import mul
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -15,6 +17,8 @@ from cutegen.runtime.driver import Function, check
 
 __all__ = ["Call", "Float32", "Function", "Int32", "Strided", "TensorMap"]
 
+Sizes = tuple[int, ...]
+
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
 # Drivers up to this release set bit 85 of every tensor map. On Blackwell, TMA may then fault on a
 # tensor that spans less than 128 KB. Hopper ignores the bit.
@@ -22,161 +26,184 @@ _LAST_DRIVER_THAT_SETS_BIT_85 = (13, 1)
 _LARGE_TENSOR_BYTES = 128 << 10
 
 
-def _signed(name: str, value: int, bits: int) -> int:
-    if not -(1 << bits - 1) <= value < 1 << bits - 1:  # ctypes would wrap it silently
-        raise ArgumentError(f"{name} is {value}, which does not fit in {bits} bits")
-    return value
-
-
 class Int32:
-    def __init__(self, name: str, value: int) -> None:
-        self._value = ctypes.c_int32(_signed(name, value, 32))
-        self.location = ctypes.addressof(self._value)
+    format = "i"  # as the struct module spells it
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
-class Float32:
-    def __init__(self, name: str, value: float) -> None:
-        self._value = ctypes.c_float(value)
-        if not math.isfinite(self._value.value):
-            raise ArgumentError(f"{name} is {value}; it must be finite in float32")
-        self.location = ctypes.addressof(self._value)
+class Float32(Int32):
+    format = "f"
 
 
 class Strided:
     """cutegen::Strided: an address, then one 64-bit stride per dimension, in elements."""
 
-    def __init__(self, name: str, strides: Sequence[int], rank: int) -> None:
-        if len(strides) != rank:
-            raise ArgumentError(f"{name} has {len(strides)} strides; it must have {rank}")
-        checked = (_signed(f"a stride of {name}", stride, 64) for stride in strides)
-        self._words = (ctypes.c_int64 * (1 + rank))(0, *checked)
-        self.location = ctypes.addressof(self._words)
+    def __init__(self, name: str, rank: int) -> None:
+        self.name, self.format = name, "Q" + "q" * rank
 
-    def point_at(self, address: int) -> ctypes.c_uint64:
-        """Set the address, and return an object whose `value` sets it from then on."""
-        self._words[0] = address
-        return ctypes.c_uint64.from_address(self.location)
+
+@cache
+def _encode_tiled() -> Any:
+    """Return cuTensorMapEncodeTiled itself. cuda-python's wrapper needs an object for every size,
+    which makes it too slow for a call with a new token count."""
+    return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
 class TensorMap:
     """A TMA descriptor. Dimensions run outermost first, and the last one is contiguous."""
 
-    def __init__(
-        self,
-        name: str,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        *,
-        element_bytes: int,
-        box: Sequence[int],
-        swizzle_bytes: int,
-    ) -> None:
-        if not len(shape) == len(strides) == len(box) or strides[-1] != 1:
-            raise ArgumentError(
-                f"{name} has shape {tuple(shape)} and strides {tuple(strides)}; it must have "
-                f"{len(box)} dimensions, the last one contiguous"
-            )
-        self._action = f"describe {name} to TMA"
-        swizzle = f"{swizzle_bytes}B" if swizzle_bytes else "NONE"
-        self._type = getattr(
-            cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
-        )
-        self._geometry = (
-            [cu.cuuint64_t(size) for size in reversed(shape)],
-            [cu.cuuint64_t(stride * element_bytes) for stride in reversed(strides[:-1])],
-            [cu.cuuint32_t(size) for size in reversed(box)],
-            [cu.cuuint32_t(1) for _ in box],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        self._is_small = last * element_bytes + 1 < _LARGE_TENSOR_BYTES
+    def __init__(self, name: str, *, element_bytes: int, swizzle_bytes: int) -> None:
+        self.name, self._element_bytes = name, element_bytes
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
+        self._words = (ctypes.c_uint64 * 2).from_address(self.location)
+        self._geometry: tuple[Sizes, Sizes, Sizes] | None = None
 
-    def point_at(self, address: int) -> "ctypes.c_uint64 | TensorMap":
-        """Encode the map, and return an object whose `value` replaces its address."""
-        rank = len(self._geometry[0])
-        result = cu.cuTensorMapEncodeTiled(self._type, rank, address, *self._geometry)
-        ctypes.memmove(self.location, check(result, self._action).getPtr(), _MAP_BYTES)
-        self._clear_bit_85()
-        # Where the first word is the plain address, a store does what the driver's call would.
-        word = ctypes.c_uint64.from_address(self.location)
-        return word if word.value == address else self
+        # The driver's arguments, which `_encode` fills in. Their dimensions run innermost first.
+        self._rank, self._address = ctypes.c_uint32(), ctypes.c_void_p()
+        self._shape, self._strides = (ctypes.c_uint64 * 5)(), (ctypes.c_uint64 * 5)()
+        self._box = (ctypes.c_uint32 * 5)()
+        dtype = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
+        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle_bytes}B' if swizzle_bytes else 'NONE'}"
+        self._driver_arguments = (
+            ctypes.c_void_p(self.location),
+            int(getattr(cu.CUtensorMapDataType, dtype)),
+            self._rank,
+            self._address,
+            self._shape,
+            self._strides,
+            self._box,
+            (ctypes.c_uint32 * 5)(1, 1, 1, 1, 1),  # every element of the box is copied
+            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(cu.CUtensorMapSwizzle, swizzle)),
+            int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
 
-    def _replace(self, address: int) -> None:
-        check(cu.cuTensorMapReplaceAddress(cu.CUtensorMap(self.location), address), self._action)
-        self._clear_bit_85()
+    def describe(self, address: int, geometry: tuple[Sizes, Sizes, Sizes]) -> None:
+        """Point the map at a tensor. `geometry` is its shape, its element strides and the box."""
+        if geometry == self._geometry:
+            self._words[0] = address
+        else:
+            self._encode(address, *geometry)
+            # Only where the first word is the plain address can a store replace it next time.
+            self._geometry = geometry if self._words[0] == address else None
 
-    def _clear_bit_85(self) -> None:
-        if self._is_small and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85:
-            ctypes.c_uint64.from_address(self.location + 8).value &= ~(1 << 85 - 64)
-
-    value = property(fset=_replace)
+    def _encode(self, address: int, shape: Sizes, strides: Sizes, box: Sizes) -> None:
+        rank, size, self._geometry = len(shape), self._element_bytes, None
+        self._rank.value, self._address.value = rank, address
+        self._shape[:rank], self._box[:rank] = shape[::-1], box[::-1]
+        self._strides[: rank - 1] = [stride * size for stride in strides[-2::-1]]
+        if status := _encode_tiled()(*self._driver_arguments):
+            check((cu.CUresult(status),), f"describe {self.name} to TMA")
+        last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * size
+        if (
+            last_byte + 1 < _LARGE_TENSOR_BYTES
+            and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85
+        ):
+            self._words[1] &= ~(1 << 85 - 64)
 
 
 class Call:
-    """A launch with everything fixed but the stream and the tensors' addresses.
+    """A kernel's launch, with room for its arguments.
 
-    A `dependent` one may start early, so its kernel must wait for its predecessor.
+    A `dependent` launch may start early, so its kernel must wait for its predecessor.
     """
 
     def __init__(
         self,
         function: Function,
-        arguments: Sequence[Int32 | Float32 | Strided | TensorMap],
+        arguments: Sequence[Int32 | Strided | TensorMap],
         *,
-        ctas: int,
-        cluster_ctas: int,
         threads: int,
         shared_bytes: int,
         dependent: bool,
     ) -> None:
-        self._function, self._arguments = function, arguments
+        self._function, self._dependent = function, dependent
         self._context = int(driver.primary_context(function.device_index))
-        self._table = (ctypes.c_void_p * len(arguments))(*(each.location for each in arguments))
+        self._maps = [each for each in arguments if isinstance(each, TensorMap)]
+        self._packed = [each for each in arguments if not isinstance(each, TensorMap)]
+        self._struct = struct.Struct("".join(each.format for each in self._packed))
+        self._values = ctypes.create_string_buffer(self._struct.size)
+        locations, formats = [], ""
+        for each in arguments:
+            if isinstance(each, TensorMap):
+                locations.append(each.location)
+            else:
+                formats += each.format
+                offset = struct.calcsize(formats) - struct.calcsize(each.format)
+                locations.append(ctypes.addressof(self._values) + offset)
+        self._table = (ctypes.c_void_p * len(locations))(*locations)
         self._table_address = ctypes.addressof(self._table)
-        self._slots: list[Any] = []
         self._lock = threading.Lock()  # the driver reads the arguments with the GIL released
-        self._stream = 0
+        self._stream = self._ctas = self._cluster_ctas = 0
         self._config = config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = _signed("the grid", ctas, 32), 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
-        attributes = _attributes(cluster_ctas, dependent)
-        config.attrs, config.numAttrs = attributes, len(attributes)
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
 
-    def launch(self, stream: int, addresses: Sequence[int]) -> None:
-        """`addresses` has one for each Strided and TensorMap; the latter's are multiples of 16."""
+    def launch(
+        self,
+        stream: int,
+        ctas: int,
+        cluster_ctas: int,
+        maps: Sequence[tuple[int, tuple[Sizes, Sizes, Sizes]]],
+        values: Sequence[float],
+    ) -> None:
+        """Queue the kernel on a raw stream handle.
+
+        Args:
+            maps: The address, a multiple of 16, and the geometry of each TensorMap.
+            values: The other arguments in their order. A Strided is its address and its strides.
+        """
         function = self._function
         handle = function.handle
         if int(cu.cuCtxGetCurrent()[1]) != self._context:
             if not driver.is_current(function.device_index):  # another GPU's context, or none
                 with driver.entered(driver.primary_context(function.device_index)):
-                    return self.launch(stream, addresses)
+                    return self.launch(stream, ctas, cluster_ctas, maps, values)
             # A green context stays current, because stream 0 means its own default stream.
             handle = function.portable_handle
         with self._lock:
-            if not self._slots:
-                tensors = (x for x in self._arguments if isinstance(x, Strided | TensorMap))
-                self._slots = [x.point_at(at) for x, at in zip(tensors, addresses, strict=True)]
-            for slot, address in zip(self._slots, addresses):  # noqa: B905 (a keyword costs time)
-                slot.value = address
+            try:
+                self._struct.pack_into(self._values, 0, *values)
+            except (struct.error, OverflowError) as error:
+                raise ArgumentError(self._explain_overflow(values)) from error
+            for tensor_map, (address, geometry) in zip(self._maps, maps):  # noqa: B905 (it is slow)
+                tensor_map.describe(address, geometry)
             if stream != self._stream:
                 self._config.hStream, self._stream = cu.CUstream(stream), stream
+            if ctas != self._ctas:
+                self._config.gridDimX = self._ctas = ctas
+            if cluster_ctas != self._cluster_ctas:
+                attributes = _attributes(cluster_ctas, self._dependent)
+                self._config.attrs, self._config.numAttrs = attributes, len(attributes)
+                self._cluster_ctas = cluster_ctas
             result = cu.cuLaunchKernelEx(self._config, handle, self._table_address, 0)
         if result[0]:
             check(result, f"launch {function.name}")
         return None
 
+    def _explain_overflow(self, values: Sequence[float]) -> str:
+        fields = ((each.name, code) for each in self._packed for code in each.format)
+        for (name, code), value in zip(fields, values, strict=False):
+            try:
+                struct.pack(code, value)
+            except (struct.error, OverflowError):
+                return f"{name} is {value}, which does not fit in {8 * struct.calcsize(code)} bits"
+        return f"{self._function.name} was given {len(values)} values, which is the wrong number"
+
 
 def _attributes(cluster_ctas: int, dependent: bool) -> list[Any]:
-    early, cluster = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()
-    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
-    cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    shape = cluster.value.clusterDim
-    shape.x, shape.y, shape.z = cluster_ctas, 1, 1
-    return [early] * dependent + [cluster] * (cluster_ctas > 1)
+    attributes = []
+    if dependent:
+        attributes.append(early := cu.CUlaunchAttribute())
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if cluster_ctas > 1:
+        attributes.append(cluster := cu.CUlaunchAttribute())
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = cluster_ctas, 1, 1
+    return attributes

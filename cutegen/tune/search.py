@@ -26,6 +26,9 @@ class _Survey(Winners):
         super().__init__(labels)
         self.seen: dict[str, list[Candidate]] = {}
 
+    def mentions(self, size: int | None) -> bool:
+        return True  # so that no size is rounded up to its bucket
+
     def pick(
         self, problem: object, default: C | None, every: Callable[[], Sequence[C]]
     ) -> C | None:

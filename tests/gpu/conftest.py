@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -5,11 +6,14 @@ import torch
 
 import cutegen
 from cutegen.emitters.attention import choose as attention
+from cutegen.emitters.attention.problem import AttentionProblem
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.choose import ranked
+from cutegen.emitters.gemm.problem import GemmProblem, GroupedProblem
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.ops import _marlin_steps, _replay, _steps, gemm, grouped, paged, prefill
+from cutegen.emitters.marlin.problem import MarlinProblem
+from cutegen.jit import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -40,28 +44,41 @@ def _divided(choices, k, splits):
 
 
 @pytest.fixture
-def force(monkeypatch):
+def forced():
+    """Give a function that makes the ops take `choose(problem, machine)` for a kind of problem."""
+    with ExitStack() as stack:
+
+        def force(kind, choose):
+            def rule(problem, machine):
+                return choose(problem, machine) if isinstance(problem, kind) else None
+
+            stack.enter_context(kernels.forcing(rule))
+
+        yield force
+
+
+@pytest.fixture
+def force(forced):
     """Make blockwise_gemm use one layout, and optionally one size of cluster or stripe."""
 
     def use(layout, splits=None):
-        def choose(problem, machine, among=None):
+        def choose(problem, machine):
             spec = variants.derive(machine.arch, layout, problem.epilogue, machine.debug)
             return _divided(ranked(problem, machine, [spec]), problem.k, splits)
 
-        monkeypatch.setattr(gemm, "choose", choose)
-        monkeypatch.setattr(gemm._PLANS, "_plans", {})
+        forced(GemmProblem, choose)
 
     return use
 
 
 @pytest.fixture
-def force_marlin(monkeypatch, target):
+def force_marlin(forced, target):
     """The same for marlin_gemm. The default is the target's first layout, at its tallest."""
 
     def use(layout=None, splits=1, height=max):
         layout = layout or marlin_variants.entries(target)[0]
 
-        def choose(problem, machine, among=None):
+        def choose(problem, machine):
             spec = marlin_variants.derive(
                 target, layout, problem.dtype, problem.packing, problem.use
             )
@@ -70,39 +87,35 @@ def force_marlin(monkeypatch, target):
             choices = [choice for choice in choices if choice.launch.get("tile_rows", 0) == rows]
             return _divided(choices, problem.k, splits)
 
-        monkeypatch.setattr(_marlin_steps, "choose", choose)
-        monkeypatch.setattr(_steps._PLANS, "_plans", {})
-        monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})
+        forced(MarlinProblem, choose)
 
     return use
 
 
 @pytest.fixture(params=[128, 192], ids="{}rows".format)
-def each_tile_height(request, monkeypatch):
+def each_tile_height(request, forced):
     """Make attention prefer one height among its narrowest layouts."""
 
-    def choose(problem, machine, among=None):
+    def choose(problem, machine):
+        if problem.longest is not None:  # the decode kernel's
+            return None
         choices = attention.ranked(problem, machine)
         return min(
             choices, key=lambda c: (c.spec.dim + c.spec.dim_v, c.spec.tile_rows != request.param)
         )
 
-    monkeypatch.setattr(prefill, "choose", choose)
-    for op in (prefill, paged):
-        monkeypatch.setattr(op._PLANS, "_plans", {})
+    forced(AttentionProblem, choose)
 
 
 @pytest.fixture(params=[(128, 1), (256, 1), (128, 2), (256, 2)], ids="{0[0]}wide{0[1]}".format)
-def each_grouped_kernel(request, monkeypatch):
+def each_grouped_kernel(request, forced):
     """Make the grouped GEMM prefer one width of tile, and lone CTAs or pairs."""
     width, ctas = request.param
 
-    def choose(problem, machine, among=None):
+    def choose(problem, machine):
         choices = choose_grouped.ranked(problem, machine)
         return min(
             choices, key=lambda c: (c.spec.tile_n != width, c.launch["cluster_ctas"] != ctas)
         )
 
-    monkeypatch.setattr(grouped, "choose", choose)
-    monkeypatch.setattr(_steps._PLANS, "_plans", {})
-    monkeypatch.setattr(_replay._SCRIPTS, "_plans", {})
+    forced(GroupedProblem, choose)

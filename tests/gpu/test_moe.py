@@ -12,7 +12,8 @@ from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
 from cutegen.archs.arch import Feature
-from cutegen.ops import _routes
+from cutegen.emitters.moe import plan
+from cutegen.jit import kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -59,13 +60,18 @@ def test_align_is_a_stable_sort_in_vllms_layout(tokens, top_k, experts, block, m
     assert expert_ids.tolist() == blocks + [-1] * (-(-len(sorted_ids) // block) - len(blocks))
 
 
-def test_the_layers_own_sort_fills_an_experts_blocks_alike():
+def test_the_layers_own_sort_fills_an_experts_blocks_alike(monkeypatch):
+    def sort_as_the_layer_does(planner, assignments, experts, outputs):
+        sort(planner, assignments, experts, outputs | {"grain": 16})
+
+    sort = plan._sort
+    monkeypatch.setattr(plan, "_sort", sort_as_the_layer_does)
     heights = [[96, 91], [], [144], [80, 65], [3], [128, 128, 128, 128], [144] * 9 + [1]]
     ids = torch.cat([torch.full((sum(each),), e) for e, each in enumerate(heights)])
     ids = ids[torch.randperm(len(ids))].cuda()
     poison_free_memory()
-    routing = _routes.align(ids[:, None], None, len(heights), 144, even=True)
-    sorted_ids, experts, total = routing.tensors.values()
+    with kernels.forcing(lambda problem, machine: None):  # so that no later call keeps this plan
+        sorted_ids, experts, total = cutegen.moe_align(ids[:, None], len(heights), 144)
     listed = [(e, height) for e, each in enumerate(heights) for height in each]
     blocks = ids.argsort(stable=True).split([height for _, height in listed])
     slots = [row for x in blocks for row in x.tolist() + [len(ids)] * (144 - len(x))]

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from cuda.bindings import driver as cu
 from late_writer import write_late
 from operands import E4M3, column_major, exact, product, quantized, random, same_bits
 from promises import kernels_launched
@@ -164,15 +165,31 @@ def test_out_may_share_memory_with_an_input():
 
 
 @pytest.mark.skipif(not HAS_TMA, reason="needs a GPU with TMA")
-def test_replacing_a_tensor_maps_address_does_what_the_driver_does():
+def test_a_tensor_map_is_the_drivers_but_for_bit_85_of_a_small_tensor():
     pool = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
-    layout = {"box": (8, 128), "element_bytes": 1, "swizzle_bytes": 128}
-    ours, drivers = (launch.TensorMap("x", (64, 4096), (4096, 1), **layout) for _ in range(2))
-    slot = ours.point_at(pool.data_ptr())
-    drivers.point_at(pool.data_ptr())
-    for offset in (16, 4096 + 48, 1 << 27):
-        slot.value = drivers.value = pool.data_ptr() + offset
-        assert ctypes.string_at(ours.location, 128) == ctypes.string_at(drivers.location, 128)
+    ours = launch.TensorMap("x", element_bytes=2, swizzle_bytes=128)
+    for rows, offset in [(64, 0), (64, 4096 + 48), (3, 16), (3, 1 << 27), (500, 1 << 27)]:
+        address = pool.data_ptr() + offset
+        ours.describe(address, ((rows, 4096), (4104, 1), (8, 64)))
+        status, drivers = cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            address,
+            [cu.cuuint64_t(4096), cu.cuuint64_t(rows)],
+            [cu.cuuint64_t(2 * 4104)],
+            [cu.cuuint32_t(64), cu.cuuint32_t(8)],
+            [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        assert not status
+        got, expected = (
+            int.from_bytes(ctypes.string_at(x, 128), "little")
+            for x in (ours.location, drivers.getPtr())
+        )
+        assert got == (expected & ~(1 << 85) if rows == 3 else expected)
 
 
 def test_refusals_come_before_any_launch():
@@ -193,14 +210,3 @@ def test_sm_count_bounds_the_grid(capfd, monkeypatch):
     lines = capfd.readouterr().err.splitlines()
     assert [line.split()[2] for line in lines] == ["m=2", "m=2048"]  # each problem once
     assert all(int(line.split(" ctas=")[1].split()[0]) <= 21 for line in lines)
-
-
-@pytest.mark.skipif(not HAS_TMA, reason="needs TMA")
-@pytest.mark.own_target
-def test_a_small_tensor_map_has_bit_85_clear():
-    x = torch.empty(64, 256, dtype=torch.uint8, device="cuda")
-    small = launch.TensorMap(
-        "x", x.shape, x.stride(), element_bytes=1, box=(8, 16), swizzle_bytes=0
-    )
-    small.point_at(x.data_ptr())
-    assert not ctypes.c_uint64.from_address(small.location + 8).value >> 21 & 1

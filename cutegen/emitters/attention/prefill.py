@@ -34,6 +34,7 @@ def panels(name: str, dtype: DataType, rows: int, columns: int, count: int) -> B
 @dataclass(frozen=True, kw_only=True)
 class PrefillSpec(HeadsSpec):
     op = "attention"
+    counter_words = 2  # of struct TileCounter
 
     block_keys: int
     stages: int

@@ -17,6 +17,8 @@ takes several steps, and in each of them x is zero in the columns that belong to
 
 import re
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import pycute
 
@@ -130,3 +132,21 @@ class Packing:
         modes = [*word, (steps, 16), *thread, (BLOCK // 16 // steps, 16 * steps)]
         shape, stride = zip(*modes, strict=True)
         return pycute.Layout(shape, stride)
+
+
+class Header(NamedTuple):
+    """A packed weight's fields that are not tensors. They pass through a torch op as a string."""
+
+    packing: Packing
+    n: int
+    k: int
+    lead: int  # packed columns ahead of the first real one
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self))
+
+    @staticmethod
+    @cache
+    def parse(text: str) -> "Header":
+        packing, *sizes = text.split(":")
+        return Header(Packing.parse(packing), *map(int, sizes))

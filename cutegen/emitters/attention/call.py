@@ -1,0 +1,47 @@
+"""One call of attention, on contiguous keys or on a paged cache, as its plan sees it."""
+
+from dataclasses import dataclass
+
+from cutegen.core.tensors import TensorInfo
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class AttentionCall:
+    out: TensorInfo
+    lse: TensorInfo | None
+    q: TensorInfo
+    k: TensorInfo  # or the cache
+    v: TensorInfo
+    cu_seqlens_q: TensorInfo | None
+    cu_seqlens_k: TensorInfo | None = None
+    kv_lens: TensorInfo | None = None
+    page_table: TensorInfo | None = None
+    q_scale: TensorInfo | None
+    k_scale: TensorInfo | None
+    v_scale: TensorInfo | None
+    sinks: TensorInfo | None
+    mask: TensorInfo | None
+    alibi_slopes: TensorInfo | None
+    left: int  # the keys that a query sees before its own position; -1 is unbounded
+    right: int
+    chunk: int  # 0 is none
+    scale: float | None
+    qk_factor: float  # the scales of Q and K that were given as numbers
+    v_factor: float
+    softcap: float  # 0 is none
+    max_seqlen_q: int | None = None
+
+    @property
+    def sequences(self) -> int:
+        bounds = self.cu_seqlens_q
+        return self.q.shape[0] if bounds is None else bounds.shape[0] - 1
+
+    @property
+    def tokens(self) -> int:
+        """The number of queries in the whole batch."""
+        return self.q.leading(self.q.rank - 2).numel
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        tensors = (x for name, x in vars(self).items() if name not in ("out", "lse"))
+        return [x for x in tensors if isinstance(x, TensorInfo)]

@@ -1,0 +1,86 @@
+"""The plans of the two elementwise kernels around attention: append_kv and merge_attention."""
+
+from cutegen._numbers import ceil_div
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import NULL, Planner
+from cutegen.core.tensors import TensorInfo, check_addressable
+from cutegen.emitters.attention import caches
+from cutegen.emitters.attention.append import AppendSpec
+from cutegen.emitters.attention.merge import MergeSpec
+
+
+def plan_append(
+    planner: Planner,
+    *,
+    k_cache: TensorInfo,
+    v_cache: TensorInfo,
+    k: TensorInfo,
+    v: TensorInfo,
+    slots: TensorInfo,
+    k_scale: TensorInfo | None,
+    v_scale: TensorInfo | None,
+    k_factor: float,
+    v_factor: float,
+) -> None:
+    rows = k.leading(k.rank - 1).numel
+    check_addressable("the heads of k", (rows,))
+    if rows == 0 or k_cache.numel == 0:
+        return
+    caches.check_in_place(k_cache, v_cache)
+    spec = AppendSpec(arch=planner.machine.arch.name, dtype=k.dtype, cache=k_cache.dtype)
+    key_vectors, value_vectors = (x.shape[-1] // spec.vector for x in (k_cache, v_cache))
+    rows_per_cta = spec.roles.threads // (key_vectors + value_vectors)
+    planner.launch(
+        planner.first_of(spec, ctas=ceil_div(rows, rows_per_cta)),
+        {
+            "k": planner.with_aligned_rows(k).rows(3),
+            "v": planner.with_aligned_rows(v).rows(3),
+            "k_cache": k_cache.rows(3),
+            "v_cache": v_cache.rows(3),
+            "slots": slots.broadcast(2),
+            "k_scale": NULL if k_scale is None else k_scale.broadcast(1),
+            "v_scale": NULL if v_scale is None else v_scale.broadcast(1),
+            "k_factor": k_factor,
+            "v_factor": v_factor,
+            "wide_slots": int(slots.dtype == DataType.s64),
+            "pages": k_cache.shape[0],
+            "page_shift": caches.page_shift(k_cache),
+            "rows": rows,
+            "tokens": k.shape[-3],
+            "kv_heads": k_cache.shape[2],
+            "key_vectors": key_vectors,
+            "value_vectors": value_vectors,
+        },
+    )
+
+
+def plan_merge(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    lse: TensorInfo,
+    o_a: TensorInfo,
+    lse_a: TensorInfo,
+    o_b: TensorInfo,
+    lse_b: TensorInfo,
+) -> None:
+    if out.numel == 0:
+        planner.elementwise("logaddexp", lse, lse_a, lse_b)
+        return
+    check_addressable("the rows of o_a", (lse.numel,))
+    o_a, o_b = planner.with_aligned_rows(o_a), planner.with_aligned_rows(o_b)
+    # A thread reads all that it overwrites, so the very same view may be an input.
+    others = [x for x in (o_a, o_b) if not out.is_same_view(x)]
+    result = out
+    if not out.has_aligned_rows() or out.overlaps((*others, lse_a, lse_b)):
+        result = planner.temporary("out", out.shape, out.dtype)
+    spec = MergeSpec(arch=planner.machine.arch.name, dtype=out.dtype)
+    vectors = out.shape[-1] // spec.vector
+    planner.launch(
+        planner.first_of(spec, ctas=ceil_div(lse.numel, spec.roles.threads // vectors)),
+        {"o_a": o_a.rows(3), "o_b": o_b.rows(3), "out": result.rows(3)}
+        | {"lse_a": lse_a.broadcast(3), "lse_b": lse_b.broadcast(3), "lse": lse.broadcast(3)}
+        | {"rows": lse.numel, "tokens": lse.shape[-2], "heads": lse.shape[-1], "vectors": vectors},
+    )
+    if result is not out:
+        planner.copy(out, result)

@@ -1,0 +1,140 @@
+"""The plans of the dense and the grouped FP8 GEMM."""
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
+from cutegen.core.choice import Choice
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import Planner
+from cutegen.core.symbolic import minimum
+from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
+from cutegen.emitters.gemm import choose, choose_grouped
+from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedProblem, GroupedVariant
+from cutegen.emitters.gemm.spec import BLOCK
+
+_GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked"}
+
+
+def plan_gemm(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    a: TensorInfo,
+    a_scale: TensorInfo,
+    b: TensorInfo,
+    b_scale: TensorInfo,
+    bias: TensorInfo | None,
+    accumulate: bool,
+) -> None:
+    m, (n, k) = a.shape[0], b.shape
+    check_addressable("a", a.shape)
+    check_addressable("b", b.shape)
+    if m == 0 or n == 0 or k == 0:  # there is nothing to multiply, and only the addends remain
+        if bias is not None:
+            planner.elementwise("add" if accumulate else "copy", out, bias)
+        elif not accumulate:
+            planner.fill(out, 0)
+        return
+    weight = _as_tma_matrix(b)
+    if weight is None:
+        raise _misaligned_weight(b)
+    activations = _as_tma_matrix(a) or planner.dense_copy(a)
+    result = _as_tma_matrix(out)
+    if result is None or result.overlaps((activations, a_scale, b, b_scale, bias)):
+        result = planner.temporary("out", (m, n), out.dtype)
+        if accumulate:
+            planner.copy(result, out)
+    epilogue = Epilogue(out.dtype, bias and bias.dtype, accumulate)
+    planner.launch(
+        planner.choose(choose.choose, _dense_problem, (n, k, epilogue), (m,)),
+        {"a": activations, "a_scale": a_scale, "b": weight, "b_scale": b_scale, "bias": bias}
+        | {"out": result, "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK)},
+        optional={"k": k},
+    )
+    if result.buffer != out.buffer:
+        planner.copy(out, result)
+
+
+def _dense_problem(n: int, k: int, epilogue: Epilogue, m: int) -> GemmProblem:
+    return GemmProblem(m, n, k, epilogue)
+
+
+def _as_tma_matrix(matrix: TensorInfo) -> TensorInfo | None:
+    """Return the matrix with strides that TMA takes, or None if it has none."""
+    rows, columns = matrix.shape
+    row_stride = columns if rows == 1 else matrix.strides[0]
+    if matrix.has_aligned_rows() and row_stride >= columns:
+        return matrix.view(matrix.shape, (row_stride, 1))
+    return None
+
+
+def _misaligned_weight(b: TensorInfo) -> ArgumentError:
+    return ArgumentError(
+        f"b has strides {list(b.strides)} and starts at address {b.address:#x}; its rows must be "
+        f"contiguous and start on multiples of {ALIGNMENT} bytes, and weights are never copied"
+    )
+
+
+def plan_grouped_gemm(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    a: TensorInfo,
+    a_scale: TensorInfo,
+    b: TensorInfo,
+    b_scale: TensorInfo,
+    layout: str,
+    counts: TensorInfo,
+    expected_m: int | None,
+) -> None:
+    if a.numel == 0 or b.numel == 0:
+        planner.fill(out, 0)
+        return
+    result = out
+    if not out.has_aligned_rows() or out.overlaps((a, a_scale, b, b_scale, counts)):
+        result = planner.dense_copy(out)  # rows that belong to no group keep their values
+    most_rows = a.leading(a.rank - 1).numel
+    groups, n, k = b.shape
+    rows = most_rows if expected_m is None else minimum(expected_m * groups, most_rows)
+    variant = GroupedVariant(_GROUPINGS[layout], out.dtype)
+    choice = planner.choose(
+        choose_grouped.choose, _grouped_problem, (groups, n, k, variant), (rows, most_rows)
+    )
+    operands = planner.with_aligned_rows(a), a_scale, b, b_scale
+    launch_grouped(planner, choice, *operands, counts=counts, out=result)
+    if result is not out:
+        planner.copy(out, result)
+
+
+def _grouped_problem(
+    groups: int, n: int, k: int, variant: GroupedVariant, rows: int, most_rows: int
+) -> GroupedProblem:
+    return GroupedProblem(groups, rows, most_rows, n, k, variant)
+
+
+def launch_grouped(
+    planner: Planner,
+    choice: Choice,
+    a: TensorInfo,
+    a_scale: TensorInfo,
+    b: TensorInfo,
+    b_scale: TensorInfo,
+    *,
+    counts: TensorInfo,
+    out: TensorInfo,
+    bias: TensorInfo | None = None,
+    out_scale: TensorInfo | None = None,
+) -> None:
+    """Add the grouped GEMM's launch. The rows of `a` and `out` must start on 16 bytes."""
+    if not b.has_aligned_rows():
+        raise _misaligned_weight(b)
+    check_addressable("a", a.shape)
+    check_addressable("b", b.shape)
+    groups, n, k = b.shape
+    a, b, out = a.for_tma(3), b.for_tma(3).as_dtype(DataType.e4m3), out.for_tma(3)
+    planner.launch(
+        choice,
+        {"a": a, "a_scale": a_scale.unsqueezed(3), "b": b, "b_scale": b_scale, "counts": counts}
+        | {"out": out, "bias": bias, "out_scale": out_scale}
+        | {"groups": groups, "m": a.shape[1], "n": n, "k_blocks": ceil_div(k, BLOCK)},
+        optional={"a_part": a, "out_map": out, "k": k},
+    )

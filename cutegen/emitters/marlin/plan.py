@@ -1,0 +1,209 @@
+"""The plans of marlin_gemm and marlin_moe_gemm."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import round_up
+from cutegen.core.choice import Choice
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import Planner
+from cutegen.core.symbolic import maximum, minimum
+from cutegen.core.tensors import TensorInfo, check_addressable, dense_strides
+from cutegen.emitters.marlin import choose
+from cutegen.emitters.marlin.call import PackedInfo, Routing
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
+from cutegen.emitters.marlin.reorder import ReorderSpec
+from cutegen.emitters.quantize.per_token import PerTokenSpec
+
+VECTOR = 8  # 16-bit elements; the kernels move rows 16 bytes at a time
+
+
+def plan_gemm(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    x: TensorInfo,
+    bias: TensorInfo | None,
+    activation_dtype: DataType | None,
+    **parts: Any,
+) -> None:
+    weight, rows = PackedInfo.take(parts), x.shape[0]
+    check_addressable("x", x.shape)
+    if rows == 0:
+        return
+    variant = MarlinVariant(bias=bias and bias.dtype, tokens=activation_dtype)
+    choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
+    with writing_vectors(planner, out, (x, bias)) as result:
+        routing = Routing("dense", rows)
+        launch(planner, choice, x, weight, routing, result, bias=bias and bias.unsqueezed(2))
+
+
+def plan_routed_gemm(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    x: TensorInfo,
+    sorted_token_ids: TensorInfo,
+    expert_ids: TensorInfo,
+    num_tokens_past_padded: TensorInfo,
+    block_size: int,
+    top_k: int,
+    topk_weights: TensorInfo | None,
+    bias: TensorInfo | None,
+    activation_dtype: DataType | None,
+    **parts: Any,
+) -> None:
+    weight, rows = PackedInfo.take(parts), out.shape[0]
+    check_addressable("the output", out.shape)
+    if rows == 0:
+        return
+    most_blocks = minimum(sorted_token_ids.shape[0] // block_size, expert_ids.shape[0])
+    tables = {
+        "sorted_ids": sorted_token_ids,
+        "block_experts": expert_ids,
+        "padded_rows": num_tokens_past_padded,
+        "most_blocks": most_blocks,
+        "block_rows": block_size,
+    }
+    variant = MarlinVariant(
+        routing="sorted",
+        bias=bias and bias.dtype,
+        row_weight=None if topk_weights is None else "output",
+        tokens=activation_dtype,
+    )
+    fixed = replace(weight.problem(x.dtype, variant, weight.experts), block_rows=block_size)
+    choice = planner.choose(choose.choose, _problem, (fixed,), (rows, most_blocks))
+    with writing_vectors(planner, out, (x, bias, topk_weights), partly=True) as result:
+        routing = Routing("sorted", rows, top_k, tables)
+        weights = topk_weights and planner.flattened(topk_weights, DataType.f32)
+        launch(planner, choice, x, weight, routing, result, bias=bias, router_weights=weights)
+
+
+def _problem(fixed: MarlinProblem, rows: int, most_blocks: int = 0) -> MarlinProblem:
+    return replace(fixed, rows=rows, most_blocks=most_blocks)
+
+
+def _is_in_vectors(matrix: TensorInfo) -> bool:
+    return matrix.shape[1] % VECTOR == 0 and matrix.has_aligned_rows()
+
+
+@contextmanager
+def writing_vectors(
+    planner: Planner, out: TensorInfo, inputs: Sequence[TensorInfo | None], partly: bool = False
+) -> Iterator[TensorInfo]:
+    """Give a matrix whose rows are whole vectors, and which is `out` itself where that is safe.
+
+    `partly` says that the launches leave some rows alone. Those keep the values of a caller's
+    `out`, and are zero in a new one.
+    """
+    rows, n = out.shape
+    result = out
+    if not _is_in_vectors(out) or out.overlaps(inputs):
+        result = planner.temporary("out", (rows, round_up(n, VECTOR)), out.dtype)
+    if partly and out.address is None:
+        planner.fill(result, 0)
+    elif partly and result is not out:
+        planner.copy(result.columns(0, n), out)
+    yield result
+    if result is not out:
+        planner.copy(out, result.columns(0, n))
+
+
+def launch(
+    planner: Planner,
+    choice: Choice,
+    x: TensorInfo,
+    weight: PackedInfo,
+    routing: Routing,
+    out: TensorInfo,
+    *,
+    bias: TensorInfo | None = None,
+    router_weights: TensorInfo | None = None,
+    only_x_pending: bool = False,
+) -> None:
+    """Add one GEMM, after the kernels that permute or quantize its activations.
+
+    Args:
+        out: Its rows are whole vectors, with the channels rounded up to 8.
+        bias: [E, N].
+        only_x_pending: This plan's last launch makes x, and has found all else ready.
+    """
+    spec: Any = choice.spec
+    n, k_offset = weight.header.n, weight.header.lead
+    _check_parts(weight)
+    if weight.order is not None:
+        x = _permuted(planner, x, weight, routing)
+        routing = replace(routing, fan_out=1)
+    elif not _is_in_vectors(x):
+        x = planner.dense_copy(x)
+    x_scale = None
+    if spec.tokens:
+        (x, x_scale), k_offset = _quantized(planner, x, spec.tokens, k_offset), 0
+    if bias is not None and n % VECTOR and not spec.gated:
+        padded = planner.temporary("bias", (bias.shape[0], round_up(n, VECTOR)), bias.dtype)
+        planner.copy(planner.fill(padded, 0).columns(0, n), bias)
+        bias = padded
+    arguments = {
+        "x": x,
+        "x_scale": x_scale,
+        "packed": weight.blocks.leading(3),
+        "channel_scale": weight.channel_scale,
+        "table": weight.table and weight.table.leading(3),
+        "out": out,
+        "bias": bias,
+        "router_weights": router_weights,
+        "n": round_up(n, VECTOR),
+        "k": x.shape[1],
+        "lead": k_offset,
+    }
+    if weight.table is not None and weight.visits is not None:
+        arguments["visits"] = weight.visits.leading(2)
+        arguments |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
+    arguments |= routing.kernel_arguments(weight.experts)
+    planner.launch(choice, arguments, optional={"only_x_pending": int(only_x_pending)})
+
+
+def _check_parts(weight: PackedInfo) -> None:
+    for name, part in (
+        ("blocks", weight.blocks),
+        ("table", weight.table),
+        ("visits", weight.visits),
+    ):
+        if part is not None:
+            dense = part.view(part.shape, dense_strides(part.shape)).broadcast(part.rank)
+            if part.broadcast(part.rank).strides != dense.strides or not part.is_aligned():
+                raise ArgumentError(f"the packed {name} must be contiguous and start on 16 bytes")
+
+
+def _permuted(planner: Planner, x: TensorInfo, weight: PackedInfo, routing: Routing) -> TensorInfo:
+    """Return one row for each output row, with its columns in its expert's act-order."""
+    assert weight.order is not None
+    k, ctas = weight.order.shape[1], routing.rows
+    if routing.kind == "sorted":
+        ctas = maximum(routing.arguments["most_blocks"] * routing.arguments["block_rows"], 1)
+    out = planner.temporary("permuted", (routing.rows, k), x.dtype)
+    spec = ReorderSpec(arch=planner.machine.arch.name, routing=routing.kind)
+    planner.launch(
+        planner.first_of(spec, ctas=ctas),
+        {"x": x.as_dtype(DataType.u16), "order": weight.order, "out": out.as_dtype(DataType.u16)}
+        | {"x_columns": x.shape[1], "k": k}
+        | routing.kernel_arguments(weight.experts),
+    )
+    return out
+
+
+def _quantized(
+    planner: Planner, x: TensorInfo, dtype: DataType, k_offset: int
+) -> tuple[TensorInfo, TensorInfo]:
+    rows, columns = x.shape
+    out = planner.temporary("quantized", (rows, round_up(k_offset + columns, 16)), dtype)
+    scale = planner.temporary("scale", (rows,), DataType.f32)
+    spec = PerTokenSpec(arch=planner.machine.arch.name, source=x.dtype, out=dtype)
+    planner.launch(
+        planner.first_of(spec, ctas=rows),
+        {"x": x, "out": out, "scale": scale, "columns": columns, "lead": k_offset},
+    )
+    return out, scale

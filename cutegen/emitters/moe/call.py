@@ -1,0 +1,35 @@
+"""One call of an expert layer, but for its weights, as its plan sees it."""
+
+from dataclasses import dataclass
+
+from cutegen.core.tensors import TensorInfo
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LayerCall:
+    out: TensorInfo
+    x: TensorInfo
+    up_bias: TensorInfo | None
+    down_bias: TensorInfo | None
+    topk_weights: TensorInfo
+    topk_ids: TensorInfo
+    expert_map: TensorInfo | None
+    activation: str
+    router_weight_on_input: bool
+
+    @property
+    def tokens(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def top_k(self) -> int:
+        return int(self.topk_ids.shape[1])
+
+    @property
+    def assignments(self) -> int:
+        """The number of token-expert pairs, which is the number of rows of both GEMMs."""
+        return self.tokens * self.top_k
+
+    def global_experts(self, local_experts: int) -> int:
+        """Return the number of experts that the router chooses among."""
+        return local_experts if self.expert_map is None else self.expert_map.shape[0]

@@ -1,0 +1,179 @@
+"""Defining an op: its torch ops with and without `out`, their fake kernel and the eager path."""
+
+import contextvars
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutegen.ops import _checks as check
+from cutegen.ops import _library as library
+from cutegen.ops._execute import Executor, Results
+from cutegen.ops._signature import Outputs, Parameter, Signature
+
+_OUT = Parameter("Tensor(a!)? out")
+
+# While it is set, calls go to it in place of the GPU. cutegen.generator plans calls this way.
+observer: contextvars.ContextVar[Callable[[Signature, Sequence[Any]], None] | None]
+observer = contextvars.ContextVar("observer", default=None)
+
+
+class Op:
+    """Calling it takes the arguments in the schema's order, after `out` or None if it has one, and
+    returns a tuple of its outputs.
+
+    Args:
+        name: Of the torch op. If the first output is "out", `name_out` takes that as an argument.
+        schema: The arguments, as torch spells them. Those that the op writes come first.
+        outputs: The names of the results, as `check` returns them.
+        check, plan, fixed, unplanned, as_public: As in `Signature`.
+        fp8: Arguments that the torch ops also take as uint8, since opcheck cannot compare FP8.
+        without_out, with_out: The arguments that only the other torch op has, and their values in
+            the one without `out` and in the one with it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        *,
+        outputs: Sequence[str],
+        check: Callable[[Any], Outputs],
+        plan: Callable[..., None],
+        fixed: Collection[str] = (),
+        unplanned: Collection[str] = (),
+        as_public: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        fp8: Collection[str] = (),
+        without_out: Mapping[str, Any] | None = None,
+        with_out: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._has_out = "out" in outputs
+        declared = [Parameter(text) for text in schema.split(", ")]
+        parameters = (_OUT, *declared) if self._has_out else tuple(declared)
+        self.signature = Signature(
+            parameters, check, plan, frozenset(fixed), frozenset(unplanned), as_public
+        )
+        self._execute = Executor(self.signature)
+        self._names = [each.name for each in parameters]
+        self._tensors = [
+            (i, x.name, x.is_optional) for i, x in enumerate(parameters) if x.is_tensor
+        ]
+        self._required = [i for i, _, is_optional in self._tensors if not is_optional]
+        self._optional = [i for i, _, is_optional in self._tensors if is_optional]
+        self._written = [i for i, each in enumerate(parameters) if each.is_written]
+        self._fp8 = [self._names.index(each) for each in fp8]
+        self._plain = self._register(name, outputs, {"out": None, **(without_out or {})})
+        if self._has_out:
+            self._with_out = self._register(f"{name}_out", outputs[1:], with_out or {})
+
+    def __call__(self, *arguments: Any) -> Results:
+        if self.needs_dispatcher(arguments):
+            return self.dispatch(*arguments)
+        return self._run_eagerly(self._execute, *arguments)
+
+    def needs_dispatcher(self, arguments: Sequence[Any]) -> bool:
+        needed = library.needs_dispatcher(arguments, self._required, self._optional)
+        return needed or observer.get() is not None
+
+    def with_check(self, check_first: Callable[[Any], None]) -> Callable[..., Results]:
+        """Return the eager path with a further check, which runs once for each plan."""
+
+        def check_both(call: Any) -> Outputs:
+            check_first(call)
+            return self.signature.check(call)
+
+        return partial(self._run_eagerly, Executor(replace(self.signature, check=check_both)))
+
+    def _run_eagerly(self, execute: Executor, *arguments: Any) -> Results:
+        results = execute(*arguments)
+        for index in self._written:
+            if arguments[index] is not None:
+                library.mark_written(arguments[index])
+        return results
+
+    def dispatch(self, *arguments: Any) -> Results:
+        """Call the torch op, for autograd, tracers and whatever is not a plain CUDA tensor."""
+        for index, name, is_optional in self._tensors:
+            check.tensors(optional=is_optional, **{name: arguments[index]})
+        for index in self._fp8:
+            if arguments[index] is not None and arguments[index].dtype == torch.uint8:
+                self.signature.checked(arguments)  # only the torch ops take bytes, so this raises
+        if not torch.compiler.is_compiling() and (observe := observer.get()):
+            observe(self.signature, arguments)
+            return self._empty_results(arguments, self.signature.checked(arguments), "meta")
+        out = arguments[0] if self._has_out else None
+        op, indices = self._plain if out is None else self._with_out
+        results = op(*[arguments[index] for index in indices])
+        others = results if isinstance(results, tuple) else () if results is None else (results,)
+        return others if out is None else (out, *others)
+
+    def _fake(self, arguments: Sequence[Any]) -> Results:
+        outputs = self.signature.checked(arguments)
+        self.signature.check_devices(arguments, tracing=True)
+        return self._empty_results(arguments, outputs)
+
+    def _empty_results(
+        self, arguments: Sequence[Any], outputs: Outputs, device: str | None = None
+    ) -> Results:
+        like, results = arguments[self._required[0]], []
+        for name, output in outputs.items():
+            if name == "out" and arguments[0] is not None:
+                results.append(arguments[0])
+            elif output is None or output.strides is None:
+                results.append(
+                    output and like.new_empty(output.shape, dtype=output.dtype, device=device)
+                )
+            else:
+                results.append(
+                    like.new_empty_strided(
+                        output.shape, output.strides, dtype=output.dtype, device=device
+                    )
+                )
+        return tuple(results)
+
+    def _register(
+        self, name: str, returned: Sequence[str], absent: Mapping[str, Any]
+    ) -> tuple[Any, list[int]]:
+        """Define one torch op, and return it with the places of its arguments among the call's."""
+        parameters = self.signature.parameters
+        indices = [i for i, each in enumerate(parameters) if each.name not in absent]
+        texts = [parameters[i].text.replace("!)?", "!)") for i in indices]
+        returns = "Tensor" if len(returned) == 1 else f"({', '.join(['Tensor'] * len(returned))})"
+
+        def kernel_of(run: Callable[[Sequence[Any]], Results]) -> Callable[..., Any]:
+            def kernel(*given: Any) -> Any:
+                arguments = list(defaults)
+                for index, value in zip(indices, given, strict=False):
+                    arguments[index] = value
+                for index in self._fp8:
+                    if arguments[index] is not None:
+                        arguments[index] = check.as_e4m3(arguments[index])
+                return _returned(run(arguments), len(returned))
+
+            return kernel
+
+        op = library.register(
+            f"{name}({', '.join(texts)}) -> {returns}",
+            kernel_of(lambda arguments: self._execute(*arguments)),
+            kernel_of(self._fake),
+        )
+        # The dispatcher leaves out trailing arguments that have their defaults.
+        values = {**absent, **{each.name: each.default_value for each in op._schema.arguments}}
+        defaults = [values[each] for each in self._names]
+        return op, indices
+
+
+def _returned(results: Results, count: int) -> Any:
+    """Return the last `count` results as a torch op does. It cannot leave one out, so an output
+    that nobody asked for is empty."""
+    if count == 0:
+        return None
+    first = results[0]
+    assert first is not None
+    tensors: list[Tensor] = [
+        first.new_empty(0, dtype=torch.float32) if x is None else x for x in results[-count:]
+    ]
+    return tensors[0] if count == 1 else tuple(tensors)
