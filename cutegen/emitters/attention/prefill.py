@@ -104,8 +104,9 @@ class TmaPrefillSpec(PrefillSpec):
         """Whether the next tile's queries can load while this one runs."""
         return False
 
-    def _roles(self, warps: int) -> Roles:
-        producer = 32 if warps == 12 else 40
+    def _roles(self, warps: int, producer: int = 40) -> Roles:
+        if warps == 12:
+            producer = 32
         if self.masked:  # the mask's reader has a row of the mask in flight
             producer = 56 if self.block_keys <= 64 else 72
         consumer = 160 if warps == 12 else (504 - producer) // 2

@@ -71,7 +71,8 @@ class MmaTmaPrefillSpec(MmaPrefillSpec, TmaPrefillSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        return self._roles(self.warps)
+        # With a window at head dim 256, the producers spill in 40 registers.
+        return self._roles(self.warps, 56 if self.local and self.dim == 256 else 40)
 
     def _validate(self) -> None:
         super()._validate()
