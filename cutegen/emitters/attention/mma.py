@@ -51,7 +51,8 @@ class MmaTmaSpec(MmaSpec, TmaSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        return self._roles(self.warps)
+        # With a window at head dim 256, the loaders spill in 40 registers.
+        return self._roles(self.warps, 56 if self.local and self.dim == 256 else 40)
 
     def _validate(self) -> None:
         super()._validate()

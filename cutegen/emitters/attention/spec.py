@@ -89,8 +89,9 @@ class TmaSpec(PrefillSpec):
         """Whether the next tile's queries can load while this one runs."""
         return False
 
-    def _roles(self, warps: int) -> Roles:
-        loader = 32 if warps == 12 else 40
+    def _roles(self, warps: int, loader: int = 40) -> Roles:
+        if warps == 12:
+            loader = 32
         if self.masked:  # the reader has a row of the mask in flight
             loader = 56 if self.block_keys <= 64 else 72
         consumer = 160 if warps == 12 else (504 - loader) // 2
