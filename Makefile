@@ -1,10 +1,11 @@
 # make            compile one kernel per op and, given a GPU, run it
 # make generate   write the catalog's sources and bindings, and refresh the sample in generated/
 # make build      compile the catalog into a bundle
+# make docs       build the manual and the API reference into build/docs
 # make test, lint, bench, clean
 #
 # ARCH=sm90       the target of generate and build, or all
-# OUT=folder      where generate, build and bench write
+# OUT=folder      where generate, build, docs and bench write
 # ARGS="..."      more arguments for the command behind a target, such as name patterns
 # PYTHON=python3  use a Python that already has the packages, and set nothing up
 
@@ -25,7 +26,7 @@ LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main(
 CLANG_FORMAT := from clang_format import clang_format as main; main()
 HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh)
 
-.PHONY: run generate build test lint bench clean
+.PHONY: run generate build test lint docs bench clean
 
 run: $(READY)
 	$(PYTHON) -m benchmarks.first_run
@@ -50,6 +51,9 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c "$(LINT_IMPORTS)"
 	$(PYTHON) -c "$(CLANG_FORMAT)" --dry-run --Werror $(HEADERS)
+
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(PYTHON) -m mkdocs build $(if $(OUT),--site-dir "$(OUT)") $(ARGS)
 
 bench: $(READY)
 	$(PYTHON) -m benchmarks $(TO_OUT) $(ARGS)

@@ -61,9 +61,10 @@ def override(
     Args:
         arch: The target whose kernels and limits to use, such as "sm90". None follows the GPU.
         batch_invariant: Make a token's result independent of the rest of its batch, and of where a
-            scheduler cuts its prompt.
+            scheduler cuts its prompt. Small batches may be slower. It starts as False.
         sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
-        debug: Use kernels whose barrier waits time out and name the barrier.
+        debug: Use kernels in which a barrier wait of five seconds fails a device assertion that
+            names the barrier. It starts as False.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -90,9 +91,10 @@ def configure(
     Args:
         arch: The target whose kernels and limits to use, such as "sm90". None follows the GPU.
         batch_invariant: Make a token's result independent of the rest of its batch, and of where a
-            scheduler cuts its prompt.
+            scheduler cuts its prompt. Small batches may be slower. It starts as False.
         sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
-        debug: Use kernels whose barrier waits time out and name the barrier.
+        debug: Use kernels in which a barrier wait of five seconds fails a device assertion that
+            names the barrier. It starts as False.
 
     Raises:
         ArgumentError: A setting has an illegal value.

@@ -1,18 +1,18 @@
-"""The docs' links and commands. Their Python needs a GPU."""
+"""The docs' links, names and commands. test_docstrings.py runs their Python."""
 
 import re
 import shlex
 import shutil
 
+import public_names
 import pytest
 import typer.main
 from checkout import ROOT
 
-import cutegen
 from cutegen.cli import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @each_page
@@ -20,15 +20,21 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
-        if anchor:
+        if anchor.startswith("cutegen."):
+            assert f"::: {anchor}\n" in target.read_text()
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
 
-def test_every_public_name_and_page_is_mentioned():
-    text = "".join(page.read_text() for page in PAGES)
-    names = [*cutegen.__all__, *cutegen.nn.__all__, *(page.name for page in PAGES[1:])]
-    assert [name for name in names if name not in text] == ["__version__"]
+def test_the_reference_has_every_public_name_once():
+    listed = re.findall(r"^::: (.*)", "".join(page.read_text() for page in PAGES), re.M)
+    assert sorted(listed) == sorted(public_names.exported())
+
+
+def test_every_page_is_linked_from_another():
+    links = [(x, file) for x in PAGES for file in re.findall(r"\]\(([^)#]+)", x.read_text())]
+    assert set(PAGES[1:]) <= {(page.parent / file).resolve() for page, file in links}
 
 
 def test_commands_take_their_options_and_find_their_kernels(tmp_path, monkeypatch, capsys):
@@ -48,3 +54,11 @@ def test_commands_take_their_options_and_find_their_kernels(tmp_path, monkeypatc
             listing.params |= {k: x for k, x in given.items() if k in listing.params and x}
             commands["list"].invoke(listing)
             assert "_sm" in capsys.readouterr().out
+
+
+@each_page
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = "cutegen", "tests", "benchmarks", "examples"
+    files = [x.as_posix() for folder in folders for x in (ROOT / folder).rglob("*.*")]
+    named = re.findall(r"`([\w/.]+\.(?:py|cuh|j2))`", page.read_text())
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in files)] == []
