@@ -1,17 +1,21 @@
 """The host time of a call with a repeated or a new token count, and what new counts leave behind.
 
-`python -m benchmarks.host` uses only public names, so it can also time another release.
+It uses only public names, so `--against CHECKOUT` can time another release's repeated calls too.
 """
 
 import argparse
 import gc
 import json
+import os
 import random
 import statistics
+import subprocess
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -22,6 +26,7 @@ Maker = Callable[[int], Callable[[], object]]
 
 MOST_TOKENS = 10_240
 _BURST = 16  # calls between synchronizations, too few to fill the driver's queue
+_ROUND = 160  # calls that one release makes before the other has its turn
 _E4M3 = torch.float8_e4m3fn
 
 
@@ -88,12 +93,16 @@ def _microseconds(make: Maker, counts: Iterable[int]) -> list[float]:
     return times
 
 
+def _repeated(make: Maker, calls: int) -> float:
+    return statistics.median(_microseconds(make, [1024] * calls))
+
+
 def measure(new_counts: int = 2000, distinct_counts: int = 10_000) -> dict[str, float]:
     """Time each op on one repeated count, and then on counts up to 8,192 that it has never seen."""
     results, calls = {}, makers()
     for name, make in calls.items():
         _microseconds(make, (2**power for power in range(14)))  # loads the kernels
-        repeated = statistics.median(_microseconds(make, [1024] * 2000))
+        repeated = _repeated(make, 2000)
         results[f"host us, {name}, a repeated token count"] = repeated
         unseen = [tokens for tokens in range(1, 8193) if tokens & tokens - 1]
         if times := _microseconds(make, random.Random(0).sample(unseen, new_counts)):
@@ -123,11 +132,49 @@ def _leftovers(calls: dict[str, Maker], counts: int) -> dict[str, float]:
     return {f"MB held {after}": held / 1e6, f"ms of a full collection {after}": pause * 1e3}
 
 
+def serve() -> None:
+    """Time a repeated call of each op that standard input names."""
+    calls = makers()
+    for line in sys.stdin:
+        print(_repeated(calls[line.strip()], _ROUND), flush=True)
+
+
+def compare(checkout: Path, rounds: int = 30) -> dict[str, float]:
+    """Time repeated calls here and in another checkout's process. The two take turns on one CPU
+    core, because a machine's speed drifts by more than the difference between releases."""
+    if not (checkout / "cutegen" / "__init__.py").exists():
+        raise SystemExit(f"{checkout} is not a checkout of cutegen")
+    script = f"import runpy; runpy.run_path({str(Path(__file__).absolute())!r})['serve']()"
+    results, calls, cores = {}, makers(), os.sched_getaffinity(0)
+    command, pipe = [sys.executable, "-c", script], subprocess.PIPE
+    with subprocess.Popen(command, cwd=checkout, stdin=pipe, stdout=pipe, text=True) as other:
+
+        def theirs(name: str) -> float:
+            assert other.stdin and other.stdout
+            print(name, file=other.stdin, flush=True)
+            return float(other.stdout.readline())
+
+        for name, make in calls.items():  # compiling takes all cores
+            theirs(name), _repeated(make, _ROUND)
+        for process in (0, other.pid):
+            os.sched_setaffinity(process, {max(cores)})
+        for name, make in calls.items():
+            pairs = [(_repeated(make, _ROUND), theirs(name)) for _ in range(rounds)]
+            for label, times in zip(("here", "there"), zip(*pairs, strict=True), strict=True):
+                results[f"host us, {name}, {label}"] = statistics.median(times)
+            results[f"here / there, {name}"] = statistics.median(a / b for a, b in pairs)
+    os.sched_setaffinity(0, cores)
+    return results
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
     parser.add_argument("--new-counts", type=int, default=2000, help="for each op")
     parser.add_argument(
         "--distinct-counts", type=int, default=10_000, help="or 0 to skip that part"
     )
-    figures = measure(**vars(parser.parse_args()))
-    print(json.dumps({label: round(value, 1) for label, value in figures.items()}, indent=1))
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="of another release")
+    options = parser.parse_args()
+    figures = measure(options.new_counts, options.distinct_counts)
+    figures |= compare(options.against) if options.against else {}
+    print(json.dumps({label: round(value, 2) for label, value in figures.items()}, indent=1))

@@ -134,10 +134,15 @@ def test_a_traced_expression_holds_wherever_its_guards_do(x, y, other):
             return symbolic.minimum(x, 7 - y) * 1 + 0
         return (2 * x + y) // 3 - (x > y) if -x < 10 else int(abs(y) / 20)
 
+    def passes(statement, names):
+        names[statement.target] = eval(statement.code, names)
+        return statement.target is not None or names[None]
+
     trace = symbolic.Trace()
     code = symbolic.code_of(function(trace.symbol("x", x), trace.symbol("y", y)))
     for values in ({"x": x, "y": y}, {"x": other, "y": y}, {"x": x, "y": other}):
-        if all(eval(guard.code, dict(values)) for guard in trace.statements):
-            assert eval(code, dict(values)) == function(**values)
+        names = dict(values)
+        if all(passes(statement, names) for statement in trace.statements):
+            assert eval(code, names) == function(**values)
         else:
             assert values != {"x": x, "y": y}

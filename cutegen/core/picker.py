@@ -46,13 +46,20 @@ class Table:
         self.outcomes: list[Any] = []
         self._decide, self._is_exact, self._limits = decide, is_exact, limits
         self._entries: dict[tuple[int, ...], tuple[int, ...]] = {}
+        # All layers of a model's step ask for the same sizes, one after another.
+        self._latest: tuple[tuple[int, ...] | None, tuple[int, ...]] = None, ()
         self._lock = threading.Lock()
 
-    def __call__(self, *sizes: int) -> tuple[int, ...]:
-        if self._is_exact is None or not self._is_exact(sizes[0]):
-            limited = sizes if self._limits is None else map(min, sizes, self._limits)
-            sizes = tuple(map(bucket, limited))
-        return self._entries.get(sizes) or self._fill(sizes)
+    def look_up(self, *sizes: int) -> tuple[int, ...]:
+        latest_sizes, entry = self._latest
+        if sizes != latest_sizes:
+            key = sizes
+            if self._is_exact is None or not self._is_exact(sizes[0]):
+                limited = sizes if self._limits is None else map(min, sizes, self._limits)
+                key = tuple(map(bucket, limited))
+            entry = self._entries.get(key) or self._fill(key)
+            self._latest = sizes, entry
+        return entry
 
     def _fill(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         outcome, numbers = self._decide(*sizes)

@@ -176,9 +176,9 @@ class Planner:
         return replace(self._picker.pick(specs[0].op, choose), launch=grid | {"ctas": ctas})
 
     def _look_up(self, table: Table, sizes: tuple[int, ...]) -> tuple[Any, list[int]]:
-        index, *numbers = table(*map(value_of, sizes))
+        index, *numbers = table.look_up(*map(value_of, sizes))
         if trace := self._trace:
-            entry = trace.call(table, *sizes)
+            entry = trace.call(table.look_up, *sizes)
             trace.guard(f"{entry}[0] == {index}")
             numbers = [trace.symbol(f"{entry}[{i}]", x) for i, x in enumerate(numbers, 1)]
         return table.outcomes[index], numbers

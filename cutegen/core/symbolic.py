@@ -1,8 +1,8 @@
 """Symbolic sizes, so that one plan serves every token count that takes the same kernels.
 
 A plan is ordinary Python that runs once, on symbols that stand for a call's sizes, strides,
-addresses and scalars. A symbol knows its value in that call and the Python expression that computes
-it in any other. Whenever the plan branches on a symbol, the trace records a guard. The plan then
+addresses and scalars. A symbol knows its value in that call, and the trace records the Python
+that computes it in any other. Whenever the plan branches on a symbol, the trace records a guard. The plan then
 holds for every call that passes the same guards.
 
 Plans annotate symbols as `int`, and work on plain numbers too. `int(symbol)` pins a symbol to its
@@ -29,6 +29,7 @@ class Trace:
         self.statements: dict[Statement, None] = {}
         self.objects: dict[str, Any] = {}  # that the statements name
         self.pinned: dict[str, Any] = {}  # the expressions whose values the guards fix
+        self._names: dict[str, str] = {}  # of the expressions that have been assigned
 
     def symbol(self, code: str, value: Any) -> Any:
         return Symbol(self, code, value)
@@ -36,12 +37,18 @@ class Trace:
     def guard(self, code: str) -> None:
         self.statements[Statement(code)] = None
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> str:
-        """Record a call of `function`, and return the name of its result."""
-        name, target = f"_function_{id(function)}", f"_result_{len(self.statements)}"
-        self.objects[name] = function
-        self.statements[Statement(f"{name}({', '.join(map(code_of, arguments))})", target)] = None
-        return target
+    def call(self, method: Any, *arguments: Any) -> str:
+        """Record a call of a bound method, and return the name of its result."""
+        name = f"_method_{id(method.__self__)}_{method.__name__}"
+        self.objects[name] = method
+        return self.assign(f"{name}({', '.join(map(code_of, arguments))})")
+
+    def assign(self, code: str) -> str:
+        """Return the name of an expression's value, which each call computes only once."""
+        if code not in self._names:
+            self._names[code] = target = f"_value_{len(self.statements)}"
+            self.statements[Statement(code, target)] = None
+        return self._names[code]
 
 
 def value_of(number: Any) -> Any:
@@ -58,12 +65,12 @@ def code_of(value: Any) -> str:
 
 
 def minimum(left: int, right: int) -> int:
-    smaller: int = _apply(min, "min({}, {})", left, right)
+    smaller: int = _apply(min, "({0} if {0} < {1} else {1})", left, right)
     return smaller
 
 
 def maximum(left: int, right: int) -> int:
-    larger: int = _apply(max, "max({}, {})", left, right)
+    larger: int = _apply(max, "({0} if {0} > {1} else {1})", left, right)
     return larger
 
 
@@ -79,7 +86,9 @@ def _apply(function: Callable[..., Any], pattern: str, *operands: Any) -> Any:
     symbol = next((each for each in operands if isinstance(each, Symbol)), None)
     if symbol is None:
         return value
-    return Symbol(symbol.trace, pattern.format(*map(code_of, operands)), value)
+    code = pattern.format(*map(code_of, operands))
+    # A comparison stays in its guard, since it may hold a constant in which two plans differ.
+    return Symbol(symbol.trace, code if type(value) is bool else symbol.trace.assign(code), value)
 
 
 def _binary(function: Callable[..., Any], sign: str, identity: int | None = None) -> Any:
@@ -90,12 +99,12 @@ def _binary(function: Callable[..., Any], sign: str, identity: int | None = None
             right, Symbol | int | float
         ):
             return NotImplemented
-        if type(right) is int and right == identity:
+        if isinstance(right, int) and right == identity:
             return _folded(left)
         return _apply(function, f"({{}} {sign} {{}})", left, right)
 
     def reflected(right: Any, left: Any) -> Any:
-        return apply(right, left) if sign in "+*" else apply(left, right)
+        return apply(right, left) if sign in "+*|" else apply(left, right)
 
     return apply, reflected
 
@@ -117,7 +126,7 @@ class Symbol:
     __truediv__, __rtruediv__ = _binary(operator.truediv, "/")
     __mod__, __rmod__ = _binary(operator.mod, "%")
     __and__, __rand__ = _binary(operator.and_, "&")
-    __or__, __ror__ = _binary(operator.or_, "|")
+    __or__, __ror__ = _binary(operator.or_, "|", identity=0)
     __lt__, __le__ = _binary(operator.lt, "<")[0], _binary(operator.le, "<=")[0]
     __gt__, __ge__ = _binary(operator.gt, ">")[0], _binary(operator.ge, ">=")[0]
 

@@ -102,10 +102,10 @@ class TensorInfo:
         """Whether each row, or head, is contiguous and starts on a multiple of 16 bytes."""
         if self.strides[-1] != 1:
             return False
-        low_bits = self._start
+        low_bits = 0
         for stride in self.rows(self.rank - 1).strides:
-            low_bits = low_bits | stride * self.element_bytes
-        return not low_bits % ALIGNMENT
+            low_bits = low_bits | stride
+        return not (self._start | low_bits * self.element_bytes % ALIGNMENT) % ALIGNMENT
 
     def overlaps(self, others: Iterable["TensorInfo | None"]) -> bool:
         """Whether this tensor's bytes reach into any other's. It takes a single guard."""

@@ -1,9 +1,9 @@
 """Defining an op: its torch ops with and without `out`, their fake kernel and the eager path."""
 
 import contextvars
+import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -56,45 +56,53 @@ class Op:
         self.signature = Signature(
             parameters, check, plan, frozenset(fixed), frozenset(unplanned), as_public
         )
-        self._execute = Executor(self.signature)
+        self._eager, self._dispatched = Executor(self.signature), Executor(self.signature)
         self._names = [each.name for each in parameters]
         self._tensors = [
             (i, x.name, x.is_optional) for i, x in enumerate(parameters) if x.is_tensor
         ]
-        self._required = [i for i, _, is_optional in self._tensors if not is_optional]
-        self._optional = [i for i, _, is_optional in self._tensors if is_optional]
-        self._written = [i for i, each in enumerate(parameters) if each.is_written]
+        self._written = sum(each.is_written for each in parameters)
         self._fp8 = [self._names.index(each) for each in fp8]
         self._plain = self._register(name, outputs, {"out": None, **(without_out or {})})
         if self._has_out:
             self._with_out = self._register(f"{name}_out", outputs[1:], with_out or {})
 
     def __call__(self, *arguments: Any) -> Results:
-        if self.needs_dispatcher(arguments):
-            return self.dispatch(*arguments)
-        return self._run_eagerly(self._execute, *arguments)
+        """Skip torch's dispatcher unless something has to see the call, since its trips through
+        Python would be a large part of an eager call's time."""
+        if library.is_watched() or observer.get():
+            return self._dispatch(arguments)
+        # The eager executor has plans only for plain tensors, so a hit needs no further test.
+        results = self._eager.run_known(arguments)
+        if results is None:
+            if not self._are_plain(arguments):
+                return self._dispatch(arguments)
+            results = self._eager.plan_and_run(arguments)
+        if self._written and arguments[0] is not None:
+            library.mark_written(arguments[: self._written])
+        return results
 
-    def needs_dispatcher(self, arguments: Sequence[Any]) -> bool:
-        needed = library.needs_dispatcher(arguments, self._required, self._optional)
-        return needed or observer.get() is not None
+    def _are_plain(self, arguments: Sequence[Any]) -> bool:
+        return all(
+            library.is_plain(arguments[index]) or (is_optional and arguments[index] is None)
+            for index, _, is_optional in self._tensors
+        )
 
-    def with_check(self, check_first: Callable[[Any], None]) -> Callable[..., Results]:
-        """Return the eager path with a further check, which runs once for each plan."""
+    def with_check(self, check_first: Callable[[Any], None]) -> "Op":
+        """Return this op with a further check, which an eager call runs once for each plan."""
 
         def check_both(call: Any) -> Outputs:
             check_first(call)
             return self.signature.check(call)
 
-        return partial(self._run_eagerly, Executor(replace(self.signature, check=check_both)))
+        checked = copy.copy(self)
+        checked._eager = Executor(replace(self.signature, check=check_both))
+        return checked
 
-    def _run_eagerly(self, execute: Executor, *arguments: Any) -> Results:
-        results = execute(*arguments)
-        for index in self._written:
-            if arguments[index] is not None:
-                library.mark_written(arguments[index])
-        return results
+    def needs_dispatcher(self, arguments: Sequence[Any]) -> bool:
+        return library.is_watched() or bool(observer.get()) or not self._are_plain(arguments)
 
-    def dispatch(self, *arguments: Any) -> Results:
+    def _dispatch(self, arguments: Sequence[Any]) -> Results:
         """Call the torch op, for autograd, tracers and whatever is not a plain CUDA tensor."""
         for index, name, is_optional in self._tensors:
             check.tensors(optional=is_optional, **{name: arguments[index]})
@@ -118,7 +126,7 @@ class Op:
     def _empty_results(
         self, arguments: Sequence[Any], outputs: Outputs, device: str | None = None
     ) -> Results:
-        like, results = arguments[self._required[0]], []
+        like, results = arguments[self.signature.first_input], []
         for name, output in outputs.items():
             if name == "out" and arguments[0] is not None:
                 results.append(arguments[0])
@@ -157,7 +165,7 @@ class Op:
 
         op = library.register(
             f"{name}({', '.join(texts)}) -> {returns}",
-            kernel_of(lambda arguments: self._execute(*arguments)),
+            kernel_of(self._dispatched.run),
             kernel_of(self._fake),
         )
         # The dispatcher leaves out trailing arguments that have their defaults.

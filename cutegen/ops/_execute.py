@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cutegen import _settings
@@ -24,74 +25,94 @@ from cutegen.runtime import green_contexts
 Results = tuple[Tensor | None, ...]
 
 _MOST_SELECTORS = 512  # of one op
-_MOST_PLANS = (
-    96  # of one selector; each may nest its guards one level deeper, and Python allows 100
-)
+_MOST_PLANS = 96  # of one selector; each may nest its guards deeper, and Python allows 100 levels
+_KEY_OBJECTS = {
+    "_settings": _settings,
+    "_kernels": kernels,
+    "_library": library,
+    "_green_contexts": green_contexts,
+    "_is_grad_enabled": torch.is_grad_enabled,
+}
 
 
 class Executor:
-    """Runs one op's calls, whose tensors are plain ones."""
+    """Runs one op's calls on the memory of their tensors."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        names = [each.name for each in signature.parameters]
-        self._first = next(
-            i for i, x in enumerate(signature.parameters) if x.is_tensor and not x.is_optional
+        self._stream_and_key: Callable[[Sequence[Any]], tuple[int, Any]] = _define(
+            "stream_and_key", _key_source(signature), _KEY_OBJECTS
         )
-        self._key: Callable[..., Any] = eval(f"lambda {', '.join(names)}: {_key_source(signature)}")
-        self._selectors: dict[Any, _Selector] = {}
-        self._generation = kernels.generation
+        self._selectors: dict[Any, list[_Selector]] = {}
+        self._selector_count, self._generation = 0, kernels.generation
         self._lock = threading.RLock()
 
-    def __call__(self, *arguments: Any) -> Results:
-        device = arguments[self._first].get_device()
-        stream, largest_cluster = 0, None
-        if device >= 0:
-            stream = library.current_stream(device)
-            largest_cluster = green_contexts.largest_cluster(device, stream)
-        key = _settings.current(), largest_cluster, kernels.generation, self._key(*arguments)
-        selector = self._selectors.get(key)
-        results = selector and selector.run(stream, *arguments)
-        if results is None:
-            results = self._add_plan(key, device, arguments).run(stream, *arguments)
-            assert results is not None, "a plan must pass its own guards"
-        return results
+    def run(self, arguments: Sequence[Any]) -> Results:
+        results = self.run_known(arguments)
+        return self.plan_and_run(arguments) if results is None else results
 
-    def _add_plan(self, key: Any, device: int, arguments: Sequence[Any]) -> "_Selector":
-        settings, largest_cluster, generation, _ = key
+    def run_known(self, arguments: Sequence[Any]) -> Results | None:
+        """Run the call if one of the plans so far holds for it. The arguments may be anything."""
+        try:
+            stream, key = self._stream_and_key(arguments)
+        except (AttributeError, TypeError, RuntimeError):  # the op's checks name what is no tensor
+            return None
+        for selector in self._selectors.get(key, ()):
+            if (results := selector.run(stream, arguments)) is not None:
+                return results
+        return None
+
+    def plan_and_run(self, arguments: Sequence[Any]) -> Results:
+        stream, key = self._stream_and_key(arguments)
+        settings, largest_cluster, generation, *_ = key
         arch = self._signature.named(arguments).get("arch") or settings.arch
         settings = settings._replace(arch=arch, largest_cluster=largest_cluster)
-        trace = Trace()
+        device, trace = arguments[self._signature.first_input].get_device(), Trace()
         call = plan_call(
             self._signature, arguments, lambda: kernels.picker(device, settings), trace
         )
         source = PlanSource(call, device)
         with self._lock:
-            if generation != self._generation or len(self._selectors) >= _MOST_SELECTORS:
-                self._selectors, self._generation = {}, generation
-            selector = self._selectors.get(key)
-            if selector is None or selector.plans >= _MOST_PLANS:
+            if generation != self._generation or self._selector_count >= _MOST_SELECTORS:
+                self._selectors, self._selector_count, self._generation = {}, 0, generation
+            selectors = self._selectors.setdefault(key, [])
+            selector = next((x for x in selectors if x.has_room_for(arguments)), None)
+            if is_new := selector is None:
                 selector = _Selector(self._signature, arguments)
             selector.add(trace, source)
-            self._selectors[key] = selector
-        return selector
+            if is_new:
+                selectors.append(selector)
+                self._selector_count += 1
+        results = selector.run(stream, arguments)
+        assert results is not None, "a plan must pass its own guards"
+        return results
 
 
-def _key_source(signature: Signature) -> str:
-    """Return the expression for all that a selector may take for granted. Written out like this, it
-    takes half the time of a loop."""
-    parts = []
-    for parameter in signature.parameters:
-        x, is_fixed = parameter.name, parameter.name in signature.fixed
-        if parameter.is_tensor:
-            geometry = f"{x}.shape, {x}.stride()" if is_fixed else f"{x}.dim()"
-            described = f"{geometry}, {x}.dtype, {x}.get_device()"
-            parts.append(f"{x} is None or ({described})" if parameter.is_optional else described)
-        elif is_fixed or not parameter.is_number:
-            parts.append(x)
-        elif parameter.is_optional:
-            parts.append(f"{x} is None")
-    return f"({', '.join(parts)},)"
+def _key_source(signature: Signature) -> list[str]:
+    """Return a function of a call's arguments, which gives its stream and the key of its selectors.
+
+    The key has all that a selector takes for granted. It also has one weight's shape, which keeps
+    the selectors with one key few. Written out like this, it takes half the time of a loop.
+    """
+    names = [each.name for each in signature.parameters]
+    key = ["_settings.current()", "_cluster", "_kernels.generation", "_is_grad_enabled()"]
+    weights = []
+    for x in signature.parameters:
+        if not x.is_tensor and (x.name in signature.fixed or not x.is_number):
+            key.append(x.name)
+        elif x.is_optional:
+            key.append(f"{x.name} is None")
+        elif x.name in signature.fixed:
+            weights.append(f"{x.name}.shape")
+    return [
+        "def stream_and_key(_arguments):",
+        f"    {', '.join(names)}, = _arguments",
+        f"    _device, _stream, _cluster = {names[signature.first_input]}.get_device(), 0, None",
+        "    if _device >= 0:",
+        "        _stream = _library.current_stream(_device)",
+        "        _cluster = _green_contexts.largest_cluster(_device, _stream)",
+        f"    return _stream, ({', '.join([*key, *weights[:1]])})",
+    ]
 
 
 # Plans that start with the same statements share them. A leaf is the call of a plan's function.
@@ -99,22 +120,32 @@ _Tree = dict[Statement, "_Tree"]
 
 
 class _Selector:
-    """The plans of calls with one key. `run` returns None if none of them holds."""
+    """The plans of calls with one key and like tensors. `run` returns None if no plan holds."""
 
     run: Callable[..., Results | None]
 
     def __init__(self, signature: Signature, arguments: Sequence[Any]) -> None:
         self.plans = 0
         self._tree: _Tree = {}
-        self._namespace: dict[str, Any] = {}
-        self._names = [each.name for each in signature.parameters]
-        self._head = [f"def select(_stream, {', '.join(self._names)}):"]
-        for name, value in signature.named(arguments).items():
-            if isinstance(value, Tensor):
-                self._unpack(f"{name}.data_ptr()", [f"{name}_address"], "")
-                if name not in signature.fixed and (dims := range(value.dim())):
-                    self._unpack(f"{name}.shape", [f"{name}_size{i}" for i in dims], ",")
-                    self._unpack(f"{name}.stride()", [f"{name}_stride{i}" for i in dims], ",")
+        self._signature, self._names = signature, [each.name for each in signature.parameters]
+        tensors = {k: x for k, x in signature.named(arguments).items() if isinstance(x, Tensor)}
+        self._guards = {
+            k: library.tensor_guard(x, k in signature.fixed) for k, x in tensors.items()
+        }
+        self._namespace: dict[str, Any] = {f"_is_like_{k}": x for k, x in self._guards.items()}
+        self._head = ["def select(_stream, _arguments):"]
+        self._head.append(f"    {', '.join(self._names)}, = _arguments")
+        self._head += [f"    if not _is_like_{name}({name}): return None" for name in tensors]
+        for name, tensor in tensors.items():
+            self._unpack(f"{name}.data_ptr()", [f"{name}_address"], "")
+            if name not in signature.fixed and (dims := range(tensor.dim())):
+                self._unpack(f"{name}.shape", [f"{name}_size{i}" for i in dims], ",")
+                self._unpack(f"{name}.stride()", [f"{name}_stride{i}" for i in dims], ",")
+
+    def has_room_for(self, arguments: Sequence[Any]) -> bool:
+        named = self._signature.named(arguments)
+        is_like = all(guard(named[name]) for name, guard in self._guards.items())
+        return is_like and self.plans < _MOST_PLANS
 
     def _unpack(self, expression: str, names: list[str], comma: str) -> None:
         self._head.append(f"    {', '.join(names)}{comma} = {expression}")

@@ -9,41 +9,54 @@ from torch.autograd import forward_ad
 
 from cutegen._errors import ArgumentError
 from cutegen.ops import _autograd, _mutated_views
-from cutegen.ops._autograd import mark_written as mark_written
 
 _LIBRARY = torch.library.Library("cutegen", "DEF")
 _autograd.define_no_backward(_LIBRARY)
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+# Lets autograd notice if it had saved the old contents of these tensors.
+mark_written: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 
-def needs_dispatcher(
-    arguments: Sequence[Any], required: Sequence[int], optional: Sequence[int]
-) -> bool:
-    """Whether autograd, a tracer, a profiler or a tensor subclass has to see this call.
 
-    If nothing does, the op's kernel is called directly: the dispatcher's trips through Python would
-    otherwise be a large part of an eager call's time. Whatever is not a plain CUDA tensor takes the
-    long way, which has the checks for it. `required` and `optional` are the places of the tensors.
-    """
-    if (
+def is_watched() -> bool:
+    """Whether a tracer, a profiler or forward-mode autograd has to see this thread's calls."""
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd.profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
-    ):
-        return True
-    tracking = torch.is_grad_enabled()
-    for index in (*required, *[i for i in optional if arguments[i] is not None]):
-        tensor = arguments[index]
-        if type(tensor) not in _PLAIN or not tensor.is_cuda or (tracking and tensor.requires_grad):
-            return True
-        # Such a tensor's values are not those in its memory. The dispatcher materializes them.
-        if tensor.is_neg() or tensor._is_zerotensor():
-            return True
-    return False
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether a kernel may take this argument as it lies in memory, unseen by the dispatcher."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_cuda
+        and tensor.layout == torch.strided
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        # The values of these tensors are not those in their memory.
+        and not (tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def tensor_guard(tensor: Tensor, with_geometry: bool) -> Callable[[Any], bool]:
+    """Return a test of whether an object is a tensor like this one. It is Dynamo's, and takes a
+    fifth of the time of asking the tensor for each property.
+
+    It compares the Python type, the dispatch keys, the dtype, the device, `requires_grad` and the
+    rank, so `is_plain` holds for both tensors or for neither. `with_geometry` adds the sizes and
+    the strides.
+    """
+    sizes, strides = (
+        [list(x) if with_geometry else [None] * len(x)] for x in (tensor.shape, tensor.stride())
+    )
+    guards = _TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check
 
 
 def current_stream(device_index: int) -> int:

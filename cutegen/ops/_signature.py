@@ -87,6 +87,11 @@ class Signature:
     unplanned: frozenset[str]
     as_public: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
+    @property
+    def first_input(self) -> int:
+        """The index of the first tensor that every call has."""
+        return next(i for i, x in enumerate(self.parameters) if x.is_tensor and not x.is_optional)
+
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
         return {each.name: x for each, x in zip(self.parameters, arguments, strict=True)}
 

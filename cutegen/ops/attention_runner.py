@@ -187,7 +187,7 @@ class AttentionRunner:
         if op.needs_dispatcher(arguments):
             check.tensors(q=q, k=k, v=v)
             self._layer.check(q, k, v, cu_seqlens_q)
-            results = op.dispatch(*arguments)
+            results = op(*arguments)
         else:
             results = _checked_op(self._layer)(*arguments)
         return results if options.return_lse else results[0]

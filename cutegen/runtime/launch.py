@@ -18,6 +18,7 @@ from cutegen.runtime.driver import Function, check
 __all__ = ["Call", "Float32", "Function", "Int32", "Strided", "TensorMap"]
 
 Sizes = tuple[int, ...]
+Geometry = tuple[Sizes, Sizes, Sizes]  # a tensor's shape, its element strides and the TMA box
 
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
 # Drivers up to this release set bit 85 of every tensor map. On Blackwell, TMA may then fault on a
@@ -51,6 +52,12 @@ def _encode_tiled() -> Any:
     return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
+@cache
+def _geometry_format(rank: int) -> struct.Struct:
+    """Return the format of a tensor map's sizes, strides and box, as arrays 40 bytes apart."""
+    return struct.Struct(f"{rank}Q{40 - 8 * rank}x{rank - 1}Q{48 - 8 * rank}x{rank}I")
+
+
 class TensorMap:
     """A TMA descriptor. Dimensions run outermost first, and the last one is contiguous."""
 
@@ -58,13 +65,13 @@ class TensorMap:
         self.name, self._element_bytes = name, element_bytes
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
-        self._words = (ctypes.c_uint64 * 2).from_address(self.location)
-        self._geometry: tuple[Sizes, Sizes, Sizes] | None = None
+        first = self.location - ctypes.addressof(self._storage)
+        self.words = memoryview(self._storage).cast("B")[first : first + 16].cast("Q")
+        self._geometry: Geometry | None = None
 
         # The driver's arguments, which `_encode` fills in. Their dimensions run innermost first.
         self._rank, self._address = ctypes.c_uint32(), ctypes.c_void_p()
-        self._shape, self._strides = (ctypes.c_uint64 * 5)(), (ctypes.c_uint64 * 5)()
-        self._box = (ctypes.c_uint32 * 5)()
+        self._arrays = (ctypes.c_uint64 * 15)()
         dtype = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle_bytes}B' if swizzle_bytes else 'NONE'}"
         self._driver_arguments = (
@@ -72,9 +79,7 @@ class TensorMap:
             int(getattr(cu.CUtensorMapDataType, dtype)),
             self._rank,
             self._address,
-            self._shape,
-            self._strides,
-            self._box,
+            *(ctypes.byref(self._arrays, offset) for offset in (0, 40, 80)),
             (ctypes.c_uint32 * 5)(1, 1, 1, 1, 1),  # every element of the box is copied
             int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             int(getattr(cu.CUtensorMapSwizzle, swizzle)),
@@ -82,20 +87,20 @@ class TensorMap:
             int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
 
-    def describe(self, address: int, geometry: tuple[Sizes, Sizes, Sizes]) -> None:
-        """Point the map at a tensor. `geometry` is its shape, its element strides and the box."""
+    def describe(self, address: int, geometry: Geometry) -> bool:
+        """Point the map at a tensor, and return whether a store to `words[0]` can move it."""
         if geometry == self._geometry:
-            self._words[0] = address
+            self.words[0] = address
         else:
             self._encode(address, *geometry)
-            # Only where the first word is the plain address can a store replace it next time.
-            self._geometry = geometry if self._words[0] == address else None
+            self._geometry = geometry if self.words[0] == address else None
+        return self._geometry is not None
 
     def _encode(self, address: int, shape: Sizes, strides: Sizes, box: Sizes) -> None:
         rank, size, self._geometry = len(shape), self._element_bytes, None
         self._rank.value, self._address.value = rank, address
-        self._shape[:rank], self._box[:rank] = shape[::-1], box[::-1]
-        self._strides[: rank - 1] = [stride * size for stride in strides[-2::-1]]
+        byte_strides = [stride * size for stride in strides[-2::-1]]
+        _geometry_format(rank).pack_into(self._arrays, 0, *shape[::-1], *byte_strides, *box[::-1])
         if status := _encode_tiled()(*self._driver_arguments):
             check((cu.CUresult(status),), f"describe {self.name} to TMA")
         last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * size
@@ -103,7 +108,7 @@ class TensorMap:
             last_byte + 1 < _LARGE_TENSOR_BYTES
             and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85
         ):
-            self._words[1] &= ~(1 << 85 - 64)
+            self.words[1] &= ~(1 << 85 - 64)
 
 
 class Call:
@@ -124,6 +129,7 @@ class Call:
         self._function, self._dependent = function, dependent
         self._context = int(driver.primary_context(function.device_index))
         self._maps = [each for each in arguments if isinstance(each, TensorMap)]
+        self._geometries: tuple[Geometry, ...] | None = None  # that the maps now describe
         self._packed = [each for each in arguments if not isinstance(each, TensorMap)]
         self._struct = struct.Struct("".join(each.format for each in self._packed))
         self._values = ctypes.create_string_buffer(self._struct.size)
@@ -148,13 +154,15 @@ class Call:
         stream: int,
         ctas: int,
         cluster_ctas: int,
-        maps: Sequence[tuple[int, tuple[Sizes, Sizes, Sizes]]],
+        addresses: Sequence[int],
+        geometries: tuple[Geometry, ...],
         values: Sequence[float],
     ) -> None:
         """Queue the kernel on a raw stream handle.
 
         Args:
-            maps: The address, a multiple of 16, and the geometry of each TensorMap.
+            addresses: That of each TensorMap's tensor, which is a multiple of 16.
+            geometries: That of each TensorMap.
             values: The other arguments in their order. A Strided is its address and its strides.
         """
         function = self._function
@@ -162,7 +170,7 @@ class Call:
         if int(cu.cuCtxGetCurrent()[1]) != self._context:
             if not driver.is_current(function.device_index):  # another GPU's context, or none
                 with driver.entered(driver.primary_context(function.device_index)):
-                    return self.launch(stream, ctas, cluster_ctas, maps, values)
+                    return self.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
             # A green context stays current, because stream 0 means its own default stream.
             handle = function.portable_handle
         with self._lock:
@@ -170,8 +178,11 @@ class Call:
                 self._struct.pack_into(self._values, 0, *values)
             except (struct.error, OverflowError) as error:
                 raise ArgumentError(self._explain_overflow(values)) from error
-            for tensor_map, (address, geometry) in zip(self._maps, maps):  # noqa: B905 (it is slow)
-                tensor_map.describe(address, geometry)
+            if geometries != self._geometries:
+                self._describe(addresses, geometries)
+            elif addresses:
+                for tensor_map, address in zip(self._maps, addresses):  # noqa: B905 (it is slow)
+                    tensor_map.words[0] = address
             if stream != self._stream:
                 self._config.hStream, self._stream = cu.CUstream(stream), stream
             if ctas != self._ctas:
@@ -184,6 +195,12 @@ class Call:
         if result[0]:
             check(result, f"launch {function.name}")
         return None
+
+    def _describe(self, addresses: Sequence[int], geometries: tuple[Geometry, ...]) -> None:
+        self._geometries, reusable = None, True
+        for index, tensor_map in enumerate(self._maps):
+            reusable &= tensor_map.describe(addresses[index], geometries[index])
+        self._geometries = geometries if reusable else None
 
     def _explain_overflow(self, values: Sequence[float]) -> str:
         fields = ((each.name, code) for each in self._packed for code in each.format)
