@@ -18,15 +18,10 @@ PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
 # These come from a function, and their constructors are private.
 NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts")
-UNDOCUMENTED = ("ops", "jit")
 
 
 def each(names):
-    def is_ready(name):
-        owner = next(EXPORTED[x] for x in (name, name.rpartition(".")[0]) if x in EXPORTED)
-        return owner.__module__.split(".")[1] not in UNDOCUMENTED
-
-    return pytest.mark.parametrize("name", list(filter(is_ready, names)))
+    return pytest.mark.parametrize("name", list(names))
 
 
 def section(name, title):

@@ -50,10 +50,27 @@ generation = 0  # a choice that was made under an earlier one may be outdated
 
 
 def load(bundle_dir: str | os.PathLike[str]) -> list[str]:
-    """Make a bundle from `cutegen build` available to the ops, and return its kernels' names.
+    """Make the kernels of a bundle available to the ops, so that they run without a compiler.
 
-    Its kernels then run without a compiler. Loading checks every file and needs no GPU. The
-    bindings in a bundle are Python code, so load only bundles that you trust.
+    Loading checks every file and needs no GPU. Several bundles may be loaded. The bindings in a
+    bundle are Python code, so load only bundles that you trust.
+
+    Args:
+        bundle_dir: A folder that `cutegen build` or `cutegen.generator.build` wrote. A leading `~`
+            is expanded.
+
+    Returns:
+        The names of the bundle's kernels.
+
+    Raises:
+        BundleError: The bundle is missing, damaged or from another release of cutegen.
+        ArgumentError: `bundle_dir` has a character that no path can have.
+
+    Examples:
+        This bundle comes from `cutegen build --out my-bundle moe_align_sm90`.
+
+        >>> cutegen.load("my-bundle")
+        ['moe_align_sm90']
     """
     folder = files.expanded(bundle_dir)
     kernels = bundle.read(folder, build.release())

@@ -26,19 +26,35 @@ def append_kv(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    """Write new tokens' keys and values into a paged cache, divided by their scales.
+    """Write new tokens' keys and values into a paged KV cache, divided by their scales.
+
+    The caches are written in place, and are never copied. An 8-bit cache is rounded to nearest and
+    saturates. int8 has no NaN, and stores one as 0.
 
     Args:
-        k: [tokens, kv_heads, dim] or [batch, seq, kv_heads, dim]; bfloat16, float16 or float32.
-        v: As k, and may have a head dim of its own.
-        k_cache: [pages, page_size, kv_heads, dim] with any strides; bfloat16, float16,
-            float8_e4m3fn or int8. The 8-bit types round to nearest and saturate.
-        v_cache: As k_cache.
-        slots: int32 or int64, one for each token: page * page_size + its place in the page. A token
-            whose slot is -1, or otherwise outside the cache, is skipped.
-        k_scale: A positive number, or float32 that broadcasts to [kv_heads]. `paged_attention`
-            takes the same one.
-        v_scale: Likewise for v.
+        k: [tokens, kv_heads, dim] or [batch, seq, kv_heads, dim], in bfloat16, float16 or float32.
+            Head dims are multiples of 8 up to 256.
+        v: The values, with k's dtype and shape, except that the head dim may differ.
+        k_cache: [pages, page_size, kv_heads, dim], in bfloat16, float16, float8_e4m3fn or int8.
+            `page_size` is a power of two up to 256. Any strides will do that keep each head
+            contiguous and on a multiple of 16 bytes.
+        v_cache: The value cache, with k_cache's dtype and shape, except that it has v's head dim.
+        slots: [tokens] or [batch, seq], in int32 or int64: `page * page_size + offset` for each
+            token, as in vLLM's `slot_mapping`. A token whose slot is -1, or otherwise outside the
+            cache, is skipped. No two tokens may share a slot.
+        k_scale: The keys' divisor: a positive number, or a float32 tensor that broadcasts to
+            [kv_heads]. Give the same one to `paged_attention`. The default is 1.
+        v_scale: The values' divisor, in the same forms as `k_scale`.
+
+    Raises:
+        ArgumentError: A shape, dtype, device or scale breaks these rules, or a cache is not
+            aligned.
+
+    Examples:
+        >>> k, v = torch.randn(2, 3, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> k_cache, v_cache = torch.zeros(2, 4, 16, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> slots = torch.tensor([32, 33, -1], device="cuda")  # Page 2 gets the first two tokens.
+        >>> cutegen.append_kv(k, v, k_cache, v_cache, slots)
     """
     factors = rules.factor("k_scale", k_scale, True), rules.factor("v_scale", v_scale, True)
     scales = [x if isinstance(x, Tensor) else None for x in (k_scale, v_scale)]

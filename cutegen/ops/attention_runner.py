@@ -77,20 +77,38 @@ def _checked_op(layer: _Layer) -> Callable[..., Any]:
 
 
 class AttentionRunner:
-    """`attention` or `paged_attention` with a layer's parameters fixed and checked once, at the
-    least cost per call.
+    """A layer's `attention` or `paged_attention`, with its parameters fixed and checked once.
+
+    A runner gives the same bits as the op. It holds no tensors, so layers may share one.
 
     Args:
-        dtype: Of q.
-        heads: Query heads.
-        kv_heads: Heads of k and v.
-        head_dim: Of q and k.
-        head_dim_v: Of v. The default is head_dim.
-        kv_dtype: Of k and v. The default is dtype; a paged cache may also be FP8 or int8.
-        page_size: Makes k and v paged caches, and `causal` True by default.
-        varlen: Whether calls give cu_seqlens. The default allows both.
-        arch: The target. The default is that of `configure`, or else the GPU's.
-        **options: Those of `attention` that are not tensors.
+        dtype: The dtype of `q`: bfloat16 or float16, or without `page_size` also float8_e4m3fn.
+        heads: The number of query heads.
+        kv_heads: The number of KV heads, which divides `heads`.
+        head_dim: The head dim of `q` and `k`, a multiple of 8 up to 256.
+        head_dim_v: The head dim of `v`. The default is `head_dim`.
+        kv_dtype: The dtype of `k` and `v`. The default is `dtype`; a paged cache may also be
+            float8_e4m3fn or int8.
+        page_size: A power of two up to 256. With it the runner calls `paged_attention`, so `k` and
+            `v` are paged caches and `causal` is True by default.
+        varlen: True requires `cu_seqlens_q` in every call, and False forbids it. None allows both.
+        arch: The target, such as "sm90". The default is that of the settings, or else the GPU's.
+        **options: The op's options that are not tensors: `causal`, `window`, `chunk`, `scale`,
+            `softcap`, `return_lse`, `out_dtype`, `max_seqlen_q`, and `q_scale`, `k_scale` and
+            `v_scale` as numbers.
+
+    Raises:
+        ArgumentError: A parameter breaks the op's rules, or an option is unknown or a tensor.
+        UnsupportedError: The GPU or `arch` has no kernels, or `kv_dtype` differs from `dtype`
+            without `page_size`.
+
+    Examples:
+        >>> runner = cutegen.AttentionRunner(
+        ...     dtype=torch.bfloat16, heads=8, kv_heads=8, head_dim=128, causal=True
+        ... )
+        >>> q, k, v = torch.randn(3, 1, 64, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> runner(q, k, v).shape
+        torch.Size([1, 64, 8, 128])
     """
 
     def __init__(
@@ -141,7 +159,22 @@ class AttentionRunner:
 
     @classmethod
     def supports(cls, **fixed: Any) -> Support:
-        """Whether the constructor takes these parameters. It needs no GPU and compiles nothing."""
+        """Say whether the constructor takes these parameters, with no GPU and no compiling.
+
+        Args:
+            **fixed: The constructor's arguments.
+
+        Returns:
+            An object that is true if they are supported. Otherwise it is false, and its `reason`
+            is the message that the constructor would raise.
+
+        Examples:
+            >>> layer = dict(dtype=torch.bfloat16, heads=32, kv_heads=8, arch="sm90")
+            >>> bool(cutegen.AttentionRunner.supports(**layer, head_dim=128))
+            True
+            >>> cutegen.AttentionRunner.supports(**layer, head_dim=512).reason
+            'the head dim is 512; it must be a multiple of 8 up to 256'
+        """
         try:
             cls(**fixed)
         except ArgumentError as refusal:
@@ -167,7 +200,45 @@ class AttentionRunner:
         v_scale: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Any:
-        """As the op. A scale given here multiplies the fixed one."""
+        """Run `attention` on these tensors, or `paged_attention` if the runner has a `page_size`.
+
+        Args:
+            q: [batch, q_len, heads, head_dim], or [tokens, heads, head_dim] with `cu_seqlens_q`.
+            k: The keys, as in `attention`, or the cache [pages, page_size, kv_heads, head_dim].
+            v: The values or their cache, shaped like `k` with `head_dim_v`.
+            page_table: [batch, max_pages] int32 or int64. Only a paged runner takes it, and must.
+            kv_lens: [batch] int32 or int64, the new tokens included. It goes with `page_table`.
+            cu_seqlens_q: [batch + 1] int32 or int64: the sequences' bounds in `q`.
+            cu_seqlens_k: [batch + 1] int32 or int64: their bounds in `k` and `v`, if not paged.
+            max_seqlen_q: The longest `q_len`, in place of the fixed one. Only a paged runner uses
+                it.
+            mask: A bool tensor, True for visible, shaped as the op takes it.
+            alibi_slopes: [heads] or [batch, heads] ALiBi slopes.
+            sinks: [heads] attention sinks.
+            q_scale: A float32 factor on `q` that broadcasts to [batch, kv_heads]. It multiplies
+                the fixed `q_scale`.
+            k_scale: A factor on `k`, in the same form, that multiplies the fixed `k_scale`.
+            v_scale: A factor on `v`, in the same form, that multiplies the fixed `v_scale`.
+            out: A tensor of the output's shape, to receive it.
+
+        Returns:
+            The op's output, or the pair of that and the log-sum-exp if `return_lse` was fixed.
+
+        Raises:
+            ArgumentError: A tensor does not match the runner's parameters, or breaks the op's
+                rules.
+
+        Examples:
+            >>> decode = cutegen.AttentionRunner(
+            ...     dtype=torch.bfloat16, heads=8, kv_heads=2, head_dim=128, page_size=16
+            ... )
+            >>> q = torch.randn(1, 1, 8, 128, device="cuda", dtype=torch.bfloat16)
+            >>> pool = torch.randn(2, 4, 16, 2, 128, device="cuda", dtype=torch.bfloat16)
+            >>> page_table = torch.tensor([[0, 2, 3]], device="cuda", dtype=torch.int32)
+            >>> kv_lens = torch.tensor([40], device="cuda", dtype=torch.int32)
+            >>> decode(q, pool[0], pool[1], page_table, kv_lens).shape
+            torch.Size([1, 1, 8, 128])
+        """
         scales, options = (q_scale, k_scale, v_scale, sinks), self._options
         if self._page_size is None:
             if page_table is not None or kv_lens is not None:

@@ -25,20 +25,38 @@ def blockwise_gemm(
     accumulate: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiply FP8 matrices with block scales: (a * a_scale) @ (b * b_scale).T + bias.
+    """Multiply FP8 matrices with block scales: `(a * a_scale) @ (b * b_scale).T + bias`.
+
+    This is the W8A8 GEMM of DeepSeek-V3 and DeepGEMM, with a scale for each 1 x 128 block of `a`
+    and each 128 x 128 block of `b`. `quantize_fp8` makes both operands.
 
     Args:
-        a: [M, K] float8_e4m3fn activations. K is a multiple of 16.
-        a_scale: [M, ceil(K / 128)] float32, with any strides.
-        b: [N, K] float8_e4m3fn weights. N is a multiple of 8, and rows start on 16 bytes.
+        a: [M, K] float8_e4m3fn activations. M may be 0, and K is a multiple of 16. The tensor is
+            copied unless its rows are contiguous and start on 16 bytes.
+        a_scale: [M, ceil(K / 128)] float32, with any strides. Column-major is the fastest.
+        b: [N, K] float8_e4m3fn weights. N is a multiple of 8. Rows must be contiguous and start on
+            16 bytes.
         b_scale: [ceil(N / 128), ceil(K / 128)] float32, with any strides.
         bias: [N] bfloat16, float16 or float32.
-        out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or bfloat16.
+        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or bfloat16.
         accumulate: Add the result to what `out` holds.
-        out: [M, N], to receive the result.
+        out: [M, N], to receive the result. It is written through a copy unless its rows are
+            contiguous and start on 16 bytes.
 
     Returns:
-        The [M, N] result, summed in float32 and rounded once.
+        The [M, N] result, accumulated in float32 and rounded once. It is `out` if that is given.
+
+    Raises:
+        ArgumentError: A shape, dtype or device breaks these rules, the rows of `b` are not aligned,
+            or `accumulate` is set without `out`.
+
+    Examples:
+        >>> a, a_scale = cutegen.quantize_fp8(torch.randn(16, 512, device="cuda"))
+        >>> weight = torch.randn(256, 512, device="cuda")
+        >>> b, b_scale = cutegen.quantize_fp8(weight, block=(128, 128))
+        >>> y = cutegen.blockwise_gemm(a, a_scale, b, b_scale)
+        >>> y.shape, y.dtype
+        (torch.Size([16, 256]), torch.bfloat16)
     """
     if accumulate is not False:
         check.flag("accumulate", accumulate)

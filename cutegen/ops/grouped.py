@@ -28,22 +28,40 @@ def grouped_blockwise_gemm(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`blockwise_gemm` of each group of rows with its own weights. Give one of the three layouts.
+    """Run `blockwise_gemm` on each of G groups of rows, with that group's own weights.
+
+    Exactly one of `offsets`, `m_indices` and `masked_m` gives the groups, as an int32 or int64
+    tensor on the device. A group may be empty. Rows outside every group may hold NaN. The rules for
+    N, K and strides are those of `blockwise_gemm`.
 
     Args:
-        a: [M, K] float8_e4m3fn, or [G, M, K] with masked_m.
-        a_scale: float32, shaped like a with ceil(K / 128) columns, with any strides.
-        b: [G, N, K] float8_e4m3fn.
-        b_scale: [G, ceil(N / 128), ceil(K / 128)] float32, with any strides.
-        offsets: [G + 1] int32 or int64: where each group's rows start, then the last's end.
-        m_indices: [M]: each row's group. A group starts on a multiple of 128, and -1 pads it.
-        masked_m: [G]: how many rows of each matrix are in use.
-        expected_m: A group's usual number of rows. It only steers the choice of a kernel.
-        out_dtype: bfloat16 or float16. The default is the type of `out`, or bfloat16.
-        out: Receives the result.
+        a: [M, K] float8_e4m3fn activations, or [G, M, K] with `masked_m`.
+        a_scale: [M, ceil(K / 128)] float32, or [G, M, ceil(K / 128)] with `masked_m`.
+        b: [G, N, K] float8_e4m3fn weights.
+        b_scale: [G, ceil(N / 128), ceil(K / 128)] float32.
+        offsets: [G + 1]: each group's first row, then the last group's end. There is no padding.
+        m_indices: [M]: each row's group, as in DeepGEMM's contiguous form. A group starts on a
+            multiple of 128 rows, and -1 marks padding.
+        masked_m: [G]: the number of rows in use in each matrix, as in DeepGEMM's masked form.
+        expected_m: A group's usual number of rows. It only steers the choice of a kernel; give it
+            when most of `a` is padding.
+        out_dtype: bfloat16 or float16. The default is the dtype of `out`, or bfloat16.
+        out: A tensor of the result's shape, to receive it.
 
     Returns:
-        [M, N] or [G, M, N]. Rows that belong to no group are unspecified.
+        The [M, N] result, or [G, M, N] with `masked_m`. Rows outside every group are unspecified.
+
+    Raises:
+        ArgumentError: The groups are not given in exactly one form, a shape, dtype or device breaks
+            these rules, or the rows of `b` are not aligned.
+
+    Examples:
+        >>> a, a_scale = cutegen.quantize_fp8(torch.randn(83, 512, device="cuda"))
+        >>> weights = torch.randn(3, 256, 512, device="cuda")
+        >>> b, b_scale = cutegen.quantize_fp8(weights, block=(128, 128))
+        >>> offsets = torch.tensor([0, 70, 70, 83], device="cuda")  # Group 1 is empty.
+        >>> cutegen.grouped_blockwise_gemm(a, a_scale, b, b_scale, offsets=offsets).shape
+        torch.Size([83, 256])
     """
     layouts = {"offsets": offsets, "m_indices": m_indices, "masked_m": masked_m}
     given = [(name, counts) for name, counts in layouts.items() if counts is not None]

@@ -33,15 +33,32 @@ def marlin_gemm(
     activation_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiply by a quantised weight: x @ weight.T + bias.
+    """Multiply 16-bit activations by a quantized weight: `x @ weight.T + bias`.
+
+    This is the W4A16 and W8A16 GEMM, or W4A8 with `activation_dtype`. Any N and K work.
 
     Args:
-        x: [M, K] bfloat16 or float16.
-        weight: `pack_weight` of an [N, K] weight.
+        x: [M, K] bfloat16 or float16, with any strides.
+        weight: An [N, K] weight from `pack_weight`.
         bias: [N] bfloat16, float16 or float32.
-        activation_dtype: int8 or float8_e4m3fn, to quantise x with one scale for each token and
-            multiply in 8 bits. The weight must then be int4, or for FP8 also MXFP4.
-        out: [M, N] of x's type, to receive the result.
+        activation_dtype: `torch.int8` or `torch.float8_e4m3fn`, to quantize `x` with one scale for
+            each token and multiply in 8 bits. The weight must then be int4, per channel or in
+            groups of 32 or more, without float zero points; FP8 also takes MXFP4. An act-order
+            shard of K is refused.
+        out: [M, N] in the dtype of `x`, to receive the result.
+
+    Returns:
+        The [M, N] result, in the dtype of `x`. It is `out` if that is given.
+
+    Raises:
+        ArgumentError: `weight` is not a packed matrix or does not suit `activation_dtype`, or a
+            shape, dtype or device breaks these rules.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(256, 512, device="cuda"), "int4")
+        >>> x = torch.randn(5, 512, device="cuda", dtype=torch.bfloat16)
+        >>> cutegen.marlin_gemm(x, cutegen.pack_weight(weight)).shape
+        torch.Size([5, 256])
     """
     check.instance("weight", weight, PackedWeight, "pack_weight")
     if len(weight.shape) != 2:
@@ -64,19 +81,42 @@ def marlin_moe_gemm(
     activation_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiply each routed row by its expert: out[i] = (x[i // top_k] @ W[e].T + bias[e]) * w[i].
+    """Multiply each token by the quantized weights of its experts, as one GEMM of an MoE layer.
+
+    Output row `i` belongs to assignment `i = token * top_k + slot`. With `e` as its expert, the row
+    is `(x[i // top_k] @ weight[e].T + bias[e]) * topk_weights[i]`. The three routing tensors come
+    from `moe_align`, or from vLLM's `moe_align_block_size`. `fused_moe` runs a whole layer.
 
     Args:
         x: [M, K] bfloat16 or float16.
-        weight: `pack_weight` of an [E, N, K] weight.
-        sorted_token_ids, expert_ids, num_tokens_past_padded: From `moe_align`, or vLLM's.
-        block_size: The one that they were made with, up to 128.
-        top_k: Output rows per row of x. A layer's second GEMM passes 1.
-        topk_weights: M * top_k floats in any shape, to multiply the output's rows by.
+        weight: An [E, N, K] weight from `pack_weight`.
+        sorted_token_ids: An int32 vector of the assignments, sorted by expert and padded to blocks.
+        expert_ids: An int32 vector of each block's expert.
+        num_tokens_past_padded: [1] int32: the number of entries of `sorted_token_ids` in use.
+        block_size: The block size of the routing tensors, from 1 to 128.
+        top_k: The number of output rows for each row of `x`. A layer's down GEMM passes 1.
+        topk_weights: `M * top_k` factors for the output rows, in any shape, in bfloat16, float16 or
+            float32.
         bias: [E, N] bfloat16, float16 or float32.
-        activation_dtype: As for `marlin_gemm`.
-        out: [M * top_k, N] of x's type. Rows without an expert keep their values there; in a new
-            output they are zero.
+        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` for W4A8, as in `marlin_gemm`.
+        out: [M * top_k, N] in the dtype of `x`, to receive the result.
+
+    Returns:
+        The [M * top_k, N] result, in the dtype of `x`. Rows with no expert are zero, or keep their
+        values if `out` is given.
+
+    Raises:
+        ArgumentError: `weight` is not packed or does not suit `activation_dtype`, `block_size` or
+            `top_k` is out of range, or a shape, dtype or device breaks these rules.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(4, 256, 512, device="cuda"), "int4")
+        >>> packed = cutegen.pack_weight(weight)
+        >>> x = torch.randn(3, 512, device="cuda", dtype=torch.bfloat16)
+        >>> topk_ids = torch.tensor([[0, 1], [1, 2], [3, 1]], device="cuda")
+        >>> routing = cutegen.moe_align(topk_ids, num_experts=4, block_size=16)
+        >>> cutegen.marlin_moe_gemm(x, packed, *routing, block_size=16, top_k=2).shape
+        torch.Size([6, 256])
     """
     check.instance("weight", weight, PackedWeight, "pack_weight")
     sizes = as_int("block_size", block_size, minimum=1), as_int("top_k", top_k, minimum=1)

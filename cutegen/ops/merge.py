@@ -18,17 +18,33 @@ _WIDEST = 2048  # a CTA takes whole heads
 def merge_attention(
     o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, *, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Merge the attention of the same queries over two sets of keys into that over both.
+    """Merge the attention of the same queries over two disjoint sets of keys into that over both.
+
+    Each part comes from `attention` or `paged_attention` with `return_lse=True`. Give attention
+    sinks to only one of the parts, or they count twice.
 
     Args:
-        o_a: [batch, seq, heads, dim] or [tokens, heads, dim]; bfloat16, float16 or float32.
-        lse_a: Its float32 natural log-sum-exp, shaped like it without the last dimension.
-        o_b: As o_a.
-        lse_b: As lse_a.
-        out: Receives the result. It may be o_a or o_b.
+        o_a: The first part's output: [batch, seq, heads, dim] or [tokens, heads, dim], in bfloat16,
+            float16 or float32. `dim` is a multiple of 8 up to 2,048.
+        lse_a: The first part's natural log-sum-exp: float32 [batch, seq, heads] or [tokens, heads].
+        o_b: The second part's output, with the shape and dtype of `o_a`.
+        lse_b: The second part's log-sum-exp, with the shape and dtype of `lse_a`.
+        out: A tensor with the shape and dtype of `o_a`, to receive the merged output. It may be
+            `o_a` or `o_b`.
 
     Returns:
-        The merged result and its log-sum-exp.
+        The merged output and its log-sum-exp, shaped like `o_a` and `lse_a`.
+
+    Raises:
+        ArgumentError: A shape, dtype or device breaks these rules.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 64, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> first = cutegen.attention(q, k[:, :32], v[:, :32], return_lse=True)
+        >>> second = cutegen.attention(q, k[:, 32:], v[:, 32:], return_lse=True)
+        >>> o, lse = cutegen.merge_attention(*first, *second)
+        >>> o.shape, lse.shape
+        (torch.Size([1, 64, 8, 128]), torch.Size([1, 64, 8]))
     """
     return cast(tuple[Tensor, Tensor], _OP(out, o_a, lse_a, o_b, lse_b))
 

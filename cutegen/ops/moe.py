@@ -31,17 +31,34 @@ from cutegen.quant.packed import PackedExperts, PackedWeight
 def moe_align(
     topk_ids: Tensor, num_experts: int, block_size: int, *, expert_map: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sort the routes by expert, keeping their order, into blocks as vLLM lays them out.
+    """Sort the token-expert assignments by expert into padded blocks, for `marlin_moe_gemm`.
+
+    The results are those of vLLM's `moe_align_block_size`, and the sort is stable. vLLM takes the
+    two integers in the opposite order, so pass them by keyword.
 
     Args:
-        topk_ids: [tokens, top_k] int32 or int64. Routes to no expert, such as -1, are dropped.
-        num_experts: Up to 1,024. With `expert_map`, the local ones.
-        block_size: Each expert's routes are padded to a multiple of this.
-        expert_map: [all experts] int32 or int64: each one's local number, or -1.
+        topk_ids: [tokens, top_k] int32 or int64, of which the low 32 bits are read. An assignment
+            to no local expert, such as -1, is dropped.
+        num_experts: The number of experts, from 1 to 1,024. With `expert_map`, it counts only the
+            local ones.
+        block_size: Each expert's assignments are padded to a multiple of this, from 1 to 1,024.
+        expert_map: [global experts] int32 or int64: each expert's local index, or -1.
 
     Returns:
-        sorted_token_ids, whose values are token * top_k + slot, or tokens * top_k for padding;
-        expert_ids, one per block and -1 for unused blocks; and num_tokens_past_padded, [1].
+        Three int32 vectors. `sorted_token_ids` holds `token * top_k + slot` for an assignment, and
+        `tokens * top_k` for padding; it is long enough for any routing. `expert_ids` holds each
+        block's expert, or -1 for an unused block. `num_tokens_past_padded` has one element, the
+        number of entries in the used blocks.
+
+    Raises:
+        ArgumentError: `num_experts` or `block_size` is out of range, or a shape, dtype or device
+            breaks these rules.
+
+    Examples:
+        >>> topk_ids = torch.tensor([[0, 1], [1, 2], [3, 1]], device="cuda")
+        >>> routing = cutegen.moe_align(topk_ids, num_experts=4, block_size=16)
+        >>> [len(tensor) for tensor in routing]
+        [66, 5, 1]
     """
     sizes = as_int("num_experts", num_experts), as_int("block_size", block_size)
     return cast(tuple[Tensor, Tensor, Tensor], _ALIGN(topk_ids, *sizes, expert_map))
@@ -60,21 +77,45 @@ def fused_moe(
     power_of_two: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A mixture-of-experts layer after its router: the weighted sum of each token's experts.
+    """Run a mixture-of-experts layer after its router: the weighted sum of each token's experts.
+
+    An expert computes `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if it has
+    no gate. The layer runs on Marlin's GEMM, or on the W8A8 grouped GEMM if the experts were packed
+    with `activation_dtype=torch.float8_e4m3fn`.
 
     Args:
         x: [tokens, hidden] bfloat16 or float16.
-        experts: From `pack_experts`.
-        topk_weights: [tokens, top_k] floats.
-        topk_ids: [tokens, top_k] int32 or int64. A route to no local expert adds nothing.
-        activation: "silu", "gelu", "relu2" or, with a gate, gpt-oss's "swigluoai".
-        expert_map: [all experts] int32 or int64: each one's local number, or -1.
-        router_weight_on_input: Weight what goes into an expert instead of what comes out.
-        activation_dtype: As for `marlin_gemm`, in both GEMMs. Experts that were packed for FP8
-            activations always have them.
+        experts: Up to 1,024 local experts, from `pack_experts`.
+        topk_weights: [tokens, top_k] router weights, in bfloat16, float16 or float32.
+        topk_ids: [tokens, top_k] int32 or int64, of which the low 32 bits are read. An assignment
+            to no local expert adds nothing.
+        activation: "silu", "gelu" (with erf) or "relu2", with or without a gate; or gpt-oss's
+            clamped "swigluoai", which needs a gate.
+        expert_map: [global experts] int32 or int64: each expert's index among the packed ones, or
+            -1, for expert parallelism.
+        router_weight_on_input: Apply the router weight to an expert's input instead of its output.
+        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` for W4A8 in both GEMMs, as in
+            `marlin_gemm`. W8A8 experts always use FP8, and take only that or None.
         power_of_two: Round the activations' scales up to powers of two, as a checkpoint with
-            `scale_fmt: ue8m0` asks. Only for experts that were packed for FP8 activations.
-        out: [tokens, hidden] of x's type, to receive the result. It may be x.
+            `scale_fmt: ue8m0` asks. Only W8A8 experts take it.
+        out: [tokens, hidden] in the dtype of `x`, to receive the result. It may be `x`.
+
+    Returns:
+        The [tokens, hidden] result, in the dtype of `x`. It is `out` if that is given.
+
+    Raises:
+        ArgumentError: `experts` is not from `pack_experts`, an option does not suit the experts, or
+            a shape, dtype or device breaks these rules.
+
+    Examples:
+        >>> def quantized(n, k):
+        ...     return cutegen.quantize_weight(torch.randn(4, n, k, device="cuda") / k**0.5, "int4")
+        >>> gate, up, down = quantized(256, 512), quantized(256, 512), quantized(512, 256)
+        >>> experts = cutegen.pack_experts(gate, up, down)
+        >>> x = torch.randn(5, 512, device="cuda", dtype=torch.bfloat16)
+        >>> topk_weights, topk_ids = torch.randn(5, 4, device="cuda").softmax(-1).topk(2)
+        >>> cutegen.fused_moe(x, experts, topk_weights, topk_ids).shape
+        torch.Size([5, 512])
     """
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)

@@ -34,22 +34,65 @@ def paged_attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Any:
-    """Attention over a paged cache: decoding, drafts, chunked prefill, or a batch that mixes them.
+    """Compute attention over a paged KV cache, which already holds the new tokens.
 
-    The options that are not listed here, and the results, are those of `attention`.
+    One call serves decoding, speculative decoding, chunked prefill, or a batch that mixes them.
+    `append_kv` writes the cache. Masks are aligned bottom-right, as in `attention`: query `i` has
+    position `i + kv_len - q_len`.
 
     Args:
-        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with cu_seqlens_q; bfloat16 or
-            float16.
-        k_cache: [pages, page_size, kv_heads, dim] with any strides, in q's type, float8_e4m3fn or
-            int8. It already holds the new tokens' keys. page_size is a power of two up to 256.
-        v_cache: As k_cache, and may have a head dim of its own.
-        page_table: [batch, max_pages] int32 or int64. Entries past a request's length are not read.
-        kv_lens: [batch] int32 or int64: each request's keys, the new ones included.
-        cu_seqlens_q: [batch + 1] int32 or int64: where each request's queries start, then the end.
-        max_seqlen_q: The most queries of any request. A small one spares the call a launch.
-        mask: bool, True for visible; broadcasts to [batch, max_q, max_q]. It covers the new tokens,
-            as a tree of drafts needs; older ones are visible.
+        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16 or
+            float16. Head dims are multiples of 8 up to 256.
+        k_cache: [pages, page_size, kv_heads, dim], in q's dtype, float8_e4m3fn or int8. `kv_heads`
+            divides `heads`, and `page_size` is a power of two up to 256. Any strides under 4 GiB
+            will do that keep each head contiguous and on a multiple of 16 bytes. Unused slots may
+            hold NaN.
+        v_cache: The value cache, with k_cache's dtype and shape, except that the head dim may
+            differ.
+        page_table: [batch, max_pages] int32 or int64. Entries past a request's length may hold
+            anything.
+        kv_lens: [batch] int32 or int64: each request's number of keys, the new tokens included.
+        cu_seqlens_q: [batch + 1] int32 or int64: each request's first row of `q`, then the last
+            request's end.
+        max_seqlen_q: The longest `q_len` in a batch with `cu_seqlens_q`. Give it when decoding,
+            since a small one spares the prefill launch and allows a leaner kernel.
+        causal: Hide the keys past a query's position. Unlike in `attention`, it is on by default.
+        window: A sliding window `(left, right)`: a query sees so many keys on either side of its
+            position. -1 leaves a side unbounded.
+        chunk: A query sees only the keys in its own chunk of so many positions.
+        mask: A bool tensor, True for visible, that broadcasts to [batch, max_q, max_q]. It covers
+            only the new tokens, as a tree mask in speculative decoding does, and hides no older
+            ones.
+        scale: The softmax scale. The default is `dim ** -0.5`.
+        softcap: A positive number that replaces each score `s` with `softcap * tanh(s / softcap)`.
+        alibi_slopes: [heads] or [batch, heads] ALiBi slopes, as in `attention`.
+        sinks: [heads] attention sinks, as in `attention`.
+        q_scale: A factor on `q`: a number, or a float32 tensor that broadcasts to
+            [batch, kv_heads].
+        k_scale: A factor on the cached keys, in the same forms. Give the one that `append_kv` had.
+        v_scale: A factor on the cached values, in the same forms.
+        return_lse: Also return each row's natural log-sum-exp, sinks included.
+        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's.
+        out: A tensor of the output's shape, to receive it.
+
+    Returns:
+        The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
+        pair of that and the float32 log-sum-exp, [batch, q_len, heads] or [tokens, heads]. A row
+        that sees no key is zero.
+
+    Raises:
+        ArgumentError: A shape, dtype, device or option breaks these rules, or a cache is not
+            aligned. A cache is never copied.
+
+    Examples:
+        Two requests, with 40 and 9 keys on pages of 16, each decode one token.
+
+        >>> q = torch.randn(2, 1, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> k_cache, v_cache = torch.randn(2, 4, 16, 2, 128, device="cuda", dtype=torch.bfloat16)
+        >>> page_table = torch.tensor([[0, 2, 3], [1, 0, 0]], device="cuda", dtype=torch.int32)
+        >>> kv_lens = torch.tensor([40, 9], device="cuda", dtype=torch.int32)
+        >>> cutegen.paged_attention(q, k_cache, v_cache, page_table, kv_lens).shape
+        torch.Size([2, 1, 8, 128])
     """
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype

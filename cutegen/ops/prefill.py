@@ -33,36 +33,69 @@ def attention(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Any:
-    """Fused attention: softmax(q @ k.T * scale) @ v for each head.
+    """Compute `softmax(q @ k.T * scale) @ v` for each head, as FlashAttention's forward pass does.
 
-    The last query of a sequence stands on its last key, and all masks given apply together.
+    The op takes MHA, GQA and MQA, on batches of fixed or variable lengths. Causal masks, windows
+    and chunks are aligned bottom-right: query `i` has position `i + kv_len - q_len`. All the masks
+    that are given apply together.
 
     Args:
-        q: [batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens; bfloat16, float16 or
-            float8_e4m3fn. dim is a multiple of 8 up to 256.
-        k: Likewise, with any length and a divisor of q's heads.
-        v: As k, and may have a head dim of its own.
-        cu_seqlens_q: [batch + 1] int32 or int64: where each sequence starts, then the last's end.
-        cu_seqlens_k: The same for k and v.
-        max_seqlen_q: Not needed, since tiles are found on the device. A mask is checked against it.
+        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
+            float16 or float8_e4m3fn. Head dims are multiples of 8 up to 256. No input is copied if
+            its heads are contiguous and start on 16 bytes.
+        k: [batch, kv_len, kv_heads, dim], or [kv_tokens, kv_heads, dim] with `cu_seqlens_k`; in
+            q's dtype. `kv_heads` divides `heads`.
+        v: The values, with k's dtype and shape, except that the head dim may differ.
+        cu_seqlens_q: [batch + 1] int32 or int64: each sequence's first row of `q`, then the last
+            sequence's end. Give it together with `cu_seqlens_k`.
+        cu_seqlens_k: [batch + 1] int32 or int64: the sequences' bounds in `k` and `v`.
+        max_seqlen_q: The longest `q_len`. The kernel finds its tiles on the device and does not
+            need it; it only serves to check that `mask` covers so many queries.
         causal: Hide the keys past a query's position.
-        window: (left, right): see this many keys on either side of it; -1 is unbounded.
-        chunk: See only the keys in its own chunk of this many positions.
-        mask: bool, True for visible; broadcasts to [batch, heads, max_q, max_kv].
-        scale: Of the scores. The default is dim ** -0.5.
-        softcap: Replace each score s with softcap * tanh(s / softcap).
-        alibi_slopes: [heads] or [batch, heads]. Each score loses slope * distance, after the cap.
-        sinks: [heads]: one more score in each row, with no value.
-        q_scale: Multiplies q: a number, or float32 that broadcasts to [batch, kv_heads].
-        k_scale: Likewise for k.
-        v_scale: Likewise for v.
-        return_lse: Also return each row's natural log-sum-exp, in float32.
-        out_dtype: The default is the type of `out`, or q's, or bfloat16 for FP8.
-        out: Receives the result.
+        window: A sliding window `(left, right)`: a query sees so many keys on either side of its
+            position. -1 leaves a side unbounded.
+        chunk: A query sees only the keys in its own chunk of so many positions.
+        mask: A bool tensor, True for visible, that broadcasts to [batch, heads, max_q, max_kv]. It
+            is indexed within each sequence, and what lies past its edge is hidden.
+        scale: The softmax scale. The default is `dim ** -0.5`.
+        softcap: A positive number that replaces each score `s` with `softcap * tanh(s / softcap)`.
+        alibi_slopes: [heads] or [batch, heads], in bfloat16, float16 or float32. Each score loses
+            `slope * distance`, after the soft cap.
+        sinks: [heads] attention sinks, in bfloat16, float16 or float32: one more score in each
+            row's softmax, with no value.
+        q_scale: A factor on `q`, such as FP8's descale: a number, or a float32 tensor that
+            broadcasts to [batch, kv_heads].
+        k_scale: A factor on `k`, in the same forms as `q_scale`.
+        v_scale: A factor on `v`, in the same forms as `q_scale`.
+        return_lse: Also return each row's natural log-sum-exp, sinks included.
+        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's, or
+            bfloat16 for FP8.
+        out: A tensor of the output's shape, to receive it.
 
     Returns:
-        The result, shaped like q with v's head dim; or that and the log-sum-exp. A row that sees no
-        key is zero.
+        The output, shaped like `q` with v's head dim. With `return_lse`, the result is the pair of
+        that and the float32 log-sum-exp, [batch, q_len, heads] or [tokens, heads]. A row that sees
+        no key is zero, and without sinks its log-sum-exp is -inf. Rows outside every sequence are
+        not written.
+
+    Raises:
+        ArgumentError: A shape, dtype, device or option breaks these rules.
+
+    Examples:
+        >>> q = torch.randn(2, 64, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> k, v = torch.randn(2, 2, 64, 2, 128, device="cuda", dtype=torch.bfloat16)
+        >>> cutegen.attention(q, k, v, causal=True).shape
+        torch.Size([2, 64, 8, 128])
+
+        Sequences of 100 and 28 tokens lie end to end in a variable-length batch.
+
+        >>> q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        >>> starts = torch.tensor([0, 100, 128], device="cuda", dtype=torch.int32)
+        >>> o, lse = cutegen.attention(
+        ...     q, k, v, cu_seqlens_q=starts, cu_seqlens_k=starts, causal=True, return_lse=True
+        ... )
+        >>> o.shape, lse.shape
+        (torch.Size([128, 8, 128]), torch.Size([128, 8]))
     """
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype

@@ -26,20 +26,30 @@ def quantize_fp8(
     scale_layout: str | None = None,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Quantise to float8_e4m3fn with one float32 scale per block, so that x is about q * scale.
+    """Quantize to float8_e4m3fn with one float32 scale per block, so that `x` is about `q * scale`.
 
-    A block's scale is max(its largest magnitude, 1e-4) / 448.
+    A block's scale is `max(amax, 1e-4) / 448`, where `amax` is its largest magnitude, and `q` is
+    `x / scale` rounded to e4m3. A NaN stays a NaN, and leaves the rest of its block alone.
 
     Args:
         x: [..., M, K] bfloat16, float16 or float32, of any size and strides.
         block: (1, 128) for activations, or (128, 128) for weights.
-        power_of_two: Round each scale up to a power of two.
-        scale_layout: "row_major" for contiguous scales, or "column_major" for DeepGEMM's layout:
-            M contiguous, and padded to 16 bytes. None leaves the choice to cutegen.
-        out: A float8_e4m3fn tensor of x's shape, to receive q.
+        power_of_two: Round each scale up to a power of two, as DeepGEMM's `use_ue8m0` does.
+        scale_layout: "row_major" for contiguous scales, or "column_major" for DeepGEMM's strides,
+            with M contiguous and each column padded to 16 bytes. None leaves the choice to cutegen.
+        out: A float8_e4m3fn tensor with the shape of `x`, to receive `q`.
 
     Returns:
-        q, shaped like x, and the scales, [..., ceil(M / block[0]), ceil(K / 128)].
+        `q`, shaped like `x`, and the float32 scales, [..., ceil(M / block[0]), ceil(K / 128)].
+
+    Raises:
+        ArgumentError: `block` or `scale_layout` is none of these, or a shape, dtype or device
+            breaks these rules.
+
+    Examples:
+        >>> q, scale = cutegen.quantize_fp8(torch.randn(16, 512, device="cuda"))
+        >>> q.dtype, scale.shape
+        (torch.float8_e4m3fn, torch.Size([16, 4]))
     """
     if not isinstance(block, tuple | list) or tuple(block) not in _BLOCKS:
         raise ArgumentError(f"block is {block!r}; it must be (1, 128) or (128, 128)")
