@@ -13,6 +13,7 @@ import pytest
 
 import cutegen
 from cutegen.jit import kernels
+from cutegen.ops._attention_checks import ContiguousKeywords, Keywords
 
 PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
@@ -61,6 +62,15 @@ def test_there_is_an_example(name):
         assert f".{member}" in section(owner, "Examples") + section(name, "Examples")
     else:
         assert ">>>" in section(name, "Examples")
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [("cutegen.attention", ContiguousKeywords), ("cutegen.paged_attention", Keywords)],
+)
+def test_the_typing_overloads_have_every_keyword(name, keywords):
+    declared = {x.name: x.annotation for x in parameters(name) if x.kind == x.KEYWORD_ONLY}
+    assert declared == keywords.__annotations__ | {"return_lse": bool}
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -23,6 +23,30 @@ OPTIONS_SCHEMA = (
     "bool return_lse, ScalarType? out_dtype, str? arch"
 )
 UNPLANNED = ("return_lse", "out_dtype", "arch")
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords that both ops take beside `return_lse`, for their typing overloads."""
+
+    cu_seqlens_q: Tensor | None
+    max_seqlen_q: int | None
+    causal: bool
+    window: tuple[int, int] | None
+    chunk: int | None
+    mask: Tensor | None
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    q_scale: float | Tensor | None
+    k_scale: float | Tensor | None
+    v_scale: float | Tensor | None
+    out_dtype: torch.dtype | None
+    out: Tensor | None
+
+
+class ContiguousKeywords(Keywords, total=False):
+    cu_seqlens_k: Tensor | None
 
 
 class Options(NamedTuple):

@@ -1,6 +1,6 @@
 """cutegen.paged_attention"""
 
-from typing import Any
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,7 +9,43 @@ from cutegen.emitters.attention.plan import plan_paged_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops._define import Op
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[rules.Keywords]",
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[rules.Keywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    return_lse: bool,
+    **options: "Unpack[rules.Keywords]",
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -33,7 +69,7 @@ def paged_attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Compute attention over a paged KV cache, which already holds the new tokens.
 
     One call serves decoding, speculative decoding, chunked prefill, or a batch that mixes them.
@@ -103,7 +139,7 @@ def paged_attention(
         out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,
         alibi_slopes, *options, longest,
     )  # fmt: skip
-    return results if return_lse else results[0]
+    return results if return_lse else results[0]  # type: ignore[return-value]
 
 
 OP = Op(

@@ -1,6 +1,6 @@
 """cutegen.attention"""
 
-from typing import Any
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,7 +9,37 @@ from cutegen.emitters.attention.plan import plan_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops._define import Op
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[rules.ContiguousKeywords]",
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[rules.ContiguousKeywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool,
+    **options: "Unpack[rules.ContiguousKeywords]",
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -32,7 +62,7 @@ def attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Compute `softmax(q @ k.T * scale) @ v` for each head, as FlashAttention's forward pass does.
 
     The op takes MHA, GQA and MQA, on batches of fixed or variable lengths. Causal masks, windows
@@ -106,7 +136,7 @@ def attention(
     results = OP(
         out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options
     )
-    return results if return_lse else results[0]
+    return results if return_lse else results[0]  # type: ignore[return-value]
 
 
 OP = Op(
