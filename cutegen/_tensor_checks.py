@@ -22,11 +22,23 @@ def one_device(**named: Any) -> None:
     for name, device in given[1:]:
         first, home = given[0]
         if device != home:
-            raise ArgumentError(f"{name} is on {device} and {first} on {home}; they must be on one")
+            raise ArgumentError(
+                f"{name} is on {device} and {first} is on {home}; all tensors must be on the same "
+                "device"
+            )
 
 
 def shape(name: str, tensor: Tensor, expected: Sequence[int], meaning: str) -> None:
+    """Require a shape whose dimensions `meaning` names, as in "[M, K]"."""
     if tuple(tensor.shape) != tuple(expected):
         raise ArgumentError(
             f"{name} has shape {list(tensor.shape)}; it must be {meaning} = {list(expected)}"
+        )
+
+
+def matches(name: str, tensor: Tensor, expected: Sequence[int], reason: str) -> None:
+    """Require a shape that follows from another argument, as `reason` explains."""
+    if tuple(tensor.shape) != tuple(expected):
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, because {reason}"
         )

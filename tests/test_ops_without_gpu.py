@@ -49,7 +49,7 @@ def _fake():
         (lambda: {"a_scale": empty(83, 5, device="cpu")}, "a_scale is on cpu"),
         (
             lambda: {"b": empty(2112, 576, dtype=E4M3, device="cuda:1")},
-            "b is on cuda:1 and a on cuda:0",
+            "b is on cuda:1 and a is on cuda:0",
         ),
         (lambda: {"bias": empty(1, 2112)}, r"bias has shape \[1, 2112\]"),
         (lambda: {"bias": empty(2112, dtype=torch.int32)}, "bias is torch.int32"),

@@ -85,7 +85,7 @@ def test_a_runner_takes_the_arguments_of_its_layout():
         tensors = list(paged().values())
         with pytest.raises(cutegen.ArgumentError, match="the runner has no page_size"):
             cutegen.AttentionRunner(**RUNNER)(*tensors)
-        with pytest.raises(cutegen.ArgumentError, match="takes page_table and kv_lens"):
+        with pytest.raises(cutegen.ArgumentError, match="page_table and kv_lens must be given"):
             cutegen.AttentionRunner(**RUNNER, page_size=16)(*tensors[:3])
 
 

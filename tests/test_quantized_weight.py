@@ -141,7 +141,7 @@ def test_to_moves_every_tensor_of_a_copy():
         ({"scales": torch.ones(2, 3)}, r"scales has shape \[2, 3\].* = \[2, 2\]"),
         ({"scales": torch.tensor([[1, math.nan], [1, 1]])}, "scales holds nan"),
         ({"scales": torch.tensor([[1, -math.inf], [1, 1]])}, "scales holds -inf"),
-        ({"scales": torch.ones(2, 2, device="meta")}, "scales is on meta and codes on cpu"),
+        ({"scales": torch.ones(2, 2, device="meta")}, "scales is on meta and codes is on cpu"),
         ({"format": "mxfp4", "scales": full(255, 2, 2)}, "e8m0 NaN"),
         ({"format": "nvfp4", "scales": full(0x7F, 2, 4)}, "scales holds nan"),
         ({"format": "nvfp4", "scales": full(0xB8, 2, 4)}, "scales holds -1.0"),

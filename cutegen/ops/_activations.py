@@ -1,4 +1,4 @@
-"""The experts' activations in plain torch, to check and recognise them by."""
+"""Reference implementations of the MoE activations, in plain torch."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Attention's arguments, and all that can be told of them without a GPU."""
+"""Checks on the arguments of attention and paged_attention, none of which needs a GPU."""
 
 import math
 from numbers import Real
@@ -50,16 +50,18 @@ class ContiguousKeywords(Keywords, total=False):
 
 
 class Options(NamedTuple):
-    left: int  # -1 is unbounded
+    """The arguments of OPTIONS_SCHEMA, in its order."""
+
+    left: int  # the window's sides, where -1 is unbounded and causal has right = 0
     right: int
-    chunk: int  # 0 is none
+    chunk: int  # 0 for no chunks
     scale: float | None
-    qk_factor: float  # the scales of Q and K that were given as numbers
+    qk_factor: float  # q_scale * k_scale, counting only those given as numbers
     v_factor: float
-    softcap: float  # 0 is none
+    softcap: float  # 0 for no soft cap
     return_lse: bool
     out_dtype: torch.dtype | None
-    arch: str | None = None  # a runner's own, ahead of that of `configure`
+    arch: str | None = None  # an AttentionRunner's target, which overrides the settings
 
 
 def _number(name: str, value: Any, positive: bool = False) -> float:
@@ -67,7 +69,8 @@ def _number(name: str, value: Any, positive: bool = False) -> float:
         raise ArgumentTypeError(f"{name} is {value!r}; it must be a number")
     number = float(value)
     if not (0 if positive else -math.inf) < number < math.inf:
-        raise ArgumentError(f"{name} is {value}; it must be finite{' and positive' * positive}")
+        rule = "finite and positive" if positive else "finite"
+        raise ArgumentError(f"{name} is {value}; it must be {rule}")
     return number
 
 
@@ -83,14 +86,21 @@ def options(
     return_lse: Any = False,
     out_dtype: Any = None,
 ) -> Options:
-    """Scales that are tensors count as 1 here."""
+    """Check the public options and return them as the torch ops take them.
+
+    A scale that is a tensor counts as 1 here, because it goes to the kernel as an argument.
+    """
     check.flag("causal", causal)
     check.flag("return_lse", return_lse)
     left = right = -1
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
             raise ArgumentTypeError(f"window is {window!r}; it must be a pair (left, right)")
-        left, right = (min(as_int("a side of window", side, -1), LONGEST) for side in window)
+        left, right = (min(as_int("a side of window", side), LONGEST) for side in window)
+        if left < -1 or right < -1:
+            raise ArgumentError(
+                f"window is {tuple(window)}; each side must be >= 0, or -1 for unbounded"
+            )
     if out_dtype is not None:
         check.dtype("out_dtype", out_dtype, FLOATS)
     return Options(
@@ -111,7 +121,10 @@ def factor(name: str, scale: Any, positive: bool = False) -> float:
 
 
 def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:
-    """`sides` of the mask, from that of its queries on, must cover so many."""
+    """Return `max_seqlen_q` as an integer, after checking that the mask covers it.
+
+    `sides` is 1 to check the mask's query dimension, or 2 to check its key dimension too.
+    """
     if max_seqlen_q is None:
         return None
     if type(max_seqlen_q) not in (int, torch.SymInt) or max_seqlen_q < 0:
@@ -169,7 +182,7 @@ def _check_others(call: Any, k: Tensor, v: Tensor, paged: bool) -> Outputs:
     rows = tuple(q.shape[:-1])
     dtype = call.out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
     if out is not None:
-        check.shape("out", out, (*rows, v.shape[-1]), "that of q with V's head dim")
+        check.matches("out", out, (*rows, v.shape[-1]), "out must match q, with V's head dim")
         check.dtype("out", dtype := out.dtype, FLOATS)
         check.agrees(call.out_dtype, out)
     lse = Output(rows, torch.float32) if call.return_lse else None
@@ -190,8 +203,9 @@ def _check_operands(call: Any) -> None:
         check.dtype(name, tensor.dtype, INPUTS if name == "q" else [q.dtype])
         if tensor.dim() != rank:
             raise ArgumentError(f"{name} has shape {list(tensor.shape)}; it must be {form}")
-    check.shape("k", k, (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), "of q's batch and head dim")
-    check.shape("v", v, (*k.shape[:-1], v.shape[-1]), "that of k but for the head dim")
+    k_shape, v_shape = (*q.shape[:-3], *k.shape[-3:-1], q.shape[-1]), (*k.shape[:-1], v.shape[-1])
+    check.matches("k", k, k_shape, "k must have q's batch size and head dim")
+    check.matches("v", v, v_shape, "v must match k in all but the last dimension")
     check_heads(q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1])
 
 
@@ -208,7 +222,8 @@ def _check_paged_operands(call: Any) -> None:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
     check.dtype("k_cache", k_cache.dtype, [q.dtype, *check.BYTES])
     _caches.check_shapes(k_cache, v_cache)
-    check.shape("k_cache", k_cache, (*k_cache.shape[:3], q.shape[-1]), "of q's head dim")
+    k_shape = *k_cache.shape[:3], q.shape[-1]
+    check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")
     check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])
     batch, table = _sequences(call), call.page_table
     check.dtype("kv_lens", lengths.dtype, INDICES)

@@ -1,4 +1,4 @@
-"""The shapes and types that a paged cache may have."""
+"""The shapes and dtypes that a paged cache may have."""
 
 from torch import Tensor
 
@@ -20,5 +20,6 @@ def check_shapes(k_cache: Tensor, v_cache: Tensor) -> None:
                 "[pages, page_size, kv_heads, dim]"
             )
     expected = (*k_cache.shape[:3], v_cache.shape[3])
-    check.shape("v_cache", v_cache, expected, "that of k_cache but for the head dim")
+    reason = "v_cache must match k_cache in all but the last dimension"
+    check.matches("v_cache", v_cache, expected, reason)
     check_page_size(int(k_cache.shape[1]))

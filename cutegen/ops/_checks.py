@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._tensor_checks import dense, one_device
+from cutegen._tensor_checks import matches as matches
 from cutegen._tensor_checks import shape as shape
 from cutegen.core.dtypes import DataType
 
@@ -25,7 +26,7 @@ def tensors(*, optional: bool = False, **named: Any) -> None:
 
 
 def as_e4m3(tensor: Tensor) -> Tensor:
-    """The registered ops also take FP8 as its bytes, since opcheck cannot compare FP8 tensors."""
+    """View uint8 as FP8. The torch ops take both, since opcheck cannot compare FP8 tensors."""
     return tensor.view(E4M3) if tensor.dtype == torch.uint8 else tensor
 
 
@@ -43,6 +44,7 @@ def matrix(name: str, tensor: Tensor, allowed: Collection[torch.dtype], meaning:
 
 
 def output(out: Tensor | None, like: Tensor, expected: Sequence[int], meaning: str) -> None:
+    """Require `out`, if it is given, to have the expected shape and the dtype of `like`."""
     if out is not None:
         dtype("out", out.dtype, [like.dtype])
         shape("out", out, expected, meaning)

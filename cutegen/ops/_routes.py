@@ -1,4 +1,4 @@
-"""The checks of an expert layer's arguments other than its weights."""
+"""Checks on an MoE layer's routing, biases and activation."""
 
 from typing import Any
 
@@ -27,8 +27,8 @@ def check_layer(call: Any, experts: int, up_n: int, gated: bool) -> Outputs:
     check_ids(ids, call.expert_map, experts)
     check.shape("topk_ids", ids, (x.shape[0], ids.shape[1]), "[tokens, top_k]")
     check.dtype("topk_weights", call.topk_weights.dtype, FLOATS)
-    check.shape("topk_weights", call.topk_weights, ids.shape, "that of topk_ids")
-    check.output(call.out, x, x.shape, "that of x")
+    check.shape("topk_weights", call.topk_weights, ids.shape, "[tokens, top_k]")
+    check.output(call.out, x, x.shape, "[tokens, hidden]")
     check_activation(call.activation)
     if not activations.exists(call.activation, gated):
         raise ArgumentError(
@@ -53,11 +53,11 @@ def check_activation(activation: str) -> None:
 def check_ids(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> None:
     check.matrix("topk_ids", topk_ids, INDICES, "[tokens, top_k]")
     if not 1 <= experts <= MAX_EXPERTS:
-        raise ArgumentError(f"num_experts is {experts}; it must be 1 to {MAX_EXPERTS}")
+        raise ArgumentError(f"num_experts is {experts}; it must be from 1 to {MAX_EXPERTS}")
     check_map(expert_map)
 
 
 def check_map(expert_map: Tensor | None) -> None:
     if expert_map is not None:
         check.dtype("expert_map", expert_map.dtype, INDICES)
-        check.shape("expert_map", expert_map, (max(expert_map.numel(), 1),), "[all experts]")
+        check.shape("expert_map", expert_map, (max(expert_map.numel(), 1),), "[global experts]")

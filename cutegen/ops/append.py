@@ -74,9 +74,10 @@ def _check(call: Any) -> Outputs:
             "[batch, seq, kv_heads, dim]"
         )
     for name, tensor, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        check.shape(name, tensor, (*k.shape[:-2], *cache.shape[2:]), "of its cache's heads and dim")
+        reason = "k and v must have the same tokens, and their caches' KV heads and head dims"
+        check.matches(name, tensor, (*k.shape[:-2], *cache.shape[2:]), reason)
     check.dtype("slots", slots.dtype, INDICES)
-    check.shape("slots", slots, k.shape[:-2], "one for each token")
+    check.matches("slots", slots, k.shape[:-2], "each token of k has one slot")
     for name, scale in (("k_scale", call.k_scale), ("v_scale", call.v_scale)):
         if scale is not None:
             check.dtype(name, scale.dtype, [torch.float32])

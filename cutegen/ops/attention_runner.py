@@ -26,7 +26,7 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class Support:
-    """True if the parameters are supported. Otherwise `reason` says why not."""
+    """The result of `AttentionRunner.supports`: true, or else false with a `reason`."""
 
     reason: str = ""
 
@@ -38,7 +38,7 @@ class Support:
 
 
 class _Layer(NamedTuple):
-    """What a runner fixes of its calls' tensors."""
+    """The dtypes and sizes that a runner requires of every call's tensors."""
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
@@ -57,10 +57,11 @@ class _Layer(NamedTuple):
             ("k", k, (self.kv_heads, self.head_dim)),
             ("v", v, (self.kv_heads, self.head_dim_v)),
         ):
-            check.shape(name, tensor, (*tensor.shape[:-2], *tail), "of the runner's heads and dim")
+            reason = "it must have the runner's heads and head dim"
+            check.matches(name, tensor, (*tensor.shape[:-2], *tail), reason)
         if self.page_size is not None:
             pool = *k.shape[:1], self.page_size, self.kv_heads, self.head_dim
-            check.shape("k", k, pool, "of the runner's page_size")
+            check.matches("k", k, pool, "the cache must have the runner's page_size")
         if self.varlen is not None and self.varlen != (cu_seqlens_q is not None):
             raise ArgumentError(
                 f"the runner has varlen={self.varlen}, so cu_seqlens_q must "
@@ -248,8 +249,8 @@ class AttentionRunner:
         else:
             if page_table is None or kv_lens is None or cu_seqlens_k is not None:
                 raise ArgumentError(
-                    "the runner has a page_size, so it takes page_table and kv_lens, and no "
-                    "cu_seqlens_k"
+                    "the runner has a page_size, so page_table and kv_lens must be given, and "
+                    "cu_seqlens_k must not"
                 )
             longest = self._longest if max_seqlen_q is None else max_seqlen_q
             op, longest = paged.OP, rules.longest(longest, mask, sides=2)
@@ -265,7 +266,7 @@ class AttentionRunner:
 
 
 def _target(name: str | None) -> str | None:
-    """Without a name, it refuses a GPU at hand that cannot run the configured target."""
+    """Return the named target. With no name, check that any current GPU can run the default one."""
     if name is None and torch.cuda.is_available():
         kernels.machine(torch.cuda.current_device(), _settings.current())
     return None if name is None else archs.get(name).name

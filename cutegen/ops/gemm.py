@@ -71,7 +71,7 @@ def blockwise_gemm(
 
 
 def check_operands(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
-    """Either may be a stack of matrices."""
+    """Check the sizes and scales of `a` and `b`, each a matrix or a stack of matrices."""
     k, n = a.shape[-1], b.shape[-2]
     a_stack, b_stack = ("G, " * (x.dim() - 2) for x in (a, b))
     check.shape("b", b, (*b.shape[:-1], k), f"[{b_stack}N, K]")

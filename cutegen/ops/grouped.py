@@ -66,7 +66,9 @@ def grouped_blockwise_gemm(
     layouts = {"offsets": offsets, "m_indices": m_indices, "masked_m": masked_m}
     given = [(name, counts) for name, counts in layouts.items() if counts is not None]
     if len(given) != 1:
-        raise ArgumentError(f"{len(given)} of offsets, m_indices and masked_m are given; give one")
+        raise ArgumentError(
+            f"{len(given)} of offsets, m_indices and masked_m are given; give exactly one"
+        )
     check.tensors(optional=False, **dict(given))
     check.tensors(out=out, optional=True)
     if expected_m is not None and not isinstance(expected_m, torch.SymInt | int):
@@ -83,14 +85,14 @@ def _check(call: Any) -> Outputs:
         raise ArgumentError(f"expected_m is {call.expected_m}; it must be at least 0")
     if call.out is not None:
         check.dtype("out", call.out.dtype, [call.out_dtype])
-        check.shape("out", call.out, shape, "that of a with N columns")
+        check.shape("out", call.out, shape, "[M, N]" if len(shape) == 2 else "[G, M, N]")
     return {"out": Output(shape, call.out_dtype)}
 
 
 def _check_groups(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, layout: str, counts: Tensor
 ) -> tuple[int, ...]:
-    """Returns the result's shape."""
+    """Check the operands against the form of the groups, and return the result's shape."""
     masked = layout == "masked_m"
     for name, tensor, form in (
         ("a", a, "[G, M, K]" if masked else "[M, K]"),

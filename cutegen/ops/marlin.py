@@ -18,7 +18,7 @@ from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
 
 MAX_BLOCK_SIZE = 128
-TOKENS_SCHEMA = "ScalarType? activation_dtype=None"
+ACTIVATION_SCHEMA = "ScalarType? activation_dtype=None"
 WEIGHT_SCHEMA = (
     "str {0}header, Tensor {0}blocks, Tensor {0}channel_scale, Tensor? {0}order, Tensor? {0}table, "
     "Tensor? {0}visits"
@@ -132,6 +132,7 @@ def check_activations(activation_dtype: torch.dtype | None) -> None:
 
 
 def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> DataType | None:
+    """Return the 8-bit activation dtype, if any, after checking that the weight allows it."""
     if activation_dtype is None:
         return None
     check_activations(activation_dtype)
@@ -171,10 +172,14 @@ def _check_routed(call: Any) -> Outputs:
     for name in ("sorted_token_ids", "expert_ids", "num_tokens_past_padded"):
         table = getattr(call, name)
         check.dtype(name, table.dtype, [torch.int32])
-        size = 1 if name == "num_tokens_past_padded" else table.numel()
-        check.shape(name, table, (size,), "a vector")
+        if name == "num_tokens_past_padded":
+            check.matches(name, table, (1,), "it holds one count")
+        else:
+            check.matches(name, table, (table.numel(),), "it must be a vector")
     if not 1 <= call.block_size <= MAX_BLOCK_SIZE:
-        raise ArgumentError(f"block_size is {call.block_size}; it must be 1 to {MAX_BLOCK_SIZE}")
+        raise ArgumentError(
+            f"block_size is {call.block_size}; it must be from 1 to {MAX_BLOCK_SIZE}"
+        )
     shape = x.shape[0] * as_int("top_k", call.top_k, minimum=1), weight.header.n
     check.output(call.out, x, shape, "[M * top_k, N]")
     routes.check_bias("bias", call.bias, (len(weight.blocks), shape[1]))
@@ -195,7 +200,7 @@ def _with_weight(named: dict[str, Any]) -> dict[str, Any]:
 _OPERANDS = f"Tensor x, {WEIGHT_SCHEMA.format('')}"
 _DENSE = Op(
     "marlin_gemm",
-    f"{_OPERANDS}, Tensor? bias, {TOKENS_SCHEMA}",
+    f"{_OPERANDS}, Tensor? bias, {ACTIVATION_SCHEMA}",
     outputs=["out"],
     check=_check_dense,
     plan=plan_gemm,
@@ -205,7 +210,7 @@ _DENSE = Op(
 _ROUTED = Op(
     "marlin_moe_gemm",
     f"{_OPERANDS}, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_past_padded, "
-    f"int block_size, int top_k, Tensor? topk_weights, Tensor? bias, {TOKENS_SCHEMA}",
+    f"int block_size, int top_k, Tensor? topk_weights, Tensor? bias, {ACTIVATION_SCHEMA}",
     outputs=["out"],
     check=_check_routed,
     plan=plan_routed_gemm,

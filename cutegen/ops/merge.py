@@ -12,7 +12,7 @@ from cutegen.ops._checks import FLOATS
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 
-_WIDEST = 2048  # a CTA takes whole heads
+_WIDEST = 2048  # the largest head dim, since a CTA takes whole heads
 
 
 def merge_attention(
@@ -58,11 +58,12 @@ def _check(call: Any) -> Outputs:
             f"[tokens, heads, dim], with a dim that is a multiple of 8 up to {_WIDEST}"
         )
     check.dtype("o_b", o_b.dtype, [o_a.dtype])
-    check.shape("o_b", o_b, o_a.shape, "that of o_a")
+    check.matches("o_b", o_b, o_a.shape, "o_b must match o_a")
     for name, lse in (("lse_a", call.lse_a), ("lse_b", call.lse_b)):
         check.dtype(name, lse.dtype, [torch.float32])
-        check.shape(name, lse, o_a.shape[:-1], "that of o_a without its last dimension")
-    check.output(call.out, o_a, o_a.shape, "that of o_a")
+        check.matches(name, lse, o_a.shape[:-1], "it has one value for each token and head of o_a")
+    form = "[batch, seq, heads, dim]" if o_a.dim() == 4 else "[tokens, heads, dim]"
+    check.output(call.out, o_a, o_a.shape, form)
     shape = tuple(o_a.shape)
     return {"out": Output(shape, o_a.dtype), "lse": Output(shape[:-1], torch.float32)}
 

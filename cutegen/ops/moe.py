@@ -17,7 +17,7 @@ from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.marlin import (
-    TOKENS_SCHEMA,
+    ACTIVATION_SCHEMA,
     WEIGHT_SCHEMA,
     check_activations,
     check_input,
@@ -146,7 +146,7 @@ def _check_align(call: Any) -> Outputs:
     block_size = call.block_size
     routes.check_ids(call.topk_ids, call.expert_map, call.num_experts)
     if not 1 <= block_size <= 1024:
-        raise ArgumentError(f"block_size is {block_size}; it must be 1 to 1024")
+        raise ArgumentError(f"block_size is {block_size}; it must be from 1 to 1024")
     slots = sorted_slots(call.topk_ids.numel(), call.num_experts, block_size)
     return {
         "sorted_ids": Output((slots,), torch.int32),
@@ -197,7 +197,7 @@ _ALIGN = Op(
 _MARLIN_LAYER = Op(
     "fused_moe",
     f"Tensor x, {WEIGHT_SCHEMA.format('up_')}, {WEIGHT_SCHEMA.format('down_')}, "
-    f"{routes.SCHEMA}, {TOKENS_SCHEMA}",
+    f"{routes.SCHEMA}, {ACTIVATION_SCHEMA}",
     outputs=["out"],
     check=_check_marlin_layer,
     plan=plan_marlin_layer,

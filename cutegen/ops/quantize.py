@@ -59,7 +59,7 @@ def quantize_fp8(
         )
     check.flag("power_of_two", power_of_two)
     check.tensors(x=x)
-    # blockwise_gemm reads a matrix's token scales fastest when tokens are adjacent.
+    # blockwise_gemm reads the activations' scales fastest when they are column-major.
     column_major = (
         scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
     )
@@ -75,7 +75,7 @@ def _check(call: Any) -> Outputs:
         raise ArgumentError(f"block_rows is {block_rows}; it must be 1 or 128")
     if call.out is not None:
         check.dtype("out", call.out.dtype, [E4M3])
-        check.shape("out", call.out, x.shape, "that of x")
+        check.matches("out", call.out, x.shape, "out must match x")
     *batch, rows, columns = x.shape
     rows = (rows + block_rows - 1) // block_rows
     columns = (columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS

@@ -9,6 +9,7 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div, round_up
 from cutegen._tensor_checks import dense
+from cutegen._tensor_checks import matches as matches
 from cutegen._tensor_checks import one_device as one_device
 from cutegen._tensor_checks import shape as shape
 from cutegen.emitters.marlin.packing import BLOCK, SMALL_GROUPS

@@ -71,7 +71,7 @@ def checked_zeros(format: str, value: Any, scales: Tensor) -> Tensor:
     if format not in INTEGER_FORMATS:
         raise ArgumentError(f"zeros is given; for {format} it must be None")
     zeros = check.tensor("zeros", value, (*check.INTEGERS, *check.FLOATS))
-    check.shape("zeros", zeros, scales.shape, "that of scales")
+    check.matches("zeros", zeros, scales.shape, "zeros must match scales")
     if zeros.is_floating_point():
         check.finite("zeros", zeros)
         return zeros
@@ -95,6 +95,6 @@ def checked_global_scale(format: str, value: Any, codes: Tensor) -> Tensor | Non
         scale = scale.reshape(()).expand(experts).contiguous()
     elif scale.shape[:1] == experts and scale.numel() == math.prod(experts):
         scale = scale.reshape(experts)
-    check.shape("global_scale", scale, experts, "one value for each matrix")
+    check.matches("global_scale", scale, experts, "each matrix has one global scale")
     check.finite("global_scale", scale)
     return scale
