@@ -17,8 +17,8 @@ from cutegen.ops._attention_checks import ContiguousKeywords, Keywords
 
 PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
-# These come from a function, and their constructors are private.
-NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts")
+# These come from a function, and users do not call their constructors.
+NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts", "cutegen.generator.Plan")
 
 
 def each(names):
