@@ -1,4 +1,4 @@
-"""Time cutegen beside whichever peers are installed, and write JSON and a chart."""
+"""Time cutegen beside whichever baselines are installed, and write JSON and a chart."""
 
 import argparse
 import os
@@ -101,7 +101,7 @@ def plan(patterns: Sequence[str], release: str | None) -> tuple[list[str], list[
     families: dict[tuple[str, str], dict[str, None]] = {}
     for name in asked:
         if (needed := peers.release_for(name)) != release:
-            fate = "Timed without vLLM's peers" if name in kept else "Left out"
+            fate = "Timed without vLLM's baselines" if name in kept else "Left out"
             families.setdefault((fate, needed), {})[name.rpartition("/")[0]] = None
     notes = [
         f"{fate}, because vLLM {needed} is not installed: {', '.join(names)}"

@@ -15,7 +15,7 @@ import cutegen
 from benchmarks import command
 
 CONFIGS = Path(__file__).parent.parent / "examples" / "configs"
-# Each model's ranks, format, and experts as (count, hidden, inner) on one rank.
+# Each model's ranks, format, and experts as (count, hidden, intermediate) on one rank.
 MODELS = {
     "qwen3-30b-a3b-int4": (1, "int4", (128, 2048, 768)),
     "deepseek-v3-fp8": (8, "fp8-block", (256, 7168, 256)),
@@ -51,10 +51,10 @@ def build(name: str, folder: Path, scratch: Path) -> str:
 
 def start(name: str, folder: Path, scratch: Path) -> str:
     """In a process that has started torch and has the weights on the GPU."""
-    _, format, (count, hidden, inner) = MODELS[name]
+    _, format, (count, hidden, intermediate) = MODELS[name]
     up, down = (
         cutegen.quantize_weight(torch.randn(count, n, k, device="cuda") / k**0.5, format)
-        for n, k in ((inner, hidden), (hidden, inner))
+        for n, k in ((intermediate, hidden), (hidden, intermediate))
     )
     tokens = torch.float8_e4m3fn if format == "fp8-block" else None
     layer = cutegen.nn.Experts(cutegen.pack_experts(up, up, down, activation_dtype=tokens))

@@ -18,7 +18,7 @@ class Trial:
     tolerance: float  # on the norm of the error, relative to the reference's
     flops: float
     moved_bytes: float  # each input read once, and the output written once
-    unchecked: frozenset[str] = frozenset()  # peers that run on other data, and must only be finite
+    unchecked: frozenset[str] = frozenset()  # baselines on other data, which must only be finite
     used_rows: Tensor | None = None  # a mask of the result's rows, where some are padding
 
     def result(self, contender: str) -> Tensor:

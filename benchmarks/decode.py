@@ -1,4 +1,4 @@
-"""The `decode` family, and the `paged` cases: drafts, prefill and mixed batches."""
+"""The `decode` family, and the `paged` cases: speculative decoding, prefill and mixed batches."""
 
 import ctypes
 import itertools
@@ -101,7 +101,7 @@ class Step:
         return lambda: (second(), first(), out)[-1]
 
     def fa3(self) -> Call:
-        """Its planning kernel runs here, outside the time."""
+        """Return FlashAttention-3's call. Its planning kernel runs here, so it is not timed."""
         library, q, (lengths, bounds) = (
             torch.ops._vllm_fa3_C,
             self.q.to(self.k.dtype),

@@ -25,7 +25,7 @@ class Operands(NamedTuple):
 
     @classmethod
     def random(cls, m: int, n: int, k: int) -> "Operands":
-        """Normal values spread over all of e4m3's range, as quantising by blocks leaves them."""
+        """Normal values spread over all of e4m3's range, as quantizing by blocks leaves them."""
 
         def values(rows: int) -> Tensor:
             normal = torch.randn(rows, k, dtype=torch.bfloat16, device="cuda")

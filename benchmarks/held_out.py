@@ -25,7 +25,7 @@ def lengths(batch: int) -> list[int]:
 
 
 def counts(tokens: int) -> list[int]:
-    """Each expert's rows under random routes."""
+    """Return each expert's number of rows under random routing."""
     draw, experts = random.Random(tokens), range(MODEL.experts)
     rows = Counter(expert for _ in range(tokens) for expert in draw.sample(experts, MODEL.top_k))
     return [rows[expert] for expert in experts]

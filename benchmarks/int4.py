@@ -16,7 +16,7 @@ _GROUP_SIZE = 128
 
 
 def _peer_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
-    """Return the peers' calls on random weights, which are new each time so that L2 stays cold."""
+    """Return the baselines' calls on random weights, which are new each time to keep L2 cold."""
     ops = peers.vllm_module("_custom_ops")
     if ops is None:
         return {}

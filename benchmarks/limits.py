@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 class Limits(NamedTuple):
     gb_per_s: float  # read from memory
     bf16_tflops: float
-    fp8_tflops: float  # int8 products run as fast
+    fp8_tflops: float  # int8 MMAs run as fast
 
 
 CARDS = {"NVIDIA H100 80GB HBM3": Limits(3108, 806, 1494)}
-# An FP8 cache under bf16 queries is widened, so `decode` and `paged` are not among them.
+# An FP8 cache under bf16 queries is upcast, so `decode` and `paged` are not among them.
 _BYTE_PRODUCTS = "gemm/*", "grouped/*", "fp8-layer/*", "prefill/*-fp8", "dense-int4-*"
 
 
 def share(card: str, name: str, case: dict[str, Any]) -> float | None:
-    """Of whichever limit binds the case. None for an unknown card, or if ours was not timed."""
+    """Return our share of the limit that binds the case, or None if the card or time is unknown."""
     if card not in CARDS or "tflops" not in case:
         return None
     limits = CARDS[card]

@@ -25,7 +25,7 @@ def join(runs: Sequence[Results]) -> Results:
     for run in runs:
         repeats.setdefault(frozenset(_family(name) for name in run["cases"]), []).append(run)
     if sum(map(len, repeats)) != len(frozenset().union(*repeats)):
-        raise ValueError("the runs differ in their cases or peers, yet have a family in common")
+        raise ValueError("the runs differ in their cases or baselines, yet have a family in common")
     parts = [_join_repeats(each) for each in repeats.values()]
     joined = {key: value for part in parts for key, value in part.items()}
     for key in ("cases", "runs"):
@@ -53,7 +53,7 @@ def _join_repeats(runs: Sequence[Results]) -> Results:
     if any(run.get("versions") != first.get("versions") for run in runs):
         raise ValueError("the runs differ in versions")
     if any(_contenders(run) != _contenders(first) for run in runs):
-        raise ValueError("the runs differ in their cases or peers")
+        raise ValueError("the runs differ in their cases or baselines")
     cases = {name: _middle([run["cases"][name] for run in runs]) for name in first["cases"]}
     means = [report.means(run) for run in runs]
     families = [family for family in means[0] if all(family in each for each in means)]

@@ -95,7 +95,7 @@ _marlin_weight, _humming_layer = cache(random_marlin_weight), cache(random_hummi
 
 
 class _PeerLayer:
-    """vLLM's sort, activation and sum around either peer's GEMM, on random weights of its own."""
+    """vLLM's sort, activation and sum around a baseline's GEMM, on random weights of its own."""
 
     def __init__(self, model: Model, x: Tensor, gates: Tensor, ids: Tensor) -> None:
         self.model, self.x, self.gates, self.ids, self.rows = model, x, gates, ids, ids.numel()
@@ -118,7 +118,7 @@ class _PeerLayer:
         return partial(self._run, multiply, [block, block])
 
     def humming(self) -> Callable[[], Tensor]:
-        """It is spared the router's weights."""
+        """Return Humming's layer, which is spared applying the router's weights."""
         layers = [_humming_layer(self.model.experts, *shape) for shape in self.shapes]
         tune = peers.module("humming.tune").get_heuristics_config
         tunings = [tune(x.humming_config, shape_m=self.rows, gemm_type="indexed") for x in layers]
@@ -186,14 +186,14 @@ def dense_trial(m: int, size: int, activations: torch.dtype | None = None) -> Tr
     return Trial(
         {OURS: partial(cutegen.marlin_gemm, x, packed, activation_dtype=activations)},
         lambda: x.double() @ weight.dequantize().double().T,
-        TOLERANCE if activations is None else 4e-2,  # the reference does not quantise x
+        TOLERANCE if activations is None else 4e-2,  # the reference does not quantize x
         2 * m * size * size,
         packed.nbytes + 2 * x.nbytes,
     )
 
 
 def cases() -> Cases:
-    """Only the `moe` cases have peers."""
+    """Only the `moe` cases have baselines."""
     found: Cases = {}
     for family, format in (("moe", "int4"), ("moe-mxfp4", "mxfp4"), ("moe-nvfp4", "nvfp4")):
         for name, model in MODELS.items():

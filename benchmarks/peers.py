@@ -1,4 +1,4 @@
-"""Finding the peers that are installed.
+"""Finding the baselines that are installed.
 
 They come from two releases of vLLM, whose ops have different signatures and which cannot be
 installed together. Each release is used only for the families that were written against it.
@@ -34,7 +34,7 @@ def vllm_version() -> str | None:
 
 
 def installed_release() -> str | None:
-    """Return the release whose peers can run. Other versions are tried as the older one."""
+    """Return the release whose baselines can run. Other versions are tried as the older one."""
     if (vllm_version() or "").startswith(f"{NEWER_VLLM}."):
         return NEWER_VLLM
     return OLDER_VLLM if importlib.util.find_spec("vllm") else None
@@ -57,7 +57,7 @@ def module(*names: str) -> Any:
 
 
 def on_hopper() -> bool:
-    """Whether our kernels are sm90's. The others meet only peers that also use mma.sync."""
+    """Whether our kernels are sm90's. The others meet only baselines that use mma.sync."""
     return _settings.current().arch in (None, "sm90")
 
 
@@ -71,7 +71,7 @@ def fa3() -> bool:
 
 
 def _file_in(package: str, name: str) -> Path | None:
-    """It does not import the package."""
+    """Find a file in a package without importing the package."""
     found = importlib.util.find_spec(package)
     paths = (Path(folder, name) for folder in (found and found.submodule_search_locations) or ())
     return next((path for path in paths if path.is_file()), None)

@@ -36,7 +36,7 @@ def reference(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
     result = q.new_empty(*q.shape[:2], v.shape[2], dtype=torch.float64)
     hidden = torch.full((len(q), len(k)), causal, device="cuda").triu_(len(k) - len(q) + 1)
     group = q.shape[1] // k.shape[1]
-    step = group if len(q) < 64 else 1  # the heads of a product
+    step = group if len(q) < 64 else 1  # the heads of one matmul
     for head in range(0, q.shape[1], step):
         keys, values = (x[:, head // group].double() for x in (k, v))
         scores = q[:, head : head + step].double() * q.shape[2] ** -0.5 @ keys.T

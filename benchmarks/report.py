@@ -27,7 +27,7 @@ def best_peer(case: Results) -> str | None:
 
 
 def ratio(case: Results) -> float | None:
-    """The best peer's time over ours. A case in which anything failed does not count."""
+    """Return the best baseline's time over ours, or None if anything in the case failed."""
     peer = best_peer(case)
     return None if peer is None or case["failed"] else case["us"][peer] / case["us"][OURS]
 
@@ -35,7 +35,7 @@ def ratio(case: Results) -> float | None:
 def families(results: Results) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for name, case in results["cases"].items():
-        # FP8 prefill's peer is weak, so its ratio would flatter the family's.
+        # FP8 prefill's baseline is weak, so its ratio would flatter the family's.
         if (value := ratio(case)) is not None and not fnmatchcase(name, "prefill/*-fp8"):
             family, _, label = name.rpartition("/")
             found.setdefault(family, {})[label] = value
@@ -140,7 +140,7 @@ def row(results: Results, name: str) -> str:
 
 
 HEADER = (
-    "| Case | µs | TFLOPS | GB/s | Of the limit | Best peer | Its µs | Ratio |\n"
+    "| Case | µs | TFLOPS | GB/s | Of the limit | Best baseline | Its µs | Ratio |\n"
     "|---|--:|--:|--:|--:|---|--:|--:|"
 )
 
@@ -163,8 +163,8 @@ def chart(results: Results, path: Path) -> None:
         axes.set_xlim(min(*values, 1) - 0.12, max(*values, 1) * 1.1)
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
-        axes.set_title(f"{family}: {statistics.geometric_mean(values):.2f} times the best peer")
-        axes.set_xlabel(f"best peer's time / cutegen's, {results['gpu']}", fontsize=9)
+        axes.set_title(f"{family}: {statistics.geometric_mean(values):.2f} times the best baseline")
+        axes.set_xlabel(f"best baseline's time / cutegen's, {results['gpu']}", fontsize=9)
     figure.savefig(path, dpi=110)
 
 

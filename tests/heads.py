@@ -38,7 +38,7 @@ def visible(queries, keys, causal=False, window=None, chunk=None, device="cuda")
 
 
 def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **band):
-    """One sequence in plain torch, with both products in `dtype`."""
+    """One sequence in plain torch, with both GEMMs in `dtype`."""
     (queries, heads, dim), keys = q.shape, len(k)
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     q, k, v = (x.transpose(0, 1).to(dtype) for x in (q, k, v))

@@ -45,7 +45,7 @@ def make(kind, seed=0, hidden=256, inner=128, experts=4):
 
 
 def stored(path, device="cpu"):
-    """The same from a file that a release wrote, and first the layer's kind."""
+    """Return a layer's kind, and then its case, from a file that a release wrote."""
     kind, tensors = path.name.partition("-")[0], load_file(path, device)
     inputs = [tensors.pop(name) for name in sorted(tensors) if name.startswith("input")]
     expected = tensors.pop("expected")

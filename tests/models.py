@@ -42,7 +42,7 @@ def make(name, device="cpu", attention="eager", **changes):
 
 
 def rounded(model, names, format):
-    """In fp32, with the values that those layers have once they are quantised."""
+    """In fp32, with the values that those layers have once they are quantized."""
     plain = copy.deepcopy(model).float()
     for name in names:
         module = model.get_submodule(name)

@@ -22,7 +22,7 @@ def exact(m, n, k, device="cuda", seed=0):
 
 
 def random(m, n, k, device="cuda", seed=0):
-    """Values that fill e4m3's range, as quantisation leaves them."""
+    """Values that fill e4m3's range, as quantization leaves them."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def values(rows):

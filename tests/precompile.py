@@ -208,7 +208,7 @@ def byte_kernels(arch):
 
 
 def model_kernels(arch):
-    """Those of the tests that run only on the GPU's own target."""
+    """List the kernels of the tests that run only on the GPU's own target."""
     if arch is not SM90:
         return
     for config in (ROOT / "examples/configs").glob("*.json"):

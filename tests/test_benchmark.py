@@ -22,7 +22,7 @@ def case(ours, failed=(), **others):
     return {"us": {"cutegen": ours, **others}, "failed": list(failed), "tflops": 1, "gb_per_s": 1}
 
 
-def test_ratios_are_against_the_best_peer_and_skip_failed_cases(tmp_path):
+def test_ratios_are_against_the_best_baseline_and_skip_failed_cases(tmp_path):
     cases = {
         "gemm/a": case(10, slow=90, fast=40),
         "gemm/b": case(10, fast=2.5),
@@ -86,7 +86,7 @@ def test_a_run_times_the_families_whose_peers_are_installed():
     assert plan([], None)[0] == selected([])
     assert plan(["gemm/m1-*", "int4/m1-*"], "0.26") == (
         selected(["gemm/m1-*", "int4/m1-*"]),
-        ["Timed without vLLM's peers, because vLLM 0.36 is not installed: int4"],
+        ["Timed without vLLM's baselines, because vLLM 0.36 is not installed: int4"],
     )
 
 
@@ -160,7 +160,7 @@ def test_runs_of_different_families_are_joined_side_by_side():
 @pytest.mark.parametrize(
     ("other", "message"),
     [(json.dumps(RUNS[1] | {"gpu": "another"}), "differ in gpu"),
-     (json.dumps(run_of(case(1), case(1), 1)), "differ in their cases or peers"),
+     (json.dumps(run_of(case(1), case(1), 1)), "differ in their cases or baselines"),
      ("[]", "other.json does not hold"), ("{", "other.json is not JSON")],
 )  # fmt: skip
 def test_unlike_runs_are_not_joined(tmp_path, other, message):

@@ -1,4 +1,4 @@
-"""The importers, against tensors that each format's own package wrote and dequantised.
+"""The importers, against tensors that each format's own package wrote and dequantized.
 
 Each file in data/checkpoints holds raw bytes, and under "about" their types and shapes, the
 importer's options and the package's name and version.

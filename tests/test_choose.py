@@ -70,7 +70,7 @@ def test_a_kernel_with_another_epilogue_is_no_substitute():
     assert choose(GemmProblem(8, 64, 128), H100, among=loaded) is None
 
 
-def test_the_unaligned_quantiser_stands_in_for_the_aligned_one_only():
+def test_the_unaligned_quantizer_stands_in_for_the_aligned_one_only():
     aligned, unaligned = (
         quantize.QuantizeProblem(1, 4, 128, DataType.bf16, 1, aligned=flag)
         for flag in (True, False)

@@ -126,7 +126,7 @@ def test_bad_arguments():
             call()
 
 
-def test_blocks_are_quantised_with_one_scale_each():
+def test_blocks_are_quantized_with_one_scale_each():
     values = torch.randn(2, 130, 264) * torch.arange(1, 265)
     weight = cutegen.quantize_weight(values, "fp8-block")
     assert weight.scales[1, :128, 2].unique().item() == pytest.approx(

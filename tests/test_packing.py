@@ -46,7 +46,7 @@ def operand_layouts(tmp_path_factory):
 
 
 def staged(state, packing, expert, slab, step):
-    """What the loader puts in a stage: a block with its table's window, and its columns' groups."""
+    """Return what a stage holds: a block with its table's window, and its columns' groups."""
     block, first, rows, groups = step, 0, 1, None
     if packing.lookup:
         visit = state["visits"][expert, step].clone()
@@ -128,7 +128,7 @@ def test_every_label_reaches_its_own_place_in_the_operand(operand_layouts, name)
 
 
 def stored_cases():
-    """Odd sizes in every format, a shard inside a group, and a shard under activation order."""
+    """Odd sizes in every format, a shard inside a group, and a shard under act-order."""
     cases = {name: weights.exact(name, 2, 10, 136, device="cpu") for name in FORMATS}
     cases["shard"] = weights.exact("int4g128", 1, 10, 512, device="cpu", group=256).shard(
         2, 200, 424

@@ -1,4 +1,4 @@
-"""The shipped C++ stripes, built for the host."""
+"""The shipped C++ stream-K scheduler, built for the host."""
 
 import ctypes
 from collections import defaultdict

@@ -36,12 +36,12 @@ def test_replaced_layers(name):
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)
-def test_a_quantised_checkpoint(name, tmp_path):
+def test_a_quantized_checkpoint(name, tmp_path):
     models.check_checkpoint(name, "cpu", tmp_path)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_checkpoint_in_floats_is_quantised_as_a_loaded_model_is(name, tmp_path):
+def test_a_checkpoint_in_floats_is_quantized_as_a_loaded_model_is(name, tmp_path):
     (model := models.make(name)).save_pretrained(tmp_path)
     cutegen.nn.replace_layers(model, "int8", group_size=32, zero_point=True)
     options = {"format": "int8", "group_size": 32, "zero_point": True}

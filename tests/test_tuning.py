@@ -1,4 +1,4 @@
-"""The tuning file, what follows it, and the search for winners."""
+"""The tuning file, what follows it, and the search for tuned configs."""
 
 import json
 import re

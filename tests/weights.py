@@ -1,4 +1,4 @@
-"""Quantised weights for the Marlin tests, and what a layer of them should give."""
+"""Quantized weights for the Marlin tests, and what a layer of them should give."""
 
 import torch
 from checkout import ROOT
@@ -41,13 +41,13 @@ def normal(format, *shape, seed=0, **options):
 
 
 def shuffled_groups(*shape, group, device="cuda", seed=0):
-    """GPTQ's g_idx under activation order."""
+    """GPTQ's g_idx under act-order."""
     noise = torch.rand(shape, generator=torch.Generator(device).manual_seed(seed), device=device)
     return (noise.argsort(-1) // group).int()
 
 
 def ordered(name, *shape, device="cuda"):
-    """An exact weight under activation order."""
+    """An exact weight under act-order."""
     g_idx = shuffled_groups(*shape[:-2], shape[-1], group=Packing.parse(name).group, device=device)
     return exact(name, *shape, device=device, g_idx=g_idx)
 

@@ -41,7 +41,7 @@ def explain(
     sm_count: o.SmCount = None,
     batch_invariant: o.BatchInvariant = False,
 ) -> None:
-    """Show a problem's candidates and scores, and the winner's warps and shared memory."""
+    """Show a problem's candidates and scores, and the best one's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
     machine = request.machine
     explainers = _explainers()

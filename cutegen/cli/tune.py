@@ -31,7 +31,7 @@ def tune(
         Path | None, path_option("The tuning file. [default: the one that the ops read]")
     ] = None,
 ) -> None:
-    """Time the best candidates on this GPU, check their results, and store the winners."""
+    """Time the best candidates on this GPU, check their results, and store the tuned configs."""
     counts = sizes(tokens, range(1, 1000), "counts with commas between them", "--tokens")
     if not (request.model or request.gemm) or 0 in counts:
         raise ArgumentError("tune needs --model or --gemm, and --tokens of at least 1")
@@ -57,7 +57,7 @@ def tune(
                 done |= entries.keys()
                 for problem, entry in entries.items():
                     print(f"{entry['us']:>9.1f} {entry['untuned_us']:>9.1f}  {problem}", flush=True)
-    print(f"stored {len(done)} winners in {file}")
+    print(f"stored {len(done)} tuned configs in {file}")
     request.print_uncovered()
 
 

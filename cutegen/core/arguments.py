@@ -33,7 +33,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class PanelMap:
-    """A tensor of any rank whose box is one `panel` wide. The launch sets the box's other sides."""
+    """A tensor of any rank whose box is one swizzle atom column wide. A launch sets the rest."""
 
     is_scalar = False
 

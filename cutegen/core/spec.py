@@ -72,7 +72,7 @@ class Spec(ABC):
         }
 
     def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that its binding's constructor takes."""
+        """Return those of `values` that the binding's constructor takes."""
         names = {name for argument in self.arguments for name in parameters(argument)}
         return {k: v for k, v in values.items() if k in names or k in ("ctas", "cluster_ctas")}
 

@@ -1,4 +1,4 @@
-"""Tuned choices, which override the cost model."""
+"""Tuned configs, which override the cost model."""
 
 import re
 import warnings
@@ -11,7 +11,7 @@ from cutegen._errors import TuningWarning
 class Candidate(Protocol):
     @property
     def label(self) -> str:
-        """What tells it from a problem's other candidates. Tuning files hold it."""
+        """The text that tells it from a problem's other candidates, as tuning files hold it."""
 
     @property
     def score(self) -> float: ...
@@ -35,7 +35,7 @@ class Winners:
     def pick(
         self, problem: object, default: C | None, every: Callable[[], Sequence[C]]
     ) -> C | None:
-        """`default` is the cost model's choice."""
+        """Return the problem's tuned config, or else `default`, the cost model's choice."""
         if not self.labels or (label := self.labels.get(key := str(problem))) is None:
             return default
         if found := next((x for x in every() if x.label == label), None):

@@ -1,5 +1,8 @@
-"""Finding a call's winners. It settles the call's choices one after the other, since an expert
-layer's first choice decides what its GEMMs' problems are."""
+"""Finding a call's tuned configs.
+
+The search settles the call's choices one after the other, since an MoE layer's first choice decides
+what its GEMMs' problems are.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -20,7 +23,7 @@ _LEAST_GAIN = 1.01  # over the cost model's choice; less is noise
 
 
 class _Survey(Winners):
-    """It notes each problem's candidates, with the cost model's choice first."""
+    """Records each problem's candidates, with the cost model's choice first."""
 
     def __init__(self, labels: Mapping[str, str]) -> None:
         super().__init__(labels)

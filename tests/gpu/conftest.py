@@ -26,14 +26,14 @@ def share_the_memory():
 
 @pytest.fixture(autouse=True)
 def target(request):
-    """It holds for the whole process, since some tests start threads."""
+    """Set the target for the whole process, since some tests start threads."""
     cutegen.configure(arch=request.param.name)
     yield request.param
     cutegen.configure(arch=None)
 
 
 def _divided(choices, k, splits):
-    """The first launch with clusters of so many CTAs, or with about so many stripes to a tile."""
+    """Return the first launch with so many CTAs in a cluster, or in a tile's stream-K split."""
     if splits is None:
         return choices[0]
     if "least_blocks" not in choices[0].launch:
@@ -59,7 +59,7 @@ def forced():
 
 @pytest.fixture
 def force(forced):
-    """Make blockwise_gemm use one layout, and optionally one size of cluster or stripe."""
+    """Make blockwise_gemm use one tile config, and optionally one cluster size or K split."""
 
     def use(layout, splits=None):
         def choose(problem, machine):
@@ -73,7 +73,7 @@ def force(forced):
 
 @pytest.fixture
 def force_marlin(forced, target):
-    """The same for marlin_gemm. The default is the target's first layout, at its tallest."""
+    """Make marlin_gemm use one tile config: by default the target's first, at its tallest."""
 
     def use(layout=None, splits=1, height=max):
         layout = layout or marlin_variants.entries(target)[0]

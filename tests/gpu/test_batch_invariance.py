@@ -12,7 +12,7 @@ import cutegen
 
 pytestmark = pytest.mark.gpu
 
-# Long chunks, drafts and single decoded tokens, which start at odd places.
+# Long chunks, speculative decoding and single decoded tokens, which start at odd places.
 CUTS = [0, 1, 2, 131, 147, 148, 165, 420, 421, 425, 699, 700]
 
 

@@ -57,7 +57,7 @@ def test_tune_stores_winners_that_the_ops_take(python, target, tmp_path, name):
     models.save_quantized(models.make(name), tmp_path, models.FORMATS[name])
     env = {"CUTEGEN_TUNING_FILE": (file := tmp_path / "tuning.json")}
     options = "--model", tmp_path, "--gemm", "24x512x4096", "--tokens", "5", "--candidates", "3"
-    assert "winners in" in succeeding(python, "-m", "cutegen", "tune", *options, **env)
+    assert "tuned configs in" in succeeding(python, "-m", "cutegen", "tune", *options, **env)
     entries = json.loads(file.read_text())["cards"][torch.cuda.get_device_name()][target.name]
     assert all(0 < entry["us"] <= entry["untuned_us"] for entry in entries.values())
     script = (
@@ -101,7 +101,7 @@ def test_the_serving_loop_gives_the_tokens_of_one_plain_pass(layer):
             positions = torch.arange(tokens.shape[1], device="cuda")[None]
             logits = plain(tokens, positions, slice(1), server.table)[0]
             shortfalls.append(logits.max() - logits[token])
-    assert (torch.stack(shortfalls) < 0.05).float().mean() > 0.9  # rounding may change a route
+    assert (torch.stack(shortfalls) < 0.05).float().mean() > 0.9  # rounding may change the routing
 
 
 def test_the_serving_example_runs_from_its_models_bundle(python, target, tmp_path):

@@ -24,7 +24,7 @@ def rounded(rows):
 
 
 def check(result, x, layer, gates, ids, **options):
-    """Against fp64 on the quantised tokens, as good as fp64 that quantises the activations too."""
+    """Against fp64 on the quantized tokens, as good as fp64 that quantizes the activations too."""
     exact, quantized = (
         weights.layer(rounded(x), layer, gates, ids, torch.float64, between=step, **options)
         for step in (None, rounded)
@@ -43,7 +43,7 @@ def test_the_layer_matches_fp64(tokens, dtype):
 
 @pytest.mark.usefixtures("each_grouped_kernel")
 @pytest.mark.parametrize("gated", [False, True])
-def test_exact_sums_are_quantised_as_the_quantiser_does(gated):
+def test_exact_sums_are_quantized_as_the_quantizer_does(gated):
     """With `down` the identity, the result shows the first GEMM's codes and scales."""
     gate, up, _ = fp8_experts(12, 384, 384, make=operands.exact, factor=2**-4)
     identity = torch.eye(384, device="cuda").expand(12, -1, -1).to(E4M3)

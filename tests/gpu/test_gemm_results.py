@@ -74,7 +74,7 @@ def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
     for splits in (1,) if layout.schedule is SplitKSpec else (1, 2):
         force(layout, splits)
         with cutegen.configure(sm_count=5):
-            for k in (128, 256, 384, 512, 640, 2960):  # a tile may end anywhere in the ring
+            for k in (128, 256, 384, 512, 640, 2960):  # a tile may end at any pipeline stage
                 check_in_frames(601, 1416, k)
 
 

@@ -12,7 +12,7 @@ import cutegen
 
 pytestmark = pytest.mark.gpu
 
-# Every width of wgmma, tall tiles that are not full, and groups of several tiles.
+# Every width of wgmma, regular tiles that are not full, and groups of several tiles.
 UNEVEN = [0, 1, 16, 17, 40, 64, 65, 0, 0, 90, 100, 127, 128, 129, 191, 250, 256, 257, 330, 700, 0]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 

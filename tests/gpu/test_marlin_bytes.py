@@ -77,7 +77,7 @@ def test_random_tokens_lose_only_their_own_rounding(kind):
 
 @both_types
 @pytest.mark.parametrize("tokens", [1, 700])
-def test_the_layer_quantises_ahead_of_both_gemms(kind, tokens):
+def test_the_layer_quantizes_ahead_of_both_gemms(kind, tokens):
     layer, (x, gates, ids) = weights.experts_of(), moe_inputs(tokens)
     result = cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids, activation_dtype=kind)
     exact, quantized = (

@@ -82,7 +82,7 @@ def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
         check_exact(weights.exact("int4g128", 200, 1416), m)
     if (
         Feature.CLUSTERS not in target.features
-    ):  # stripes also follow whole tiles, and cross from one to the next
+    ):  # stream-K ranges also follow whole tiles, and cross from one to the next
         with cutegen.configure(sm_count=7):
             check_exact(weights.exact("int4g128", 1416, 1416), 150)
 

@@ -32,7 +32,7 @@ def test_replaced_layers(name, format):
 
 
 @pytest.mark.parametrize(("name", "format"), models.FORMATS.items())
-def test_a_quantised_checkpoint(name, format, tmp_path):
+def test_a_quantized_checkpoint(name, format, tmp_path):
     models.check_checkpoint(name, "cuda", tmp_path, SLACK.get(format, 2))
 
 

@@ -194,7 +194,7 @@ def test_the_same_bits_again_and_with_batch_invariance_per_token(target):
         first = run(rows)
         assert all(same_bits(run(rows), first) for _ in range(100))
     shuffle = torch.randperm(1500, device="cuda")
-    if Feature.CLUSTERS in target.features:  # stripes cut K by a tile's place among the others
+    if Feature.CLUSTERS in target.features:  # stream-K cuts K by a tile's place in the order
         assert same_bits(run(shuffle), first[shuffle])
     with cutegen.configure(batch_invariant=True):
         whole, counts = run(slice(None)), (1, 5, 40, 150, 600, 1500)

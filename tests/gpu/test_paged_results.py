@@ -12,7 +12,7 @@ import cutegen
 pytestmark = pytest.mark.gpu
 
 INT8 = torch.int8
-# Decoding, drafts of each height, an empty request, one without keys, and chunks of prefill.
+# Decoding, speculative decoding at each height, an empty request, one without keys, and prefill.
 MIXED = [1, 1, 4, 0, 7, 16, 2, 300, 1, 17, 130], [5000, 1, 131, 9, 700, 64, 0, 1000, 257, 17, 130]
 # Only decoding, which has kernels of its own: with a CTA to spare for each KV head, and without.
 PLAIN = [([1, 0, 1, 1], [5000, 9, 0, 131]), ([1] * 90, [i * i * 37 % 900 for i in range(90)])]
