@@ -13,20 +13,16 @@ import pytest
 
 import cutegen
 from cutegen.jit import kernels
+from cutegen.ops._attention_checks import ContiguousKeywords, Keywords
 
 PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
-# These come from a function, and their constructors are private.
-NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts")
-UNDOCUMENTED = ("ops", "jit")
+# These come from a function, and users do not call their constructors.
+NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts", "cutegen.generator.Plan")
 
 
 def each(names):
-    def is_ready(name):
-        owner = next(EXPORTED[x] for x in (name, name.rpartition(".")[0]) if x in EXPORTED)
-        return owner.__module__.split(".")[1] not in UNDOCUMENTED
-
-    return pytest.mark.parametrize("name", list(filter(is_ready, names)))
+    return pytest.mark.parametrize("name", list(names))
 
 
 def section(name, title):
@@ -66,6 +62,15 @@ def test_there_is_an_example(name):
         assert f".{member}" in section(owner, "Examples") + section(name, "Examples")
     else:
         assert ">>>" in section(name, "Examples")
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [("cutegen.attention", ContiguousKeywords), ("cutegen.paged_attention", Keywords)],
+)
+def test_the_typing_overloads_have_every_keyword(name, keywords):
+    declared = {x.name: x.annotation for x in parameters(name) if x.kind == x.KEYWORD_ONLY}
+    assert declared == keywords.__annotations__ | {"return_lse": bool}
 
 
 @pytest.fixture(scope="module")
