@@ -1,4 +1,4 @@
-"""A family that this file alone defines is listed, explained and built like the built-in ones."""
+"""A family that this file alone defines is listed, explained, built and called."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import pytest
+import torch
 
 import cutegen
 from cutegen import cli
@@ -19,6 +20,9 @@ from cutegen.core.registry import Explanation, Family, Schedules
 from cutegen.core.roles import Role, Roles
 from cutegen.core.spec import Spec
 from cutegen.jit import kernels
+from cutegen.ops import _checks as check
+from cutegen.ops._define import Op
+from cutegen.ops._signature import Output
 
 TEMPLATE = """\
 {% import "common/kernel.j2" as common %}
@@ -106,6 +110,26 @@ TOY = Family(
 )
 
 
+def check_scale(call):
+    check.dtype("x", call.x.dtype, [torch.float32])
+    check.shape("x", call.x, (call.x.numel(),), "[size]")
+    check.output(call.out, call.x, call.x.shape, "[size]")
+    return {"out": Output(tuple(call.x.shape), torch.float32)}
+
+
+def plan_scale(planner, *, out, x, factor):
+    if x.numel:
+        choice = planner.choose(choose, int, (), x.shape)
+        planner.launch(choice, {"x": x, "out": out, "factor": factor, "size": x.numel})
+
+
+OP = Op("toy_scale", "Tensor x, float factor", outputs=["out"], check=check_scale, plan=plan_scale)
+
+
+def scale(x, factor, out=None):
+    return OP(out, x, factor)[0]
+
+
 @pytest.fixture(autouse=True)
 def registered():
     registry.register(TOY)
@@ -162,3 +186,31 @@ def test_it_is_generated_and_built_into_a_bundle(run, tmp_path, monkeypatch):
     assert "wrote a bundle of 1 kernels" in built
     cutegen.load(tmp_path / "bundle")
     assert name in (tmp_path / "bundle" / "manifest.json").read_text()
+
+
+def test_a_call_launches_the_chosen_kernel_with_its_arguments(dry):
+    x = torch.zeros(8192)
+    out = scale(x[::2], 3.0)
+    (spec,), (launch,) = dry, dry.launches
+    assert (spec.name, launch["ctas"]) == ("toy_scale_sm90_w8", 16)
+    assert (launch["x"], launch["x_strides"]) == (x.data_ptr(), (2,))
+    assert (launch["out"], launch["factor"], launch["size"]) == (out.data_ptr(), 3.0, 4096)
+
+
+def test_a_call_is_checked_and_planned_without_a_gpu():
+    x = torch.empty(32, device="meta")
+    assert cutegen.generator.plan(scale, x, 2.0, arch="sm120").kernels == ("toy_scale_sm120_w4",)
+    with pytest.raises(cutegen.ArgumentError, match=r"x is torch\.float16"):
+        cutegen.generator.plan(scale, x.half(), 2.0, arch="sm90")
+
+
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() not in ((9, 0), (12, 0)),
+    reason="needs a GPU that the family has a table for",
+)
+def test_it_runs_eagerly_and_compiled():
+    x = torch.randn(5000, device="cuda")
+    for size in (0, 1, 33, 4999, 5000):
+        assert torch.equal(scale(x[:size], 3.0), x[:size] * 3)
+    compiled = torch.compile(scale, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x[::2], -2.0), x[::2] * -2)
