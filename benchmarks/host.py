@@ -59,7 +59,8 @@ def _expert_layer(format: str, activation_dtype: torch.dtype | None) -> Maker:
 
 def _attention() -> dict[str, Maker]:
     q, k, v = _zeros(MOST_TOKENS, 12, 128).split([8, 2, 2], dim=1)
-    caches = _zeros(64, 2, 16, 2, 128).unbind(1)
+    k_cache, v_cache = _zeros(64, 2, 16, 2, 128).unbind(1)
+    caches = k_cache, v_cache
     starts, table = _zeros(17, dtype=torch.int32), _zeros(16, 4, dtype=torch.int32)
     slots, lengths = _zeros(MOST_TOKENS, dtype=torch.int64) - 1, table[:, 0]
     bounds = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}

@@ -54,7 +54,7 @@ def _plans(name: str) -> list[_Plan]:
     experts, top_k, hidden, inner = MODELS[weights]
     half = partial(problem, tokens * top_k, experts=experts)
     halves = (
-        half(2 * inner, hidden, use=MarlinVariant(activation="silu", gated=True)),
+        half(2 * inner, hidden, variant=MarlinVariant(activation="silu", gated=True)),
         half(hidden, inner),
     )
     plans = [
@@ -79,7 +79,7 @@ def _follow(plan: _Plan, calls: Sequence[Callable[[], object]]) -> None:
     def chosen(problem: object, machine: Machine) -> Choice | None:
         if not isinstance(problem, MarlinProblem):
             return None
-        return plan.choices[0 if problem.use.activation else -1]
+        return plan.choices[0 if problem.variant.activation else -1]
 
     with (
         kernels.forcing(chosen),

@@ -15,7 +15,7 @@ from cutegen.core.choice import Machine
 from cutegen.core.picker import Picker
 from cutegen.core.render import emit
 from cutegen.core.spec import Spec
-from cutegen.core.tuned import Winners
+from cutegen.core.tuned import TunedConfigs
 from cutegen.emitters import catalog
 from cutegen.jit import build as building
 from cutegen.jit import kernels as loading
@@ -211,10 +211,10 @@ def _picker(chip_name: str | None) -> Picker:
             batch_invariant=settings.batch_invariant,
             debug=settings.debug,
         )
-    return _shared_picker(machine, machine.winners)
+    return _shared_picker(machine, machine.tuned_configs)
 
 
 @lru_cache(maxsize=16)
-def _shared_picker(machine: Machine, winners: Winners) -> Picker:
+def _shared_picker(machine: Machine, tuned_configs: TunedConfigs) -> Picker:
     """Keep a picker's tables between calls. Machines compare equal whatever their tuned choices."""
     return Picker(machine)

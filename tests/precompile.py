@@ -71,18 +71,18 @@ def gemm_kernels(arch):
         yield gemm.choose(GemmProblem(*shape, epilogue), card).spec
 
 
-def layer(arch, name, model, tokens, dtype=BF16, use=SILU, debug=False):
+def layer(arch, name, model, tokens, dtype=BF16, variant=SILU, debug=False):
     (experts, top_k, hidden, inner), card = model, machine(arch, debug)
-    packing, down_use = (
+    packing, down_variant = (
         Packing.parse(name),
-        MarlinVariant(mapped=use.mapped, bias=use.bias, tokens=use.tokens),
+        MarlinVariant(mapped=variant.mapped, bias=variant.bias, tokens=variant.tokens),
     )
     for rows in (count * top_k for count in tokens):
         halves = [
-            MarlinProblem(rows, n, k, dtype, packing, half_use, experts)
-            for n, k, half_use in (
-                (inner * (1 + use.gated), hidden, use),
-                (hidden, inner, down_use),
+            MarlinProblem(rows, n, k, dtype, packing, gemm_variant, experts)
+            for n, k, gemm_variant in (
+                (inner * (1 + variant.gated), hidden, variant),
+                (hidden, inner, down_variant),
             )
         ]
         scores = marlin.layer_options(*halves, experts, card)
@@ -112,13 +112,13 @@ def marlin_kernels(arch):
         yield from layer(arch, name, model, moe.TOKENS)
     odd, plain = ((8, 2, 360, 256), (1, 150)), (8, 2, 512, 256)
     yield from layer(
-        arch, "mxfp4", *odd, use=MarlinVariant(bias=F32, activation="swigluoai", gated=True)
+        arch, "mxfp4", *odd, variant=MarlinVariant(bias=F32, activation="swigluoai", gated=True)
     )
     yield from layer(
         arch, "int8g128", *odd, F16, MarlinVariant("dense", False, F32, "input", "gelu", True)
     )
-    yield from layer(arch, "int4g128", *odd, use=MarlinVariant(bias=F32, activation="relu2"))
-    yield from layer(arch, "int4g128", plain, [1], use=SILU._replace(mapped=True))
+    yield from layer(arch, "int4g128", *odd, variant=MarlinVariant(bias=F32, activation="relu2"))
+    yield from layer(arch, "int4g128", plain, [1], variant=SILU._replace(mapped=True))
     yield from layer(arch, "nvfp4", plain, [1])
     yield from layer(arch, "mxfp4", (8, 2, 2048, 768), [5])
     yield from layer(arch, "int4g128", (4, 2, 1032, 256), (1, 40, 600), debug=True)
@@ -171,15 +171,15 @@ def grouped_kernels(arch):
         for name in ("swigluoai", "gelu", "relu2")
     ]
     plain = [GroupedVariant(name) for name in ("offsets", "indices", "masked")]
-    for use in (
+    for variant in (
         *plain,
         *first,
         GroupedVariant("offsets", F16),
         GroupedVariant("offsets", BF16, F32),
     ):
-        yield from grouped.specs(arch, use)
-    for use in (*plain, first[0]):
-        yield from grouped.specs(arch, use, debug=True)
+        yield from grouped.specs(arch, variant)
+    for variant in (*plain, first[0]):
+        yield from grouped.specs(arch, variant, debug=True)
 
 
 def byte_kernels(arch):
@@ -188,8 +188,8 @@ def byte_kernels(arch):
         min(marlin_variants.entries(arch), key=lambda x: x.config.widths[-1]),
     )
     for name, kind in PAIRS:
-        use = MarlinVariant(tokens=INT8 if kind == torch.int8 else E4M3)
-        yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), use)
+        variant = MarlinVariant(tokens=INT8 if kind == torch.int8 else E4M3)
+        yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), variant)
     for kind in (INT8, E4M3):
         yield from marlin_variants.specs(arch, BF16, int4, MarlinVariant(tokens=kind))
         yield marlin.choose(
@@ -200,7 +200,7 @@ def byte_kernels(arch):
             arch, narrow, BF16, Packing("int4", None), MarlinVariant(tokens=kind)
         )
         yield from layer(
-            arch, "int4g128", (8, 2, 512, 256), (1, 700), use=SILU._replace(tokens=kind)
+            arch, "int4g128", (8, 2, 512, 256), (1, 700), variant=SILU._replace(tokens=kind)
         )
     yield marlin.choose(
         MarlinProblem(300, 72, 400, BF16, int4, MarlinVariant(tokens=INT8)), machine(arch, True)

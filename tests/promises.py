@@ -1,5 +1,6 @@
 """Checks of what every op promises that do not depend on the op."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,6 +17,12 @@ class _Record(TorchDispatchMode):
         if op.namespace == "cutegen":
             self.calls.append((op, arguments))
         return op(*arguments, **options or {})
+
+
+def reset_peak_memory():
+    """Free earlier tests' garbage first, which would otherwise count towards the peak."""
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
 
 
 def kernels_launched(call):

@@ -44,9 +44,9 @@ def test_gemm(machine):
 
 
 def test_grouped_gemm(machine):
-    use = GroupedVariant("offsets")
-    problems = (GroupedProblem(8, m, m, n, k, use) for m, n, k in GEMMS)
-    specs = grouped_variants.specs(machine.arch, use)
+    variant = GroupedVariant("offsets")
+    problems = (GroupedProblem(8, m, m, n, k, variant) for m, n, k in GEMMS)
+    specs = grouped_variants.specs(machine.arch, variant)
     assert unchosen(specs, choose_grouped, problems, machine) == []
 
 

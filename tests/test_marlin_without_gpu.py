@@ -49,8 +49,8 @@ def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_r
 @pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 144)])
 def test_one_token_skips_the_sort_and_many_take_the_largest_blocks(tokens, block_rows):
     up, down = (
-        MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, use, 128)
-        for n, k, use in ((1536, 2048, GATED), (2048, 768, MarlinVariant()))
+        MarlinProblem(8 * tokens, n, k, DataType.bf16, INT4, variant, 128)
+        for n, k, variant in ((1536, 2048, GATED), (2048, 768, MarlinVariant()))
     )
     scores = choose.layer_options(up, down, 128, Machine(SM90, 132))
     assert min(scores, key=scores.get) == block_rows

@@ -93,16 +93,16 @@ def read_block(block, groups, packing):
 def as_the_kernel_sees_it(state, layout):
     """The [E, N, K] matrix that a stored weight multiplies by."""
     packing, n, k, lead = cutegen.PackedWeight.from_state_dict(state)._parts.header
-    experts, slabs, k_blocks, _ = state["blocks"].shape
+    experts, sub_tiles, k_blocks, _ = state["blocks"].shape
     k_blocks = state["visits"].shape[1] if packing.lookup else k_blocks
     rows, columns = layout.unbind(-1)
     channels = rows // 16 * 16 + rows % 8 * 2 + rows % 16 // 8  # as the epilogue numbers them
-    packed = torch.zeros(experts, slabs, 64, k_blocks, 8, 16, dtype=torch.float64)
-    for e, slab, b in torch.cartesian_prod(*map(torch.arange, (experts, slabs, k_blocks))):
+    packed = torch.zeros(experts, sub_tiles, 64, k_blocks, 8, 16, dtype=torch.float64)
+    for e, slab, b in torch.cartesian_prod(*map(torch.arange, (experts, sub_tiles, k_blocks))):
         for step, values in enumerate(read_block(*staged(state, packing, e, slab, b), packing)):
             packed[e, slab, channels, b, step, columns] = values.double()
     scales = state["channel_scale"].expand(-1, -(-n // 8) * 4, -1).reshape(experts, -1, 1)
-    packed = packed.reshape(experts, slabs * 64, -1)[:, :n] * scales[:, :n]
+    packed = packed.reshape(experts, sub_tiles * 64, -1)[:, :n] * scales[:, :n]
     if "order" not in state:
         return packed[..., lead : lead + k]
     order = (state["order"].long() % (k + 1))[:, None].expand(-1, n, -1)  # padding goes to column k

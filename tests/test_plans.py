@@ -3,6 +3,7 @@
 import gc
 import random
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import launch_record
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from planned_calls import fp8, new
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutegen
 from cutegen.core import symbolic
@@ -20,6 +22,7 @@ from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.jit import kernels
 from cutegen.ops import _execute
+from cutegen.ops._define import Op
 
 
 def test_the_launches_are_those_on_record(dry):
@@ -90,6 +93,98 @@ def test_a_kept_plan_does_not_let_a_bad_call_through(dry):
         with pytest.raises(cutegen.ArgumentError, match=message):
             cutegen.blockwise_gemm(*arguments, out=out)
     assert len(dry) == 1
+
+
+@pytest.fixture
+def eager(dry, monkeypatch):
+    """Let CPU tensors take the eager path, and give the list of the calls that left it."""
+    dispatched, dispatch = [], Op._dispatch
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(Op, "_dispatch", lambda *x: dispatched.append(None) or dispatch(*x))
+    return dispatched
+
+
+class _Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "special",
+    [
+        torch._neg_view,
+        lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype),
+        lambda x: x.clone().requires_grad_(),
+        lambda x: x.as_subclass(_Subclass),
+    ],
+    ids=["negated", "zero", "tracked", "subclass"],
+)
+def test_a_kept_eager_plan_is_not_taken_by_a_tensor_that_torch_must_see(eager, special):
+    x = new(4, 256)
+    for _ in range(2):
+        cutegen.quantize_fp8(x)
+        with torch.no_grad():
+            cutegen.quantize_fp8(x.clone().requires_grad_())
+    assert not eager
+    cutegen.quantize_fp8(special(x))
+    assert eager
+
+
+def test_a_kept_eager_plan_is_not_taken_under_a_mode_or_a_profiler(eager):
+    class Passing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            return op(*arguments, **options or {})
+
+    x = new(4, 256)
+    cutegen.quantize_fp8(x)
+    for watcher in (Passing(), torch.profiler.profile(), torch.autograd.forward_ad.dual_level()):
+        with watcher:
+            cutegen.quantize_fp8(x)
+    torch.func.vmap(lambda y: y + cutegen.quantize_fp8(x)[1].sum())(torch.ones(2))
+    torch.jit.trace(lambda y: y + cutegen.quantize_fp8(x)[1].sum(), x, check_trace=False)
+    assert len(eager) == 5
+
+
+def test_a_kept_eager_plan_refuses_what_a_first_call_would(eager, dry):
+    (a, a_scale), (b, b_scale) = fp8(64, 256), fp8(128, 256, block_rows=128)
+    cutegen.blockwise_gemm(a, a_scale, b, b_scale)
+    for arguments, message in [
+        ((a.view(torch.int8), a_scale, b, b_scale), "^a is torch.int8"),
+        ((a[None], a_scale, b, b_scale), "^a has shape"),
+        ((a, a_scale, b, b_scale[:, :1]), "^b_scale has shape"),
+        ((a, a_scale.to_sparse(), b, b_scale), "^a_scale has the layout"),
+        ((a, a_scale.tolist(), b, b_scale), "^a_scale is of type list"),
+        ((None, a_scale, b, b_scale), "^a is of type NoneType"),
+        ((a, a_scale, 3, b_scale), "^b is of type int"),
+    ]:
+        with pytest.raises(cutegen.ArgumentError, match=message):
+            cutegen.blockwise_gemm(*arguments)
+    assert len(dry) == 1
+
+
+def test_a_weights_strides_pick_its_plan(eager, dry):
+    (a, a_scale), (wide, _), (b, b_scale) = (
+        fp8(64, 256),
+        fp8(128, 512),
+        fp8(128, 256, block_rows=128),
+    )
+    for weight in (b, wide[:, :256], b):
+        cutegen.blockwise_gemm(a, a_scale, weight, b_scale)
+    assert [launch["b_strides"] for launch in dry.launches] == [(256, 1), (512, 1), (256, 1)]
+
+
+def test_an_eager_call_marks_what_it_writes_and_keeps_no_tensor(eager):
+    k, caches = new(3, 2, 64), [new(4, 16, 2, 64) for _ in "kv"]
+    versions = [cache._version + 2 for cache in caches]
+    gc.disable()
+    try:
+        for _ in range(2):
+            cutegen.append_kv(k, k, *caches, new(3, dtype=torch.int32))
+        assert [cache._version for cache in caches] == versions and not eager
+        references = [weakref.ref(x) for x in (k, *caches)]
+        del k, caches
+        assert [reference() for reference in references] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_an_empty_product_leaves_the_addends(dry):

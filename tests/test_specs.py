@@ -20,7 +20,7 @@ from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.problem import Epilogue
 from cutegen.emitters.gemm.split_k import SplitKSpec
 
-WIDE = PersistentSpec(arch="sm90", tile_n=192, slab_n=192, stages=4)
+WIDE = PersistentSpec(arch="sm90", tile_n=192, sub_tile_n=192, stages=4)
 NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
 
 
@@ -28,8 +28,8 @@ NARROW = SplitKSpec(arch="sm90", tile_m=32, stages=8)
     ("spec", "changes", "message"),
     [
         (WIDE, {"stages": 5}, r"81,920 \(a\) \+ 122,880 \(b\) .* bytes, but sm90 allows 232,448"),
-        (WIDE, {"tile_n": 208, "slab_n": 208}, r"\(208 \+ 208\) / 2 = 208 registers"),
-        (WIDE, {"slab_n": 128}, "whole N sub-tiles"),
+        (WIDE, {"tile_n": 208, "sub_tile_n": 208}, r"\(208 \+ 208\) / 2 = 208 registers"),
+        (WIDE, {"sub_tile_n": 128}, "whole N sub-tiles"),
         (WIDE, {"stages": 1}, "stages is 1"),
         (WIDE, {"out": DataType.s8}, "out is"),
         (NARROW, {"tile_m": 24}, "tile_m is 24"),

@@ -164,4 +164,4 @@ def test_a_wrong_result_stops_the_search(on_the_cpu):
     """The stand-in's kernels write nothing."""
     with pytest.raises(TuningError, match=f"wrong result for {PROBLEM}"):
         next(search.winners_of(small_workloads()[0](16), 3, SM90))
-    assert kernels.machine(0, cutegen._settings.Settings()).winners.labels == {}
+    assert kernels.machine(0, cutegen._settings.Settings()).tuned_configs.labels == {}

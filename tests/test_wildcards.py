@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from cutegen.archs import ARCHS, SM90
-from cutegen.core.dtypes import HALVES
+from cutegen.core.dtypes import TYPES_16_BIT
 from cutegen.emitters import catalog, names
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.marlin import variants as marlin
@@ -27,11 +27,11 @@ def test_any_marlin_kernel_is_found_by_its_name(arch):
     draw = random.Random(0)
     for _ in range(25):
         packing = draw.choice(marlin.packings())
-        use = draw.choice(marlin._call_variants())._replace(
+        variant = draw.choice(marlin._call_variants())._replace(
             tokens=draw.choice([None, *token_types(packing)])
         )
         spec = draw.choice(
-            marlin.specs(arch, draw.choice(HALVES), packing, use, draw.random() < 0.2)
+            marlin.specs(arch, draw.choice(TYPES_16_BIT), packing, variant, draw.random() < 0.2)
         )
         assert catalog.named(spec.name) == spec
 

@@ -135,4 +135,4 @@ def poison_free_memory():
 
 
 def splits_k(arch, layout):
-    return layout.config.slabs == 1 or Feature.CLUSTERS not in arch.features
+    return layout.config.sub_tiles == 1 or Feature.CLUSTERS not in arch.features

@@ -16,7 +16,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.cli.values import MOST_UNITS, count_option, path_option, sizes
 from cutegen.core.choice import Machine
-from cutegen.core.dtypes import HALVES, DataType, parse_float, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, parse_float, short_name
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.gemm import choose as dense
@@ -135,7 +135,7 @@ class Request:
             raise ArgumentError(f"--model is {self.model}, a device; it must be a file or a folder")
         config = Config.read(self.model)
         dtype = parse_float("--dtype", self.dtype) if self.dtype else architecture.dtype_of(config)
-        if dtype not in HALVES:
+        if dtype not in TYPES_16_BIT:
             raise ArgumentError(f"--dtype is {self.dtype}; it must be bf16 or fp16")
         caches = {short_name(dtype): dtype, **_BYTES}
         if self.kv_dtype is not None and self.kv_dtype not in caches:
@@ -193,7 +193,10 @@ class Request:
         """Return the untuned machine, and one for each card in the tuning file."""
         plain = self.machine
         cards = tuning.of_cards(tuning.path(), plain.arch.name)
-        return [plain, *(replace(plain, winners=winners) for winners in cards.values())]
+        return [
+            plain,
+            *(replace(plain, tuned_configs=tuned_configs) for tuned_configs in cards.values()),
+        ]
 
     def command(self, out: Path, *others: str) -> str:
         """Return the command that builds the same bundle again, from any working directory."""

@@ -8,7 +8,7 @@ from typing import Any
 from cutegen.archs import Arch
 from cutegen.core.arguments import parameters
 from cutegen.core.spec import Spec
-from cutegen.core.tuned import UNTUNED, Winners
+from cutegen.core.tuned import UNTUNED, TunedConfigs
 
 PORTABLE_CLUSTER = 8  # CTAs; every whole GPU that has clusters runs those of this size
 _GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"
@@ -23,7 +23,7 @@ class Machine:
     shared: bool = False  # other work has the remaining SMs, so a grid may not exceed sm_count
     batch_invariant: bool = False
     debug: bool = False
-    winners: Winners = field(default=UNTUNED, compare=False)
+    tuned_configs: TunedConfigs = field(default=UNTUNED, compare=False)
     largest_cluster: int = PORTABLE_CLUSTER  # in CTAs; a green context may hold only smaller ones
 
     def room(self, resident_ctas: int) -> int:
@@ -78,7 +78,7 @@ def tuned(
     among: Container[Spec] | None,
 ) -> Choice | None:
     """Return the problem's tuned choice if `among` allows it, or else the cost model's default."""
-    found = machine.winners.pick(problem, default, every)
+    found = machine.tuned_configs.pick(problem, default, every)
     return found if found and (among is None or found.spec in among) else default
 
 

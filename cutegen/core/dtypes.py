@@ -11,10 +11,18 @@ try:
 finally:
     sys.argv = _arguments
 
-__all__ = ["FLOATS", "HALVES", "DataType", "byte_size", "cpp_name", "parse_float", "short_name"]
+__all__ = [
+    "FLOATS",
+    "TYPES_16_BIT",
+    "DataType",
+    "byte_size",
+    "cpp_name",
+    "parse_float",
+    "short_name",
+]
 
 FLOATS = {"bf16": DataType.bf16, "fp16": DataType.f16, "fp32": DataType.f32}
-HALVES = (DataType.bf16, DataType.f16)
+TYPES_16_BIT = (DataType.bf16, DataType.f16)
 _SHORT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
 _TORCH_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

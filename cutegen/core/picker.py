@@ -103,11 +103,11 @@ class Picker:
             limits: Beyond these sizes, the decision no longer changes.
         """
         if key not in self._tables:
-            winners = self.machine.winners
+            tuned_configs = self.machine.tuned_configs
 
             def is_exact(size: int) -> bool:
-                return self._always_exact or winners.mentions(size * unit)
+                return self._always_exact or tuned_configs.mentions(size * unit)
 
-            may_be_exact = self._always_exact or winners.mentions(None)
+            may_be_exact = self._always_exact or tuned_configs.mentions(None)
             self._tables.setdefault(key, Table(decide, is_exact if may_be_exact else None, limits))
         return self._tables[key]

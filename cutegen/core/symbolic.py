@@ -2,8 +2,8 @@
 
 A plan is ordinary Python that runs once, on symbols that stand for a call's sizes, strides,
 addresses and scalars. A symbol knows its value in that call, and the trace records the Python
-that computes it in any other. Whenever the plan branches on a symbol, the trace records a guard. The plan then
-holds for every call that passes the same guards.
+that computes it in any other. Whenever the plan branches on a symbol, the trace records a guard.
+The plan then holds for every call that passes the same guards.
 
 Plans annotate symbols as `int`, and work on plain numbers too. `int(symbol)` pins a symbol to its
 value. So do `range` and indexing, and the built-in `min` and `max` add a guard. Use `minimum` and
@@ -143,7 +143,8 @@ class Symbol:
         if isinstance(result, Symbol) and self.value == value_of(other):
             # Once a guard says that a symbol equals a constant, later guards can use the constant.
             for symbol, constant in ((self, other), (other, self)):
-                if type(_folded(constant)) is int and type(value_of(symbol)) is int:
+                are_whole = type(value_of(symbol)) is type(_folded(constant)) is int
+                if are_whole and isinstance(symbol, Symbol):
                     result._equates = symbol.code, value_of(constant)
         return result
 

@@ -134,4 +134,6 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def check_addressable(name: str, sizes: Sequence[int]) -> None:
     if any(size > _LARGEST_SIZE for size in sizes):
-        raise ArgumentError(f"{name} has shape {list(sizes)}; no side may exceed {_LARGEST_SIZE}")
+        raise ArgumentError(
+            f"{name} has shape {list(sizes)}; no dimension may exceed {_LARGEST_SIZE}"
+        )

@@ -20,7 +20,7 @@ class Candidate(Protocol):
 C = TypeVar("C", bound=Candidate)
 
 
-class Winners:
+class TunedConfigs:
     """A candidate's label for each problem. The problems' texts are part of the tuning format."""
 
     def __init__(self, labels: Mapping[str, str], origin: str = "") -> None:
@@ -51,4 +51,4 @@ class Winners:
         return default
 
 
-UNTUNED = Winners({})
+UNTUNED = TunedConfigs({})

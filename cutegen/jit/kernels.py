@@ -102,8 +102,8 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     limits = sm_count < device.sm_count, settings.batch_invariant, settings.debug
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
-    winners = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
-    return Machine(arch, sm_count, *limits, winners, largest_cluster)
+    tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
+    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster)
 
 
 class _DevicePicker(Picker):

@@ -18,7 +18,7 @@ import filelock
 import platformdirs
 
 from cutegen._errors import TuningError, TuningWarning
-from cutegen.core.tuned import UNTUNED, Winners
+from cutegen.core.tuned import UNTUNED, TunedConfigs
 from cutegen.runtime import files
 
 FORMAT = "cutegen tuning"
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 VARIABLE = "CUTEGEN_TUNING_FILE"
 
 Entries = Mapping[str, Mapping[str, Any]]  # by problem
-trial: contextvars.ContextVar[Winners | None] = contextvars.ContextVar("trial", default=None)
+trial: contextvars.ContextVar[TunedConfigs | None] = contextvars.ContextVar("trial", default=None)
 
 
 def path() -> Path | None:
@@ -41,14 +41,14 @@ def path() -> Path | None:
     )
 
 
-def current(card: str, arch: str) -> Winners:
+def current(card: str, arch: str) -> TunedConfigs:
     """What the ops use. They read the file once, and can do without it."""
     return trial.get() or _lenient(path(), card, arch)
 
 
 @contextlib.contextmanager
-def trying(winners: Winners) -> Iterator[None]:
-    token = trial.set(winners)
+def trying(tuned_configs: TunedConfigs) -> Iterator[None]:
+    token = trial.set(tuned_configs)
     try:
         yield
     finally:
@@ -56,7 +56,7 @@ def trying(winners: Winners) -> Iterator[None]:
 
 
 @cache
-def _lenient(file: Path | None, card: str, arch: str) -> Winners:
+def _lenient(file: Path | None, card: str, arch: str) -> TunedConfigs:
     try:
         return of_cards(file, arch).get(card, UNTUNED)
     except TuningError as error:
@@ -64,9 +64,11 @@ def _lenient(file: Path | None, card: str, arch: str) -> Winners:
         return UNTUNED
 
 
-def of_cards(file: Path | None, arch: str) -> dict[str, Winners]:
+def of_cards(file: Path | None, arch: str) -> dict[str, TunedConfigs]:
     return {
-        card: Winners({key: entry["choice"] for key, entry in targets[arch].items()}, str(file))
+        card: TunedConfigs(
+            {key: entry["choice"] for key, entry in targets[arch].items()}, str(file)
+        )
         for card, targets in (read(file)["cards"] if file else {}).items()
         if arch in targets
     }

@@ -126,7 +126,7 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         is_fp16 = architecture.dtype_of(checkpoint._config) == DataType.f16
         dtype = torch.float16 if is_fp16 else torch.bfloat16
-    check.dtype("dtype", dtype, check.HALVES)
+    check.dtype("dtype", dtype, check.TYPES_16_BIT)
     if whole.word("model_type") not in library.CONFIG_MAPPING:
         whole.refuse("model_type", f"transformers {library.__version__} has no such model")
     check_attention(whole.word("model_type"))

@@ -34,7 +34,7 @@ def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | No
 
 def _rows(x: Tensor, columns: int) -> Tensor:
     check.tensors(x=x)
-    check.dtype("x", x.dtype, check.HALVES)
+    check.dtype("x", x.dtype, check.TYPES_16_BIT)
     check.shape("x", x, (*x.shape[:-1], columns), "[..., in_features]")
     return x if x.dim() == 2 else x.reshape(-1, columns)
 

@@ -13,10 +13,10 @@ from cutegen.emitters.attention.plan import LONGEST
 from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import E4M3, FLOATS, HALVES, INDICES
+from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
 from cutegen.ops._signature import Output, Outputs
 
-INPUTS = (*HALVES, E4M3)
+INPUTS = (*TYPES_16_BIT, E4M3)
 # The arguments that both ops have, after their tensors.
 OPTIONS_SCHEMA = (
     "int left, int right, int chunk, float? scale, float qk_factor, float v_factor, float softcap, "
@@ -116,6 +116,11 @@ def options(
     )
 
 
+def tensors_among(*scales: Any) -> list[Tensor | None]:
+    """Return the scales with None for each number. Testing for None first is the faster order."""
+    return [x if x is None or isinstance(x, Tensor) else None for x in scales]
+
+
 def factor(name: str, scale: Any, positive: bool = False) -> float:
     return 1.0 if scale is None or isinstance(scale, Tensor) else _number(name, scale, positive)
 
@@ -212,7 +217,7 @@ def _check_operands(call: Any) -> None:
 def _check_paged_operands(call: Any) -> None:
     q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
     bounds, lengths = call.cu_seqlens_q, call.kv_lens
-    check.dtype("q", q.dtype, HALVES)
+    check.dtype("q", q.dtype, TYPES_16_BIT)
     rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
     if bounds is not None:
         rank, form = 3, "[tokens, heads, dim], since cu_seqlens_q is given"
@@ -220,7 +225,7 @@ def _check_paged_operands(call: Any) -> None:
         check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
     if q.dim() != rank:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
-    check.dtype("k_cache", k_cache.dtype, [q.dtype, *check.BYTES])
+    check.dtype("k_cache", k_cache.dtype, [q.dtype, *check.TYPES_8_BIT])
     _caches.check_shapes(k_cache, v_cache)
     k_shape = *k_cache.shape[:3], q.shape[-1]
     check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")

@@ -5,9 +5,9 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen.emitters.attention.problem import check_page_size
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import BYTES, FLOATS, HALVES
+from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
 
-TYPES = {**{dtype: FLOATS[dtype] for dtype in HALVES}, **BYTES}
+TYPES = {**{dtype: FLOATS[dtype] for dtype in TYPES_16_BIT}, **TYPES_8_BIT}
 
 
 def check_shapes(k_cache: Tensor, v_cache: Tensor) -> None:

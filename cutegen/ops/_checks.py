@@ -14,8 +14,8 @@ from cutegen.core.dtypes import DataType
 
 E4M3 = torch.float8_e4m3fn
 FLOATS = {torch.bfloat16: DataType.bf16, torch.float16: DataType.f16, torch.float32: DataType.f32}
-HALVES = (torch.bfloat16, torch.float16)
-BYTES = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
+TYPES_16_BIT = (torch.bfloat16, torch.float16)
+TYPES_8_BIT = {E4M3: DataType.e4m3, torch.int8: DataType.s8}
 INDICES = (torch.int32, torch.int64)
 
 

@@ -4,6 +4,7 @@ import contextvars
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ observer = contextvars.ContextVar("observer", default=None)
 
 
 class Op:
-    """Calling it takes the arguments in the schema's order, after `out` or None if it has one, and
-    returns a tuple of its outputs.
+    """An op's torch registration and its eager path.
+
+    A call takes `out` or None if the op has that output, then the arguments in the schema's order.
+    It returns a tuple of the outputs.
 
     Args:
-        name: Of the torch op. If the first output is "out", `name_out` takes that as an argument.
+        name: The torch op's name. If an output is "out", the op `name_out` takes it instead.
         schema: The arguments, as torch spells them. Those that the op writes come first.
         outputs: The names of the results, as `check` returns them.
         check, plan, fixed, unplanned, as_public: As in `Signature`.
@@ -56,6 +59,7 @@ class Op:
         self.signature = Signature(
             parameters, check, plan, frozenset(fixed), frozenset(unplanned), as_public
         )
+        self._check_first: Callable[[Any], None] | None = None
         self._eager, self._dispatched = Executor(self.signature), Executor(self.signature)
         self._names = [each.name for each in parameters]
         self._tensors = [
@@ -96,16 +100,16 @@ class Op:
             return self.signature.check(call)
 
         checked = copy.copy(self)
+        checked._check_first = check_first
         checked._eager = Executor(replace(self.signature, check=check_both))
         return checked
-
-    def needs_dispatcher(self, arguments: Sequence[Any]) -> bool:
-        return library.is_watched() or bool(observer.get()) or not self._are_plain(arguments)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Results:
         """Call the torch op, for autograd, tracers and whatever is not a plain CUDA tensor."""
         for index, name, is_optional in self._tensors:
             check.tensors(optional=is_optional, **{name: arguments[index]})
+        if self._check_first:
+            self._check_first(SimpleNamespace(**self.signature.named(arguments)))
         for index in self._fp8:
             if arguments[index] is not None and arguments[index].dtype == torch.uint8:
                 self.signature.checked(arguments)  # only the torch ops take bytes, so this raises

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
 
 from cutegen._errors import ArgumentError
 from cutegen.ops import _autograd, _mutated_views
@@ -13,21 +15,23 @@ from cutegen.ops import _autograd, _mutated_views
 _LIBRARY = torch.library.Library("cutegen", "DEF")
 _autograd.define_no_backward(_LIBRARY)
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_TensorGuards: Any = vars(torch._C._dynamo.guards)["TensorGuards"]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+# Gives a device's raw stream handle, without building a torch.cuda.Stream. CPU builds lack it.
+current_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", lambda _: 0)
 # Lets autograd notice if it had saved the old contents of these tensors.
 mark_written: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 
 
 def is_watched() -> bool:
     """Whether a tracer, a profiler or forward-mode autograd has to see this thread's calls."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch.autograd.profiler._is_profiler_enabled
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
 
@@ -56,12 +60,8 @@ def tensor_guard(tensor: Tensor, with_geometry: bool) -> Callable[[Any], bool]:
         [list(x) if with_geometry else [None] * len(x)] for x in (tensor.shape, tensor.stride())
     )
     guards = _TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    return guards.check
-
-
-def current_stream(device_index: int) -> int:
-    """The raw handle, without building a torch.cuda.Stream."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+    check: Callable[[Any], bool] = guards.check
+    return check
 
 
 def allocate(

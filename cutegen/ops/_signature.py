@@ -18,7 +18,7 @@ from cutegen.ops import _checks as check
 
 DATA_TYPES = {
     **check.FLOATS,
-    **check.BYTES,
+    **check.TYPES_8_BIT,
     torch.uint8: DataType.u8,
     torch.bool: DataType.u8,
     torch.int32: DataType.s32,
@@ -180,7 +180,7 @@ class _TracedTensor:
         return len(self.shape)
 
     def numel(self) -> int:
-        return math.prod(self.shape)  # type: ignore[no-any-return]
+        return math.prod(self.shape)
 
     def stride(self) -> tuple[int, ...]:
         return self._strides

@@ -57,7 +57,7 @@ def append_kv(
         >>> cutegen.append_kv(k, v, k_cache, v_cache, slots)
     """
     factors = rules.factor("k_scale", k_scale, True), rules.factor("v_scale", v_scale, True)
-    scales = [x if isinstance(x, Tensor) else None for x in (k_scale, v_scale)]
+    scales = rules.tensors_among(k_scale, v_scale)
     _OP(k_cache, v_cache, k, v, slots, *scales, *factors)
 
 

@@ -142,8 +142,8 @@ class AttentionRunner:
                     f"kv_dtype is {kv_dtype}; without page_size it must be dtype, {dtype}"
                 )
         else:
-            check.dtype("dtype", dtype, check.HALVES)
-            check.dtype("kv_dtype", self._kv_dtype, [dtype, *check.BYTES])
+            check.dtype("dtype", dtype, check.TYPES_16_BIT)
+            check.dtype("kv_dtype", self._kv_dtype, [dtype, *check.TYPES_8_BIT])
             check_page_size(self._page_size)
             options.setdefault("causal", True)
             self._longest = rules.longest(self._longest, None, sides=0)
@@ -256,7 +256,7 @@ class AttentionRunner:
             op, longest = paged.OP, rules.longest(longest, mask, sides=2)
             others = kv_lens, *scales, page_table, mask, alibi_slopes, *options, longest
         arguments = out, q, k, v, cu_seqlens_q, *others
-        if op.needs_dispatcher(arguments):
+        if torch.compiler.is_compiling():  # Dynamo cannot trace the making of a checked op
             check.tensors(q=q, k=k, v=v)
             self._layer.check(q, k, v, cu_seqlens_q)
             results = op(*arguments)

@@ -9,7 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.emitters.gemm.plan import plan_grouped_gemm
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import E4M3, HALVES, INDICES
+from cutegen.ops._checks import E4M3, INDICES, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.gemm import check_operands
@@ -75,7 +75,7 @@ def grouped_blockwise_gemm(
         expected_m = as_int("expected_m", expected_m)
     if out_dtype is None:
         out_dtype = torch.bfloat16 if out is None else out.dtype
-    check.dtype("out_dtype" if out is None else "out", out_dtype, HALVES)
+    check.dtype("out_dtype" if out is None else "out", out_dtype, TYPES_16_BIT)
     return cast(Tensor, _OP(out, a, a_scale, b, b_scale, *given[0], expected_m, out_dtype)[0])
 
 

@@ -12,7 +12,7 @@ from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
 from cutegen.emitters.marlin.spec import check_tokens
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
-from cutegen.ops._checks import BYTES, FLOATS, HALVES
+from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
@@ -128,7 +128,7 @@ def marlin_moe_gemm(
 
 def check_activations(activation_dtype: torch.dtype | None) -> None:
     if activation_dtype is not None:
-        check.dtype("activation_dtype", activation_dtype, BYTES)
+        check.dtype("activation_dtype", activation_dtype, TYPES_8_BIT)
 
 
 def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> DataType | None:
@@ -136,8 +136,8 @@ def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> Da
     if activation_dtype is None:
         return None
     check_activations(activation_dtype)
-    check_tokens(weight.header.packing, BYTES[activation_dtype])
-    return BYTES[activation_dtype]
+    check_tokens(weight.header.packing, TYPES_8_BIT[activation_dtype])
+    return TYPES_8_BIT[activation_dtype]
 
 
 def checked_weight(call: Any, prefix: str = "") -> Parts:
@@ -153,7 +153,7 @@ def weight_names(prefix: str = "") -> list[str]:
 
 
 def check_input(x: Tensor, k: int) -> None:
-    check.matrix("x", x, HALVES, "[M, K]")
+    check.matrix("x", x, TYPES_16_BIT, "[M, K]")
     check.shape("x", x, (x.shape[0], k), "[M, K]")
 
 

@@ -46,7 +46,7 @@ def merge_attention(
         >>> o.shape, lse.shape
         (torch.Size([1, 64, 8, 128]), torch.Size([1, 64, 8]))
     """
-    return cast(tuple[Tensor, Tensor], _OP(out, o_a, lse_a, o_b, lse_b))
+    return cast("tuple[Tensor, Tensor]", _OP(out, o_a, lse_a, o_b, lse_b))
 
 
 def _check(call: Any) -> Outputs:

@@ -61,7 +61,7 @@ def moe_align(
         [66, 5, 1]
     """
     sizes = as_int("num_experts", num_experts), as_int("block_size", block_size)
-    return cast(tuple[Tensor, Tensor, Tensor], _ALIGN(topk_ids, *sizes, expert_map))
+    return cast("tuple[Tensor, Tensor, Tensor]", _ALIGN(topk_ids, *sizes, expert_map))
 
 
 def fused_moe(

@@ -133,7 +133,7 @@ def paged_attention(
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
     )
-    scales = [x if isinstance(x, Tensor) else None for x in (q_scale, k_scale, v_scale)]
+    scales = rules.tensors_among(q_scale, k_scale, v_scale)
     longest = rules.longest(max_seqlen_q, mask, sides=2)
     results = OP(
         out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,

@@ -130,7 +130,7 @@ def attention(
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
     )
-    scales = [x if isinstance(x, Tensor) else None for x in (q_scale, k_scale, v_scale)]
+    scales = rules.tensors_among(q_scale, k_scale, v_scale)
     if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
     results = OP(

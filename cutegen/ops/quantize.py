@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
+from cutegen._tensor_checks import dense
 from cutegen.core.tensors import dense_strides
 from cutegen.emitters.quantize.blockwise import BLOCK_COLUMNS, BLOCK_ROWS
 from cutegen.emitters.quantize.plan import plan_quantize
@@ -51,19 +52,19 @@ def quantize_fp8(
         >>> q.dtype, scale.shape
         (torch.float8_e4m3fn, torch.Size([16, 4]))
     """
-    if not isinstance(block, tuple | list) or tuple(block) not in _BLOCKS:
+    if not isinstance(block, (tuple, list)) or tuple(block) not in _BLOCKS:
         raise ArgumentError(f"block is {block!r}; it must be (1, 128) or (128, 128)")
     if scale_layout is not None and scale_layout not in _SCALE_LAYOUTS:
         raise ArgumentError(
             f"scale_layout is {scale_layout!r}; it must be 'row_major', 'column_major' or None"
         )
     check.flag("power_of_two", power_of_two)
-    check.tensors(x=x)
+    dense("x", x)
     # blockwise_gemm reads the activations' scales fastest when they are column-major.
     column_major = (
         scale_layout == "column_major" if scale_layout else block[0] == 1 and x.dim() == 2
     )
-    return cast(tuple[Tensor, Tensor], _OP(out, x, int(block[0]), power_of_two, column_major))
+    return cast("tuple[Tensor, Tensor]", _OP(out, x, int(block[0]), power_of_two, column_major))
 
 
 def _check(call: Any) -> Outputs:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SLAB, Header, Packing
+from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SUB_TILE_CHANNELS, Header, Packing
 from cutegen.quant.columns import Columns, plan_act_order_steps
 from cutegen.quant.packed import PackedWeight, Parts
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
@@ -62,7 +62,12 @@ def pack(
     zeros = [matrix.zeros for matrix in matrices if matrix.zeros is not None]
     kind = "float" if any(z.is_floating_point() for z in zeros) else "int" if zeros else None
     packing, experts = Packing(first.format, columns.group, kind), first.shape[0]
-    size = experts, ceil_div(n, SLAB), columns.source.shape[1] // BLOCK, packing.block_bytes
+    size = (
+        experts,
+        ceil_div(n, SUB_TILE_CHANNELS),
+        columns.source.shape[1] // BLOCK,
+        packing.block_bytes,
+    )
     blocks = torch.empty(size, dtype=torch.uint8, device=first.device)
     factors = [_common_factor(matrix, packing) for matrix in matrices]
     table = None
@@ -186,15 +191,15 @@ def _assemble(blocks: Tensor, table: Tensor | None, rows: _Rows, packing: Packin
         return flat[..., 1::2] << 4 | flat[..., ::2] if nibbles else flat
 
     def by_pair(values: Tensor) -> Tensor:
-        padded = _pad_rows(values, subtiles * SLAB)
+        padded = _pad_rows(values, subtiles * SUB_TILE_CHANNELS)
         return padded.reshape(experts * subtiles, PAIRS, 2, records, -1).permute(0, 3, 1, 4, 2)
 
-    codes = _pad_rows(rows.codes, subtiles * SLAB).contiguous()
+    codes = _pad_rows(rows.codes, subtiles * SUB_TILE_CHANNELS).contiguous()
     layout, row_bytes = packing.code_order, k_blocks * BLOCK
     strides = [stride // BLOCK * row_bytes + stride % BLOCK for stride in layout.stride]
     in_order = codes.as_strided(
         (experts * subtiles, k_blocks, *layout.shape[::-1]),
-        (SLAB * row_bytes, BLOCK, *strides[::-1]),
+        (SUB_TILE_CHANNELS * row_bytes, BLOCK, *strides[::-1]),
     )
     pieces = [as_bytes(in_order, packing.bits == 4)]
     if rows.scales is not None:

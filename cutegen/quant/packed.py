@@ -12,7 +12,7 @@ from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.packing import (
     BLOCK,
     CODES,
-    SLAB,
+    SUB_TILE_CHANNELS,
     VERSION,
     VISIT_WORDS,
     ZEROS,
@@ -273,7 +273,10 @@ def _from_format_1(parts: Parts) -> Parts:
 def check_packed(parts: Parts) -> None:
     """Check a packed weight's dtypes and shapes, which the kernels trust."""
     packing, n, k, lead = parts.header
-    experts, subtiles = parts.blocks.shape[0] if parts.blocks.dim() else 0, ceil_div(n, SLAB)
+    experts, subtiles = (
+        parts.blocks.shape[0] if parts.blocks.dim() else 0,
+        ceil_div(n, SUB_TILE_CHANNELS),
+    )
     columns = k if parts.order is None else parts.order.shape[-1]
     if min(n, columns) < 1 or lead < 0 or lead % 8 or columns % 8:
         raise ArgumentError(f"the packed header {parts.text} is damaged")

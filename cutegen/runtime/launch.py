@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from operator import mul
 from typing import Any
 
@@ -131,8 +131,9 @@ class Call:
         self._maps = [each for each in arguments if isinstance(each, TensorMap)]
         self._geometries: tuple[Geometry, ...] | None = None  # that the maps now describe
         self._packed = [each for each in arguments if not isinstance(each, TensorMap)]
-        self._struct = struct.Struct("".join(each.format for each in self._packed))
-        self._values = ctypes.create_string_buffer(self._struct.size)
+        layout = struct.Struct("".join(each.format for each in self._packed))
+        self._values = ctypes.create_string_buffer(layout.size)
+        self._pack = partial(layout.pack_into, self._values, 0)
         locations, formats = [], ""
         for each in arguments:
             if isinstance(each, TensorMap):
@@ -175,7 +176,7 @@ class Call:
             handle = function.portable_handle
         with self._lock:
             try:
-                self._struct.pack_into(self._values, 0, *values)
+                self._pack(*values)
             except (struct.error, OverflowError) as error:
                 raise ArgumentError(self._explain_overflow(values)) from error
             if geometries != self._geometries:

@@ -14,7 +14,7 @@ from torch import Tensor
 from cutegen import archs
 from cutegen._errors import TuningError
 from cutegen.core.choice import Choice
-from cutegen.core.tuned import C, Candidate, Winners
+from cutegen.core.tuned import C, Candidate, TunedConfigs
 from cutegen.jit import build, kernels, tuning
 from cutegen.tune import timing
 from cutegen.tune.workloads import Trial
@@ -22,7 +22,7 @@ from cutegen.tune.workloads import Trial
 _LEAST_GAIN = 1.01  # over the cost model's choice; less is noise
 
 
-class _Survey(Winners):
+class _Survey(TunedConfigs):
     """Records each problem's candidates, with the cost model's choice first."""
 
     def __init__(self, labels: Mapping[str, str]) -> None:
@@ -40,11 +40,11 @@ class _Survey(Winners):
         return super().pick(problem, default, every)
 
 
-def _run(winners: Winners, calls: Sequence[Callable[[], Tensor]]) -> Tensor:
+def _run(tuned_configs: TunedConfigs, calls: Sequence[Callable[[], Tensor]]) -> Tensor:
     """Returns the last result."""
     kernels.choose_afresh()
     try:
-        with tuning.trying(winners):
+        with tuning.trying(tuned_configs):
             for call in calls[:-1]:
                 call()
             return calls[-1]()
@@ -52,13 +52,13 @@ def _run(winners: Winners, calls: Sequence[Callable[[], Tensor]]) -> Tensor:
         kernels.choose_afresh()
 
 
-def _check(trial: Trial, winners: Winners, problem: str) -> None:
-    _run(winners, trial.calls[:1]).fill_(torch.nan)  # the next result will have this memory
-    error = (_run(winners, trial.calls[:1]) - trial.expected).norm(dim=1)
+def _check(trial: Trial, tuned_configs: TunedConfigs, problem: str) -> None:
+    _run(tuned_configs, trial.calls[:1]).fill_(torch.nan)  # the next result will have this memory
+    error = (_run(tuned_configs, trial.calls[:1]) - trial.expected).norm(dim=1)
     if not (error <= trial.tolerance * trial.expected.norm(dim=1)).all():
         raise TuningError(
-            f"{winners.labels[problem]} gives a wrong result for {problem}, so nothing was stored "
-            "for it; please report this"
+            f"{tuned_configs.labels[problem]} gives a wrong result for {problem}, so nothing was "
+            "stored for it; please report this"
         )
 
 
@@ -71,10 +71,13 @@ def winners_of(trial: Trial, most: int, chip: archs.Chip) -> Iterator[tuple[str,
             return
         candidates = survey.seen[problem][:most]
         build.compile_all(list({x.spec for x in candidates if isinstance(x, Choice)}), chip)
-        rivals = {x.label: Winners(settled | {problem: x.label}) for x in candidates}
-        for winners in rivals.values():
-            _check(trial, winners, problem)
-        calls = {label: [partial(_run, winners, trial.calls)] for label, winners in rivals.items()}
+        rivals = {x.label: TunedConfigs(settled | {problem: x.label}) for x in candidates}
+        for tuned_configs in rivals.values():
+            _check(trial, tuned_configs, problem)
+        calls = {
+            label: [partial(_run, tuned_configs, trial.calls)]
+            for label, tuned_configs in rivals.items()
+        }
         times = {k: us / len(trial.calls) for k, us in timing.race(calls, 2, 9).items()}
         torch.cuda.empty_cache()  # the next capture could not reclaim these graphs' memory
         untuned = candidates[0].label

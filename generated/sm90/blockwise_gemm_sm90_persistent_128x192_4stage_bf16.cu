@@ -11,7 +11,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=128 tile_n=192 stages=4 out=bf16 bias=None accumulate=False
-//   slab_n=192
+//   sub_tile_n=192
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)

@@ -13,7 +13,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=128 tile_n=256 stages=4 out=e4m3 bias=None accumulate=False
-//   slab_n=128 grouping=offsets activation=silu gated=True power_of_two=False
+//   sub_tile_n=128 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)

@@ -8,7 +8,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(16,32,48,64,80,96,112,128,144)
-//   slabs=2 resident_ctas=1 stages=3 routing=sorted mapped=False bias=None row_weight=None
+//   sub_tiles=2 resident_ctas=1 stages=3 routing=sorted mapped=False bias=None row_weight=None
 //   activation=None gated=False tokens=None
 //
 // Warps

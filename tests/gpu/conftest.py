@@ -80,7 +80,7 @@ def force_marlin(forced, target):
 
         def choose(problem, machine):
             spec = marlin_variants.derive(
-                target, layout, problem.dtype, problem.packing, problem.use
+                target, layout, problem.dtype, problem.packing, problem.variant
             )
             choices = [c for c in marlin.ranked(problem, machine) if c.spec.name == spec.name]
             rows = height(choice.launch.get("tile_rows", 0) for choice in choices)

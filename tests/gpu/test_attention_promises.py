@@ -8,7 +8,12 @@ import torch
 from heads import BF16, bounds_of, padded, ragged
 from late_writer import write_late
 from operands import E4M3, frame_is_intact, framed, same_bits
-from promises import assert_overlapping_runs_agree, assert_traceable, kernels_launched
+from promises import (
+    assert_overlapping_runs_agree,
+    assert_traceable,
+    kernels_launched,
+    reset_peak_memory,
+)
 
 import cutegen
 
@@ -61,7 +66,7 @@ def test_views_run_without_a_copy():
     out, buffer = framed(torch.empty(600, 512, dtype=BF16, device="cuda"))
     for views in ((q, k, v), (q, *packed_kv.unbind(2)), head_major, shared):
         expected = cutegen.attention(*(x.contiguous() for x in views), causal=True)
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_memory()
         result = cutegen.attention(*views, causal=True, out=out.view(q.shape))
         assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
         assert same_bits(result, expected)

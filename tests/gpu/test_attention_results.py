@@ -5,6 +5,7 @@ import pytest
 import torch
 from heads import BF16, FP16, check, padded, ragged
 from operands import E4M3, same_bits
+from promises import reset_peak_memory
 
 import cutegen
 
@@ -180,7 +181,7 @@ def test_fp8_error_does_not_grow_with_length(keys):
 
 def test_128k_tokens_with_no_temporary_memory():
     q, k, v = padded(1, 131072, 131072, heads=2, kv_heads=1)
-    torch.cuda.reset_peak_memory_stats()
+    reset_peak_memory()
     out, lse = cutegen.attention(q, k, v, causal=True, return_lse=True)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     for end in (200, 70001, 131072):

@@ -7,7 +7,7 @@ import weights
 from groups import fp8_experts
 from late_writer import write_late
 from operands import E4M3, same_bits
-from promises import assert_overlapping_runs_agree, assert_traceable
+from promises import assert_overlapping_runs_agree, assert_traceable, reset_peak_memory
 from weights import moe_inputs, poison_free_memory
 
 import cutegen
@@ -141,7 +141,7 @@ def test_waits_for_a_predecessor_that_signals_early():
 @pytest.mark.parametrize("experts", [8, 256])
 def test_temporary_memory_follows_the_routes(experts):
     packed, (x, gates, ids) = pack(fp8_experts(experts)), moe_inputs(200, experts)
-    torch.cuda.reset_peak_memory_stats()
+    reset_peak_memory()
     cutegen.fused_moe(x, packed, gates, ids, out=x)
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra <= 1.05 * ids.numel() * (3 * 512 + 256)

@@ -7,7 +7,7 @@ import torch
 import weights
 from late_writer import write_late
 from operands import same_bits
-from promises import assert_threads_may_share_a_stream, assert_traceable
+from promises import assert_threads_may_share_a_stream, assert_traceable, reset_peak_memory
 from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
@@ -266,7 +266,7 @@ def test_waits_for_a_predecessor_that_signals_early(tokens):
 
 def test_temporary_memory_is_two_activations():
     packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), moe_inputs(16384)
-    torch.cuda.reset_peak_memory_stats()
+    reset_peak_memory()
     cutegen.fused_moe(x, packed, gates, ids, out=x)
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra <= 2 * ids.numel() * (512 + 256) + (4 << 20)

@@ -10,6 +10,7 @@ from promises import (
     assert_overlapping_runs_agree,
     assert_threads_may_share_a_stream,
     assert_traceable,
+    reset_peak_memory,
 )
 
 import cutegen
@@ -190,7 +191,7 @@ def test_a_successor_waits_for_both_kernels_of_a_mixed_batch():
 def test_the_workspace_is_bounded(keys):
     arguments = batch([16], [keys], kv_heads=1, dim=256).arguments()
     out = torch.empty_like(arguments["q"])
-    torch.cuda.reset_peak_memory_stats()
+    reset_peak_memory()
     cutegen.paged_attention(**arguments, out=out)
     assert 0 < torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= 64e6
 

@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver as cu
 from late_writer import write_late
 from operands import E4M3, column_major, exact, product, quantized, random, same_bits
-from promises import kernels_launched
+from promises import kernels_launched, reset_peak_memory
 
 import cutegen
 from cutegen.archs.arch import Feature
@@ -31,7 +31,7 @@ def test_one_launch_and_no_memory_beyond_the_output_and_stripes(target, shape):
     for scale in (a_scale, column_major(a_scale)):
         (name,) = kernels_launched(lambda s=scale: cutegen.blockwise_gemm(a, s, b, b_scale))
         assert name.startswith(f"blockwise_gemm_{target.name}_{schedule}")
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak_memory()
         out = cutegen.blockwise_gemm(a, scale, b, b_scale)
         cutegen.blockwise_gemm(a, scale, b, b_scale, out=out)
         stats = torch.cuda.memory_stats()

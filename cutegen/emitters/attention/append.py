@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
-from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.attention.heads import TYPES_8_BIT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class AppendSpec(Spec):
     def _validate(self) -> None:
         require_float("dtype", self.dtype)
         require(
-            self.cache in (*HALVES, *BYTES),
+            self.cache in (*TYPES_16_BIT, *TYPES_8_BIT),
             f"cache is {self.cache}; it must be bf16, fp16, e4m3 or int8",
         )
 

@@ -19,8 +19,8 @@ def check_reach(k_cache: TensorInfo, v_cache: TensorInfo) -> None:
         check_addressable(name, cache.shape)
         if max(cache.rows(3).strides[:2]) * cache.element_bytes >= 1 << 32:
             raise ArgumentError(
-                f"{name} has strides {list(cache.strides)}; one page must lie less than 4 GiB "
-                "from the next, and so must one slot"
+                f"{name} has strides {list(cache.strides)}; the strides of its pages and of its "
+                "slots must each be under 4 GiB"
             )
 
 

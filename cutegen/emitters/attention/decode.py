@@ -15,7 +15,7 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
-from cutegen.emitters.attention.heads import BYTES, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
 
 WARP_ROWS = (MMA_M // 2, MMA_M)
 _SPLIT_WORDS = 12  # the size of struct Split
@@ -52,7 +52,9 @@ class DecodeSpec(HeadsSpec):
     @property
     def parked_steps(self) -> int:
         """Number of 16-column slices of Q that stay in shared memory because registers are full."""
-        others = 84 + 8 * self.local if self.cache in BYTES else 72  # beside Q and accumulators
+        others = (
+            84 + 8 * self.local if self.cache in TYPES_8_BIT else 72
+        )  # beside Q and accumulators
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 

@@ -12,7 +12,7 @@ from cutegen.core.spec import Spec
 from cutegen.emitters.attention import choose, choose_decode, variants
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.decode import DECODE
-from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.prefill import PREFILL
 from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, check_heads
@@ -72,7 +72,7 @@ def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
     )
     masked = replace(problem, features=layer.features._replace(masked=True))
     paged = replace(problem, cache=layer.cache, page_size=layer.page_size)
-    step = BYTE_VALUE_COLUMNS if layer.cache in BYTES else layer.dim_v
+    step = BYTE_VALUE_COLUMNS if layer.cache in TYPES_8_BIT else layer.dim_v
     parts = [replace(paged, dim_v=min(step, layer.dim_v - x)) for x in range(0, layer.dim_v, step)]
     for each in (problem, masked, *parts):
         yield from _narrowest(choose.ranked(each, machine))

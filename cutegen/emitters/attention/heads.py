@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.spec import Spec, require
 
-BYTES = (DataType.e4m3, DataType.s8)
+TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")
 WORK_QUEUE_STAGES = 4  # the pipeline of mask blocks has as many
 
@@ -78,7 +78,8 @@ class HeadsSpec(Spec):
     def _validate_heads(self, step: int) -> None:
         require_float("out", self.out)
         require(
-            not self.paged or (self.dtype in HALVES and self.cache in (self.dtype, *BYTES)),
+            not self.paged
+            or (self.dtype in TYPES_16_BIT and self.cache in (self.dtype, *TYPES_8_BIT)),
             f"dtype is {self.dtype} and cache is {self.cache}; a paged cache takes bf16 or fp16 "
             "queries, and must have their dtype, e4m3 or int8",
         )

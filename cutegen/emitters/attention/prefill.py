@@ -8,7 +8,7 @@ from typing import Any
 
 from cutegen._numbers import round_up
 from cutegen.core.arguments import Argument, Int32, PanelMap
-from cutegen.core.dtypes import HALVES, DataType, byte_size
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -16,10 +16,10 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
-from cutegen.emitters.attention.heads import BYTES, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
 from cutegen.emitters.attention.problem import Features
 
-INPUT_TYPES = (*HALVES, DataType.e4m3)
+INPUT_TYPES = (*TYPES_16_BIT, DataType.e4m3)
 WORK = Tile(DataType.s32, 1, 17)  # the size of struct Work
 _ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
@@ -74,7 +74,7 @@ class PrefillSpec(HeadsSpec):
     def _validate(self) -> None:
         require(self.dtype in INPUT_TYPES, f"dtype is {self.dtype}; it must be bf16, fp16 or e4m3")
         self._validate_heads(step=64 if self.fp8 or self.paged else 32)
-        narrow = self.fp8 or self.cache in BYTES
+        narrow = self.fp8 or self.cache in TYPES_8_BIT
         require(not narrow or self.dim_v <= 128, f"dim_v is {self.dim_v}; 8-bit values allow 128")
 
 

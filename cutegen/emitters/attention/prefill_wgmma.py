@@ -9,7 +9,7 @@ from cutegen.core.roles import Roles
 from cutegen.core.spec import require
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import WgmmaPrefillConfig
-from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec
 from cutegen.emitters.attention.problem import Features
 
@@ -32,7 +32,7 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
     ) -> WgmmaPrefillConfig:
         if not features.masked:
             return config
-        eight_bit = dtype == DataType.e4m3 or cache in BYTES
+        eight_bit = dtype == DataType.e4m3 or cache in TYPES_8_BIT
         return replace(
             config,
             warpgroups=2,
@@ -47,7 +47,7 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
 
     @property
     def widens(self) -> bool:
-        return self.cache in BYTES
+        return self.cache in TYPES_8_BIT
 
     @property
     def tile_rows(self) -> int:

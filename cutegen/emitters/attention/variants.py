@@ -9,14 +9,14 @@ from typing import TypeVar
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.archs.arch import MMA_M
-from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType, short_name
 from cutegen.core.registry import Entry
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
 from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
-from cutegen.emitters.attention.heads import BYTES
+from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import Features
@@ -30,7 +30,7 @@ def entries(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[
     """Return the prefill configs of every schedule that has a table for the target."""
     found = []
     for schedule, table in PREFILL.on(arch):
-        if cache in BYTES:
+        if cache in TYPES_8_BIT:
             configs = table.eight_bit_cache
         else:
             configs = table.fp8 if dtype == DataType.e4m3 else table.sixteen_bit
@@ -44,7 +44,7 @@ def decode_entries(arch: Arch, cache: DataType) -> list[DecodeEntry]:
     return [
         Entry(schedule, config)
         for schedule, table in DECODE.on(arch)
-        for config in (table.eight_bit if cache in BYTES else table.sixteen_bit)
+        for config in (table.eight_bit if cache in TYPES_8_BIT else table.sixteen_bit)
     ]
 
 
@@ -110,11 +110,13 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Yield every kernel that the ops can choose, skipping most that the pattern rules out."""
     for dtype in FLOATS.values():
         yield MergeSpec(arch=arch.name, dtype=dtype)
-        yield from (AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*HALVES, *BYTES))
+        yield from (
+            AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*TYPES_16_BIT, *TYPES_8_BIT)
+        )
     every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
-        caches = (dtype, *BYTES) if dtype in HALVES else ()
+        caches = (dtype, *TYPES_8_BIT) if dtype in TYPES_16_BIT else ()
         # A mask is the only feature that changes more of a config than its sizes.
         alike, fields = Features(masked=features.masked), {"out": out, **features._asdict()}
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
@@ -175,7 +177,7 @@ def catalog(arch: Arch) -> list[Spec]:
 
 
 def _paged_catalog(arch: Arch) -> Iterator[Spec]:
-    bf16, f16 = HALVES
+    bf16, f16 = TYPES_16_BIT
     for kind in (bf16, DataType.e4m3):
         for entry in entries(arch, bf16, kind):
             yield derive(arch, entry, bf16, bf16, cache=kind)

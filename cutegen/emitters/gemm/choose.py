@@ -38,12 +38,14 @@ def kernels(
 ) -> list[Spec]:
     """Return every kernel that `choose` gives for one weight, at the given M or at any M."""
     own = re.escape(str(GemmProblem(1, n, k, epilogue))).replace("m=1", f"m={m}" if m else r"m=\d+")
-    won = {x.split(" ")[0] for key, x in machine.winners.labels.items() if re.fullmatch(own, key)}
-    winners = (spec for spec in _specs(epilogue, machine) if spec.name in won)
+    won = {
+        x.split(" ")[0] for key, x in machine.tuned_configs.labels.items() if re.fullmatch(own, key)
+    }
+    tuned_specs = (spec for spec in _specs(epilogue, machine) if spec.name in won)
     usual = shortlist(n, k, epilogue, machine)
     return [
         *([ranked(GemmProblem(m, n, k, epilogue), machine, usual)[0].spec] if m else usual),
-        *winners,
+        *tuned_specs,
     ]
 
 

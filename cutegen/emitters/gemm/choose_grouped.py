@@ -25,7 +25,7 @@ def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
     """
     choices = [
         _scored(spec, problem, machine, cluster_ctas)
-        for spec in specs(machine.arch, problem.use, machine.debug)
+        for spec in specs(machine.arch, problem.variant, machine.debug)
         for cluster_ctas in ((1, 2) if _may_pair(spec, problem, machine) else (1,))
     ]
     return sorted(choices, key=lambda choice: choice.score)

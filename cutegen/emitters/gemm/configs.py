@@ -24,7 +24,7 @@ class GemmConfig:
 @dataclass(frozen=True, kw_only=True)
 class PersistentConfig(GemmConfig):
     tile_m: int = 128
-    slab_n: int  # the width of an N sub-tile, which one wgmma computes
+    sub_tile_n: int  # the width of an N sub-tile, which one wgmma computes
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,10 @@ _SM90_COSTS = WgmmaCosts(
 PERSISTENT = {
     "sm90": GemmTable(
         (
-            PersistentConfig(tile_n=192, slab_n=192),
-            PersistentConfig(tile_n=256, slab_n=128),
-            PersistentConfig(tile_n=224, slab_n=112),
-            *(PersistentConfig(tile_n=n, slab_n=n) for n in (176, 160, 144, 128, 96, 64)),
+            PersistentConfig(tile_n=192, sub_tile_n=192),
+            PersistentConfig(tile_n=256, sub_tile_n=128),
+            PersistentConfig(tile_n=224, sub_tile_n=112),
+            *(PersistentConfig(tile_n=n, sub_tile_n=n) for n in (176, 160, 144, 128, 96, 64)),
         ),
         _SM90_COSTS,
     ),
@@ -120,5 +120,5 @@ _MMA_CONFIGS = (
 MMA = {name: GemmTable(_MMA_CONFIGS, MMA_COSTS[name]) for name in _MMA_TARGETS}
 
 # The grouped GEMM has no fitted constants. Its widest config comes first: only that holds a gate.
-GROUPED_WGMMA = {"sm90": tuple(PersistentConfig(tile_n=n, slab_n=128) for n in (256, 128))}
+GROUPED_WGMMA = {"sm90": tuple(PersistentConfig(tile_n=n, sub_tile_n=128) for n in (256, 128))}
 GROUPED_MMA = dict.fromkeys(_MMA_TARGETS, _MMA_CONFIGS)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.core.arguments import Argument, Int32, PanelMap, Strided
-from cutegen.core.dtypes import HALVES, DataType, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Roles
@@ -67,7 +67,7 @@ class GroupedSpec(GemmSpec):
             grouping=tuple(GROUPINGS),
             tile_n=(256,) if self.gated else (128, 256),
             activation=ACTIVATIONS if self.gated else (None, *ACTIVATIONS),
-            out=(DataType.e4m3,) if self.activation else HALVES,
+            out=(DataType.e4m3,) if self.activation else TYPES_16_BIT,
             bias=(None, DataType.f32),
             accumulate=(False,),
             power_of_two=(False, True) if self.activation else (False,),
@@ -106,7 +106,7 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
     @property
     def _registers(self) -> tuple[int, int]:
         """A swap-AB tile has the partial accumulators of both N sub-tiles in flight."""
-        return (240, 24) if self.slabs > 1 else super()._registers
+        return (240, 24) if self.sub_tiles > 1 else super()._registers
 
     @cached_property
     def roles(self) -> Roles:
@@ -134,7 +134,7 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
 
     def _validate(self) -> None:
         self._validate_groups()
-        self._require_among(tile_m=(BLOCK,), slab_n=(BLOCK,))
+        self._require_among(tile_m=(BLOCK,), sub_tile_n=(BLOCK,))
 
     def _regions(self) -> list[Region]:
         consumer, *producers, scheduler, _ = self.roles.members

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from cutegen.archs import Arch
-from cutegen.core.dtypes import HALVES, DataType
+from cutegen.core.dtypes import TYPES_16_BIT, DataType
 from cutegen.core.spec import may_name
 from cutegen.emitters import activations
 from cutegen.emitters.gemm.grouped import GROUPED, GROUPINGS, GroupedSpec
@@ -26,8 +26,8 @@ def specs(arch: Arch, variant: GroupedVariant, debug: bool = False) -> list[Grou
 
 def _call_variants() -> Iterator[GroupedVariant]:
     """Yield the variants of grouped_blockwise_gemm, and of fused_moe's gate/up and down GEMMs."""
-    yield from (GroupedVariant(grouping, out) for grouping in GROUPINGS for out in HALVES)
-    yield from (GroupedVariant("offsets", out, DataType.f32) for out in HALVES)
+    yield from (GroupedVariant(grouping, out) for grouping in GROUPINGS for out in TYPES_16_BIT)
+    yield from (GroupedVariant("offsets", out, DataType.f32) for out in TYPES_16_BIT)
     options = itertools.product((False, True), (None, DataType.f32), activations.forms())
     for power_of_two, bias, (activation, gated) in options:
         yield GroupedVariant("offsets", DataType.e4m3, bias, activation, gated, power_of_two)

@@ -33,7 +33,7 @@ from cutegen.emitters.gemm.spec import (
 class PersistentSpec(GemmSpec):
     """A warp-specialized, persistent GEMM.
 
-    Each consumer warpgroup has 64 tokens, and computes `slab_n` columns (an N sub-tile) at once.
+    Each consumer warpgroup has 64 tokens, and computes one N sub-tile at a time.
     """
 
     template = "gemm/persistent.cu.j2"
@@ -41,31 +41,31 @@ class PersistentSpec(GemmSpec):
     warpgroups = 2
 
     tile_m: int = warpgroups * WGMMA_M
-    slab_n: int
+    sub_tile_n: int
 
     @property
-    def slabs(self) -> int:
+    def sub_tiles(self) -> int:
         """The number of N sub-tiles."""
-        return self.tile_n // self.slab_n
+        return self.tile_n // self.sub_tile_n
 
     @property
     def extended_wgmma(self) -> bool:
-        return self.slab_n not in BASIC_WGMMA_WIDTHS
+        return self.sub_tile_n not in BASIC_WGMMA_WIDTHS
 
     @property
     def stores_early(self) -> bool:
         """Whether registers allow storing one N sub-tile while the next one's MMA runs."""
-        return self.slabs > 1 and self.out != DataType.f32 and not self.accumulate
+        return self.sub_tiles > 1 and self.out != DataType.f32 and not self.accumulate
 
     @property
     def scale_span(self) -> int:
         """The size of the groups of weight rows in a tile that never straddle two scales."""
-        return math.gcd(self.slab_n, BLOCK)
+        return math.gcd(self.sub_tile_n, BLOCK)
 
     @property
     def accumulator_registers(self) -> int:
         """A thread's accumulators for the tile, plus its partial ones for one N sub-tile."""
-        return (self.tile_n + self.slab_n) // 2
+        return (self.tile_n + self.sub_tile_n) // 2
 
     @property
     def _registers(self) -> tuple[int, int]:
@@ -91,9 +91,9 @@ class PersistentSpec(GemmSpec):
     def staging(self) -> Buffer:
         """The buffer for each warp's 16 rows of an N sub-tile, in the widest swizzled boxes."""
         size = byte_size(self.out)
-        span = next((span for span in (128, 64) if self.slab_n * size % span == 0), 0)
-        box = Tile(self.out, WARP_ROWS, span // size or self.slab_n, swizzled=bool(span))
-        count = self.roles["consumer"].warps * self.slab_n // box.columns
+        span = next((span for span in (128, 64) if self.sub_tile_n * size % span == 0), 0)
+        box = Tile(self.out, WARP_ROWS, span // size or self.sub_tile_n, swizzled=bool(span))
+        count = self.roles["consumer"].warps * self.sub_tile_n // box.columns
         return Buffer("staging", box, count, "the output, staged for TMA stores")
 
     @cached_property
@@ -111,18 +111,18 @@ class PersistentSpec(GemmSpec):
         super()._validate()
         require(self.tile_m == 128, f"tile_m is {self.tile_m}; two warpgroups take 2 x 64 = 128")
         require(
-            self.slab_n % 16 == 0 and self.tile_n % self.slab_n == 0 and self.tile_n <= 256,
-            f"tile_n is {self.tile_n} and slab_n {self.slab_n}; a tile is at most 256 wide and "
-            "made of whole N sub-tiles, each a multiple of 16 wide",
+            self.sub_tile_n % 16 == 0 and self.tile_n % self.sub_tile_n == 0 and self.tile_n <= 256,
+            f"tile_n is {self.tile_n} and sub_tile_n {self.sub_tile_n}; a tile is at most 256 "
+            "wide and made of whole N sub-tiles, each a multiple of 16 wide",
         )
         require(
             self.accumulator_registers <= 192,
-            f"accumulators take ({self.tile_n} + {self.slab_n}) / 2 = "
+            f"accumulators take ({self.tile_n} + {self.sub_tile_n}) / 2 = "
             f"{self.accumulator_registers} registers a thread; at most 192 fit",
         )
 
     def _name_words(self) -> list[str]:
-        sub_tile = [f"slab{self.slab_n}"] if self.slabs > 1 else []
+        sub_tile = [f"slab{self.sub_tile_n}"] if self.sub_tiles > 1 else []
         return ["persistent", f"{self.tile_m}x{self.tile_n}", *sub_tile, *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:

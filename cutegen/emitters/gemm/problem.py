@@ -57,10 +57,10 @@ class GroupedProblem:
     most_rows: int
     n: int
     k: int
-    use: GroupedVariant
+    variant: GroupedVariant
 
     def __str__(self) -> str:
-        grouping, out, bias, activation, gated, power_of_two = self.use
+        grouping, out, bias, activation, gated, power_of_two = self.variant
         words = [
             f"grouped_blockwise_gemm {grouping} groups={self.groups} rows={self.rows}",
             f"most_rows={self.most_rows} n={self.n} k={self.k} out={short_name(out)}",

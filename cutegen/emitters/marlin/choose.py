@@ -19,7 +19,9 @@ def choose(
 
 def ranked(problem: MarlinProblem, machine: Machine) -> list[Choice]:
     """Return every legal launch, cheapest first."""
-    specs = variants.specs(machine.arch, problem.dtype, problem.packing, problem.use, machine.debug)
+    specs = variants.specs(
+        machine.arch, problem.dtype, problem.packing, problem.variant, machine.debug
+    )
     choices = [choice for spec in specs for choice in spec.launches(problem, machine)]
     return sorted(choices, key=lambda choice: choice.score)
 
@@ -32,7 +34,7 @@ def layer_launches(
     The first size is 0, which stands for direct routing. The others are the tiles' heights.
     """
     heights = {
-        entry.schedule.fit_config(entry.config, gemm.packing, gemm.use).widths[-1]
+        entry.schedule.fit_config(entry.config, gemm.packing, gemm.variant).widths[-1]
         for gemm in gemms
         for entry in variants.entries(machine.arch)
     }
@@ -88,5 +90,5 @@ def choose_block_rows(
     usable = options(among) or options(None)
     default = min(usable, key=lambda option: option.score)
     layer = f"fused_moe local_experts={local_experts}{' sorted' if must_sort else ''}: {up}; {down}"
-    found = machine.winners.pick(layer, default, lambda: options(None)) or default
+    found = machine.tuned_configs.pick(layer, default, lambda: options(None)) or default
     return (found if found.block_rows in dict(usable) else default).block_rows

@@ -13,7 +13,7 @@ class MarlinConfig:
     """A swap-AB tile of two warpgroups, with the channels on the MMA's M side."""
 
     widths: tuple[int, ...]  # the token counts that a tile can round up to
-    slabs: int  # the 64-channel sub-tiles of each warpgroup
+    sub_tiles: int  # the 64-channel sub-tiles of each warpgroup
     resident_ctas: int
 
 
@@ -53,10 +53,12 @@ class WgmmaMarlinCosts:
 WGMMA = {
     "sm90": MarlinTable(
         (
-            MarlinConfig(widths=(16, 32, 48, 64), slabs=1, resident_ctas=1),
-            MarlinConfig(widths=(16, 32, 48, 64, 80, 96, 112, 128, 144), slabs=2, resident_ctas=1),
-            MarlinConfig(widths=(8, 16, 24, 32), slabs=1, resident_ctas=2),
-            MarlinConfig(widths=(16, 24, 32, 40, 48, 64), slabs=2, resident_ctas=1),
+            MarlinConfig(widths=(16, 32, 48, 64), sub_tiles=1, resident_ctas=1),
+            MarlinConfig(
+                widths=(16, 32, 48, 64, 80, 96, 112, 128, 144), sub_tiles=2, resident_ctas=1
+            ),
+            MarlinConfig(widths=(8, 16, 24, 32), sub_tiles=1, resident_ctas=2),
+            MarlinConfig(widths=(16, 24, 32, 40, 48, 64), sub_tiles=2, resident_ctas=1),
         ),
         # Fitted on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`. Its problems
         # do not determine late_start_us and wave_us, so those are estimates.
@@ -83,9 +85,9 @@ WGMMA = {
 }
 
 _MMA_CONFIGS = (
-    MarlinConfig(widths=(16, 32, 48, 64), slabs=2, resident_ctas=1),
-    MarlinConfig(widths=(8, 16), slabs=1, resident_ctas=2),
-    MarlinConfig(widths=(8, 16, 24, 32), slabs=2, resident_ctas=1),
+    MarlinConfig(widths=(16, 32, 48, 64), sub_tiles=2, resident_ctas=1),
+    MarlinConfig(widths=(8, 16), sub_tiles=1, resident_ctas=2),
+    MarlinConfig(widths=(8, 16, 24, 32), sub_tiles=2, resident_ctas=1),
 )
 MMA = {
     name: MarlinTable(_MMA_CONFIGS, MMA_COSTS[name])

@@ -1,7 +1,7 @@
 """The quantities that both Marlin schedules' cost models use."""
 
 from cutegen._numbers import ceil_div
-from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem
 
 RASTER_GROUP = 8  # the row blocks that sweep the channels together, and so share weights in L2
@@ -9,7 +9,11 @@ RASTER_GROUP = 8  # the row blocks that sweep the channels together, and so shar
 
 def weight_bytes(problem: MarlinProblem) -> int:
     """Return the size of one expert's packed weight."""
-    return ceil_div(problem.n, SLAB) * ceil_div(problem.k, BLOCK) * problem.packing.block_bytes
+    return (
+        ceil_div(problem.n, SUB_TILE_CHANNELS)
+        * ceil_div(problem.k, BLOCK)
+        * problem.packing.block_bytes
+    )
 
 
 def single_use(problem: MarlinProblem, row_blocks: float) -> bool:

@@ -26,7 +26,7 @@ def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
         k=options.k,
         dtype=options.out,
         packing=Packing.parse(options.packing),
-        use=MarlinVariant(bias=options.bias),
+        variant=MarlinVariant(bias=options.bias),
     )
     return Explanation(problem, choose.ranked(problem, machine))
 

@@ -13,7 +13,7 @@ from cutegen.core.roles import Roles
 from cutegen.core.smem import Region
 from cutegen.emitters import stream_k
 from cutegen.emitters.marlin import configs, cost
-from cutegen.emitters.marlin.packing import BLOCK, SLAB
+from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS
 from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 
@@ -49,7 +49,7 @@ class MmaMarlinSpec(MarlinSpec):
         costs, packing = configs.MMA[self.arch].costs, problem.packing
         blocks, most_blocks = problem.blocks(self.tile_m)
         blocks, columns = max(blocks, 1), ceil_div(problem.n, self.tile_n)
-        rows, sub_tiles = min(problem.rows / blocks, self.tile_m), self.tile_n // SLAB
+        rows, sub_tiles = min(problem.rows / blocks, self.tile_m), self.tile_n // SUB_TILE_CHANNELS
         width = next(width for width in self.widths if width >= rows)
         multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
         dequantize_us = sub_tiles * costs.unpack_us * cost.dequantize_work(packing)

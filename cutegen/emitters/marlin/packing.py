@@ -25,9 +25,9 @@ import pycute
 from cutegen._errors import ArgumentError
 
 VERSION = 2
-SLAB = 64  # channels
+SUB_TILE_CHANNELS = 64  # channels
 BLOCK = 128  # columns
-PAIRS = SLAB // 2  # a thread's two rows of the operand are adjacent channels
+PAIRS = SUB_TILE_CHANNELS // 2  # a thread's two rows of the operand are adjacent channels
 
 BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
 CODES = tuple(BITS)  # stored headers number them in this order
@@ -50,7 +50,7 @@ def is_group_size(size: int) -> bool:
 
 @dataclass(frozen=True)
 class Packing:
-    block_shape = SLAB, BLOCK
+    block_shape = SUB_TILE_CHANNELS, BLOCK
 
     code: str
     group: int | None  # columns per scale; None if a channel has only its fp32 scale
@@ -92,17 +92,26 @@ class Packing:
 
     @property
     def code_bytes(self) -> int:
-        return SLAB * BLOCK * self.bits // 8
+        return SUB_TILE_CHANNELS * BLOCK * self.bits // 8
 
     @property
     def scale_bytes(self) -> int:
         """The size of the scales, as [pair, group, channel of the pair] in fp16, or FP4's bytes."""
-        return SLAB * self.groups * (1 if self.code in FIXED_GROUPS else 2) if self.group else 0
+        return (
+            SUB_TILE_CHANNELS * self.groups * (1 if self.code in FIXED_GROUPS else 2)
+            if self.group
+            else 0
+        )
 
     @property
     def zero_bytes(self) -> int:
         """The size of the zero points, in the scales' order. They are fp16 or as wide as codes."""
-        return SLAB * self.groups * {None: 0, "int": self.bits, "float": 16}[self.zeros] // 8
+        return (
+            SUB_TILE_CHANNELS
+            * self.groups
+            * {None: 0, "int": self.bits, "float": 16}[self.zeros]
+            // 8
+        )
 
     @property
     def row_bytes(self) -> int:

@@ -29,7 +29,7 @@ class MarlinProblem:
     k: int
     dtype: DataType
     packing: Packing
-    use: MarlinVariant = MarlinVariant()  # noqa: RUF009 (immutable)
+    variant: MarlinVariant = MarlinVariant()  # noqa: RUF009 (immutable)
     experts: int = 1  # the global expert count, which the rows are spread over
     block_rows: int = 0  # the block size under sorted routing
     most_blocks: int = 0
@@ -39,7 +39,7 @@ class MarlinProblem:
         blocks = {"block_rows": self.block_rows, "most_blocks": self.most_blocks}
         options = [
             f"{name}={short_name(value) if isinstance(value, DataType) else value}"
-            for name, value in (self.use._asdict() | blocks).items()
+            for name, value in (self.variant._asdict() | blocks).items()
             if value
         ]
         return " ".join(["marlin", str(self.packing), short_name(self.dtype), words, *options])
@@ -50,8 +50,8 @@ class MarlinProblem:
 
     def blocks(self, tile_m: int) -> tuple[float, int]:
         """Return the expected number of row blocks, and the largest possible number."""
-        if self.use.routing != "sorted":
-            count = self.rows if self.use.routing == "direct" else ceil_div(self.rows, tile_m)
+        if self.variant.routing != "sorted":
+            count = self.rows if self.variant.routing == "direct" else ceil_div(self.rows, tile_m)
             return count, count
         mean = self.rows / self.experts
         rows = NormalDist(mean, math.sqrt(mean))
@@ -70,7 +70,7 @@ def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
 def routed(problem: MarlinProblem, block_rows: int, local_experts: int) -> MarlinProblem:
     """Return the problem under sorted routing, or under direct routing if `block_rows` is 0."""
     if not block_rows:
-        return replace(problem, use=problem.use._replace(routing="direct"))
+        return replace(problem, variant=problem.variant._replace(routing="direct"))
     most = min(sorted_slots(problem.rows, local_experts, block_rows) // block_rows, problem.rows)
-    use = problem.use._replace(routing="sorted", mapped=False)
-    return replace(problem, use=use, block_rows=block_rows, most_blocks=most)
+    variant = problem.variant._replace(routing="sorted", mapped=False)
+    return replace(problem, variant=variant, block_rows=block_rows, most_blocks=most)

@@ -10,7 +10,7 @@ from cutegen._numbers import round_up
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.choice import Choice, Machine
-from cutegen.core.dtypes import HALVES, DataType, require_float, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -19,7 +19,7 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.marlin.configs import MarlinConfig, MarlinTable
-from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 ROUTINGS = ("dense", "sorted", "direct")
@@ -83,7 +83,7 @@ class MarlinSpec(Spec):
     dtype: DataType
     packing: Packing
     widths: tuple[int, ...]
-    slabs: int  # the 64-channel sub-tiles of each warpgroup
+    sub_tiles: int  # the 64-channel sub-tiles of each warpgroup
     resident_ctas: int
     stages: int
     routing: str = "dense"
@@ -121,13 +121,13 @@ class MarlinSpec(Spec):
 
     @property
     def tile_n(self) -> int:
-        return self.warpgroups * self.slabs * SLAB
+        return self.warpgroups * self.sub_tiles * SUB_TILE_CHANNELS
 
     def _stages(self) -> Pipeline:
         """Return the main pipeline, with the weights loaded by bulk copies."""
         packing = self.packing
         sub_tile_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
-        weights = Tile(DataType.u8, self.tile_n // SLAB, sub_tile_bytes)
+        weights = Tile(DataType.u8, self.tile_n // SUB_TILE_CHANNELS, sub_tile_bytes)
         groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
         tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
         purpose = "activations, in two halves of a K block"
@@ -234,8 +234,8 @@ class MarlinSpec(Spec):
 
     def _validate(self) -> None:
         self._require_among(
-            dtype=HALVES,
-            slabs=(1, 2),
+            dtype=TYPES_16_BIT,
+            sub_tiles=(1, 2),
             resident_ctas=(1, 2),
             routing=ROUTINGS,
             row_weight=ROW_WEIGHTS,
@@ -254,11 +254,11 @@ class MarlinSpec(Spec):
             list(self.widths) == sorted(set(self.widths)) and not any(w % 8 for w in self.widths),
             f"widths are {self.widths}; they must be rising multiples of 8",
         )
-        registers = self.slabs * self.tile_m // 2
+        registers = self.sub_tiles * self.tile_m // 2
         limit = 160 if self.resident_ctas == 1 else 32
         require(
             registers <= limit,
-            f"accumulators take {self.slabs} x {self.tile_m} / 2 = {registers} registers; "
+            f"accumulators take {self.sub_tiles} x {self.tile_m} / 2 = {registers} registers; "
             f"at most {limit} fit",
         )
 

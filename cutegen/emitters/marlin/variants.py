@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from cutegen.archs import Arch
-from cutegen.core.dtypes import FLOATS, HALVES, DataType, short_name
+from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType, short_name
 from cutegen.core.registry import Entry
 from cutegen.core.smem import SharedMemoryError
 from cutegen.core.spec import Spec, may_name, with_max_stages
@@ -67,7 +67,7 @@ def _with_fewer_tokens(arch: Arch, entry: MarlinEntry) -> MarlinEntry | None:
     if not widths:
         return None
     listed = SCHEDULES.table(entry.schedule, arch).configs
-    same_tile = (x for x in listed if (x.slabs, x.widths[-1]) == (config.slabs, widths[-1]))
+    same_tile = (x for x in listed if (x.sub_tiles, x.widths[-1]) == (config.sub_tiles, widths[-1]))
     return Entry(entry.schedule, next(same_tile, dataclasses.replace(config, widths=widths)))
 
 
@@ -114,7 +114,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     yield from _reorders(arch)
     plain_variants, debug = _call_variants(), "debug" in pattern
     one_per_schedule = {type(x): x for x in specs(arch, DataType.bf16, INT4, MarlinVariant())}
-    for packing, dtype in itertools.product(packings(), HALVES):
+    for packing, dtype in itertools.product(packings(), TYPES_16_BIT):
         if not may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
             continue
         for plain, tokens in itertools.product(plain_variants, (None, *token_types(packing))):
@@ -142,7 +142,9 @@ def samples(arch: Arch) -> list[Spec]:
     """Return a narrow tile under direct routing, and a wide one under sorted routing."""
     gate_up = MarlinVariant("direct", activation="silu", gated=True)
     narrow = specs(arch, DataType.bf16, INT4, gate_up)[0]
-    wide = next(s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.slabs > 1)
+    wide = next(
+        s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.sub_tiles > 1
+    )
     return [narrow, wide]
 
 

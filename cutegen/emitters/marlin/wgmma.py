@@ -17,7 +17,7 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.cluster_reduce import SPLITS, reduction_regions, usable_sms
 from cutegen.emitters.marlin import configs, cost
 from cutegen.emitters.marlin.configs import MarlinConfig
-from cutegen.emitters.marlin.packing import BLOCK, SLAB, Packing
+from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 
@@ -42,7 +42,7 @@ class WgmmaMarlinSpec(MarlinSpec):
     @classmethod
     def direct_configs(cls, configs: Sequence[MarlinConfig]) -> list[MarlinConfig]:
         """Also keep every config that can split K across a cluster."""
-        return [*super().direct_configs(configs), *(x for x in configs if x.slabs == 1)]
+        return [*super().direct_configs(configs), *(x for x in configs if x.sub_tiles == 1)]
 
     @property
     def claims(self) -> bool:
@@ -56,7 +56,7 @@ class WgmmaMarlinSpec(MarlinSpec):
     @property
     def splits_k(self) -> bool:
         """Whether a cluster can split K. Wide tiles cannot, and stage their output instead."""
-        return self.slabs == 1
+        return self.sub_tiles == 1
 
     @property
     def operand_buffers(self) -> int:
@@ -64,7 +64,7 @@ class WgmmaMarlinSpec(MarlinSpec):
 
         Narrow wgmmas are bound by latency, and have the registers to wait less often.
         """
-        return 4 if self.slabs == 1 and self.packing.bits == 4 else 2
+        return 4 if self.sub_tiles == 1 and self.packing.bits == 4 else 2
 
     @property
     def wgmma_widths(self) -> list[int]:
@@ -122,7 +122,7 @@ class WgmmaMarlinSpec(MarlinSpec):
         if self.tile_m < problem.block_rows:
             return
         heights = [self.tile_m]
-        if not self.splits_k and problem.use.routing == "dense":
+        if not self.splits_k and problem.variant.routing == "dense":
             # Among the four largest widths, keep the smallest for each count of row blocks.
             counts = {ceil_div(problem.rows, height): height for height in self.widths[:-5:-1]}
             heights = list(counts.values())
@@ -151,13 +151,13 @@ class WgmmaMarlinSpec(MarlinSpec):
         per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest SM
         sharing = min(resident, math.ceil(mean))
         start_us = costs.start_us + costs.wave_us * max(ctas / machine.room(resident) - 1, 0)
-        if problem.use.routing != "dense" and not problem.use.activation:
+        if problem.variant.routing != "dense" and not problem.variant.activation:
             # The down GEMM starts on the SMs that the gate/up GEMM leaves early, and fills them.
             sharing, per_sm = resident, max(per_sm, resident)
             start_us += costs.late_start_us if resident == 1 else 0
-        if self.slabs == 1:
+        if self.sub_tiles == 1:
             block_us *= costs.alone if sharing == 1 else costs.paired
-        part_us = self.tile_n // SLAB * (k_blocks * block_us + rows * costs.store_us)
+        part_us = self.tile_n // SUB_TILE_CHANNELS * (k_blocks * block_us + rows * costs.store_us)
         part_us += costs.tile_us / resident + costs.reduce_us * math.log2(splits)
 
         weight_bytes = cost.weight_bytes(problem)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cutegen.archs import Arch
 from cutegen.core.choice import Machine
-from cutegen.core.dtypes import HALVES, DataType
+from cutegen.core.dtypes import TYPES_16_BIT, DataType
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import grouped_variants
@@ -27,9 +27,9 @@ _FLAGS = (False, True)
 def _variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     for mapped, places in itertools.product(_FLAGS, _FLAGS):
         yield AlignSpec(arch=arch.name, mapped=mapped, places=places)
-    for dtype, weighted in itertools.product(HALVES, _FLAGS):
+    for dtype, weighted in itertools.product(TYPES_16_BIT, _FLAGS):
         yield SumSpec(arch=arch.name, dtype=dtype, weighted=weighted, places=True)
-    for dtype, mapped, weighted in itertools.product(HALVES, _FLAGS, _FLAGS):
+    for dtype, mapped, weighted in itertools.product(TYPES_16_BIT, _FLAGS, _FLAGS):
         yield SumSpec(arch=arch.name, dtype=dtype, mapped=mapped, weighted=weighted)
 
 

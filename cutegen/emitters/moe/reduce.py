@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.core.arguments import Argument, Int32, Strided
-from cutegen.core.dtypes import HALVES, DataType, short_name
+from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
@@ -45,7 +45,7 @@ class SumSpec(Spec):
         )
 
     def _validate(self) -> None:
-        require(self.dtype in HALVES, f"dtype is {self.dtype}; it must be bf16 or fp16")
+        require(self.dtype in TYPES_16_BIT, f"dtype is {self.dtype}; it must be bf16 or fp16")
         require(not (self.places and self.mapped), "permuted indices take no expert map")
 
     def _name_words(self) -> list[str]:

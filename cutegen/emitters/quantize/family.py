@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cutegen.archs import Arch
 from cutegen.core.choice import Machine
-from cutegen.core.dtypes import FLOATS, HALVES, DataType
+from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters.quantize.blockwise import BLOCK_ROWS, QuantizeSpec
@@ -28,7 +28,7 @@ def _blockwise(arch: Arch) -> Iterator[QuantizeSpec]:
             power_of_two=power_of_two,
             aligned=aligned,
         )
-    for source, power_of_two, weighted in itertools.product(HALVES, _FLAGS, _FLAGS):
+    for source, power_of_two, weighted in itertools.product(TYPES_16_BIT, _FLAGS, _FLAGS):
         yield QuantizeSpec(
             arch=arch.name,
             source=source,
@@ -40,7 +40,7 @@ def _blockwise(arch: Arch) -> Iterator[QuantizeSpec]:
 
 
 def _per_token(arch: Arch) -> list[PerTokenSpec]:
-    return [PerTokenSpec(arch=arch.name, source=x, out=out) for x in HALVES for out in RANGES]
+    return [PerTokenSpec(arch=arch.name, source=x, out=out) for x in TYPES_16_BIT for out in RANGES]
 
 
 def _variants(arch: Arch, pattern: str) -> list[Spec]:
