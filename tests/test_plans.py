@@ -5,6 +5,7 @@ import random
 import tracemalloc
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import launch_record
 import planned_calls
@@ -41,6 +42,41 @@ def test_a_kept_plan_launches_what_a_new_one_would(dry, arch):
             kernels.choose_afresh()
             for (name, call), launches in zip(planned_calls.calls(m), expected, strict=True):
                 assert launch_record.launches(dry, call) == launches, (name, m)
+
+
+def _in_another_layout(draw, x):
+    """Return a tensor of x's shape that may be padded, shifted, transposed, broadcast or cut."""
+    if not isinstance(x, torch.Tensor) or not x.dim() or draw.random() < 0.7:
+        return x
+    shape, dim = list(x.shape), draw.randrange(x.dim())
+    kind, extra = draw.randrange(5), draw.choice([1, 8, 16])
+    if kind < 2:
+        shape[dim] += extra
+        return x.new_empty(shape).narrow(dim, kind * extra, x.shape[dim])
+    if kind == 2:
+        return x.transpose(0, dim).contiguous().transpose(0, dim)
+    first = x.narrow(dim, 0, min(shape[dim], 1))
+    return first.expand(shape) if kind == 3 else first
+
+
+def test_a_kept_plan_treats_other_layouts_as_a_new_one_would(dry):
+    def outcome(call):
+        try:
+            return launch_record.launches(dry, call)
+        except cutegen.ArgumentError as error:
+            return str(error)
+
+    draw, calls = random.Random(0), []
+    for tokens in (20, 20, 1, 20, 19, 1):
+        for name, call in planned_calls.calls(tokens):
+            arguments = [_in_another_layout(draw, x) for x in call.args]
+            options = {k: _in_another_layout(draw, x) for k, x in call.keywords.items()}
+            calls.append((name, partial(call.func, *arguments, **options)))
+    kept = [outcome(call) for _, call in calls]
+    assert {type(x) for x in kept} == {list, str}
+    for (name, call), expected in zip(calls, kept, strict=True):
+        kernels.choose_afresh()
+        assert outcome(call) == expected, name
 
 
 @pytest.fixture
