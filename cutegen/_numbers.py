@@ -13,7 +13,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+    return value + -value % multiple
 
 
 def as_int(name: str, value: Any, minimum: int | None = None) -> int:

@@ -45,7 +45,10 @@ def launch_source(name, text, tensors, *numbers, ctas, threads):
     dependent = Feature.DEPENDENT_LAUNCH in arch.features
     call = launch.Call(function, arguments, threads=threads, shared_bytes=0, dependent=dependent)
     values = [*(x for tensor in tensors for x in (tensor.data_ptr(), 1)), *numbers]
-    return lambda: call.launch(torch.cuda.current_stream().cuda_stream, ctas, 1, (), values)
+    context = int(driver.primary_context(0))
+    return lambda: call.launch(
+        torch.cuda.current_stream().cuda_stream, context, ctas, 1, (), (), values
+    )
 
 
 def write_late(target, source):

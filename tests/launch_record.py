@@ -13,6 +13,7 @@ import torch
 from checkout import ROOT
 
 import cutegen
+from cutegen.core.plan import argument_names
 
 FILE = ROOT / "tests/data/launches.txt"
 TARGETS, TOKENS = ("sm90", "sm80"), (0, 1, 16, 1024)
@@ -45,10 +46,11 @@ def launches(taken, call):
                 return f"tensor {number} + {address - storage.data_ptr()}"
         return others.setdefault(address, f"temporary {len(others)}")
 
-    return [
-        (spec.name, {k: place(x) if f"{k}_strides" in values else x for k, x in values.items()})
-        for spec, values in zip(taken, taken.launches, strict=True)
-    ]
+    def described(spec, values):
+        tensors = argument_names(spec)[0]
+        return spec.name, {k: place(x) if k in tensors else x for k, x in values.items()}
+
+    return list(itertools.starmap(described, zip(taken, taken.launches, strict=True)))
 
 
 def lines(taken):

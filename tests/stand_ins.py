@@ -50,7 +50,8 @@ def dry(monkeypatch):
     monkeypatch.setattr(_checks, "one_gpu", lambda arguments, tracing=False: None)
     monkeypatch.setattr(_library, "allocate", allocate)
     monkeypatch.setattr(_library, "current_stream", lambda device: 0)
-    monkeypatch.setattr(counters, "address", lambda *arguments: 0)
+    monkeypatch.setattr(counters, "of", lambda *arguments: counters._Slots(0))
+    monkeypatch.setattr(counters, "_fresh_slot", lambda device, nbytes: 0)
     monkeypatch.setattr(green_contexts, "largest_cluster", lambda device, stream: None)
     kernels.choose_afresh()
     return taken

@@ -151,7 +151,14 @@ def test_bindings_pack_the_signatures_arguments_in_order(arch):
         assert module["SHARED_BYTES"] == spec.shared.nbytes
         launch = inspect.signature(module["Binding"].launch)
         expected = [name for argument in spec.arguments for name in parameters(argument)]
-        assert list(launch.parameters) == ["self", "stream", "ctas", "cluster_ctas", *expected]
+        assert list(launch.parameters) == [
+            "self",
+            "stream",
+            "context",
+            "ctas",
+            "cluster_ctas",
+            *expected,
+        ]
 
 
 SAMPLED = [archs.get(folder.name) for folder in sorted((ROOT / "generated").glob("sm*"))]

@@ -109,14 +109,13 @@ def test_a_layer_traces_as_one_graph_for_any_token_count():
 
 def test_oversized_integers_are_refused_and_not_wrapped(monkeypatch):
     monkeypatch.setattr(driver, "primary_context", lambda index: 1)
-    monkeypatch.setattr(launch.cu, "cuCtxGetCurrent", lambda: (0, 1))
     function = driver.Function("kernel", None, None, 0)
     arguments = [launch.Int32("m"), launch.Strided("bias", rank=1)]
     call = launch.Call(function, arguments, threads=32, shared_bytes=0, dependent=False)
     with pytest.raises(ValueError, match="m is 2147483648, which does not fit in 32 bits"):
-        call.launch(0, 1, 1, (), (), [2**31, 0, 1])
+        call.launch(0, 1, 1, 1, (), (), [2**31, 0, 1])
     with pytest.raises(ValueError, match=r"bias is \d+, which does not fit in 64 bits"):
-        call.launch(0, 1, 1, (), (), [1, 0, 2**63])
+        call.launch(0, 1, 1, 1, (), (), [1, 0, 2**63])
 
 
 def test_generating_imports_no_torch_and_the_ops_start_no_cuda(python):

@@ -193,7 +193,7 @@ def test_a_call_launches_the_chosen_kernel_with_its_arguments(dry):
     out = scale(x[::2], 3.0)
     (spec,), (launch,) = dry, dry.launches
     assert (spec.name, launch["ctas"]) == ("toy_scale_sm90_w8", 16)
-    assert (launch["x"], launch["x_strides"]) == (x.data_ptr(), (2,))
+    assert (launch["x"], launch["x_stride0"]) == (x.data_ptr(), 2)
     assert (launch["out"], launch["factor"], launch["size"]) == (out.data_ptr(), 3.0, 4096)
 
 

@@ -93,7 +93,7 @@ def parameters(argument: Argument) -> tuple[str, ...]:
         case PanelMap(name):
             return name, f"{name}_shape", f"{name}_strides", f"{name}_box"
         case Strided(name, view_of=None):
-            return name, f"{name}_strides"
+            return name, *(f"{name}_stride{dim}" for dim in range(argument.rank))
         case Int32(name) | Float32(name):
             return (name,)
     return ()

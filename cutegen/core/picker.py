@@ -95,19 +95,21 @@ class Picker:
         decide: Callable[..., Decision],
         unit: int = 1,
         limits: Sequence[int] | None = None,
+        exact: bool = False,
     ) -> Table:
         """Return the table for `key`, which must determine `decide`.
 
         Args:
             unit: A tuning file names the first size times this, as it names an expert layer's rows.
             limits: Beyond these sizes, the decision no longer changes.
+            exact: Round no size up to its bucket.
         """
         if key not in self._tables:
             tuned_configs = self.machine.tuned_configs
 
             def is_exact(size: int) -> bool:
-                return self._always_exact or tuned_configs.mentions(size * unit)
+                return exact or self._always_exact or tuned_configs.mentions(size * unit)
 
-            may_be_exact = self._always_exact or tuned_configs.mentions(None)
+            may_be_exact = exact or self._always_exact or tuned_configs.mentions(None)
             self._tables.setdefault(key, Table(decide, is_exact if may_be_exact else None, limits))
         return self._tables[key]

@@ -169,6 +169,16 @@ class Planner:
 
         return int(self._look_up(picker.table((decide, fixed), decision, unit), (size,))[0])
 
+    def remember(
+        self, compute: Callable[..., tuple[int, ...]], fixed: Hashable, sizes: tuple[int, ...]
+    ) -> list[int]:
+        """Look up `compute(machine, fixed, *sizes)`, which spares each call a long calculation."""
+        machine = self.machine
+        table = self._picker.table(
+            (compute, fixed), lambda *sizes: (None, compute(machine, fixed, *sizes)), exact=True
+        )
+        return self._look_up(table, sizes)[1]
+
     def first_of(self, *specs: Spec, ctas: int) -> Choice:
         """Choose without a cost model: the first of these kernels that can be had."""
         grid = {"ctas": value_of(ctas), "cluster_ctas": 1}

@@ -105,7 +105,7 @@ class TensorInfo:
         low_bits = 0
         for stride in self.rows(self.rank - 1).strides:
             low_bits = low_bits | stride
-        return not (self._start | low_bits * self.element_bytes % ALIGNMENT) % ALIGNMENT
+        return not (self._start % ALIGNMENT | low_bits % (ALIGNMENT // self.element_bytes))
 
     def overlaps(self, others: Iterable["TensorInfo | None"]) -> bool:
         """Whether this tensor's bytes reach into any other's. It takes a single guard."""

@@ -85,13 +85,14 @@ def options(
     v_scale: Any = None,
     return_lse: Any = False,
     out_dtype: Any = None,
-) -> Options:
-    """Check the public options and return them as the torch ops take them.
+) -> tuple[Any, ...]:
+    """Check the public options and return the fields of `Options`, as a plain tuple for speed.
 
     A scale that is a tensor counts as 1 here, because it goes to the kernel as an argument.
     """
-    check.flag("causal", causal)
-    check.flag("return_lse", return_lse)
+    if type(causal) is not bool or type(return_lse) is not bool:
+        check.flag("causal", causal)
+        check.flag("return_lse", return_lse)
     left = right = -1
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
@@ -103,16 +104,21 @@ def options(
             )
     if out_dtype is not None:
         check.dtype("out_dtype", out_dtype, FLOATS)
-    return Options(
+    qk_factor = v_factor = 1.0
+    if q_scale is not None or k_scale is not None or v_scale is not None:
+        qk_factor = factor("q_scale", q_scale) * factor("k_scale", k_scale)
+        v_factor = factor("v_scale", v_scale)
+    return (
         left,
         0 if causal else right,
         0 if chunk is None else min(as_int("chunk", chunk, 1), LONGEST),
         None if scale is None else _number("scale", scale),
-        factor("q_scale", q_scale) * factor("k_scale", k_scale),
-        factor("v_scale", v_scale),
+        qk_factor,
+        v_factor,
         0.0 if softcap is None else _number("softcap", softcap, positive=True),
         return_lse,
         out_dtype,
+        None,
     )
 
 

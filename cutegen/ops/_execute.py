@@ -9,9 +9,11 @@ repeated one.
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from cuda.bindings import driver as cu
 from torch import Tensor
 
 from cutegen import _settings
@@ -20,7 +22,7 @@ from cutegen.jit import kernels
 from cutegen.ops import _library as library
 from cutegen.ops._plan_source import PlanSource
 from cutegen.ops._signature import Signature, plan_call
-from cutegen.runtime import green_contexts
+from cutegen.runtime import driver, green_contexts
 
 Results = tuple[Tensor | None, ...]
 
@@ -31,6 +33,8 @@ _KEY_OBJECTS = {
     "_kernels": kernels,
     "_library": library,
     "_green_contexts": green_contexts,
+    "_current_context": cu.cuCtxGetCurrent,
+    "_primary_context": cache(lambda device: int(driver.primary_context(device))),
     "_is_grad_enabled": torch.is_grad_enabled,
 }
 
@@ -40,8 +44,8 @@ class Executor:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._stream_and_key: Callable[[Sequence[Any]], tuple[int, Any]] = _define(
-            "stream_and_key", _key_source(signature), _KEY_OBJECTS
+        self._locate: Callable[[Sequence[Any]], tuple[int, int, Any]] = _define(
+            "locate", _key_source(signature), _KEY_OBJECTS
         )
         self._selectors: dict[Any, list[_Selector]] = {}
         self._selector_count, self._generation = 0, kernels.generation
@@ -54,16 +58,16 @@ class Executor:
     def run_known(self, arguments: Sequence[Any]) -> Results | None:
         """Run the call if one of the plans so far holds for it. The arguments may be anything."""
         try:
-            stream, key = self._stream_and_key(arguments)
+            stream, context, key = self._locate(arguments)
         except (AttributeError, TypeError, RuntimeError):  # the op's checks name what is no tensor
             return None
         for selector in self._selectors.get(key, ()):
-            if (results := selector.run(stream, arguments)) is not None:
+            if (results := selector.run(stream, context, arguments)) is not None:
                 return results
         return None
 
     def plan_and_run(self, arguments: Sequence[Any]) -> Results:
-        stream, key = self._stream_and_key(arguments)
+        stream, context, key = self._locate(arguments)
         settings, largest_cluster, generation, *_ = key
         arch = self._signature.named(arguments).get("arch") or settings.arch
         settings = settings._replace(arch=arch, largest_cluster=largest_cluster)
@@ -83,13 +87,13 @@ class Executor:
             if is_new:
                 selectors.append(selector)
                 self._selector_count += 1
-        results = selector.run(stream, arguments)
+        results = selector.run(stream, context, arguments)
         assert results is not None, "a plan must pass its own guards"
         return results
 
 
 def _key_source(signature: Signature) -> list[str]:
-    """Return a function of a call's arguments, which gives its stream and the key of its selectors.
+    """Return a function that gives a call's stream, its CUDA context and the key of its selectors.
 
     The key has all that a selector takes for granted. It also has one weight's shape, which keeps
     the selectors with one key few. Written out like this, it takes half the time of a loop.
@@ -105,13 +109,16 @@ def _key_source(signature: Signature) -> list[str]:
         elif x.name in signature.fixed:
             weights.append(f"{x.name}.shape")
     return [
-        "def stream_and_key(_arguments):",
+        "def locate(_arguments):",
         f"    {', '.join(names)}, = _arguments",
-        f"    _device, _stream, _cluster = {names[signature.first_input]}.get_device(), 0, None",
+        f"    _device = {names[signature.first_input]}.get_device()",
+        "    _stream, _context, _cluster = 0, 0, None",
         "    if _device >= 0:",
         "        _stream = _library.current_stream(_device)",
-        "        _cluster = _green_contexts.largest_cluster(_device, _stream)",
-        f"    return _stream, ({', '.join([*key, *weights[:1]])})",
+        "        _context = int(_current_context()[1])",
+        "        if _stream or _context != _primary_context(_device):  # it may be a green one",
+        "            _cluster = _green_contexts.largest_cluster(_device, _stream)",
+        f"    return _stream, _context, ({', '.join([*key, *weights[:1]])})",
     ]
 
 
@@ -133,7 +140,7 @@ class _Selector:
             k: library.tensor_guard(x, k in signature.fixed) for k, x in tensors.items()
         }
         self._namespace: dict[str, Any] = {f"_is_like_{k}": x for k, x in self._guards.items()}
-        self._head = ["def select(_stream, _arguments):"]
+        self._head = ["def select(_stream, _context, _arguments):"]
         self._head.append(f"    {', '.join(self._names)}, = _arguments")
         self._head += [f"    if not _is_like_{name}({name}): return None" for name in tensors]
         for name, tensor in tensors.items():
@@ -154,7 +161,7 @@ class _Selector:
     def add(self, trace: Trace, source: PlanSource) -> None:
         assigned = [statement.target for statement in trace.statements if statement.target]
         used = set(re.findall(r"\w+", "\n".join(source.lines)))
-        inputs = ", ".join(x for x in ("_stream", *self._names, *assigned) if x in used)
+        inputs = ", ".join(x for x in ("_stream", "_context", *self._names, *assigned) if x in used)
         name = f"_plan_{self.plans}"
         head = f"def {name}({inputs}):"
         self._namespace[name] = _define(name, [head, *_indented(source.lines)], source.objects)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from cutegen._errors import ArgumentError
 from cutegen.ops import _autograd, _mutated_views
@@ -27,7 +27,7 @@ mark_written: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 def is_watched() -> bool:
     """Whether a tracer, a profiler or forward-mode autograd has to see this thread's calls."""
     return (
-        is_compiling()
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()

@@ -1,11 +1,12 @@
 """Writing a plan as the body of a Python function, which allocates its buffers and launches."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutegen.core.arguments import Float32, Int32, parameters
+from cutegen.core.arguments import Float32, Int32, PanelMap, Strided, TensorMap, parameters
 from cutegen.core.plan import Counters, Elementwise, Launch, padded_bytes
 from cutegen.core.symbolic import code_of
 from cutegen.core.tensors import TensorInfo
@@ -24,7 +25,7 @@ _ELEMENTWISE = {
 
 
 class PlanSource:
-    """`lines` refer to `objects`, to `_stream`, to the op's arguments and to the trace's symbols.
+    """`lines` refer to `objects`, `_stream`, `_context`, the op's arguments and the trace's names.
 
     All kernels are loaded here, so a plan that cannot run raises before its first launch.
     """
@@ -47,13 +48,13 @@ class PlanSource:
             if temporary.buffer in seen:
                 self._allocate(temporary)
         self._allocate_together([x for x in plan.temporaries if x.buffer not in seen])
-        for words in {launch.spec.counter_words for launch in plan.launches} - {0}:
-            address = self._call(counters.address, str(device), "_stream", str(words))
-            self.lines.append(f"_counters_{words} = {address}")
+        if any(launch.spec.counter_words for launch in plan.launches):
+            slots = self._call(counters.of, str(device), "_stream", "_context")
+            self.lines.append(f"_counters = {slots}")
 
         indent = ""
         if any(launch.overlaps_previous for launch in plan.launches):
-            self.lines.append(f"with {self._call(counters.turn, str(device), '_stream')}:")
+            self.lines.append("with _counters.turn:")
             indent = "    "
         for step in plan.steps:
             line = self._launch(step) if isinstance(step, Launch) else self._elementwise(step)
@@ -80,37 +81,34 @@ class PlanSource:
     def _allocate_together(self, temporaries: list[TensorInfo]) -> None:
         if not temporaries:
             return
-        self.lines.append("_end_0 = 0")
-        for i, temporary in enumerate(temporaries):
-            self.lines.append(f"_end_{i + 1} = _end_{i} + {code_of(padded_bytes(temporary))}")
-        geometry = f"(_end_{len(temporaries)},)", "(1,)", self._name(torch.uint8), str(self._device)
-        self.lines.append(f"_workspace = {self._call(library.allocate, *geometry)}")
-        self.lines.append("_start = _workspace.data_ptr()")
-        self.lines += [f"{x.buffer}_address = _start + _end_{i}" for i, x in enumerate(temporaries)]
+        *starts, end = itertools.accumulate(map(padded_bytes, temporaries), initial=0)
+        self._allocate_as("_workspace", (end,), (1,), torch.uint8)
+        for temporary, start in zip(temporaries, starts, strict=True):
+            self.lines.append(f"{temporary.buffer}_address = _workspace_address + {code_of(start)}")
 
     def _launch(self, step: Launch) -> str:
         """Pass the binding's arguments by position, in the order of the spec's declarations."""
-        values = dict(step.values)
-        codes = [code_of(values["ctas"]), code_of(values["cluster_ctas"])]
+        codes = [code_of(step.values["ctas"]), code_of(step.values["cluster_ctas"])]
         for argument in step.spec.arguments:
-            name = argument.name
             if isinstance(argument, Int32 | Float32):
-                codes.append(code_of(values[name]))
-            elif names := parameters(argument):
-                tensor = step.tensors[name]
-                if isinstance(tensor, TensorInfo):
-                    offset = tensor.offset * tensor.element_bytes
-                    address = f"{tensor.buffer}_address + {code_of(offset)}".removesuffix(" + 0")
-                    values |= {f"{name}_shape": tensor.shape, f"{name}_strides": tensor.strides}
-                elif isinstance(tensor, Counters):
-                    address, values[f"{name}_strides"] = (
-                        f"_counters_{step.spec.counter_words}",
-                        (1,),
-                    )
-                else:
-                    address, values[f"{name}_strides"] = "0", (0,) * getattr(argument, "rank", 0)
-                codes += [address, *(code_of(tuple(values[x])) for x in names[1:])]
-        return self._call(kernels.bind(step.spec, self._device).launch, "_stream", *codes)
+                codes.append(code_of(step.values[argument.name]))
+            elif parameters(argument):
+                codes += self._tensor_codes(step, argument)
+        launch = kernels.bind(step.spec, self._device).launch
+        return self._call(launch, "_stream", "_context", *codes)
+
+    def _tensor_codes(self, step: Launch, argument: TensorMap | PanelMap | Strided) -> list[str]:
+        tensor = step.tensors[argument.name]
+        if isinstance(tensor, Counters):
+            return [f"_counters[{step.spec.counter_words}]", "1"]
+        if not isinstance(tensor, TensorInfo):
+            return ["0"] * len(parameters(argument))
+        offset = tensor.offset * tensor.element_bytes
+        address = f"{tensor.buffer}_address + {code_of(offset)}".removesuffix(" + 0")
+        if isinstance(argument, Strided):
+            return [address, *map(code_of, tensor.strides)]
+        box = [tuple(step.values[f"{argument.name}_box"])] if isinstance(argument, PanelMap) else []
+        return [address, *map(code_of, (tensor.shape, tensor.strides, *box))]
 
     def _elementwise(self, step: Elementwise) -> str:
         operands = (

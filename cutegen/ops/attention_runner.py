@@ -153,7 +153,7 @@ class AttentionRunner:
         sizes["head_dim_v"] = head_dim if head_dim_v is None else head_dim_v
         sizes = {name: as_int(name, size, minimum=1) for name, size in sizes.items()}
         check_heads(*sizes.values())
-        self._options: Options = rules.options(**options)._replace(arch=_target(arch))
+        self._options = Options(*rules.options(**options))._replace(arch=_target(arch))
         self._layer = _Layer(
             dtype, self._kv_dtype, page_size=self._page_size, varlen=varlen, **sizes
         )

@@ -18,37 +18,38 @@ _POOL_BYTES = 1 << 20
 _PER_THREAD_STREAM = 2  # one handle for a different stream in each thread
 _LAST_DEFAULT_STREAM = 2  # the handles up to this one mean a different stream in each context
 
-_slots: dict[Hashable, int] = {}
 _unused: dict[int, range] = {}  # addresses, by device
-_turns: dict[tuple[int, int], threading.Lock] = {}
 _lock = threading.Lock()
 
 
-def address(device_index: int, stream: int, words: int = 2) -> int:
-    """Return the counters for a launch that is about to be queued on this raw stream handle.
-
-    Kernels that ask for different numbers of words get different ones.
-    """
-    thread = threading.get_ident() if stream == _PER_THREAD_STREAM else None
-    context = int(cu.cuCtxGetCurrent()[1]) if stream <= _LAST_DEFAULT_STREAM else None
-    capture = _capture(device_index, stream) if stream else None
-    key = device_index, words, stream, thread, context, capture
-    if key not in _slots:
-        with _lock:
-            if key not in _slots:
-                _slots[key] = _fresh_slot(device_index, round_up(4 * words, _SECTOR_BYTES))
-    return _slots[key]
-
-
-def turn(device_index: int, stream: int) -> threading.Lock:
-    """Return the lock that orders threads' launches on a stream's counters.
+class _Slots(dict[int, int]):
+    """Counters' addresses by their number of words. Each is allocated when it is first read.
 
     A kernel that skips its PDL wait starts counting while its predecessor still runs. A thread
-    holds the lock while it queues such a pair, or any other kernel with the same counters, so that
-    no other kernel comes between the two.
+    holds `turn` while it queues such a pair, so that no other thread's pair comes between the two.
     """
-    key = device_index, stream
-    return _turns.get(key) or _turns.setdefault(key, threading.Lock())
+
+    def __init__(self, device_index: int) -> None:
+        self._device_index, self.turn = device_index, threading.Lock()
+
+    def __missing__(self, words: int) -> int:
+        with _lock:
+            if words not in self:
+                self[words] = _fresh_slot(self._device_index, round_up(4 * words, _SECTOR_BYTES))
+        return self[words]
+
+
+_slots: dict[Hashable, _Slots] = {}
+
+
+def of(device_index: int, stream: int, context: int) -> _Slots:
+    """Return the counters for launches that are about to be queued on this raw stream handle."""
+    thread = threading.get_ident() if stream == _PER_THREAD_STREAM else None
+    owner = context if stream <= _LAST_DEFAULT_STREAM else None
+    capture = _capture(device_index, stream) if stream else None
+    key = device_index, stream, thread, owner, capture
+    slots = _slots.get(key)
+    return _slots.setdefault(key, _Slots(device_index)) if slots is None else slots
 
 
 def _capture(device_index: int, stream: int) -> int | None:

@@ -42,7 +42,7 @@ class Strided:
     """cutegen::Strided: an address, then one 64-bit stride per dimension, in elements."""
 
     def __init__(self, name: str, rank: int) -> None:
-        self.name, self.format = name, "Q" + "q" * rank
+        self.name, self.format = name, "P" + "n" * rank
 
 
 @cache
@@ -58,6 +58,9 @@ def _geometry_format(rank: int) -> struct.Struct:
     return struct.Struct(f"{rank}Q{40 - 8 * rank}x{rank - 1}Q{48 - 8 * rank}x{rank}I")
 
 
+_MATRIX = _geometry_format(2)
+
+
 class TensorMap:
     """A TMA descriptor. Dimensions run outermost first, and the last one is contiguous."""
 
@@ -69,18 +72,20 @@ class TensorMap:
         self.words = memoryview(self._storage).cast("B")[first : first + 16].cast("Q")
         self._geometry: Geometry | None = None
 
-        # The driver's arguments, which `_encode` fills in. Their dimensions run innermost first.
-        self._rank, self._address = ctypes.c_uint32(), ctypes.c_void_p()
+        # The driver's arguments. Their dimensions run innermost first, and ctypes passes plain
+        # integers and references fastest.
         self._arrays = (ctypes.c_uint64 * 15)()
+        self._address = ctypes.c_void_p()
         dtype = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle_bytes}B' if swizzle_bytes else 'NONE'}"
-        self._driver_arguments = (
-            ctypes.c_void_p(self.location),
+        self._leading = (
+            ctypes.byref(self._storage, first),
             int(getattr(cu.CUtensorMapDataType, dtype)),
-            self._rank,
+        )
+        self._trailing = (
             self._address,
             *(ctypes.byref(self._arrays, offset) for offset in (0, 40, 80)),
-            (ctypes.c_uint32 * 5)(1, 1, 1, 1, 1),  # every element of the box is copied
+            ctypes.byref((ctypes.c_uint32 * 5)(1, 1, 1, 1, 1)),  # no element of the box is skipped
             int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             int(getattr(cu.CUtensorMapSwizzle, swizzle)),
             int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
@@ -89,26 +94,32 @@ class TensorMap:
 
     def describe(self, address: int, geometry: Geometry) -> bool:
         """Point the map at a tensor, and return whether a store to `words[0]` can move it."""
+        words = self.words
         if geometry == self._geometry:
-            self.words[0] = address
-        else:
-            self._encode(address, *geometry)
-            self._geometry = geometry if self.words[0] == address else None
-        return self._geometry is not None
-
-    def _encode(self, address: int, shape: Sizes, strides: Sizes, box: Sizes) -> None:
+            words[0] = address
+            return True
+        shape, strides, box = geometry
         rank, size, self._geometry = len(shape), self._element_bytes, None
-        self._rank.value, self._address.value = rank, address
-        byte_strides = [stride * size for stride in strides[-2::-1]]
-        _geometry_format(rank).pack_into(self._arrays, 0, *shape[::-1], *byte_strides, *box[::-1])
-        if status := _encode_tiled()(*self._driver_arguments):
+        if rank == 2:  # written out, since a GEMM has up to four maps and little else to do
+            _MATRIX.pack_into(
+                self._arrays, 0, shape[1], shape[0], strides[0] * size, box[1], box[0]
+            )
+        else:
+            byte_strides = [stride * size for stride in strides[-2::-1]]
+            _geometry_format(rank).pack_into(
+                self._arrays, 0, *shape[::-1], *byte_strides, *box[::-1]
+            )
+        self._address.value = address
+        if status := _encode_tiled()(*self._leading, rank, *self._trailing):
             check((cu.CUresult(status),), f"describe {self.name} to TMA")
-        last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * size
-        if (
-            last_byte + 1 < _LARGE_TENSOR_BYTES
-            and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85
-        ):
-            self.words[1] &= ~(1 << 85 - 64)
+        # The outermost dimension alone usually shows that a tensor is large.
+        if (shape[0] - 1) * strides[0] * size < _LARGE_TENSOR_BYTES:
+            last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * size
+            is_small = last_byte + 1 < _LARGE_TENSOR_BYTES
+            if is_small and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85:
+                words[1] &= ~(1 << 85 - 64)
+        self._geometry = geometry if words[0] == address else None
+        return self._geometry is not None
 
 
 class Call:
@@ -153,6 +164,7 @@ class Call:
     def launch(
         self,
         stream: int,
+        context: int,
         ctas: int,
         cluster_ctas: int,
         addresses: Sequence[int],
@@ -162,16 +174,18 @@ class Call:
         """Queue the kernel on a raw stream handle.
 
         Args:
+            context: The raw handle of the thread's current context, which is 0 if it has none.
             addresses: That of each TensorMap's tensor, which is a multiple of 16.
             geometries: That of each TensorMap.
             values: The other arguments in their order. A Strided is its address and its strides.
         """
         function = self._function
         handle = function.handle
-        if int(cu.cuCtxGetCurrent()[1]) != self._context:
+        if context != self._context:
             if not driver.is_current(function.device_index):  # another GPU's context, or none
                 with driver.entered(driver.primary_context(function.device_index)):
-                    return self.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+                    grid = ctas, cluster_ctas
+                    return self.launch(stream, self._context, *grid, addresses, geometries, values)
             # A green context stays current, because stream 0 means its own default stream.
             handle = function.portable_handle
         with self._lock:

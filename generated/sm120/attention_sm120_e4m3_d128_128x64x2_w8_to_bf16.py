@@ -48,6 +48,7 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         q: int,  # [outer, row, head, column]
@@ -63,23 +64,30 @@ class Binding:
         v_strides: tuple[int, ...],
         v_box: tuple[int, ...],
         out: int,  # [sequence, token, head]; columns are contiguous
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         lse: int,  # [sequence, token, head], or null
-        lse_strides: tuple[int, ...],
+        lse_stride0: int,
+        lse_stride1: int,
+        lse_stride2: int,
         counters: int,  # zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
         q_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        q_bounds_strides: tuple[int, ...],
+        q_bounds_stride0: int,
         k_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        k_bounds_strides: tuple[int, ...],
+        k_bounds_stride0: int,
         q_scale: int,  # [sequence, KV head], or null
-        q_scale_strides: tuple[int, ...],
+        q_scale_stride0: int,
+        q_scale_stride1: int,
         k_scale: int,  # [sequence, KV head], or null
-        k_scale_strides: tuple[int, ...],
+        k_scale_stride0: int,
+        k_scale_stride1: int,
         v_scale: int,  # [sequence, KV head], or null
-        v_scale_strides: tuple[int, ...],
+        v_scale_stride0: int,
+        v_scale_stride1: int,
         sinks: int,  # [head], or null
-        sinks_strides: tuple[int, ...],
+        sinks_stride0: int,
         sequences: int,  # the batch size
         q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
         k_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
@@ -102,15 +110,15 @@ class Binding:
             (v_shape, v_strides, (*v_box, 128)),
         )
         values = (
-            out, out_strides[0], out_strides[1], out_strides[2],
-            lse, lse_strides[0], lse_strides[1], lse_strides[2],
-            counters, counters_strides[0],
-            q_bounds, q_bounds_strides[0],
-            k_bounds, k_bounds_strides[0],
-            q_scale, q_scale_strides[0], q_scale_strides[1],
-            k_scale, k_scale_strides[0], k_scale_strides[1],
-            v_scale, v_scale_strides[0], v_scale_strides[1],
-            sinks, sinks_strides[0],
+            out, out_stride0, out_stride1, out_stride2,
+            lse, lse_stride0, lse_stride1, lse_stride2,
+            counters, counters_stride0,
+            q_bounds, q_bounds_stride0,
+            k_bounds, k_bounds_stride0,
+            q_scale, q_scale_stride0, q_scale_stride1,
+            k_scale, k_scale_stride0, k_scale_stride1,
+            v_scale, v_scale_stride0, v_scale_stride1,
+            sinks, sinks_stride0,
             sequences,
             q_rows,
             k_rows,
@@ -125,4 +133,4 @@ class Binding:
             tile_tokens,
             section_keys,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

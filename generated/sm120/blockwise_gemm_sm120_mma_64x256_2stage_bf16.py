@@ -35,6 +35,7 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         a: int,  # [m, k]
@@ -44,20 +45,23 @@ class Binding:
         b_shape: tuple[int, ...],
         b_strides: tuple[int, ...],
         a_scale: int,  # [m, k_blocks]
-        a_scale_strides: tuple[int, ...],
+        a_scale_stride0: int,
+        a_scale_stride1: int,
         b_scale: int,  # [ceil(n / 128), k_blocks]
-        b_scale_strides: tuple[int, ...],
+        b_scale_stride0: int,
+        b_scale_stride1: int,
         out: int,  # [m, n]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
         band: int,  # the rows of tiles in a raster group (GROUP_M)
         least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
         workspace: int,  # partial accumulators of split tiles
-        workspace_strides: tuple[int, ...],
+        workspace_stride0: int,
         counters: int,  # finished parts; zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = (a, b)
@@ -66,15 +70,15 @@ class Binding:
             (b_shape, b_strides, (256, 128)),
         )
         values = (
-            a_scale, a_scale_strides[0], a_scale_strides[1],
-            b_scale, b_scale_strides[0], b_scale_strides[1],
-            out, out_strides[0], out_strides[1],
+            a_scale, a_scale_stride0, a_scale_stride1,
+            b_scale, b_scale_stride0, b_scale_stride1,
+            out, out_stride0, out_stride1,
             m,
             n,
             k_blocks,
             band,
             least_blocks,
-            workspace, workspace_strides[0],
-            counters, counters_strides[0],
+            workspace, workspace_stride0,
+            counters, counters_stride0,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -30,16 +30,19 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         parts: int,  # [tokens * top_k, n]
-        parts_strides: tuple[int, ...],
+        parts_stride0: int,
+        parts_stride1: int,
         out: int,  # [tokens, n]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
         router_weights: int,  # [tokens * top_k]
-        router_weights_strides: tuple[int, ...],
+        router_weights_stride0: int,
         topk_ids: int,  # [tokens * top_k]
-        topk_ids_strides: tuple[int, ...],
+        topk_ids_stride0: int,
         experts: int,  # the local experts
         top_k: int,  # assignments per token
         n: int,  # channels, a multiple of 8
@@ -49,12 +52,12 @@ class Binding:
         geometries = (
         )
         values = (
-            parts, parts_strides[0], parts_strides[1],
-            out, out_strides[0], out_strides[1],
-            router_weights, router_weights_strides[0],
-            topk_ids, topk_ids_strides[0],
+            parts, parts_stride0, parts_stride1,
+            out, out_stride0, out_stride1,
+            router_weights, router_weights_stride0,
+            topk_ids, topk_ids_stride0,
             experts,
             top_k,
             n,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

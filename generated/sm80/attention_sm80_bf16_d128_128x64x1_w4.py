@@ -49,32 +49,49 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         q: int,  # [outer, row, head, column]
-        q_strides: tuple[int, ...],
+        q_stride0: int,
+        q_stride1: int,
+        q_stride2: int,
+        q_stride3: int,
         k: int,  # [outer, row, head, column]
-        k_strides: tuple[int, ...],
+        k_stride0: int,
+        k_stride1: int,
+        k_stride2: int,
+        k_stride3: int,
         v: int,  # [outer, row, head, column]
-        v_strides: tuple[int, ...],
+        v_stride0: int,
+        v_stride1: int,
+        v_stride2: int,
+        v_stride3: int,
         out: int,  # [sequence, token, head]; columns are contiguous
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         lse: int,  # [sequence, token, head], or null
-        lse_strides: tuple[int, ...],
+        lse_stride0: int,
+        lse_stride1: int,
+        lse_stride2: int,
         counters: int,  # zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
         q_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        q_bounds_strides: tuple[int, ...],
+        q_bounds_stride0: int,
         k_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        k_bounds_strides: tuple[int, ...],
+        k_bounds_stride0: int,
         q_scale: int,  # [sequence, KV head], or null
-        q_scale_strides: tuple[int, ...],
+        q_scale_stride0: int,
+        q_scale_stride1: int,
         k_scale: int,  # [sequence, KV head], or null
-        k_scale_strides: tuple[int, ...],
+        k_scale_stride0: int,
+        k_scale_stride1: int,
         v_scale: int,  # [sequence, KV head], or null
-        v_scale_strides: tuple[int, ...],
+        v_scale_stride0: int,
+        v_scale_stride1: int,
         sinks: int,  # [head], or null
-        sinks_strides: tuple[int, ...],
+        sinks_stride0: int,
         sequences: int,  # the batch size
         q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
         k_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
@@ -95,18 +112,18 @@ class Binding:
         geometries = (
         )
         values = (
-            q, q_strides[0], q_strides[1], q_strides[2], q_strides[3],
-            k, k_strides[0], k_strides[1], k_strides[2], k_strides[3],
-            v, v_strides[0], v_strides[1], v_strides[2], v_strides[3],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            lse, lse_strides[0], lse_strides[1], lse_strides[2],
-            counters, counters_strides[0],
-            q_bounds, q_bounds_strides[0],
-            k_bounds, k_bounds_strides[0],
-            q_scale, q_scale_strides[0], q_scale_strides[1],
-            k_scale, k_scale_strides[0], k_scale_strides[1],
-            v_scale, v_scale_strides[0], v_scale_strides[1],
-            sinks, sinks_strides[0],
+            q, q_stride0, q_stride1, q_stride2, q_stride3,
+            k, k_stride0, k_stride1, k_stride2, k_stride3,
+            v, v_stride0, v_stride1, v_stride2, v_stride3,
+            out, out_stride0, out_stride1, out_stride2,
+            lse, lse_stride0, lse_stride1, lse_stride2,
+            counters, counters_stride0,
+            q_bounds, q_bounds_stride0,
+            k_bounds, k_bounds_stride0,
+            q_scale, q_scale_stride0, q_scale_stride1,
+            k_scale, k_scale_stride0, k_scale_stride1,
+            v_scale, v_scale_stride0, v_scale_stride1,
+            sinks, sinks_stride0,
             sequences,
             q_rows,
             k_rows,
@@ -122,4 +139,4 @@ class Binding:
             section_keys,
             key_dim,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

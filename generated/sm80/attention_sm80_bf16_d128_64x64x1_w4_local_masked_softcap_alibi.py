@@ -57,32 +57,49 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         q: int,  # [outer, row, head, column]
-        q_strides: tuple[int, ...],
+        q_stride0: int,
+        q_stride1: int,
+        q_stride2: int,
+        q_stride3: int,
         k: int,  # [outer, row, head, column]
-        k_strides: tuple[int, ...],
+        k_stride0: int,
+        k_stride1: int,
+        k_stride2: int,
+        k_stride3: int,
         v: int,  # [outer, row, head, column]
-        v_strides: tuple[int, ...],
+        v_stride0: int,
+        v_stride1: int,
+        v_stride2: int,
+        v_stride3: int,
         out: int,  # [sequence, token, head]; columns are contiguous
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         lse: int,  # [sequence, token, head], or null
-        lse_strides: tuple[int, ...],
+        lse_stride0: int,
+        lse_stride1: int,
+        lse_stride2: int,
         counters: int,  # zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
         q_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        q_bounds_strides: tuple[int, ...],
+        q_bounds_stride0: int,
         k_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        k_bounds_strides: tuple[int, ...],
+        k_bounds_stride0: int,
         q_scale: int,  # [sequence, KV head], or null
-        q_scale_strides: tuple[int, ...],
+        q_scale_stride0: int,
+        q_scale_stride1: int,
         k_scale: int,  # [sequence, KV head], or null
-        k_scale_strides: tuple[int, ...],
+        k_scale_stride0: int,
+        k_scale_stride1: int,
         v_scale: int,  # [sequence, KV head], or null
-        v_scale_strides: tuple[int, ...],
+        v_scale_stride0: int,
+        v_scale_stride1: int,
         sinks: int,  # [head], or null
-        sinks_strides: tuple[int, ...],
+        sinks_stride0: int,
         sequences: int,  # the batch size
         q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
         k_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
@@ -94,12 +111,16 @@ class Binding:
         left: int,  # how many keys before its own position a query sees
         chunk: int,  # the size of an attention chunk, or 0 for none
         mask: int,  # [sequence, head, query, key]
-        mask_strides: tuple[int, ...],
+        mask_stride0: int,
+        mask_stride1: int,
+        mask_stride2: int,
+        mask_stride3: int,
         mask_queries: int,  # the queries that the mask covers
         mask_keys: int,  # the keys that the mask covers
         softcap: float,  # the largest magnitude of a score
         slopes: int,  # [sequence, head]
-        slopes_strides: tuple[int, ...],
+        slopes_stride0: int,
+        slopes_stride1: int,
         pack_heads: int,  # GQA packing: the query heads of one KV head in a tile
         pack_inverse: int,  # ceil(2^16 / pack_heads)
         packs_per_kv_head: int,  # heads / kv_heads / pack_heads
@@ -113,18 +134,18 @@ class Binding:
         geometries = (
         )
         values = (
-            q, q_strides[0], q_strides[1], q_strides[2], q_strides[3],
-            k, k_strides[0], k_strides[1], k_strides[2], k_strides[3],
-            v, v_strides[0], v_strides[1], v_strides[2], v_strides[3],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            lse, lse_strides[0], lse_strides[1], lse_strides[2],
-            counters, counters_strides[0],
-            q_bounds, q_bounds_strides[0],
-            k_bounds, k_bounds_strides[0],
-            q_scale, q_scale_strides[0], q_scale_strides[1],
-            k_scale, k_scale_strides[0], k_scale_strides[1],
-            v_scale, v_scale_strides[0], v_scale_strides[1],
-            sinks, sinks_strides[0],
+            q, q_stride0, q_stride1, q_stride2, q_stride3,
+            k, k_stride0, k_stride1, k_stride2, k_stride3,
+            v, v_stride0, v_stride1, v_stride2, v_stride3,
+            out, out_stride0, out_stride1, out_stride2,
+            lse, lse_stride0, lse_stride1, lse_stride2,
+            counters, counters_stride0,
+            q_bounds, q_bounds_stride0,
+            k_bounds, k_bounds_stride0,
+            q_scale, q_scale_stride0, q_scale_stride1,
+            k_scale, k_scale_stride0, k_scale_stride1,
+            v_scale, v_scale_stride0, v_scale_stride1,
+            sinks, sinks_stride0,
             sequences,
             q_rows,
             k_rows,
@@ -135,11 +156,11 @@ class Binding:
             value_scale,
             left,
             chunk,
-            mask, mask_strides[0], mask_strides[1], mask_strides[2], mask_strides[3],
+            mask, mask_stride0, mask_stride1, mask_stride2, mask_stride3,
             mask_queries,
             mask_keys,
             softcap,
-            slopes, slopes_strides[0], slopes_strides[1],
+            slopes, slopes_stride0, slopes_stride1,
             pack_heads,
             pack_inverse,
             packs_per_kv_head,
@@ -148,4 +169,4 @@ class Binding:
             aligned_blocks,
             key_dim,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -37,24 +37,36 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         a: int,  # [matrices, m, k]
-        a_strides: tuple[int, ...],
+        a_stride0: int,
+        a_stride1: int,
+        a_stride2: int,
         b: int,  # [groups, n, k]
-        b_strides: tuple[int, ...],
+        b_stride0: int,
+        b_stride1: int,
+        b_stride2: int,
         out: int,  # [matrices, m, columns]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         a_scale: int,  # [matrices, m, k_blocks]
-        a_scale_strides: tuple[int, ...],
+        a_scale_stride0: int,
+        a_scale_stride1: int,
+        a_scale_stride2: int,
         b_scale: int,  # [groups, ceil(n / 128), k_blocks]
-        b_scale_strides: tuple[int, ...],
+        b_scale_stride0: int,
+        b_scale_stride1: int,
+        b_scale_stride2: int,
         counts: int,  # [groups + 1] row offsets
-        counts_strides: tuple[int, ...],
+        counts_stride0: int,
         out_scale: int,  # [m, columns / 128]
-        out_scale_strides: tuple[int, ...],
+        out_scale_stride0: int,
+        out_scale_stride1: int,
         counters: int,  # tiles claimed and CTAs done; zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
         groups: int,  # the number of weight matrices
         m: int,  # the rows of each matrix of A
         n: int,  # weight rows
@@ -67,14 +79,14 @@ class Binding:
         geometries = (
         )
         values = (
-            a, a_strides[0], a_strides[1], a_strides[2],
-            b, b_strides[0], b_strides[1], b_strides[2],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            a_scale, a_scale_strides[0], a_scale_strides[1], a_scale_strides[2],
-            b_scale, b_scale_strides[0], b_scale_strides[1], b_scale_strides[2],
-            counts, counts_strides[0],
-            out_scale, out_scale_strides[0], out_scale_strides[1],
-            counters, counters_strides[0],
+            a, a_stride0, a_stride1, a_stride2,
+            b, b_stride0, b_stride1, b_stride2,
+            out, out_stride0, out_stride1, out_stride2,
+            a_scale, a_scale_stride0, a_scale_stride1, a_scale_stride2,
+            b_scale, b_scale_stride0, b_scale_stride1, b_scale_stride2,
+            counts, counts_stride0,
+            out_scale, out_scale_stride0, out_scale_stride1,
+            counters, counters_stride0,
             groups,
             m,
             n,
@@ -82,4 +94,4 @@ class Binding:
             band,
             k,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

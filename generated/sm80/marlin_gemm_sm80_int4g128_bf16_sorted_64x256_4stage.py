@@ -42,22 +42,29 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         x: int,  # [input rows, k]
-        x_strides: tuple[int, ...],
+        x_stride0: int,
+        x_stride1: int,
         packed: int,  # [experts, n / 64, k_blocks] of packed blocks
-        packed_strides: tuple[int, ...],
+        packed_stride0: int,
+        packed_stride1: int,
+        packed_stride2: int,
         channel_scale: int,  # [experts, 1, 2]
-        channel_scale_strides: tuple[int, ...],
+        channel_scale_stride0: int,
+        channel_scale_stride1: int,
+        channel_scale_stride2: int,
         out: int,  # [rows, n]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
         sorted_ids: int,  # [most_blocks * block_rows]: output rows, by expert
-        sorted_ids_strides: tuple[int, ...],
+        sorted_ids_stride0: int,
         block_experts: int,  # [most_blocks]
-        block_experts_strides: tuple[int, ...],
+        block_experts_stride0: int,
         padded_rows: int,  # [1]: how much of sorted_ids is in use
-        padded_rows_strides: tuple[int, ...],
+        padded_rows_stride0: int,
         most_blocks: int,  # the length of block_experts
         block_rows: int,  # the rows in a block of sorted_ids
         rows: int,  # the rows of the output
@@ -69,22 +76,22 @@ class Binding:
         band: int,  # the row blocks in a raster group (GROUP_M)
         least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
         workspace: int,  # partial accumulators of split tiles
-        workspace_strides: tuple[int, ...],
+        workspace_stride0: int,
         counters: int,  # finished parts; zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = ()
         geometries = (
         )
         values = (
-            x, x_strides[0], x_strides[1],
-            packed, packed_strides[0], packed_strides[1], packed_strides[2],
-            channel_scale, channel_scale_strides[0], channel_scale_strides[1], channel_scale_strides[2],
-            out, out_strides[0], out_strides[1],
-            sorted_ids, sorted_ids_strides[0],
-            block_experts, block_experts_strides[0],
-            padded_rows, padded_rows_strides[0],
+            x, x_stride0, x_stride1,
+            packed, packed_stride0, packed_stride1, packed_stride2,
+            channel_scale, channel_scale_stride0, channel_scale_stride1, channel_scale_stride2,
+            out, out_stride0, out_stride1,
+            sorted_ids, sorted_ids_stride0,
+            block_experts, block_experts_stride0,
+            padded_rows, padded_rows_stride0,
             most_blocks,
             block_rows,
             rows,
@@ -95,7 +102,7 @@ class Binding:
             lead,
             band,
             least_blocks,
-            workspace, workspace_strides[0],
-            counters, counters_strides[0],
+            workspace, workspace_stride0,
+            counters, counters_stride0,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -32,16 +32,17 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         sorted_ids: int,  # [slots]
-        sorted_ids_strides: tuple[int, ...],
+        sorted_ids_stride0: int,
         block_experts: int,  # [ceil(slots / block_rows)]
-        block_experts_strides: tuple[int, ...],
+        block_experts_stride0: int,
         padded_rows: int,  # [1]
-        padded_rows_strides: tuple[int, ...],
+        padded_rows_stride0: int,
         topk_ids: int,  # [tokens * top_k]
-        topk_ids_strides: tuple[int, ...],
+        topk_ids_stride0: int,
         rows: int,  # tokens * top_k
         experts: int,  # the local experts, at most 1024
         block_rows: int,  # each expert's rows are padded to a multiple of this
@@ -53,14 +54,14 @@ class Binding:
         geometries = (
         )
         values = (
-            sorted_ids, sorted_ids_strides[0],
-            block_experts, block_experts_strides[0],
-            padded_rows, padded_rows_strides[0],
-            topk_ids, topk_ids_strides[0],
+            sorted_ids, sorted_ids_stride0,
+            block_experts, block_experts_stride0,
+            padded_rows, padded_rows_stride0,
+            topk_ids, topk_ids_stride0,
             rows,
             experts,
             block_rows,
             grain,
             slots,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -28,14 +28,21 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         x: int,  # [batch, rows, columns]
-        x_strides: tuple[int, ...],
+        x_stride0: int,
+        x_stride1: int,
+        x_stride2: int,
         out: int,  # [batch, rows, columns]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         scale: int,  # [batch, row blocks, column blocks]
-        scale_strides: tuple[int, ...],
+        scale_stride0: int,
+        scale_stride1: int,
+        scale_stride2: int,
         rows: int,  # the rows of one matrix
         columns: int,  # the columns of one matrix
     ) -> None:
@@ -44,10 +51,10 @@ class Binding:
         geometries = (
         )
         values = (
-            x, x_strides[0], x_strides[1], x_strides[2],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            scale, scale_strides[0], scale_strides[1], scale_strides[2],
+            x, x_stride0, x_stride1, x_stride2,
+            out, out_stride0, out_stride1, out_stride2,
+            scale, scale_stride0, scale_stride1, scale_stride2,
             rows,
             columns,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -40,22 +40,32 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         k: int,  # [sequence, token, head]; columns are contiguous
-        k_strides: tuple[int, ...],
+        k_stride0: int,
+        k_stride1: int,
+        k_stride2: int,
         v: int,  # [sequence, token, head]; columns are contiguous
-        v_strides: tuple[int, ...],
+        v_stride0: int,
+        v_stride1: int,
+        v_stride2: int,
         k_cache: int,  # [page, slot, head]; columns are contiguous
-        k_cache_strides: tuple[int, ...],
+        k_cache_stride0: int,
+        k_cache_stride1: int,
+        k_cache_stride2: int,
         v_cache: int,  # [page, slot, head]; columns are contiguous
-        v_cache_strides: tuple[int, ...],
+        v_cache_stride0: int,
+        v_cache_stride1: int,
+        v_cache_stride2: int,
         slots: int,  # [sequence, token]: page * page size + slot
-        slots_strides: tuple[int, ...],
+        slots_stride0: int,
+        slots_stride1: int,
         k_scale: int,  # [head], or null
-        k_scale_strides: tuple[int, ...],
+        k_scale_stride0: int,
         v_scale: int,  # [head], or null
-        v_scale_strides: tuple[int, ...],
+        v_scale_stride0: int,
         k_factor: float,  # the scale, if it is a number
         v_factor: float,  # the scale, if it is a number
         wide_slots: int,  # whether slots is int64
@@ -72,13 +82,13 @@ class Binding:
         geometries = (
         )
         values = (
-            k, k_strides[0], k_strides[1], k_strides[2],
-            v, v_strides[0], v_strides[1], v_strides[2],
-            k_cache, k_cache_strides[0], k_cache_strides[1], k_cache_strides[2],
-            v_cache, v_cache_strides[0], v_cache_strides[1], v_cache_strides[2],
-            slots, slots_strides[0], slots_strides[1],
-            k_scale, k_scale_strides[0],
-            v_scale, v_scale_strides[0],
+            k, k_stride0, k_stride1, k_stride2,
+            v, v_stride0, v_stride1, v_stride2,
+            k_cache, k_cache_stride0, k_cache_stride1, k_cache_stride2,
+            v_cache, v_cache_stride0, v_cache_stride1, v_cache_stride2,
+            slots, slots_stride0, slots_stride1,
+            k_scale, k_scale_stride0,
+            v_scale, v_scale_stride0,
             k_factor,
             v_factor,
             wide_slots,
@@ -90,4 +100,4 @@ class Binding:
             key_vectors,
             value_vectors,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

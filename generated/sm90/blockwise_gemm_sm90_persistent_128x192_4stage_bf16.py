@@ -33,6 +33,7 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         a: int,  # [m, k]
@@ -42,9 +43,11 @@ class Binding:
         b_shape: tuple[int, ...],
         b_strides: tuple[int, ...],
         a_scale: int,  # [m, k_blocks]
-        a_scale_strides: tuple[int, ...],
+        a_scale_stride0: int,
+        a_scale_stride1: int,
         b_scale: int,  # [ceil(n / 128), k_blocks]
-        b_scale_strides: tuple[int, ...],
+        b_scale_stride0: int,
+        b_scale_stride1: int,
         out: int,  # [m, n]
         out_shape: tuple[int, ...],
         out_strides: tuple[int, ...],
@@ -62,11 +65,11 @@ class Binding:
             (out_shape, out_strides, (16, 64)),
         )
         values = (
-            a_scale, a_scale_strides[0], a_scale_strides[1],
-            b_scale, b_scale_strides[0], b_scale_strides[1],
+            a_scale, a_scale_stride0, a_scale_stride1,
+            b_scale, b_scale_stride0, b_scale_stride1,
             m,
             n,
             k_blocks,
             band,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

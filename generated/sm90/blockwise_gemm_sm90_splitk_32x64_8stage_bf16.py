@@ -32,6 +32,7 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         a: int,  # [m, k]
@@ -41,11 +42,14 @@ class Binding:
         b_shape: tuple[int, ...],
         b_strides: tuple[int, ...],
         a_scale: int,  # [m, k_blocks]
-        a_scale_strides: tuple[int, ...],
+        a_scale_stride0: int,
+        a_scale_stride1: int,
         b_scale: int,  # [ceil(n / 128), k_blocks]
-        b_scale_strides: tuple[int, ...],
+        b_scale_stride0: int,
+        b_scale_stride1: int,
         out: int,  # [m, n]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
@@ -58,11 +62,11 @@ class Binding:
             (b_shape, b_strides, (64, 128)),
         )
         values = (
-            a_scale, a_scale_strides[0], a_scale_strides[1],
-            b_scale, b_scale_strides[0], b_scale_strides[1],
-            out, out_strides[0], out_strides[1],
+            a_scale, a_scale_stride0, a_scale_stride1,
+            b_scale, b_scale_stride0, b_scale_stride1,
+            out, out_stride0, out_stride1,
             m,
             n,
             k_blocks,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

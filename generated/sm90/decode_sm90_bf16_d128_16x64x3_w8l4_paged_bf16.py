@@ -54,32 +54,46 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         q: int,  # [sequence, token, head]; columns are contiguous
-        q_strides: tuple[int, ...],
+        q_stride0: int,
+        q_stride1: int,
+        q_stride2: int,
         k: int,  # [page, slot, KV head]; columns are contiguous
-        k_strides: tuple[int, ...],
+        k_stride0: int,
+        k_stride1: int,
+        k_stride2: int,
         v: int,  # [page, slot, KV head]; columns are contiguous
-        v_strides: tuple[int, ...],
+        v_stride0: int,
+        v_stride1: int,
+        v_stride2: int,
         out: int,  # [sequence, token, head]; columns are contiguous
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         lse: int,  # [sequence, token, head], or null
-        lse_strides: tuple[int, ...],
+        lse_stride0: int,
+        lse_stride1: int,
+        lse_stride2: int,
         counters: int,  # zero between launches
-        counters_strides: tuple[int, ...],
+        counters_stride0: int,
         q_bounds: int,  # [sequences + 1] cumulative lengths, or null
-        q_bounds_strides: tuple[int, ...],
+        q_bounds_stride0: int,
         k_bounds: int,  # [sequences] lengths
-        k_bounds_strides: tuple[int, ...],
+        k_bounds_stride0: int,
         q_scale: int,  # [sequence, KV head], or null
-        q_scale_strides: tuple[int, ...],
+        q_scale_stride0: int,
+        q_scale_stride1: int,
         k_scale: int,  # [sequence, KV head], or null
-        k_scale_strides: tuple[int, ...],
+        k_scale_stride0: int,
+        k_scale_stride1: int,
         v_scale: int,  # [sequence, KV head], or null
-        v_scale_strides: tuple[int, ...],
+        v_scale_stride0: int,
+        v_scale_stride1: int,
         sinks: int,  # [head], or null
-        sinks_strides: tuple[int, ...],
+        sinks_stride0: int,
         sequences: int,  # the batch size
         q_rows: int,  # the rows of a padded sequence, or of the whole batch if it has bounds
         k_rows: int,  # the keys that a row of the page table covers
@@ -89,11 +103,12 @@ class Binding:
         score_scale: float,  # the softmax scale, times Q's and K's if they are numbers
         value_scale: float,  # V's scale, if it is a number
         page_table: int,  # [sequence, page]
-        page_table_strides: tuple[int, ...],
+        page_table_stride0: int,
+        page_table_stride1: int,
         page_shift: int,  # a page has 2^page_shift slots
         short_tokens: int,  # the largest q_len that the decode kernel takes
         workspace: int,  # the splits' partial results
-        workspace_strides: tuple[int, ...],
+        workspace_stride0: int,
         pages: int,  # the pages in the cache
         key_dim: int,  # the columns of q
         line_shift: int,  # the KV heads form 2^line_shift groups, each with its own CTAs
@@ -107,18 +122,18 @@ class Binding:
         geometries = (
         )
         values = (
-            q, q_strides[0], q_strides[1], q_strides[2],
-            k, k_strides[0], k_strides[1], k_strides[2],
-            v, v_strides[0], v_strides[1], v_strides[2],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            lse, lse_strides[0], lse_strides[1], lse_strides[2],
-            counters, counters_strides[0],
-            q_bounds, q_bounds_strides[0],
-            k_bounds, k_bounds_strides[0],
-            q_scale, q_scale_strides[0], q_scale_strides[1],
-            k_scale, k_scale_strides[0], k_scale_strides[1],
-            v_scale, v_scale_strides[0], v_scale_strides[1],
-            sinks, sinks_strides[0],
+            q, q_stride0, q_stride1, q_stride2,
+            k, k_stride0, k_stride1, k_stride2,
+            v, v_stride0, v_stride1, v_stride2,
+            out, out_stride0, out_stride1, out_stride2,
+            lse, lse_stride0, lse_stride1, lse_stride2,
+            counters, counters_stride0,
+            q_bounds, q_bounds_stride0,
+            k_bounds, k_bounds_stride0,
+            q_scale, q_scale_stride0, q_scale_stride1,
+            k_scale, k_scale_stride0, k_scale_stride1,
+            v_scale, v_scale_stride0, v_scale_stride1,
+            sinks, sinks_stride0,
             sequences,
             q_rows,
             k_rows,
@@ -127,10 +142,10 @@ class Binding:
             right,
             score_scale,
             value_scale,
-            page_table, page_table_strides[0], page_table_strides[1],
+            page_table, page_table_stride0, page_table_stride1,
             page_shift,
             short_tokens,
-            workspace, workspace_strides[0],
+            workspace, workspace_stride0,
             pages,
             key_dim,
             line_shift,
@@ -139,4 +154,4 @@ class Binding:
             item_cost,
             follows_prefill,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -37,18 +37,25 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         x: int,  # [input rows, k]
-        x_strides: tuple[int, ...],
+        x_stride0: int,
+        x_stride1: int,
         packed: int,  # [experts, n / 64, k_blocks] of packed blocks
-        packed_strides: tuple[int, ...],
+        packed_stride0: int,
+        packed_stride1: int,
+        packed_stride2: int,
         channel_scale: int,  # [experts, 1, 2]
-        channel_scale_strides: tuple[int, ...],
+        channel_scale_stride0: int,
+        channel_scale_stride1: int,
+        channel_scale_stride2: int,
         out: int,  # [rows, n / 2]
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
         topk_ids: int,  # [tokens * top_k]
-        topk_ids_strides: tuple[int, ...],
+        topk_ids_stride0: int,
         rows: int,  # the rows of the output
         experts: int,  # the experts in the weights
         fan_out: int,  # output rows per row of x
@@ -64,11 +71,11 @@ class Binding:
         geometries = (
         )
         values = (
-            x, x_strides[0], x_strides[1],
-            packed, packed_strides[0], packed_strides[1], packed_strides[2],
-            channel_scale, channel_scale_strides[0], channel_scale_strides[1], channel_scale_strides[2],
-            out, out_strides[0], out_strides[1],
-            topk_ids, topk_ids_strides[0],
+            x, x_stride0, x_stride1,
+            packed, packed_stride0, packed_stride1, packed_stride2,
+            channel_scale, channel_scale_stride0, channel_scale_stride1, channel_scale_stride2,
+            out, out_stride0, out_stride1,
+            topk_ids, topk_ids_stride0,
             rows,
             experts,
             fan_out,
@@ -79,4 +86,4 @@ class Binding:
             single_use,
             only_x_pending,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -33,20 +33,33 @@ class Binding:
     def launch(
         self,
         stream: int,
+        context: int,  # the thread's current CUDA context
         ctas: int,
         cluster_ctas: int,
         o_a: int,  # [sequence, token, head]; columns are contiguous
-        o_a_strides: tuple[int, ...],
+        o_a_stride0: int,
+        o_a_stride1: int,
+        o_a_stride2: int,
         lse_a: int,  # [sequence, token, head]
-        lse_a_strides: tuple[int, ...],
+        lse_a_stride0: int,
+        lse_a_stride1: int,
+        lse_a_stride2: int,
         o_b: int,  # [sequence, token, head]; columns are contiguous
-        o_b_strides: tuple[int, ...],
+        o_b_stride0: int,
+        o_b_stride1: int,
+        o_b_stride2: int,
         lse_b: int,  # [sequence, token, head]
-        lse_b_strides: tuple[int, ...],
+        lse_b_stride0: int,
+        lse_b_stride1: int,
+        lse_b_stride2: int,
         out: int,  # [sequence, token, head]; columns are contiguous
-        out_strides: tuple[int, ...],
+        out_stride0: int,
+        out_stride1: int,
+        out_stride2: int,
         lse: int,  # [sequence, token, head]
-        lse_strides: tuple[int, ...],
+        lse_stride0: int,
+        lse_stride1: int,
+        lse_stride2: int,
         rows: int,  # sequences * tokens * heads
         tokens: int,  # the tokens of each sequence
         heads: int,  # the query heads
@@ -57,15 +70,15 @@ class Binding:
         geometries = (
         )
         values = (
-            o_a, o_a_strides[0], o_a_strides[1], o_a_strides[2],
-            lse_a, lse_a_strides[0], lse_a_strides[1], lse_a_strides[2],
-            o_b, o_b_strides[0], o_b_strides[1], o_b_strides[2],
-            lse_b, lse_b_strides[0], lse_b_strides[1], lse_b_strides[2],
-            out, out_strides[0], out_strides[1], out_strides[2],
-            lse, lse_strides[0], lse_strides[1], lse_strides[2],
+            o_a, o_a_stride0, o_a_stride1, o_a_stride2,
+            lse_a, lse_a_stride0, lse_a_stride1, lse_a_stride2,
+            o_b, o_b_stride0, o_b_stride1, o_b_stride2,
+            lse_b, lse_b_stride0, lse_b_stride1, lse_b_stride2,
+            out, out_stride0, out_stride1, out_stride2,
+            lse, lse_stride0, lse_stride1, lse_stride2,
             rows,
             tokens,
             heads,
             vectors,
         )
-        self._call.launch(stream, ctas, cluster_ctas, addresses, geometries, values)
+        self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

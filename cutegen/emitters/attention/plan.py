@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutegen._errors import ArgumentError
+from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.symbolic import minimum
@@ -59,6 +60,7 @@ def _with_usable_tensors(
             return tensor
         return planner.dense_copy(tensor, DataType.f32)
 
+    int(call.q.shape[-2])  # fixes the head count, so that the tests of strides below are shorter
     if call.page_table is None:
         call = replace(call, k=planner.with_aligned_rows(call.k))
         call = replace(call, v=planner.with_aligned_rows(call.v))
@@ -70,7 +72,8 @@ def _with_usable_tensors(
         sinks=in_fp32(call.sinks),
         alibi_slopes=in_fp32(call.alibi_slopes),
     )
-    if call.out.has_aligned_rows() and not call.out.overlaps(call.inputs):
+    is_new = call.out.address is None
+    if is_new or (call.out.has_aligned_rows() and not call.out.overlaps(call.inputs)):
         launch(planner, call)
     else:
         result = planner.dense_copy(call.out)  # rows outside every sequence keep their values
@@ -87,15 +90,13 @@ def _launch_paged(planner: Planner, call: AttentionCall) -> None:
     """Each kernel skips the other's requests. One that is known to have none is not launched."""
     assert call.page_table is not None
     layer, q_rows = _layer(call), call.q.shape[-3]
-    batch = _problem(layer, call.sequences, call.tokens)
-    keys = minimum(call.page_table.shape[1] * layer.page_size, LONGEST)
-    countable = choose_decode.countable_tokens(batch, keys)
+    table_shape = call.sequences, call.page_table.shape[1]
+    keys, countable, short = planner.remember(_decode_bounds, layer, table_shape)
     if not countable:
         raise ArgumentError(
             f"page_table has shape {list(call.page_table.shape)}; over {layer.kv_heads} KV heads "
             "that is more keys than one call can count, so narrow it or split the batch"
         )
-    short = minimum(choose_decode.short_tokens(batch, planner.machine), countable)
     padded = call.cu_seqlens_q is None
     longest = q_rows if padded or call.max_seqlen_q is None else minimum(call.max_seqlen_q, q_rows)
     prefills = bool(planner.machine.batch_invariant or longest > short)
@@ -117,6 +118,15 @@ def _launch_paged(planner: Planner, call: AttentionCall) -> None:
             | {"follows_prefill": int(prefills)},
             overlaps_previous=True,
         )
+
+
+def _decode_bounds(
+    machine: Machine, layer: AttentionProblem, sequences: int, max_pages: int
+) -> tuple[int, int, int]:
+    """Return a request's most keys, and the longest `q_len` that decode can and should take."""
+    batch, keys = _problem(layer, sequences, sequences), min(max_pages * layer.page_size, LONGEST)
+    countable = choose_decode.countable_tokens(batch, keys)
+    return keys, countable, min(choose_decode.short_tokens(batch, machine), countable)
 
 
 def _launch_prefill(
