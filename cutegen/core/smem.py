@@ -33,10 +33,6 @@ class SharedPlan:
     def nbytes(self) -> int:
         return max((offset + region.nbytes for offset, region in self.placed), default=0)
 
-    @property
-    def has_barriers(self) -> bool:
-        return any(not isinstance(region, Buffer) for _, region in self.placed)
-
     def require_within(self, budget: int, owner: str) -> None:
         if self.nbytes > budget:
             terms = " + ".join(f"{region.nbytes:,} ({region.name})" for _, region in self.placed)

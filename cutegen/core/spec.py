@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -11,7 +11,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen.archs.arch import Feature
-from cutegen.core.arguments import Argument, parameters
+from cutegen.core.arguments import Argument
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Roles
@@ -70,11 +70,6 @@ class Spec(ABC):
             k: short_name(v) if isinstance(v, DataType) else str(v).replace(" ", "")
             for k, v in values.items()
         }
-
-    def wanted(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return those of `values` that the binding's constructor takes."""
-        names = {name for argument in self.arguments for name in parameters(argument)}
-        return {k: v for k, v in values.items() if k in names or k in ("ctas", "cluster_ctas")}
 
     def _require_among(self, **allowed: Sequence[object]) -> None:
         for name, values in allowed.items():

@@ -52,9 +52,8 @@ class DecodeSpec(HeadsSpec):
     @property
     def parked_steps(self) -> int:
         """Number of 16-column slices of Q that stay in shared memory because registers are full."""
-        others = (
-            84 + 8 * self.local if self.cache in TYPES_8_BIT else 72
-        )  # beside Q and accumulators
+        # The registers that a thread needs beside those for Q and the accumulators.
+        others = 84 + 8 * self.local if self.cache in TYPES_8_BIT else 72
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
 

@@ -25,7 +25,7 @@ import pycute
 from cutegen._errors import ArgumentError
 
 VERSION = 2
-SUB_TILE_CHANNELS = 64  # channels
+SUB_TILE_CHANNELS = 64
 BLOCK = 128  # columns
 PAIRS = SUB_TILE_CHANNELS // 2  # a thread's two rows of the operand are adjacent channels
 
