@@ -26,7 +26,8 @@ def memory():
     torch.cuda.synchronize()
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return torch.cuda.memory_allocated(), len(counters._slots), pages * 4096
+    slots = sum(map(len, counters._slots.values()))
+    return torch.cuda.memory_allocated(), slots, pages * 4096
 
 
 @pytest.mark.timeout(600, method="thread")
