@@ -12,6 +12,7 @@ import torch
 
 import cutegen
 from benchmarks import (
+    baselines,
     command,
     decode,
     fp8_moe,
@@ -21,7 +22,6 @@ from benchmarks import (
     int4,
     moe,
     overheads,
-    peers,
     prefill,
     report,
 )
@@ -97,10 +97,10 @@ def plan(patterns: Sequence[str], release: str | None) -> tuple[list[str], list[
     """
     asked, kept = selected(patterns), set()
     for names in [selected([pattern]) for pattern in patterns] or [asked]:
-        kept.update([name for name in names if peers.release_for(name) == release] or names)
+        kept.update([name for name in names if baselines.release_for(name) == release] or names)
     families: dict[tuple[str, str], dict[str, None]] = {}
     for name in asked:
-        if (needed := peers.release_for(name)) != release:
+        if (needed := baselines.release_for(name)) != release:
             fate = "Timed without vLLM's baselines" if name in kept else "Left out"
             families.setdefault((fate, needed), {})[name.rpartition("/")[0]] = None
     notes = [
@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--arch", help="whose kernels to time; by default the GPU's own")
     options = parser.parse_args()
     try:
-        names, notes = plan(options.patterns, peers.installed_release())
+        names, notes = plan(options.patterns, baselines.installed_release())
     except ValueError as error:
         parser.error(str(error))
     command.need_gpu()
@@ -131,7 +131,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
 
     versions = {"cutegen": cutegen.__version__, "torch": torch.__version__}
-    if vllm_version := peers.vllm_version():
+    if vllm_version := baselines.vllm_version():
         versions["vllm"] = vllm_version
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),

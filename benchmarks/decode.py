@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import peers, prefill
+from benchmarks import baselines, prefill
 from benchmarks.case import OURS, Cases, Trial
 
 PAGE, DIM = 16, 128
@@ -145,13 +145,13 @@ def trial(
     calls = {OURS: step.ours()}
     if yardstick:
         calls[f"{OURS}-{yardstick.__name__}"] = yardstick(step)
-    if peers.fa3():
+    if baselines.fa3():
         calls["fa3"] = step.fa3()
     name = f"xqa_{'fp8' if cache == _FP8 else 'bf16'}_group{heads[0] // heads[1]}"
     comparable = max(new) == 1 and (
-        peers.on_hopper() or cache == _BF16
+        baselines.on_hopper() or cache == _BF16
     )  # FP8 takes its wgmma kernel
-    if comparable and (library := peers.shared_library("xqa", name)):
+    if comparable and (library := baselines.shared_library("xqa", name)):
         calls["xqa"] = step.xqa(library)
     scores = sum(n * (keys - (n - 1) / 2) for n, keys in zip(new, lengths, strict=True))
     moved = 2 * sum(lengths) * heads[1] * DIM * cache.itemsize + 2 * step.q.nbytes

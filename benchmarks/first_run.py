@@ -120,7 +120,7 @@ def main() -> None:
         run_trial("marlin_gemm int4 16 x 8192 x 8192", partial(moe.dense_trial, 16, 8192))
         run_trial(
             "fused_moe int4, Qwen3-30B, 1024 tokens",
-            partial(moe.trial, moe.MODELS["qwen3-30b"], 1024, with_peers=False),
+            partial(moe.trial, moe.MODELS["qwen3-30b"], 1024, with_baselines=False),
         )
         run_trial(
             "attention, 2 x 8192 tokens, causal", prefill.cases()["prefill/d128-s8192-causal"]

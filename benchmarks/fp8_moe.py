@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import gemm, moe, peers
+from benchmarks import baselines, gemm, moe
 from benchmarks.case import OURS, Cases, Trial
 
 TOLERANCE = 6e-2  # the reference does not quantize the tokens, or what the activation gives
@@ -51,7 +51,7 @@ def _lend_h200_configs() -> None:
     card = torch.cuda.get_device_name().replace(" ", "_")
     if "H100" not in card or _CONFIG_FOLDER in os.environ:
         return
-    shipped = Path(peers.vllm_module(f"{_FUSED_MOE}.fused_moe").__file__).with_name("configs")
+    shipped = Path(baselines.vllm_module(f"{_FUSED_MOE}.fused_moe").__file__).with_name("configs")
     folder = tempfile.mkdtemp(prefix="cutegen-bench-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for file in shipped.glob("*device_name=NVIDIA_H200,*"):
@@ -65,19 +65,19 @@ def _triton(layer: Layer, x: Tensor, gates: Tensor, ids: Tensor) -> Callable[[],
     """Return a call of vLLM's Triton layer, its default on Hopper under tensor parallelism."""
     _lend_h200_configs()
     (gate_up, gate_up_scales), (down, down_scales) = layer.halves
-    config = peers.vllm_module(f"{_FUSED_MOE}.config").fp8_w8a8_moe_quant_config(
+    config = baselines.vllm_module(f"{_FUSED_MOE}.config").fp8_w8a8_moe_quant_config(
         w1_scale=gate_up_scales, w2_scale=down_scales, block_shape=[128, 128]
     )
-    fused_experts = peers.vllm_module(f"{_FUSED_MOE}.fused_moe").fused_experts
+    fused_experts = baselines.vllm_module(f"{_FUSED_MOE}.fused_moe").fused_experts
     return partial(fused_experts, x, gate_up, down, gates, ids, quant_config=config)
 
 
-def trial(model: moe.Model, tokens: int, with_peers: bool = True) -> Trial:
+def trial(model: moe.Model, tokens: int, with_baselines: bool = True) -> Trial:
     layer, (x, gates, ids) = layer_of(model), moe.routed_tokens(model, tokens)
     calls: dict[str, Callable[[], Tensor]] = {
         OURS: partial(cutegen.fused_moe, x, layer.packed, gates, ids)
     }
-    if with_peers and peers.on_hopper() and peers.vllm_module("_custom_ops"):
+    if with_baselines and baselines.on_hopper() and baselines.vllm_module("_custom_ops"):
         calls["triton"] = _triton(layer, x, gates, ids)
     reference = partial(moe.reference, x, layer.weights, gates, ids)
     return Trial(calls, reference, TOLERANCE, *moe.work(model, layer.packed, x, ids))
@@ -86,7 +86,9 @@ def trial(model: moe.Model, tokens: int, with_peers: bool = True) -> Trial:
 def cases() -> Cases:
     """Mixtral runs alone: vLLM has no tuned config for it with block scales, on any Hopper card."""
     return {
-        f"fp8-layer/{name}-t{tokens}": partial(trial, model, tokens, with_peers=name != "mixtral")
+        f"fp8-layer/{name}-t{tokens}": partial(
+            trial, model, tokens, with_baselines=name != "mixtral"
+        )
         for name, model in moe.MODELS.items()
         for tokens in moe.TOKENS
     }

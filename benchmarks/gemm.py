@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import peers
+from benchmarks import baselines
 from benchmarks.case import OURS, Cases, Trial
 from cutegen._numbers import ceil_div
 
@@ -64,11 +64,11 @@ def trial(m: int, n: int, k: int) -> Trial:
         torch.ops._C.cutlass_scaled_mm(out, a, b.T, unpadded, b_scale.T, None)
         return out
 
-    if library := peers.deepgemm():
+    if library := baselines.deepgemm():
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
-    if peers.on_hopper() and peers.vllm_library("_C_stable_libtorch"):
+    if baselines.on_hopper() and baselines.vllm_library("_C_stable_libtorch"):
         calls["cutlass"] = cutlass
-    if peers.on_hopper() and m % 4 == 0:
+    if baselines.on_hopper() and m % 4 == 0:
         calls["cublas"] = partial(
             torch._scaled_mm, a, b.T, unpadded, b_scale.T, out_dtype=out.dtype
         )

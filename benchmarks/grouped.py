@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import gemm, peers
+from benchmarks import baselines, gemm
 from benchmarks.case import OURS, Cases, Trial
 
 BATCHES = (
@@ -53,7 +53,7 @@ def trial(layout: str, counts: Sequence[int], mean_rows: int, n: int, k: int) ->
         parts = zip(flat.a.split(room), flat.a_scale.split(room), b, b_scale, counts, strict=True)
         return torch.cat([gemm.Operands(x[:m], s[:m], w, t).product() for x, s, w, t, m in parts])
 
-    if library := peers.deepgemm():
+    if library := baselines.deepgemm():
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
     m = sum(counts)
     moved = m * k + sum(map(bool, counts)) * n * k + 2 * m * n

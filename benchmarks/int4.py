@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import moe, peers
+from benchmarks import baselines, moe
 from benchmarks.case import OURS, Cases, Trial
 
 TOKENS = (1, 32, 256, 4096)
@@ -17,10 +17,10 @@ _GROUP_SIZE = 128
 
 def _peer_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
     """Return the baselines' calls on random weights, which are new each time to keep L2 cold."""
-    ops = peers.vllm_module("_custom_ops")
+    ops = baselines.vllm_module("_custom_ops")
     if ops is None:
         return {}
-    (m, k), uint4b8 = x.shape, peers.vllm_module("scalar_type").scalar_types.uint4b8
+    (m, k), uint4b8 = x.shape, baselines.vllm_module("scalar_type").scalar_types.uint4b8
     words, scales = (tensor[0] for tensor in moe.random_marlin_weight(1, n, k))
     locks = words.new_zeros(1024)
     calls: dict[str, Callable[[], Tensor]] = {
@@ -30,7 +30,7 @@ def _peer_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
             size_m=m, size_n=n, size_k=k, use_fp32_reduce=True,
         )
     }  # fmt: skip
-    if not peers.on_hopper():
+    if not baselines.on_hopper():
         return calls
     column_major = words.view(n, k // 8).T  # Machete packs from [K / 8, N], with K contiguous.
     prepacked = ops.machete_prepack_B(column_major, x.dtype, uint4b8, scales.dtype)

@@ -101,7 +101,7 @@ def time_plans(name: str) -> dict[str, float]:
     if weights.isdigit():
         make = partial(moe.dense_trial, tokens, int(weights))
     else:
-        make = partial(moe.trial, MODELS[weights], tokens, with_peers=False)
+        make = partial(moe.trial, MODELS[weights], tokens, with_baselines=False)
     trials = timing.rotation(first := make(), make, first.moved_bytes)
     calls = [trial.calls[OURS] for trial in trials]
     plans = _plausible(_plans(name))

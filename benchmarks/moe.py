@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import cutegen
-from benchmarks import peers
+from benchmarks import baselines
 from benchmarks.case import OURS, Cases, Trial
 from cutegen._numbers import ceil_div
 
@@ -120,7 +120,7 @@ class _PeerLayer:
     def humming(self) -> Callable[[], Tensor]:
         """Return Humming's layer, which is spared applying the router's weights."""
         layers = [_humming_layer(self.model.experts, *shape) for shape in self.shapes]
-        tune = peers.module("humming.tune").get_heuristics_config
+        tune = baselines.module("humming.tune").get_heuristics_config
         tunings = [tune(x.humming_config, shape_m=self.rows, gemm_type="indexed") for x in layers]
 
         def multiply(half: int, rows: Tensor, routing: list[Tensor]) -> Any:
@@ -164,15 +164,15 @@ def work(
     return 2 * ids.numel() * 3 * model.hidden * model.inner, moved
 
 
-def trial(model: Model, tokens: int, format: str = "int4", with_peers: bool = True) -> Trial:
+def trial(model: Model, tokens: int, format: str = "int4", with_baselines: bool = True) -> Trial:
     (weights, packed), (x, gates, ids) = layer_of(model, format), routed_tokens(model, tokens)
     calls: dict[str, Callable[[], Tensor]] = {
         OURS: partial(cutegen.fused_moe, x, packed, gates, ids)
     }
-    if with_peers and format == "int4" and all(map(peers.vllm_library, LIBRARIES)):
+    if with_baselines and format == "int4" and all(map(baselines.vllm_library, LIBRARIES)):
         layer = _PeerLayer(model, x, gates, ids)
         calls["marlin"] = layer.marlin()
-        if peers.on_hopper() and peers.module("humming.layer"):
+        if baselines.on_hopper() and baselines.module("humming.layer"):
             calls["humming"] = layer.humming()
     expected = partial(reference, x, weights, gates, ids)
     return Trial(

@@ -41,11 +41,11 @@ def _marlin() -> dict[str, float]:
     results, excess = {}, []
     for model in moe.MODELS.values():
         for tokens in (moe.TOKENS[0], moe.TOKENS[-1]):
-            call = moe.trial(model, tokens, with_peers=False).calls[OURS]
+            call = moe.trial(model, tokens, with_baselines=False).calls[OURS]
             needed = 2 * tokens * model.top_k * (max(2 * model.inner, model.hidden) + model.inner)
             excess.append((_temporary_bytes(call) - needed) / 1e6)
     results["temporary MB of fused_moe beyond vLLM's, most"] = max(excess)
-    trials = [moe.trial(model, 16, with_peers=False) for _ in range(16)]
+    trials = [moe.trial(model, 16, with_baselines=False) for _ in range(16)]
     results["host us, fused_moe"] = _host_us([trial.calls[OURS] for trial in trials])
     results["host us, marlin_gemm"] = _host_us(
         [moe.dense_trial(16, 1024).calls[OURS] for _ in range(16)]
@@ -143,7 +143,7 @@ def _grouped() -> dict[str, float]:
     counts = grouped.uneven(4, 16)
     small = [grouped.trial("masked", counts, 16, 256, 256).calls[OURS] for _ in range(16)]
     model = moe.MODELS["qwen3-30b"]
-    layers = [fp8_moe.trial(model, 16, with_peers=False).calls[OURS] for _ in range(16)]
+    layers = [fp8_moe.trial(model, 16, with_baselines=False).calls[OURS] for _ in range(16)]
     return {
         "host us, grouped_blockwise_gemm": _host_us(small),
         "host us, fused_moe in FP8": _host_us(layers),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import cutegen
-from benchmarks import peers
+from benchmarks import baselines
 from benchmarks.case import OURS, Cases, Trial
 
 TOKENS = 16384
@@ -96,9 +96,9 @@ def trial(
             cutegen.attention, q, k, v, cu_seqlens_q=bounds, cu_seqlens_k=bounds, causal=causal
         )
     }
-    if peers.fa3():
+    if baselines.fa3():
         calls["fa3"] = partial(_fa3, q, k, v, bounds, max(lengths), causal)
-    if dtype != _FP8 and not peers.on_hopper():
+    if dtype != _FP8 and not baselines.on_hopper():
         calls["fa2"] = _fa2(q, k, v, bounds, lengths, causal)
     elif dtype != _FP8 and len(set(lengths)) == 1:
         calls["cudnn"] = partial(_sdpa, SDPBackend.CUDNN_ATTENTION, q, k, v, len(lengths), causal)

@@ -20,16 +20,16 @@ def read(file: Path) -> Results:
     return results
 
 
-def best_peer(case: Results) -> str | None:
+def best_baseline(case: Results) -> str | None:
     """A name that starts with ours is a yardstick: the same work, done by other calls of ours."""
-    peers = (name for name in case["us"] if not name.startswith(OURS))
-    return min(peers, key=case["us"].get, default=None)
+    baselines = (name for name in case["us"] if not name.startswith(OURS))
+    return min(baselines, key=case["us"].get, default=None)
 
 
 def ratio(case: Results) -> float | None:
     """Return the best baseline's time over ours, or None if anything in the case failed."""
-    peer = best_peer(case)
-    return None if peer is None or case["failed"] else case["us"][peer] / case["us"][OURS]
+    baseline = best_baseline(case)
+    return None if baseline is None or case["failed"] else case["us"][baseline] / case["us"][OURS]
 
 
 def families(results: Results) -> dict[str, dict[str, float]]:
@@ -121,14 +121,14 @@ def _ratio_lines(results: Results) -> list[str]:
 
 def row(results: Results, name: str) -> str:
     case, share = results["cases"][name], _share(results, name)
-    peer, value = best_peer(case), ratio(case)
+    baseline, value = best_baseline(case), ratio(case)
     ours = (
         [f"{case['us'][OURS]:.1f}", case["tflops"], case["gb_per_s"]]
         if OURS in case["us"]
         else "---"
     )
     limit = f"{share:.0%}" if share else "-"
-    theirs = [peer, f"{case['us'][peer]:.1f}"] if peer else "--"
+    theirs = [baseline, f"{case['us'][baseline]:.1f}"] if baseline else "--"
     verdict = (
         f"{value:.2f}"
         if value

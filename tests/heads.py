@@ -37,7 +37,7 @@ def visible(queries, keys, causal=False, window=None, chunk=None, device="cuda")
     return seen & (key // chunk == position // chunk) if chunk else seen
 
 
-def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **band):
+def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **mask_bounds):
     """One sequence in plain torch, with both GEMMs in `dtype`."""
     (queries, heads, dim), keys = q.shape, len(k)
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
@@ -48,7 +48,7 @@ def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None
     if slopes is not None:
         position, key = (torch.arange(a, keys, device="cuda") for a in (keys - queries, 0))
         scores -= slopes[:, None, None] * (position[:, None] - key).abs()
-    seen = visible(queries, keys, **band) & (True if mask is None else mask)
+    seen = visible(queries, keys, **mask_bounds) & (True if mask is None else mask)
     scores = scores.masked_fill(~seen, -torch.inf)
     lse = scores.logsumexp(-1)
     if sinks is not None:

@@ -75,7 +75,9 @@ def layer(arch, name, model, tokens, dtype=BF16, variant=SILU, debug=False):
     (experts, top_k, hidden, inner), card = model, machine(arch, debug)
     packing, down_variant = (
         Packing.parse(name),
-        MarlinVariant(mapped=variant.mapped, bias=variant.bias, tokens=variant.tokens),
+        MarlinVariant(
+            mapped=variant.mapped, bias=variant.bias, activation_dtype=variant.activation_dtype
+        ),
     )
     for rows in (count * top_k for count in tokens):
         halves = [
@@ -188,22 +190,27 @@ def byte_kernels(arch):
         min(marlin_variants.entries(arch), key=lambda x: x.config.widths[-1]),
     )
     for name, kind in PAIRS:
-        variant = MarlinVariant(tokens=INT8 if kind == torch.int8 else E4M3)
+        variant = MarlinVariant(activation_dtype=INT8 if kind == torch.int8 else E4M3)
         yield marlin_variants.derive(arch, tallest(arch), BF16, Packing.parse(name), variant)
     for kind in (INT8, E4M3):
-        yield from marlin_variants.specs(arch, BF16, int4, MarlinVariant(tokens=kind))
+        yield from marlin_variants.specs(arch, BF16, int4, MarlinVariant(activation_dtype=kind))
         yield marlin.choose(
-            MarlinProblem(33, 512, 4096, F16, int4, MarlinVariant(bias=F32, tokens=kind)),
+            MarlinProblem(33, 512, 4096, F16, int4, MarlinVariant(bias=F32, activation_dtype=kind)),
             machine(arch),
         ).spec
         yield marlin_variants.derive(
-            arch, narrow, BF16, Packing("int4", None), MarlinVariant(tokens=kind)
+            arch, narrow, BF16, Packing("int4", None), MarlinVariant(activation_dtype=kind)
         )
         yield from layer(
-            arch, "int4g128", (8, 2, 512, 256), (1, 700), variant=SILU._replace(tokens=kind)
+            arch,
+            "int4g128",
+            (8, 2, 512, 256),
+            (1, 700),
+            variant=SILU._replace(activation_dtype=kind),
         )
     yield marlin.choose(
-        MarlinProblem(300, 72, 400, BF16, int4, MarlinVariant(tokens=INT8)), machine(arch, True)
+        MarlinProblem(300, 72, 400, BF16, int4, MarlinVariant(activation_dtype=INT8)),
+        machine(arch, True),
     ).spec
 
 

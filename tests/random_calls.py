@@ -104,9 +104,12 @@ class Call:
 
     def attention(self):
         q, k, v = self.heads(self.size(1200))
-        band = {"causal": self.draw.random() < 0.5, "window": self.draw.choice((None, (100, 9)))}
-        seen = heads.visible(q.shape[1], k.shape[1], **band)
-        return cutegen.attention(q, k, v, **band), _attended(q, k, v, seen), 0.02
+        mask_bounds = {
+            "causal": self.draw.random() < 0.5,
+            "window": self.draw.choice((None, (100, 9))),
+        }
+        seen = heads.visible(q.shape[1], k.shape[1], **mask_bounds)
+        return cutegen.attention(q, k, v, **mask_bounds), _attended(q, k, v, seen), 0.02
 
     def runner_and_merge_attention(self):
         q, k, v = self.heads(1 + self.size(1200))

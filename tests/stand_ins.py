@@ -88,10 +88,10 @@ def plain_ops(monkeypatch):
         ids = ids if expert_map is None else expert_map[ids]
         return weights.layer(x, unpacked, gates, ids, torch.float32, activation, biases).to(x.dtype)
 
-    def attention(q, k, v, mask, scale, softcap, sinks, **band):
+    def attention(q, k, v, mask, scale, softcap, sinks, **mask_bounds):
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
         scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
-        seen = heads.visible(q.shape[1], k.shape[1], **band, device="cpu")
+        seen = heads.visible(q.shape[1], k.shape[1], **mask_bounds, device="cpu")
         scores = scores.masked_fill(~(seen if mask is None else seen & mask), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])

@@ -31,12 +31,12 @@ extern "C" void tokens_at(int* out, int level, int tokens, int tile_tokens) {
 }
 extern "C" void ranges(int* out, int right, int left, int chunk, int begin, int end, int keys,
                        int box) {
-  const MaskBounds<true> band{right, left, chunk};
-  const KeyBlocks blocks = KeyBlocks::of<16>(band, {begin, end}, keys, box);
+  const MaskBounds<true> bounds{right, left, chunk};
+  const KeyBlocks blocks = KeyBlocks::of<16>(bounds, {begin, end}, keys, box);
   *out++ = blocks.first_key, *out++ = blocks.count;
   *out++ = blocks.clear.begin, *out++ = blocks.clear.end;
   for (int position = begin; position < end; ++position) {
-    *out++ = band.visible(position, keys).begin, *out++ = band.visible(position, keys).end;
+    *out++ = bounds.visible(position, keys).begin, *out++ = bounds.visible(position, keys).end;
   }
 }
 """

@@ -13,7 +13,7 @@ import pytest
 import torch
 from checkout import ROOT
 
-from benchmarks import fp8_moe, held_out, limits, median, peers, report
+from benchmarks import baselines, fp8_moe, held_out, limits, median, report
 from benchmarks.__main__ import CASES, OTHER_CASES, check, plan, selected
 from benchmarks.case import Trial
 
@@ -55,7 +55,7 @@ def test_a_share_is_of_the_limit_that_binds(name, tflops, gb_per_s, expected):
 
 
 def test_held_out_cases_are_a_family_apart():
-    cases = {"gemm/a": case(10, peer=12), "held-out/gemm/a": case(10, peer=11)}
+    cases = {"gemm/a": case(10, baseline=12), "held-out/gemm/a": case(10, baseline=11)}
     assert report.summary({"gpu": "a GPU", "cases": cases}) == [
         "gemm: ratio 1.200 over 1 cases; lowest 1.200 at a",
         "held-out/gemm: ratio 1.100 over 1 cases; lowest 1.100 at a",
@@ -75,7 +75,7 @@ def test_every_pattern_must_match():
         selected(["moe/*", "gem/*"])
 
 
-def test_a_run_times_the_families_whose_peers_are_installed():
+def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
         "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, held-out/fp8-layer"
@@ -99,8 +99,8 @@ def test_the_release_of_vllm_is_found_without_importing_it(python, tmp_path, ver
     if version:
         (tmp_path / "vllm/_version.py").write_text(f"__version__ = {version!r}")
     script = (
-        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from benchmarks import peers; "
-        "print(peers.installed_release())"
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from benchmarks import baselines; "
+        "print(baselines.installed_release())"
     )
     assert python("-c", script).stdout == f"{release}\n"
 
@@ -110,7 +110,7 @@ def test_an_h100_borrows_only_the_triton_configs_that_it_lacks(tmp_path, monkeyp
     for experts, card in ((8, "H200"), (8, "H100_80GB_HBM3"), (16, "H200")):
         (tmp_path / f"configs/E={experts},device_name=NVIDIA_{card},dtype=fp8.json").touch()
     module = SimpleNamespace(__file__=tmp_path / "fused_moe.py")
-    monkeypatch.setattr(peers, "vllm_module", lambda name: module)
+    monkeypatch.setattr(baselines, "vllm_module", lambda name: module)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(os, "environ", {})
     fp8_moe._lend_h200_configs.__wrapped__()
@@ -124,30 +124,32 @@ def run_of(a, b, c):
 
 
 RUNS = [
-    run_of(case(10, peer=40), case(10, peer=10), 3),
-    run_of(case(30, peer=60), case(10, peer=5), 1),
-    run_of(case(20, peer=20), case(10, peer=90), 2),
+    run_of(case(10, baseline=40), case(10, baseline=10), 3),
+    run_of(case(30, baseline=60), case(10, baseline=5), 1),
+    run_of(case(20, baseline=20), case(10, baseline=90), 2),
 ]
 
 
 def test_a_median_takes_each_case_whole_from_one_run():
     joined = median.join(RUNS)
-    assert joined == run_of(case(30, peer=60), case(10, peer=10), 2) | {"runs": {"gemm": [2, 1, 3]}}
+    assert joined == run_of(case(30, baseline=60), case(10, baseline=10), 2) | {
+        "runs": {"gemm": [2, 1, 3]}
+    }
     assert "gemm: median 2.000 of the runs' 2.000, 1.000, 3.000" in report.summary(joined)
-    assert median.join(RUNS[:2])["cases"]["gemm/b"] == case(10, peer=5)
-    failing = run_of(case(10, failed=["peer"]), case(10, peer=10), 3)
-    assert median.join([*RUNS[1:], failing])["cases"]["gemm/a"]["failed"] == ["peer"]
+    assert median.join(RUNS[:2])["cases"]["gemm/b"] == case(10, baseline=5)
+    failing = run_of(case(10, failed=["baseline"]), case(10, baseline=10), 3)
+    assert median.join([*RUNS[1:], failing])["cases"]["gemm/a"]["failed"] == ["baseline"]
 
 
 def test_runs_of_different_families_are_joined_side_by_side():
     older = [run | {"versions": {"cutegen": "1", "torch": "2.11"}} for run in RUNS]
     versions = {"cutegen": "1", "torch": "2.14", "vllm": "0.36.0"}
     newer = [
-        {"gpu": "a GPU", "versions": versions, "cases": {"int4/a": case(10, peer=us)}}
+        {"gpu": "a GPU", "versions": versions, "cases": {"int4/a": case(10, baseline=us)}}
         for us in (8, 12, 9)
     ]
     joined = median.join([older[0], *newer, *older[1:]])
-    assert joined["cases"] == median.join(RUNS)["cases"] | {"int4/a": case(10, peer=9)}
+    assert joined["cases"] == median.join(RUNS)["cases"] | {"int4/a": case(10, baseline=9)}
     assert joined["runs"] == {"gemm": [2, 1, 3], "int4": [0.8, 1.2, 0.9]}
     assert joined["versions"] == versions | {"torch": "2.11 and 2.14"}
     assert joined["overheads/gemm"] == {"host us": 2}
@@ -218,7 +220,7 @@ def test_the_docs_give_the_committed_runs_figures():
     assert sorted(results["cases"]) == sorted([*CASES, *OTHER_CASES])
     for name, measured in results["cases"].items():
         assert not measured["failed"], name
-        assert not report.best_peer(measured) or report.row(results, name) in page
+        assert not report.best_baseline(measured) or report.row(results, name) in page
     for family, ratios in report.families(results).items():
         headline = (
             f"| {statistics.geometric_mean(ratios.values()):.2f} | {min(ratios.values()):.2f} |"

@@ -39,7 +39,7 @@ def test_every_launch_meets_the_kernels_assumptions(problem, machine):
         if isinstance(spec, PersistentSpec):
             rows = -(-problem.m // (spec.tile_m * cluster))
             assert ctas <= min(rows * columns * cluster, machine.sm_count)
-            assert 1 <= choice.launch["band"] <= rows
+            assert 1 <= choice.launch["group_m"] <= rows
         else:
             tiles = -(-problem.m // spec.tile_m) * columns
             assert ctas == tiles * cluster if cluster > 1 else ctas <= tiles

@@ -75,18 +75,18 @@ def test_importing_leaves_a_programs_arguments_alone(python):
     assert done.stdout == "--help --d=1\n"
 
 
-def test_explain_shows_candidates_winner_warps_and_memory(run):
+def test_explain_shows_candidates_choice_warps_and_memory(run):
     text = run("explain gemm --m 1 --n 2112 --k 7168")
-    rows = [line for line in text.splitlines() if " ctas=" in line and "Winner" not in line]
+    rows = [line for line in text.splitlines() if " ctas=" in line and "Chosen" not in line]
     scores = [float(row[1:].split()[0]) for row in rows]
     assert len(scores) > 10
     assert scores == sorted(scores)
-    (winner,) = [row.split("  ")[-1] for row in rows if row[0] == "*"]
-    assert f"Winner: blockwise_gemm_sm90_{winner}" in text
-    assert all(word in text for word in ("tile_loader", "consumer", "inbox", "128 B swizzle"))
-    assert "token_loader" in run("explain marlin -m 16 -n 8192 -k 8192 --format nvfp4")
+    (chosen,) = [row.split("  ")[-1] for row in rows if row[0] == "*"]
+    assert f"Chosen: blockwise_gemm_sm90_{chosen}" in text
+    assert all(word in text for word in ("tile_producer", "consumer", "inbox", "128 B swizzle"))
+    assert "activation_producer" in run("explain marlin -m 16 -n 8192 -k 8192 --format nvfp4")
     assert "transposer" in run("explain attention --head-dim 256 --fp8")
-    assert "Winner: decode_sm90_bf16_d64" in run("explain decode --head-dim 64 --fp8")
+    assert "Chosen: decode_sm90_bf16_d64" in run("explain decode --head-dim 64 --fp8")
     assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
 
 

@@ -93,9 +93,9 @@ def test_packing_keeps_every_weight_in_whole_blocks(cut):
     layer = gate.shard(1, *cut), up.shard(1, *cut), down.shard(2, *cut)
     first, second = values_of(pack(layer))
     halves = first.unflatten(1, (-1, 2, 128)).movedim(2, 0).flatten(2, 3)
-    lead = cut[0] % 128
+    k_offset = cut[0] % 128
     for packed, weight, dim in zip((*halves, second), layer, (1, 1, 2), strict=True):
-        own = packed.narrow(dim, lead, cut[1] - cut[0])
+        own = packed.narrow(dim, k_offset, cut[1] - cut[0])
         assert torch.equal(own, weight.dequantize())
         assert packed.count_nonzero() == own.count_nonzero()
 

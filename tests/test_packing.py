@@ -92,7 +92,7 @@ def read_block(block, groups, packing):
 
 def as_the_kernel_sees_it(state, layout):
     """The [E, N, K] matrix that a stored weight multiplies by."""
-    packing, n, k, lead = cutegen.PackedWeight.from_state_dict(state)._parts.header
+    packing, n, k, k_offset = cutegen.PackedWeight.from_state_dict(state)._parts.header
     experts, sub_tiles, k_blocks, _ = state["blocks"].shape
     k_blocks = state["visits"].shape[1] if packing.lookup else k_blocks
     rows, columns = layout.unbind(-1)
@@ -104,7 +104,7 @@ def as_the_kernel_sees_it(state, layout):
     scales = state["channel_scale"].expand(-1, -(-n // 8) * 4, -1).reshape(experts, -1, 1)
     packed = packed.reshape(experts, sub_tiles * 64, -1)[:, :n] * scales[:, :n]
     if "order" not in state:
-        return packed[..., lead : lead + k]
+        return packed[..., k_offset : k_offset + k]
     order = (state["order"].long() % (k + 1))[:, None].expand(-1, n, -1)  # padding goes to column k
     return packed.new_zeros(experts, n, k + 1).scatter_add(2, order, packed[..., : order.shape[2]])[
         ..., :k

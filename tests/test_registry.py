@@ -23,7 +23,7 @@ from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import configs as marlin_configs
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.problem import MarlinProblem
-from cutegen.emitters.marlin.spec import token_types
+from cutegen.emitters.marlin.spec import activation_dtypes
 
 BF16 = DataType.bf16
 GEMM = GemmProblem(48, 4096, 4096)
@@ -85,8 +85,10 @@ def marlin_specs(arch):
     variants = marlin_variants._call_variants()
     shaping = {(x.routing, bool(x.row_weight), x.gated): x for x in variants}.values()
     for packing, variant in itertools.product(marlin_variants.packings(), shaping):
-        for tokens in (None, *token_types(packing)):
-            yield from marlin_variants.specs(arch, BF16, packing, variant._replace(tokens=tokens))
+        for tokens in (None, *activation_dtypes(packing)):
+            yield from marlin_variants.specs(
+                arch, BF16, packing, variant._replace(activation_dtype=tokens)
+            )
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=list(ARCHS))

@@ -21,7 +21,7 @@ from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
-from cutegen.emitters.marlin.spec import token_types
+from cutegen.emitters.marlin.spec import activation_dtypes
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.jit import build, kernels
 from cutegen.runtime import compiler, driver
@@ -116,9 +116,9 @@ def test_every_variant_fits_and_has_its_own_name(arch):
     specs = [*attention.variants(arch), *gemm_variants.variants(arch), *grouped.variants(arch)]
     uses = [MarlinVariant(), MarlinVariant("sorted", row_weight="output")]
     for packing, use in itertools.product(marlin_variants.packings(), uses):
-        for tokens in (None, *token_types(packing)):
+        for tokens in (None, *activation_dtypes(packing)):
             specs += marlin_variants.specs(
-                arch, DataType.bf16, packing, use._replace(tokens=tokens)
+                arch, DataType.bf16, packing, use._replace(activation_dtype=tokens)
             )
     assert len({spec.name for spec in specs}) == len(specs)
     assert max(spec.shared.nbytes for spec in specs) <= arch.shared_bytes

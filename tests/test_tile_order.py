@@ -18,8 +18,8 @@ template <class Order> int walk(const Order& order, cutegen::BlockRange blocks, 
   }
   return count;
 }
-extern "C" int banded(int* out, int cta, int grid, int m, int n, int band, int ctas) {
-  return walk(cutegen::RasterOrder<128, 176>(m, n, band, ctas, cta, grid), {0, 1}, out);
+extern "C" int raster(int* out, int cta, int grid, int m, int n, int group_m, int ctas) {
+  return walk(cutegen::RasterOrder<128, 176>(m, n, group_m, ctas, cta, grid), {0, 1}, out);
 }
 extern "C" int split(int* out, int cta, int grid, int m, int n, int k_blocks, int splits) {
   const cutegen::SplitOrder<32, 64> order(m, n, splits, cta, grid);
@@ -47,8 +47,8 @@ def work(tmp_path_factory):
     st.integers(1, 2),
     st.integers(1, 70),
 )
-def test_banded_order(work, m, n, band, ctas, clusters):
-    tiles = work("banded", clusters * ctas, m, n, band, ctas)
+def test_raster_order(work, m, n, group_m, ctas, clusters):
+    tiles = work("raster", clusters * ctas, m, n, group_m, ctas)
     inside = sorted(tile[:2] for own in tiles for tile in own if tile[0] < m)
     assert inside == [(row, column) for row in range(0, m, 128) for column in range(0, n, 176)]
     for first in range(0, len(tiles), ctas):  # a pair shares its weights, step for step
@@ -56,7 +56,7 @@ def test_banded_order(work, m, n, band, ctas, clusters):
 
 
 def test_a_wave_is_a_compact_patch(work):
-    wave = [own[0] for own in work("banded", 132, 16384, 16384, 8, 2)]
+    wave = [own[0] for own in work("raster", 132, 16384, 16384, 8, 2)]
     assert (len({tile[0] for tile in wave}), len({tile[1] for tile in wave})) == (16, 9)
 
 

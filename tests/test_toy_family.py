@@ -162,11 +162,11 @@ def test_it_adds_its_kernels_to_a_models(run, tmp_path):
     assert "toy_scale_sm90_w1" in run("list", "--model", tmp_path).split()
 
 
-@pytest.mark.parametrize(("size", "winner"), [(32, "w1 ctas=1"), (4096, "w8 ctas=16")])
-def test_it_is_explained(run, size, winner):
+@pytest.mark.parametrize(("size", "chosen"), [(32, "w1 ctas=1"), (4096, "w8 ctas=16")])
+def test_it_is_explained(run, size, chosen):
     text = run("explain", "toy", "-m", size)
     assert text.startswith(f"toy_scale size={size} on sm90")
-    assert f"Winner: toy_scale_sm90_{winner}" in text
+    assert f"Chosen: toy_scale_sm90_{chosen}" in text
     assert "each thread scales one element" in text
 
 

@@ -15,6 +15,8 @@ from cutegen import TuningError, TuningWarning
 from cutegen.archs import SM90
 from cutegen.cli.options import Request
 from cutegen.core.dtypes import DataType
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.jit import build, kernels, tuning
 from cutegen.model import layers
 from cutegen.model.schemes import Scheme
@@ -81,6 +83,12 @@ def test_every_kind_of_entry_in_format_1_steers_its_op(on_the_cpu, file):
     assert [spec.name for spec in on_the_cpu if "gemm" in spec.op] == won
 
 
+def test_a_w4a8_key_keeps_the_words_of_format_1():
+    variant = MarlinVariant(activation_dtype=DataType.e4m3)
+    problem = MarlinProblem(16, 256, 512, DataType.bf16, Packing("int4", 128), variant)
+    assert str(problem).endswith(" routing=dense tokens=e4m3")
+
+
 def test_an_entry_holds_for_its_own_card_sizes_and_settings(dry, file):
     gemm(), gemm(17)
     for settings in ({"batch_invariant": True}, {"sm_count": 100}, {"arch": "sm80"}):
@@ -90,7 +98,7 @@ def test_an_entry_holds_for_its_own_card_sizes_and_settings(dry, file):
     assert tuning.current("another card", "sm90").labels == {}
 
 
-def test_build_takes_the_winners_kernels(file):
+def test_build_takes_the_tuned_configs_kernels(file):
     names = [
         {x.name for x in Request(gemm=[shape]).select()}
         for shape in ("256x512", "16x256x512", "17x256x512")
@@ -154,7 +162,7 @@ def test_the_search_takes_the_fastest_unless_it_gains_only_noise(
 
     monkeypatch.setattr(search, "_check", lambda *arguments: None)
     monkeypatch.setattr(timing, "race", race)
-    found = [x for each in small_workloads() for x in search.winners_of(each(16), 3, SM90)]
+    found = [x for each in small_workloads() for x in search.tuned_configs_of(each(16), 3, SM90)]
     assert [entry["choice"] for _, entry in found] == [labels[place] for labels in raced]
     assert [len(labels) for labels in raced[:3]] == [3, 3, 3]
     assert len(found) == 7
@@ -163,5 +171,5 @@ def test_the_search_takes_the_fastest_unless_it_gains_only_noise(
 def test_a_wrong_result_stops_the_search(on_the_cpu):
     """The stand-in's kernels write nothing."""
     with pytest.raises(TuningError, match=f"wrong result for {PROBLEM}"):
-        next(search.winners_of(small_workloads()[0](16), 3, SM90))
+        next(search.tuned_configs_of(small_workloads()[0](16), 3, SM90))
     assert kernels.machine(0, cutegen._settings.Settings()).tuned_configs.labels == {}

@@ -10,7 +10,7 @@ from cutegen.core.dtypes import TYPES_16_BIT
 from cutegen.emitters import catalog, names
 from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.marlin import variants as marlin
-from cutegen.emitters.marlin.spec import token_types
+from cutegen.emitters.marlin.spec import activation_dtypes
 
 
 def blurred(name, draw):
@@ -28,7 +28,7 @@ def test_any_marlin_kernel_is_found_by_its_name(arch):
     for _ in range(25):
         packing = draw.choice(marlin.packings())
         variant = draw.choice(marlin._call_variants())._replace(
-            tokens=draw.choice([None, *token_types(packing)])
+            tokens=draw.choice([None, *activation_dtypes(packing)])
         )
         spec = draw.choice(
             marlin.specs(arch, draw.choice(TYPES_16_BIT), packing, variant, draw.random() < 0.2)

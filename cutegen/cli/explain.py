@@ -69,22 +69,22 @@ def explain(
     explanation = explainers[subject](options, machine)
     problem, choices = explanation.problem, explanation.choices
     kept = explanation.eligible or [choice.spec for choice in choices]
-    winner = next(choice for choice in choices if choice.spec in kept)
+    chosen = next(choice for choice in choices if choice.spec in kept)
     print(f"{problem} on {machine.arch.name} with {machine.sm_count} SMs\n")
-    _list(choices, winner, kept)
-    print(f"\nWinner: {winner}")
-    _describe(winner.spec)
+    _list(choices, chosen, kept)
+    print(f"\nChosen: {chosen}")
+    _describe(chosen.spec)
 
 
-def _list(choices: Sequence[Choice], winner: Choice, kept: Collection[Spec]) -> None:
+def _list(choices: Sequence[Choice], chosen: Choice, kept: Collection[Spec]) -> None:
     meaning = "each one's time over that of a perfect fit"
-    if winner.terms:
+    if chosen.terms:
         meaning = "the cost model's score and its terms in microseconds"
     print(f"Candidates, with {meaning}.")
-    print("* marks the winner, and + the other launches of the kernels that the op may choose.")
-    print(f"  {'score':>8}", *(f"{term:>7}" for term in winner.terms), " kernel and launch")
+    print("* marks the chosen launch, and + the other launches of the kernels that the op keeps.")
+    print(f"  {'score':>8}", *(f"{term:>7}" for term in chosen.terms), " kernel and launch")
     for choice in choices:
-        mark = "*" if choice == winner else "+" if choice.spec in kept else " "
+        mark = "*" if choice == chosen else "+" if choice.spec in kept else " "
         terms = (f"{us:>7.1f}" for us in choice.terms.values())
         label = str(choice).removeprefix(f"{choice.spec.op}_{choice.spec.arch}_")
         print(f"{mark} {choice.score:>8.2f}", *terms, f" {label}")

@@ -52,7 +52,7 @@ def tune(
         for make, own_counts in work:
             workload = make()
             for count in own_counts:
-                entries = dict(search.winners_of(workload(count), candidates, chip))
+                entries = dict(search.tuned_configs_of(workload(count), candidates, chip))
                 tuning.store(file, card.name, target, entries)
                 done |= entries.keys()
                 for problem, entry in entries.items():

@@ -32,13 +32,13 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
-class PanelMap:
+class AtomMap:
     """A tensor of any rank whose box is one swizzle atom column wide. A launch sets the rest."""
 
     is_scalar = False
 
     name: str
-    panel: Tile
+    atom: Tile
     about: str
 
 
@@ -74,10 +74,10 @@ class Float32:
     about: str
 
 
-Argument = TensorMap | PanelMap | Strided | Int32 | Float32
+Argument = TensorMap | AtomMap | Strided | Int32 | Float32
 
 
-def tensor_of(argument: TensorMap | PanelMap | Strided) -> str:
+def tensor_of(argument: TensorMap | AtomMap | Strided) -> str:
     """The tensor that the argument points into."""
     match argument:
         case TensorMap(tail_of=str(other)) | Strided(view_of=str(other)):
@@ -90,7 +90,7 @@ def parameters(argument: Argument) -> tuple[str, ...]:
     match argument:
         case TensorMap(name, tail_of=None):
             return name, f"{name}_shape", f"{name}_strides"
-        case PanelMap(name):
+        case AtomMap(name):
             return name, f"{name}_shape", f"{name}_strides", f"{name}_box"
         case Strided(name, view_of=None):
             return name, *(f"{name}_stride{dim}" for dim in range(argument.rank))

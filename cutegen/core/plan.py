@@ -8,7 +8,7 @@ from typing import Any, Literal
 from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX, round_up
 from cutegen.core import choice as choices
-from cutegen.core.arguments import Float32, Int32, PanelMap, Strided, TensorMap, tensor_of
+from cutegen.core.arguments import AtomMap, Float32, Int32, Strided, TensorMap, tensor_of
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.picker import Decision, Picker, Table
@@ -89,7 +89,7 @@ def argument_names(spec: Spec) -> tuple[set[str], set[str]]:
             values.add(argument.name)
         else:
             tensors.add(tensor_of(argument))
-        if isinstance(argument, PanelMap):
+        if isinstance(argument, AtomMap):
             values.add(f"{argument.name}_box")
     return tensors, values
 
@@ -103,13 +103,13 @@ def _check_scalar(argument: Int32 | Float32, value: Any) -> None:
         raise ArgumentError(f"{argument.name} is {value}, which does not fit in 32 bits")
 
 
-def _check_tensor(spec: Spec, argument: TensorMap | PanelMap | Strided, tensor: TensorInfo) -> None:
+def _check_tensor(spec: Spec, argument: TensorMap | AtomMap | Strided, tensor: TensorInfo) -> None:
     if isinstance(argument, Strided):
         dtype, rank = argument.dtype, argument.rank
     elif isinstance(argument, TensorMap):
         dtype, rank = argument.box.dtype, 2
     else:
-        dtype, rank = argument.panel.dtype, tensor.rank
+        dtype, rank = argument.atom.dtype, tensor.rank
     if (tensor.dtype, tensor.rank) != (dtype, rank):
         raise TypeError(
             f"{spec.name} takes {argument.name} as {dtype.name} of rank {rank}, but the plan gives "

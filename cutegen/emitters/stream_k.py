@@ -39,7 +39,7 @@ class Tiles(NamedTuple):
 
 
 def launches(
-    spec: Spec, tiles: Tiles, machine: Machine, costs: MmaCosts, *, stages: int, band: int
+    spec: Spec, tiles: Tiles, machine: Machine, costs: MmaCosts, *, stages: int, group_m: int
 ) -> Iterator[Choice]:
     """Yield the data-parallel launch and each useful stream-K launch, with their scores."""
     room = min(machine.room(spec.roles.resident_ctas), MOST_CTAS)
@@ -51,7 +51,7 @@ def launches(
     for ctas, least in sorted(grids):
         terms = _terms(tiles, ctas, least, stages, machine.sm_count, costs)
         start_us, *bounds = terms.values()
-        launch = {"ctas": ctas, "cluster_ctas": 1, "least_blocks": least, "band": band}
+        launch = {"ctas": ctas, "cluster_ctas": 1, "least_blocks": least, "group_m": group_m}
         floats = 2 * ctas * math.prod(tiles.shape) if least else 0
         yield Choice(spec, launch, start_us + together(bounds, costs.overlap), terms, floats)
 

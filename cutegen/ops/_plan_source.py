@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen.core.arguments import Float32, Int32, PanelMap, Strided, TensorMap, parameters
+from cutegen.core.arguments import AtomMap, Float32, Int32, Strided, TensorMap, parameters
 from cutegen.core.plan import Counters, Elementwise, Launch, padded_bytes
 from cutegen.core.symbolic import code_of
 from cutegen.core.tensors import TensorInfo
@@ -97,7 +97,7 @@ class PlanSource:
         launch = kernels.bind(step.spec, self._device).launch
         return self._call(launch, "_stream", "_context", *codes)
 
-    def _tensor_codes(self, step: Launch, argument: TensorMap | PanelMap | Strided) -> list[str]:
+    def _tensor_codes(self, step: Launch, argument: TensorMap | AtomMap | Strided) -> list[str]:
         tensor = step.tensors[argument.name]
         if isinstance(tensor, Counters):
             return [f"_counters[{step.spec.counter_words}]", "1"]
@@ -107,7 +107,7 @@ class PlanSource:
         address = f"{tensor.buffer}_address + {code_of(offset)}".removesuffix(" + 0")
         if isinstance(argument, Strided):
             return [address, *map(code_of, tensor.strides)]
-        box = [tuple(step.values[f"{argument.name}_box"])] if isinstance(argument, PanelMap) else []
+        box = [tuple(step.values[f"{argument.name}_box"])] if isinstance(argument, AtomMap) else []
         return [address, *map(code_of, (tensor.shape, tensor.strides, *box))]
 
     def _elementwise(self, step: Elementwise) -> str:

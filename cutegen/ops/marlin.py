@@ -9,7 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
-from cutegen.emitters.marlin.spec import check_tokens
+from cutegen.emitters.marlin.spec import check_activation_dtype
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
@@ -136,7 +136,7 @@ def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> Da
     if activation_dtype is None:
         return None
     check_activations(activation_dtype)
-    check_tokens(weight.header.packing, TYPES_8_BIT[activation_dtype])
+    check_activation_dtype(weight.header.packing, TYPES_8_BIT[activation_dtype])
     return TYPES_8_BIT[activation_dtype]
 
 

@@ -117,9 +117,9 @@ class PackedWeight:
             >>> list(packed.state_dict())
             ['header', 'blocks', 'channel_scale']
         """
-        packing, n, k, lead = self._parts.header
+        packing, n, k, k_offset = self._parts.header
         kinds = CODES.index(packing.code), packing.group or 0, ZEROS.index(packing.zeros)
-        header = torch.tensor([VERSION, *kinds, n, k, lead, len(self.shape)], device="cpu")
+        header = torch.tensor([VERSION, *kinds, n, k, k_offset, len(self.shape)], device="cpu")
         return {"header": header, **self._parts.tensors()}
 
     @classmethod
@@ -147,8 +147,8 @@ class PackedWeight:
                 "its first number"
             )
         try:
-            _, code, group, zeros, n, k, lead, rank = numbers
-            header = Header(Packing(CODES[code], group or None, ZEROS[zeros]), n, k, lead)
+            _, code, group, zeros, n, k, k_offset, rank = numbers
+            header = Header(Packing(CODES[code], group or None, ZEROS[zeros]), n, k, k_offset)
         except (ValueError, IndexError, TypeError):
             raise ArgumentError(f"header is {numbers}, which is damaged") from None
         parts = Parts._make([str(header), *map(state.get, Parts._fields[1:])])
@@ -272,16 +272,16 @@ def _from_format_1(parts: Parts) -> Parts:
 
 def check_packed(parts: Parts) -> None:
     """Check a packed weight's dtypes and shapes, which the kernels trust."""
-    packing, n, k, lead = parts.header
+    packing, n, k, k_offset = parts.header
     experts, subtiles = (
         parts.blocks.shape[0] if parts.blocks.dim() else 0,
         ceil_div(n, SUB_TILE_CHANNELS),
     )
     columns = k if parts.order is None else parts.order.shape[-1]
-    if min(n, columns) < 1 or lead < 0 or lead % 8 or columns % 8:
+    if min(n, columns) < 1 or k_offset < 0 or k_offset % 8 or columns % 8:
         raise ArgumentError(f"the packed header {parts.text} is damaged")
     pairs = 1 if packing.group else round_up(n, 8) // 2
-    steps = ceil_div(lead + columns, BLOCK)
+    steps = ceil_div(k_offset + columns, BLOCK)
     k_blocks = ceil_div(k, BLOCK) if packing.lookup else steps
     expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
         "blocks": (torch.uint8, (experts, subtiles, k_blocks, packing.block_bytes)),

@@ -62,7 +62,9 @@ def _check(trial: Trial, tuned_configs: TunedConfigs, problem: str) -> None:
         )
 
 
-def winners_of(trial: Trial, most: int, chip: archs.Chip) -> Iterator[tuple[str, dict[str, Any]]]:
+def tuned_configs_of(
+    trial: Trial, most: int, chip: archs.Chip
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each of the call's problems with its entry. It times up to `most` candidates for each."""
     settled: dict[str, str] = {}
     while True:

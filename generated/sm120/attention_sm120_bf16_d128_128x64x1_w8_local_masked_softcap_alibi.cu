@@ -12,8 +12,8 @@
 //
 // Warps
 //    0-7  consumer      16 rows each (224 registers)
-//      8  key_loader    producer: claims tiles, and loads Q and K by TMA (56 registers)
-//      9  value_loader  producer: loads V by TMA (56 registers)
+//      8  key_producer  producer: claims tiles, and loads Q and K by TMA (56 registers)
+//      9  value_producer producer: loads V by TMA (56 registers)
 //     10  mask_reader   packs the mask and drops hidden blocks (56 registers)
 //     11  spare         exit at once (56 registers)
 //
@@ -31,11 +31,11 @@
 //   70144       8  landed      a block of V with keys to zero has arrived
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   tiles       4      68       0  key_loader -> consumer, value_loader, mask_reader
-//   queries     1   32768   32768  key_loader -> consumer
-//   keys        1   16384   16384  key_loader -> consumer
-//   values      1   16384   16384  value_loader -> consumer
-//   masks       4    1040       0  mask_reader -> consumer, key_loader, value_loader
+//   tiles       4      68       0  key_producer -> consumer, value_producer, mask_reader
+//   queries     1   32768   32768  key_producer -> consumer
+//   keys        1   16384   16384  key_producer -> consumer
+//   values      1   16384   16384  value_producer -> consumer
+//   masks       4    1040       0  mask_reader -> consumer, key_producer, value_producer
 
 #include <cute/tensor.hpp>
 
@@ -64,8 +64,8 @@ constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = true;
 constexpr int kConsumerRegisters = 224, kProducerRegisters = 56;
 constexpr int kThreads = 384;
-constexpr int kKeyLoaderWarp = 8;
-constexpr int kValueLoaderWarp = 9;
+constexpr int kKeyProducerWarp = 8;
+constexpr int kValueProducerWarp = 9;
 constexpr int kMaskReaderWarp = 10;
 constexpr bool kBoundedWaits = false;
 
@@ -486,7 +486,7 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
   const MaskBounds<kLocal> mask_bounds{right, left, chunk};
   const GqaPack pack{pack_heads, pack_inverse};
 
-  if (warp == kKeyLoaderWarp && elect_one_sync()) {
+  if (warp == kKeyProducerWarp && elect_one_sync()) {
     prefetch_tma_descriptor(&q), prefetch_tma_descriptor(&k), prefetch_tma_descriptor(&v);
     shared.landed[0].init(1);
     shared.tiles.init();
@@ -498,7 +498,7 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
   publish_barriers(1);
 
   // Only the key producer calls pdl_wait, because no other role touches global memory until it has a tile.
-  if (warp < kKeyLoaderWarp) {
+  if (warp < kKeyProducerWarp) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks, softcap, slopes};
     Consumer(shared, problem, warp).run();
@@ -507,7 +507,7 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
   cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
   BlockIterator block_iter{shared};
   const KvSource key_source{k}, value_source{v};
-  if (warp == kKeyLoaderWarp) {
+  if (warp == kKeyProducerWarp) {
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
@@ -517,7 +517,7 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
     load_queries_and_keys(shared, scheduler, q, block_iter, [&](const Work& work, int key, auto state) {
       load_keys(shared, key_source, work, key, state);
     });
-  } else if (warp == kValueLoaderWarp) {
+  } else if (warp == kValueProducerWarp) {
     load_values(shared, value_source, block_iter);
   } else if (warp == kMaskReaderWarp) {
     read_mask(shared, {mask, mask_queries, mask_keys, sequences, kv_heads * packs_per_kv_head * pack_heads},

@@ -13,8 +13,8 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
-//      8  tile_loader   producer: loads A and B by TMA
-//      9  scale_loader  producer: copies both scales by cp.async, at any strides
+//      8  tile_producer producer: loads A and B by TMA
+//      9  scale_producer producer: copies both scales by cp.async, at any strides
 //     10  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 82608 bytes (offset, size, name)
@@ -27,8 +27,8 @@
 //   82576      32  tiles       2 full and 2 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      2   41224   40960  tile_loader, scale_loader -> consumer
-//   tiles       2      48       0  scheduler -> consumer, tile_loader, scale_loader
+//   stages      2   41224   40960  tile_producer, scale_producer -> consumer
+//   tiles       2      48       0  scheduler -> consumer, tile_producer, scale_producer
 
 #include <cute/tensor.hpp>
 
@@ -53,8 +53,8 @@ constexpr int kTileM = 64, kTileN = 256;
 // A piece is one m16n8 MMA tile: 16 weight rows by 8 tokens.
 constexpr int kSubTiles = kTileN / kBlock, kPieces = kTileM / 8;
 constexpr int kThreads = 352;
-constexpr int kTileLoaderWarp = 8;
-constexpr int kScaleLoaderWarp = 9;
+constexpr int kTileProducerWarp = 8;
+constexpr int kScaleProducerWarp = 9;
 constexpr int kSchedulerWarp = 10;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -121,8 +121,8 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 }
 
 // The scheduler warp pushes the CTA's whole tiles, and then its stream-K splits.
-CUTE_DEVICE void schedule_dense(SharedStorage& shared, int m, int n, int band, int k_blocks, int least_blocks) {
-  const RasterOrder<kTileM, kTileN> order(m, n, band, 1, 0, 1);
+CUTE_DEVICE void schedule_dense(SharedStorage& shared, int m, int n, int group_m, int k_blocks, int least_blocks) {
+  const RasterOrder<kTileM, kTileN> order(m, n, group_m, 1, 0, 1);
   unsigned number = 0;
   StreamK{order.count(), k_blocks, least_blocks, int(gridDim.x)}.walk(blockIdx.x, [&](int index,
                                                                                       const TileSplit& part) {
@@ -268,7 +268,7 @@ blockwise_gemm_sm120_mma_64x256_2stage_bf16(
     const int m,  // tokens
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int group_m,  // the rows of tiles in a raster group (GROUP_M)
     const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
     const Strided<float, 1> workspace,  // partial accumulators of split tiles
     const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
@@ -281,10 +281,10 @@ blockwise_gemm_sm120_mma_64x256_2stage_bf16(
   pdl_launch_dependents();
 
   if (warp == kSchedulerWarp) {
-    schedule_dense(shared, m, n, band, k_blocks, least_blocks);
-  } else if (warp == kScaleLoaderWarp) {
+    schedule_dense(shared, m, n, group_m, k_blocks, least_blocks);
+  } else if (warp == kScaleProducerWarp) {
     copy_scales(shared, a_scale, b_scale, n);
-  } else if (warp >= kTileLoaderWarp) {
+  } else if (warp >= kTileProducerWarp) {
     request_tiles(shared, a, b);
   } else {
     StagesPipeline::State state;
@@ -301,7 +301,7 @@ blockwise_gemm_sm120_mma_64x256_2stage_bf16(
         shared.stages.release_after_loads(state);
         state.advance();
       });
-      if (!StreamKReduce<32 * kTileLoaderWarp>{workspace.data, counters.data}.complete(work.part, acc,
+      if (!StreamKReduce<32 * kTileProducerWarp>{workspace.data, counters.data}.complete(work.part, acc,
                                                                                        (tokens + 7) / 8))
         return;
 

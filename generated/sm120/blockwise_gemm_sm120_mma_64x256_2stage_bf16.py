@@ -22,7 +22,7 @@ class Binding:
                 runtime.Int32("m"),
                 runtime.Int32("n"),
                 runtime.Int32("k_blocks"),
-                runtime.Int32("band"),
+                runtime.Int32("group_m"),
                 runtime.Int32("least_blocks"),
                 runtime.Strided("workspace", rank=1),
                 runtime.Strided("counters", rank=1),
@@ -56,7 +56,7 @@ class Binding:
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # the rows of tiles in a raster group (GROUP_M)
+        group_m: int,  # the rows of tiles in a raster group (GROUP_M)
         least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
         workspace: int,  # partial accumulators of split tiles
         workspace_stride0: int,
@@ -76,7 +76,7 @@ class Binding:
             m,
             n,
             k_blocks,
-            band,
+            group_m,
             least_blocks,
             workspace, workspace_stride0,
             counters, counters_stride0,

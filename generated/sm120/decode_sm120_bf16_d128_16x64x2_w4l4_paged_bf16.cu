@@ -10,12 +10,12 @@
 // Spec
 //   arch=sm120 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
 //   masked=False softcap=False alibi=False tile_keys=16 step_keys=64 stages=2 consumers=4
-//   loaders=4 warp_rows=16
+//   producers=4 warp_rows=16
 //
 // Warps
 //    0-3  consumer      16 rows each, on some of the keys
 //      4  scheduler     a producer that also describes the CTA's splits
-//    5-7  loader        producers: gather K and V by cp.async
+//    5-7  producer      producers: gather K and V by cp.async
 //
 // Shared memory: 100640 bytes (offset, size, name)
 //       0   65536  kv          2 x [256, 64] bf16, 128 B swizzle: 64 keys of K and then of V
@@ -25,7 +25,7 @@
 //  100576      64  tiles       4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      2   32768       0  scheduler, loader -> consumer
+//   stages      2   32768       0  scheduler, producer -> consumer
 //   tiles       4      48       0  scheduler -> consumer
 
 #include <cute/tensor.hpp>
@@ -55,7 +55,7 @@ constexpr int kWarpRows = 16, kOwnRows = kWarpRows / 4;  // per warp, and per th
 constexpr bool kLocal = false;
 constexpr int kThreads = 256;
 constexpr int kSchedulerWarp = 4;
-constexpr int kLoaderWarp = 5;
+constexpr int kProducerWarp = 5;
 
 using KvBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<64>, Int<2>>, Stride<Int<64>, Int<1>, Int<16384>>>>;

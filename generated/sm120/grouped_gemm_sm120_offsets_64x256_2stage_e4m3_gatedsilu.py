@@ -26,7 +26,7 @@ class Binding:
                 runtime.Int32("m"),
                 runtime.Int32("n"),
                 runtime.Int32("k_blocks"),
-                runtime.Int32("band"),
+                runtime.Int32("group_m"),
             ],
             threads=THREADS,
             shared_bytes=SHARED_BYTES,
@@ -70,7 +70,7 @@ class Binding:
         m: int,  # the rows of each matrix of A
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # the rows of tiles in a raster group (GROUP_M)
+        group_m: int,  # the rows of tiles in a raster group (GROUP_M)
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = (a, b)
@@ -89,6 +89,6 @@ class Binding:
             m,
             n,
             k_blocks,
-            band,
+            group_m,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -28,8 +28,8 @@ class Binding:
                 runtime.Int32("fan_out"),
                 runtime.Int32("n"),
                 runtime.Int32("k"),
-                runtime.Int32("lead"),
-                runtime.Int32("band"),
+                runtime.Int32("k_offset"),
+                runtime.Int32("group_m"),
                 runtime.Int32("least_blocks"),
                 runtime.Strided("workspace", rank=1),
                 runtime.Strided("counters", rank=1),
@@ -72,8 +72,8 @@ class Binding:
         fan_out: int,  # output rows per row of x
         n: int,  # channels, a multiple of 8, or of 16 with a gate
         k: int,  # columns of x, a multiple of 8
-        lead: int,  # the K offset: packed columns before x's first, a multiple of 8
-        band: int,  # the row blocks in a raster group (GROUP_M)
+        k_offset: int,  # the K offset: packed columns before x's first, a multiple of 8
+        group_m: int,  # the row blocks in a raster group (GROUP_M)
         least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
         workspace: int,  # partial accumulators of split tiles
         workspace_stride0: int,
@@ -99,8 +99,8 @@ class Binding:
             fan_out,
             n,
             k,
-            lead,
-            band,
+            k_offset,
+            group_m,
             least_blocks,
             workspace, workspace_stride0,
             counters, counters_stride0,

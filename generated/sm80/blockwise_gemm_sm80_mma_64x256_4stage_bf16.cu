@@ -13,8 +13,8 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
-//    8-9  tile_loader   producers: copy A and B by cp.async
-//     10  scale_loader  producer: copies both scales by cp.async, at any strides
+//    8-9  tile_producer producers: copy A and B by cp.async
+//     10  scale_producer producer: copies both scales by cp.async, at any strides
 //     11  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 165088 bytes (offset, size, name)
@@ -27,8 +27,8 @@
 //  165056      32  tiles       2 full and 2 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   41224       0  tile_loader, scale_loader -> consumer
-//   tiles       2      48       0  scheduler -> consumer, tile_loader, scale_loader
+//   stages      4   41224       0  tile_producer, scale_producer -> consumer
+//   tiles       2      48       0  scheduler -> consumer, tile_producer, scale_producer
 
 #include <cute/tensor.hpp>
 
@@ -53,8 +53,8 @@ constexpr int kTileM = 64, kTileN = 256;
 // A piece is one m16n8 MMA tile: 16 weight rows by 8 tokens.
 constexpr int kSubTiles = kTileN / kBlock, kPieces = kTileM / 8;
 constexpr int kThreads = 384;
-constexpr int kTileLoaderWarp = 8;
-constexpr int kScaleLoaderWarp = 10;
+constexpr int kTileProducerWarp = 8;
+constexpr int kScaleProducerWarp = 10;
 constexpr int kSchedulerWarp = 11;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -120,8 +120,8 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 }
 
 // The scheduler warp pushes the CTA's whole tiles, and then its stream-K splits.
-CUTE_DEVICE void schedule_dense(SharedStorage& shared, int m, int n, int band, int k_blocks, int least_blocks) {
-  const RasterOrder<kTileM, kTileN> order(m, n, band, 1, 0, 1);
+CUTE_DEVICE void schedule_dense(SharedStorage& shared, int m, int n, int group_m, int k_blocks, int least_blocks) {
+  const RasterOrder<kTileM, kTileN> order(m, n, group_m, 1, 0, 1);
   unsigned number = 0;
   StreamK{order.count(), k_blocks, least_blocks, int(gridDim.x)}.walk(blockIdx.x, [&](int index,
                                                                                       const TileSplit& part) {
@@ -270,7 +270,7 @@ blockwise_gemm_sm80_mma_64x256_4stage_bf16(
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
     const int k,  // the columns of A and B
-    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int group_m,  // the rows of tiles in a raster group (GROUP_M)
     const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
     const Strided<float, 1> workspace,  // partial accumulators of split tiles
     const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
@@ -283,10 +283,10 @@ blockwise_gemm_sm80_mma_64x256_4stage_bf16(
   pdl_launch_dependents();
 
   if (warp == kSchedulerWarp) {
-    schedule_dense(shared, m, n, band, k_blocks, least_blocks);
-  } else if (warp == kScaleLoaderWarp) {
+    schedule_dense(shared, m, n, group_m, k_blocks, least_blocks);
+  } else if (warp == kScaleProducerWarp) {
     copy_scales(shared, a_scale, b_scale, n);
-  } else if (warp >= kTileLoaderWarp) {
+  } else if (warp >= kTileProducerWarp) {
     copy_tiles(shared, a, b, n, k);
   } else {
     StagesPipeline::State state;
@@ -303,7 +303,7 @@ blockwise_gemm_sm80_mma_64x256_4stage_bf16(
         shared.stages.release_after_loads(state);
         state.advance();
       });
-      if (!StreamKReduce<32 * kTileLoaderWarp>{workspace.data, counters.data}.complete(work.part, acc,
+      if (!StreamKReduce<32 * kTileProducerWarp>{workspace.data, counters.data}.complete(work.part, acc,
                                                                                        (tokens + 7) / 8))
         return;
 

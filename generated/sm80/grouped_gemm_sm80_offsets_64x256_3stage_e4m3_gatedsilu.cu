@@ -14,8 +14,8 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
-//    8-9  tile_loader   producers: copy A and B by cp.async
-//     10  scale_loader  producer: copies both scales by cp.async, at any strides
+//    8-9  tile_producer producers: copy A and B by cp.async
+//     10  scale_producer producer: copies both scales by cp.async, at any strides
 //     11  scheduler     writes tile descriptors to the work queue
 //
 // Shared memory: 125904 bytes (offset, size, name)
@@ -29,8 +29,8 @@
 //  125872      32  tiles       2 full and 2 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      3   41224       0  tile_loader, scale_loader -> consumer
-//   tiles       2      48       0  scheduler -> consumer, tile_loader, scale_loader
+//   stages      3   41224       0  tile_producer, scale_producer -> consumer
+//   tiles       2      48       0  scheduler -> consumer, tile_producer, scale_producer
 
 #include <cute/tensor.hpp>
 
@@ -56,8 +56,8 @@ constexpr int kTileM = 64, kTileN = 256;
 constexpr int kSubTiles = kTileN / kBlock, kPieces = kTileM / 8;
 constexpr bool kMasked = false;
 constexpr int kThreads = 384;
-constexpr int kTileLoaderWarp = 8;
-constexpr int kScaleLoaderWarp = 10;
+constexpr int kTileProducerWarp = 8;
+constexpr int kScaleProducerWarp = 10;
 constexpr int kSchedulerWarp = 11;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -281,7 +281,7 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
     const int m,  // the rows of each matrix of A
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int group_m,  // the rows of tiles in a raster group (GROUP_M)
     const int k) {  // the columns of A and B
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
@@ -293,11 +293,11 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
 
   if (warp == kSchedulerWarp) {
     const CountedGroups listed{{counts.data, counts.stride[0], m, kMasked}, groups};
-    schedule_grouped(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, band}, {counters.data},
-                     k_blocks);
-  } else if (warp == kScaleLoaderWarp) {
+    schedule_grouped(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, group_m},
+                     {counters.data}, k_blocks);
+  } else if (warp == kScaleProducerWarp) {
     copy_scales(shared, a_scale, b_scale, n);
-  } else if (warp >= kTileLoaderWarp) {
+  } else if (warp >= kTileProducerWarp) {
     copy_tiles(shared, a, b, n, k);
   } else {
     StagesPipeline::State state;
@@ -324,7 +324,7 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
         CUTE_UNROLL
         for (int i = 0; i < 4 * kPieces; ++i) values(i) = Silu::of(acc[subtile][i], acc[1][i]);
         float* scales = out_scale.at(tile.row, column / kBlock);
-        requantize_columns<kTileLoaderWarp, /*kPowerOfTwo=*/false>(values, tokens, shared.largest, warp, scales,
+        requantize_columns<kTileProducerWarp, /*kPowerOfTwo=*/false>(values, tokens, shared.largest, warp, scales,
                                                                    out_scale.stride[0],
                                                                    [&](const TransposedPiece& piece) {
           store_vector(result.at(tile.row + piece.column, 0) + column + piece.row, piece.values);

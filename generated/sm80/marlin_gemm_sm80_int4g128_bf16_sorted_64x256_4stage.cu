@@ -10,13 +10,13 @@
 // Spec
 //   arch=sm80 debug=False dtype=bf16 packing=int4g128 widths=(16,32,48,64) sub_tiles=2
 //   resident_ctas=1 stages=4 routing=sorted mapped=False bias=None row_weight=None
-//   activation=None gated=False tokens=None
+//   activation=None gated=False activation_dtype=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store
 //      8  scheduler     finds each tile's expert and rows
-//      9  weight_loader producer: copies weights by cp.async
-//  10-11  token_loader  producer: gathers the rows of x by cp.async
+//      9  weight_producer producer: copies weights by cp.async
+//  10-11  activation_producer producer: gathers the rows of x by cp.async
 //
 // Shared memory: 137504 bytes (offset, size, name)
 //       0   65536  tokens      4 x [128, 64] bf16, 128 B swizzle: activations, in two halves of a K block
@@ -29,8 +29,8 @@
 //  137440      64  tiles       4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   33280       0  weight_loader, token_loader -> consumer
-//   tiles       4    1064       0  scheduler -> consumer, weight_loader, token_loader
+//   stages      4   33280       0  weight_producer, activation_producer -> consumer
+//   tiles       4    1064       0  scheduler -> consumer, weight_producer, activation_producer
 
 #include <cute/tensor.hpp>
 
@@ -57,8 +57,8 @@ constexpr int kSubTiles = 2;  // 64-channel sub-tiles per four warps
 constexpr int kPieces = kTileM / 8;  // a thread's accumulators come in pieces of two channels by two tokens
 constexpr int kThreads = 384;
 constexpr int kSchedulerWarp = 8;
-constexpr int kWeightLoaderWarp = 9;
-constexpr int kTokenLoaderWarp = 10;
+constexpr int kWeightProducerWarp = 9;
+constexpr int kActivationProducerWarp = 10;
 
 using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<8192>>>>;
@@ -250,10 +250,10 @@ CUTE_DEVICE TileSplit& part_at(SharedStorage& shared, int slot) {
 
 // The scheduler warp. The CTAs that split a tile read the same routing, so either all of them skip it or none does.
 template <class Writer, class Routing, class Extra>
-CUTE_DEVICE void schedule_stream_k(Writer writer, const Routing& routing, int n, int band, int k_blocks,
+CUTE_DEVICE void schedule_stream_k(Writer writer, const Routing& routing, int n, int group_m, int k_blocks,
                                    int least_blocks, Extra extra) {
   if constexpr (Routing::kOnDevice) pdl_wait();
-  const RasterOrder<1, kTileN> order(routing.blocks(), n, band, 1, 0, 1);
+  const RasterOrder<1, kTileN> order(routing.blocks(), n, group_m, 1, 0, 1);
   StreamK{order.count(), k_blocks, least_blocks, int(gridDim.x)}.walk(blockIdx.x, [&](int index,
                                                                                       const TileSplit& part) {
     writer.describe(routing, order.origin(index), extra, [&](int slot) {
@@ -382,8 +382,8 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
-    const int band,  // the row blocks in a raster group (GROUP_M)
+    const int k_offset,  // the K offset: packed columns before x's first, a multiple of 8
+    const int group_m,  // the row blocks in a raster group (GROUP_M)
     const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
     const Strided<float, 1> workspace,  // partial accumulators of split tiles
     const Strided<uint32_t, 1> counters) {  // finished parts; zero between launches
@@ -399,11 +399,11 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
           {sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out}};
       const auto to_row = [](int, int, int) {};
       const TileWriter<decltype(x), decltype(out)> writer{shared, x, out};
-      schedule_stream_k(writer, routing, n, band, (lead + k + kBlock - 1) / kBlock, least_blocks, to_row);
-    } else if (warp == kWeightLoaderWarp) {
+      schedule_stream_k(writer, routing, n, group_m, (k_offset + k + kBlock - 1) / kBlock, least_blocks, to_row);
+    } else if (warp == kWeightProducerWarp) {
       copy_weights(shared, packed, n);
-    } else if (warp >= kTokenLoaderWarp) {
-      load_activations(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, lead);
+    } else if (warp >= kActivationProducerWarp) {
+      load_activations(shared, x, [&](int slot) { return part_at(shared, slot).blocks; }, k, k_offset);
     }
   } else {
     const int first_subtile = warp / 4 * kSubTiles, pair = threadIdx.x % 128 / 4;

@@ -14,10 +14,10 @@
 //
 // Warps
 //    0-7  consumer      16 rows each (216 registers)
-//      8  key_loader    producer: claims tiles, and loads Q and K by TMA (40 registers)
-//      9  value_loader  producer: loads V by TMA (40 registers)
-//  10-12  key_widener   upcast K to 16 bits (40 registers)
-//  13-15  value_widener upcast V to 16 bits (40 registers)
+//      8  key_producer  producer: claims tiles, and loads Q and K by TMA (40 registers)
+//      9  value_producer producer: loads V by TMA (40 registers)
+//  10-12  key_upcaster  upcast K to 16 bits (40 registers)
+//  13-15  value_upcaster upcast V to 16 bits (40 registers)
 //
 // Shared memory: 229872 bytes (offset, size, name)
 //       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
@@ -32,10 +32,10 @@
 //  229848      24  v_landed    the 8-bit block has arrived
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   tiles       4      68       0  key_loader -> consumer, value_loader, key_widener, value_widener
-//   queries     1   32768   32768  key_loader -> consumer
-//   keys        3   32768       0  key_widener -> consumer
-//   values      3   32768       0  value_widener -> consumer
+//   tiles       4      68       0  key_producer -> consumer, value_producer, key_upcaster, value_upcaster
+//   queries     1   32768   32768  key_producer -> consumer
+//   keys        3   32768       0  key_upcaster -> consumer
+//   values      3   32768       0  value_upcaster -> consumer
 
 #include <cute/tensor.hpp>
 
@@ -69,10 +69,10 @@ constexpr bool kFp8 = false;
 constexpr int kDepth = 32 / sizeof(Element);  // the K dimension of one wgmma
 constexpr int kConsumerRegisters = 216, kProducerRegisters = 40;
 constexpr int kThreads = 512;
-constexpr int kKeyLoaderWarp = 8;
-constexpr int kValueLoaderWarp = 9;
-constexpr int kKeyWidenerWarp = 10;
-constexpr int kValueWidenerWarp = 13;
+constexpr int kKeyProducerWarp = 8;
+constexpr int kValueProducerWarp = 9;
+constexpr int kKeyUpcasterWarp = 10;
+constexpr int kValueUpcasterWarp = 13;
 constexpr bool kBoundedWaits = false;
 
 using QBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
@@ -436,7 +436,7 @@ attention_sm90_bf16_d128_128x128x3_single_paged_e4m3(
   const MaskBounds<kLocal> mask_bounds{right};
   const GqaPack pack{pack_heads, pack_inverse};
 
-  if (warp == kKeyLoaderWarp && elect_one_sync()) {
+  if (warp == kKeyProducerWarp && elect_one_sync()) {
     prefetch_tma_descriptor(&q), prefetch_tma_descriptor(&k), prefetch_tma_descriptor(&v);
     for (int stage = 0; stage < KeysPipeline::kStages; ++stage) {
       shared.k_landed[stage].init(1), shared.v_landed[stage].init(1);
@@ -449,7 +449,7 @@ attention_sm90_bf16_d128_128x128x3_single_paged_e4m3(
   publish_barriers(1);
 
   // Only the key producer calls pdl_wait, because no other role touches global memory until it has a tile.
-  if (warp < kKeyLoaderWarp) {
+  if (warp < kKeyProducerWarp) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks};
     Consumer(shared, problem, warp).run();
@@ -459,7 +459,7 @@ attention_sm90_bf16_d128_128x128x3_single_paged_e4m3(
   BlockIterator block_iter;
   const PageTable table{page_table, page_shift};
   const KvSource key_source{k, table, box_keys}, value_source{v, table, box_keys};
-  if (warp == kKeyLoaderWarp) {
+  if (warp == kKeyProducerWarp) {
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys, short_tokens};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
@@ -470,11 +470,11 @@ attention_sm90_bf16_d128_128x128x3_single_paged_e4m3(
     load_queries_and_keys(shared, scheduler, q, block_iter, [&](const Work& work, int key, auto state) {
       load_8bit_block(key_source, work, key, shared.keys, state, shared.k, shared.k_landed);
     });
-  } else if (warp == kValueLoaderWarp) {
+  } else if (warp == kValueProducerWarp) {
     load_8bit_values(shared, value_source, block_iter);
-  } else if (warp >= kValueWidenerWarp) {
-    upcast_blocks<3, true>(shared, shared.values, shared.v, shared.v_landed, warp - kValueWidenerWarp, block_iter);
-  } else if (warp >= kKeyWidenerWarp) {
-    upcast_blocks<3, false>(shared, shared.keys, shared.k, shared.k_landed, warp - kKeyWidenerWarp, block_iter);
+  } else if (warp >= kValueUpcasterWarp) {
+    upcast_blocks<3, true>(shared, shared.values, shared.v, shared.v_landed, warp - kValueUpcasterWarp, block_iter);
+  } else if (warp >= kKeyUpcasterWarp) {
+    upcast_blocks<3, false>(shared, shared.keys, shared.k, shared.k_landed, warp - kKeyUpcasterWarp, block_iter);
   }
 }

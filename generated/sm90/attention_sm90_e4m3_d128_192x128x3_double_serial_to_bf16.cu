@@ -13,8 +13,8 @@
 //
 // Warps
 //   0-11  consumer      16 rows each (160 registers)
-//     12  key_loader    producer: claims tiles, and loads Q and K by TMA (32 registers)
-//     13  value_loader  producer: loads V by TMA (32 registers)
+//     12  key_producer  producer: claims tiles, and loads Q and K by TMA (32 registers)
+//     13  value_producer producer: loads V by TMA (32 registers)
 //  14-15  transposer    transposes V for FP8 wgmma (32 registers)
 //
 // Shared memory: 197128 bytes (offset, size, name)
@@ -31,10 +31,10 @@
 //  197120       8  landed      a block of V with keys to zero has arrived
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   tiles       4      68       0  key_loader -> consumer, value_loader, transposer
-//   queries     2   24576   24576  key_loader -> consumer
-//   keys        3   16384   16384  key_loader -> consumer
-//   values      3   16384   16384  value_loader -> transposer
+//   tiles       4      68       0  key_producer -> consumer, value_producer, transposer
+//   queries     2   24576   24576  key_producer -> consumer
+//   keys        3   16384   16384  key_producer -> consumer
+//   values      3   16384   16384  value_producer -> transposer
 //   transposed  3   16384       0  transposer -> consumer
 
 #include <cute/tensor.hpp>
@@ -67,8 +67,8 @@ constexpr bool kFp8 = true;
 constexpr int kDepth = 32 / sizeof(Element);  // the K dimension of one wgmma
 constexpr int kConsumerRegisters = 160, kProducerRegisters = 32;
 constexpr int kThreads = 512;
-constexpr int kKeyLoaderWarp = 12;
-constexpr int kValueLoaderWarp = 13;
+constexpr int kKeyProducerWarp = 12;
+constexpr int kValueProducerWarp = 13;
 constexpr int kTransposerWarp = 14;
 constexpr bool kBoundedWaits = false;
 
@@ -451,7 +451,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
   const MaskBounds<kLocal> mask_bounds{right};
   const GqaPack pack{pack_heads, pack_inverse};
 
-  if (warp == kKeyLoaderWarp && elect_one_sync()) {
+  if (warp == kKeyProducerWarp && elect_one_sync()) {
     prefetch_tma_descriptor(&q), prefetch_tma_descriptor(&k), prefetch_tma_descriptor(&v);
     shared.landed[0].init(1);
     shared.tiles.init();
@@ -463,7 +463,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
   publish_barriers(1);
 
   // Only the key producer calls pdl_wait, because no other role touches global memory until it has a tile.
-  if (warp < kKeyLoaderWarp) {
+  if (warp < kKeyProducerWarp) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks};
     Consumer(shared, problem, warp).run();
@@ -472,7 +472,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
   cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
   BlockIterator block_iter;
   const KvSource key_source{k}, value_source{v};
-  if (warp == kKeyLoaderWarp) {
+  if (warp == kKeyProducerWarp) {
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
                       sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
@@ -482,7 +482,7 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
     load_queries_and_keys(shared, scheduler, q, block_iter, [&](const Work& work, int key, auto state) {
       load_keys(shared, key_source, work, key, state);
     });
-  } else if (warp == kValueLoaderWarp) {
+  } else if (warp == kValueProducerWarp) {
     load_values(shared, value_source, block_iter);
   } else {
     transpose_values<2>(shared, warp - kTransposerWarp, block_iter);

@@ -15,8 +15,8 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
-//      8  tile_loader   producer: one thread loads A and B by TMA (40 registers)
-//      9  scale_loader  producer: copies both scales by cp.async, at any strides (40 registers)
+//      8  tile_producer producer: one thread loads A and B by TMA (40 registers)
+//      9  scale_producer producer: copies both scales by cp.async, at any strides (40 registers)
 //  10-11  spare         give up their registers and exit (40 registers)
 //
 // Shared memory: 215152 bytes (offset, size, name)
@@ -28,7 +28,7 @@
 //  215088      64  stages      4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   41484   40960  tile_loader, scale_loader -> consumer
+//   stages      4   41484   40960  tile_producer, scale_producer -> consumer
 
 #include <cute/tensor.hpp>
 
@@ -55,8 +55,8 @@ constexpr int kSubTiles = 1, kSubTileN = 192;  // per warpgroup, each 64 x kSubT
 constexpr int kScaleSpan = 64;  // a span of this many columns never straddles two scales of B
 constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 constexpr int kThreads = 384;
-constexpr int kTileLoaderWarp = 8;
-constexpr int kScaleLoaderWarp = 9;
+constexpr int kTileProducerWarp = 8;
+constexpr int kScaleProducerWarp = 9;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<128>, Int<4>>, Stride<Int<128>, Int<1>, Int<16384>>>>;
@@ -316,19 +316,19 @@ blockwise_gemm_sm90_persistent_128x192_4stage_bf16(
     const int m,  // tokens
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band) {  // the rows of clusters in a raster group (GROUP_M)
+    const int group_m) {  // the rows of clusters in a raster group (GROUP_M)
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
-  const Order order(m, n, band, cluster_shape().x, blockIdx.x, gridDim.x);  // every CTA has at least one tile
+  const Order order(m, n, group_m, cluster_shape().x, blockIdx.x, gridDim.x);  // every CTA has at least one tile
 
-  if (warp == kTileLoaderWarp && elect_one_sync()) shared.stages.init(order.ctas);
+  if (warp == kTileProducerWarp && elect_one_sync()) shared.stages.init(order.ctas);
   publish_barriers(order.ctas);  // both CTAs' barriers are ready before either signals the other's
 
-  if (warp >= kTileLoaderWarp) {
+  if (warp >= kTileProducerWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == kTileLoaderWarp) {
+    if (warp == kTileProducerWarp) {
       if (elect_one_sync()) load_tiles(shared, order, {0, k_blocks}, m, a, a_tail, b);
-    } else if (warp == kScaleLoaderWarp) {
+    } else if (warp == kScaleProducerWarp) {
       load_scales(shared, order, {0, k_blocks}, a_scale, b_scale, m, n);
     }
   } else {

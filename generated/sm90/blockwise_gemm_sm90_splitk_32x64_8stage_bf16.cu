@@ -12,8 +12,8 @@
 //
 // Warps
 //    0-3  consumer      each multiplies, scales, reduces and stores 16 weight rows
-//      4  tile_loader   producer: one thread loads A and B by TMA
-//      5  scale_loader  producer: copies both scales by cp.async, at any strides
+//      4  tile_producer producer: one thread loads A and B by TMA
+//      5  scale_producer producer: copies both scales by cp.async, at any strides
 //
 // Shared memory: 113856 bytes (offset, size, name)
 //       0   32768  a           8 x [32, 128] e4m3, 128 B swizzle: activations
@@ -25,7 +25,7 @@
 //  113824      32  delivered   one barrier for each warp's inbox
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      8   12420   12288  tile_loader, scale_loader -> consumer
+//   stages      8   12420   12288  tile_producer, scale_producer -> consumer
 
 #include <cute/tensor.hpp>
 
@@ -48,8 +48,8 @@ using namespace cutegen;
 constexpr int kTileM = 32, kTileN = 64;
 constexpr int kPieces = kTileM / 8;  // a warp's part of the tile, in pieces of 16 weight rows by 8 tokens
 constexpr int kThreads = 192;
-constexpr int kTileLoaderWarp = 4;
-constexpr int kScaleLoaderWarp = 5;
+constexpr int kTileProducerWarp = 4;
+constexpr int kScaleProducerWarp = 5;
 constexpr bool kBoundedWaits = false;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -262,14 +262,14 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
     return Reduce{shared.inbox, shared.delivered[warp], warp, order.rank, order.splits};
   };
 
-  if (warp < kTileLoaderWarp) cluster_reduce().init();
-  if (warp == kTileLoaderWarp && elect_one_sync()) shared.stages.init();
+  if (warp < kTileProducerWarp) cluster_reduce().init();
+  if (warp == kTileProducerWarp && elect_one_sync()) shared.stages.init();
   publish_barriers(order.splits);  // every CTA has started, and its inboxes are ready to be written
 
-  if (warp >= kTileLoaderWarp) {
-    if (warp == kTileLoaderWarp) {
+  if (warp >= kTileProducerWarp) {
+    if (warp == kTileProducerWarp) {
       if (elect_one_sync()) load_tiles(shared, order, blocks, m, a, a_tail, b);
-    } else if (warp == kScaleLoaderWarp) {
+    } else if (warp == kScaleProducerWarp) {
       load_scales(shared, order, blocks, a_scale, b_scale, m, n);
     }
   } else {

@@ -10,12 +10,12 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
 //   masked=False softcap=False alibi=False tile_keys=16 step_keys=64 stages=3 consumers=8
-//   loaders=4 warp_rows=16
+//   producers=4 warp_rows=16
 //
 // Warps
 //    0-7  consumer      16 rows each, on some of the keys
 //      8  scheduler     a producer that also describes the CTA's splits
-//   9-11  loader        producers: gather K and V by cp.async
+//   9-11  producer      producers: gather K and V by cp.async
 //
 // Shared memory: 168240 bytes (offset, size, name)
 //       0   98304  kv          3 x [256, 64] bf16, 128 B swizzle: 64 keys of K and then of V
@@ -25,7 +25,7 @@
 //  168176      64  tiles       4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      3   32768       0  scheduler, loader -> consumer
+//   stages      3   32768       0  scheduler, producer -> consumer
 //   tiles       4      48       0  scheduler -> consumer
 
 #include <cute/tensor.hpp>
@@ -55,7 +55,7 @@ constexpr int kWarpRows = 16, kOwnRows = kWarpRows / 4;  // per warp, and per th
 constexpr bool kLocal = false;
 constexpr int kThreads = 384;
 constexpr int kSchedulerWarp = 8;
-constexpr int kLoaderWarp = 9;
+constexpr int kProducerWarp = 9;
 
 using KvBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<64>, Int<3>>, Stride<Int<64>, Int<1>, Int<16384>>>>;

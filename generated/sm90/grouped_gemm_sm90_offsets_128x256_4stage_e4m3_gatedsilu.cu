@@ -17,8 +17,8 @@
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
-//      8  tile_loader   producer: one thread loads A and B by TMA (24 registers)
-//      9  scale_loader  producer: copies both scales by cp.async, at any strides (24 registers)
+//      8  tile_producer producer: one thread loads A and B by TMA (24 registers)
+//      9  scale_producer producer: copies both scales by cp.async, at any strides (24 registers)
 //     10  scheduler     claims tiles and writes their descriptors (24 registers)
 //     11  spare         give up their registers and exit (24 registers)
 //
@@ -37,8 +37,8 @@
 //  219400       8  claimed     the claim has reached this CTA
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   49672   49152  tile_loader, scale_loader -> consumer
-//   tiles       3      32       0  scheduler -> consumer, tile_loader, scale_loader
+//   stages      4   49672   49152  tile_producer, scale_producer -> consumer
+//   tiles       3      32       0  scheduler -> consumer, tile_producer, scale_producer
 
 #include <cute/tensor.hpp>
 
@@ -73,8 +73,8 @@ constexpr bool kMasked = false;
 constexpr bool kPowerOfTwo = false;  // whether the output's scales are rounded up to powers of two
 constexpr int kMaxSwapAbTokens = 96;
 constexpr int kThreads = 384;
-constexpr int kTileLoaderWarp = 8;
-constexpr int kScaleLoaderWarp = 9;
+constexpr int kTileProducerWarp = 8;
+constexpr int kScaleProducerWarp = 9;
 constexpr int kSchedulerWarp = 10;
 constexpr bool kBoundedWaits = false;
 
@@ -184,7 +184,7 @@ CUTE_DEVICE void schedule_groups(SharedStorage& shared, Order order, TileCounter
       if (number) {
         const int phase = (number - 1) % 2;
         // The tile producer signals `ending` when it is near the end of the previous tile.
-        if (k_blocks > kClaimLead) shared.ending[0].wait(phase, "ending");
+        if (k_blocks > kClaimAhead) shared.ending[0].wait(phase, "ending");
         index = order.ctas == 1 ? uniform(counter.claim(gridDim.x)) : claim_pair(shared, counter, phase);
       }
       return order.locate(index);
@@ -219,7 +219,7 @@ CUTE_DEVICE void load_group_tiles(SharedStorage& shared, int k_blocks, const Tma
       shared.stages.wait_empty(state);  // the cluster's consumers have released the stage
       if (elect_one_sync()) {
         uint64_t* full = shared.stages.expect_tma(state, (kTokens - rows) * kBlock);
-        if (k == (k_blocks - kClaimLead) * kBlock) shared.ending[0].expect_bytes(0);
+        if (k == (k_blocks - kClaimAhead) * kBlock) shared.ending[0].expect_bytes(0);
         if (alone) {
           tma_load_box(b, tile.column, k, shared.b.box(state.stage), full, b_hint, tile.group);
           if (ctas > 1) {
@@ -573,12 +573,12 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     const int m,  // the rows of each matrix of A
     const int n,  // weight rows
     const int k_blocks,  // ceil(k / 128)
-    const int band,  // the rows of tiles in a raster group (GROUP_M)
+    const int group_m,  // the rows of tiles in a raster group (GROUP_M)
     const int single_use) {  // whether the weights should be the first to leave L2
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), ctas = cluster_shape().x;
 
-  if (warp == kTileLoaderWarp && elect_one_sync()) {
+  if (warp == kTileProducerWarp && elect_one_sync()) {
     prefetch_tma_descriptor(&a_part), prefetch_tma_descriptor(&b);
     shared.ending[0].init(1), shared.claimed[0].init(1), shared.tiles.init(), shared.stages.init(ctas);
   }
@@ -586,15 +586,15 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
   pdl_wait();
   pdl_launch_dependents();
 
-  if (warp >= kTileLoaderWarp) {
+  if (warp >= kTileProducerWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == kTileLoaderWarp) {
+    if (warp == kTileProducerWarp) {
       load_group_tiles(shared, k_blocks, a, a_part, b, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL, ctas);
-    } else if (warp == kScaleLoaderWarp) {
+    } else if (warp == kScaleProducerWarp) {
       load_group_scales(shared, k_blocks, n, a_scale, b_scale);
     } else if (warp == kSchedulerWarp) {
       const CountedGroups listed{{counts.data, counts.stride[0], m, kMasked}, groups};
-      schedule_groups(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, band, ctas},
+      schedule_groups(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, group_m, ctas},
                       {counters.data}, k_blocks);
     }
     return;

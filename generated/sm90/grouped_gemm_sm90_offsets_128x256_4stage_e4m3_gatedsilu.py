@@ -28,7 +28,7 @@ class Binding:
                 runtime.Int32("m"),
                 runtime.Int32("n"),
                 runtime.Int32("k_blocks"),
-                runtime.Int32("band"),
+                runtime.Int32("group_m"),
                 runtime.Int32("single_use"),
             ],
             threads=THREADS,
@@ -81,7 +81,7 @@ class Binding:
         m: int,  # the rows of each matrix of A
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
-        band: int,  # the rows of tiles in a raster group (GROUP_M)
+        group_m: int,  # the rows of tiles in a raster group (GROUP_M)
         single_use: int,  # whether the weights should be the first to leave L2
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
@@ -103,7 +103,7 @@ class Binding:
             m,
             n,
             k_blocks,
-            band,
+            group_m,
             single_use,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -11,13 +11,13 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(8,16,24,32) sub_tiles=1
 //   resident_ctas=2 stages=5 routing=direct mapped=False bias=None row_weight=None
-//   activation=silu gated=True tokens=None
+//   activation=silu gated=True activation_dtype=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store (96 registers)
 //      8  scheduler     finds each tile's expert and rows (48 registers)
-//      9  weight_loader producer: one thread loads weights by bulk copies (48 registers)
-//  10-11  token_loader  producer: gathers the rows of x by cp.async (48 registers)
+//      9  weight_producer producer: one thread loads weights by bulk copies (48 registers)
+//  10-11  activation_producer producer: gathers the rows of x by cp.async (48 registers)
 //
 // Shared memory: 114200 bytes (offset, size, name)
 //       0   40960  tokens      5 x [64, 64] bf16, 128 B swizzle: activations, in two halves of a K block
@@ -32,8 +32,8 @@
 //  114136      64  delivered   one barrier for each warp's inbox
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      5   16640    8448  weight_loader, token_loader -> consumer
-//   tiles       4     528       0  scheduler -> consumer, weight_loader, token_loader
+//   stages      5   16640    8448  weight_producer, activation_producer -> consumer
+//   tiles       4     528       0  scheduler -> consumer, weight_producer, activation_producer
 
 #include <cute/tensor.hpp>
 
@@ -68,8 +68,8 @@ constexpr int kBatches = kBlock / 16 / kBatchSteps;
 constexpr int kConsumerRegisters = 96, kProducerRegisters = 48;
 constexpr int kThreads = 384;
 constexpr int kSchedulerWarp = 8;
-constexpr int kWeightLoaderWarp = 9;
-constexpr int kTokenLoaderWarp = 10;
+constexpr int kWeightProducerWarp = 9;
+constexpr int kActivationProducerWarp = 10;
 constexpr bool kBoundedWaits = false;
 
 using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
@@ -267,13 +267,13 @@ CUTE_DEVICE void load_activations(SharedStorage& shared, Strided<const T, 2> x, 
 // own pdl_wait. The routing and the weights are then ready and load at once, even if another thread's launch came in
 // between.
 template <class Writer, class Routing, class Extra>
-CUTE_DEVICE void schedule_tiles(Writer writer, const Routing& routing, int n, int k_blocks, int band,
+CUTE_DEVICE void schedule_tiles(Writer writer, const Routing& routing, int n, int k_blocks, int group_m,
                                 TileCounter counter, bool only_x_pending, Extra extra) {
   const unsigned splits = cluster_shape().x, cluster = blockIdx.x / splits, clusters = gridDim.x / splits;
   if (Routing::kOnDevice && !only_x_pending) pdl_wait();
-  const RasterOrder<1, kTileN> order(routing.blocks(), n, band, 1, cluster, clusters);
+  const RasterOrder<1, kTileN> order(routing.blocks(), n, group_m, 1, cluster, clusters);
   const bool claims = counter.words && order.count() > order.step;
-  const bool brief = k_blocks <= kClaimLead / 2;  // such a tile is too short to hide a claim's latency
+  const bool brief = k_blocks <= kClaimAhead / 2;  // such a tile is too short to hide a claim's latency
   int phase = 0;
   for (int index = order.first; index < order.count();) {
     const bool ahead = claims && brief && index != order.first;
@@ -291,7 +291,7 @@ CUTE_DEVICE void schedule_tiles(Writer writer, const Routing& routing, int n, in
 
 // Returns whether the weight producer has reached the K block at which the next tile should be claimed.
 CUTE_DEVICE bool next_is_due(BlockRange blocks, int block) {
-  return block == max(blocks.end - kClaimLead, blocks.begin);
+  return block == max(blocks.end - kClaimAhead, blocks.begin);
 }
 
 // The weight producer loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped;
@@ -426,14 +426,14 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     const int fan_out,  // output rows per row of x
     const int n,  // channels, a multiple of 8, or of 16 with a gate
     const int k,  // columns of x, a multiple of 8
-    const int lead,  // the K offset: packed columns before x's first, a multiple of 8
-    const int band,  // the row blocks in a raster group (GROUP_M)
+    const int k_offset,  // the K offset: packed columns before x's first, a multiple of 8
+    const int group_m,  // the row blocks in a raster group (GROUP_M)
     const int single_use,  // whether each weight is expected to be read only once
     const int only_x_pending) {  // whether weights and routing may load before the PDL wait
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index(), lane = lane_index();
   const int splits = cluster_shape().x, rank = blockIdx.x % splits;
-  const BlockRange blocks = share_of_blocks((lead + k + kBlock - 1) / kBlock, rank, splits);
+  const BlockRange blocks = share_of_blocks((k_offset + k + kBlock - 1) / kBlock, rank, splits);
   const auto cluster_reduce = [&] {
     return ClusterReduce<kPieces, InboxBuffer, Barrier<kBoundedWaits>>{shared.inbox, shared.delivered[warp], warp, rank,
                                                                        splits};
@@ -441,7 +441,7 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
 
   if (warp < kSchedulerWarp) cluster_reduce().init();
   if (warp == kSchedulerWarp && elect_one_sync()) shared.ending[0].init(1), shared.tiles.init();
-  if (warp == kWeightLoaderWarp && elect_one_sync()) shared.stages.init();
+  if (warp == kWeightProducerWarp && elect_one_sync()) shared.stages.init();
   publish_barriers(splits);  // every barrier is ready, including those of peer CTAs
 
   if (warp >= kSchedulerWarp) {
@@ -451,12 +451,12 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
       const auto to_row = [](int, int, int) {};
       const TileWriter<decltype(x), decltype(out)> writer{shared, x, out};
       const TileCounter counter{};
-      schedule_tiles(writer, routing, n, blocks.end - blocks.begin, band, counter, only_x_pending, to_row);
-    } else if (warp == kWeightLoaderWarp) {
+      schedule_tiles(writer, routing, n, blocks.end - blocks.begin, group_m, counter, only_x_pending, to_row);
+    } else if (warp == kWeightProducerWarp) {
       const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
       load_weights(shared, packed, blocks, n, hint, only_x_pending);
-    } else if (warp >= kTokenLoaderWarp) {
-      load_activations(shared, x, [&](int) { return blocks; }, k, lead);
+    } else if (warp >= kActivationProducerWarp) {
+      load_activations(shared, x, [&](int) { return blocks; }, k, k_offset);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

@@ -28,8 +28,8 @@ class Binding:
                 runtime.Int32("fan_out"),
                 runtime.Int32("n"),
                 runtime.Int32("k"),
-                runtime.Int32("lead"),
-                runtime.Int32("band"),
+                runtime.Int32("k_offset"),
+                runtime.Int32("group_m"),
                 runtime.Int32("single_use"),
                 runtime.Int32("only_x_pending"),
                 runtime.Strided("counters", rank=1),
@@ -72,8 +72,8 @@ class Binding:
         fan_out: int,  # output rows per row of x
         n: int,  # channels, a multiple of 8, or of 16 with a gate
         k: int,  # columns of x, a multiple of 8
-        lead: int,  # the K offset: packed columns before x's first, a multiple of 8
-        band: int,  # the row blocks in a raster group (GROUP_M)
+        k_offset: int,  # the K offset: packed columns before x's first, a multiple of 8
+        group_m: int,  # the row blocks in a raster group (GROUP_M)
         single_use: int,  # whether each weight is expected to be read only once
         only_x_pending: int,  # whether weights and routing may load before the PDL wait
         counters: int,  # tiles claimed and CTAs done; zero between launches
@@ -98,8 +98,8 @@ class Binding:
             fan_out,
             n,
             k,
-            lead,
-            band,
+            k_offset,
+            group_m,
             single_use,
             only_x_pending,
             counters, counters_stride0,

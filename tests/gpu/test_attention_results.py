@@ -65,7 +65,7 @@ def test_any_heads_per_kv_head_with_sinks(group, dim):
 
 
 @pytest.mark.parametrize(
-    "band",
+    "mask_bounds",
     [
         {"window": (0, 0)},
         {"window": (127, -1), "causal": True},
@@ -79,17 +79,17 @@ def test_any_heads_per_kv_head_with_sinks(group, dim):
     ids=str,
 )
 @pytest.mark.usefixtures("each_tile_height")
-def test_each_row_sees_exactly_its_band(band):
+def test_each_row_sees_exactly_its_mask_bounds(mask_bounds):
     """With Q = K = 0 and V one-hot by position, a row of the result is its visible set."""
     for queries, keys in ((4, 700), (700, 700), (500, 130)):
         q, k, _ = (torch.zeros_like(x) for x in padded(1, queries, keys, heads=12, kv_heads=6))
         v = torch.eye(keys, 768, dtype=BF16, device="cuda").view(1, keys, 6, 128)
-        out, lse = cutegen.attention(q, k, v, **band, return_lse=True)
-        seen = heads.visible(queries, keys, **band)
+        out, lse = cutegen.attention(q, k, v, **mask_bounds, return_lse=True)
+        seen = heads.visible(queries, keys, **mask_bounds)
         assert torch.equal(out[0, :, ::2].flatten(1)[:, :keys] != 0, seen)
         assert torch.equal(lse[0, :, 0].exp().round(), seen.sum(1).float())
     tensors, bounds = ragged(Q_LENGTHS, K_LENGTHS, dim=64)
-    check(*tensors, **bounds, **band)
+    check(*tensors, **bounds, **mask_bounds)
 
 
 def test_draft_tokens_see_exactly_their_tree():

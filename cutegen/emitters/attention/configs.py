@@ -51,7 +51,7 @@ class DecodeConfig(AttentionConfig):
     step_keys: int  # the keys in one pipeline stage
     stages: int
     consumers: int = 8  # warps
-    loaders: int = 4  # producer warps
+    producers: int = 4  # producer warps
 
 
 @dataclass(frozen=True, kw_only=True)

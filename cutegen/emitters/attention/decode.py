@@ -23,7 +23,7 @@ _SIZES = {
     "tile_keys": (16, 32),
     "step_keys": (32, 64, 128, 256),
     "consumers": (2, 4, 8),
-    "loaders": (2, 4),
+    "producers": (2, 4),
     "warp_rows": WARP_ROWS,
 }
 
@@ -42,7 +42,7 @@ class DecodeSpec(HeadsSpec):
     step_keys: int
     stages: int
     consumers: int
-    loaders: int
+    producers: int
     warp_rows: int = MMA_M  # or half that, if no request has more query rows
 
     @property
@@ -70,21 +70,21 @@ class DecodeSpec(HeadsSpec):
                     "consumer", self.consumers, f"{self.warp_rows} rows each, on some of the keys"
                 ),
                 Role("scheduler", 1, "a producer that also describes the CTA's splits"),
-                Role("loader", self.loaders - 1, "producers: gather K and V by cp.async"),
+                Role("producer", self.producers - 1, "producers: gather K and V by cp.async"),
             )
         )
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, Pipeline]:
         assert self.cache is not None
-        consumer, scheduler, loader = self.roles.members
+        consumer, scheduler, producer = self.roles.members
         span = math.gcd(self.dim, self.dim_v, 128 // byte_size(self.cache))
         tile = Tile(self.cache, self.step_keys * (self.dim + self.dim_v) // span, span, True)
         kv = Buffer("kv", tile, self.stages, f"{self.step_keys} keys of K and then of V")
         descriptor = Tile(DataType.s32, 1, _SPLIT_WORDS)
         work = Buffer("work", descriptor, WORK_QUEUE_STAGES, "a split's descriptor")
         return (
-            Pipeline("stages", (), (kv,), replace(loader, warps=self.loaders), (consumer,)),
+            Pipeline("stages", (), (kv,), replace(producer, warps=self.producers), (consumer,)),
             Pipeline("tiles", (), (work,), scheduler, (consumer,)),
         )
 
@@ -119,7 +119,7 @@ class DecodeSpec(HeadsSpec):
     def _name_words(self) -> list[str]:
         return self._named(
             f"{self.tile_keys}x{self.step_keys}x{self.stages}",
-            f"w{self.consumers}l{self.loaders}",
+            f"w{self.consumers}l{self.producers}",
             *([f"{self.warp_rows}row"] if self.warp_rows < MMA_M else []),
         )
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from cutegen._numbers import round_up
-from cutegen.core.arguments import Argument, Int32, PanelMap
+from cutegen.core.arguments import Argument, AtomMap, Int32
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
@@ -24,7 +24,7 @@ WORK = Tile(DataType.s32, 1, 17)  # the size of struct Work
 _ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
 
-def panels(name: str, dtype: DataType, rows: int, columns: int, count: int) -> Buffer:
+def atom_tiles(name: str, dtype: DataType, rows: int, columns: int, count: int) -> Buffer:
     """Return a buffer of [rows, columns] tiles, each stored one swizzle atom column at a time."""
     span = math.gcd(columns, 128 // byte_size(dtype))
     tile = Tile(dtype, rows * columns // span, span, swizzled=True)
@@ -91,7 +91,7 @@ class TmaPrefillSpec(PrefillSpec):
         return False
 
     @property
-    def widens(self) -> bool:
+    def upcasts(self) -> bool:
         """Whether helper warps upcast an 8-bit cache in shared memory."""
         return False
 
@@ -115,29 +115,31 @@ class TmaPrefillSpec(PrefillSpec):
             helpers.append(("mask_reader", 1, "packs the mask and drops hidden blocks"))
         if self.transposes:
             helpers.append(("transposer", 2 - len(helpers), "transposes V for FP8 wgmma"))
-        elif self.widens:  # the CTA has a fourth warpgroup
+        elif self.upcasts:  # the CTA has a fourth warpgroup
             consumer = (512 - 2 * producer) // 2
-            helpers.append(("key_widener", 3 - len(helpers), "upcast K to 16 bits"))
-            helpers.append(("value_widener", 3, "upcast V to 16 bits"))
+            helpers.append(("key_upcaster", 3 - len(helpers), "upcast K to 16 bits"))
+            helpers.append(("value_upcaster", 3, "upcast V to 16 bits"))
         elif spare := 2 - len(helpers):
             helpers.append(("spare", spare, "exit at once"))
         return Roles(
             (
                 Role("consumer", warps, f"{self.tile_rows // warps} rows each", consumer),
-                Role("key_loader", 1, "producer: claims tiles, and loads Q and K by TMA", producer),
-                Role("value_loader", 1, "producer: loads V by TMA", producer),
+                Role(
+                    "key_producer", 1, "producer: claims tiles, and loads Q and K by TMA", producer
+                ),
+                Role("value_producer", 1, "producer: loads V by TMA", producer),
                 *(Role(*helper, producer) for helper in helpers),
             )
         )
 
     @cached_property
     def _operands(self) -> tuple[Buffer, Buffer, Buffer]:
-        stored = self.cache if self.cache and not self.widens else self.dtype
+        stored = self.cache if self.cache and not self.upcasts else self.dtype
         step = 128 // byte_size(stored) if self.paged else 1  # pages fill whole swizzle atoms
         return (
-            panels("q", self.dtype, self.tile_rows, self.dim, self.query_buffers),
-            panels("k", stored, self.block_keys, round_up(self.dim, step), self.stages),
-            panels("v", stored, self.block_keys, round_up(self.dim_v, step), self.stages),
+            atom_tiles("q", self.dtype, self.tile_rows, self.dim, self.query_buffers),
+            atom_tiles("k", stored, self.block_keys, round_up(self.dim, step), self.stages),
+            atom_tiles("v", stored, self.block_keys, round_up(self.dim_v, step), self.stages),
         )
 
     @cached_property
@@ -152,19 +154,21 @@ class TmaPrefillSpec(PrefillSpec):
 
         pipelines = [
             written_by(
-                "key_loader", "tiles", Buffer("work", WORK, WORK_QUEUE_STAGES, "a tile descriptor")
+                "key_producer",
+                "tiles",
+                Buffer("work", WORK, WORK_QUEUE_STAGES, "a tile descriptor"),
             ),
             Pipeline("queries", (q,), (), None, consumer),
         ]
-        if self.widens:
+        if self.upcasts:
             for name, buffer in (("key", k), ("value", v)):
-                widener = roles[f"{name}_widener"]
-                pipelines.append(Pipeline(f"{name}s", (), (buffer,), widener, consumer))
+                upcaster = roles[f"{name}_upcaster"]
+                pipelines.append(Pipeline(f"{name}s", (), (buffer,), upcaster, consumer))
         else:
             pipelines.append(Pipeline("keys", (k,), (), None, consumer))
-            pipelines.append(Pipeline("values", (v,), (), roles["value_loader"], v_readers))
+            pipelines.append(Pipeline("values", (v,), (), roles["value_producer"], v_readers))
         if self.transposes:
-            transposed = panels(
+            transposed = atom_tiles(
                 "v_transposed", self.dtype, self.dim_v, self.block_keys, self.stages
             )
             pipelines.append(
@@ -183,14 +187,14 @@ class TmaPrefillSpec(PrefillSpec):
             k = v = Tile(self.cache, self.block_keys, 128 // byte_size(self.cache), swizzled=True)
         box_keys = Int32("box_keys", "the keys in a TMA box, which never crosses a page's end")
         return (
-            *map(PanelMap, "qkv", (q, k, v), self._shapes),
+            *map(AtomMap, "qkv", (q, k, v), self._shapes),
             *self._tile_arguments(),
             *([box_keys] if self.paged else []),
         )
 
     def _regions(self) -> list[Region]:
         regions: list[Region] = [*(b for r in self.pipelines for b in r.buffers), *self.pipelines]
-        if self.widens:
+        if self.upcasts:
             return [
                 *regions,
                 *(

@@ -12,7 +12,13 @@ from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import MmaPrefillConfig
-from cutegen.emitters.attention.prefill import PREFILL, WORK, PrefillSpec, TmaPrefillSpec, panels
+from cutegen.emitters.attention.prefill import (
+    PREFILL,
+    WORK,
+    PrefillSpec,
+    TmaPrefillSpec,
+    atom_tiles,
+)
 from cutegen.emitters.attention.problem import Features
 
 _ORDER_WORDS = 6  # the size of struct LongestFirst
@@ -114,9 +120,9 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
         bits = Tile(DataType.u32, self.tile_rows + self.warps, self.block_keys // 32)
         traded = Tile(DataType.u32, self.block_keys // 16 + 2, 4 * WARP_THREADS)
         return [
-            panels("q", self.dtype, self.tile_rows, self.dim, 1),
-            panels("k", stored, self.block_keys, self.dim, self.stages),
-            panels("v", stored, self.block_keys, self.dim_v, self.stages),
+            atom_tiles("q", self.dtype, self.tile_rows, self.dim, 1),
+            atom_tiles("k", stored, self.block_keys, self.dim, self.stages),
+            atom_tiles("v", stored, self.block_keys, self.dim_v, self.stages),
             *(
                 [Buffer("traded", traded, self.warps, "P, for the paired warp")]
                 if self.paired

@@ -46,7 +46,7 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
         return self.fp8
 
     @property
-    def widens(self) -> bool:
+    def upcasts(self) -> bool:
         return self.cache in TYPES_8_BIT
 
     @property
@@ -84,7 +84,7 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
             f"queries is {self.queries!r}; it must be one of {', '.join(_QUERY_STORAGE)}",
         )
         require(
-            self.warpgroups in ((2,) if self.masked or self.widens else (2, 3)),
+            self.warpgroups in ((2,) if self.masked or self.upcasts else (2, 3)),
             f"warpgroups is {self.warpgroups}; it must be 2, or 3 without a boolean mask or an "
             "8-bit cache",
         )

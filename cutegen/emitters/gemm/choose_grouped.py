@@ -59,7 +59,7 @@ def _scored(
     launch = {
         "ctas": max(min(room, most) // cluster_ctas, 1) * cluster_ctas,
         "cluster_ctas": cluster_ctas,
-        "band": RASTER_GROUP_TOKENS // spec.tile_m,
+        "group_m": RASTER_GROUP_TOKENS // spec.tile_m,
         "single_use": int(rows <= 2),
         "a_box": (1, spec.tile_m),
         "a_part_box": (1, WARP_ROWS),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from cutegen.core.arguments import Argument, Int32, PanelMap, Strided
+from cutegen.core.arguments import Argument, AtomMap, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
@@ -59,7 +59,7 @@ class GroupedSpec(GemmSpec):
             Int32("m", "the rows of each matrix of A"),
             Int32("n", "weight rows"),
             Int32("k_blocks", "ceil(k / 128)"),
-            Int32("band", "the rows of tiles in a raster group (GROUP_M)"),
+            Int32("group_m", "the rows of tiles in a raster group (GROUP_M)"),
         )
 
     def _validate_groups(self) -> None:
@@ -124,10 +124,10 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
     def arguments(self) -> tuple[Argument, ...]:
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
         return (
-            PanelMap("a", a, _SHAPES[0]),
-            PanelMap("a_part", a, f"a again, {WARP_ROWS} rows at a time"),
-            PanelMap("b", b, _SHAPES[1]),
-            PanelMap("out_map", self.staging.tile, "out again, for TMA stores of whole boxes"),
+            AtomMap("a", a, _SHAPES[0]),
+            AtomMap("a_part", a, f"a again, {WARP_ROWS} rows at a time"),
+            AtomMap("b", b, _SHAPES[1]),
+            AtomMap("out_map", self.staging.tile, "out again, for TMA stores of whole boxes"),
             *self._group_arguments(),
             Int32("single_use", "whether the weights should be the first to leave L2"),
         )
@@ -157,7 +157,7 @@ class MmaGroupedSpec(GroupedSpec, MmaGemmSpec):
     def arguments(self) -> tuple[Argument, ...]:
         return (
             *(
-                PanelMap(x.name, x.tile, about)
+                AtomMap(x.name, x.tile, about)
                 if self.by_tma
                 else Strided(x.name, DataType.e4m3, 3, about)
                 for x, about in zip(self.pipeline.buffers, _SHAPES, strict=False)

@@ -40,13 +40,13 @@ class MmaGemmSpec(GemmSpec):
     @cached_property
     def roles(self) -> Roles:
         if self.by_tma:
-            producer = Role("tile_loader", 1, "producer: loads A and B by TMA")
+            producer = Role("tile_producer", 1, "producer: loads A and B by TMA")
         else:
-            producer = Role("tile_loader", 2, "producers: copy A and B by cp.async")
+            producer = Role("tile_producer", 2, "producers: copy A and B by cp.async")
         members = (
             Role("consumer", 8, "each multiplies, scales and stores 16 weight rows in every 128"),
             producer,
-            Role("scale_loader", 1, "producer: copies both scales by cp.async, at any strides"),
+            Role("scale_producer", 1, "producer: copies both scales by cp.async, at any strides"),
             Role("scheduler", 1, "writes tile descriptors to the work queue"),
         )
         return Roles(members, self.resident_ctas)
@@ -56,7 +56,7 @@ class MmaGemmSpec(GemmSpec):
         pipeline = self._pipeline(scale_span=BLOCK)
         if self.by_tma:
             return pipeline
-        tiles, scales = self.roles["tile_loader"], self.roles["scale_loader"]
+        tiles, scales = self.roles["tile_producer"], self.roles["scale_producer"]
         copier = replace(tiles, warps=tiles.warps + scales.warps)
         return replace(pipeline, by_tma=(), by_threads=pipeline.buffers, copier=copier)
 
@@ -74,7 +74,7 @@ class MmaGemmSpec(GemmSpec):
             Strided("out", self.out, 2, "[m, n]", written=True),
             *SIZES,
             *([] if self.by_tma else [Int32("k", "the columns of A and B")]),
-            Int32("band", "the rows of tiles in a raster group (GROUP_M)"),
+            Int32("group_m", "the rows of tiles in a raster group (GROUP_M)"),
             *stream_k.ARGUMENTS,
         )
 
@@ -118,5 +118,5 @@ class MmaGemmSpec(GemmSpec):
             block_bytes=BLOCK * (rows + self.tile_n),
             memory_bytes=k * (m + n) + m * n * byte_size(self.out) * (2 if self.accumulate else 1),
         )
-        band = min(tile_rows, RASTER_GROUP_TOKENS // self.tile_m)
-        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, band=band)
+        group_m = min(tile_rows, RASTER_GROUP_TOKENS // self.tile_m)
+        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, group_m=group_m)

@@ -104,7 +104,7 @@ class PersistentSpec(GemmSpec):
             TensorMap("out", self.staging.tile, "[m, n]"),
             *([previous] if self.accumulate else []),
             *SIZES,
-            Int32("band", "the rows of clusters in a raster group (GROUP_M)"),
+            Int32("group_m", "the rows of clusters in a raster group (GROUP_M)"),
         )
 
     def _validate(self) -> None:
@@ -149,7 +149,7 @@ class PersistentSpec(GemmSpec):
         launch = {
             "ctas": clusters * cluster_ctas,
             "cluster_ctas": cluster_ctas,
-            "band": min(rows, RASTER_GROUP_TOKENS // (self.tile_m * cluster_ctas)),
+            "group_m": min(rows, RASTER_GROUP_TOKENS // (self.tile_m * cluster_ctas)),
         }
         return cost.scored(
             self,

@@ -77,7 +77,7 @@ class GemmSpec(Spec):
                     "b_scale", Tile(DataType.f32, spans, 1), f"one per {scale_span} weight rows"
                 ),
             ),
-            copier=self.roles["scale_loader"],
+            copier=self.roles["scale_producer"],
             consumers=(self.roles["consumer"],),
             multicast=multicast,
             unrolled=unrolled,
@@ -116,8 +116,11 @@ DENSE: Schedules[GemmSpec, GemmTable[Any]] = Schedules(GemmSpec.op)
 
 def producers(registers: int | None = None) -> tuple[Role, Role]:
     return (
-        Role("tile_loader", 1, "producer: one thread loads A and B by TMA", registers),
+        Role("tile_producer", 1, "producer: one thread loads A and B by TMA", registers),
         Role(
-            "scale_loader", 1, "producer: copies both scales by cp.async, at any strides", registers
+            "scale_producer",
+            1,
+            "producer: copies both scales by cp.async, at any strides",
+            registers,
         ),
     )

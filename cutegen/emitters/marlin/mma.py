@@ -31,7 +31,7 @@ class MmaMarlinSpec(MarlinSpec):
     @cached_property
     def pipeline(self) -> Pipeline:
         pipeline = self._stages()
-        weights, tokens = self.roles["weight_loader"], self.roles["token_loader"]
+        weights, tokens = self.roles["weight_producer"], self.roles["activation_producer"]
         copier = replace(weights, warps=weights.warps + tokens.warps)
         return replace(pipeline, by_tma=(), by_threads=pipeline.buffers, copier=copier)
 
@@ -64,5 +64,5 @@ class MmaMarlinSpec(MarlinSpec):
             block_bytes=sub_tiles * packing.block_bytes + 2 * BLOCK * rows,
             memory_bytes=weight_bytes + 2 * problem.rows * problem.n,
         )
-        band = 1 if cost.single_use(problem, blocks) else cost.RASTER_GROUP
-        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, band=band)
+        group_m = 1 if cost.single_use(problem, blocks) else cost.RASTER_GROUP
+        return stream_k.launches(self, tiles, machine, costs, stages=self.stages, group_m=group_m)

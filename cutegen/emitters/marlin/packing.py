@@ -149,7 +149,7 @@ class Header(NamedTuple):
     packing: Packing
     n: int
     k: int
-    lead: int  # packed columns ahead of the first real one
+    k_offset: int  # packed columns ahead of the first real one
 
     def __str__(self) -> str:
         return ":".join(map(str, self))

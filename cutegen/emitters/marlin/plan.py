@@ -34,7 +34,7 @@ def plan_gemm(
     check_addressable("x", x.shape)
     if rows == 0:
         return
-    variant = MarlinVariant(bias=bias and bias.dtype, tokens=activation_dtype)
+    variant = MarlinVariant(bias=bias and bias.dtype, activation_dtype=activation_dtype)
     choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
     with writing_vectors(planner, out, (x, bias)) as result:
         routing = Routing("dense", rows)
@@ -72,7 +72,7 @@ def plan_routed_gemm(
         routing="sorted",
         bias=bias and bias.dtype,
         row_weight=None if topk_weights is None else "output",
-        tokens=activation_dtype,
+        activation_dtype=activation_dtype,
     )
     fixed = replace(weight.problem(x.dtype, variant, weight.experts), block_rows=block_size)
     choice = planner.choose(choose.choose, _problem, (fixed,), (rows, most_blocks))
@@ -132,7 +132,7 @@ def launch(
         only_x_pending: This plan's last launch makes x, and has found all else ready.
     """
     spec: Any = choice.spec
-    n, k_offset = weight.header.n, weight.header.lead
+    n, k_offset = weight.header.n, weight.header.k_offset
     _check_parts(weight)
     if weight.order is not None:
         x = _permuted(planner, x, weight, routing)
@@ -140,8 +140,8 @@ def launch(
     elif not _is_in_vectors(x):
         x = planner.dense_copy(x)
     x_scale = None
-    if spec.tokens:
-        (x, x_scale), k_offset = _quantized(planner, x, spec.tokens, k_offset), 0
+    if spec.activation_dtype:
+        (x, x_scale), k_offset = _quantized(planner, x, spec.activation_dtype, k_offset), 0
     if bias is not None and n % VECTOR and not spec.gated:
         padded = planner.temporary("bias", (bias.shape[0], round_up(n, VECTOR)), bias.dtype)
         planner.copy(planner.fill(padded, 0).columns(0, n), bias)
@@ -157,7 +157,7 @@ def launch(
         "router_weights": router_weights,
         "n": round_up(n, VECTOR),
         "k": x.shape[1],
-        "lead": k_offset,
+        "k_offset": k_offset,
     }
     if weight.table is not None and weight.visits is not None:
         arguments["visits"] = weight.visits.leading(2)
@@ -204,6 +204,6 @@ def _quantized(
     spec = PerTokenSpec(arch=planner.machine.arch.name, source=x.dtype, out=dtype)
     planner.launch(
         planner.first_of(spec, ctas=rows),
-        {"x": x, "out": out, "scale": scale, "columns": columns, "lead": k_offset},
+        {"x": x, "out": out, "scale": scale, "columns": columns, "k_offset": k_offset},
     )
     return out, scale

@@ -9,6 +9,9 @@ from cutegen._numbers import ceil_div
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.emitters.marlin.packing import Packing
 
+# The words that tuning files use for a field, where the two differ.
+_KEY_WORDS = {"activation_dtype": "tokens"}
+
 
 class MarlinVariant(NamedTuple):
     """The options of a call that select its kernel, beside the dtype and the packing."""
@@ -19,7 +22,7 @@ class MarlinVariant(NamedTuple):
     row_weight: str | None = None
     activation: str | None = None
     gated: bool = False
-    tokens: DataType | None = None
+    activation_dtype: DataType | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,10 @@ class MarlinProblem:
     def __str__(self) -> str:
         words = f"rows={self.rows} n={self.n} k={self.k} experts={self.experts}"
         blocks = {"block_rows": self.block_rows, "most_blocks": self.most_blocks}
+        fields = {_KEY_WORDS.get(name, name): x for name, x in self.variant._asdict().items()}
         options = [
             f"{name}={short_name(value) if isinstance(value, DataType) else value}"
-            for name, value in (self.variant._asdict() | blocks).items()
+            for name, value in (fields | blocks).items()
             if value
         ]
         return " ".join(["marlin", str(self.packing), short_name(self.dtype), words, *options])

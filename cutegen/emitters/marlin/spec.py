@@ -51,18 +51,19 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
     ]
 
 
-def token_types(packing: Packing) -> tuple[DataType, ...]:
+def activation_dtypes(packing: Packing) -> tuple[DataType, ...]:
     """Return the 8-bit activation dtypes that a packing allows. Their MMA is 32 columns deep."""
     if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
         return ()
     return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
 
 
-def check_tokens(packing: Packing, tokens: DataType) -> None:
+def check_activation_dtype(packing: Packing, activation_dtype: DataType) -> None:
     require(
-        tokens in token_types(packing),
-        f"the activations are {short_name(tokens)} and the weight is {packing}; 8-bit activations "
-        "take int4 in even groups of 32 or more without float zero points, and FP8 ones also MXFP4",
+        activation_dtype in activation_dtypes(packing),
+        f"the activations are {short_name(activation_dtype)} and the weight is {packing}; "
+        "8-bit activations take int4 in even groups of 32 or more without float zero points, "
+        "and FP8 ones also MXFP4",
     )
 
 
@@ -92,7 +93,7 @@ class MarlinSpec(Spec):
     row_weight: str | None = None  # whether a router weight scales the input or the output
     activation: str | None = None
     gated: bool = False  # even channels are the gate projection, and odd ones the up projection
-    tokens: DataType | None = None  # the 8-bit activation dtype, with a scale for each token
+    activation_dtype: DataType | None = None  # an 8-bit dtype, with a scale for each token
 
     @classmethod
     def fit_config(
@@ -102,7 +103,7 @@ class MarlinSpec(Spec):
 
         8-bit activations need partial accumulators, and act-order needs its group lookups.
         """
-        if not (variant.tokens or packing.lookup):
+        if not (variant.activation_dtype or packing.lookup):
             return config
         return replace(config, widths=tuple(width for width in config.widths if width <= 128))
 
@@ -131,8 +132,8 @@ class MarlinSpec(Spec):
         groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
         tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
         purpose = "activations, in two halves of a K block"
-        if self.tokens:
-            tokens, purpose = Tile(self.tokens, self.tile_m, BLOCK, True), "activations"
+        if self.activation_dtype:
+            tokens, purpose = Tile(self.activation_dtype, self.tile_m, BLOCK, True), "activations"
         return Pipeline(
             "stages",
             by_tma=(
@@ -140,7 +141,7 @@ class MarlinSpec(Spec):
                 *([groups] if packing.lookup else []),
             ),
             by_threads=(Buffer("tokens", tokens, self.stages, purpose),),
-            copier=self.roles["token_loader"],
+            copier=self.roles["activation_producer"],
             consumers=(self.roles["consumer"],),
         )
 
@@ -152,14 +153,14 @@ class MarlinSpec(Spec):
         epilogue_warp: bool = False,
     ) -> Roles:
         warps = self.warpgroups * WARPGROUP_WARPS
-        epilogue = Role("storer", 1, "epilogue warp: stores the output's rows", producer)
+        epilogue = Role("epilogue", 1, "epilogue warp: stores the output's rows", producer)
         members = (
             Role("consumer", warps, "dequantize, multiply and store", consumer),
             Role("scheduler", 1, "finds each tile's expert and rows", producer),
-            Role("weight_loader", 1, f"producer: {weight_duty}", producer),
+            Role("weight_producer", 1, f"producer: {weight_duty}", producer),
             *([epilogue] if epilogue_warp else []),
             Role(
-                "token_loader",
+                "activation_producer",
                 1 if epilogue_warp else 2,
                 "producer: gathers the rows of x by cp.async",
                 producer,
@@ -194,7 +195,7 @@ class MarlinSpec(Spec):
             buffers.append(
                 each("row_weights", DataType.f32, self.tile_m, "each row's router weight")
             )
-        if self.tokens:
+        if self.activation_dtype:
             buffers.append(each("token_scales", DataType.f32, self.tile_m, "each row's scale"))
         readers = tuple(role for role in self.roles.members if role.name != "scheduler")
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
@@ -202,7 +203,7 @@ class MarlinSpec(Spec):
     def _arguments(self) -> tuple[Argument, ...]:
         pairs = 1 if self.packing.group else "n / 2"
         arguments: list[Argument] = [
-            Strided("x", self.tokens or self.dtype, 2, "[input rows, k]"),
+            Strided("x", self.activation_dtype or self.dtype, 2, "[input rows, k]"),
             Strided("packed", DataType.u8, 3, "[experts, n / 64, k_blocks] of packed blocks"),
             Strided("channel_scale", DataType.f32, 3, f"[experts, {pairs}, 2]"),
             Strided("out", self.dtype, 2, "[rows, n / 2]" if self.gated else "[rows, n]", True),
@@ -217,7 +218,7 @@ class MarlinSpec(Spec):
                 Int32("code_blocks", "the packed blocks for each 64 channels"),
                 Int32("table_rows", "the table's rows for each 64 channels"),
             ]
-        if self.tokens:
+        if self.activation_dtype:
             arguments.append(Strided("x_scale", DataType.f32, 1, "[input rows]"))
         if self.bias is not None:
             arguments.append(Strided("bias", self.bias, 2, "[experts, n]"))
@@ -228,8 +229,8 @@ class MarlinSpec(Spec):
             *routing_arguments(self.routing, self.mapped),
             Int32("n", "channels, a multiple of 8, or of 16 with a gate"),
             Int32("k", "columns of x, a multiple of 8"),
-            Int32("lead", "the K offset: packed columns before x's first, a multiple of 8"),
-            Int32("band", "the row blocks in a raster group (GROUP_M)"),
+            Int32("k_offset", "the K offset: packed columns before x's first, a multiple of 8"),
+            Int32("group_m", "the row blocks in a raster group (GROUP_M)"),
         )
 
     def _validate(self) -> None:
@@ -243,8 +244,8 @@ class MarlinSpec(Spec):
         )
         if self.bias is not None:
             require_float("bias", self.bias)
-        if self.tokens:
-            check_tokens(self.packing, self.tokens)
+        if self.activation_dtype:
+            check_activation_dtype(self.packing, self.activation_dtype)
         activations.require_form(self.activation, self.gated)
         require(
             self.routing == "direct" or not self.mapped, "only direct routing takes an expert map"
@@ -270,7 +271,7 @@ class MarlinSpec(Spec):
             f"{self.tile_m}x{self.tile_n}",
             f"{self.stages}stage",
             self.bias and f"{short_name(self.bias)}bias",
-            self.tokens and f"{short_name(self.tokens)}tokens",
+            self.activation_dtype and f"{short_name(self.activation_dtype)}tokens",
             self.row_weight and f"weighted{self.row_weight}",
             *activations.name_words(self.activation, self.gated),
         ]

@@ -16,7 +16,7 @@ from cutegen.emitters.marlin.configs import MarlinConfig
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
 from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
-from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec, token_types
+from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec, activation_dtypes
 
 INT4 = Packing("int4", 128)
 
@@ -117,8 +117,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     for packing, dtype in itertools.product(packings(), TYPES_16_BIT):
         if not may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
             continue
-        for plain, tokens in itertools.product(plain_variants, (None, *token_types(packing))):
-            variant = plain._replace(tokens=tokens)
+        for plain, tokens in itertools.product(plain_variants, (None, *activation_dtypes(packing))):
+            variant = plain._replace(activation_dtype=tokens)
             fields = {"dtype": dtype, "packing": packing, "debug": debug, **variant._asdict()}
             if not any(names.may_match(pattern, x, **fields) for x in one_per_schedule.values()):
                 continue
@@ -157,11 +157,11 @@ def catalog(arch: Arch) -> list[Spec]:
     others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
     others += ["int4g1zint", "int4channelzfloat"]
     formats = [(bf16, Packing.parse(name)) for name in others] + [(DataType.f16, INT4)]
-    fp8 = MarlinVariant(tokens=DataType.e4m3)
+    fp8 = MarlinVariant(activation_dtype=DataType.e4m3)
     return [
         *(spec for variant in layer for spec in specs(arch, bf16, INT4, variant)),
         *(specs(arch, dtype, packing, dense)[0] for dtype, packing in formats),
-        *specs(arch, bf16, INT4, MarlinVariant(tokens=DataType.s8)),
+        *specs(arch, bf16, INT4, MarlinVariant(activation_dtype=DataType.s8)),
         *(specs(arch, bf16, packing, fp8)[1] for packing in (INT4, Packing("mxfp4", 32))),
         *_reorders(arch),
     ]

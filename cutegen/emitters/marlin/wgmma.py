@@ -35,7 +35,7 @@ class WgmmaMarlinSpec(MarlinSpec):
     ) -> MarlinConfig:
         """Also drop the widths that wgmma lacks for integer operands."""
         config = super().fit_config(config, packing, variant)
-        if not variant.tokens:
+        if not variant.activation_dtype:
             return config
         return replace(config, widths=tuple(w for w in config.widths if w <= 32 or w % 16 == 0))
 
@@ -68,7 +68,7 @@ class WgmmaMarlinSpec(MarlinSpec):
 
     @property
     def wgmma_widths(self) -> list[int]:
-        most = self.partial_width if self.tokens else self.tile_m
+        most = self.partial_width if self.activation_dtype else self.tile_m
         return sorted({part for w in self.widths for part in (min(w, most), w - most) if part > 0})
 
     @property
@@ -106,8 +106,8 @@ class WgmmaMarlinSpec(MarlinSpec):
         staging = Buffer(
             "staging", rows, 2 if self.gated else 3, "the output, staged for the epilogue warp"
         )
-        consumer, storer = self.roles["consumer"], self.roles["storer"]
-        return Pipeline("staged", (), (staging,), consumer, (storer,), by_warps=True)
+        consumer, epilogue = self.roles["consumer"], self.roles["epilogue"]
+        return Pipeline("staged", (), (staging,), consumer, (epilogue,), by_warps=True)
 
     def _regions(self) -> list[Region]:
         tiles = self._work_queue()
@@ -172,7 +172,7 @@ class WgmmaMarlinSpec(MarlinSpec):
         launch = {
             "ctas": ctas,
             "cluster_ctas": splits,
-            "band": 1 if single_use else cost.RASTER_GROUP,
+            "group_m": 1 if single_use else cost.RASTER_GROUP,
             "single_use": int(single_use),
             "tile_rows": tile_rows,
         }

@@ -133,7 +133,7 @@ def _launch_marlin_layer(
 ) -> None:
     x, rows, top_k, experts = call.x, call.assignments, call.top_k, up.experts
     on_input = call.router_weight_on_input
-    plain = MarlinVariant(mapped=call.expert_map is not None, tokens=activation_dtype)
+    plain = MarlinVariant(mapped=call.expert_map is not None, activation_dtype=activation_dtype)
     activated = plain._replace(
         row_weight="input" if on_input else None,
         activation=call.activation,

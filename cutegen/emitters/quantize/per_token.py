@@ -33,10 +33,10 @@ class PerTokenSpec(Spec):
     def arguments(self) -> tuple[Argument, ...]:
         return (
             Strided("x", self.source, 2, "[tokens, columns]"),
-            Strided("out", self.out, 2, "[tokens, lead + columns], padded to 16", written=True),
+            Strided("out", self.out, 2, "[tokens, k_offset + columns], padded to 16", written=True),
             Strided("scale", DataType.f32, 1, "[tokens]", written=True),
             Int32("columns", "the columns of x, a multiple of 8"),
-            Int32("lead", "the K offset: zeros before the first column, a multiple of 8"),
+            Int32("k_offset", "the K offset: zeros before the first column, a multiple of 8"),
         )
 
     def _validate(self) -> None:

@@ -36,7 +36,7 @@ struct ThisWarp {
 
 // A GEMM's next tile is claimed when this many K blocks of the current one remain to be loaded. Tiles that share their
 // weights then start at about the same time, however long the tiles before them were.
-constexpr int kClaimLead = 8;
+constexpr int kClaimAhead = 8;
 
 // The atomic counter of a dynamic tile scheduler. Each of `takers` starts on its own tile, and claims later ones here.
 // A whole warp calls these.
