@@ -21,6 +21,7 @@ Sizes = tuple[int, ...]
 Geometry = tuple[Sizes, Sizes, Sizes]  # a tensor's shape, its element strides and the TMA box
 
 _MAP_BYTES = 128  # a tensor map's size, and its alignment
+_SIZES_OFFSET = 32  # in bytes; from here a map has each size minus 1 in 32 bits, innermost first
 # Drivers up to this release set bit 85 of every tensor map. On Blackwell, TMA may then fault on a
 # tensor that spans less than 128 KB. Hopper ignores the bit.
 _LAST_DRIVER_THAT_SETS_BIT_85 = (13, 1)
@@ -52,29 +53,26 @@ def _encode_tiled() -> Any:
     return ctypes.PyDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
-@cache
-def _geometry_format(rank: int) -> struct.Struct:
-    """Return the format of a tensor map's sizes, strides and box, as arrays 40 bytes apart."""
-    return struct.Struct(f"{rank}Q{40 - 8 * rank}x{rank - 1}Q{48 - 8 * rank}x{rank}I")
-
-
-_MATRIX = _geometry_format(2)
-
-
 class TensorMap:
     """A TMA descriptor. Dimensions run outermost first, and the last one is contiguous."""
 
     def __init__(self, name: str, *, element_bytes: int, swizzle_bytes: int) -> None:
         self.name, self._element_bytes = name, element_bytes
+        self._large_elements = _LARGE_TENSOR_BYTES // element_bytes
         self._storage = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self.location = round_up(ctypes.addressof(self._storage), _MAP_BYTES)
         first = self.location - ctypes.addressof(self._storage)
-        self.words = memoryview(self._storage).cast("B")[first : first + 16].cast("Q")
-        self._geometry: Geometry | None = None
+        self._bytes = memoryview(self._storage).cast("B")[first : first + _MAP_BYTES]
+        self.words, self._sizes = self._bytes.cast("Q"), self._bytes[_SIZES_OFFSET:].cast("I")
+        # A large tensor's geometry but for its outer size, and whether a store can change that.
+        self._resizable: object = None
+        self._store_resizes = False
 
         # The driver's arguments. Their dimensions run innermost first, and ctypes passes plain
         # integers and references fastest.
         self._arrays = (ctypes.c_uint64 * 15)()
+        self._strides: Sizes = ()  # those in the arrays, which a new token count seldom changes
+        self._box: Sizes = ()
         self._address = ctypes.c_void_p()
         dtype = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"
         swizzle = f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle_bytes}B' if swizzle_bytes else 'NONE'}"
@@ -93,33 +91,50 @@ class TensorMap:
         )
 
     def describe(self, address: int, geometry: Geometry) -> bool:
-        """Point the map at a tensor, and return whether a store to `words[0]` can move it."""
-        words = self.words
-        if geometry == self._geometry:
-            words[0] = address
-            return True
+        """Point the map at a tensor, and return whether a store to `words[0]` can move it.
+
+        A new token count usually changes only the outer size, which is that with the largest
+        stride. One store then does what `tensormap.replace` does on the device, in a third of the
+        time of encoding. The format is not documented, so the driver checks the first such store.
+        """
         shape, strides, box = geometry
-        rank, size, self._geometry = len(shape), self._element_bytes, None
-        if rank == 2:  # written out, since a GEMM has up to four maps and little else to do
-            _MATRIX.pack_into(
-                self._arrays, 0, shape[1], shape[0], strides[0] * size, box[1], box[0]
-            )
-        else:
-            byte_strides = [stride * size for stride in strides[-2::-1]]
-            _geometry_format(rank).pack_into(
-                self._arrays, 0, *shape[::-1], *byte_strides, *box[::-1]
-            )
+        if strides != self._strides:
+            self._set_strides(strides)
+        dim, resizable, stored = self._outer_dim, None, None
+        is_large = (shape[dim] - 1) * strides[dim] >= self._large_elements
+        if box != self._box:
+            self._pack_box(*box[::-1])
+            self._box = box
+        elif is_large:
+            resizable = strides, shape[:dim], shape[dim + 1 :]
+            if resizable == self._resizable:
+                self.words[0], self._sizes[len(shape) - 1 - dim] = address, shape[dim] - 1
+                if self._store_resizes:
+                    return True
+                stored = bytes(self._bytes)
+
+        self._resizable = None
+        self._pack_shape(*shape[::-1])
         self._address.value = address
-        if status := _encode_tiled()(*self._leading, rank, *self._trailing):
+        if status := self._encode():
             check((cu.CUresult(status),), f"describe {self.name} to TMA")
-        # The outermost dimension alone usually shows that a tensor is large.
-        if (shape[0] - 1) * strides[0] * size < _LARGE_TENSOR_BYTES:
-            last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * size
+        if not is_large:  # the outer dimension alone usually shows that a tensor is large
+            last_byte = (sum(map(mul, shape, strides)) - sum(strides)) * self._element_bytes
             is_small = last_byte + 1 < _LARGE_TENSOR_BYTES
             if is_small and driver.version() <= _LAST_DRIVER_THAT_SETS_BIT_85:
-                words[1] &= ~(1 << 85 - 64)
-        self._geometry = geometry if words[0] == address else None
-        return self._geometry is not None
+                self.words[1] &= ~(1 << 85 - 64)
+        self._resizable = resizable
+        self._store_resizes = stored is not None and stored == bytes(self._bytes)
+        return self.words[0] == address
+
+    def _set_strides(self, strides: Sizes) -> None:
+        rank, arrays = len(strides), self._arrays
+        if rank != len(self._strides):
+            self._pack_shape = partial(struct.Struct(f"{rank}Q").pack_into, arrays, 0)
+            self._pack_box = partial(struct.Struct(f"{rank}I").pack_into, arrays, 80)
+            self._encode = partial(_encode_tiled(), *self._leading, rank, *self._trailing)
+        arrays[5 : 4 + rank] = [stride * self._element_bytes for stride in strides[-2::-1]]
+        self._strides, self._outer_dim = strides, strides.index(max(strides))
 
 
 class Call:
@@ -212,9 +227,12 @@ class Call:
         return None
 
     def _describe(self, addresses: Sequence[int], geometries: tuple[Geometry, ...]) -> None:
-        self._geometries, reusable = None, True
+        described, self._geometries, reusable = self._geometries, None, True
         for index, tensor_map in enumerate(self._maps):
-            reusable &= tensor_map.describe(addresses[index], geometries[index])
+            if described and geometries[index] == described[index]:
+                tensor_map.words[0] = addresses[index]
+            else:
+                reusable &= tensor_map.describe(addresses[index], geometries[index])
         self._geometries = geometries if reusable else None
 
     def _explain_overflow(self, values: Sequence[float]) -> str:
@@ -227,7 +245,9 @@ class Call:
         return f"{self._function.name} was given {len(values)} values, which is the wrong number"
 
 
+@cache
 def _attributes(cluster_ctas: int, dependent: bool) -> list[Any]:
+    """Making these takes half as long as a whole call. A launch config keeps a copy of them."""
     attributes = []
     if dependent:
         attributes.append(early := cu.CUlaunchAttribute())

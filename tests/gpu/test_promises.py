@@ -168,7 +168,8 @@ def test_out_may_share_memory_with_an_input():
 def test_a_tensor_map_is_the_drivers_but_for_bit_85_of_a_small_tensor():
     pool = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
     ours = launch.TensorMap("x", element_bytes=2, swizzle_bytes=128)
-    for rows, offset in [(64, 0), (64, 4096 + 48), (3, 16), (3, 1 << 27), (500, 1 << 27)]:
+    resized = [(rows, 16 * rows) for rows in (501, 17, 4097, 16, 18, 19, 16_000, 256, 257)]
+    for rows, offset in [(64, 0), (64, 4096 + 48), (3, 16), (3, 1 << 27), (500, 1 << 27), *resized]:
         address = pool.data_ptr() + offset
         ours.describe(address, ((rows, 4096), (4104, 1), (8, 64)))
         status, drivers = cu.cuTensorMapEncodeTiled(
