@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cutegen.archs import Arch
-from cutegen.core.arguments import parameters
 from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED, TunedConfigs
 
@@ -62,8 +61,8 @@ def launch_for(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
 
     A cost model computes the values of all its schedules, but a choice's label shows only its own.
     """
-    names = {name for argument in spec.arguments for name in parameters(argument)}
-    return {k: v for k, v in values.items() if k in names or k in ("ctas", "cluster_ctas")}
+    names = spec.launch_parameters
+    return {k: v for k, v in values.items() if k in names}
 
 
 def first_among(choices: Iterable[Choice], among: Container[Spec] | None) -> Choice | None:
@@ -84,7 +83,7 @@ def tuned(
 
 def together(times: Iterable[float], overlap: float) -> float:
     """Combine times that overlap imperfectly: their sum at `overlap` 1, the maximum at infinity."""
-    return math.pow(sum(us**overlap for us in times), 1 / overlap)
+    return math.pow(sum([us**overlap for us in times]), 1 / overlap)
 
 
 def only(spec: Spec, ctas: int) -> Chooser:

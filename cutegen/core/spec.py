@@ -11,7 +11,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
 from cutegen.archs.arch import Feature
-from cutegen.core.arguments import Argument
+from cutegen.core.arguments import Argument, parameters
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Roles
@@ -62,6 +62,12 @@ class Spec(ABC):
     @cached_property
     def shared(self) -> SharedPlan:
         return SharedPlan.of(self._regions())
+
+    @cached_property
+    def launch_parameters(self) -> frozenset[str]:
+        """The names of the grid's and the arguments' values in the binding's `launch`."""
+        names = (name for argument in self.arguments for name in parameters(argument))
+        return frozenset(["ctas", "cluster_ctas", *names])
 
     def settings(self) -> dict[str, Any]:
         """Return the fields as text, for a generated file's banner."""

@@ -1,7 +1,9 @@
 """Choosing the prefill kernel by the mean length, since the lengths may be on the device."""
 
+import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from cutegen._numbers import ceil_div
@@ -17,7 +19,7 @@ from cutegen.emitters.attention.problem import AttentionProblem
 def choose(
     problem: AttentionProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    return first_among(ranked(problem, machine), among)
+    return first_among(_by_width(problem, machine), among)
 
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
@@ -25,9 +27,23 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
 
     A score is the time relative to a config that fits the problem perfectly.
     """
+    return list(_by_width(problem, machine))
+
+
+def _by_width(problem: AttentionProblem, machine: Machine) -> Iterator[Choice]:
+    """Yield the ranked launches. A wider config is scored only if the caller reads on."""
+    listed = variants.covering(
+        machine.arch, problem.dtype, problem.dim, problem.dim_v, problem.cache
+    )
+    for _, entries in itertools.groupby(listed, lambda x: x.config.dim + x.config.dim_v):
+        yield from sorted(_scored(entries, problem, machine), key=lambda choice: choice.score)
+
+
+def _scored(
+    entries: Iterable[variants.PrefillEntry], problem: AttentionProblem, machine: Machine
+) -> Iterator[Choice]:
     arch, dtype, cache = machine.arch, problem.dtype, problem.cache
-    choices = []
-    for entry in variants.covering(arch, dtype, problem.dim, problem.dim_v, cache):
+    for entry in entries:
         spec = variants.derive(
             arch, entry, dtype, problem.out, problem.features, machine.debug, cache
         )
@@ -40,8 +56,7 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
             rows = (tiles + machine.sm_count / 2) * spec.tile_rows  # SMs end half a tile apart
             time = 1 if problem.features.masked else entry.config.relative_time
             score *= time * rows / (problem.tokens * problem.heads)
-        choices.append(Choice(spec, launch_for(spec, launch), score))
-    return sorted(choices, key=lambda choice: (columns(choice.spec), choice.score))
+        yield Choice(spec, launch_for(spec, launch), score)
 
 
 def columns(spec: Spec) -> int:
@@ -50,6 +65,7 @@ def columns(spec: Spec) -> int:
     return spec.dim + spec.dim_v
 
 
+@lru_cache
 def pack_heads(group: int, tile_rows: int) -> int:
     """Return how many query heads GQA packing puts in a tile, idling at most 1/16 of its rows."""
     divisors = (count for count in range(1, min(group, tile_rows) + 1) if group % count == 0)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -57,13 +58,18 @@ class MarlinProblem:
         if self.variant.routing != "sorted":
             count = self.rows if self.variant.routing == "direct" else ceil_div(self.rows, tile_m)
             return count, count
-        mean = self.rows / self.experts
-        rows = NormalDist(mean, math.sqrt(mean))
         height = min(self.block_rows, tile_m)  # a taller block is cut
-        further = range(height, int(mean + 4 * rows.stdev) + 1, height)
-        more = self.experts * sum(1 - rows.cdf(start + 0.5) for start in further)
+        more = self.experts * _further_blocks(self.rows / self.experts, height)
         most = self.most_blocks * ceil_div(self.block_rows, tile_m)
         return min(self.active_experts + more, most), most
+
+
+@lru_cache(maxsize=64)  # every candidate launch of a problem asks again
+def _further_blocks(mean: float, height: int) -> float:
+    """Return an expert's expected number of blocks after its first, if it has `mean` rows."""
+    rows = NormalDist(mean, math.sqrt(mean))
+    starts = range(height, int(mean + 4 * rows.stdev) + 1, height)
+    return sum(1 - rows.cdf(start + 0.5) for start in starts)
 
 
 def sorted_slots(rows: int, experts: int, block_rows: int) -> int:
