@@ -17,10 +17,12 @@ from planned_calls import fp8, new
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutegen
+from cutegen._errors import CompilerNotFoundError
 from cutegen.core import symbolic
 from cutegen.core.picker import bucket
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.merge import MergeSpec
+from cutegen.emitters.gemm import choose as gemm
 from cutegen.jit import kernels
 from cutegen.ops import _execute
 from cutegen.ops._define import Op
@@ -105,6 +107,40 @@ def test_token_counts_share_few_plans_and_add_to_no_cache(dry, planned):
     grown = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert grown < 10_000
+
+
+def _gemms(counts):
+    (a, a_scale), b = fp8(8192, 512), fp8(2112, 512, block_rows=128)
+    for tokens in counts:
+        cutegen.blockwise_gemm(a[:tokens], a_scale[:tokens], *b)
+
+
+def test_a_table_is_filled_once_and_loads_no_kernel_ahead(dry, monkeypatch):
+    scored, loaded, choose, load = [], set(), gemm.choose, kernels._load
+    monkeypatch.setattr(gemm, "choose", lambda x, *rest: scored.append(x.m) or choose(x, *rest))
+    monkeypatch.setattr(kernels, "_load", lambda spec, at: loaded.add(spec) or load(spec, at))
+    _gemms([1, 2])
+    assert set(scored) == {1, 2}
+    _gemms([3, 4, 5, 6])
+    assert set(scored) == set(map(bucket, range(1, 8193))) and loaded == set(dry)
+    del scored[:], dry[:]
+    _gemms(range(7, 1000, 37))
+    assert len(scored) <= len(set(dry)) * 2  # only a new plan asks again
+
+
+def test_without_a_compiler_a_filled_table_keeps_to_the_kernels_at_hand(dry, planned, monkeypatch):
+    _gemms([1])
+    (only,), load = dry, kernels._load
+
+    def load_only(spec, device):
+        if spec != only:
+            raise CompilerNotFoundError("there is none")
+        return load(spec, device)
+
+    monkeypatch.setattr(kernels, "_load", load_only)
+    monkeypatch.setattr(kernels, "at_hand", lambda device: {only})
+    _gemms([*range(2, 9), *range(9, 1000, 37)])
+    assert set(dry) == {only} and len(planned) <= 3
 
 
 def test_scales_that_are_numbers_share_a_plan(dry, planned):

@@ -1,6 +1,6 @@
 """A plan: the buffers, launches and copies that make up one call of an op. It needs no torch."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from cutegen.core import choice as choices
 from cutegen.core.arguments import AtomMap, Float32, Int32, Strided, TensorMap, tensor_of
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType, byte_size
-from cutegen.core.picker import Decision, Picker, Table
+from cutegen.core.picker import Decision, Pick, Picker, Table
 from cutegen.core.spec import Spec
 from cutegen.core.symbolic import Trace, value_of
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, dense_strides
@@ -143,41 +143,49 @@ class Planner:
 
         The choice may be that for somewhat larger sizes. `unit` and `limits` go to `Picker.table`.
         """
-        picker = self._picker
+        machine = self.machine
 
-        def decide(*sizes: int) -> Decision:
+        def decide(pick: Pick, *sizes: int) -> Decision:
             problem = problem_of(*fixed, *sizes)
-            choice = picker.pick(problem, partial(choose, problem, picker.machine))
-            numbers = {k: x for k, x in choice.launch.items() if isinstance(x, int)}
-            boxes = tuple((k, x) for k, x in choice.launch.items() if k not in numbers)
-            outcome = choice.spec, tuple(numbers), boxes, choice.workspace_floats > 0
-            return outcome, (*numbers.values(), choice.workspace_floats)
+            return _as_decision(pick(problem, partial(choose, problem, machine)))
 
-        table = picker.table((choose, problem_of, fixed, unit), decide, unit, limits)
-        (spec, names, boxes, has_workspace), (*numbers, floats) = self._look_up(table, sizes)
-        launch = dict([*zip(names, numbers, strict=True), *boxes])
-        return Choice(spec, launch, workspace_floats=floats if has_workspace else 0)
+        table = self._picker.table((choose, problem_of, fixed, unit), decide, unit, limits)
+        return _as_choice(*self._look_up(table, sizes))
 
-    def decide(
-        self, decide: Callable[..., int], fixed: tuple[Hashable, ...], size: int, unit: int = 1
-    ) -> int:
-        """Look up `decide(machine, available kernels, *fixed, size)` in its table."""
-        picker = self._picker
+    def choose_together(
+        self,
+        choose: Callable[..., Choice | None],
+        problems_of: Callable[..., tuple[int, Sequence[Any]]],
+        fixed: tuple[Hashable, ...],
+        size: int,
+        unit: int = 1,
+    ) -> tuple[int, list[Choice]]:
+        """Look up a setting that several launches share, and the choice for each of them.
 
-        def decision(size: int) -> Decision:
-            return decide(picker.machine, picker.available(), *fixed, size), ()
+        `problems_of(machine, available kernels, *fixed, size)` gives the setting and the problems.
+        """
+        machine, picker = self.machine, self._picker
 
-        return int(self._look_up(picker.table((decide, fixed), decision, unit), (size,))[0])
+        def decide(pick: Pick, size: int) -> Decision:
+            setting, problems = problems_of(machine, picker.available(), *fixed, size)
+            parts = [_as_decision(pick(x, partial(choose, x, machine))) for x in problems]
+            outcomes, numbers = zip(*parts, strict=True)
+            return (setting, outcomes), sum(numbers, ())
+
+        table = picker.table((choose, problems_of, fixed, unit), decide, unit)
+        (setting, outcomes), numbers = self._look_up(table, (size,))
+        return setting, [_as_choice(outcome, numbers) for outcome in outcomes]
 
     def remember(
         self, compute: Callable[..., tuple[int, ...]], fixed: Hashable, sizes: tuple[int, ...]
     ) -> list[int]:
-        """Look up `compute(machine, fixed, *sizes)`, which spares each call a long calculation."""
-        machine = self.machine
-        table = self._picker.table(
-            (compute, fixed), lambda *sizes: (None, compute(machine, fixed, *sizes)), exact=True
-        )
-        return self._look_up(table, sizes)[1]
+        """Memoize `compute(machine, fixed, *sizes)`, which spares each call a long calculation."""
+        memo = self._picker.memo(compute, fixed)
+        numbers = memo(*map(value_of, sizes))
+        if trace := self._trace:
+            result = trace.call(memo, *sizes)
+            return [trace.symbol(f"{result}[{i}]", x) for i, x in enumerate(numbers)]
+        return list(numbers)
 
     def first_of(self, *specs: Spec, ctas: int) -> Choice:
         """Choose without a cost model: the first of these kernels that can be had."""
@@ -185,13 +193,13 @@ class Planner:
         choose = partial(choices.first_among, [Choice(spec, grid) for spec in specs])
         return replace(self._picker.pick(specs[0].op, choose), launch=grid | {"ctas": ctas})
 
-    def _look_up(self, table: Table, sizes: tuple[int, ...]) -> tuple[Any, list[int]]:
-        index, *numbers = table.look_up(*map(value_of, sizes))
+    def _look_up(self, table: Table, sizes: tuple[int, ...]) -> tuple[Any, Iterator[int]]:
+        index, *numbers = table.confirm(*map(value_of, sizes))
         if trace := self._trace:
             entry = trace.call(table.look_up, *sizes)
             trace.guard(f"{entry}[0] == {index}")
             numbers = [trace.symbol(f"{entry}[{i}]", x) for i, x in enumerate(numbers, 1)]
-        return table.outcomes[index], numbers
+        return table.outcomes[index], iter(numbers)
 
     # Buffers
 
@@ -262,6 +270,20 @@ class Planner:
         tensors = {k: _in_words(x) for k, x in given.items() if isinstance(x, kinds)}
         values = {k: x for k, x in given.items() if x is not None and k not in tensors}
         self._steps.append(Launch(choice.spec, tensors, values, overlaps_previous))
+
+
+def _as_decision(choice: Choice) -> Decision:
+    numbers = {k: x for k, x in choice.launch.items() if isinstance(x, int)}
+    boxes = tuple([(k, x) for k, x in choice.launch.items() if k not in numbers])
+    outcome = choice.spec, tuple(numbers), boxes, choice.workspace_floats > 0
+    return outcome, (*numbers.values(), choice.workspace_floats)
+
+
+def _as_choice(outcome: Any, numbers: Iterator[int]) -> Choice:
+    """Undo `_as_decision`, taking only this choice's numbers from the iterator."""
+    spec, names, boxes, has_workspace = outcome
+    launch, floats = {name: next(numbers) for name in names} | dict(boxes), next(numbers)
+    return Choice(spec, launch, workspace_floats=floats if has_workspace else 0)
 
 
 def _in_words(tensor: Any) -> Any:

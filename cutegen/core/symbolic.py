@@ -37,10 +37,10 @@ class Trace:
     def guard(self, code: str) -> None:
         self.statements[Statement(code)] = None
 
-    def call(self, method: Any, *arguments: Any) -> str:
-        """Record a call of a bound method, and return the name of its result."""
-        name = f"_method_{id(method.__self__)}_{method.__name__}"
-        self.objects[name] = method
+    def call(self, function: Any, *arguments: Any) -> str:
+        """Record a call, and return the name of its result. An object may lend only one method."""
+        name = f"_function_{id(getattr(function, '__self__', function))}"
+        self.objects[name] = function
         return self.assign(f"{name}({', '.join(map(code_of, arguments))})")
 
     def assign(self, code: str) -> str:
@@ -62,6 +62,11 @@ def code_of(value: Any) -> str:
         return f"({''.join(f'{code_of(each)}, ' for each in value)})"
     value = _folded(value)
     return value.code if isinstance(value, Symbol) else repr(value)
+
+
+def pin(size: int) -> None:
+    """Guard that a size keeps its value, so that later expressions hold a constant in its place."""
+    int(size)
 
 
 def minimum(left: int, right: int) -> int:

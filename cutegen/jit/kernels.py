@@ -111,7 +111,7 @@ class _DevicePicker(Picker):
 
     def __init__(self, device_index: int, settings: _settings.Settings) -> None:
         exact = _forced is not None or _settings.switched_on(_PRINT_VARIABLE)
-        super().__init__(machine(device_index, settings), always_exact=exact)
+        super().__init__(machine(device_index, settings), always_exact=exact, ahead=not exact)
         self._device_index, self._forced = device_index, _forced
 
     def pick(self, problem: object, choose: Chooser) -> Choice:

@@ -9,7 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import NULL, Planner
-from cutegen.core.symbolic import minimum
+from cutegen.core.symbolic import minimum, pin
 from cutegen.core.tensors import TensorInfo
 from cutegen.emitters.attention import caches, choose, choose_decode
 from cutegen.emitters.attention.call import AttentionCall
@@ -60,7 +60,7 @@ def _with_usable_tensors(
             return tensor
         return planner.dense_copy(tensor, DataType.f32)
 
-    int(call.q.shape[-2])  # fixes the head count, so that the tests of strides below are shorter
+    pin(call.q.shape[-2])  # a constant head count shortens the guards on strides below
     if call.page_table is None:
         call = replace(call, k=planner.with_aligned_rows(call.k))
         call = replace(call, v=planner.with_aligned_rows(call.v))

@@ -94,11 +94,11 @@ def plan_grouped_gemm(
         result = planner.dense_copy(out)  # rows that belong to no group keep their values
     most_rows = a.leading(a.rank - 1).numel
     groups, n, k = b.shape
-    rows = most_rows if expected_m is None else minimum(expected_m * groups, most_rows)
+    sizes: tuple[int, ...] = (most_rows,)  # a table is filled ahead along its last size only
+    if expected_m is not None:
+        sizes = minimum(expected_m * groups, most_rows), most_rows
     variant = GroupedVariant(_GROUPINGS[layout], out.dtype)
-    choice = planner.choose(
-        choose_grouped.choose, _grouped_problem, (groups, n, k, variant), (rows, most_rows)
-    )
+    choice = planner.choose(choose_grouped.choose, _grouped_problem, (groups, n, k, variant), sizes)
     operands = planner.with_aligned_rows(a), a_scale, b, b_scale
     launch_grouped(planner, choice, *operands, counts=counts, out=result)
     if result is not out:
@@ -106,9 +106,9 @@ def plan_grouped_gemm(
 
 
 def _grouped_problem(
-    groups: int, n: int, k: int, variant: GroupedVariant, rows: int, most_rows: int
+    groups: int, n: int, k: int, variant: GroupedVariant, rows: int, most_rows: int | None = None
 ) -> GroupedProblem:
-    return GroupedProblem(groups, rows, most_rows, n, k, variant)
+    return GroupedProblem(groups, rows, most_rows or rows, n, k, variant)
 
 
 def launch_grouped(

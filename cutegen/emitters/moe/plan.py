@@ -146,18 +146,9 @@ def _launch_marlin_layer(
         for weight, variant, bias in ((up, activated, call.up_bias), (down, plain, call.down_bias))
     )
     must_sort = up.order is not None or down.order is not None  # permuting x follows sorted rows
-    block_rows = planner.decide(
-        _block_rows, (problems, experts, must_sort, top_k), call.tokens, top_k
-    )
-    up_choice, down_choice = (
-        planner.choose(
-            choose_marlin.choose,
-            _routed_problem,
-            (problem, block_rows, experts, top_k),
-            (call.tokens,),
-            top_k,
-        )
-        for problem in problems
+    fixed = problems, experts, must_sort, top_k
+    block_rows, (up_choice, down_choice) = planner.choose_together(
+        choose_marlin.choose, _routed_problems, fixed, call.tokens, top_k
     )
 
     weights = planner.flattened(call.topk_weights, DataType.f32)
@@ -179,7 +170,7 @@ def _launch_marlin_layer(
     _sum(planner, call, parts, weights, assignments | {"experts": experts})
 
 
-def _block_rows(
+def _routed_problems(
     machine: Machine,
     among: Container[Spec] | None,
     problems: tuple[MarlinProblem, MarlinProblem],
@@ -187,16 +178,11 @@ def _block_rows(
     must_sort: bool,
     top_k: int,
     tokens: int,
-) -> int:
-    """Return the size of block to sort the assignments into, or 0 not to sort them."""
+) -> tuple[int, list[MarlinProblem]]:
+    """Return the block size for sorting, or 0 not to sort, and both GEMMs under that routing."""
     up, down = (replace(problem, rows=tokens * top_k) for problem in problems)
-    return choose_marlin.choose_block_rows(up, down, experts, machine, among, must_sort)
-
-
-def _routed_problem(
-    problem: MarlinProblem, block_rows: int, experts: int, top_k: int, tokens: int
-) -> MarlinProblem:
-    return routed(replace(problem, rows=tokens * top_k), block_rows, experts)
+    block_rows = choose_marlin.choose_block_rows(up, down, experts, machine, among, must_sort)
+    return block_rows, [routed(problem, block_rows, experts) for problem in (up, down)]
 
 
 def _sorted(
