@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -20,7 +20,7 @@ from cutegen.emitters import catalog
 from cutegen.jit import build as building
 from cutegen.jit import kernels as loading
 from cutegen.ops import _define
-from cutegen.ops._signature import Signature, plan_call
+from cutegen.ops._observe import Observer
 from cutegen.runtime import bundle, files
 
 __all__ = ["Plan", "build", "plan", "plan_range", "source"]
@@ -171,27 +171,21 @@ def _spec_named(name: str) -> Spec:
 
 
 def _observed(calls: Iterable[Callable[[], Any]], arch: str | None) -> Plan:
-    plans = []
     chosen_chip = None if arch is None else archs.chip(arch).name
-
-    def observe(signature: Signature, arguments: Sequence[Any]) -> None:
-        own = signature.named(arguments).get("arch")  # that of an AttentionRunner
-        plan = plan_call(signature, arguments, lambda: _picker(own or chosen_chip)).plan
-        plans.append(([launch.spec for launch in plan.launches], plan.workspace_bytes))
-
-    token = _define.observer.set(observe)
+    observer = Observer(lambda own_chip: _picker(own_chip or chosen_chip))
+    token = _define.observer.set(observer)
     try:
         with torch.no_grad():
             for call in calls:
-                count = len(plans)
+                count = observer.calls
                 call()
-                if len(plans) == count:
+                if observer.calls == count:
                     raise ArgumentError("the function that was given calls none of cutegen's ops")
+                observer.keeps_plans = True  # a single call would gain nothing from them
     finally:
         _define.observer.reset(token)
-    specs = {spec.name: spec for launched, _ in plans for spec in launched}
-    _planned_specs.update(specs)
-    return Plan(tuple(specs), max((nbytes for _, nbytes in plans), default=0))
+    _planned_specs.update(observer.specs)
+    return Plan(tuple(observer.specs), observer.workspace_bytes)
 
 
 def _picker(chip_name: str | None) -> Picker:

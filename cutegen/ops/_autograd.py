@@ -9,10 +9,8 @@ from torch.autograd import forward_ad
 
 from cutegen._errors import ArgumentError
 
-
-def mark_written(tensor: Tensor) -> None:
-    """Let autograd notice if it had saved the old contents."""
-    torch.autograd.graph.increment_version(tensor)
+# Lets autograd notice if it had saved the old contents of these tensors.
+mark_written: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 
 
 def define_no_backward(library: torch.library.Library) -> None:
@@ -53,8 +51,7 @@ def forward_only(op: Any) -> Callable[..., Any]:
                     "forward only; call them under torch.no_grad()"
                 )
             return _NoBackward.apply(below_autograd, *arguments)  # type: ignore[no-untyped-call]
-        for tensor in arguments[:written]:
-            mark_written(tensor)
+        mark_written(arguments[:written])
         return below_autograd(*arguments)
 
     return kernel

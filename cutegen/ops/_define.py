@@ -12,13 +12,15 @@ from torch import Tensor
 
 from cutegen.ops import _checks as check
 from cutegen.ops import _library as library
+from cutegen.ops._autograd import mark_written
 from cutegen.ops._execute import Executor, Results
+from cutegen.ops._observe import Observer
 from cutegen.ops._signature import Outputs, Parameter, Signature
 
 _OUT = Parameter("Tensor(a!)? out")
 
 # While it is set, calls go to it in place of the GPU. cutegen.generator plans calls this way.
-observer: contextvars.ContextVar[Callable[[Signature, Sequence[Any]], None] | None]
+observer: contextvars.ContextVar[Observer | None]
 observer = contextvars.ContextVar("observer", default=None)
 
 
@@ -83,7 +85,7 @@ class Op:
                 return self._dispatch(arguments)
             results = self._eager.plan_and_run(arguments)
         if self._written and arguments[0] is not None:
-            library.mark_written(arguments[: self._written])
+            mark_written(arguments[: self._written])
         return results
 
     def _are_plain(self, arguments: Sequence[Any]) -> bool:
@@ -106,6 +108,10 @@ class Op:
 
     def _dispatch(self, arguments: Sequence[Any]) -> Results:
         """Call the torch op, for autograd, tracers and whatever is not a plain CUDA tensor."""
+        observing = None if torch.compiler.is_compiling() else observer.get()
+        signature = self._eager.signature  # with any further check
+        if observing and (known := observing.run_known(signature, arguments)) is not None:
+            return known
         for index, name, is_optional in self._tensors:
             check.tensors(optional=is_optional, **{name: arguments[index]})
         if self._check_first:
@@ -113,8 +119,8 @@ class Op:
         for index in self._fp8:
             if arguments[index] is not None and arguments[index].dtype == torch.uint8:
                 self.signature.checked(arguments)  # only the torch ops take bytes, so this raises
-        if not torch.compiler.is_compiling() and (observe := observer.get()):
-            observe(self.signature, arguments)
+        if observing:
+            observing.plan(signature, arguments)
             return self._empty_results(arguments, self.signature.checked(arguments), "meta")
         out = arguments[0] if self._has_out else None
         op, indices = self._plain if out is None else self._with_out

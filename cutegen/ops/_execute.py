@@ -43,11 +43,11 @@ class Executor:
     """Runs one op's calls on the memory of their tensors."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
-        self._locate: Callable[[Sequence[Any]], tuple[int, int, Any]] = _define(
+        self.signature = signature
+        self._locate: Callable[[Sequence[Any]], tuple[int, int, Any]] = define(
             "locate", _key_source(signature), _KEY_OBJECTS
         )
-        self._selectors: dict[Any, list[_Selector]] = {}
+        self._selectors: dict[Any, list[Selector]] = {}
         self._selector_count, self._generation = 0, kernels.generation
         self._lock = threading.RLock()
 
@@ -69,12 +69,10 @@ class Executor:
     def plan_and_run(self, arguments: Sequence[Any]) -> Results:
         stream, context, key = self._locate(arguments)
         settings, largest_cluster, generation, *_ = key
-        arch = self._signature.named(arguments).get("arch") or settings.arch
+        arch = self.signature.named(arguments).get("arch") or settings.arch
         settings = settings._replace(arch=arch, largest_cluster=largest_cluster)
-        device, trace = arguments[self._signature.first_input].get_device(), Trace()
-        call = plan_call(
-            self._signature, arguments, lambda: kernels.picker(device, settings), trace
-        )
+        device, trace = arguments[self.signature.first_input].get_device(), Trace()
+        call = plan_call(self.signature, arguments, lambda: kernels.picker(device, settings), trace)
         source = PlanSource(call, device)
         with self._lock:
             if generation != self._generation or self._selector_count >= _MOST_SELECTORS:
@@ -82,8 +80,8 @@ class Executor:
             selectors = self._selectors.setdefault(key, [])
             selector = next((x for x in selectors if x.has_room_for(arguments)), None)
             if is_new := selector is None:
-                selector = _Selector(self._signature, arguments)
-            selector.add(trace, source)
+                selector = Selector(self.signature, arguments)
+            selector.add(trace, source.lines, source.objects)
             if is_new:
                 selectors.append(selector)
                 self._selector_count += 1
@@ -95,19 +93,10 @@ class Executor:
 def _key_source(signature: Signature) -> list[str]:
     """Return a function that gives a call's stream, its CUDA context and the key of its selectors.
 
-    The key has all that a selector takes for granted. It also has one weight's shape, which keeps
-    the selectors with one key few. Written out like this, it takes half the time of a loop.
+    Written out like this, it takes half the time of a loop.
     """
     names = [each.name for each in signature.parameters]
     key = ["_settings.current()", "_cluster", "_kernels.generation", "_is_grad_enabled()"]
-    weights = []
-    for x in signature.parameters:
-        if not x.is_tensor and (x.name in signature.fixed or not x.is_number):
-            key.append(x.name)
-        elif x.is_optional:
-            key.append(f"{x.name} is None")
-        elif x.name in signature.fixed:
-            weights.append(f"{x.name}.shape")
     return [
         "def locate(_arguments):",
         f"    {', '.join(names)}, = _arguments",
@@ -118,20 +107,39 @@ def _key_source(signature: Signature) -> list[str]:
         "        _context = int(_current_context()[1])",
         "        if _stream or _context != _primary_context(_device):  # it may be a green one",
         "            _cluster = _green_contexts.largest_cluster(_device, _stream)",
-        f"    return _stream, _context, ({', '.join([*key, *weights[:1]])})",
+        f"    return _stream, _context, ({', '.join([*key, *key_terms(signature)])})",
     ]
+
+
+def key_terms(signature: Signature) -> list[str]:
+    """Return an expression for all that a selector takes for granted about a call's arguments.
+
+    The last is one weight's shape, which keeps the selectors with one key few.
+    """
+    terms, weights = [], []
+    for x in signature.parameters:
+        if not x.is_tensor and (x.name in signature.fixed or not x.is_number):
+            terms.append(x.name)
+        elif x.is_optional:
+            terms.append(f"{x.name} is None")
+        elif x.name in signature.fixed:
+            weights.append(f"{x.name}.shape")
+    return [*terms, *weights[:1]]
 
 
 # Plans that start with the same statements share them. A leaf is the call of a plan's function.
 _Tree = dict[Statement, "_Tree"]
 
 
-class _Selector:
+class Selector:
     """The plans of calls with one key and like tensors. `run` returns None if no plan holds."""
 
     run: Callable[..., Results | None]
 
-    def __init__(self, signature: Signature, arguments: Sequence[Any]) -> None:
+    def __init__(
+        self, signature: Signature, arguments: Sequence[Any], address: str = "{0}.data_ptr()"
+    ) -> None:
+        """`address` is the expression for a tensor's address, with {0} for the tensor."""
         self.plans = 0
         self._tree: _Tree = {}
         self._signature, self._names = signature, [each.name for each in signature.parameters]
@@ -144,7 +152,7 @@ class _Selector:
         self._head.append(f"    {', '.join(self._names)}, = _arguments")
         self._head += [f"    if not _is_like_{name}({name}): return None" for name in tensors]
         for name, tensor in tensors.items():
-            self._unpack(f"{name}.data_ptr()", [f"{name}_address"], "")
+            self._unpack(address.format(name), [f"{name}_address"], "")
             if name not in signature.fixed and (dims := range(tensor.dim())):
                 self._unpack(f"{name}.shape", [f"{name}_size{i}" for i in dims], ",")
                 self._unpack(f"{name}.stride()", [f"{name}_stride{i}" for i in dims], ",")
@@ -158,13 +166,14 @@ class _Selector:
         self._head.append(f"    {', '.join(names)}{comma} = {expression}")
         self._names += names
 
-    def add(self, trace: Trace, source: PlanSource) -> None:
+    def add(self, trace: Trace, body: list[str], objects: dict[str, Any]) -> None:
+        """Add the function that runs when the trace's guards hold. `body` refers to `objects`."""
         assigned = [statement.target for statement in trace.statements if statement.target]
-        used = set(re.findall(r"\w+", "\n".join(source.lines)))
+        used = set(re.findall(r"\w+", "\n".join(body)))
         inputs = ", ".join(x for x in ("_stream", "_context", *self._names, *assigned) if x in used)
         name = f"_plan_{self.plans}"
         head = f"def {name}({inputs}):"
-        self._namespace[name] = _define(name, [head, *_indented(source.lines)], source.objects)
+        self._namespace[name] = define(name, [head, *_indented(body)], objects)
         self._namespace |= trace.objects
         node = self._tree
         for statement in trace.statements:
@@ -172,7 +181,7 @@ class _Selector:
         node.clear()  # two threads may have traced the same plan
         node[Statement(f"{name}({inputs})", target="return")] = {}
         lines = [*self._head, *_indented(_tree_source(self._tree))]
-        self.run = _define("select", lines, self._namespace)
+        self.run = define("select", lines, self._namespace)
         self.plans += 1
 
 
@@ -197,7 +206,7 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"    {line}" for line in lines)
 
 
-def _define(name: str, lines: list[str], objects: dict[str, Any]) -> Any:
+def define(name: str, lines: list[str], objects: dict[str, Any]) -> Any:
     namespace = dict(objects)
     exec(compile("\n".join(lines), f"<cutegen {name}>", "exec"), namespace)
     return namespace.pop(name)

@@ -1,6 +1,6 @@
 """Registering ops with torch, and the private parts of torch that make an eager call cheap."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +20,6 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 # Gives a device's raw stream handle, without building a torch.cuda.Stream. CPU builds lack it.
 current_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", lambda _: 0)
-# Lets autograd notice if it had saved the old contents of these tensors.
-mark_written: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 
 
 def is_watched() -> bool:
@@ -46,6 +44,11 @@ def is_plain(tensor: Any) -> bool:
         # The values of these tensors are not those in their memory.
         and not (tensor.is_neg() or tensor._is_zerotensor())
     )
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether this is a strided tensor of torch's own class, on any device."""
+    return type(tensor) in _PLAIN and tensor.layout == torch.strided
 
 
 def tensor_guard(tensor: Tensor, with_geometry: bool) -> Callable[[Any], bool]:

@@ -115,8 +115,10 @@ def plan_call(
     arguments: Sequence[Any],
     picker: Callable[[], Picker],
     trace: Trace | None = None,
+    *,
+    runs: bool = True,
 ) -> PlannedCall:
-    """Check a call and plan it. Without a trace the plan never runs, so any device will do."""
+    """Check a call and plan it. Unless the plan `runs`, tensors on any device will do."""
     named = signature.named(arguments)
     values = dict(named)
     for parameter in signature.parameters:
@@ -127,7 +129,7 @@ def plan_call(
             elif parameter.is_number:
                 values[name] = trace.symbol(name, named[name])
     outputs = signature.check(SimpleNamespace(**values))
-    if trace:
+    if runs:
         signature.check_devices(arguments)
 
     planned: dict[str, Any] = {}
@@ -136,10 +138,9 @@ def plan_call(
         if parameter.is_tensor and value is not None:
             if parameter.is_written:
                 check.writable(name, value)
+            address = named[name].data_ptr() if runs else _stand_in_address(named[name], arguments)
             if trace:
-                address = trace.symbol(f"{name}_address", named[name].data_ptr())
-            else:
-                address = _stand_in_address(value, arguments)
+                address = trace.symbol(f"{name}_address", address)
             dtype = DATA_TYPES[value.dtype]
             planned[name] = TensorInfo(name, tuple(value.shape), value.stride(), dtype, 0, address)
         elif name not in signature.unplanned:
