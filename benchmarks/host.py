@@ -75,6 +75,13 @@ def _attention() -> dict[str, Maker]:
     }
 
 
+def _runner() -> Maker:
+    """A runner shares its tables with `attention`, so only its repeated call is of interest."""
+    q, k, v = _zeros(1, MOST_TOKENS, 12, 128).split([8, 2, 2], dim=2)
+    runner = cutegen.AttentionRunner(dtype=q.dtype, heads=8, kv_heads=2, head_dim=128, causal=True)
+    return lambda t: partial(runner, q[:, :t], k[:, :t], v[:, :t])
+
+
 def makers() -> dict[str, Maker]:
     layers = {
         "fused_moe": _expert_layer("int4", None),
@@ -109,6 +116,7 @@ def measure(new_counts: int = 2000, distinct_counts: int = 10_000) -> dict[str, 
         if times := _microseconds(make, random.Random(0).sample(unseen, new_counts)):
             results[f"host us, {name}, a new token count, median"] = statistics.median(times)
             results[f"host us, {name}, a new token count, mean"] = statistics.mean(times)
+    results["host us, AttentionRunner, a repeated token count"] = _repeated(_runner(), 2000)
     return results | (_leftovers(calls, distinct_counts) if distinct_counts else {})
 
 

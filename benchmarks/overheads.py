@@ -1,9 +1,12 @@
-"""What a caller pays besides kernel time: host time, memory, compile time and the kernel count."""
+"""What a caller pays besides kernel time: memory, compile time and the kernel count.
+
+Host times come from host.py, as the family `overheads/host`.
+"""
 
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -23,14 +26,10 @@ from cutegen.tune import timing
 
 
 def _gemm() -> dict[str, float]:
-    results = {}
+    results: dict[str, float] = {}
     for label, m in (("few tokens", 8), ("many tokens", 1024)):
-        sets = [gemm.Operands.random(m, 2112, 512) for _ in range(16)]
-        calls = [partial(cutegen.blockwise_gemm, *operands) for operands in sets]
-        results[f"host us, blockwise_gemm, {label}"] = _host_us(calls)
-        results[f"temporary bytes, blockwise_gemm, {label}"] = _temporary_bytes(calls[0])
-    inputs = torch.randn(16, 8, 7168, dtype=torch.bfloat16, device="cuda")
-    results["host us, quantize_fp8"] = _host_us([partial(cutegen.quantize_fp8, x) for x in inputs])
+        call = partial(cutegen.blockwise_gemm, *gemm.Operands.random(m, 2112, 512))
+        results[f"temporary bytes, blockwise_gemm, {label}"] = _temporary_bytes(call)
     slowdowns = [_row_major_slowdown(m, n, k) for m in gemm.TOKENS for n, k in gemm.WEIGHTS]
     results["% more time with row-major a_scale, mean"] = statistics.mean(slowdowns)
     results["% more time with row-major a_scale, most"] = max(slowdowns)
@@ -45,11 +44,6 @@ def _marlin() -> dict[str, float]:
             needed = 2 * tokens * model.top_k * (max(2 * model.inner, model.hidden) + model.inner)
             excess.append((_temporary_bytes(call) - needed) / 1e6)
     results["temporary MB of fused_moe beyond vLLM's, most"] = max(excess)
-    trials = [moe.trial(model, 16, with_baselines=False) for _ in range(16)]
-    results["host us, fused_moe"] = _host_us([trial.calls[OURS] for trial in trials])
-    results["host us, marlin_gemm"] = _host_us(
-        [moe.dense_trial(16, 1024).calls[OURS] for _ in range(16)]
-    )
     for format in ("int4", "mxfp4", "nvfp4"):
         weights, packed = moe.layer_of(moe.MODELS["qwen3-30b"], format)
         torch.cuda.synchronize()
@@ -85,14 +79,7 @@ def _lookup_slowdown(m: int, size: int = 8192) -> float:
 
 def _attention() -> dict[str, float]:
     results: dict[str, float] = {}
-    sets = [prefill.operands(64, 32, 8, 128, 128) for _ in range(16)]
-    runner = cutegen.AttentionRunner(
-        dtype=torch.bfloat16, heads=32, kv_heads=8, head_dim=128, causal=True
-    )
     causal = partial(cutegen.attention, causal=True)
-    for label, op in (("attention", causal), ("AttentionRunner", runner)):
-        calls = [partial(op, *(x[None] for x in operands)) for operands in sets]
-        results[f"host us, {label}"] = _host_us(calls)
     for length in (131072, 16384):
         q, k, v = (x[None] for x in prefill.operands(length, 32, 8, 128, 128))
         results[f"temporary bytes, {length} tokens"] = _temporary_bytes(partial(causal, q, k, v))
@@ -115,11 +102,7 @@ def _attention() -> dict[str, float]:
 
 
 def _paged() -> dict[str, float]:
-    steps = [decode.Step.random([1] * 16, [64] * 16) for _ in range(16)]
-    results = {"host us, paged_attention": _host_us([step.ours() for step in steps])}
-    slots = torch.arange(16, device="cuda")
-    appends = [partial(cutegen.append_kv, x.q[:, :8], x.q[:, :8], x.k, x.v, slots) for x in steps]
-    results["host us, append_kv"] = _host_us(appends)
+    results = {}
     for length in (2048, 131072):
         call = decode.Step.random([16], [length]).ours()
         results[f"workspace MB, 16 drafts over {length} keys"] = _temporary_bytes(call) / 1e6
@@ -141,14 +124,11 @@ def _paged() -> dict[str, float]:
 
 def _grouped() -> dict[str, float]:
     counts = grouped.uneven(4, 16)
-    small = [grouped.trial("masked", counts, 16, 256, 256).calls[OURS] for _ in range(16)]
-    model = moe.MODELS["qwen3-30b"]
-    layers = [fp8_moe.trial(model, 16, with_baselines=False).calls[OURS] for _ in range(16)]
+    small = grouped.trial("masked", counts, 16, 256, 256).calls[OURS]
+    layer = fp8_moe.trial(moe.MODELS["qwen3-30b"], 16, with_baselines=False).calls[OURS]
     return {
-        "host us, grouped_blockwise_gemm": _host_us(small),
-        "host us, fused_moe in FP8": _host_us(layers),
-        "temporary bytes, grouped_blockwise_gemm": _temporary_bytes(small[0]),
-        "temporary bytes per route, qwen3-30b in FP8, 16 tokens": _temporary_bytes(layers[0]) / 128,
+        "temporary bytes, grouped_blockwise_gemm": _temporary_bytes(small),
+        "temporary bytes per route, qwen3-30b in FP8, 16 tokens": _temporary_bytes(layer) / 128,
     }
 
 
@@ -159,17 +139,6 @@ def _compiling() -> dict[str, float]:
             _kernel_count(n, k) for n, k in gemm.WEIGHTS
         ),
     }
-
-
-def _host_us(calls: Sequence[Callable[[], object]]) -> float:
-    """Eager calls on ever different tensors, in bursts too short to fill the driver's queue."""
-    samples = []
-    for _ in range(51):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        outputs = [call() for call in calls]
-        samples.append((time.perf_counter() - start) * 1e6 / len(outputs))
-    return statistics.median(samples)
 
 
 def _temporary_bytes(call: Callable[[], object]) -> int:
