@@ -36,7 +36,7 @@ def append_kv(
             Head dims are multiples of 8 up to 256.
         v: The values, with k's dtype and shape, except that the head dim may differ.
         k_cache: [pages, page_size, kv_heads, dim], in bfloat16, float16, float8_e4m3fn or int8.
-            `page_size` is a power of two up to 256. Any strides will do that keep each head
+            `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides will do that keep each head
             contiguous and on a multiple of 16 bytes.
         v_cache: The value cache, with k_cache's dtype and shape, except that it has v's head dim.
         slots: [tokens] or [batch, seq], in int32 or int64: `page * page_size + offset` for each

@@ -90,8 +90,8 @@ class AttentionRunner:
         head_dim_v: The head dim of `v`. The default is `head_dim`.
         kv_dtype: The dtype of `k` and `v`. The default is `dtype`; a paged cache may also be
             float8_e4m3fn or int8.
-        page_size: A power of two up to 256. With it the runner calls `paged_attention`, so `k` and
-            `v` are paged caches and `causal` is True by default.
+        page_size: 1, 2, 4, 8 or a multiple of 16. With it the runner calls `paged_attention`, so
+            `k` and `v` are paged caches and `causal` is True by default.
         varlen: True requires `cu_seqlens_q` in every call, and False forbids it. None allows both.
         arch: The target, such as "sm90". The default is that of the settings, or else the GPU's.
         **options: The op's options that are not tensors: `causal`, `window`, `chunk`, `scale`,

@@ -80,9 +80,9 @@ def paged_attention(
         q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16 or
             float16. Head dims are multiples of 8 up to 256.
         k_cache: [pages, page_size, kv_heads, dim], in q's dtype, float8_e4m3fn or int8. `kv_heads`
-            divides `heads`, and `page_size` is a power of two up to 256. Any strides under 4 GiB
-            will do that keep each head contiguous and on a multiple of 16 bytes. Unused slots may
-            hold NaN.
+            divides `heads`, and `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides under
+            4 GiB will do that keep each head contiguous and on a multiple of 16 bytes. Unused slots
+            may hold NaN.
         v_cache: The value cache, with k_cache's dtype and shape, except that the head dim may
             differ.
         page_table: [batch, max_pages] int32 or int64. Entries past a request's length may hold

@@ -8,6 +8,7 @@ from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_nam
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
+from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
 from cutegen.emitters.attention.heads import TYPES_8_BIT
 
 
@@ -36,7 +37,7 @@ class AppendSpec(Spec):
             *(Float32(f"{x}_factor", "the scale, if it is a number") for x in "kv"),
             Int32("wide_slots", "whether slots is int64"),
             Int32("pages", "the pages in the cache"),
-            Int32("page_shift", "a page has 2^page_shift slots"),
+            *PAGE_SIZE_ARGUMENTS,
             Int32("rows", "sequences * tokens * kv_heads"),
             Int32("tokens", "the tokens of each sequence"),
             Int32("kv_heads", "the heads of K and V"),

@@ -1,7 +1,16 @@
-"""How a paged cache must lie in memory."""
+"""How a paged cache must lie in memory, and how the kernels divide by its page size."""
 
 from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
+from cutegen.core.arguments import Int32
 from cutegen.core.tensors import TensorInfo, check_addressable
+
+KEY_BITS = 30  # kKeyBits of struct PageSize
+PAGE_SIZE_ARGUMENTS = (
+    Int32("page_size", "the slots in a page"),
+    Int32("page_inverse", "ceil(2^page_shift / page_size)"),
+    Int32("page_shift", f"{KEY_BITS} + ceil(log2(page_size))"),
+)
 
 
 def check_in_place(k_cache: TensorInfo, v_cache: TensorInfo) -> None:
@@ -24,5 +33,12 @@ def check_reach(k_cache: TensorInfo, v_cache: TensorInfo) -> None:
             )
 
 
-def page_shift(cache: TensorInfo) -> int:
-    return int(cache.shape[1]).bit_length() - 1
+def page_divisor(page_size: int) -> dict[str, int]:
+    """Return the values of PAGE_SIZE_ARGUMENTS, with which a kernel divides by multiplying.
+
+    Rounding the inverse up adds less than `key / 2^shift` to a quotient. For a key below
+    `2^KEY_BITS` that is under `1 / page_size`, so the quotient's integer part is exact.
+    """
+    shift = KEY_BITS + (page_size - 1).bit_length()
+    inverse = ceil_div(1 << shift, page_size)
+    return {"page_size": page_size, "page_inverse": inverse, "page_shift": shift}

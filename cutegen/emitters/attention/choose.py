@@ -78,7 +78,10 @@ def _launch(spec: PrefillSpec, problem: AttentionProblem, machine: Machine) -> d
     tile_tokens = spec.tile_rows // pack
     most_tiles = min(problem.tokens // tile_tokens + problem.sequences, problem.tokens)
     key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.cache or problem.dtype)
-    box_keys = math.gcd(spec.block_keys, problem.page_size if spec.paged else 0)
+    # A box has a power of two of keys, because the scheduler finds a box's start with a bit mask.
+    box_keys = math.gcd(
+        spec.block_keys, problem.page_size & -problem.page_size if spec.paged else 0
+    )
     return {
         "ctas": min(most_tiles * problem.heads // pack, machine.room(spec.roles.resident_ctas)),
         "cluster_ctas": 1,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.spec import Spec, require
+from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
 
 TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")
@@ -39,7 +40,7 @@ class HeadsSpec(Spec):
         optional: dict[str, list[Argument]] = {
             "paged": [
                 Strided("page_table", s32, 2, "[sequence, page]"),
-                Int32("page_shift", "a page has 2^page_shift slots"),
+                *PAGE_SIZE_ARGUMENTS,
                 Int32("short_tokens", "the largest q_len that the decode kernel takes"),
             ],
             "local": [

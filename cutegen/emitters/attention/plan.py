@@ -102,7 +102,7 @@ def _launch_paged(planner: Planner, call: AttentionCall) -> None:
     prefills = bool(planner.machine.batch_invariant or longest > short)
     arguments = _shared_arguments(call, layer, keys) | {
         "page_table": call.page_table.broadcast(2),
-        "page_shift": caches.page_shift(call.k),
+        **caches.page_divisor(layer.page_size),
         "short_tokens": short if prefills else countable,
     }
     if prefills:

@@ -44,7 +44,7 @@ def plan_append(
             "v_factor": v_factor,
             "wide_slots": int(slots.dtype == DataType.s64),
             "pages": k_cache.shape[0],
-            "page_shift": caches.page_shift(k_cache),
+            **caches.page_divisor(int(k_cache.shape[1])),
             "rows": rows,
             "tokens": k.shape[-3],
             "kv_heads": k_cache.shape[2],

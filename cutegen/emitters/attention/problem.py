@@ -7,7 +7,7 @@ from cutegen._errors import ArgumentError
 from cutegen.core.dtypes import DataType, short_name
 
 _WIDEST = 256
-_LARGEST_PAGE = 256
+_LARGEST_PAGE = 2**30
 # The most columns of an 8-bit V in one launch. FP8 needs two accumulators for each column, and
 # upcasting takes registers.
 BYTE_VALUE_COLUMNS = 128
@@ -60,7 +60,7 @@ def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
 
 
 def check_page_size(page_size: int) -> None:
-    if not 0 < page_size <= _LARGEST_PAGE or page_size & page_size - 1:
+    if not 0 < page_size <= _LARGEST_PAGE or (page_size % 16 and 16 % page_size):
         raise ArgumentError(
-            f"the page size is {page_size}; it must be a power of two up to {_LARGEST_PAGE}"
+            f"the page size is {page_size}; it must be 1, 2, 4, 8 or a multiple of 16 up to 2^30"
         )

@@ -91,18 +91,19 @@ struct PagedRows {
 
   template <class Buffer, class Wanted>
   CUTE_DEVICE void copy(Buffer& buffer, int stage, const Work& work, int key, Wanted wanted) const {
-    // A lane finds the page of one of its warp's rows.
+    // A lane finds the page and the slot of one of its warp's rows.
     constexpr int kWarpRows = 32 / Copy::kRowThreads;
     static_assert(cute::ceil_div(Copy::kBlockRows, Copy::kPassRows) * kWarpRows <= 32);
     const unsigned lane = fresh_lane();
     const int looked_up = lane / kWarpRows * Copy::kPassRows + threadIdx.x / 32 * kWarpRows + lane % kWarpRows;
     const int found = table.page_of(work.sequence, key + looked_up, min(work.keys, key + Copy::kBlockRows));
+    const int found_slot = table.size.slot_of(key + looked_up);
     const T* head = tensor.at(0, 0, work.kv_head, 0) + Copy::own_column();
     int finder = lane / Copy::kRowThreads;
     Copy::run(buffer, stage, columns, [&](int row, const T*& source) {
-      const unsigned page = __shfl_sync(~0u, found, finder);
+      const unsigned page = __shfl_sync(~0u, found, finder), slot = __shfl_sync(~0u, found_slot, finder);
       finder += kWarpRows;
-      source = pool_row(head, tensor.stride, page, table.slot_of(key + row));
+      source = pool_row(head, tensor.stride, page, slot);
       return page < pages && wanted(row);
     });
   }

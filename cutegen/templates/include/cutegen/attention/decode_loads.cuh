@@ -27,11 +27,11 @@ CUTE_DEVICE void prefetch_first_pages(const Requests& requests, const PageTable&
   const unsigned key_lines = (k.columns + kLine - 1) / kLine, lines = key_lines + (v.columns + kLine - 1) / kLine;
   const unsigned sequence = blockIdx.x % requests.size, index = blockIdx.x / requests.size * kThreads + threadIdx.x;
   const int key = index / (lines * kv_heads), head = index / lines % kv_heads, line = index % lines,
-            slot = table.slot_of(key);
+            slot = table.size.slot_of(key);
   const T* first_page = line < key_lines ? k.rows.at(0, slot, head) + line * kLine
                                          : v.rows.at(0, slot, head) + (line - key_lines) * kLine;
   const int64_t page_stride = line < key_lines ? +k.rows.stride[0] : +v.rows.stride[0];
-  const int* entry = table.entries.at(sequence, min(key, requests.keys.rows - 1) >> table.shift);
+  const int* entry = table.entries.at(sequence, table.size.index_of(min(key, requests.keys.rows - 1)));
 
   const unsigned query = blockIdx.x * (kThreads / 4) + threadIdx.x / 4, token = query / heads,
                  column = threadIdx.x % 4 * kQueryLine;

@@ -32,6 +32,7 @@ struct PagedSource {
     static_assert(Buffer::kTileBytes == 128 * Buffer::kRows, "a box of one key must start on 128 bytes");
     const int head = uniform(work.kv_head);
     key = uniform(key);
+    int slot = table.size.slot_of(key);
     CUTE_NO_UNROLL
     for (int row = 0, box = 0; row < kKeys; row += box_keys, ++box) {
       if (box == 32) pages = find(work, key + row), box = 0;
@@ -41,9 +42,10 @@ struct PagedSource {
         for (int atom_column = 0; atom_column < Buffer::kRows / kKeys; atom_column += kAtomColumnStep<Buffer>) {
           cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(L2Hint::EVICT_NORMAL),
                                        buffer.box(stage, atom_column * kKeys + row), atom_column * Buffer::kColumns,
-                                       head, table.slot_of(key + row), page);
+                                       head, slot, page);
         }
       }
+      slot = slot + box_keys < table.size.slots ? slot + box_keys : 0;
     }
   }
 };

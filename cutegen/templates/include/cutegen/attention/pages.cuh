@@ -4,6 +4,7 @@
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/arch/tensors.cuh"
 #include "cutegen/arch/warp.cuh"
+#include "cutegen/scheduler/page_size.cuh"
 #include "cutegen/scheduler/ranges.cuh"
 
 namespace cutegen {
@@ -13,20 +14,19 @@ CUTE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.glo
 
 struct PageTable {
   Strided<const int, 2> entries;  // [sequence, page]
-  int shift;                      // a page has 2^shift slots
+  PageSize size;
 
   // Returns a key's page, which may be out of range. Entries past a sequence's `keys` are not read, and give -1.
   CUTE_DEVICE int page_of(int sequence, int key, int keys) const {
-    return key < keys ? *entries.at(sequence, key >> shift) : -1;
+    const int index = size.index_of(key);
+    return key < keys ? *entries.at(sequence, index) : -1;
   }
 
   // A warp prefetches the entries of some keys, up to 1,024 entries.
   CUTE_DEVICE void prefetch_entries(int sequence, Span keys) const {
-    const int page = (keys.begin >> shift) + 32 * lane_index();
-    if (keys.size() > 0 && page <= (keys.end - 1) >> shift) prefetch_to_l1(entries.at(sequence, page));
+    const int page = size.index_of(keys.begin) + 32 * lane_index();
+    if (keys.size() > 0 && page <= size.index_of(keys.end - 1)) prefetch_to_l1(entries.at(sequence, page));
   }
-
-  CUTE_DEVICE int slot_of(int key) const { return key & (1 << shift) - 1; }
 };
 
 // Returns one head's row in a page and slot, given that head's row in the pool's first slot. The host checks that the
