@@ -223,7 +223,7 @@ def _check_operands(call: Any) -> None:
 def _check_paged_operands(call: Any) -> None:
     q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
     bounds, lengths = call.cu_seqlens_q, call.kv_lens
-    check.dtype("q", q.dtype, TYPES_16_BIT)
+    check.dtype("q", q.dtype, INPUTS)
     rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
     if bounds is not None:
         rank, form = 3, "[tokens, heads, dim], since cu_seqlens_q is given"
@@ -231,7 +231,7 @@ def _check_paged_operands(call: Any) -> None:
         check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
     if q.dim() != rank:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
-    check.dtype("k_cache", k_cache.dtype, [q.dtype, *check.TYPES_8_BIT])
+    _caches.check_dtype_for_queries("k_cache", k_cache.dtype, "q", q.dtype)
     _caches.check_shapes(k_cache, v_cache)
     k_shape = *k_cache.shape[:3], q.shape[-1]
     check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")

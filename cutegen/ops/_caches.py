@@ -1,13 +1,26 @@
 """The shapes and dtypes that a paged cache may have."""
 
+import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError
+from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.attention.problem import check_page_size
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
+from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT, TYPES_16_BIT
 
 TYPES = {**{dtype: FLOATS[dtype] for dtype in TYPES_16_BIT}, **TYPES_8_BIT}
+
+
+def check_dtype_for_queries(
+    name: str, dtype: torch.dtype, query_name: str, query_dtype: torch.dtype
+) -> None:
+    """Refuse a cache dtype that the kernels do not pair with such queries."""
+    if query_dtype != E4M3:
+        check.dtype(name, dtype, [query_dtype, *TYPES_8_BIT])
+    elif dtype != E4M3:
+        raise ArgumentTypeError(
+            f"{query_name} is {E4M3} and {name} is {dtype}; FP8 queries need an FP8 cache"
+        )
 
 
 def check_shapes(k_cache: Tensor, v_cache: Tensor) -> None:

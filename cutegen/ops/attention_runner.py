@@ -14,8 +14,8 @@ from cutegen._numbers import as_int
 from cutegen.emitters.attention.problem import check_heads, check_page_size
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _caches, paged, prefill
 from cutegen.ops import _checks as check
-from cutegen.ops import paged, prefill
 from cutegen.ops._attention_checks import Options
 
 _OPTIONS = (
@@ -83,13 +83,13 @@ class AttentionRunner:
     A runner gives the same bits as the op. It holds no tensors, so layers may share one.
 
     Args:
-        dtype: The dtype of `q`: bfloat16 or float16, or without `page_size` also float8_e4m3fn.
+        dtype: The dtype of `q`: bfloat16, float16 or float8_e4m3fn.
         heads: The number of query heads.
         kv_heads: The number of KV heads, which divides `heads`.
         head_dim: The head dim of `q` and `k`, a multiple of 8 up to 256.
         head_dim_v: The head dim of `v`. The default is `head_dim`.
-        kv_dtype: The dtype of `k` and `v`. The default is `dtype`; a paged cache may also be
-            float8_e4m3fn or int8.
+        kv_dtype: The dtype of `k` and `v`. The default is `dtype`. With 16-bit queries, a paged
+            cache may also be float8_e4m3fn or int8.
         page_size: 1, 2, 4, 8 or a multiple of 16. With it the runner calls `paged_attention`, so
             `k` and `v` are paged caches and `causal` is True by default.
         varlen: True requires `cu_seqlens_q` in every call, and False forbids it. None allows both.
@@ -135,15 +135,14 @@ class AttentionRunner:
                 )
         self._kv_dtype = dtype if kv_dtype is None else kv_dtype
         self._page_size = None if page_size is None else as_int("page_size", page_size)
+        check.dtype("dtype", dtype, rules.INPUTS)
         if self._page_size is None:
-            check.dtype("dtype", dtype, rules.INPUTS)
             if self._kv_dtype != dtype:
                 raise UnsupportedError(
                     f"kv_dtype is {kv_dtype}; without page_size it must be dtype, {dtype}"
                 )
         else:
-            check.dtype("dtype", dtype, check.TYPES_16_BIT)
-            check.dtype("kv_dtype", self._kv_dtype, [dtype, *check.TYPES_8_BIT])
+            _caches.check_dtype_for_queries("kv_dtype", self._kv_dtype, "dtype", dtype)
             check_page_size(self._page_size)
             options.setdefault("causal", True)
             self._longest = rules.longest(self._longest, None, sides=0)

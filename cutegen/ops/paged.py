@@ -77,8 +77,8 @@ def paged_attention(
     position `i + kv_len - q_len`.
 
     Args:
-        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16 or
-            float16. Head dims are multiples of 8 up to 256.
+        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
+            float16 or, if the cache is too, float8_e4m3fn. Head dims are multiples of 8 up to 256.
         k_cache: [pages, page_size, kv_heads, dim], in q's dtype, float8_e4m3fn or int8. `kv_heads`
             divides `heads`, and `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides under
             4 GiB will do that keep each head contiguous and on a multiple of 16 bytes. Unused slots
@@ -108,7 +108,8 @@ def paged_attention(
         k_scale: A factor on the cached keys, in the same forms. Give the one that `append_kv` had.
         v_scale: A factor on the cached values, in the same forms.
         return_lse: Also return each row's natural log-sum-exp, sinks included.
-        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's.
+        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's,
+            or bfloat16 for FP8.
         out: A tensor of the output's shape, to receive it.
 
     Returns:

@@ -41,7 +41,7 @@ class MmaPrefillConfig(PrefillConfig):
 class PrefillTable:
     sixteen_bit: tuple[PrefillConfig, ...]
     fp8: tuple[PrefillConfig, ...]
-    eight_bit_cache: tuple[PrefillConfig, ...]  # for 16-bit queries, with K and V upcast
+    eight_bit_cache: tuple[PrefillConfig, ...]  # K and V are upcast, and so are e4m3 queries
     l2_bytes: int  # how much K and V the tiles in flight can keep in L2
 
 

@@ -12,6 +12,13 @@ FEATURES = ("local", "masked", "softcap", "alibi")
 WORK_QUEUE_STAGES = 4  # the pipeline of mask blocks has as many
 
 
+def cache_types(dtype: DataType) -> tuple[DataType, ...]:
+    """Return the dtypes that a paged cache may have for queries of this dtype."""
+    if dtype in TYPES_16_BIT:
+        return (dtype, *TYPES_8_BIT)
+    return (dtype,) if dtype == DataType.e4m3 else ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class HeadsSpec(Spec):
     """The compile-time options of an attention kernel.
@@ -79,10 +86,9 @@ class HeadsSpec(Spec):
     def _validate_heads(self, step: int) -> None:
         require_float("out", self.out)
         require(
-            not self.paged
-            or (self.dtype in TYPES_16_BIT and self.cache in (self.dtype, *TYPES_8_BIT)),
+            not self.paged or self.cache in cache_types(self.dtype),
             f"dtype is {self.dtype} and cache is {self.cache}; a paged cache takes bf16 or fp16 "
-            "queries, and must have their dtype, e4m3 or int8",
+            "queries, and must have their dtype, e4m3 or int8, or else both must be e4m3",
         )
         for name, width in (("dim", self.dim), ("dim_v", self.dim_v)):
             require(

@@ -48,7 +48,18 @@ class PrefillSpec(HeadsSpec):
 
     @property
     def fp8(self) -> bool:
-        return bool(self.dtype == DataType.e4m3)
+        """Whether Q, K and V reach the GEMMs as e4m3."""
+        return bool(self.element == DataType.e4m3)
+
+    @property
+    def upcasts_queries(self) -> bool:
+        """Whether each tile's e4m3 queries become fp16 in shared memory."""
+        return self.paged and self.dtype == DataType.e4m3
+
+    @property
+    def element(self) -> DataType:
+        """The dtype in which the GEMMs read Q from shared memory."""
+        return DataType.f16 if self.upcasts_queries else self.dtype
 
     @property
     @abstractmethod
@@ -134,10 +145,10 @@ class TmaPrefillSpec(PrefillSpec):
 
     @cached_property
     def _operands(self) -> tuple[Buffer, Buffer, Buffer]:
-        stored = self.cache if self.cache and not self.upcasts else self.dtype
+        stored = self.cache if self.cache and not self.upcasts else self.element
         step = 128 // byte_size(stored) if self.paged else 1  # pages fill whole swizzle atoms
         return (
-            atom_tiles("q", self.dtype, self.tile_rows, self.dim, self.query_buffers),
+            atom_tiles("q", self.element, self.tile_rows, self.dim, self.query_buffers),
             atom_tiles("k", stored, self.block_keys, round_up(self.dim, step), self.stages),
             atom_tiles("v", stored, self.block_keys, round_up(self.dim_v, step), self.stages),
         )
@@ -185,6 +196,8 @@ class TmaPrefillSpec(PrefillSpec):
         q, k, v = (buffer.tile for buffer in self._operands)
         if self.cache:
             k = v = Tile(self.cache, self.block_keys, 128 // byte_size(self.cache), swizzled=True)
+        if self.upcasts_queries:
+            q = Tile(self.dtype, self.tile_rows, 128, swizzled=True)
         box_keys = Int32("box_keys", "the keys in a TMA box, which never crosses a page's end")
         return (
             *map(AtomMap, "qkv", (q, k, v), self._shapes),

@@ -120,7 +120,7 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
         bits = Tile(DataType.u32, self.tile_rows + self.warps, self.block_keys // 32)
         traded = Tile(DataType.u32, self.block_keys // 16 + 2, 4 * WARP_THREADS)
         return [
-            atom_tiles("q", self.dtype, self.tile_rows, self.dim, 1),
+            atom_tiles("q", self.element, self.tile_rows, self.dim, 1),
             atom_tiles("k", stored, self.block_keys, self.dim, self.stages),
             atom_tiles("v", stored, self.block_keys, self.dim_v, self.stages),
             *(

@@ -16,7 +16,7 @@ from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
 from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
-from cutegen.emitters.attention.heads import TYPES_8_BIT
+from cutegen.emitters.attention.heads import TYPES_8_BIT, cache_types
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import Features
@@ -113,10 +113,11 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         yield from (
             AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*TYPES_16_BIT, *TYPES_8_BIT)
         )
+    yield AppendSpec(arch=arch.name, dtype=DataType.e4m3, cache=DataType.e4m3)
     every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
-        caches = (dtype, *TYPES_8_BIT) if dtype in TYPES_16_BIT else ()
+        caches = cache_types(dtype)
         # A mask is the only feature that changes more of a config than its sizes.
         alike, fields = Features(masked=features.masked), {"out": out, **features._asdict()}
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
@@ -128,7 +129,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
                 for decode, rows in itertools.product(decode_entries(arch, kind), WARP_ROWS):
-                    usual = derive_decode(arch, decode, dtype, kind, dtype, alike, debug, rows)
+                    types = dtype, kind, usual_out(dtype)
+                    usual = derive_decode(arch, decode, *types, alike, debug, rows)
                     if names.may_match(pattern, usual, **fields):
                         yield derive_decode(arch, decode, dtype, kind, out, features, debug, rows)
 
@@ -142,7 +144,7 @@ def _usual(
 
 def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: bool) -> DecodeSpec:
     entry = covering_decode(arch, cache, dim, dim)[0]
-    return derive_decode(arch, entry, dtype, cache, dtype, Features(**features))
+    return derive_decode(arch, entry, dtype, cache, usual_out(dtype), Features(**features))
 
 
 def samples(arch: Arch) -> list[Spec]:
@@ -185,7 +187,12 @@ def _paged_catalog(arch: Arch) -> Iterator[Spec]:
             yield derive_decode(arch, decode, bf16, kind, bf16, warp_rows=rows)
     for dtype, kind in ((f16, f16), (f16, DataType.s8)):
         yield from (make(arch, dtype, 128, kind) for make in (_usual, _decode))
+    e4m3 = DataType.e4m3
+    yield _usual(arch, e4m3, 128, e4m3)
+    for rows in WARP_ROWS:
+        decode = covering_decode(arch, e4m3, 128, 128)[0]
+        yield derive_decode(arch, decode, e4m3, e4m3, bf16, warp_rows=rows)
     yield _decode(arch, bf16, 64, bf16, local=True)
     yield _decode(arch, bf16, 128, bf16, masked=True)
-    for dtype, kind in ((bf16, bf16), (f16, f16), (bf16, DataType.s8)):
+    for dtype, kind in ((bf16, bf16), (f16, f16), (bf16, DataType.s8), (e4m3, e4m3)):
         yield AppendSpec(arch=arch.name, dtype=dtype, cache=kind)

@@ -60,4 +60,11 @@ CUTE_DEVICE uint32_t upcast(uint32_t word) {
   }
 }
 
+// Upcasts eight adjacent bytes, keeping their order.
+template <class To, class From>
+CUTE_DEVICE uint4 upcast_eight(uint2 bytes) {
+  return {upcast<To, From, 0, 1>(bytes.x), upcast<To, From, 2, 3>(bytes.x), upcast<To, From, 0, 1>(bytes.y),
+          upcast<To, From, 2, 3>(bytes.y)};
+}
+
 }  // namespace cutegen

@@ -2,6 +2,7 @@
 // zeros: rows past a sequence's end, pages out of range, and columns past the head dim.
 #pragma once
 
+#include "cutegen/arch/upcast.cuh"
 #include "cutegen/attention/pages.cuh"
 #include "cutegen/attention/work.cuh"
 
@@ -53,6 +54,39 @@ CUTE_DEVICE void copy_queries(Buffer& buffer, const Strided<const T, 4>& q, int 
     source = first + pack.token_of(row) * q.stride[1] + pack.head_of(row) * q.stride[2];
     return pack.token_of(row) < work.tokens;
   });
+}
+
+// Loads e4m3 queries and stores them upcast, in the places where copy_queries puts 16-bit ones. cp.async cannot
+// convert, so they pass through registers, and all the loads go out before the first store.
+template <class Copy, class Buffer, class Byte>
+CUTE_DEVICE void load_upcast_queries(Buffer& buffer, const Strided<const Byte, 4>& q, int columns, const Work& work,
+                                     GqaPack pack) {
+  using T = typename Copy::T;
+  constexpr int kPasses = Copy::kBlockRows / Copy::kPassRows, kAtomColumns = Buffer::kRows / Copy::kBlockRows;
+  static_assert(kPasses > 0);
+  const Byte* first = q.at(work.outer, work.q_row, work.head, 0) + Copy::own_column();
+  const int tokens = work.tokens;
+  uint2 bytes[kPasses][kAtomColumns] = {};
+  CUTE_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = pass * Copy::kPassRows + Copy::own_row();
+    const Byte* source = first + pack.token_of(row) * q.stride[1] + pack.head_of(row) * q.stride[2];
+    CUTE_UNROLL
+    for (int atom_column = 0; atom_column < kAtomColumns; ++atom_column) {
+      if (pack.token_of(row) < tokens && atom_column * Buffer::kColumns + Copy::own_column() < columns) {
+        bytes[pass][atom_column] = *reinterpret_cast<const uint2*>(source + atom_column * Buffer::kColumns);
+      }
+    }
+  }
+  T* target = buffer.at(Copy::own_row(), Copy::own_column(), 0);
+  CUTE_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    CUTE_UNROLL
+    for (int atom_column = 0; atom_column < kAtomColumns; ++atom_column) {
+      const int row = atom_column * Copy::kBlockRows + pass * Copy::kPassRows;
+      *reinterpret_cast<uint4*>(target + row * Buffer::kColumns) = upcast_eight<T, Byte>(bytes[pass][atom_column]);
+    }
+  }
 }
 
 // K or V as one contiguous tensor. Call `open` before a tile's copies. `copy` zeroes the keys that are not `wanted`.

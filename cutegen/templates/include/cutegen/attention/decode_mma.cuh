@@ -32,9 +32,9 @@ struct TransposedTile {
 // The online softmax of softmax.cuh, on transposed scores. A row lies in eight lanes, which communicate only when a
 // running max must move.
 //
-// kFollowsDown is for bf16 queries whose PV GEMM runs in fp16. fp16 flushes a probability 2^-25 below the running max,
-// but behind a strong attention sink a long row's many such keys still add up. So the running max also moves down to a
-// tile whose scores all lie far below it, and the fp32 accumulators are scaled up to match.
+// kFollowsDown is for bf16 and e4m3 queries, whose PV GEMM runs in fp16. fp16 flushes a probability 2^-25 below the
+// running max, but behind a strong attention sink a long row's many such keys still add up. So the running max also
+// moves down to a tile whose scores all lie far below it, and the fp32 accumulators are scaled up to match.
 template <int kRows, bool kFollowsDown>
 struct TransposedSoftmax {
   static constexpr float kFloor = 12;       // a tile's largest probability stays above 2^-12
@@ -121,7 +121,9 @@ struct DecodeMma {
     for (int step = 0; step < kDim / 16; ++step) {
       uint2 words = {};
       const Element* pairs = source + own + 16 * step;
-      if constexpr (kUpcasts) {
+      if constexpr (sizeof(Element) == 1) {  // convert_queries spreads these four bytes over both words
+        if (16 * step < columns - own) words.x = *reinterpret_cast<const uint32_t*>(pairs);
+      } else if constexpr (kUpcasts) {
         if (16 * step < columns - own) words = *reinterpret_cast<const uint2*>(pairs);
       } else {
         if (16 * step < columns) words.x = *reinterpret_cast<const uint32_t*>(pairs);
@@ -131,10 +133,23 @@ struct DecodeMma {
     }
   }
 
+  // Converts a group's queries to the MMA's dtype, which may change the thread's `scales`.
+  CUTE_DEVICE void convert_queries(int group, float* scales) {
+    if constexpr (sizeof(Element) == 1) {
+      CUTE_UNROLL
+      for (int step = 0; step < kDim / 16; ++step) {
+        const uint32_t bytes = queries[step][2 * group];
+        queries[step][2 * group] = upcast<Operand, Element, 0, 1>(bytes);
+        queries[step][2 * group + 1] = upcast<Operand, Element, 2, 3>(bytes);
+      }
+    } else if constexpr (!cute::is_same_v<Element, Operand>) {
+      downcast_queries(group, scales);
+    }
+  }
+
   // Converts a group's bf16 queries to fp16. A power of two brings each row's amax to 2^14, and fp16 then holds every
   // value within 2^-31 of it exactly. The thread's `scales` are multiplied by the inverse of that power.
   CUTE_DEVICE void downcast_queries(int group, float* scales) {
-    if constexpr (cute::is_same_v<Element, Operand>) return;
     uint32_t most = 0;
     CUTE_UNROLL
     for (int i = 0; i < kDim / 8; ++i) most = __vmaxu2(most, queries[i / 2][2 * group + i % 2] & 0x7fff7fff);

@@ -1,4 +1,4 @@
-// Prefill from a paged KV cache: pages are loaded by TMA, and 8-bit pages can be upcast in shared memory.
+// Prefill from a paged KV cache: pages are loaded by TMA, and 8-bit rows can be upcast in shared memory.
 #pragma once
 
 #include "cutegen/arch/upcast.cuh"
@@ -50,15 +50,15 @@ struct PagedSource {
   }
 };
 
-// Upcasts eight keys in place, and zeroes those that are not `seen`. Eight lanes take a row. Lanes that load together
+// Upcasts eight rows in place, and zeroes those that are not `seen`. Eight lanes take a row. Lanes that load together
 // take rows four apart, whose halves lie in different banks.
-template <int kKeys, class Cached, class Buffer, class Seen>
-CUTE_DEVICE void upcast_keys(Buffer& buffer, int stage, int first, Seen seen) {
+template <int kRows, class Cached, class Buffer, class Seen>
+CUTE_DEVICE void upcast_rows(Buffer& buffer, int stage, int first, Seen seen) {
   using T = typename Buffer::Element;
-  constexpr int kAtomColumns = Buffer::kRows / kKeys;
+  constexpr int kAtomColumns = Buffer::kRows / kRows;
   const int lane = lane_index(), own_row = lane / 8 % 2 * 4 + lane / 16;
   const auto place = [&](int pass, int column, int atom_column) {
-    return buffer.at(own_row + 2 * pass, column, stage) + (atom_column * kKeys + first) * Buffer::kColumns;
+    return buffer.at(own_row + 2 * pass, column, stage) + (atom_column * kRows + first) * Buffer::kColumns;
   };
   const bool wanted[] = {seen(first + own_row), seen(first + own_row + 2)};
   CUTE_UNROLL
@@ -74,11 +74,19 @@ CUTE_DEVICE void upcast_keys(Buffer& buffer, int stage, int first, Seen seen) {
     __syncwarp();  // the rows have been read before they are overwritten
     CUTE_UNROLL
     for (int i = 0; i < count; ++i) {
-      *reinterpret_cast<uint4*>(place(i % 2, lane % 8 * 8, atom_column + i / 2)) = {
-          upcast<T, Cached, 0, 1>(bytes[i].x), upcast<T, Cached, 2, 3>(bytes[i].x), upcast<T, Cached, 0, 1>(bytes[i].y),
-          upcast<T, Cached, 2, 3>(bytes[i].y)};
+      *reinterpret_cast<uint4*>(place(i % 2, lane % 8 * 8, atom_column + i / 2)) = upcast_eight<T, Cached>(bytes[i]);
     }
   }
+}
+
+// A warp upcasts its own kWarpRows rows of a tile of e4m3 queries in place.
+template <int kTileRows, int kWarpRows, class Buffer>
+CUTE_DEVICE void upcast_queries(Buffer& buffer, int stage, int warp) {
+  CUTE_UNROLL
+  for (int row = 0; row < kWarpRows; row += 8) {
+    upcast_rows<kTileRows, cutlass::float_e4m3_t>(buffer, stage, warp * kWarpRows + row, [](int) { return true; });
+  }
+  __syncwarp();  // every lane's stores come before the warp's loads of Q
 }
 
 }  // namespace cutegen

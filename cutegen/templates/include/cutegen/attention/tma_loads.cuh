@@ -9,12 +9,13 @@
 
 namespace cutegen {
 
-// Loads kRows rows into a stage, which stores them as consecutive swizzle atom columns.
-template <int kRows, class Buffer>
+// Loads kRows rows into a stage, which stores them as consecutive swizzle atom columns. With a kStep of 2, 8-bit rows
+// fill every other atom column of a 16-bit buffer.
+template <int kRows, int kStep = 1, class Buffer>
 CUTE_DEVICE void tma_load_tile(const cute::TmaDescriptor& map, int outer, int row, int head, Buffer& buffer, int stage,
                                uint64_t* barrier, L2Hint hint) {
   CUTE_UNROLL
-  for (int atom_column = 0; atom_column < Buffer::kRows / kRows; ++atom_column) {
+  for (int atom_column = 0; atom_column < Buffer::kRows / kRows; atom_column += kStep) {
     cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(hint), buffer.box(stage, atom_column * kRows),
                                  atom_column * Buffer::kColumns, head, row, outer);
   }
