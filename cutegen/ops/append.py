@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError
+from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.attention.plan_elementwise import plan_append
 from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import FLOATS, INDICES
+from cutegen.ops._checks import E4M3, FLOATS, INDICES
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Outputs
 
@@ -31,9 +31,12 @@ def append_kv(
     The caches are written in place, and are never copied. An 8-bit cache is rounded to nearest and
     saturates. int8 has no NaN, and stores one as 0.
 
+    Keys and values in float8_e4m3fn count as quantized already. Their bits are copied unchanged to
+    a cache of that dtype, and their scales go to `paged_attention` only.
+
     Args:
-        k: [tokens, kv_heads, dim] or [batch, seq, kv_heads, dim], in bfloat16, float16 or float32.
-            Head dims are multiples of 8 up to 256.
+        k: [tokens, kv_heads, dim] or [batch, seq, kv_heads, dim], in bfloat16, float16, float32 or
+            float8_e4m3fn. Head dims are multiples of 8 up to 256.
         v: The values, with k's dtype and shape, except that the head dim may differ.
         k_cache: [pages, page_size, kv_heads, dim], in bfloat16, float16, float8_e4m3fn or int8.
             `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides will do that keep each head
@@ -43,7 +46,8 @@ def append_kv(
             token, as in vLLM's `slot_mapping`. A token whose slot is -1, or otherwise outside the
             cache, is skipped. No two tokens may share a slot.
         k_scale: The keys' divisor: a positive number, or a float32 tensor that broadcasts to
-            [kv_heads]. Give the same one to `paged_attention`. The default is 1.
+            [kv_heads]. Give the same one to `paged_attention`. The default is 1, and FP8 keys
+            allow no other.
         v_scale: The values' divisor, in the same forms as `k_scale`.
 
     Raises:
@@ -66,8 +70,10 @@ def _check(call: Any) -> Outputs:
     _caches.check_shapes(k_cache, v_cache)
     kv_heads = k_cache.shape[2]
     check_heads(kv_heads, kv_heads, k_cache.shape[3], v_cache.shape[3])
-    check.dtype("k", k.dtype, FLOATS)
+    check.dtype("k", k.dtype, [*FLOATS, E4M3])
     check.dtype("v", v.dtype, [k.dtype])
+    if k.dtype == E4M3:
+        _check_quantized(call)
     if k.dim() not in (3, 4):
         raise ArgumentError(
             f"k has shape {list(k.shape)}; it must be [tokens, kv_heads, dim] or "
@@ -85,6 +91,23 @@ def _check(call: Any) -> Outputs:
     return {}
 
 
+def _check_quantized(call: Any) -> None:
+    """Refuse a scale for FP8 input, since it could mean a divisor or the scale already applied."""
+    if call.k_cache.dtype != E4M3:
+        raise ArgumentTypeError(
+            f"k is {E4M3} and k_cache is {call.k_cache.dtype}; FP8 keys and values need an FP8 cache"
+        )
+    for name, scale, factor in (
+        ("k_scale", call.k_scale, call.k_factor),
+        ("v_scale", call.v_scale, call.v_factor),
+    ):
+        if scale is not None or factor != 1:
+            raise ArgumentError(
+                f"{name} is {factor if scale is None else 'a tensor'}; FP8 keys and values are "
+                "copied unchanged, so give their scales only to paged_attention"
+            )
+
+
 _OP = Op(
     "append_kv",
     "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor slots, Tensor? k_scale, "
@@ -93,5 +116,5 @@ _OP = Op(
     check=_check,
     plan=plan_append,
     fixed=["k_cache", "v_cache", "k_scale", "v_scale"],
-    fp8=["k_cache", "v_cache"],
+    fp8=["k_cache", "v_cache", "k", "v"],
 )

@@ -21,6 +21,11 @@ class AppendSpec(Spec):
     dtype: DataType
     cache: DataType
 
+    @property
+    def copies(self) -> bool:
+        """Whether the input is quantized already, so that its bits are copied with no scale."""
+        return bool(self.dtype == DataType.e4m3)
+
     @cached_property
     def roles(self) -> Roles:
         return Roles((Role("worker", 8, f"each thread takes {self.vector} columns of K or V"),))
@@ -29,12 +34,15 @@ class AppendSpec(Spec):
     def arguments(self) -> tuple[Argument, ...]:
         new = "[sequence, token, head]; columns are contiguous"
         pool = "[page, slot, head]; columns are contiguous"
+        scales: list[Argument] = [
+            *(Strided(f"{x}_scale", DataType.f32, 1, "[head], or null") for x in "kv"),
+            *(Float32(f"{x}_factor", "the scale, if it is a number") for x in "kv"),
+        ]
         return (
             *(Strided(x, self.dtype, 3, new) for x in "kv"),
             *(Strided(f"{x}_cache", self.cache, 3, pool, written=True) for x in "kv"),
             Strided("slots", DataType.s32, 2, "[sequence, token]: page * page size + slot"),
-            *(Strided(f"{x}_scale", DataType.f32, 1, "[head], or null") for x in "kv"),
-            *(Float32(f"{x}_factor", "the scale, if it is a number") for x in "kv"),
+            *([] if self.copies else scales),
             Int32("wide_slots", "whether slots is int64"),
             Int32("pages", "the pages in the cache"),
             *PAGE_SIZE_ARGUMENTS,
@@ -45,7 +53,10 @@ class AppendSpec(Spec):
         )
 
     def _validate(self) -> None:
-        require_float("dtype", self.dtype)
+        if self.copies:
+            require(self.cache == self.dtype, f"cache is {self.cache}; e4m3 input needs e4m3")
+        else:
+            require_float("dtype", self.dtype)
         require(
             self.cache in (*TYPES_16_BIT, *TYPES_8_BIT),
             f"cache is {self.cache}; it must be bf16, fp16, e4m3 or int8",

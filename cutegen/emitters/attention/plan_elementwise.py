@@ -30,6 +30,12 @@ def plan_append(
     spec = AppendSpec(arch=planner.machine.arch.name, dtype=k.dtype, cache=k_cache.dtype)
     key_vectors, value_vectors = (x.shape[-1] // spec.vector for x in (k_cache, v_cache))
     rows_per_cta = spec.roles.threads // (key_vectors + value_vectors)
+    scales = {
+        "k_scale": NULL if k_scale is None else k_scale.broadcast(1),
+        "v_scale": NULL if v_scale is None else v_scale.broadcast(1),
+        "k_factor": k_factor,
+        "v_factor": v_factor,
+    }
     planner.launch(
         planner.first_of(spec, ctas=ceil_div(rows, rows_per_cta)),
         {
@@ -38,10 +44,7 @@ def plan_append(
             "k_cache": k_cache.rows(3),
             "v_cache": v_cache.rows(3),
             "slots": slots.broadcast(2),
-            "k_scale": NULL if k_scale is None else k_scale.broadcast(1),
-            "v_scale": NULL if v_scale is None else v_scale.broadcast(1),
-            "k_factor": k_factor,
-            "v_factor": v_factor,
+            **({} if spec.copies else scales),
             "wide_slots": int(slots.dtype == DataType.s64),
             "pages": k_cache.shape[0],
             **caches.page_divisor(int(k_cache.shape[1])),
