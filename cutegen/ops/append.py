@@ -95,7 +95,7 @@ def _check_quantized(call: Any) -> None:
     """Refuse a scale for FP8 input, since it could mean a divisor or the scale already applied."""
     if call.k_cache.dtype != E4M3:
         raise ArgumentTypeError(
-            f"k is {E4M3} and k_cache is {call.k_cache.dtype}; FP8 keys and values need an FP8 cache"
+            f"k is {E4M3} and k_cache is {call.k_cache.dtype}; FP8 input needs an FP8 cache"
         )
     for name, scale, factor in (
         ("k_scale", call.k_scale, call.k_factor),

@@ -18,8 +18,7 @@ struct PageTable {
 
   // Returns a key's page, which may be out of range. Entries past a sequence's `keys` are not read, and give -1.
   CUTE_DEVICE int page_of(int sequence, int key, int keys) const {
-    const int index = size.index_of(key);
-    return key < keys ? *entries.at(sequence, index) : -1;
+    return key < keys ? *entries.at(sequence, size.index_of(key)) : -1;
   }
 
   // A warp prefetches the entries of some keys, up to 1,024 entries.
