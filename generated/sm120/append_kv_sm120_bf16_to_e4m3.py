@@ -25,6 +25,8 @@ class Binding:
                 runtime.Float32("v_factor"),
                 runtime.Int32("wide_slots"),
                 runtime.Int32("pages"),
+                runtime.Int32("page_size"),
+                runtime.Int32("page_inverse"),
                 runtime.Int32("page_shift"),
                 runtime.Int32("rows"),
                 runtime.Int32("tokens"),
@@ -70,7 +72,9 @@ class Binding:
         v_factor: float,  # the scale, if it is a number
         wide_slots: int,  # whether slots is int64
         pages: int,  # the pages in the cache
-        page_shift: int,  # a page has 2^page_shift slots
+        page_size: int,  # the slots in a page
+        page_inverse: int,  # ceil(2^page_shift / page_size)
+        page_shift: int,  # 30 + ceil(log2(page_size))
         rows: int,  # sequences * tokens * kv_heads
         tokens: int,  # the tokens of each sequence
         kv_heads: int,  # the heads of K and V
@@ -93,6 +97,8 @@ class Binding:
             v_factor,
             wide_slots,
             pages,
+            page_size,
+            page_inverse,
             page_shift,
             rows,
             tokens,

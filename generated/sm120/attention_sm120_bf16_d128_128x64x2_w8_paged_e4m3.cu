@@ -389,7 +389,9 @@ attention_sm120_bf16_d128_128x64x2_w8_paged_e4m3(
     const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
     const float value_scale,  // V's scale, if it is a number
     const Strided<const int32_t, 2> page_table,  // [sequence, page]
-    const int page_shift,  // a page has 2^page_shift slots
+    const int page_size,  // the slots in a page
+    const int page_inverse,  // ceil(2^page_shift / page_size)
+    const int page_shift,  // 30 + ceil(log2(page_size))
     const int short_tokens,  // the largest q_len that the decode kernel takes
     const int pack_heads,  // GQA packing: the query heads of one KV head in a tile
     const int pack_inverse,  // ceil(2^16 / pack_heads)
@@ -421,7 +423,7 @@ attention_sm120_bf16_d128_128x64x2_w8_paged_e4m3(
   }
   cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
   BlockIterator block_iter;
-  const PageTable table{page_table, page_shift};
+  const PageTable table{page_table, {page_size, page_inverse, page_shift}};
   const KvSource key_source{k, table, box_keys}, value_source{v, table, box_keys};
   if (warp == kKeyProducerWarp) {
     const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true},

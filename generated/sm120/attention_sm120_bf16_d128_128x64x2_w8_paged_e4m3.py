@@ -35,6 +35,8 @@ class Binding:
                 runtime.Float32("score_scale"),
                 runtime.Float32("value_scale"),
                 runtime.Strided("page_table", rank=2),
+                runtime.Int32("page_size"),
+                runtime.Int32("page_inverse"),
                 runtime.Int32("page_shift"),
                 runtime.Int32("short_tokens"),
                 runtime.Int32("pack_heads"),
@@ -103,7 +105,9 @@ class Binding:
         page_table: int,  # [sequence, page]
         page_table_stride0: int,
         page_table_stride1: int,
-        page_shift: int,  # a page has 2^page_shift slots
+        page_size: int,  # the slots in a page
+        page_inverse: int,  # ceil(2^page_shift / page_size)
+        page_shift: int,  # 30 + ceil(log2(page_size))
         short_tokens: int,  # the largest q_len that the decode kernel takes
         pack_heads: int,  # GQA packing: the query heads of one KV head in a tile
         pack_inverse: int,  # ceil(2^16 / pack_heads)
@@ -138,6 +142,8 @@ class Binding:
             score_scale,
             value_scale,
             page_table, page_table_stride0, page_table_stride1,
+            page_size,
+            page_inverse,
             page_shift,
             short_tokens,
             pack_heads,

@@ -124,9 +124,9 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 struct PageProducer {
   using T = KvBuffer::Element;
   static constexpr int kKeys = kStepKeys / kProducers;       // per warp and stage
-  static constexpr int kLookups = (kKeys + 31) / 32;  // in each lookup, a lane finds one key's page
+  static constexpr int kLookups = (kKeys + 31) / 32;  // in each lookup, a lane finds one key's page and slot
   static constexpr int kVector = 16 / sizeof(T), kRowLanes = KvBuffer::kColumns / kVector, kPassKeys = 32 / kRowLanes;
-  using Pages = Vector<int, kLookups>;
+  struct Places { int page[kLookups], slot[kLookups]; };
 
   SharedStorage& shared;
   const int warp;
@@ -134,25 +134,27 @@ struct PageProducer {
   const Pool<T> k, v;
   StagesPipeline::State state = {};
 
-  CUTE_DEVICE Pages look_up(const Split& split, int key) const {
-    Pages found;
+  CUTE_DEVICE Places look_up(const Split& split, int key) const {
+    Places found;
     CUTE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
-      found.value[i] = table.page_of(split.sequence, key + (32 * i + lane_index()) % kKeys, split.keys);
+      const int own = key + (32 * i + lane_index()) % kKeys;
+      found.page[i] = table.page_of(split.sequence, own, split.keys);
+      found.slot[i] = table.size.slot_of(own);
     }
     return found;
   }
 
   // With kHalfVectors, a head may end halfway through a vector, which takes more instructions.
   template <bool kHalfVectors>
-  CUTE_DEVICE void copy(int kv_head, int key, const Pages& pages) const {
+  CUTE_DEVICE void copy(int kv_head, const Places& places) const {
     using Copy = CpAsync<16, Target::kPrefetchLines>;
     const int own_row = lane_index() / kRowLanes, own_column = lane_index() % kRowLanes * kVector;
     const T *key_head = k.rows.at(0, 0, kv_head) + own_column, *value_head = v.rows.at(0, 0, kv_head) + own_column;
     CUTE_UNROLL
     for (int first = 0; first < kKeys; first += kPassKeys) {
-      const unsigned page = __shfl_sync(~0u, pages.value[first / 32], first % 32 + own_row);
-      const unsigned slot = table.slot_of(key + first + own_row);
+      const unsigned page = __shfl_sync(~0u, places.page[first / 32], first % 32 + own_row);
+      const unsigned slot = __shfl_sync(~0u, places.slot[first / 32], first % 32 + own_row);
       const T* row = shared.kv.at(warp * kKeys + first % 8 + own_row, own_column, state.stage) +
                      first / 8 * 8 * KvBuffer::kColumns;
       CUTE_UNROLL
@@ -177,17 +179,17 @@ struct PageProducer {
   template <class Meanwhile>
   CUTE_DEVICE void load(const Split& split, Meanwhile meanwhile) {
     int key = split.key + warp * kKeys;
-    Pages next = look_up(split, key);
+    Places next = look_up(split, key);
     meanwhile();
     CUTE_NO_UNROLL
     for (const int end = split.end(kStepKeys) + warp * kKeys; key < end; key += kStepKeys, state.advance()) {
-      const Pages pages = next;
+      const Places places = next;
       next = look_up(split, key + kStepKeys);
       shared.stages.wait_empty(state);  // the consumers have read the stage's previous K and V
       if (sizeof(T) == 1 && (k.columns | v.columns) % 16) {
-        copy<true>(split.kv_head, key, pages);
+        copy<true>(split.kv_head, places);
       } else {
-        copy<false>(split.kv_head, key, pages);
+        copy<false>(split.kv_head, places);
       }
       shared.stages.arrive_after_copies(state);
     }
@@ -220,7 +222,7 @@ CUTE_DEVICE void load_splits(PageProducer producer, const Requests& requests, co
   asm volatile("" :: "r"(requests.inverse), "l"(entry));  // computes these before the wait
   follows_prefill ? __threadfence() : pdl_wait();
   pdl_launch_dependents();
-  if (page < requests.keys.rows >> producer.table.shift) prefetch_to_l1(entry);
+  if (page < producer.table.size.index_of(requests.keys.rows)) prefetch_to_l1(entry);
 
   using SplitScheduler = SplitKvScheduler<ThisWarp, kItemRows, kStepKeys, MaskBounds<kLocal>>;
   SplitScheduler{requests, mask_bounds}.walk(blockIdx.x, [&](const Split& split) {
@@ -303,7 +305,7 @@ struct Consumer {
     clear = {kLocal ? __reduce_max_sync(~0u, visible(kOwnRows - 1).begin) : 0, __reduce_min_sync(~0u, visible(0).end)};
     place = MergeTree::of(split, problem.rank);
     CUTE_UNROLL
-    for (int group = 0; group < kWarpRows / 8; ++group) gemms.downcast_queries(group, scale + 2 * group);
+    for (int group = 0; group < kWarpRows / 8; ++group) gemms.convert_queries(group, scale + 2 * group);
   }
 
   CUTE_DEVICE void attend_tile(int stage, int in_stage, int key) {
@@ -431,7 +433,9 @@ decode_sm120_bf16_d128_16x64x2_w4l4_paged_bf16(
     const float score_scale,  // the softmax scale, times Q's and K's if they are numbers
     const float value_scale,  // V's scale, if it is a number
     const Strided<const int32_t, 2> page_table,  // [sequence, page]
-    const int page_shift,  // a page has 2^page_shift slots
+    const int page_size,  // the slots in a page
+    const int page_inverse,  // ceil(2^page_shift / page_size)
+    const int page_shift,  // 30 + ceil(log2(page_size))
     const int short_tokens,  // the largest q_len that the decode kernel takes
     const Strided<float, 1> workspace,  // the splits' partial results
     const int pages,  // the pages in the cache
@@ -444,7 +448,7 @@ decode_sm120_bf16_d128_16x64x2_w4l4_paged_bf16(
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const MaskBounds<kLocal> mask_bounds{right};
-  const PageTable table{page_table, page_shift};
+  const PageTable table{page_table, {page_size, page_inverse, page_shift}};
   const Pool<KvBuffer::Element> keys{k, pages, key_dim}, values{v, pages, value_dim};
   const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows},
                           {k_bounds.data, k_bounds.stride[0], k_rows, true},

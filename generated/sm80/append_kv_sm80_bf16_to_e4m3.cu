@@ -21,6 +21,7 @@ struct Target {
 
 #include "cutegen/arch/convert.cuh"
 #include "cutegen/arch/pdl.cuh"
+#include "cutegen/scheduler/page_size.cuh"
 
 using namespace cute;
 using namespace cutegen;
@@ -43,7 +44,9 @@ append_kv_sm80_bf16_to_e4m3(
     const float v_factor,  // the scale, if it is a number
     const int wide_slots,  // whether slots is int64
     const int pages,  // the pages in the cache
-    const int page_shift,  // a page has 2^page_shift slots
+    const int page_size,  // the slots in a page
+    const int page_inverse,  // ceil(2^page_shift / page_size)
+    const int page_shift,  // 30 + ceil(log2(page_size))
     const int rows,  // sequences * tokens * kv_heads
     const int tokens,  // the tokens of each sequence
     const int kv_heads,  // the heads of K and V
@@ -64,8 +67,10 @@ append_kv_sm80_bf16_to_e4m3(
   const float scale = (is_key ? k_factor : v_factor) * (scales ? *(is_key ? k_scale.at(head) : v_scale.at(head)) : 1);
   float values[kVector];
   load_vector((is_key ? k.at(sequence, token, head) : v.at(sequence, token, head)) + column, values);
-  const int64_t page = slot >> page_shift, offset = slot & (1 << page_shift) - 1;
-  if (page < 0 || page >= pages) return;
+  if (slot < 0 || slot >= int64_t(pages) * page_size) return;
+  const PageSize size{page_size, page_inverse, page_shift};
+  const int page = slot >> PageSize::kKeyBits ? uint64_t(slot) / unsigned(page_size) : size.index_of(slot);
+  const int offset = slot - int64_t(page) * page_size;
 
   CUTE_UNROLL
   for (int i = 0; i < kVector; ++i) values[i] /= scale;
