@@ -115,6 +115,10 @@ def attention_calls(m):
         slots, v_scale = new(2, m, dtype=torch.int64), new(2, dtype=F32)
         append = partial(cutegen.append_kv, k, v, *caches, slots)
         yield f"append {dtype}", partial(append, k_scale=m + 1, v_scale=v_scale)
+    caches, fp8 = new(5, 2, 528, 2, 128, dtype=E4M3).unbind(1), new(m, 12, 128, dtype=E4M3)
+    mixed = partial(op, fp8[:, :8], *caches, table, lengths, cu_seqlens_q=starts)
+    yield "fp8 queries", partial(mixed, q_scale=0.5)
+    yield "append fp8", partial(cutegen.append_kv, fp8[:, 8:10], fp8[:, 10:], *caches, slots[0])
     parts = new(m, 8, 128), new(m, 8, dtype=F32), off_by_one(m, 8, 128), new(8, m, dtype=F32).T
     yield "merge", partial(cutegen.merge_attention, *parts, out=parts[0])
 

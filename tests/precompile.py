@@ -154,6 +154,8 @@ def paged_kernels(arch):
         (F16, F16, (64, 64), EVERYTHING, F16, False),
         (BF16, E4M3, (128, 128), EVERYTHING, BF16, False),
         (BF16, BF16, (128, 128), plain, F32, False),
+        (E4M3, E4M3, (64, 64), local, BF16, False),
+        (E4M3, E4M3, (192, 128), plain, BF16, False),
     ]:
         for layout in narrowest(attention.covering(arch, dtype, *dims, cache)):
             yield attention.derive(arch, layout, dtype, out, features, debug, cache)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from engine_views import POOL_ORDERS, fused_rows, layer_caches
 from hypothesis import given
 from hypothesis import strategies as st
 from operands import E4M3
@@ -12,6 +13,7 @@ import cutegen
 from cutegen.archs import SM90
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
+from cutegen.emitters import catalog
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention.problem import AttentionProblem
 
@@ -20,6 +22,10 @@ I32 = torch.int32
 
 def caches(page_size=16, **options):
     return {name: empty(9, page_size, 2, 64, **options) for name in ("k_cache", "v_cache")}
+
+
+def quantized():
+    return {name: empty(5, 2, 64, dtype=E4M3) for name in "kv"} | caches(dtype=E4M3)
 
 
 def paged():
@@ -32,7 +38,9 @@ def paged():
     [
         (lambda: {"kv_lens": [1, 2, 3]}, "kv_lens is of type list"),
         (lambda: {"page_table": None}, "page_table is of type NoneType"),
-        (lambda: {"q": empty(3, 5, 4, 64, dtype=E4M3)}, "q is torch.float8_e4m3fn"),
+        (lambda: {"q": empty(3, 5, 4, 64, dtype=E4M3)}, "bfloat16; FP8 queries need an FP8 cache"),
+        (lambda: {"q": empty(3, 5, 4, 64, dtype=E4M3)} | caches(dtype=torch.int8), "int8; FP8"),
+        (lambda: {"q": empty(3, 5, 4, 64, dtype=torch.uint8)}, "q is torch.uint8"),
         (lambda: {"q": empty(15, 4, 64)}, r"q has shape \[15, 4, 64\]"),
         (lambda: {"cu_seqlens_q": empty(4, dtype=I32)}, "since cu_seqlens_q is given"),
         (lambda: {"q": empty(3, 5, 3, 64)}, "3 query heads and 2 KV heads"),
@@ -42,8 +50,8 @@ def paged():
         (lambda: {"v_cache": caches(dtype=E4M3)["v_cache"]}, "v_cache is torch.float8_e4m3fn"),
         (lambda: {"v_cache": empty(8, 16, 2, 64)}, r"v_cache has shape \[8, 16, 2, 64\]"),
         (lambda: {"k_cache": empty(144, 2, 64)}, r"\[pages, page_size, kv_heads, dim\]"),
-        (lambda: caches(48), "page size is 48"),
-        (lambda: caches(512), "page size is 512"),
+        (lambda: caches(24), "page size is 24"),
+        (lambda: caches(520), "page size is 520"),
         (lambda: {"kv_lens": empty(4, dtype=I32)}, r"kv_lens has shape \[4\]"),
         (lambda: {"kv_lens": empty(3, dtype=I32, device="cpu")}, "kv_lens is on cpu"),
         (lambda: {"page_table": empty(3, 7)}, "page_table is torch.bfloat16"),
@@ -63,7 +71,11 @@ def test_paged_attention_names_the_argument_its_value_and_the_rule(changes, mess
     ("changes", "message"),
     [
         (lambda: {"slots": 3}, "slots is of type int"),
-        (lambda: {"k": empty(5, 2, 64, dtype=E4M3)}, "k is torch.float8_e4m3fn"),
+        (lambda: {"k": empty(5, 2, 64, dtype=E4M3)}, "v is torch.bfloat16"),
+        (lambda: {"k": empty(5, 2, 64, dtype=torch.uint8)}, "k is torch.uint8"),
+        (lambda: quantized() | caches(), "bfloat16; FP8 input needs an FP8 cache"),
+        (lambda: quantized() | {"k_scale": 0.5}, "k_scale is 0.5; .* copied unchanged"),
+        (lambda: quantized() | {"v_scale": empty(2, dtype=torch.float32)}, "v_scale is a tensor"),
         (lambda: {"k": empty(5, 128)}, r"k has shape \[5, 128\]"),
         (lambda: {"v": empty(5, 2, 32)}, r"v has shape \[5, 2, 32\]"),
         (lambda: caches(dtype=torch.float32), "k_cache is torch.float32"),
@@ -104,6 +116,36 @@ def test_a_step_traces_as_one_graph_for_any_batch():
         q, indices = meta(tokens, 4, 64), [meta(*x, dtype=I32) for x in shapes]
         assert compiled(q, *indices, tokens // 2).dtype == BF16
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90", "sm120"])
+@pytest.mark.parametrize(("dtype", "cache"), [(BF16, BF16), (BF16, E4M3), (E4M3, E4M3)], ids=str)
+@pytest.mark.parametrize("order", POOL_ORDERS)
+def test_an_engines_views_reach_the_kernels_without_a_copy(dry, order, dtype, cache, arch):
+    q, k, v = fused_rows(600, 8, 2, 64, dtype, "cpu")
+    k_cache, v_cache, _ = layer_caches(order, 3, 528, 2, 64, cache, "cpu")
+    table, slots = torch.zeros(9, 12, dtype=I32)[:4, :7], torch.zeros(600, dtype=torch.int64)
+    scales = {"k_scale": torch.ones(()), "v_scale": torch.ones(2)}
+    others = {"q_scale": torch.ones(1), "sinks": torch.ones(8), **scales}
+    with cutegen.override(arch=arch):
+        cutegen.append_kv(k, v, k_cache, v_cache, slots, **({} if dtype == E4M3 else scales))
+        out = cutegen.paged_attention(
+            q,
+            k_cache,
+            v_cache,
+            table,
+            table[:, 0],
+            cu_seqlens_q=torch.zeros(5, dtype=I32),
+            **others,
+        )
+    assert out.dtype == BF16
+    assert [spec.op for spec in dry] == ["append_kv", "attention", "decode"]
+    assert all(catalog.named(spec.name) == spec for spec in dry)
+    written = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots}
+    read = {"q": q, "k": k_cache, "v": v_cache, "page_table": table, "out": out, **others}
+    for launch, tensors in zip(dry.launches, (written, read, read), strict=True):
+        assert {x: launch[x] for x in tensors} == {x: y.data_ptr() for x, y in tensors.items()}
+        assert launch["page_size"] == 528
 
 
 def problem(sequences, heads=32, kv_heads=8, dim=128, tokens=1):

@@ -74,3 +74,34 @@ def test_waits_for_a_predecessor_that_signals_early():
         source, fresh = tensor.clone(), pool.clone()
         write_late(tensor.zero_(), source)
         assert same_bits(append(k, v, fresh, slots, k_scale=scale, v_scale=scale), expected)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("page_size", [1, 48, 528, 2048])
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_fp8_input_keeps_its_bits_on_any_page_size(page_size, index):
+    torch.manual_seed(0)
+    pages = 4300 // page_size
+    count = pages * page_size
+    new = torch.randint(256, (count + 3, 3, 144), dtype=torch.uint8, device="cuda")  # NaNs too
+    slots = torch.cat([torch.randperm(count), torch.tensor([-1, count, -page_size])]).to(index)
+    slots[:9] = -1
+    pool = torch.ones(pages, 3, page_size, 144, dtype=torch.uint8, device="cuda").transpose(1, 2)
+    expected = pool.flatten(0, 1).clone()
+    for columns in (slice(72), slice(80, 120)):
+        expected[slots[9:count].long().cuda(), :, columns] = new[9:count, :, columns]
+    k, v = new.view(E4M3)[..., :72], new.view(E4M3)[..., 80:120]
+    append(k, v, pool.view(E4M3), slots.cuda())
+    assert torch.equal(pool.flatten(0, 1), expected)
+
+
+@pytest.mark.timeout(120)
+def test_slots_beyond_2_to_the_30():
+    """Such slots are past the range of the multiply-shift divisor. K and V share 16 GiB here."""
+    pages, page_size = 2**30 // 528 + 8, 528
+    cache = torch.empty(pages, page_size, 1, 8, dtype=BF16, device="cuda")
+    tail = cache.flatten(0, 1)[2**30 - 1 :].zero_()
+    offsets = torch.tensor([0, 1, 600, len(tail) - 1], device="cuda")
+    k = torch.randn(4, 1, 8, device="cuda").to(BF16)
+    cutegen.append_kv(k, k, cache, cache, offsets + (2**30 - 1))
+    assert torch.equal(tail, torch.zeros_like(tail).index_copy(0, offsets, k))

@@ -235,3 +235,62 @@ def test_an_8_bit_cache_is_as_exact_as_bf16_behind_a_strong_sink(cache, sink, le
         out = cutegen.paged_attention(**inputs.arguments(), causal=False, max_seqlen_q=new)
     expected = heads.reference(q[None], inputs.k[None], inputs.v[None])[0][0]
     assert (out - expected).norm() <= 2**-8 * expected.norm()
+
+
+@pytest.mark.timeout(120)
+@both_widths
+@pytest.mark.parametrize("page_size", [48, 80, 192, 528, 1056, 2048])
+def test_pages_of_any_multiple_of_16(page_size, cache):
+    inputs = batch(*MIXED, cache=cache)
+    assert same_bits(inputs.check(page_size), inputs.check(16))
+    inputs.check(page_size, window=(77, 0))
+    for lengths in PLAIN:
+        batch(*lengths, cache=cache).check(page_size, max_seqlen_q=1)
+    # At this head dim, sm90's blocks have 80 or 96 keys.
+    batch([200], [1231], kv_heads=48, group=1, dim=256, cache=cache).check(page_size)
+
+
+def check_fp8_queries(inputs, page_size=16, **options):
+    """FP8 queries must do as well as bf16 ones that hold the same values."""
+    q = inputs.q.to(E4M3)
+    arguments = inputs.arguments(page_size) | {"q": q}
+    out, lse = cutegen.paged_attention(**arguments, return_lse=True, **options)
+    assert out.dtype == BF16
+    inputs._replace(q=q.to(BF16)).compare(out, lse, **options)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("group", [1, 4, 5])
+def test_fp8_queries_with_scales(group):
+    per_head = torch.tensor([0.5, 1.5], device="cuda")
+    inputs = batch(*MIXED, group=group, cache=E4M3)
+    check_fp8_queries(inputs, q_scale=per_head, k_scale=0.5, v_scale=2.0)
+    with cutegen.override(sm_count=2):  # each CTA refills its Q buffer many times
+        check_fp8_queries(inputs, 528, q_scale=0.5)
+    for lengths in PLAIN:
+        check_fp8_queries(batch(*lengths, group=group, cache=E4M3), max_seqlen_q=1, q_scale=0.5)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("dims", "window"), [((64, 64), (127, 0)), ((72, 40), None), ((192, 128), None)], ids=str
+)
+def test_fp8_queries_of_other_head_dims(dims, window):
+    inputs = batch(*MIXED, dim=dims[0], dim_v=dims[1], cache=E4M3)
+    with cutegen.override(sm_count=2):
+        check_fp8_queries(inputs, 48, window=window, sinks=torch.randn(8, device="cuda"))
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("new", [1, 400], ids=["decode", "prefill"])
+def test_every_byte_of_an_fp8_query_is_upcast_exactly(new):
+    """A head's only key is one-hot, so its log-sum-exp is one column of its query."""
+    inputs = batch([new] * 2, [1, 1], group=1, kv_heads=128, cache=E4M3)
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda")
+    codes[127::128] = 0  # NaN
+    q = codes.view(2, 1, 1, 128).expand(2, new, 128, 128).flatten(0, 1).contiguous().view(E4M3)
+    inputs.k.copy_(torch.eye(128))
+    _, lse = cutegen.paged_attention(
+        **inputs.arguments() | {"q": q}, scale=1.0, causal=False, max_seqlen_q=new, return_lse=True
+    )
+    torch.testing.assert_close(lse, q[:, 0].float(), atol=1e-5, rtol=1e-5)
