@@ -135,7 +135,10 @@ struct PagedRows {
     const T* head = tensor.at(0, 0, work.kv_head, 0) + Copy::own_column();
     int finder = lane / Copy::kRowThreads;
     Copy::run(buffer, stage, columns, [&](int row, const T*& source) {
-      const unsigned page = __shfl_sync(~0u, found, finder), slot = __shfl_sync(~0u, found_slot, finder);
+      const unsigned page = __shfl_sync(~0u, found, finder);
+      // Blocks of 128 keys leave no register for `found_slot`, so there each row divides for itself.
+      const unsigned slot =
+          Copy::kBlockRows < 128 ? __shfl_sync(~0u, found_slot, finder) : table.size.slot_of(key + row);
       finder += kWarpRows;
       source = pool_row(head, tensor.stride, page, slot);
       return page < pages && wanted(row);
