@@ -1,0 +1,205 @@
+"""Round-to-nearest quantizers that write each publisher's on-disk form, without cutegen's help.
+
+A quantizer takes a weight [N, K] and the largest magnitude among the layers that vLLM fuses with
+it. It returns the tensors to store, by suffix, and the fp32 values that they encode.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from writers import E2M1, E4M3
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+UNQUANTIZED = ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
+
+
+def _pack(codes, bits):
+    """Pack codes along the last dimension into int32, the first one lowest."""
+    shifts = torch.arange(0, 32, bits)
+    return (codes.long().unflatten(-1, (-1, len(shifts))) << shifts).sum(-1).int()
+
+
+def _integers(weight, bits, group_size, symmetric):
+    """Return unsigned codes, scales, zero points and values. Scales are exact in bf16 and fp16."""
+    groups, top = weight.unflatten(-1, (-1, group_size)), 2**bits - 1
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    span = 2 * torch.maximum(-low, high) if symmetric else high - low
+    scales = (span / top).bfloat16().half().float()
+    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
+    codes = ((groups / scales).round() + zeros).clamp(0, top)
+    values = (codes - zeros) * scales
+    return codes.flatten(-2), scales.squeeze(-1), zeros.squeeze(-1), values.flatten(-2)
+
+
+def _e2m1(groups, scales):
+    """Return the nearest FP4 codes, two to a byte, and their values."""
+    scaled, levels = groups / scales, E2M1[:8]
+    codes = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2)
+    codes += 8 * (scaled < 0)
+    even, odd = codes.flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
+    return (even | odd << 4).byte(), (E2M1[codes] * scales).flatten(-2)
+
+
+def gptq(weight, peak, bits):
+    codes, scales, zeros, values = _integers(weight, bits, 128, symmetric=True)
+    return {
+        "qweight": _pack(codes, bits).T,
+        "qzeros": _pack(zeros.T - 1, bits),
+        "scales": scales.T.half(),
+        "g_idx": torch.arange(weight.shape[1]).int() // 128,
+    }, values
+
+
+def awq(weight, peak):
+    def interleaved(codes):
+        return _pack(codes.T.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1), 4)
+
+    codes, scales, zeros, values = _integers(weight, 4, 128, symmetric=False)
+    parts = {"qweight": interleaved(codes), "qzeros": interleaved(zeros)}
+    return parts | {"scales": scales.T.half()}, values
+
+
+def w4a16(weight, peak, symmetric):
+    codes, scales, zeros, values = _integers(weight, 4, 128, symmetric)
+    parts = {
+        "weight_packed": _pack(codes, 4),
+        "weight_scale": scales.bfloat16(),
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    if not symmetric:
+        parts["weight_zero_point"] = _pack(zeros.T, 4).T
+    return parts, values
+
+
+def fp8_blocks(weight, peak, scale_name):
+    blocks = weight.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).bfloat16()
+    codes = (blocks / scales).clamp(-448, 448).to(E4M3)
+    parts = {"weight": codes.reshape(weight.shape), scale_name: scales[:, 0, :, 0]}
+    return parts, (codes.float() * scales).reshape(weight.shape)
+
+
+def mxfp4(weight, peak):
+    groups = weight.unflatten(-1, (-1, 32))
+    exponents = groups.abs().amax(-1, keepdim=True).log2().floor() - 2
+    pairs, values = _e2m1(groups, 2**exponents)
+    return {"weight_packed": pairs, "weight_scale": (exponents.squeeze(-1) + 127).byte()}, values
+
+
+def nvfp4(weight, peak, modelopt):
+    groups, global_scale = weight.unflatten(-1, (-1, 16)), peak / (6 * 448)
+    scales = (groups.abs().amax(-1, keepdim=True) / (6 * global_scale)).clamp(max=448).to(E4M3)
+    pairs, values = _e2m1(groups, scales.float() * global_scale)
+    input_scale = torch.tensor(16 / (6 * 448))
+    if modelopt:
+        parts = {"weight": pairs, "weight_scale_2": global_scale, "input_scale": input_scale}
+    else:
+        parts = {
+            "weight_packed": pairs,
+            "weight_global_scale": 1 / global_scale[None],
+            "input_global_scale": 1 / input_scale[None],
+        }
+    return parts | {"weight_scale": scales.squeeze(-1)}, values
+
+
+def _compressed(format, weights, activations=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": format,
+        "config_groups": {"group_0": group | {"format": format}},
+        "ignore": UNQUANTIZED,
+    }
+
+
+def _scheme(type, num_bits, strategy, **more):
+    plain = {"symmetric": True, "dynamic": False}
+    return {"type": type, "num_bits": num_bits, "strategy": strategy} | plain | more
+
+
+@dataclass(frozen=True)
+class Format:
+    config: dict  # the quantization_config of config.json
+    quantize: Callable
+
+
+FP8_CACHE = {"kv_cache_scheme": _scheme("float", 8, "tensor")}
+_INT4 = _scheme("int", 4, "group", group_size=128)
+_NVFP4 = _scheme("float", 4, "tensor_group", group_size=16)
+_GPTQ = {"quant_method": "gptq", "group_size": 128, "sym": True, "desc_act": False}
+FORMATS = {
+    "fp8": Format(
+        {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": UNQUANTIZED,
+        },
+        partial(fp8_blocks, scale_name="weight_scale_inv"),
+    ),
+    "gptq": Format(_GPTQ | {"bits": 4}, partial(gptq, bits=4)),
+    "gptq_int8": Format(_GPTQ | {"bits": 8}, partial(gptq, bits=8)),
+    "awq": Format(
+        {
+            "quant_method": "awq",
+            "version": "gemm",
+            "bits": 4,
+            "group_size": 128,
+            "zero_point": True,
+            "modules_to_not_convert": None,
+        },
+        awq,
+    ),
+    "ct_fp8": Format(
+        _compressed(
+            "float-quantized",
+            _scheme("float", 8, "block", block_structure=[128, 128]),
+            _scheme("float", 8, "group", group_size=128, dynamic=True),
+        ),
+        partial(fp8_blocks, scale_name="weight_scale"),
+    ),
+    # vLLM refuses act-order with g_idx. This static kind leaves the columns in their order.
+    "ct_w4a16": Format(
+        _compressed("pack-quantized", _INT4 | {"actorder": "weight"}),
+        partial(w4a16, symmetric=True),
+    ),
+    "ct_w4a16_asym": Format(
+        _compressed("pack-quantized", _INT4 | {"symmetric": False}), partial(w4a16, symmetric=False)
+    ),
+    "ct_mxfp4": Format(
+        _compressed(
+            "mxfp4-pack-quantized",
+            _scheme("float", 4, "group", group_size=32, scale_dtype="torch.uint8"),
+        ),
+        mxfp4,
+    ),
+    "ct_nvfp4": Format(
+        _compressed("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
+        partial(nvfp4, modelopt=False),
+    ),
+    "modelopt_nvfp4": Format(
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4",
+            "group_size": 16,
+            "ignore": UNQUANTIZED,
+        },
+        partial(nvfp4, modelopt=True),
+    ),
+    "mxfp4": Format(
+        {
+            "quant_method": "mxfp4",
+            "modules_to_not_convert": [
+                "model.layers.*.self_attn",
+                "model.layers.*.mlp.router",
+                "model.embed_tokens",
+                "lm_head",
+            ],
+        },
+        mxfp4,
+    ),
+}
