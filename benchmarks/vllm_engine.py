@@ -135,7 +135,7 @@ def _profile(engine: Any) -> dict[str, Any]:
     spans = sorted(
         (event.time_range.start, event.time_range.end, event.name)
         for event in profiler.events() or ()
-        if event.device_type == torch.autograd.DeviceType.CUDA
+        if event.device_type.name == "CUDA"
     )
     ms: dict[str, float] = defaultdict(float)
     covered_us = -math.inf

@@ -1,0 +1,24 @@
+"""The parts of the vLLM benchmark that need neither a GPU nor vLLM."""
+
+from benchmarks import vllm_steps
+
+
+def run(weight_gib, **ms):
+    workloads = {name: {"ms": each, "launches": 10} for name, each in ms.items()}
+    return {"weight_bytes": weight_gib << 30, "workloads": workloads}
+
+
+def test_engines_start_together_only_if_they_fit():
+    assert vllm_steps.waves([51, 51, 38, 38], 79) == [[0], [1], [2, 3]]
+    assert vllm_steps.waves([38, 38], 0) == [[0], [1]]
+
+
+def test_the_summary_compares_models_that_have_both_sides():
+    runs = {
+        "fp8/stock": run(50, decode=8, prefill=100),
+        "fp8/cutegen": run(51, decode=2, prefill=100),
+        "int4/stock": run(16, decode=1, prefill=1),
+    }
+    *_, weights, mean = vllm_steps.summary(runs)
+    assert "+2.0%" in weights
+    assert mean == "geometric mean of 2 ratios: 2.000; lowest: 1.000"
