@@ -30,7 +30,8 @@ class Case:
     @property
     def stock_limit(self):
         """The largest mean error that rounding explains. A misread checkpoint gives about 1."""
-        return 0.25 if self.fp8_cache or self.format in ("fp8", "ct_fp8") else 0.05
+        # On Hopper, stock also rounds the activations of MXFP4 linear layers to FP8.
+        return 0.25 if self.fp8_cache or self.format in ("fp8", "ct_fp8", "ct_mxfp4") else 0.05
 
     @property
     def served(self):

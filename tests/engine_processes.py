@@ -17,6 +17,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -31,7 +32,7 @@ MARKS = [
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM"),
 ]
 # Only a mark on the test function itself overrides the timeout that GPU tests get.
-long_timeout = pytest.mark.timeout(2 * TIMEOUT + 60, method="thread")
+long_timeout = pytest.mark.timeout(TIMEOUT + 120, method="thread")
 
 # Many engines share the GPU, so none sizes its cache from the free memory.
 SHARED_GPU = {"gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 256 << 20}
@@ -56,7 +57,9 @@ class Engines:
 
     def tail(self, side):
         lines = self.log(side).read_text(errors="replace").splitlines()
-        return "\n".join([f"{self.log(side)} ends:", *(line[:300] for line in lines[-40:])])
+        # A server's own traceback follows the engine core's, which has the cause.
+        causes = [line for line in lines[:-40] if " ERROR " in line][-10:]
+        return "\n".join([f"{self.log(side)} ends:", *(x[:300] for x in causes + lines[-40:])])
 
     def record(self, **figures):
         print(self.name, json.dumps(figures))
@@ -102,7 +105,7 @@ class Engines:
         }
         results["cutegen"].unlink(missing_ok=True)
         with contextlib.ExitStack() as stack:
-            running = {}
+            running, deadline = {}, time.monotonic() + TIMEOUT
             for side, each in jobs.items():
                 if not results[side].exists():
                     file = self.folder / f"{self.name}.{side}.job"
@@ -110,7 +113,7 @@ class Engines:
                     file.write_text(json.dumps(each | {"engine": engine}))
                     arguments = ROOT / "tests/engine_run.py", file, results[side]
                     running[side] = stack.enter_context(self.process(side, *arguments))
-            failures = [self._failure(side, process) for side, process in running.items()]
+            failures = [self._failure(side, each, deadline) for side, each in running.items()]
         if any(failures):
             pytest.fail("\n\n".join(filter(None, failures)), pytrace=False)
         return torch.load(results["stock"]), torch.load(results["cutegen"])
@@ -121,9 +124,9 @@ class Engines:
                 job = job | {"engine": job["engine"] | arguments}
         return job
 
-    def _failure(self, side, process):
+    def _failure(self, side, process, deadline):
         try:
-            status = process.wait(TIMEOUT)
+            status = process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             return f"{side} took more than {TIMEOUT} s. {self.tail(side)}"
         return f"{side} ended with status {status}. {self.tail(side)}" if status else None
