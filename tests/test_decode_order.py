@@ -17,9 +17,9 @@ DRIVER = """
 #include "cutegen/scheduler/key_ranges.cuh"
 using namespace cutegen;
 extern "C" int walk(Split* out, int cta, int ctas, const int* q, const int* k, int q_rows,
-                    int k_rows, int size, int shift, int line_heads, int group, int short_tokens,
+                    int k_rows, int size, int shift, int group_heads, int group, int short_tokens,
                     int whole, int left, int cost) {
-  const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, shift, line_heads,
+  const Requests requests{{q, 1, q_rows}, {k, 1, k_rows, true}, size, shift, group_heads,
                           ctas >> shift, group, short_tokens, whole, cost};
   int count = 0;
   SplitKvScheduler<HostWarp, 64, 64, MaskBounds<true>>{requests, {0, left, 0}}.walk(

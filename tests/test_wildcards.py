@@ -28,7 +28,7 @@ def test_any_marlin_kernel_is_found_by_its_name(arch):
     for _ in range(25):
         packing = draw.choice(marlin.packings())
         variant = draw.choice(marlin._call_variants())._replace(
-            tokens=draw.choice([None, *activation_dtypes(packing)])
+            activation_dtype=draw.choice([None, *activation_dtypes(packing)])
         )
         spec = draw.choice(
             marlin.specs(arch, draw.choice(TYPES_16_BIT), packing, variant, draw.random() < 0.2)

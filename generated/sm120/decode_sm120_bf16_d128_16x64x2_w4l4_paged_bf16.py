@@ -42,7 +42,7 @@ class Binding:
                 runtime.Strided("workspace", rank=1),
                 runtime.Int32("pages"),
                 runtime.Int32("key_dim"),
-                runtime.Int32("line_shift"),
+                runtime.Int32("head_group_shift"),
                 runtime.Int32("group"),
                 runtime.Int32("whole_steps"),
                 runtime.Int32("item_cost"),
@@ -115,7 +115,7 @@ class Binding:
         workspace_stride0: int,
         pages: int,  # the pages in the cache
         key_dim: int,  # the columns of q
-        line_shift: int,  # the KV heads form 2^line_shift groups, each with its own CTAs
+        head_group_shift: int,  # log2 of the number of head groups, each with its own CTAs
         group: int,  # the query heads of each KV head
         whole_steps: int,  # a work item with no more KV stages than this is never split
         item_cost: int,  # the cost of starting and ending a work item, in KV stages
@@ -154,7 +154,7 @@ class Binding:
             workspace, workspace_stride0,
             pages,
             key_dim,
-            line_shift,
+            head_group_shift,
             group,
             whole_steps,
             item_cost,

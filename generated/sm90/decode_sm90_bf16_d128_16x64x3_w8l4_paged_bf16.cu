@@ -440,7 +440,7 @@ decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
     const Strided<float, 1> workspace,  // the splits' partial results
     const int pages,  // the pages in the cache
     const int key_dim,  // the columns of q
-    const int line_shift,  // the KV heads form 2^line_shift groups, each with its own CTAs
+    const int head_group_shift,  // log2 of the number of head groups, each with its own CTAs
     const int group,  // the query heads of each KV head
     const int whole_steps,  // a work item with no more KV stages than this is never split
     const int item_cost,  // the cost of starting and ending a work item, in KV stages
@@ -452,8 +452,8 @@ decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
   const Pool<KvBuffer::Element> keys{k, pages, key_dim}, values{v, pages, value_dim};
   const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows},
                           {k_bounds.data, k_bounds.stride[0], k_rows, true},
-                          sequences, line_shift, kv_heads >> line_shift, int(gridDim.x) >> line_shift, group,
-                          short_tokens, whole_steps, item_cost};
+                          sequences, head_group_shift, kv_heads >> head_group_shift, int(gridDim.x) >> head_group_shift,
+                          group, short_tokens, whole_steps, item_cost};
 
   if (warp == 0 && elect_one_sync()) shared.tiles.init(), shared.stages.init();
   publish_barriers(1);

@@ -76,7 +76,7 @@ def _launch(spec: DecodeSpec, problem: AttentionProblem, machine: Machine) -> di
     return {
         "ctas": ctas,
         "cluster_ctas": 1,
-        "line_shift": math.gcd(problem.kv_heads, ctas, _MOST_HEAD_GROUPS).bit_length() - 1,
+        "head_group_shift": math.gcd(problem.kv_heads, ctas, _MOST_HEAD_GROUPS).bit_length() - 1,
         "whole_steps": DECODE.table(type(spec), machine.arch).whole_steps,
         "item_cost": _ITEM_COST if problem.sequences * problem.kv_heads > ctas else 0,
     }

@@ -101,7 +101,7 @@ class DecodeSpec(HeadsSpec):
             Strided("workspace", DataType.f32, 1, "the splits' partial results", written=True),
             Int32("pages", "the pages in the cache"),
             Int32("key_dim", "the columns of q"),
-            Int32("line_shift", "the KV heads form 2^line_shift groups, each with its own CTAs"),
+            Int32("head_group_shift", "log2 of the number of head groups, each with its own CTAs"),
             Int32("group", "the query heads of each KV head"),
             Int32("whole_steps", "a work item with no more KV stages than this is never split"),
             Int32("item_cost", "the cost of starting and ending a work item, in KV stages"),
