@@ -23,7 +23,7 @@ from cutegen.ops import _define
 from cutegen.ops._observe import Observer
 from cutegen.runtime import bundle, files
 
-__all__ = ["Plan", "build", "plan", "plan_range", "source"]
+__all__ = ["Plan", "build", "plan", "plan_range", "preload", "source"]
 
 _planned_specs: dict[str, Spec] = {}  # finding a name's spec among all variants is slow
 
@@ -148,9 +148,7 @@ def build(
         >>> cutegen.generator.build(["moe_align_sm90"], "small-bundle")
         ['moe_align_sm90']
     """
-    if isinstance(kernels, str) or not isinstance(kernels, Iterable):
-        raise ArgumentTypeError(f"kernels is {kernels!r}; it must be a list of kernel names")
-    specs = list(dict.fromkeys(map(_spec_named, kernels)))
+    specs = _specs_named(kernels)
     if not specs:
         raise ArgumentError("kernels is empty; it must name at least one kernel")
     chip = archs.chip(specs[0].arch if arch is None else arch)
@@ -162,6 +160,39 @@ def build(
     command = shlex.join(["cutegen", "build", "--arch", chip.name, "--out", str(folder), *names])
     building.write_bundle(folder, specs, building.compile_all(specs, chip), chip, command)
     return names
+
+
+def preload(kernels: Iterable[str]) -> list[str]:
+    """Load kernels onto the current GPU, so that no later call has to wait for one.
+
+    Those that are in neither a loaded bundle nor the cache are compiled first, in parallel.
+
+    Args:
+        kernels: Their names, as `plan` gives them.
+
+    Returns:
+        The names of those that could not be loaded, because there is no compiler or because
+        `CUTEGEN_NO_JIT` is set. The ops then choose among the kernels that they have.
+
+    Raises:
+        ArgumentError: A name is unknown.
+        UnsupportedError: A kernel needs instructions that the GPU lacks.
+        CompileError: The compiler fails.
+        DriverError: There is no GPU.
+
+    Examples:
+        >>> x = torch.empty(4, 256, dtype=torch.bfloat16, device="meta")
+        >>> cutegen.generator.preload(cutegen.generator.plan(cutegen.quantize_fp8, x).kernels)
+        []
+    """
+    device_index = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    return [spec.name for spec in loading.preload(_specs_named(kernels), device_index)]
+
+
+def _specs_named(kernels: Iterable[str]) -> list[Spec]:
+    if isinstance(kernels, str) or not isinstance(kernels, Iterable):
+        raise ArgumentTypeError(f"kernels is {kernels!r}; it must be a list of kernel names")
+    return list(dict.fromkeys(map(_spec_named, kernels)))
 
 
 def _spec_named(name: str) -> Spec:

@@ -126,3 +126,33 @@ def test_without_a_compiler_the_choice_keeps_to_what_is_loaded(
     named = str(caught.value).split("`")[1].split()[-1]
     assert catalog.named(named).out == DataType.f16
     assert not (tmp_path / "empty").exists()
+
+
+@pytest.fixture
+def on_the_gpu(monkeypatch):
+    """Give the names of the kernels that a stand-in for an H100 has loaded."""
+    loaded = []
+    monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, "H100", (9, 0), 132))
+    monkeypatch.setattr(driver, "load", lambda cubin, name, *rest: loaded.append(name))
+    return loaded
+
+
+@pytest.mark.parametrize("may_compile", [True, False])
+def test_preload_takes_a_bundles_kernels_and_compiles_only_the_others(
+    folder, on_the_gpu, tmp_path, monkeypatch, may_compile
+):
+    monkeypatch.setenv("CUTEGEN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CUTEGEN_NO_JIT", "" if may_compile else "1")
+    cutegen.load(folder)
+    names = [SPECS[0].name, "moe_align_sm90"]
+    assert cutegen.generator.preload(names) == ([] if may_compile else names[1:])
+    assert cutegen.generator.preload(names[:1]) == []
+    assert on_the_gpu == (names if may_compile else names[:1])
+    assert len(list(tmp_path.glob("cache/*.kernel"))) == may_compile
+
+
+def test_preload_refuses_a_kernel_that_the_gpu_cannot_run(on_the_gpu, monkeypatch):
+    monkeypatch.setattr(driver, "device", lambda index: driver.Device(index, "A100", (8, 0), 108))
+    with pytest.raises(cutegen.UnsupportedError, match="which A100 lacks"):
+        cutegen.generator.preload(["moe_align_sm80", "moe_align_sm90"])
+    assert on_the_gpu == []

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -155,6 +155,23 @@ def bind(spec: Spec, device_index: int) -> Any:
     """Return a new binding of the kernel, which is loaded first if it has to be."""
     loaded = _load(spec, device_index)
     return loaded.binding(loaded.function)
+
+
+def preload(specs: Sequence[Spec], device_index: int) -> list[Spec]:
+    """Load the kernels, compiling in parallel, and return those that would need a compiler."""
+    for arch in {spec.arch for spec in specs}:
+        machine(device_index, _settings.Settings(arch=arch))  # refuses what the GPU cannot run
+    if can_compile():
+        ready = at_hand(device_index)
+        build.compile_all([spec for spec in specs if spec not in ready], _chip(device_index))
+    missing = []
+    for spec in specs:
+        try:
+            _load(spec, device_index)
+        except CompilerNotFoundError:
+            missing.append(spec)
+    choose_afresh()  # without a compiler, a choice depends on what is loaded
+    return missing
 
 
 def can_compile() -> bool:

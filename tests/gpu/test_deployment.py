@@ -53,7 +53,7 @@ def test_a_model_runs_from_its_bundle_and_the_error_adds_what_is_missing(
 
 @pytest.mark.timeout(300, method="thread")
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_tune_stores_winners_that_the_ops_take(python, target, tmp_path, name):
+def test_tune_stores_configs_that_the_ops_take(python, target, tmp_path, name):
     models.save_quantized(models.make(name), tmp_path, models.FORMATS[name])
     env = {"CUTEGEN_TUNING_FILE": (file := tmp_path / "tuning.json")}
     options = "--model", tmp_path, "--gemm", "24x512x4096", "--tokens", "5", "--candidates", "3"
