@@ -2,6 +2,7 @@
 # make generate   write the catalog's sources and bindings, and refresh the sample in generated/
 # make build      compile the catalog into a bundle
 # make docs       build the manual and the API reference into build/docs
+# make test-vllm  test the vLLM plug-in against vLLM's own classes, with or without a GPU
 # make test, lint, bench, clean
 #
 # ARCH=sm90       the target of generate and build, or all
@@ -13,10 +14,12 @@ ARCH ?= sm90
 VENV ?= .venv
 # Versions for the environment that make sets up. The package itself takes wider ranges.
 PINS ?= torch==2.13.0
+VLLM_PINS ?= vllm==0.36.0 compressed-tensors==0.20.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11
 
 ifeq ($(origin PYTHON),undefined)
 PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.ready
+VLLM_READY := $(VENV)/.vllm-ready
 endif
 
 # Between them these have every schedule.
@@ -26,7 +29,7 @@ LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main(
 CLANG_FORMAT := from clang_format import clang_format as main; main()
 HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh)
 
-.PHONY: run generate build test lint docs bench clean
+.PHONY: run generate build test test-vllm lint docs bench clean
 
 run: $(READY)
 	$(PYTHON) -m benchmarks.first_run
@@ -44,6 +47,9 @@ build: $(READY)
 
 test: $(READY)
 	$(PYTHON) -m pytest $(ARGS)
+
+test-vllm: $(VLLM_READY)
+	$(PYTHON) -m pytest tests/vllm_plugin $(ARGS)
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -64,4 +70,9 @@ clean:
 $(VENV)/.ready: pyproject.toml
 	python3 -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet $(PINS) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.vllm-ready: $(VENV)/.ready tests/vllm_plugin/requirements.txt
+	$(VENV)/bin/python -m pip install --quiet $(PINS) --requirement tests/vllm_plugin/requirements.txt
+	$(VENV)/bin/python -m pip install --quiet --no-deps $(VLLM_PINS)
 	touch $@

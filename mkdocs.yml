@@ -46,6 +46,7 @@ plugins:
 nav:
   - index.md
   - Using cutegen:
+      - vllm.md
       - ops.md
       - models.md
       - formats.md
@@ -59,6 +60,7 @@ nav:
       - reference/weights.md
       - reference/nn.md
       - reference/generator.md
+      - reference/vllm.md
       - reference/settings.md
       - reference/errors.md
   - Internals:

@@ -21,7 +21,7 @@ from cutegen._settings import configure, override
 from cutegen._version import __version__
 
 if TYPE_CHECKING:
-    from cutegen import generator, nn
+    from cutegen import generator, nn, vllm
     from cutegen.jit.kernels import load
     from cutegen.ops import (
         AttentionRunner,
@@ -82,6 +82,7 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "quantize_weight",
+    "vllm",
 ]
 
 # Imported on first use, so that generating and building kernels never waits for torch.
@@ -95,7 +96,7 @@ _LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("generator", "nn"):
+    if name in ("generator", "nn", "vllm"):
         return importlib.import_module(f"cutegen.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'cutegen' has no attribute {name!r}")

@@ -8,7 +8,7 @@ import torch
 
 PACKAGES = [
     name
-    for name in ("cutegen", "cutegen.nn", "cutegen.generator")
+    for name in ("cutegen", "cutegen.nn", "cutegen.generator", "cutegen.vllm")
     if importlib.util.find_spec(name)
 ]
 _SPECIAL = ("__call__", "__contains__", "__bool__")

@@ -18,7 +18,12 @@ from cutegen.ops._attention_checks import ContiguousKeywords, Keywords
 PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
 # These come from a function, and users do not call their constructors.
-NOT_CONSTRUCTED = ("cutegen.PackedWeight", "cutegen.PackedExperts", "cutegen.generator.Plan")
+NOT_CONSTRUCTED = (
+    "cutegen.PackedWeight",
+    "cutegen.PackedExperts",
+    "cutegen.generator.Plan",
+    "cutegen.vllm.LayerReport",
+)
 
 
 def each(names):

@@ -9,23 +9,26 @@ import typer
 
 from cutegen import _settings, archs
 from cutegen._errors import CutegenError, DriverError, StorageError, UnsupportedError
-from cutegen.jit import build
+from cutegen.jit import build, kernels
 from cutegen.runtime import cache, compiler, driver, headers
+from cutegen.vllm import _options as plugin
 
 _NO_GPU_NEEDED = "Generating and building kernels work without it."
 _LEAST_FREE_BYTES = 64 << 20
 
 
 def doctor() -> None:
-    """Report the GPU, driver, compiler, headers and cache, and how to mend what is missing.
+    """Report the GPU, driver, compiler, headers, cache and vLLM, and how to mend what is missing.
 
-    The exit status is 1 if kernels cannot be compiled. A missing GPU alone does not count.
+    The exit status is 1 if kernels cannot be compiled, or if CUTEGEN_VLLM is set and the plug-in
+    could not start. A missing GPU alone does not count.
     """
     print(f"cutegen {build.release()}")
     for label, probe in (("driver", _driver), ("GPU", _gpus), ("torch", _torch)):
         _report(label, probe)
     needed = (("compiler", _compiler), ("headers", _headers), ("cache", _cache))
     passed = [_report(label, probe) for label, probe in needed]
+    passed.append(_report("vLLM", _plugin) or not plugin.is_asked_for())
     if _settings.switched_on("CUTEGEN_NO_JIT"):
         print("CUTEGEN_NO_JIT is set: the ops run only what is in a loaded bundle or the cache")
     if not all(passed):
@@ -103,6 +106,24 @@ def _headers() -> str:
         cuda = headers.cuda_dirs()
     version = importlib.metadata.version("nvidia-cutlass")
     return "\n".join([f"CUTLASS {version} in {cutlass}", *(f"CUDA in {folder}" for folder in cuda)])
+
+
+def _plugin() -> str:
+    parts, release = plugin.parts(), plugin.tested_release()
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="cutegen"):
+        raise UnsupportedError(
+            "vLLM finds the plug-in only in an installed cutegen; pip install it"
+        )
+    if not parts:
+        return f"{release}; the plug-in is off until {plugin.VARIABLE}=all is set"
+    if "cutegen" not in os.environ.get("VLLM_PLUGINS", "cutegen").split(","):
+        raise UnsupportedError(
+            "VLLM_PLUGINS keeps vLLM from loading the plug-in; add cutegen to it"
+        )
+    lines = [f"{release}; the plug-in is on for {', '.join(parts)}"]
+    if folder := plugin.bundle():
+        lines.append(f"its bundle {folder} has {len(kernels.load(folder))} kernels")
+    return "\n".join(lines)
 
 
 def _cache() -> str:

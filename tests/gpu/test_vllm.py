@@ -79,3 +79,17 @@ def test_prefix_caching_preemption_and_ngram_drafts(tmp_path):
     assert metrics["vllm:num_preemptions"] > 0
     accepted = metrics["vllm:spec_decode_num_accepted_tokens"]
     assert 0 < accepted < metrics["vllm:spec_decode_num_draft_tokens"]
+
+
+@long_timeout
+def test_a_models_bundle_serves_with_no_compiler(target, tmp_path, python, monkeypatch):
+    case, bundle = engine_cases.Case("qwen3_moe", "gptq"), tmp_path / "bundle"
+    engine_checkpoints.write(tmp_path / "config", case.model_type, case.format)
+    build = "-m", "cutegen", "build", "--arch", target.name, "--out", bundle
+    done = python(*build, "--model", tmp_path / "config")
+    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("CUTEGEN_VLLM_BUNDLE", str(bundle))
+    monkeypatch.setenv("CUTEGEN_NO_JIT", "1")
+    monkeypatch.setenv("CUTEGEN_CACHE_DIR", str(tmp_path / "empty"))
+    compare("bundle", case, engine_cases.mixed_waves(), tmp_path)
+    assert not (tmp_path / "empty").exists()

@@ -1,0 +1,123 @@
+"""Linear layers: FP8 blocks on `blockwise_gemm`, and weight-only formats on `marlin_gemm`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fusion.quant_activation import (
+    QuantizedActivation,
+    get_input_quant_key,
+)
+from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
+
+import cutegen
+from cutegen.generator import plan
+from cutegen.vllm import _formats, _private, _served
+from cutegen.vllm._formats import Format, Tensors
+
+
+def convert(layer: Any) -> "CutegenLinear":
+    """Make a linear layer run on cutegen. If that raises, the layer is as it was."""
+    format, tensors = _formats.of(layer), _served.parameters(layer)
+    format.require_known(set(tensors))
+    method = (CutegenFp8Linear if format.fp8_blocks else CutegenMarlinLinear)(
+        layer, format, tensors
+    )
+    plan(method.call_with, 1)  # raises what a real call would
+
+    if not format.fp8_blocks:
+        _served.release(layer, set(tensors) - {"bias"})
+    if (
+        format.power_of_two
+        or not format.fp8_blocks
+        or get_input_quant_key(layer) != kFp8Dynamic128Sym
+    ):
+        _private.refuse_quantized_input(layer)
+    layer.quant_method = method
+    if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
+        layer.scheme = None
+    return method
+
+
+class CutegenLinear(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]
+    signature: Hashable
+
+    def __init__(self, layer: Any, format: Format, columns: int) -> None:
+        self.detail, self.columns, self.dtype = format.label, columns, layer.params_dtype
+        # The kernels in a bundle take an fp32 bias, whatever the model's dtype.
+        self.bias = None if layer.bias is None else layer.bias.detach().float()
+
+    def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        """`bias` is the layer's own, or None where another rank or the caller adds it."""
+        bias = None if bias is None else self.bias
+        if isinstance(x, QuantizedActivation) or x.dim() == 2:
+            return self.multiply(x, bias)
+        y = self.multiply(x.reshape(-1, self.columns), bias)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    def call_with(self, tokens: int) -> None:
+        x = _served.meta(tokens, self.columns, dtype=self.dtype)
+        self.multiply(x, None)
+        if self.bias is not None:
+            self.multiply(x, self.bias)
+
+    def needs(self, limits: _served.Limits) -> _served.Needs:
+        return _served.over_token_counts(self.call_with, limits.tokens)
+
+
+class CutegenFp8Linear(CutegenLinear):
+    """Reads vLLM's parameters where they are, since a checkpoint's layout is also the kernel's."""
+
+    def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
+        codes, scales = (tensors[name] for name in format.names)
+        super().__init__(layer, format, codes.shape[1])
+        self.codes, self.scales, self.power_of_two = codes, scales.float(), format.power_of_two
+        self.signature = self.dtype, self.power_of_two, _served.outline([codes, self.bias])
+
+    def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
+        if isinstance(x, QuantizedActivation):  # the preceding kernel has quantized it
+            a, a_scale, dtype = x.data, x.scale, x.orig_dtype
+        else:
+            (a, a_scale), dtype = cutegen.quantize_fp8(x, power_of_two=self.power_of_two), x.dtype
+        return cutegen.blockwise_gemm(
+            a, a_scale, self.codes, self.scales, bias=bias, out_dtype=dtype
+        )
+
+
+class CutegenMarlinLinear(CutegenLinear):
+    def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
+        weights = [format.read(each) for each in _by_global_scale(layer, format, tensors)]
+        super().__init__(layer, format, weights[0].shape[1])
+        self.weights = [cutegen.pack_weight(weight) for weight in weights]
+        self.signature = self.dtype, self.bias is None, *map(repr, self.weights)
+
+    def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
+        if len(self.weights) == 1:
+            return cutegen.marlin_gemm(x, self.weights[0], bias=bias)
+        widths = [weight.shape[0] for weight in self.weights]
+        biases = [None] * len(widths) if bias is None else bias.split(widths)
+        parts = zip(self.weights, biases, strict=True)
+        return torch.cat([cutegen.marlin_gemm(x, w, bias=b) for w, b in parts], dim=1)
+
+
+def _by_global_scale(layer: Any, format: Format, tensors: Tensors) -> list[Tensors]:
+    """Return the tensors of one weight, or of each fused projection if their global scales differ.
+
+    A packed NVFP4 weight has a single global scale. Most quantizers give Q, K and V the same one.
+    """
+    if format.global_scale is None:
+        return [tensors]
+    scales = tensors[format.global_scale]
+    if scales.unique().numel() == 1:
+        return [{**tensors, format.global_scale: scales[:1]}]
+    names = [name for name in format.names if name != format.global_scale]
+    pieces = zip(*(tensors[name].split(layer.logical_widths) for name in names), strict=True)
+    return [
+        {**dict(zip(names, piece, strict=True)), format.global_scale: scale}
+        for piece, scale in zip(pieces, scales, strict=True)
+    ]

@@ -1,0 +1,147 @@
+"""Every use of vLLM's private names, and every function of vLLM that the plug-in replaces.
+
+vLLM's registries cannot express what the plug-in needs, which is to take a layer after vLLM has
+loaded its weights and to leave it alone if cutegen cannot serve it. So a few functions are wrapped
+in memory. Each use here has a test against the real class, to show what a new release breaks.
+
+Functions import what they wrap, because the front end's process needs only `on_new_worker`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HOOK = "cutegen_hook"
+
+
+def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `hook(original, ...)`, in place of any earlier hook."""
+    original = getattr(owner, name)
+    if getattr(original, _HOOK, False):
+        original = original.__wrapped__
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    setattr(wrapper, _HOOK, True)
+    setattr(owner, name, wrapper)
+
+
+def on_new_worker(callback: Callable[[Any], None]) -> None:
+    """Call `callback(worker)` when a worker is constructed, before it has a device or a model."""
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    def construct(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+        original(worker, *args, **kwargs)
+        callback(worker)
+
+    _wrap(WorkerBase, "__init__", construct)
+
+
+def around_model_loading(worker: Any, hook: Callable[..., None]) -> None:
+    """Wrap the step in which a worker loads its model and any draft model."""
+    _wrap(worker, "load_model", hook)
+
+
+def around_memory_profiling(worker: Any, hook: Callable[..., int]) -> None:
+    """Wrap the step in which a worker measures how much memory is left for the KV cache."""
+    _wrap(worker, "determine_available_memory", hook)
+
+
+def before_weight_processing(callback: Callable[[torch.nn.Module], None]) -> None:
+    """Call `callback(model)` when the loaded weights are still laid out as in the checkpoint."""
+    from vllm.model_executor.model_loader import base_loader
+
+    def process(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+        callback(model)
+        original(model, *args, **kwargs)
+
+    _wrap(base_loader, "process_weights_after_loading", process)
+
+
+def on_attention_selection(select: Callable[[Any, dict[str, Any], Any, Any], Any]) -> None:
+    """Let `select` choose the back end of each attention layer that has none of its own.
+
+    It gets the layer, the arguments of its constructor, the back end that the user asked for and
+    vLLM's `AttentionSelectorConfig`. It returns a back end, or None to let vLLM choose. vLLM's own
+    selector never sees the layer, and so cannot tell which ones have options that cutegen lacks.
+    """
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.attention import selector
+
+    signature = inspect.signature(Attention.__init__)
+    current: ContextVar[tuple[Any, dict[str, Any]] | None] = ContextVar("layer", default=None)
+
+    def construct(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        arguments = signature.bind(layer, *args, **kwargs)
+        arguments.apply_defaults()
+        token = current.set((layer, arguments.arguments))
+        try:
+            original(layer, *args, **kwargs)
+        finally:
+            current.reset(token)
+
+    def choose(original: Callable[..., Any], **given: Any) -> Any:
+        layer = current.get()
+        chosen = layer and select(*layer, given["backend"], given["attn_selector_config"])
+        return chosen or original(**given)
+
+    _wrap(Attention, "__init__", construct)
+    _wrap(selector, "_cached_get_attn_backend", choose)
+
+
+def declare_variable(name: str, key: str) -> None:
+    """Make vLLM pass an environment variable to Ray's workers, and add `key` to its cache keys.
+
+    Otherwise vLLM would load graphs that it had compiled without the plug-in, and the reverse.
+    """
+    from vllm import envs
+
+    envs.environment_variables[name] = lambda: key
+
+
+def attention_scales(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return an attention layer's Q, K and V scales. Each is one value, or one per KV head."""
+    return layer._q_scale, layer._k_scale, layer._v_scale
+
+
+def attention_layer_with(scale: Tensor) -> Any:
+    """Return an object that stands for an attention layer in `attention_scales`."""
+    return SimpleNamespace(_q_scale=scale, _k_scale=scale, _v_scale=scale)
+
+
+def refuse_quantized_input(layer: Any) -> None:
+    """Stop the model from quantizing a linear layer's input for the kernel that vLLM had chosen."""
+    layer._input_quant_key = None
+
+
+def loaded_expert_biases(layer: Any) -> set[str]:
+    """Return the names of the biases that the checkpoint had. GPTQ layers allocate both anyway."""
+    return set(layer._loaded_expert_biases)
+
+
+def expert_routing_tables(layer: Any) -> Any:
+    """Return the tables that all-to-all back ends need for round-robin expert placement."""
+    return layer._expert_routing_tables()
+
+
+def replace_moe_method(layer: Any, method: Any) -> None:
+    layer._replace_quant_method(method)
+
+
+class ChosenByHand:
+    """Answers the abstract questions of `FusedMoEExperts`, which only vLLM's own selection asks."""
+
+    @staticmethod
+    def _supports(*_: object) -> bool:
+        return True
+
+    _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = _supports
+    _supports_activation = _supports_parallel_config = _supports

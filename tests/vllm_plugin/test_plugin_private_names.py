@@ -1,0 +1,140 @@
+"""One test for each of the plug-in's uses of vLLM's private names, against the real classes."""
+
+import ast
+import inspect
+import re
+
+import pytest
+import torch
+from checkout import ROOT
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
+from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
+from vllm.model_executor.model_loader import base_loader
+from vllm.v1.worker.gpu_worker import Worker
+from vllm.v1.worker.worker_base import WorkerBase
+
+import cutegen.vllm
+from cutegen.vllm import _private
+
+
+def test_each_use_has_a_test_here():
+    source = ast.parse((ROOT / "cutegen/vllm/_private.py").read_text())
+    uses = [x.name for x in source.body if isinstance(x, ast.FunctionDef | ast.ClassDef)]
+    names = [re.sub("(?<!^)(?=[A-Z])", "_", x).lower() for x in uses if not x.startswith("_")]
+    assert len(names) > 10 and [x for x in names if f"test_{x}" not in globals()] == []
+
+
+def test_on_new_worker(checkpoint, load):
+    config, seen = load(checkpoint("llama", None)[0]).config, []
+    _private.on_new_worker(seen.append)
+    _private.on_new_worker(lambda worker: seen.append(worker.vllm_config))  # replaces the first
+    WorkerBase(config, 0, 0, "")
+    assert seen == [config]
+    assert "super().__init__(" in inspect.getsource(Worker.__init__)
+
+
+@pytest.fixture
+def bare_worker():
+    return Worker.__new__(Worker)
+
+
+def test_around_model_loading(bare_worker):
+    _private.around_model_loading(bare_worker, lambda original, **given: (original.__func__, given))
+    assert bare_worker.load_model(load_dummy_weights=True) == (
+        Worker.load_model,
+        {"load_dummy_weights": True},
+    )
+
+
+def test_around_memory_profiling(bare_worker):
+    _private.around_memory_profiling(bare_worker, lambda original: original.__func__)
+    assert bare_worker.determine_available_memory() is Worker.determine_available_memory
+
+
+def test_before_weight_processing(checkpoint, load):
+    loaded, shapes = load(checkpoint("llama", "gptq")[0]), []
+    _private.before_weight_processing(
+        lambda model: shapes.append(model.model.layers[0].mlp.down_proj.qweight.shape)
+    )
+    type(loaded.worker).load_model(reloaded := _with_fresh_layers(loaded.worker))
+    assert shapes == [(768 // 8, 512)] and reloaded.model is not loaded.model
+    assert "process_weights_after_loading(model" in inspect.getsource(base_loader.BaseModelLoader)
+
+
+def _with_fresh_layers(worker):
+    worker.vllm_config.compilation_config.static_forward_context.clear()
+    return worker
+
+
+def test_on_attention_selection(checkpoint, load):
+    loaded, seen = load(checkpoint("gemma2", None)[0]), []
+    _private.on_attention_selection(lambda *given: seen.append(given))
+    type(loaded.worker).load_model(_with_fresh_layers(loaded.worker))
+    layer, arguments, requested, selector = seen[0]
+    assert layer is loaded.worker.model.model.layers[0].self_attn.attn
+    assert layer.get_attn_backend().get_name() != "CUTEGEN"
+    assert (arguments["logits_soft_cap"], requested, selector.has_sliding_window) == (3, None, True)
+    # An argument that is new here may change what attention computes.
+    assert list(arguments) == [
+        "self", "num_heads", "head_size", "scale", "num_kv_heads", "alibi_slopes", "use_alibi_sqrt",
+        "cache_config", "quant_config", "logits_soft_cap", "per_layer_sliding_window", "prefix",
+        "attn_type", "kv_sharing_target_layer_name", "mm_prefix_clamp_sliding_window",
+        "use_mm_prefix", "attn_backend", "head_size_v", "query_pre_quantized", "extra_impl_args",
+    ]  # fmt: skip
+
+
+def test_declare_variable(monkeypatch):
+    keys = []
+    for value in ("linear", "moe,linear", "linear moe"):
+        monkeypatch.setenv("CUTEGEN_VLLM", value)
+        cutegen.vllm.register()
+        keys.append(envs.compile_factors()["CUTEGEN_VLLM"])
+    assert keys[0] != keys[1] == keys[2]
+
+
+def test_attention_scales(checkpoint, load):
+    loaded = load(checkpoint("llama", "ct_w4a16", "bfloat16", True)[0], kv_cache_dtype="fp8")
+    _, k_scale, v_scale = _private.attention_scales(loaded.attention[1])
+    assert (k_scale.item(), v_scale.item()) == (0.046875, 14)
+
+
+def test_attention_layer_with():
+    assert _private.attention_scales(_private.attention_layer_with(0.5)) == (0.5, 0.5, 0.5)
+
+
+def test_refuse_quantized_input(checkpoint, load, monkeypatch):
+    monkeypatch.setenv("CUTEGEN_VLLM", "attention")
+    layer = load(checkpoint("llama", "fp8")[0], linear_backend="cutlass").model.model.layers[0]
+    assert get_input_quant_key(layer.mlp.down_proj) is not None
+    _private.refuse_quantized_input(layer.mlp.down_proj)
+    assert get_input_quant_key(layer.mlp.down_proj) is None
+
+
+@pytest.fixture
+def experts(checkpoint, load, monkeypatch):
+    monkeypatch.setenv("CUTEGEN_VLLM", "attention")
+    return load(checkpoint("qwen3_moe", "gptq")[0]).model.model.layers[0].mlp.experts
+
+
+def test_loaded_expert_biases(experts):
+    layer = experts.routed_experts
+    assert _private.loaded_expert_biases(layer) == set()
+    bias = torch.nn.Parameter(torch.zeros(16, 512), requires_grad=False)
+    layer.weight_loader(bias, torch.ones(512), "experts.w2_bias", "w2", 0)
+    assert _private.loaded_expert_biases(layer) == {"w2_bias"}
+
+
+def test_expert_routing_tables(experts):
+    assert _private.expert_routing_tables(experts.routed_experts) is None
+
+
+def test_replace_moe_method(experts):
+    _private.replace_moe_method(experts.routed_experts, method := object())
+    assert experts.routed_experts.quant_method is method
+
+
+def test_chosen_by_hand():
+    abstract = {name for name in FusedMoEExpertsModular.__abstractmethods__ if name[0] == "_"}
+    answered = {name for name in vars(_private.ChosenByHand) if name.startswith("_supports_")}
+    assert abstract == answered
