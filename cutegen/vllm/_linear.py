@@ -22,18 +22,14 @@ def convert(layer: Any) -> "CutegenLinear":
     """Make a linear layer run on cutegen. If that raises, the layer is as it was."""
     format, tensors = _formats.of(layer), _served.parameters(layer)
     format.require_known(set(tensors))
-    method = (CutegenFp8Linear if format.fp8_blocks else CutegenMarlinLinear)(
-        layer, format, tensors
-    )
+    kind = CutegenFp8Linear if format.fp8_blocks else CutegenMarlinLinear
+    method = kind(layer, format, tensors)
     plan(method.call_with, 1)  # raises what a real call would
 
     if not format.fp8_blocks:
         _served.release(layer, set(tensors) - {"bias"})
-    if (
-        format.power_of_two
-        or not format.fp8_blocks
-        or get_input_quant_key(layer) != kFp8Dynamic128Sym
-    ):
+    has_vllms_scales = format.fp8_blocks and not format.power_of_two
+    if not has_vllms_scales or get_input_quant_key(layer) != kFp8Dynamic128Sym:
         _private.refuse_quantized_input(layer)
     layer.quant_method = method
     if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
@@ -42,6 +38,8 @@ def convert(layer: Any) -> "CutegenLinear":
 
 
 class CutegenLinear(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]
+    """Takes the place of a linear layer's quantization method, once its weights are loaded."""
+
     signature: Hashable
 
     def __init__(self, layer: Any, format: Format, columns: int) -> None:
@@ -90,6 +88,8 @@ class CutegenFp8Linear(CutegenLinear):
 
 
 class CutegenMarlinLinear(CutegenLinear):
+    """Holds the weight in Marlin's packed format, in place of vLLM's parameters."""
+
     def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
         weights = [format.read(each) for each in _by_global_scale(layer, format, tensors)]
         super().__init__(layer, format, weights[0].shape[1])

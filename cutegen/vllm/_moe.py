@@ -145,6 +145,8 @@ def _deinterleaved(format: Format, gate_up: Tensors) -> list[QuantizedWeight]:
 
 
 class CutegenMoE(_served.LoadsOnce, FusedMoEMethodBase):  # type: ignore[misc]
+    """Takes the place of an MoE layer's quantization method, once its weights are loaded."""
+
     def __init__(
         self, layer: Any, format: Format, experts: PackedExperts, options: dict[str, Any]
     ) -> None:

@@ -35,6 +35,8 @@ def attach(worker: Any) -> None:
 
 
 class Plugin:
+    """The plug-in's state in one worker. Making it installs the hooks that model loading runs."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
         self._served: dict[Any, Served] = {}  # one layer of each signature
@@ -124,7 +126,7 @@ class Plugin:
         return _attention.CutegenBackend if outcome[0] else None
 
     def _take_layers(self, model: Module) -> None:
-        prefix = "draft." if _report.entries else ""
+        prefix = "draft." if _report.entries else ""  # a worker loads its target model first
         for name, part, outcome in self._outcomes(model):
             _report.entries.append(LayerReport(prefix + name, part, *outcome))
 

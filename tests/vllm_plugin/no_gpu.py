@@ -70,6 +70,7 @@ def _silu_and_mul_per_block_quant(out, input, scales, **_):
 
 def _skip_vllms_repacking():
     """A quantized layer that stays with vLLM cannot run here, and repacking it needs a GPU."""
+    from vllm.model_executor.layers.attention import MLAAttention
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.model_loader import base_loader
@@ -81,6 +82,7 @@ def _skip_vllms_repacking():
                 layer.quant_method.process_weights_after_loading = lambda layer: None
         real(model, *rest)
 
+    MLAAttention.process_weights_after_loading = lambda layer: None
     real, base_loader.process_weights_after_loading = (
         base_loader.process_weights_after_loading,
         process,

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from engine_formats import FORMATS
 from loaded_model import DEVICE, LONGEST, MOST_REQUESTS, MOST_TOKENS
 from safetensors.torch import load_file, save_file
 from vllm.config import set_current_vllm_config
@@ -17,7 +18,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 import cutegen
 from cutegen import _settings
 from cutegen.generator import plan
-from cutegen.vllm import _attention, _served, _worker
+from cutegen.vllm import _attention, _selection, _served, _worker
+from cutegen.vllm._report import Declined
 
 PARTS = ("attention", "linear", "moe")
 
@@ -69,16 +71,16 @@ def test_only_the_listed_parts_are_taken(value, checkpoint, load, monkeypatch):
     ("options", "part", "reason"),
     [
         ({"attention_backend": "TRITON_ATTN"}, "attention", "ask for the back end TRITON_ATTN"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "attention", "kv_cache_dtype not supported"),
-        ({"moe_backend": "marlin"}, "moe", "--moe-backend asks for marlin"),
-        ({"linear_backend": "marlin"}, "linear", "--linear-backend asks for marlin"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "attention", "kv_cache_dtype not supported"),
+        ({"moe_backend": "triton"}, "moe", "--moe-backend asks for triton"),
+        ({"linear_backend": "cutlass"}, "linear", "--linear-backend asks for cutlass"),
         ({"enable_lora": True}, "linear", "LoRA is on"),
         ({"hf_overrides": {"head_dim": 512}, "load_format": "dummy"}, "attention", "256"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_what_cutegen_cannot_honour_stays_with_vllm(options, part, reason, checkpoint, load):
-    loaded = load(checkpoint("qwen3_moe", "gptq")[0], **options)
+def test_what_cutegen_cannot_honor_stays_with_vllm(options, part, reason, checkpoint, load):
+    loaded = load(checkpoint("qwen3_moe", "gptq" if part == "attention" else "fp8")[0], **options)
     assert not loaded.served(part)
     assert all(reason in each for each in loaded.reasons(part))
     assert any(loaded.served(other) for other in PARTS)
@@ -251,3 +253,35 @@ def test_a_bundle_is_loaded_and_what_it_lacks_is_named(checkpoint, load, said, m
     load(checkpoint("llama", None)[0])
     assert bundles == ["my bundle"]
     assert "cutegen build --add --arch sm90 --out 'my bundle' append_kv_" in said.text
+
+
+DEEPSEEK = {
+    "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16",
+    "vocab_size": 256, "num_hidden_layers": 2, "first_k_dense_replace": 1, "hidden_size": 512,
+    "intermediate_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16,
+    "q_lora_rank": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2,
+    "moe_intermediate_size": 128, "quantization_config": FORMATS["fp8"].config,
+}  # fmt: skip
+
+
+def test_a_latent_model_keeps_its_attention_and_the_weight_that_it_absorbs(
+    load, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_DISABLE_SHARED_EXPERTS_STREAM", "1")  # a stream needs a GPU
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK))
+    loaded = load(tmp_path, load_format="dummy")
+    assert loaded.reasons("attention") == {"cutegen lacks MLAAttention"}
+    left = {
+        x.layer.rpartition(".")[2] for x in loaded.report if x.part == "linear" and not x.served
+    }
+    assert left == {"kv_b_proj", "gate"}
+    assert len(loaded.served("moe")) == 1
+    assert "model.layers.1.mlp.shared_experts.down_proj" in loaded.served("linear")
+
+
+def test_a_hand_fused_model_stays_with_vllm(checkpoint, load):
+    config = load(checkpoint("llama", None)[0]).config
+    config.model_config.hf_config.architectures = ["DeepseekV32ForCausalLM"]
+    for part in PARTS:
+        with pytest.raises(Declined, match="fused kernels"):
+            _selection.check_engine(part, config)

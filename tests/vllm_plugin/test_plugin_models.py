@@ -38,7 +38,9 @@ def test_a_model_matches_its_reference_on_the_listed_kernels(name, checkpoint, l
 
 
 @pytest.mark.parametrize(
-    ("layout", "page_size"), zip(KVCacheLayout, (16, 48, 128, 528, 32, 80), strict=True), ids=str
+    ("layout", "page_size"),
+    list(zip(KVCacheLayout, (16, 48, 128, 528, 32, 80), strict=True)),
+    ids=str,
 )
 def test_every_cache_layout_and_any_multiple_of_16_as_page_size(
     layout, page_size, checkpoint, load, launched
