@@ -120,6 +120,17 @@ def measure(new_counts: int = 2000, distinct_counts: int = 10_000) -> dict[str, 
     return results | (_leftovers(calls, distinct_counts) if distinct_counts else {})
 
 
+def preload() -> None:
+    """Load every kernel that a new count can need, as the vLLM plug-in does when it starts."""
+    for make in makers().values():
+        needs = cutegen.generator.plan_range(partial(_call, make), range(1, 8193))
+        cutegen.generator.preload(needs.kernels)
+
+
+def _call(make: Maker, tokens: int) -> object:
+    return make(tokens)()
+
+
 def _leftovers(calls: dict[str, Maker], counts: int) -> dict[str, float]:
     """Measure all that the ops keep, starting with new plans. Objects from before are frozen, as
     vLLM freezes them after its warm-up."""
@@ -183,7 +194,10 @@ if __name__ == "__main__":
         "--distinct-counts", type=int, default=10_000, help="or 0 to skip that part"
     )
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="of another release")
+    parser.add_argument("--preload", action="store_true", help="load all kernels before timing")
     options = parser.parse_args()
+    if options.preload:
+        preload()
     figures = measure(options.new_counts, options.distinct_counts)
     figures |= compare(options.against) if options.against else {}
     print(json.dumps({label: round(value, 2) for label, value in figures.items()}, indent=1))

@@ -93,3 +93,15 @@ def test_a_models_bundle_serves_with_no_compiler(target, tmp_path, python, monke
     monkeypatch.setenv("CUTEGEN_CACHE_DIR", str(tmp_path / "empty"))
     compare("bundle", case, engine_cases.mixed_waves(), tmp_path)
     assert not (tmp_path / "empty").exists()
+
+
+@long_timeout
+def test_a_second_start_takes_its_graphs_from_vllms_compile_cache(tmp_path, monkeypatch):
+    """Stock fills the same cache during the first start, with graphs that would not fit."""
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "0")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    name, case = "restart", engine_cases.CASES["qwen3_moe-gptq"]
+    for is_cached in (False, True):
+        compare(name, case, engine_cases.mixed_waves(), tmp_path)
+        log = Engines(name, tmp_path).log("cutegen").read_text(errors="replace")
+        assert ("Directly load" in log) == is_cached
