@@ -20,6 +20,7 @@ from benchmarks import (
     grouped,
     held_out,
     int4,
+    latent,
     moe,
     overheads,
     prefill,
@@ -33,7 +34,7 @@ from cutegen.tune import timing
 
 CASES = {
     name: make
-    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4)
+    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, latent)
     for name, make in family.cases().items()
 }
 OTHER_CASES = held_out.cases()  # they run only when asked for

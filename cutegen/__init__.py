@@ -26,16 +26,20 @@ if TYPE_CHECKING:
     from cutegen.ops import (
         AttentionRunner,
         append_kv,
+        append_latent,
         attention,
         blockwise_gemm,
         fused_moe,
+        gather_latent,
         grouped_blockwise_gemm,
+        latent_attention,
         marlin_gemm,
         marlin_moe_gemm,
         merge_attention,
         moe_align,
         paged_attention,
         quantize_fp8,
+        sparse_attention,
     )
     from cutegen.quant import (
         PackedExperts,
@@ -64,12 +68,15 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "append_kv",
+    "append_latent",
     "attention",
     "blockwise_gemm",
     "configure",
     "fused_moe",
+    "gather_latent",
     "generator",
     "grouped_blockwise_gemm",
+    "latent_attention",
     "load",
     "marlin_gemm",
     "marlin_moe_gemm",
@@ -82,6 +89,7 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "quantize_weight",
+    "sparse_attention",
     "vllm",
 ]
 
@@ -89,6 +97,7 @@ __all__ = [
 _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
+    "append_latent gather_latent latent_attention sparse_attention "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }

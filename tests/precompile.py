@@ -35,6 +35,8 @@ from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
+from cutegen.emitters.latent import attention as latent
+from cutegen.emitters.latent import copies, records
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
@@ -216,6 +218,21 @@ def byte_kernels(arch):
     ).spec
 
 
+def latent_kernels(arch):
+    plain, packed = records.plain, list(records.PACKED.values())
+    usual = [plain(BF16, 576), plain(E4M3, 576), *packed]
+    pairs = [(BF16, record) for record in (*usual, plain(BF16, 512))]
+    pairs += [(F16, plain(F16, 320)), (F16, plain(E4M3, 320))]
+    for dtype, record in pairs:
+        for kind in (copies.AppendLatentSpec, copies.GatherLatentSpec):
+            yield kind(arch=arch.name, dtype=dtype, record=record)
+    for dtype, record in (*pairs, (E4M3, plain(E4M3, 576))):
+        for rows in latent.ROW_BLOCKS[arch.name][: 2 if record in usual else 1]:
+            yield latent.derive(arch, dtype, record, latent.usual_out(dtype), rows)
+    yield latent.derive(arch, BF16, usual[0], F32, 16)
+    yield latent.derive(arch, BF16, packed[1], BF16, 16, debug=True)
+
+
 def model_kernels(arch):
     """List the kernels of the tests that run only on the GPU's own target."""
     if arch is not SM90:
@@ -240,7 +257,7 @@ def narrowest(entries):
 
 def kernels(arch):
     families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
-    families += grouped_kernels, byte_kernels, model_kernels
+    families += grouped_kernels, byte_kernels, latent_kernels, model_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 

@@ -4,24 +4,31 @@ from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
+from cutegen.ops.latent import latent_attention
+from cutegen.ops.latent_cache import append_latent, gather_latent
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
 from cutegen.ops.merge import merge_attention
 from cutegen.ops.moe import fused_moe, moe_align
 from cutegen.ops.paged import paged_attention
 from cutegen.ops.prefill import attention
 from cutegen.ops.quantize import quantize_fp8
+from cutegen.ops.sparse import sparse_attention
 
 __all__ = [
     "AttentionRunner",
     "append_kv",
+    "append_latent",
     "attention",
     "blockwise_gemm",
     "fused_moe",
+    "gather_latent",
     "grouped_blockwise_gemm",
+    "latent_attention",
     "marlin_gemm",
     "marlin_moe_gemm",
     "merge_attention",
     "moe_align",
     "paged_attention",
     "quantize_fp8",
+    "sparse_attention",
 ]

@@ -1,0 +1,86 @@
+"""Choosing the latent attention kernel and its grid. The numbers of keys are on the device."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from cutegen._numbers import INT32_MAX, ceil_div
+from cutegen.core.choice import Choice, Machine, first_among
+from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.spec import Spec
+from cutegen.emitters.latent.attention import LATENT, LatentSpec, derive
+from cutegen.emitters.latent.records import Record
+
+MOST_GROUPS = 8
+ITEM_COST = 2  # in steps
+_LEAST_STEPS = 2
+_WHOLE_STEPS = 4  # a merge takes about as long as so many steps
+_POLLS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentProblem:
+    """A batch. With index lists, each token is a request."""
+
+    dtype: DataType
+    record: Record
+    out: DataType
+    heads: int
+    requests: int = 1
+    tokens: int = 1  # of an average request, rounded down
+    longest: int = 1  # the tokens of the longest request, as far as the host knows
+
+    def __str__(self) -> str:
+        return (
+            f"latent_attention requests={self.requests} tokens={self.tokens} heads={self.heads} "
+            f"{short_name(self.dtype)} on {self.record} to {short_name(self.out)}"
+        )
+
+
+def choose(
+    problem: LatentProblem, machine: Machine, among: Container[Spec] | None = None
+) -> Choice | None:
+    return first_among(ranked(problem, machine), among)
+
+
+def ranked(problem: LatentProblem, machine: Machine) -> list[Choice]:
+    """Return a launch for each row block. A score is the number of times that a key is loaded.
+
+    Under batch invariance only the head count decides, and no work item is split.
+    """
+    rows = problem.heads * (1 if machine.batch_invariant else problem.longest)
+    choices = []
+    for block in LATENT.table(LatentSpec, machine.arch):
+        spec = derive(
+            machine.arch, problem.dtype, problem.record, problem.out, block, machine.debug
+        )
+        launch = _launch(spec, problem, machine)
+        floats = 0 if machine.batch_invariant else 2 * launch["ctas"] * block * spec.row_floats
+        choices.append(Choice(spec, launch, ceil_div(rows, block), workspace_floats=floats))
+    return sorted(choices, key=lambda choice: choice.score)
+
+
+def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[str, int]:
+    room = min(machine.sm_count, spec.counter_words)
+    blocks = ceil_div(problem.tokens * problem.heads, spec.rows)
+    # More groups read the keys less often, but a group idles where it has no row block.
+    groups = max(
+        count
+        for count in range(1, min(MOST_GROUPS, room) + 1)
+        if -blocks % count <= blocks // MOST_GROUPS
+    )
+    items = problem.requests * ceil_div(blocks, groups)
+    ranks = room // groups
+    if items <= ranks:
+        # Memory is saturated without the last few SMs, and equal items then have equal parts.
+        even = ranks // items * items
+        ranks = even if even * 16 >= ranks * 15 else ranks
+    return {
+        "ctas": groups * ranks,
+        "cluster_ctas": 1,
+        "groups": groups,
+        "ranks": ranks,
+        "item_cost": ITEM_COST if items > ranks else 0,
+        "least_steps": _LEAST_STEPS,
+        "whole_steps": INT32_MAX if machine.batch_invariant else _WHOLE_STEPS,
+        "polls": _POLLS,
+    }

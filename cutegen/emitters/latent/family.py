@@ -1,0 +1,71 @@
+"""The registry's record of latent attention."""
+
+import itertools
+from collections.abc import Iterator
+
+from cutegen._errors import ArgumentError
+from cutegen.archs import Arch
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType
+from cutegen.core.registry import ExplainOptions, Explanation, Family
+from cutegen.core.spec import Spec, may_name
+from cutegen.emitters.latent import choose
+from cutegen.emitters.latent.attention import LATENT, LatentSpec, derive
+from cutegen.emitters.latent.copies import AppendLatentSpec, GatherLatentSpec
+from cutegen.emitters.latent.records import PACKED, RECORDS, plain
+
+_BF16, _F16, _E4M3 = DataType.bf16, DataType.f16, DataType.e4m3
+
+
+def _variants(arch: Arch, pattern: str) -> Iterator[Spec]:
+    for record in RECORDS:
+        if may_name(pattern, LatentSpec.op):
+            options = record.query_dtypes, FLOATS.values(), LATENT.table(LatentSpec, arch)
+            for dtype, out, rows in itertools.product(*options):
+                yield derive(arch, dtype, record, out, rows, "debug" in pattern)
+        for kind in (AppendLatentSpec, GatherLatentSpec):
+            if may_name(pattern, kind.op):
+                yield from (
+                    kind(arch=arch.name, dtype=x, record=record) for x in record.float_dtypes
+                )
+
+
+def _catalog(arch: Arch) -> list[Spec]:
+    """Return each format, width, query type and row block at least once."""
+    blocks = LATENT.table(LatentSpec, arch)
+    return [
+        derive(arch, _BF16, plain(_BF16, 576), _BF16, blocks[-1]),
+        derive(arch, _F16, plain(_F16, 320), _F16, blocks[0]),
+        derive(arch, _E4M3, plain(_E4M3, 576), _BF16, blocks[0]),
+        *(derive(arch, _BF16, record, _BF16, blocks[0]) for record in PACKED.values()),
+        AppendLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v32"]),
+        GatherLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v4"]),
+    ]
+
+
+def _samples(arch: Arch) -> list[Spec]:
+    return [derive(arch, _BF16, PACKED["deepseek_v32"], _BF16, LATENT.table(LatentSpec, arch)[0])]
+
+
+def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain m requests that each decode one token on keys of 576 columns."""
+    if options.m < 1 or options.heads < 1 or options.out not in TYPES_16_BIT:
+        raise ArgumentError("latent takes --m and --heads of at least 1, and 16-bit queries")
+    problem = choose.LatentProblem(
+        dtype=options.out,
+        record=plain(_E4M3 if options.fp8 else options.out, 576),
+        out=options.out,
+        heads=options.heads,
+        requests=options.m,
+    )
+    return Explanation(problem, choose.ranked(problem, machine))
+
+
+LATENT_ATTENTION = Family(
+    name="latent",
+    schedules=[LATENT],
+    catalog=_catalog,
+    samples=_samples,
+    variants=_variants,
+    explain={"latent": _explain},
+)

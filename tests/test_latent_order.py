@@ -1,0 +1,131 @@
+"""Latent attention's shipped C++ scheduler, built for the host."""
+
+import ctypes
+import itertools
+from collections import Counter, defaultdict, namedtuple
+
+import pytest
+from host import as_arrays, built
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+DRIVER = """
+#include "cutegen/scheduler/latent_split_kv.cuh"
+using namespace cutegen;
+extern "C" int walk(LatentSplit* out, int cta, const int* bounds, const int* keys, const int* extra,
+                    int q_rows, int most, int extra_most, int size, int heads, int causal,
+                    int groups, int ranks, int cost, int least, int whole) {
+  const LatentBatch batch{{bounds, 1, q_rows}, {keys, 1, most}, {extra, 1, extra_most}, size, heads,
+                          causal, groups, ranks, cost, least, whole};
+  int count = 0;
+  LatentScheduler<HostWarp, 16, 32>{batch}.walk(cta, [&](LatentSplit x) { out[count++] = x; });
+  return count;
+}
+extern "C" int slot_of(int owner, int part) {
+  LatentSplit split{};
+  split.owner = owner;
+  return split.slot_of(part);
+}
+"""
+Split = namedtuple(
+    "Split", "first_row rows request q_row tokens keys extra first_step steps owner part parts"
+)
+Grid = namedtuple("Grid", "groups ranks cost least whole")
+ROWS, STEP, MOST, WORDS = 16, 32, 100_000, len(Split._fields)
+BUFFER = (ctypes.c_int * 300_000)()
+
+grids = st.builds(
+    Grid,
+    groups=st.integers(1, 8),
+    ranks=st.sampled_from([1, 2, 7, 33, 132]),
+    cost=st.sampled_from([0, 2]),
+    least=st.integers(1, 4),
+    whole=st.sampled_from([0, 4, 2**31 - 1]),
+)
+lengths = st.one_of(st.integers(0, 200), st.integers(0, 9000))
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    return built(DRIVER, tmp_path_factory.mktemp("latent"))
+
+
+def walk(host, grid, *batch):
+    """Return each CTA's splits, in the order in which the workspace numbers the CTAs."""
+    arguments, found = as_arrays([*batch, *grid]), []
+    for group, rank in itertools.product(range(grid.groups), range(grid.ranks)):
+        count = host.walk(BUFFER, rank * grid.groups + group, *arguments)
+        found.append([Split(*BUFFER[i * WORDS : (i + 1) * WORDS]) for i in range(count)])
+    return found
+
+
+def steps_for(keys):
+    return -(-max(keys, 0) // STEP)
+
+
+def check(host, found, requests, heads, causal):
+    """Every row block gets each of its steps once, and its parts agree on how they merge."""
+    items, slots, counters = defaultdict(list), Counter(), Counter()
+    for cta, splits in enumerate(found):
+        assert sum(split.parts > 1 for split in splits) <= 2
+        for split in splits:
+            assert split.owner + split.part == cta
+            items[split.request, split.first_row].append(split)
+            if split.parts > 1:
+                slots[host.slot_of(split.owner, split.part)] += 1
+                counters[split.owner] += split.part == 0
+    assert {*slots.values(), *counters.values()} <= {1}
+    assert all(0 <= slot < 2 * len(found) for slot in slots)
+    for request, (tokens, keys, extra) in enumerate(requests):
+        for first_row in range(0, tokens * heads, ROWS):
+            parts, rows = items.pop((request, first_row)), min(ROWS, tokens * heads - first_row)
+            seen = keys - tokens + (first_row + rows - 1) // heads + 1 if causal else keys
+            steps = [x.first_step + i for x in parts for i in range(x.steps)]
+            assert steps == list(range(steps_for(seen) + steps_for(extra)))
+            assert [x.part for x in parts] == list(range(len(parts)))
+            shared = {(x.rows, x.tokens, x.keys, x.extra, x.parts) for x in parts}
+            assert shared == {(rows, tokens, keys, extra, len(parts))}
+    assert not items
+
+
+@given(
+    grids,
+    st.lists(st.tuples(st.integers(0, 9), lengths), min_size=1, max_size=70),
+    st.sampled_from([1, 3, 16, 22, 128]),
+    st.booleans(),
+)
+@example(Grid(1, 132, 0, 2, 4), [(1, 0)] * 5, 16, True)
+@example(Grid(1, 132, 2, 2, 4), [(1, 37 * i % 500) for i in range(3000)], 16, True)
+def test_paged_requests(host, grid, requests, heads, causal):
+    tokens, keys = map(list, zip(*requests, strict=True))
+    bounds = [0, *itertools.accumulate(tokens)]
+    found = walk(host, grid, bounds, keys, None, bounds[-1], MOST, 0, len(keys), heads, causal)
+    check(host, found, [(*x, 0) for x in requests], heads, causal)
+    assert all(x.q_row == bounds[x.request] for splits in found for x in splits)
+
+
+@given(grids, st.lists(st.tuples(lengths, st.integers(-9, 900)), min_size=1, max_size=70))
+def test_two_lists_with_counts_that_are_clamped(host, grid, counts):
+    keys, extra = map(list, zip(*counts, strict=True))
+    found = walk(host, grid, None, keys, extra, 1, 128, 512, len(keys), 40, False)
+    check(host, found, [(1, min(x, 128), min(max(y, 0), 512)) for x, y in counts], 40, False)
+
+
+@given(grids, st.integers(1, 400), lengths, lengths)
+def test_lists_without_counts(host, grid, tokens, keys, extra):
+    found = walk(host, grid, None, None, None, 1, keys, extra, tokens, 20, False)
+    check(host, found, [(1, keys, extra)] * tokens, 20, False)
+
+
+def test_a_skewed_batch_is_balanced(host):
+    keys = [65536] + [100 + 61 * i for i in range(63)]
+    found = walk(host, Grid(1, 128, 0, 2, 4), None, keys, None, 1, MOST, 0, 64, 16, True)
+    steps = [sum(split.steps for split in splits) for splits in found]
+    assert max(steps) <= sum(steps) / 128 + 5
+
+
+def test_no_item_is_split_under_batch_invariance(host):
+    found = walk(
+        host, Grid(2, 66, 0, 2, 2**31 - 1), None, [90000, 5], None, 2, MOST, 0, 2, 16, True
+    )
+    assert [split.parts for splits in found for split in splits] == [1] * 4
