@@ -36,7 +36,7 @@ def _flashmla() -> Any:
 
 
 def _fa3(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, splits: int | None) -> Any:
-    """Return FlashAttention-3's call on [batch, q_len, heads, dim]. `splits` also asks for a plan."""
+    """Return FlashAttention-3's call on a padded batch. `splits` also asks for a plan."""
     library, (batch, new, heads, _) = baselines.vllm_module("vllm_flash_attn"), q.shape
     bounds, longest = torch.arange(batch + 1, dtype=_I32, device="cuda") * new, int(lengths.max())
     planned = {}

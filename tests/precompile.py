@@ -35,8 +35,8 @@ from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
-from cutegen.emitters.latent import attention as latent
 from cutegen.emitters.latent import copies, records
+from cutegen.emitters.latent import schedules as latent
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.packing import LOOKUP, Packing
@@ -227,10 +227,10 @@ def latent_kernels(arch):
         for kind in (copies.AppendLatentSpec, copies.GatherLatentSpec):
             yield kind(arch=arch.name, dtype=dtype, record=record)
     for dtype, record in (*pairs, (E4M3, plain(E4M3, 576))):
-        for rows in latent.ROW_BLOCKS[arch.name][: 2 if record in usual else 1]:
-            yield latent.derive(arch, dtype, record, latent.usual_out(dtype), rows)
-    yield latent.derive(arch, BF16, usual[0], F32, 16)
-    yield latent.derive(arch, BF16, packed[1], BF16, 16, debug=True)
+        yield from latent.specs(arch, dtype, record, attention.usual_out(dtype))
+    yield latent.specs(arch, BF16, usual[0], F32)[0]
+    yield latent.specs(arch, BF16, packed[1], BF16, True)[0]
+    yield latent.specs(arch, BF16, usual[0], BF16, True)[-1]
 
 
 def model_kernels(arch):

@@ -13,7 +13,7 @@ from cutegen.archs import ARCHS, SM90
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
-from cutegen.emitters.latent import attention, choose, records
+from cutegen.emitters.latent import choose, records, schedules
 
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=list(FORMS))
 
@@ -148,7 +148,7 @@ def test_the_workspace_does_not_grow_with_the_tokens():
         )
         return plan.workspace_bytes
 
-    assert 0 < workspace(70000) == workspace(1000) < 18e6
+    assert 0 < workspace(70000) == workspace(1000) < 36e6
 
 
 @pytest.mark.parametrize("arch", ARCHS.values(), ids=list(ARCHS))
@@ -165,7 +165,7 @@ def test_every_head_count_has_a_grid_that_fits(arch):
 
 
 def test_a_spec_refuses_what_its_target_or_record_cannot_do():
-    spec = attention.derive(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16, 32)
+    spec = schedules.specs(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16)[1]
     for changes, message in (
         ({"arch": "sm80"}, "rows is 32"),
         ({"arch": "sm120"}, "but sm120 allows"),

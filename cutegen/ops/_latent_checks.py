@@ -8,8 +8,8 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.latent.attention import LatentSpec
 from cutegen.emitters.latent.records import PACKED, Record, record_of
+from cutegen.emitters.latent.spec import LatentSpec
 from cutegen.ops import _attention_checks as attention
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT

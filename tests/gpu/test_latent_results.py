@@ -21,7 +21,18 @@ def integers(*values):
     return torch.tensor(values, dtype=I32, device="cuda")
 
 
+@pytest.fixture(params=[16, 32, 64], ids="{}rows".format)
+def each_row_block(request, forced):
+    """Make the ops take the kernel whose row block is nearest to a height."""
+
+    def nearest(problem, machine):
+        return min(choose.ranked(problem, machine), key=lambda x: abs(x.spec.rows - request.param))
+
+    forced(choose.LatentProblem, nearest)
+
+
 @each_form
+@pytest.mark.usefixtures("each_row_block")
 def test_decoding(form):
     lengths = [1, 31, 32, 33, 0, 700, 5000, 64]
     paged(form, [1] * len(lengths), lengths).check(latent_attention)
@@ -29,12 +40,14 @@ def test_decoding(form):
 
 @each_usual_form
 @pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.usefixtures("each_row_block")
 def test_unequal_tokens_for_each_request(form, causal):
     new, lengths = [1, 2, 3, 0, 4, 5, 6, 7, 8, 8], [900, 2, 65, 40, 0, 3, 1500, 33, 8, 260]
     paged(form, new, lengths, heads=12, page_size=16, causal=causal).check(latent_attention)
 
 
 @pytest.mark.parametrize("heads", [1, 3, 12, 20, 22, 96, 128])
+@pytest.mark.usefixtures("each_row_block")
 def test_any_head_count(heads):
     sinks = torch.randn(heads, device="cuda") * 3
     paged(BF16_CACHE, [1, 3, 2], [2000, 77, 600], heads).check(latent_attention, sinks=sinks)
@@ -47,6 +60,7 @@ def test_any_page_size(page_size):
     paged(V4, [1, 2], [1000, 50], 8, page_size).check(latent_attention)
 
 
+@pytest.mark.usefixtures("each_row_block")
 def test_a_short_prefill_beside_decoding():
     paged(BF16_CACHE, [1, 300, 1, 130], [3000, 300, 17, 900], 20).check(latent_attention)
 
@@ -58,6 +72,7 @@ def test_max_seqlen_q_is_only_a_hint():
 
 
 @pytest.mark.parametrize("length", [130, 200, 500, 1000, 2000, 4000, 8000, 17000])
+@pytest.mark.usefixtures("each_row_block")
 def test_one_request_in_any_number_of_parts(length):
     paged(FORMS["fp16-320"], [1], [length], 5).check(latent_attention)
     paged(FP8_CACHE, [1], [length], 32).check(latent_attention)
@@ -126,6 +141,7 @@ def test_each_draft_token_sees_exactly_its_keys():
 
 
 @each_form
+@pytest.mark.usefixtures("each_row_block")
 def test_lists_with_gaps_anywhere(form):
     indices = random_lists(7, 333, 1920)
     indices[0, :128] = indices[1, 100:300] = indices[2] = indices[3, 1:] = -1
@@ -137,6 +153,7 @@ def test_lists_with_gaps_anywhere(form):
 
 @each_usual_form
 @pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.usefixtures("each_row_block")
 def test_counts_and_a_second_cache(form, heads):
     window = random_lists(6, 128, 1920), integers(128, 1, 0, 0, 97, 500), 64
     compressed = random_lists(6, 520, 1920), integers(520, 0, 33, -4, 512, 64), 2
@@ -145,6 +162,7 @@ def test_counts_and_a_second_cache(form, heads):
 
 
 @each_usual_form
+@pytest.mark.usefixtures("each_row_block")
 def test_prefill(form):
     sparse(form, 24, (random_lists(300, 200, 1920), None, 32)).check(sparse_attention)
 
@@ -173,8 +191,9 @@ def test_a_listed_nan_reaches_only_its_token(form):
     assert out[1].isnan().all()
 
 
-def test_a_debug_kernel_gives_the_same_bits():
-    case = sparse(V4, 8, (random_lists(200, 300, 1920), None, 64))
+@pytest.mark.parametrize(("form", "heads"), [(V4, 8), (BF16_CACHE, 128)], ids=["v4", "bf16"])
+def test_a_debug_kernel_gives_the_same_bits(form, heads):
+    case = sparse(form, heads, (random_lists(200, 300, 1920), None, 64))
     expected = sparse_attention(**case.arguments)
     with cutegen.override(debug=True):
         assert same_bits(sparse_attention(**case.arguments), expected)

@@ -7,8 +7,9 @@ from cutegen._numbers import INT32_MAX, ceil_div
 from cutegen.core.choice import Choice, Machine, first_among
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.core.spec import Spec
-from cutegen.emitters.latent.attention import LATENT, LatentSpec, derive
+from cutegen.emitters.latent import schedules
 from cutegen.emitters.latent.records import Record
+from cutegen.emitters.latent.spec import LatentSpec
 
 MOST_GROUPS = 8
 ITEM_COST = 2  # in steps
@@ -49,11 +50,9 @@ def ranked(problem: LatentProblem, machine: Machine) -> list[Choice]:
     """
     rows = problem.heads * (1 if machine.batch_invariant else problem.longest)
     choices = []
-    for block in LATENT.table(LatentSpec, machine.arch):
-        spec = derive(
-            machine.arch, problem.dtype, problem.record, problem.out, block, machine.debug
-        )
-        launch = _launch(spec, problem, machine)
+    options = problem.dtype, problem.record, problem.out, machine.debug
+    for spec in schedules.specs(machine.arch, *options):
+        launch, block = _launch(spec, problem, machine), spec.rows
         floats = 0 if machine.batch_invariant else 2 * launch["ctas"] * block * spec.row_floats
         choices.append(Choice(spec, launch, ceil_div(rows, block), workspace_floats=floats))
     return sorted(choices, key=lambda choice: choice.score)

@@ -10,9 +10,10 @@ from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType
 from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters.latent import choose
-from cutegen.emitters.latent.attention import LATENT, LatentSpec, derive
 from cutegen.emitters.latent.copies import AppendLatentSpec, GatherLatentSpec
 from cutegen.emitters.latent.records import PACKED, RECORDS, plain
+from cutegen.emitters.latent.schedules import specs
+from cutegen.emitters.latent.spec import LATENT, LatentSpec
 
 _BF16, _F16, _E4M3 = DataType.bf16, DataType.f16, DataType.e4m3
 
@@ -20,9 +21,8 @@ _BF16, _F16, _E4M3 = DataType.bf16, DataType.f16, DataType.e4m3
 def _variants(arch: Arch, pattern: str) -> Iterator[Spec]:
     for record in RECORDS:
         if may_name(pattern, LatentSpec.op):
-            options = record.query_dtypes, FLOATS.values(), LATENT.table(LatentSpec, arch)
-            for dtype, out, rows in itertools.product(*options):
-                yield derive(arch, dtype, record, out, rows, "debug" in pattern)
+            for dtype, out in itertools.product(record.query_dtypes, FLOATS.values()):
+                yield from specs(arch, dtype, record, out, "debug" in pattern)
         for kind in (AppendLatentSpec, GatherLatentSpec):
             if may_name(pattern, kind.op):
                 yield from (
@@ -32,19 +32,19 @@ def _variants(arch: Arch, pattern: str) -> Iterator[Spec]:
 
 def _catalog(arch: Arch) -> list[Spec]:
     """Return each format, width, query type and row block at least once."""
-    blocks = LATENT.table(LatentSpec, arch)
     return [
-        derive(arch, _BF16, plain(_BF16, 576), _BF16, blocks[-1]),
-        derive(arch, _F16, plain(_F16, 320), _F16, blocks[0]),
-        derive(arch, _E4M3, plain(_E4M3, 576), _BF16, blocks[0]),
-        *(derive(arch, _BF16, record, _BF16, blocks[0]) for record in PACKED.values()),
+        specs(arch, _BF16, plain(_BF16, 576), _BF16)[-1],
+        specs(arch, _F16, plain(_F16, 320), _F16)[0],
+        specs(arch, _E4M3, plain(_E4M3, 576), _BF16)[-1],
+        *(specs(arch, _BF16, record, _BF16)[0] for record in PACKED.values()),
         AppendLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v32"]),
         GatherLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v4"]),
     ]
 
 
 def _samples(arch: Arch) -> list[Spec]:
-    return [derive(arch, _BF16, PACKED["deepseek_v32"], _BF16, LATENT.table(LatentSpec, arch)[0])]
+    on_wgmma = [x for x in specs(arch, _BF16, plain(_BF16, 576), _BF16) if x.uses_wgmma]
+    return [specs(arch, _BF16, PACKED["deepseek_v32"], _BF16)[0], *on_wgmma]
 
 
 def _explain(options: ExplainOptions, machine: Machine) -> Explanation:

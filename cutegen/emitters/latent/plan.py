@@ -13,9 +13,9 @@ from cutegen.core.tensors import TensorInfo, check_addressable
 from cutegen.emitters.attention.caches import page_divisor
 from cutegen.emitters.attention.plan import LONGEST
 from cutegen.emitters.latent import caches, choose
-from cutegen.emitters.latent.attention import LatentSpec
 from cutegen.emitters.latent.copies import AppendLatentSpec, GatherLatentSpec
 from cutegen.emitters.latent.records import Record, record_of
+from cutegen.emitters.latent.spec import LatentSpec
 
 # Beyond so many requests, tokens in an average one and tokens in the longest, the choice is fixed.
 _LIMITS = (256, 2048, 32)

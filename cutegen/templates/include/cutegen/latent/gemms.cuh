@@ -34,7 +34,7 @@ struct ScoreGemm {
   // Loads a row tile of Q from rows that lie kQueryPitch bytes apart. ldmatrix gives a lane four adjacent codes of a
   // key, so in the coded columns a lane takes the same four columns of Q.
   CUTE_DEVICE void load_queries(int tile, const char* rows) {
-    const int lane = lane_index();
+    const int lane = fresh_lane();
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const Query* own =
@@ -139,6 +139,7 @@ struct ScoreGemm {
 template <class Record, int kTiles, int kColumns, int kPitch>
 struct ValueGemm {
   using Operand = cute::conditional_t<Record::kScaled || Record::kCoded == 0, typename Record::Wide, cutlass::half_t>;
+  static constexpr int kWarpColumns = kColumns;
   static constexpr int kRun = Record::kScaled ? Record::kGroup : kColumns;  // the columns that share a scale
   static constexpr float kUnit = Record::kScaled ? 0x1p60f : 1;             // a factor left for the caller to apply
   static_assert(kColumns % kRun == 0 && Record::kCoded % (Record::kScaled ? kRun : 1) == 0);

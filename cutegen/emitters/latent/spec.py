@@ -1,38 +1,34 @@
-"""The mma.sync kernel of latent_attention and sparse_attention."""
+"""What both schedules of latent_attention and sparse_attention share."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
+from typing import ClassVar
 
-from cutegen.archs import ARCHS, Arch
-from cutegen.archs.arch import MMA_M, Feature
+from cutegen.archs.arch import Feature
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import DataType, require_float, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
-from cutegen.core.roles import Role, Roles
+from cutegen.core.roles import Role
 from cutegen.core.smem import Region
-from cutegen.core.spec import Spec, require, with_max_stages
+from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.latent import caches
 from cutegen.emitters.latent.records import RECORDS, Record
 
-_SPLIT_WORDS = 12  # the size of struct LatentSplit
-_WORK_QUEUE_STAGES, _SCORE_STAGES = 4, 2
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 216, 72
+HANDOFF_STAGES = 2
+_WORK_QUEUE_STAGES = 4
+_DESCRIPTOR = Tile(DataType.s32, 1, 12)  # struct LatentSplit
 
-# Each target's row blocks. Two row tiles of Q or of the output fit only with setmaxnreg.
-ROW_BLOCKS = {
-    name: (MMA_M, 2 * MMA_M) if Feature.REGISTER_REALLOCATION in arch.features else (MMA_M,)
-    for name, arch in ARCHS.items()
-}
+# A schedule's table lists the heights of its row blocks.
 LATENT: Schedules["LatentSpec", tuple[int, ...]] = Schedules("latent_attention")
 
 
-@LATENT.register(ROW_BLOCKS)
 @dataclass(frozen=True, kw_only=True)
 class LatentSpec(Spec):
     op = "latent_attention"
-    template = "latent/attention.cu.j2"
+    uses_wgmma: ClassVar[bool] = False
     step_keys = 32
     tail_columns = 64  # the RoPE part of Q, which may be a tensor of its own
     counter_words = 256  # one for each CTA
@@ -45,47 +41,50 @@ class LatentSpec(Spec):
 
     @property
     def reallocates(self) -> bool:
-        return self.rows > MMA_M
+        return Feature.REGISTER_REALLOCATION in self.target.features
 
     @property
     def row_floats(self) -> int:
         """The size of struct PartialRow, in floats."""
         return self.record.v_dim + 8
 
-    @cached_property
-    def roles(self) -> Roles:
-        many, few = (_CONSUMER_REGISTERS, _PRODUCER_REGISTERS) if self.reallocates else (None, None)
-        return Roles(
-            (
-                Role("value", 4, "softmax, and P V for a quarter of the columns each", many),
-                Role("score", 4, "Q K^T for half of the keys and half of the columns each", many),
-                Role("scheduler", 1, "a producer that also describes the CTA's splits", few),
-                Role("producer", 3, "producers: gather Q and the records by cp.async", few),
-            )
-        )
+    @classmethod
+    def takes(cls, record: Record) -> bool:
+        return record in RECORDS
 
-    @cached_property
-    def pipelines(self) -> tuple[Pipeline, Pipeline, Pipeline]:
-        value, score, scheduler, producer = self.roles.members
-        # An odd number of 16-byte vectors from row to row keeps ldmatrix free of bank conflicts.
-        pitch = (-(-self.record.token_bytes // 16) | 1) * 16
-        keys = self.step_keys
-        records = Tile(DataType.u8, keys, pitch)
-        kv = Buffer("kv", records, self.stages, f"{keys} records, or {MMA_M} rows of Q")
-        positions = Buffer("positions", Tile(DataType.s32, 1, keys), self.stages, "for the mask")
-        halves = Tile(DataType.f32, 2 * self.rows, keys)
-        scores = Buffer("scores", halves, _SCORE_STAGES, "the two halves of a step's scores")
-        work = Buffer("work", self._descriptor, _WORK_QUEUE_STAGES, "a split's descriptor")
-        producers = replace(producer, warps=scheduler.warps + producer.warps)
+    @property
+    @abstractmethod
+    def pipelines(self) -> tuple[Pipeline, ...]:
+        """The kernel's pipelines, of which the first holds the records."""
+
+    @staticmethod
+    def _producer_roles(registers: int | None) -> tuple[Role, Role]:
         return (
-            Pipeline("stages", (), (kv, positions), producers, (score, value), by_warps=True),
-            Pipeline("handoff", (), (scores,), score, (value,), by_warps=True),
-            Pipeline("tiles", (), (work,), scheduler, (score, value)),
+            Role("scheduler", 1, "a producer that also describes the CTA's splits", registers),
+            Role("producer", 3, "producers: gather Q and the records by cp.async", registers),
         )
 
     @property
-    def _descriptor(self) -> Tile:
-        return Tile(DataType.s32, 1, _SPLIT_WORDS)
+    def _producers(self) -> Role:
+        """All the warps that copy, as one role."""
+        scheduler, producer = self.roles["scheduler"], self.roles["producer"]
+        return replace(producer, warps=scheduler.warps + producer.warps)
+
+    def _key_pipeline(self, records: Tile, purpose: str) -> Pipeline:
+        kv = Buffer("kv", records, self.stages, purpose)
+        positions = Tile(DataType.s32, 1, self.step_keys)
+        buffers = kv, Buffer("positions", positions, self.stages, "each key's, for the mask")
+        consumers = self.roles["score"], self.roles["value"]
+        return Pipeline("stages", (), buffers, self._producers, consumers, by_warps=True)
+
+    def _handoff(self, *buffers: Buffer) -> Pipeline:
+        score, value = self.roles["score"], self.roles["value"]
+        return Pipeline("handoff", (), buffers, score, (value,), by_warps=True)
+
+    def _work_queue(self) -> Pipeline:
+        work = Buffer("work", _DESCRIPTOR, _WORK_QUEUE_STAGES, "a split's descriptor")
+        consumers = self.roles["score"], self.roles["value"]
+        return Pipeline("tiles", (), (work,), self.roles["scheduler"], consumers)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -127,8 +126,10 @@ class LatentSpec(Spec):
         )
 
     def _validate(self) -> None:
-        self._require_among(record=RECORDS, rows=ROW_BLOCKS[self.arch])
-        self._require_among(dtype=self.record.query_dtypes)
+        require(self.takes(self.record), f"record is {self.record}; {self.template} cannot read it")
+        self._require_among(
+            rows=LATENT.table(type(self), self.target), dtype=self.record.query_dtypes
+        )
         require_float("out", self.out)
         require(self.stages >= 2, f"stages is {self.stages}; it must be at least 2")
 
@@ -138,20 +139,9 @@ class LatentSpec(Spec):
         return words if self.out == usual_out(self.dtype) else [*words, "to", short_name(self.out)]
 
     def _regions(self) -> list[Region]:
-        pending = Buffer("pending", self._descriptor, 2, "the splits that wait for their merge")
+        pending = Buffer("pending", _DESCRIPTOR, 2, "the splits that wait for their merge")
         return [*(x for each in self.pipelines for x in each.buffers), pending, *self.pipelines]
 
 
 def usual_out(dtype: DataType) -> DataType:
     return DataType.bf16 if dtype == DataType.e4m3 else dtype
-
-
-@cache
-def derive(
-    arch: Arch, dtype: DataType, record: Record, out: DataType, rows: int, debug: bool = False
-) -> LatentSpec:
-    """Return the kernel with as many stages as fit."""
-    spec = LatentSpec(
-        arch=arch.name, dtype=dtype, record=record, out=out, rows=rows, stages=2, debug=debug
-    )
-    return with_max_stages(spec, spec.pipelines[0], arch.shared_bytes)
