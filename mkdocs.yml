@@ -66,6 +66,7 @@ nav:
   - Internals:
       - architecture.md
       - kernels/attention.md
+      - kernels/latent.md
       - kernels/gemm.md
       - kernels/marlin.md
       - kernels/moe.md

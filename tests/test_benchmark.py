@@ -78,7 +78,8 @@ def test_every_pattern_must_match():
 def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
-        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, held-out/fp8-layer"
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, latent, sparse, "
+        "held-out/fp8-layer"
     ]
     newer, (note,) = plan(["*"], "0.36")
     assert note.startswith("Left out, because vLLM 0.26 is not installed: gemm, grouped, ")
@@ -209,6 +210,8 @@ def test_the_families_have_all_their_cases():
         ("grouped/", 8),
         ("fp8-layer/", 15),
         ("int4/", 12),
+        ("latent/", 16),
+        ("sparse/", 15),
     ):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES

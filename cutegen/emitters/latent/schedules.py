@@ -29,12 +29,12 @@ class LatentMmaSpec(LatentSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        many, few = (224, 56) if self.reallocates else (None, None)
+        value, score, producer = (216, 232, 56) if self.reallocates else (None, None, None)
         return Roles(
             (
-                Role("value", 4, "softmax, and P V for a quarter of the columns each", many),
-                Role("score", 4, "Q K^T for half of the keys and half of the columns each", many),
-                *self._producer_roles(few),
+                Role("value", 4, "softmax, and P V for a quarter of the columns each", value),
+                Role("score", 4, "Q K^T for half of the keys and half of the columns each", score),
+                *self._producer_roles(producer),
             )
         )
 
