@@ -111,7 +111,7 @@ def _filled(slots: int, dim: int, cache_format: str | None) -> Tensor:
     width, unit = (656, 1) if cache_format == "deepseek_v32" else (584, 576)
     page_bytes = math.ceil(PAGE * width / unit) * unit
     pages = torch.zeros(slots // PAGE, page_bytes, dtype=torch.uint8, device="cuda")
-    cache = pages[:, : PAGE * width].unflatten(1, (PAGE, width))
+    cache: Tensor = pages[:, : PAGE * width].unflatten(1, (PAGE, width))
     every = torch.arange(slots, device="cuda")
     cutegen.append_latent(keys, None, cache, every, cache_format=cache_format)
     return cache
