@@ -19,6 +19,7 @@ from benchmarks import (
     gemm,
     grouped,
     held_out,
+    index,
     int4,
     latent,
     moe,
@@ -34,7 +35,7 @@ from cutegen.tune import timing
 
 CASES = {
     name: make
-    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, latent)
+    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, latent, index)
     for name, make in family.cases().items()
 }
 OTHER_CASES = held_out.cases()  # they run only when asked for
@@ -47,7 +48,8 @@ def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, s
     failed = {}
     for contender, call in trial.calls.items():
         try:
-            call().fill_(torch.nan)  # contenders may share an output, and none may inherit it
+            output = call()  # contenders may share an output, and none may inherit it
+            output.fill_(torch.nan if output.is_floating_point() else -1)
             result = trial.result(contender)
         except RuntimeError as error:
             failed[contender] = str(error)[:200]

@@ -20,10 +20,13 @@ class Trial:
     moved_bytes: float  # each input read once, and the output written once
     unchecked: frozenset[str] = frozenset()  # baselines on other data, which must only be finite
     used_rows: Tensor | None = None  # a mask of the result's rows, where some are padding
+    meaning: Callable[[Tensor], Tensor] | None = None  # turns indices into values to compare
 
     def result(self, contender: str) -> Tensor:
         """What the reference is compared with."""
         result = self.calls[contender]()
+        if self.meaning:
+            return self.meaning(result)
         return result if self.used_rows is None else result.flatten(0, -2)[self.used_rows]
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from cutegen.jit.kernels import load
     from cutegen.ops import (
         AttentionRunner,
+        append_index_keys,
         append_kv,
         append_latent,
         attention,
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
         fused_moe,
         gather_latent,
         grouped_blockwise_gemm,
+        index_logits,
+        index_topk,
         latent_attention,
         marlin_gemm,
         marlin_moe_gemm,
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
         paged_attention,
         quantize_fp8,
         sparse_attention,
+        topk_indices,
     )
     from cutegen.quant import (
         PackedExperts,
@@ -67,6 +71,7 @@ __all__ = [
     "TuningWarning",
     "UnsupportedError",
     "__version__",
+    "append_index_keys",
     "append_kv",
     "append_latent",
     "attention",
@@ -76,6 +81,8 @@ __all__ = [
     "gather_latent",
     "generator",
     "grouped_blockwise_gemm",
+    "index_logits",
+    "index_topk",
     "latent_attention",
     "load",
     "marlin_gemm",
@@ -90,6 +97,7 @@ __all__ = [
     "quantize_fp8",
     "quantize_weight",
     "sparse_attention",
+    "topk_indices",
     "vllm",
 ]
 
@@ -98,6 +106,7 @@ _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "append_latent gather_latent latent_attention sparse_attention "
+    "append_index_keys index_logits index_topk topk_indices "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }

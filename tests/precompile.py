@@ -35,6 +35,8 @@ from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
+from cutegen.emitters.indexer.family import INDEXER
+from cutegen.emitters.indexer.logits import logits_spec
 from cutegen.emitters.latent import copies, records
 from cutegen.emitters.latent import schedules as latent
 from cutegen.emitters.marlin import choose as marlin
@@ -250,6 +252,11 @@ def model_kernels(arch):
         yield from experts.kernels(machine(arch))
 
 
+def indexer_kernels(arch):
+    yield from (spec for spec in INDEXER.variants(arch, "*") if not spec.debug)
+    yield logits_spec(arch, 64, decodes=False, debug=True)
+
+
 def narrowest(entries):
     first = entries[0].config
     return [x for x in entries if (x.config.dim, x.config.dim_v) == (first.dim, first.dim_v)]
@@ -257,7 +264,7 @@ def narrowest(entries):
 
 def kernels(arch):
     families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
-    families += grouped_kernels, byte_kernels, latent_kernels, model_kernels
+    families += grouped_kernels, byte_kernels, latent_kernels, indexer_kernels, model_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 

@@ -4,6 +4,7 @@ from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
+from cutegen.ops.indexer import append_index_keys, index_logits, index_topk
 from cutegen.ops.latent import latent_attention
 from cutegen.ops.latent_cache import append_latent, gather_latent
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
@@ -13,9 +14,11 @@ from cutegen.ops.paged import paged_attention
 from cutegen.ops.prefill import attention
 from cutegen.ops.quantize import quantize_fp8
 from cutegen.ops.sparse import sparse_attention
+from cutegen.ops.topk import topk_indices
 
 __all__ = [
     "AttentionRunner",
+    "append_index_keys",
     "append_kv",
     "append_latent",
     "attention",
@@ -23,6 +26,8 @@ __all__ = [
     "fused_moe",
     "gather_latent",
     "grouped_blockwise_gemm",
+    "index_logits",
+    "index_topk",
     "latent_attention",
     "marlin_gemm",
     "marlin_moe_gemm",
@@ -31,4 +36,5 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "sparse_attention",
+    "topk_indices",
 ]

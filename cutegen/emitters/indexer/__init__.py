@@ -1,0 +1,1 @@
+"""The lightning indexer of sparse attention: its logits, its top-k and its cache."""
