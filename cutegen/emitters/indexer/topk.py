@@ -56,9 +56,9 @@ class TopKSpec(Spec):
             return Buffer(name, Tile(DataType.s32, 1, count), 1, purpose)
 
         return [
-            words("histogram", 4 * self.roles.threads, "the counts of one digit"),
+            words("histogram", 4 * self.roles.threads + 4, "the counts of one digit, and a spare"),
             words("candidates", self.capacity, "the positions that passed the filter"),
-            words("bitmap", self.shared_bitmap_keys // 32, "a bit for each logit that passed"),
+            words("bitmap", self.shared_bitmap_keys // 32, "the filter's bits; later the choices"),
             WARP_SUMS,
             words("found", 4, "the threshold's bin, the ranks wanted from it, and its count"),
         ]

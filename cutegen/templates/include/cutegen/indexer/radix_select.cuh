@@ -1,14 +1,13 @@
 // Exact radix select over a CTA, and the ordered output of what it selects.
 #pragma once
 
-#include "cutegen/sync/block_scan.cuh"
+#include "cutegen/indexer/row_filter.cuh"
 
 namespace cutegen {
 
-// Maps a float to a rank: an unsigned integer in the same order. Both zeros have one rank, and NaN has that of -inf. No
-// float has rank 0, so 0 can pad.
+// Maps a float to a rank: an unsigned integer in the same order. Both zeros have one rank, and NaN has that of -inf.
 CUTE_DEVICE uint32_t rank_of(float value) {
-  const int bits = __float_as_int(__fadd_rn(fmaxf(value, __int_as_float(0xff800000)), 0.0f));
+  const int bits = __float_as_int(__fadd_rn(fmaxf(value, minus_infinity()), 0.0f));
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
@@ -20,46 +19,47 @@ struct Threshold {
   int ties;
 };
 
-// Up to kThreads x kRounds ranks in registers. Each warp has a contiguous run, of which a round is 32 adjacent ranks.
-template <int kThreads, int kRounds>
+// Up to kThreads x kGroups x 4 ranks in registers. Each thread has a contiguous run, in groups of four. The padding is
+// -inf and comes last, so it loses every tie and is never selected.
+template <int kThreads, int kGroupCount>
 struct HeldRanks {
-  uint32_t ranks[kRounds];
-  int rounds, first;  // the rounds in use, and the index of the thread's first rank
+  static constexpr int kGroups = kGroupCount;
 
-  template <class ValueAt>
-  CUTE_DEVICE HeldRanks(int count, ValueAt value_at)
-      : rounds(unsigned(count + kThreads - 1) / kThreads), first(threadIdx.x / 32 * 32 * rounds + lane_index()) {
-    const int reach = min(count - first, 32 * rounds);
-    float values[kRounds];
-    CUTE_UNROLL
-    for (int i = 0; i < kRounds; ++i) values[i] = 32 * i < reach ? value_at(first + 32 * i) : 0.0f;
-    CUTE_UNROLL
-    for (int i = 0; i < kRounds; ++i) ranks[i] = 32 * i < reach ? rank_of(values[i]) : 0;
+  uint32_t ranks[kGroups][4] = {};  // if undefined, unused groups would occupy registers through the whole kernel
+  int groups, first;                // the groups in use, and the index of the thread's first rank
+
+  CUTE_DEVICE explicit HeldRanks(int count)
+      : groups(unsigned(count + 4 * kThreads - 1) / (4 * kThreads)), first(fresh_thread() * 4 * groups) {}
+
+  CUTE_DEVICE void set(const float (&values)[kGroups][4]) {
+    each([&](uint32_t& rank, int g, int i) { rank = rank_of(values[g][i]); });
   }
 
-  // Calls `visit(rank, index)` in every lane, for each round in use and at most one round of padding.
+  CUTE_DEVICE void load(const float* row, int count) {
+    float values[kGroups][4];
+    load_groups(values, row + first, groups, count - first, first + 4 * groups <= count, [](int g) { return 4 * g; });
+    set(values);
+  }
+
+  // Calls `visit(rank, group, place in the group)` for the groups in use.
   template <class Visit>
-  CUTE_DEVICE void each(Visit visit) const {
+  CUTE_DEVICE void each(Visit visit) {
     CUTE_UNROLL
-    for (int i = 0; i < kRounds; i += 2) {
-      if (i >= rounds) break;
-      visit(ranks[i], first + 32 * i);
-      visit(ranks[i + 1], first + 32 * i + 32);
+    for (int g = 0; g < kGroups; ++g) {
+      if (g > 0 && g >= groups) break;
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) visit(ranks[g][i], g, i);
     }
   }
 };
 
-// How many ranks above the threshold, and equal to it, came before.
-struct Taken {
-  int above = 0, equal = 0;
-};
-
 template <int kThreads>
 struct RadixSelect {
-  static constexpr int kDigitBits = 11, kBins = 1 << kDigitBits;
+  static constexpr int kDigitBits = 11;
+  static constexpr uint32_t kBins = 1 << kDigitBits;
   static_assert(kBins == 4 * kThreads, "each thread scans four bins");
 
-  int* histogram;  // kBins words of shared memory, which are zero between calls
+  int* histogram;  // kBins words of shared memory, which are zero between calls, and a word that nothing reads
   int* found;      // three words of shared memory
   BlockScan<kThreads / 32> scan;
 
@@ -70,57 +70,60 @@ struct RadixSelect {
   // visit the thread's ranks. It is called for each digit, most significant first, until a bin is taken whole.
   template <class EachRank>
   CUTE_DEVICE Threshold threshold(int wanted, EachRank each_rank) {
-    uint32_t prefix = 0, mask = 0;
+    uint32_t prefix = 0;
     CUTE_NO_UNROLL
-    for (int shift = 32 - kDigitBits;; shift = max(shift - kDigitBits, 0)) {
-      each_rank([&](uint32_t rank, int) {
-        if ((rank & mask) == prefix) atomicAdd(histogram + (rank >> shift) % kBins, 1);
-      });
+    for (int shift = 2 * kDigitBits;; shift -= kDigitBits) {
+      // Ranks with another prefix go to the spare word, which takes fewer instructions than a branch around the atomic.
+      each_rank([&](uint32_t rank, int, int) { atomicAdd(histogram + min((rank ^ prefix) >> shift, kBins), 1); });
       __syncthreads();  // the histogram is complete
       const int4 bins = own_bins();
       clear();
-      const int counts[] = {bins.w, bins.z, bins.y, bins.x};
-      int above = scan(bins.x + bins.y + bins.z + bins.w).before;
-      CUTE_UNROLL
-      for (int i = 0; i < 4; above += counts[i++]) {
-        if (above < wanted && wanted <= above + counts[i]) {
-          found[0] = kBins - 1 - 4 * threadIdx.x - i, found[1] = wanted - above, found[2] = counts[i];
+      const int own = bins.x + bins.y + bins.z + bins.w, in_warp = __reduce_add_sync(~0u, own);
+      wanted -= scan.over_warps(in_warp).before;
+      if (0 < wanted && wanted <= in_warp) {
+        int left = wanted - (warp_prefix_sum(own) - own), bin = kBins - 1 - 4 * fresh_thread(), count = bins.w;
+        if (0 < left && left <= own) {
+          if (left > count) left -= count, count = bins.z, --bin;
+          if (left > count) left -= count, count = bins.y, --bin;
+          if (left > count) left -= count, count = bins.x, --bin;
+          found[0] = bin, found[1] = left, found[2] = count;
         }
       }
       __syncthreads();  // one thread has found the bin of the last wanted rank
-      prefix |= uint32_t(found[0]) << shift, mask = ~0u << shift, wanted = found[1];
+      prefix |= uint32_t(found[0]) << shift, wanted = found[1];
       if (wanted == found[2]) return {prefix - 1, 0};
       if (shift == 0) return {prefix, wanted};
     }
   }
 
-  // Calls `write(place, index)` for each selected rank. Places ascend with the indices, and continue from `taken`.
-  template <class Held, class Write>
-  CUTE_DEVICE void emit(const Held& held, Threshold threshold, Taken& taken, Write write) {
-    int counts = 0;  // the equal ranks are in the upper half
-    held.each([&](uint32_t rank, int) { counts += rank > threshold.rank ? 1 : rank == threshold.rank ? 1 << 16 : 0; });
-    const PrefixSum sums = scan(counts);
-    const int before_warp = uniform(sums.before);
-    const uint32_t lower_lanes = (1u << lane_index()) - 1;
-    int equal = taken.equal + (before_warp >> 16);
-    int place = taken.above + (before_warp & 0xffff) + min(equal, threshold.ties);
-    held.each([&](uint32_t rank, int index) {
-      bool take = rank > threshold.rank;
-      if (threshold.ties) {
-        const uint32_t tied = __ballot_sync(~0u, rank == threshold.rank);
-        take |= rank == threshold.rank && equal + __popc(tied & lower_lanes) < threshold.ties;
-        equal += __popc(tied);
-      }
-      const uint32_t takers = __ballot_sync(~0u, take);
-      if (take) write(place + __popc(takers & lower_lanes), index);
-      place += __popc(takers);
+  // Lists the indices of the selected ranks in ascending order, and returns how many there are. It uses up the
+  // threshold's ties. A barrier comes before the first write to `list` and after the last.
+  template <class Held>
+  CUTE_DEVICE int list_selected(uint16_t* list, Held& held, Threshold& threshold) {
+    if (threshold.ties > 0) {  // raise the ties that win above the threshold
+      int equal = 0;
+      held.each([&](uint32_t rank, int, int) { equal += rank == threshold.rank; });
+      const PrefixSum sums = scan.over_threads(equal);
+      int left = threshold.ties - sums.before;
+      held.each([&](uint32_t& rank, int, int) {
+        if (rank == threshold.rank) rank += left-- > 0;
+      });
+      threshold.ties -= sums.total;
+    }
+    int above = 0;
+    held.each([&](uint32_t rank, int, int) { above += rank > threshold.rank; });
+    const PrefixSum sums = scan.over_threads(above);
+    uint16_t* next = list + sums.before;
+    held.each([&](uint32_t rank, int g, int i) {
+      if (rank > threshold.rank) *next++ = held.first + 4 * g + i;
     });
-    taken.above += sums.total & 0xffff, taken.equal += sums.total >> 16;
+    __syncthreads();  // the list is complete
+    return sums.total;
   }
 
  private:
   // Thread 0 has the highest bins, so that a prefix sum counts the ranks above.
-  CUTE_DEVICE int4& own_bins() { return reinterpret_cast<int4*>(histogram)[kThreads - 1 - threadIdx.x]; }
+  CUTE_DEVICE int4& own_bins() { return reinterpret_cast<int4*>(histogram)[kThreads - 1 - fresh_thread()]; }
 };
 
 }  // namespace cutegen

@@ -1,12 +1,20 @@
-// A prefix sum over a CTA's threads, with one barrier.
+// Prefix sums over a CTA, with one barrier each.
 #pragma once
 
 #include "cutegen/arch/warp.cuh"
 
 namespace cutegen {
 
+// Reads the thread's index again on each call. Around a long loop, the compiler would otherwise keep everything derived
+// from it in registers.
+CUTE_DEVICE unsigned fresh_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 struct PrefixSum {
-  int before, total;  // over the earlier threads, and over all
+  int before, total;  // over the earlier threads or warps, and over all
 };
 
 template <int kWarps>
@@ -18,14 +26,21 @@ struct BlockScan {
   int* warp_sums;
   int half = 0;
 
-  CUTE_DEVICE PrefixSum operator()(int value) {
-    const int lane = lane_index(), warp = threadIdx.x / 32, inclusive = warp_prefix_sum(value);
+  // Takes each warp's value from its last lane.
+  CUTE_DEVICE PrefixSum over_warps(int value) {
+    const int lane = fresh_lane(), warp = fresh_thread() / 32;
     int* sums = warp_sums + half;
     half ^= 32;
-    if (lane == 31) sums[warp] = inclusive;
-    __syncthreads();  // every warp's sum is written
+    if (lane == 31) sums[warp] = value;
+    __syncthreads();  // every warp's value is written
     const int sum = lane < kWarps ? sums[lane] : 0;
-    return {__reduce_add_sync(~0u, lane < warp ? sum : 0) + inclusive - value, __reduce_add_sync(~0u, sum)};
+    return {__reduce_add_sync(~0u, lane < warp ? sum : 0), __reduce_add_sync(~0u, sum)};
+  }
+
+  CUTE_DEVICE PrefixSum over_threads(int value) {
+    const int inclusive = warp_prefix_sum(value);
+    const PrefixSum warps = over_warps(inclusive);
+    return {warps.before + inclusive - value, warps.total};
   }
 };
 
