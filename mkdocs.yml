@@ -71,6 +71,7 @@ nav:
       - kernels/marlin.md
       - kernels/moe.md
       - kernels/quantize.md
+      - kernels/indexer.md
       - extending.md
       - glossary.md
       - CONTRIBUTING.md

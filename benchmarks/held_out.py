@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from functools import partial
 
-from benchmarks import decode, fp8_moe, gemm, grouped, moe, prefill
+from benchmarks import decode, fp8_moe, gemm, grouped, index, moe, prefill
 from benchmarks.case import HELD_OUT, Cases
 from cutegen._numbers import ceil_div
 
@@ -44,6 +44,19 @@ def _grouped() -> Cases:
     return found
 
 
+def _index() -> Cases:
+    """Contexts are ten times as long as for dense attention, since short ones need no indexer."""
+    found: Cases = {}
+    for batch, heads in zip(BATCHES, (64, 32, 64), strict=True):
+        longer = [10 * length for length in lengths(batch)]
+        found[f"index/h{heads}-b{batch}"] = partial(index.decode_trial, longer, heads)
+    for tokens, length, heads in ((300, 100_000, 64), (3000, 20_000, 32)):
+        found[f"index/h{heads}-prefill-t{tokens}-s{length}"] = partial(
+            index.prefill_trial, tokens, length, heads
+        )
+    return found
+
+
 def cases() -> Cases:
     found: Cases = {}
     for m, (n, k) in itertools.product(TOKENS, WEIGHTS):
@@ -61,4 +74,5 @@ def cases() -> Cases:
         found[f"moe/qwen3-235b-t{tokens}"] = partial(moe.trial, MODEL, tokens)
     for tokens in TOKENS:
         found[f"fp8-layer/qwen3-235b-t{tokens}"] = partial(fp8_moe.trial, MODEL, tokens)
+    found |= _index()
     return {HELD_OUT + name: make for name, make in found.items()}

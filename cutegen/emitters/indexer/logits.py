@@ -143,7 +143,16 @@ class WgmmaLogitsSpec(LogitsSpec):
         )
 
     def _name_words(self) -> list[str]:
-        return ["wgmma", f"h{self.heads}", f"t{self.item_tokens}", *([f"g{self.groups}{self.ordered}"] if (self.groups, self.ordered) != (3, True) else [])]
+        return [
+            "wgmma",
+            f"h{self.heads}",
+            f"t{self.item_tokens}",
+            *(
+                [f"g{self.groups}{self.ordered}"]
+                if (self.groups, self.ordered) != (3, True)
+                else []
+            ),
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
