@@ -78,7 +78,7 @@ def test_every_pattern_must_match():
 def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
-        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, latent, sparse, index, index, "
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, latent, sparse, index, "
         "held-out/fp8-layer, held-out/index"
     ]
     newer, (note,) = plan(["*"], "0.36")
