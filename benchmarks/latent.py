@@ -79,7 +79,7 @@ def _dense_baselines(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -
 
 
 def dense(lengths: Sequence[int], new: int, heads: int, dtype: torch.dtype) -> Trial:
-    """Decode on a plain cache. Q is exact in the cache's type, in which FlashMLA takes it."""
+    """Decode on a plain cache. All contenders take Q in the cache's type."""
     counts = [math.ceil(length / PAGE) for length in lengths]
     rows = torch.randperm(sum(counts), dtype=_I32, device="cuda").split(counts)
     table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
@@ -96,7 +96,7 @@ def dense(lengths: Sequence[int], new: int, heads: int, dtype: torch.dtype) -> T
             results.append(scores.softmax(-1) @ keys[:, :LATENT])
         return torch.stack(results)
 
-    ours = partial(cutegen.latent_attention, q, cache, table, kv_lens, scale=SCALE)
+    ours = partial(cutegen.latent_attention, q.to(dtype), cache, table, kv_lens, scale=SCALE)
     calls: Calls = {OURS: ours, **_dense_baselines(q, cache, table, kv_lens)}
     flops = 2 * sum(lengths) * new * heads * (2 * LATENT + ROPE)
     moved = sum(lengths) * cache[0, 0].nbytes + q.nbytes + q[..., :LATENT].nbytes

@@ -126,6 +126,14 @@ class Case:
         values = keys[:, : self.form.v_dim]
         return (probs @ values).to(dtype).double(), lse, probs @ values.abs()
 
+    def score_error(self, **changes):
+        """FP8 wgmma sums with few bits: a score is within 2^-12 of its products' magnitudes."""
+        given = self.arguments | changes
+        if given["q"].dtype != E4M3:
+            return 0
+        factor = given["scale"] * given.get("q_scale", 1) * given.get("kv_scale", 1)
+        return float((given["q"].double().abs() @ self.keys.abs().T).max() * factor) * 2.0**-12
+
     def check(self, op, **changes):
         """Each element is within the rounding of P and of the result. The error as a whole is at
         most twice that of plain PyTorch in 16 bits."""
@@ -136,12 +144,15 @@ class Case:
             torch.finfo(self.form.dtype).eps * magnitude
             + torch.finfo(out.dtype).eps * expected.abs()
         )
-        wrong = ~(error <= 0.55 * rounding + 2.0**-24 * (out.dtype == FP16))
+        drift = self.score_error(**changes)
+        rounding = 0.55 * rounding + 2 * drift * magnitude
+        wrong = ~(error <= rounding + 2.0**-24 * (out.dtype == FP16))
         assert not wrong.any(), (
             f"{int(wrong.sum())} of {wrong.shape}, at {wrong.nonzero()[:8].tolist()}"
         )
         assert error.norm() <= 2 * (self.attend(self.form.dtype, **changes)[0] - expected).norm()
-        torch.testing.assert_close(lse.flatten(0, -2).double(), expected_lse, atol=1e-4, rtol=1e-5)
+        lse = lse.flatten(0, -2).double()
+        torch.testing.assert_close(lse, expected_lse, atol=1e-4 + drift, rtol=1e-5)
         return out
 
 

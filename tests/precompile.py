@@ -228,7 +228,7 @@ def latent_kernels(arch):
     for dtype, record in pairs:
         for kind in (copies.AppendLatentSpec, copies.GatherLatentSpec):
             yield kind(arch=arch.name, dtype=dtype, record=record)
-    for dtype, record in (*pairs, (E4M3, plain(E4M3, 576))):
+    for dtype, record in (*pairs, *((E4M3, plain(E4M3, dim)) for dim in records.VALUE_DIMS)):
         yield from latent.specs(arch, dtype, record, attention.usual_out(dtype))
     yield latent.specs(arch, BF16, usual[0], F32)[0]
     yield latent.specs(arch, BF16, packed[1], BF16, True)[0]

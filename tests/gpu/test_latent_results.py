@@ -123,6 +123,21 @@ def test_layer_scales_far_from_one(as_tensors, fp8_queries):
     case.check(latent_attention, q=q.to(E4M3) if fp8_queries else q, **scales)
 
 
+@pytest.mark.parametrize("dim", [576, 512, 320])
+@pytest.mark.usefixtures("each_row_block")
+def test_fp8_queries(dim):
+    form, indices = FP8_CACHE._replace(dim=dim), random_lists(150, 333, 1920)
+    indices[0, :128] = indices[2] = -1
+    for op, case in (
+        (latent_attention, paged(form, [1, 2, 1, 7, 1, 1], [1, 65, 0, 700, 9000, 64], 20, 16)),
+        (latent_attention, paged(form, [2] * 70, [300] * 70, 128)),
+        (sparse_attention, sparse(form, 70, (indices, None, 64), (indices[:, 5:70], None, 2))),
+    ):
+        q = case.arguments["q"].to(E4M3)
+        sinks = torch.randn(q.shape[1], device="cuda")
+        case.check(op, q=q, q_scale=2.5, sinks=sinks)
+
+
 def test_each_request_has_its_own_scales():
     case, scales = paged(FP8_CACHE, [1, 1], [2500, 40]), torch.tensor([[0.5], [3.0]], device="cuda")
     both = latent_attention(**case.arguments, q_scale=scales, kv_scale=scales)

@@ -36,7 +36,9 @@ def _catalog(arch: Arch) -> list[Spec]:
         specs(arch, _BF16, plain(_BF16, 576), _BF16)[-1],
         specs(arch, _F16, plain(_F16, 320), _F16)[0],
         specs(arch, _E4M3, plain(_E4M3, 576), _BF16)[-1],
-        *(specs(arch, _BF16, record, _BF16)[0] for record in PACKED.values()),
+        specs(arch, _BF16, PACKED["deepseek_v32"], _BF16)[0],
+        specs(arch, _BF16, PACKED["deepseek_v4"], _BF16)[-1],
+        specs(arch, _BF16, PACKED["deepseek_v41"], _BF16)[0],
         AppendLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v32"]),
         GatherLatentSpec(arch=arch.name, dtype=_BF16, record=PACKED["deepseek_v4"]),
     ]

@@ -1,12 +1,13 @@
 """The mma.sync and wgmma schedules of latent attention."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 from cutegen._numbers import ceil_div
 from cutegen.archs import ARCHS, Arch
 from cutegen.archs.arch import MMA_M, WGMMA_M, Feature
-from cutegen.core.dtypes import DataType
+from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
 from cutegen.core.spec import with_max_stages
@@ -19,7 +20,7 @@ _MMA_ROWS = {
     name: (MMA_M, 2 * MMA_M) if Feature.REGISTER_REALLOCATION in arch.features else (MMA_M,)
     for name, arch in ARCHS.items()
 }
-_ATOM_COLUMNS = 64  # 16-bit columns in the 128-byte swizzle
+_ATOM_BYTES = 128
 
 
 @LATENT.register(_MMA_ROWS)
@@ -50,47 +51,72 @@ class LatentMmaSpec(LatentSpec):
         )
 
 
-@LATENT.register({"sm90": (WGMMA_M,)})
 @dataclass(frozen=True, kw_only=True)
-class LatentWgmmaSpec(LatentSpec):
-    template = "latent/wgmma.cu.j2"
+class _WgmmaSpec(LatentSpec):
+    """The QK GEMM reads Q and the records from shared memory, so they have one type."""
+
     needs = (Feature.WGMMA, Feature.REGISTER_REALLOCATION)
     uses_wgmma = True
 
-    @classmethod
-    def takes(cls, record: Record) -> bool:
-        """wgmma reads the records from shared memory, so they must be 16-bit there."""
-        return super().takes(record) and not record.coded
+    @property
+    @abstractmethod
+    def _probs(self) -> Buffer: ...
 
     @cached_property
     def roles(self) -> Roles:
         return Roles(
             (
-                Role("value", 8, "P V, with half of the columns in each warpgroup", 176),
-                Role("score", 4, "Q K^T and the softmax", 96),
-                *self._producer_roles(64),
+                Role("value", 8, "P V, with half of the columns in each warpgroup", 184),
+                Role("score", 4, "Q K^T and the softmax", 88),
+                *self._producer_roles(56),
             )
         )
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
         def atoms(rows: int) -> Tile:
-            return Tile(self.dtype, rows * self.record.dim // _ATOM_COLUMNS, _ATOM_COLUMNS, True)
+            count = ceil_div(self.record.nbytes, _ATOM_BYTES)
+            return Tile(self.dtype, rows * count, _ATOM_BYTES // byte_size(self.dtype), True)
 
         q = Buffer("q", atoms(self.rows), 1, f"{self.rows} rows of Q")
-        probs, factors = (
-            Tile(self.dtype, self.rows, self.step_keys),
-            Tile(DataType.f32, 1, self.rows),
-        )
+        stats = Tile(DataType.f32, 2, self.rows)
         return (
             self._key_pipeline(atoms(self.step_keys), f"{self.step_keys} records"),
             Pipeline("queries", (), (q,), self._producers, (self.roles["score"],), by_warps=True),
-            self._handoff(
-                Buffer("probs", probs, HANDOFF_STAGES, "P, as register fragments"),
-                Buffer("factors", factors, HANDOFF_STAGES, "what rescales each row's output"),
-            ),
+            self._handoff(self._probs, Buffer("stats", stats, HANDOFF_STAGES, "the softmax's")),
             self._work_queue(),
         )
+
+
+@LATENT.register({"sm90": (WGMMA_M,)})
+@dataclass(frozen=True, kw_only=True)
+class LatentWgmmaSpec(_WgmmaSpec):
+    template = "latent/wgmma.cu.j2"
+
+    @classmethod
+    def takes(cls, dtype: DataType, record: Record) -> bool:
+        return super().takes(dtype, record) and not record.coded
+
+    @property
+    def _probs(self) -> Buffer:
+        tile = Tile(self.dtype, self.rows, self.step_keys)
+        return Buffer("probs", tile, HANDOFF_STAGES, "P, as register fragments")
+
+
+@LATENT.register({"sm90": (WGMMA_M,)})
+@dataclass(frozen=True, kw_only=True)
+class LatentFp8Spec(_WgmmaSpec):
+    template = "latent/wgmma_fp8.cu.j2"
+    step_keys = 64
+
+    @classmethod
+    def takes(cls, dtype: DataType, record: Record) -> bool:
+        return super().takes(dtype, record) and dtype == DataType.e4m3
+
+    @property
+    def _probs(self) -> Buffer:
+        tile = Tile(DataType.f16, self.rows, self.step_keys, swizzled=True)
+        return Buffer("probs", tile, HANDOFF_STAGES, "P, as wgmma's shared-memory operand")
 
 
 @cache
@@ -104,6 +130,6 @@ def specs(
         )
         for schedule, heights in LATENT.on(arch)
         for rows in heights
-        if schedule.takes(record)
+        if schedule.takes(dtype, record)
     )
     return tuple(with_max_stages(x, x.pipelines[0], arch.shared_bytes) for x in shallow)

@@ -1,4 +1,4 @@
-"""What both schedules of latent_attention and sparse_attention share."""
+"""What all schedules of latent_attention and sparse_attention share."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -49,8 +49,9 @@ class LatentSpec(Spec):
         return self.record.v_dim + 8
 
     @classmethod
-    def takes(cls, record: Record) -> bool:
-        return record in RECORDS
+    def takes(cls, dtype: DataType, record: Record) -> bool:
+        """Whether the schedule can run queries of this type on these records."""
+        return record in RECORDS and dtype in record.query_dtypes
 
     @property
     @abstractmethod
@@ -126,9 +127,13 @@ class LatentSpec(Spec):
         )
 
     def _validate(self) -> None:
-        require(self.takes(self.record), f"record is {self.record}; {self.template} cannot read it")
         self._require_among(
             rows=LATENT.table(type(self), self.target), dtype=self.record.query_dtypes
+        )
+        require(
+            self.takes(self.dtype, self.record),
+            f"record is {self.record}; {self.template} cannot read it with "
+            f"{short_name(self.dtype)} queries",
         )
         require_float("out", self.out)
         require(self.stages >= 2, f"stages is {self.stages}; it must be at least 2")

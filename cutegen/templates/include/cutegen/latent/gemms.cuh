@@ -172,9 +172,10 @@ struct ValueGemm {
     }
   }
 
-  // Gives a thread four adjacent values of a row out of the 16 columns from `column` on, and returns the first one's
-  // column. The whole warp calls this.
-  CUTE_DEVICE int four_columns(int tile, int row, int column, float (&values)[4]) const {
+  // Gives a thread four adjacent values of its row number `which`, out of the 16 columns from `column` on, and returns
+  // the first one's column. The whole warp calls this.
+  CUTE_DEVICE int four_columns(int which, int column, float (&values)[4]) const {
+    const int tile = which / 2, row = which % 2;
     const float *low = acc[tile][column / 8] + 2 * row, *high = acc[tile][column / 8 + 1] + 2 * row;
     const int place = lane_index() % 4;
     if (!is_wide(column)) {
