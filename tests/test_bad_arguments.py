@@ -28,7 +28,7 @@ WORDS = [
 ]  # fmt: skip
 STARTS = {
     "list": [["--model", CONFIG, "--format", "int4"], ["--gemm", "64x64"], ["moe_align*"]],
-    "explain": [["gemm"], ["marlin"], ["attention"], ["decode"], []],
+    "explain": [["gemm"], ["marlin"], ["attention"], ["decode"], ["sparse"], ["indexer"], []],
     "generate": [["moe_align_sm90"]],
     "build": [["moe_align_sm90"], ["--rebuild"], ["--add", "moe_align_sm90"]],
     "tune": [["--gemm", "64x64", "--out", "tuning.json"]],

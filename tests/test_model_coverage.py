@@ -15,8 +15,9 @@ DENSE = {
     "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 512, "num_hidden_layers": 2,
 }  # fmt: skip
 MOE = DENSE | {"num_experts": 2, "moe_intermediate_size": 128}
-MLA = {"kv_lora_rank": 64, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
-LATENT, INDEXER = "decoding on a latent cache (MLA)", "sparse attention with an indexer"
+MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
+DSA = MLA | {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
+INDEXER = "sparse attention with an indexer"
 CLAMPED = "experts with a clamped SwiGLU"
 
 
@@ -56,8 +57,13 @@ def experts(folder, config, layer=0, projections=("gate_proj", "up_proj", "down_
         ({"attn_type_list": [0, 1]}, ["linear attention"]),
         ({"linear_attn_config": {"kda_layers": [1]}}, ["linear attention"]),
         ({"attn_layer_period": 8, "mamba_d_conv": 4}, ["Mamba"]),
-        (MLA, [LATENT]),
-        (MLA | {"index_topk": 2048}, [INDEXER, LATENT]),
+        (MLA, []),
+        (MLA | {"kv_lora_rank": 8}, ["latent attention with keys of 72 columns and values of 8"]),
+        (MLA | {"index_topk": 2048}, [INDEXER]),
+        (DSA | {"indexer_types": ["full", "shared"], "index_topk_freq": 2}, []),
+        (DSA | {"index_n_heads": 96}, ["an indexer with 96 heads of dim 128"]),
+        (DSA | {"index_kpool": 4}, ["the unknown setting index_kpool"]),
+        (DSA | {"kv_lora_rank": None}, [INDEXER]),
         ({"sparse_attention_config": {"sparse_topk_blocks": 16}}, [INDEXER]),
         ({"head_dim": 512}, ["attention with head dim 512"]),
         ({"global_head_dim": 512, "sliding_window": 8}, ["attention with head dim 512"]),
@@ -84,7 +90,8 @@ def test_unquantized_experts_are_named(tmp_path):
         *((kind, None) for kind in ("llama", "mixtral", "qwen3_moe", "gpt_oss", "gemma3_text")),
         ("nemotron_h", "Mamba"),
         ("qwen3_next", "linear attention"),
-        ("deepseek_v32", INDEXER),
+        *((kind, None) for kind in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "mistral4")),
+        ("deepseek_v4", "key compressors"),
         ("deepseek_v4", CLAMPED),
         ("gemma4_text", "attention with head dim 512"),
     ],
@@ -103,13 +110,15 @@ def test_the_configs_that_transformers_writes(tmp_path, kind, named):
         ("minimax_m3_vl_text", {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}),
         ("llama4_text", {"num_hidden_layers": 2, "interleave_moe_layer_step": 2}),
         ("deepseek_v32", {"num_hidden_layers": 4}),
+        ("deepseek_v4", {"num_hidden_layers": 4}),
     ],
 )
 def test_the_listed_shapes_are_those_of_transformers_modules(tmp_path, kind, changes):
     config = transformers.AutoConfig.for_model(kind, **changes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    apart = "lm_head", "router", "indexer", "linear_attn", "expert_gate", "in_proj", "out_proj"
+    apart = "lm_head", "router", "linear_attn", "expert_gate", "in_proj", "out_proj", "weights_proj"
+    apart += "compressor", *(["indexer"] if kind.startswith("minimax") else [])
     wanted = {
         tuple(module.weight.shape)
         for name, module in model.named_modules()
@@ -117,6 +126,8 @@ def test_the_listed_shapes_are_those_of_transformers_modules(tmp_path, kind, cha
     }
     found = request(tmp_path, config.to_dict()).layers()
     assert wanted <= {(x.weight.n, x.weight.k) for x in found if isinstance(x, layers.Linear)}
+    if kind == "deepseek_v4":  # its experts' clamp has no kernel
+        return
     (listed,) = (x for x in found if isinstance(x, layers.Experts))
     down = next(x for name, x in model.named_parameters() if name.endswith("experts.down_proj"))
     assert listed.count == len(down)

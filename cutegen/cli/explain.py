@@ -40,10 +40,18 @@ def explain(
     accumulate: o.Accumulate = False,
     sm_count: o.SmCount = None,
     batch_invariant: o.BatchInvariant = False,
+    q_len: Annotated[
+        int, count_option(most=MOST_UNITS, help="A request's tokens, for latent and indexer.")
+    ] = 1,
+    latent_dim: Annotated[
+        int | None, count_option(help="A latent key's columns. [default: 576, or the format's]")
+    ] = None,
+    cache_format: o.CacheFormat = None,
 ) -> None:
     """Show a problem's candidates and scores, and the best one's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
     machine = request.machine
+    o.check_cache_format(cache_format, "--fp8" if fp8 else None)
     explainers = _explainers()
     if subject not in explainers:
         specs = catalog.matching(machine.arch, [subject])
@@ -65,6 +73,9 @@ def explain(
         kv_heads=kv_heads,
         head_dim=head_dim,
         fp8=fp8,
+        q_len=q_len,
+        latent_dim=latent_dim,
+        cache_format=cache_format,
     )
     explanation = explainers[subject](options, machine)
     problem, choices = explanation.problem, explanation.choices

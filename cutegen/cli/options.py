@@ -21,6 +21,7 @@ from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.gemm import choose as dense
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
+from cutegen.emitters.latent.records import PACKED
 from cutegen.jit import tuning
 from cutegen.model import architecture
 from cutegen.model.config import Config
@@ -38,6 +39,10 @@ SmCount = Annotated[
 BatchInvariant = Annotated[
     bool, typer.Option("--batch-invariant", help="Plan as the ops do with batch_invariant=True.")
 ]
+CacheFormat = Annotated[
+    str | None,
+    typer.Option(help=f"A packed latent cache: {', '.join(PACKED)}. [default: a plain one]"),
+]
 
 _BYTES = {"fp8": DataType.e4m3, "e4m3": DataType.e4m3, "int8": DataType.s8}
 _INTEGERS = ("--sm-count", "--tp", "--page-size", "--group-size")
@@ -45,13 +50,23 @@ _NEEDS = {  # an option, and those of which one must be given with it
     **dict.fromkeys(("out_dtype", "bias", "accumulate"), ("gemm",)),
     **dict.fromkeys(("sm_count", "batch_invariant"), ("gemm", "model")),
     **dict.fromkeys(("tp", "expert_parallel", "dtype", "kv_dtype"), ("model",)),
-    **dict.fromkeys(("page_size", "format"), ("model",)),
+    **dict.fromkeys(("page_size", "format", "cache_format"), ("model",)),
     **dict.fromkeys(("group_size", "zero_point"), ("format",)),
 }
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_cache_format(cache_format: str | None, dtype_flag: str | None) -> None:
+    """`dtype_flag` is the option that gives a plain cache's dtype, if that was given too."""
+    if cache_format is not None and cache_format not in PACKED:
+        raise ArgumentError(
+            f"--cache-format is {cache_format}; it must be one of {', '.join(PACKED)}"
+        )
+    if cache_format and dtype_flag:
+        raise ArgumentError(f"--cache-format excludes {dtype_flag}; a format has its own dtypes")
 
 
 @dataclass(frozen=True)
@@ -97,6 +112,7 @@ class Request:
     zero_point: Annotated[bool, typer.Option("--zero-point", help="Give --format zero points.")] = (
         False
     )
+    cache_format: CacheFormat = None
 
     @property
     def chip(self) -> archs.Chip:
@@ -142,10 +158,11 @@ class Request:
             raise ArgumentError(
                 f"--kv-dtype is {self.kv_dtype}; it must be one of {', '.join(caches)}"
             )
+        check_cache_format(self.cache_format, self.kv_dtype and "--kv-dtype")
         scheme = self.format and Scheme.named(self.format, self.group_size, self.zero_point)
         storage = dtype, caches.get(self.kv_dtype or "", dtype), self.page_size
         deployment = architecture.Deployment(
-            self.tp, self.expert_parallel, *storage, scheme or None
+            self.tp, self.expert_parallel, *storage, scheme or None, self.cache_format
         )
         return architecture.survey(config, deployment)
 

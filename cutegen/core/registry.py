@@ -83,6 +83,9 @@ class ExplainOptions:
     kv_heads: int
     head_dim: int
     fp8: bool
+    q_len: int = 1
+    latent_dim: int | None = None
+    cache_format: str | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import activations
 from cutegen.emitters.attention.problem import check_page_size
-from cutegen.model import attention, coverage, expert_math, feed_forward, schemes
+from cutegen.model import attention, coverage, expert_math, feed_forward, latent, schemes
 from cutegen.model.config import Config, Section
 from cutegen.model.expert_math import Obstacle, activation_of, router_weight_on_input
 from cutegen.model.keys import Matrix, in_family, layer_overrides, overridden
@@ -35,6 +35,7 @@ class Deployment:
     cache: DataType | None = None
     page_size: int = 16
     scheme: Scheme | None = None  # for the layers that are stored in floats
+    cache_format: str | None = None  # of a packed latent cache
 
 
 class Survey(NamedTuple):
@@ -53,6 +54,8 @@ def survey(config: Config, deployment: Deployment) -> Survey:
     for text in (overridden(config.text, changes) for changes in overrides.values()):
         found += coverage.uncovered(text)
         found += _attentions(text, deployment, dtype)
+        cache = deployment.cache or dtype, deployment.cache_format
+        found += latent.layers(text, deployment.tp, dtype, *cache)
         found += _linears(text, deployment.tp, formats, dtype)
         if feed_forward.has_experts(text):
             found += _experts(text, deployment, formats, dtype)
@@ -83,6 +86,7 @@ def _attentions(text: Section, deployment: Deployment, dtype: DataType) -> Itera
 
 def _linears(text: Section, tp: int, formats: list[Scheme], dtype: DataType) -> Iterator[Linear]:
     matrices = [matrix for variant in attention.variants(text) for matrix in variant.matrices(tp)]
+    matrices += latent.matrices(text, tp)
     matrices += feed_forward.matrices(text, tp)
     for scheme in formats:
         if scheme.storage != "gpt-oss":  # gpt-oss quantizes only its experts

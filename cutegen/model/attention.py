@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cutegen._errors import ArgumentError
 from cutegen.emitters.attention.problem import Features, check_heads
-from cutegen.model import layer_types
+from cutegen.model import latent, layer_types
 from cutegen.model.config import Section
 from cutegen.model.keys import Matrix, in_family, optional, overridden, share
 
@@ -77,14 +77,12 @@ class Variant(NamedTuple):
     def matrices(self, tp: int) -> Iterator[Matrix]:
         """Yield each projection by itself, and fused as serving engines have them."""
         text = self.text
-        if text.has("o_lora_rank"):  # DeepSeek-V4's compressed attention has other projections
-            return
         hidden, (heads, kv_heads, dim, dim_v) = text.count("hidden_size"), self.heads(tp)
         yield Matrix(hidden, heads * dim_v, "columns")
         if text.has("kv_lora_rank"):
             q_rank, kv_rank = optional(text, "q_lora_rank"), text.count("kv_lora_rank")
-            latent = kv_rank + optional(text, "qk_rope_head_dim")
-            yield from (Matrix(n, hidden) for n in (q_rank, latent, q_rank + latent) if n)
+            key = kv_rank + optional(text, "qk_rope_head_dim")
+            yield from (Matrix(n, hidden) for n in (q_rank, key, q_rank + key) if n)
             yield Matrix(heads * dim, q_rank or hidden, "rows")
             yield Matrix(heads * (text.count("qk_nope_head_dim") + dim_v), kv_rank, "rows")
             return
@@ -98,8 +96,10 @@ class Variant(NamedTuple):
 
 
 def variants(text: Section) -> list[Variant]:
-    """Return the config's kinds of attention layer."""
+    """Return the config's kinds of attention layer that have separate keys and values."""
     text.count("num_attention_heads")  # every variant starts from it
+    if latent.has_shared_kv(text):
+        return []
     kinds = layer_types.mixers(text)
     window = text.count(*_WINDOWS, default=0, least=-1) > 0
     local = window and text.flag("use_sliding_window", default=True)

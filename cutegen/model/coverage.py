@@ -7,12 +7,12 @@ for covered.
 
 import re
 
-from cutegen.model import attention, expert_math, feed_forward, layer_types
+from cutegen.model import attention, expert_math, feed_forward, latent, layer_types
 from cutegen.model.config import Section
 from cutegen.model.keys import is_set
 from cutegen.model.layer_types import COMPRESSED, CONVOLUTION, INDEXED, MAMBA, RECURRENT
 
-_LATENT = "decoding on a latent cache (MLA)"
+_COMPRESSOR = "key compressors"
 
 # The keys that describe each kind of layer without a kernel.
 _KEYS_OF = {
@@ -21,7 +21,6 @@ _KEYS_OF = {
     CONVOLUTION: r"conv_L_cache",
     INDEXED: r"index(er)?_.*|sparse_attention.*",
     COMPRESSED: r"compress_rat(io|e)s",
-    _LATENT: r"kv_lora_rank",
     "cross-attention": r"(add_)?cross_attention.*|is_encoder_decoder",
     "hyper-connections": r"hc_.*",
 }
@@ -29,8 +28,6 @@ _KEYS_OF = {
 _DETAILS_OF = {
     MAMBA: r"chunk_size|expand|n_groups|conv_kernel|time_step_.*|attn_layer_.*",
     RECURRENT: r"layer_group_size|short_conv_.*",
-    COMPRESSED: r"o_groups|o_lora_rank",
-    _LATENT: r"mla_.*",
 }
 # A list of layer types outranks the keys of these kinds, which a family writes in any case.
 _LISTED = (MAMBA, RECURRENT, CONVOLUTION)
@@ -78,7 +75,12 @@ def uncovered(text: Section) -> list[str]:
     ]
     if layer_types.MOE in kinds and not feed_forward.has_experts(text):
         kinds.append("experts whose count no key gives")
-    explained = [*_HARMLESS, *_KEYS_OF.values()]
+    keys_of = dict(_KEYS_OF)
+    if latent.has_indexer(text):  # any further key of this indexer is then an unknown setting
+        kinds, keys_of[INDEXED] = [x for x in kinds if x != INDEXED], latent.INDEXER_KEYS
+    if latent.has_shared_kv(text):  # sparse_attention reads the keys that the compressors write
+        kinds = [_COMPRESSOR if kind == COMPRESSED else kind for kind in kinds]
+    explained = [*_HARMLESS, *keys_of.values(), *([latent.KEYS] if latent.has_cache(text) else [])]
     explained += (own for kind, own in _DETAILS_OF.items() if kind in kinds + implied)
     known = re.compile("|".join(explained))
     unknown = [key for key in keys if not known.fullmatch(key) and _may_matter(text, key)]

@@ -10,6 +10,7 @@ from cutegen.core.dtypes import DataType
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.emitters.attention.problem import Features
+from cutegen.emitters.latent.records import Record
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, LOOKUP, Packing
 from cutegen.model.schemes import Scheme
 
@@ -122,3 +123,24 @@ class Attention(Layer):
     cache: DataType
     page_size: int
     features: Features
+
+
+@dataclass(frozen=True)
+class Latent(Layer):
+    """Attention on a latent cache. Its dense and its sparse form have the same kernels."""
+
+    kind = "latent"
+
+    heads: int
+    dtype: DataType
+    record: Record
+
+
+@dataclass(frozen=True)
+class Indexer(Layer):
+    """A lightning indexer. `dtype` is that of its queries and keys before they are quantized."""
+
+    kind = "indexer"
+
+    heads: int
+    dtype: DataType

@@ -1,14 +1,20 @@
 """The registry's record of the indexer's kernels."""
 
 import itertools
+from typing import TYPE_CHECKING
 
+from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
+from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import FLOATS, DataType
-from cutegen.core.registry import Family
+from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.indexer.append import AppendKeysSpec
-from cutegen.emitters.indexer.logits import HEAD_CLASSES, logits_spec
+from cutegen.emitters.indexer.logits import DIMS, HEAD_CLASSES, logits_spec
 from cutegen.emitters.indexer.topk import TopKSpec
+
+if TYPE_CHECKING:
+    from cutegen.model.layers import Indexer
 
 _FLAGS = (False, True)
 
@@ -32,4 +38,30 @@ def _samples(arch: Arch) -> list[Spec]:
     return _with_helpers(arch, [logits_spec(arch, 64, False)], [DataType.bf16])
 
 
-INDEXER = Family(name="indexer", catalog=_catalog, samples=_samples, variants=_variants)
+def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain the logits of m paged requests of `q_len` tokens. A score counts the padded heads."""
+    heads, dim = options.heads, options.head_dim
+    if options.m < 1 or heads > max(HEAD_CLASSES) or dim not in DIMS:
+        raise ArgumentError(
+            f"indexer takes --m of at least 1, --heads of at most {max(HEAD_CLASSES)}, and a "
+            f"--head-dim among {DIMS}"
+        )
+    spec = logits_spec(machine.arch, heads, options.q_len == 1, machine.debug)
+    problem = f"index_logits requests={options.m} tokens={options.q_len} heads={heads} dim={dim}"
+    launch = {"ctas": machine.sm_count, "cluster_ctas": 1}
+    return Explanation(problem, [Choice(spec, launch, spec.heads / heads)])
+
+
+def _layer_kernels(layer: "Indexer", machine: Machine) -> list[Spec]:
+    logits: list[Spec] = [logits_spec(machine.arch, layer.heads, x, machine.debug) for x in _FLAGS]
+    return _with_helpers(machine.arch, logits, [layer.dtype])
+
+
+INDEXER = Family(
+    name="indexer",
+    catalog=_catalog,
+    samples=_samples,
+    variants=_variants,
+    explain={"indexer": _explain},
+    layer_kernels={"indexer": _layer_kernels},
+)

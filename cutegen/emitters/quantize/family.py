@@ -13,7 +13,7 @@ from cutegen.emitters.quantize.blockwise import BLOCK_ROWS, QuantizeSpec
 from cutegen.emitters.quantize.per_token import RANGES, PerTokenSpec
 
 if TYPE_CHECKING:
-    from cutegen.model.layers import Linear
+    from cutegen.model.layers import Indexer, Linear
 
 _FLAGS = (False, True)
 
@@ -75,10 +75,18 @@ def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
         )
 
 
+def _indexer_kernels(layer: "Indexer", machine: Machine) -> list[Spec]:
+    """Return the quantizers of the indexer's queries, whose scales may be powers of two."""
+    return [
+        QuantizeSpec(arch=machine.arch.name, source=layer.dtype, block_rows=1, power_of_two=x)
+        for x in _FLAGS
+    ]
+
+
 QUANTIZE = Family(
     name="quantize",
     catalog=_catalog,
     samples=_samples,
     variants=_variants,
-    layer_kernels={"linear": _linear_kernels},
+    layer_kernels={"linear": _linear_kernels, "indexer": _indexer_kernels},
 )
