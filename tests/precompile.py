@@ -29,6 +29,7 @@ from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
 from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.decode import WARP_ROWS
 from cutegen.emitters.attention.problem import Features
 from cutegen.emitters.gemm import choose as gemm
@@ -257,6 +258,19 @@ def indexer_kernels(arch):
     yield logits_spec(arch, 64, decodes=False, debug=True)
 
 
+def listed_kernels(arch):
+    yield BlockTableSpec(arch=arch.name)
+    half, whole = WARP_ROWS
+    for cache, dim, rows in [
+        (BF16, 128, half),
+        (BF16, 128, whole),
+        (E4M3, 128, half),
+        (BF16, 64, half),
+    ]:
+        entry = attention.covering_decode(arch, cache, dim, dim)[0]
+        yield attention.derive_decode(arch, entry, BF16, cache, BF16, warp_rows=rows)
+
+
 def narrowest(entries):
     first = entries[0].config
     return [x for x in entries if (x.config.dim, x.config.dim_v) == (first.dim, first.dim_v)]
@@ -264,6 +278,7 @@ def narrowest(entries):
 
 def kernels(arch):
     families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
+    families += (listed_kernels,)
     families += grouped_kernels, byte_kernels, latent_kernels, indexer_kernels, model_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 

@@ -254,6 +254,7 @@ class Planner:
 
         Args:
             arguments: Tensors and scalars by name. The kernel must take every one that is not None.
+                A `workspace` among them lets several launches share one.
             optional: Those that only some of the family's schedules take.
         """
         tensor_names, value_names = argument_names(choice.spec)
@@ -261,7 +262,7 @@ class Planner:
         given |= {**choice.launch, **arguments}
         if "counters" in tensor_names:
             given["counters"] = COUNTERS
-        if "workspace" in tensor_names:
+        if "workspace" in tensor_names and "workspace" not in given:
             floats = choice.workspace_floats
             given["workspace"] = (
                 self.temporary("workspace", (floats,), DataType.f32) if value_of(floats) else NULL

@@ -43,6 +43,8 @@ class Keywords(TypedDict, total=False):
     v_scale: float | Tensor | None
     out_dtype: torch.dtype | None
     out: Tensor | None
+    block_indices: Tensor | None
+    block_size: int | None
 
 
 class ContiguousKeywords(Keywords, total=False):

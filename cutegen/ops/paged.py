@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cutegen.emitters.attention.plan import plan_paged_attention
 from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _block_lists as block_lists
 from cutegen.ops._define import Op
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def paged_attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute attention over a paged KV cache, which already holds the new tokens.
 
@@ -111,6 +114,13 @@ def paged_attention(
         out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's,
             or bfloat16 for FP8.
         out: A tensor of the output's shape, to receive it.
+        block_indices: Lists of key blocks, for block-sparse attention as in MiniMax-M3: int32 or
+            int64 [batch, q_len, kv_heads, k] or [tokens, kv_heads, k], with `k <= 1024`. `kv_heads`
+            may be 1, for a list that all heads share. Block `b` is a request's keys from
+            `b * block_size` on, and a query sees only those of its blocks that `causal` allows. The
+            order is free and a repeated block counts once. An entry of -1, or otherwise outside the
+            request, is skipped. The lists exclude `window`, `chunk`, `mask` and `alibi_slopes`.
+        block_size: The keys in a block. Give it together with `block_indices`.
 
     Returns:
         The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
@@ -136,10 +146,19 @@ def paged_attention(
     )
     scales = rules.tensors_among(q_scale, k_scale, v_scale)
     longest = rules.longest(max_seqlen_q, mask, sides=2)
-    results = OP(
-        out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,
-        alibi_slopes, *options, longest,
-    )  # fmt: skip
+    if block_indices is not None or block_size is not None:
+        lists = block_lists.arguments(
+            block_indices, block_size, causal, options,
+            window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+        )  # fmt: skip
+        results = block_lists.PAGED_OP(
+            out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, *lists
+        )
+    else:
+        results = OP(
+            out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,
+            alibi_slopes, *options, longest,
+        )  # fmt: skip
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 

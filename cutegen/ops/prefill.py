@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cutegen.emitters.attention.plan import plan_attention
 from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _block_lists as block_lists
 from cutegen.ops._define import Op
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ def attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: int | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute `softmax(q @ k.T * scale) @ v` for each head, as FlashAttention's forward pass does.
 
@@ -101,6 +104,8 @@ def attention(
         out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's, or
             bfloat16 for FP8.
         out: A tensor of the output's shape, to receive it.
+        block_indices: Lists of key blocks for each token and KV head, as in `paged_attention`.
+        block_size: The keys in a block. Give it together with `block_indices`.
 
     Returns:
         The output, shaped like `q` with v's head dim. With `return_lse`, the result is the pair of
@@ -133,9 +138,18 @@ def attention(
     scales = rules.tensors_among(q_scale, k_scale, v_scale)
     if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
-    results = OP(
-        out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options
-    )
+    if block_indices is not None or block_size is not None:
+        lists = block_lists.arguments(
+            block_indices, block_size, causal, options,
+            window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+        )  # fmt: skip
+        results = block_lists.CONTIGUOUS_OP(
+            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, *lists
+        )
+    else:
+        results = OP(
+            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options
+        )
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 

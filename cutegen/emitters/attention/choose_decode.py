@@ -41,6 +41,11 @@ def countable_tokens(problem: AttentionProblem, keys: int) -> int:
     return min(2**30 // steps * WARP_ROWS[0], 2**30) * problem.kv_heads // problem.heads
 
 
+def countable_requests(rows: int, keys: int) -> int:
+    """Return how many requests on one KV head have a step count that fits in int32."""
+    return 2**30 // ceil_div(rows, WARP_ROWS[0]) // (keys // _LEAST_STEP_KEYS + 1 + _ITEM_COST)
+
+
 def choose(
     problem: AttentionProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutegen._errors import ArgumentError
-from cutegen.core.choice import Machine
+from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.symbolic import minimum, pin
@@ -22,28 +22,28 @@ _DECODE_LIMITS = (LONGEST, 64, 16)
 
 def plan_attention(planner: Planner, **arguments: Any) -> None:
     call = AttentionCall(**arguments)
-    _check_length("q", call.q)
-    _check_length("k", call.k)
-    _with_usable_tensors(planner, call, _launch_contiguous)
+    check_length("q", call.q)
+    check_length("k", call.k)
+    with_usable_tensors(planner, call, _launch_contiguous)
 
 
 def plan_paged_attention(
     planner: Planner, *, k_cache: TensorInfo, v_cache: TensorInfo, **arguments: Any
 ) -> None:
     call = AttentionCall(k=k_cache, v=v_cache, **arguments)
-    _check_length("q", call.q)
+    check_length("q", call.q)
     caches.check_reach(k_cache, v_cache)
-    _with_usable_tensors(planner, call, _launch_paged)
+    with_usable_tensors(planner, call, _launch_paged)
 
 
-def _check_length(name: str, tensor: TensorInfo) -> None:
+def check_length(name: str, tensor: TensorInfo) -> None:
     if math.prod(tensor.shape[:-2]) > LONGEST:
         raise ArgumentError(
             f"{name} has shape {list(tensor.shape)}; it may hold {LONGEST} tokens at most"
         )
 
 
-def _with_usable_tensors(
+def with_usable_tensors(
     planner: Planner, call: AttentionCall, launch: Callable[[Planner, AttentionCall], None]
 ) -> None:
     """Copy what the kernels cannot take in place, and call `launch` unless the batch is empty."""
@@ -82,14 +82,14 @@ def _with_usable_tensors(
 
 
 def _launch_contiguous(planner: Planner, call: AttentionCall) -> None:
-    layer = _layer(call)
-    _launch_prefill(planner, call, layer, _shared_arguments(call, layer, call.k.shape[-3]))
+    layer = layer_of(call)
+    _launch_prefill(planner, call, layer, shared_arguments(call, layer, call.k.shape[-3]))
 
 
 def _launch_paged(planner: Planner, call: AttentionCall) -> None:
     """Each kernel skips the other's requests. One that is known to have none is not launched."""
     assert call.page_table is not None
-    layer, q_rows = _layer(call), call.q.shape[-3]
+    layer, q_rows = layer_of(call), call.q.shape[-3]
     table_shape = call.sequences, call.page_table.shape[1]
     keys, countable, short = planner.remember(_decode_bounds, layer, table_shape)
     if not countable:
@@ -100,7 +100,7 @@ def _launch_paged(planner: Planner, call: AttentionCall) -> None:
     padded = call.cu_seqlens_q is None
     longest = q_rows if padded or call.max_seqlen_q is None else minimum(call.max_seqlen_q, q_rows)
     prefills = bool(planner.machine.batch_invariant or longest > short)
-    arguments = _shared_arguments(call, layer, keys) | {
+    arguments = shared_arguments(call, layer, keys) | {
         "page_table": call.page_table.broadcast(2),
         **caches.page_divisor(layer.page_size),
         "short_tokens": short if prefills else countable,
@@ -108,16 +108,27 @@ def _launch_paged(planner: Planner, call: AttentionCall) -> None:
     if prefills:
         _launch_prefill(planner, call, layer, arguments)
     if short and not (prefills and padded):
-        sizes = call.sequences, call.tokens, longest
         planner.launch(
-            planner.choose(choose_decode.choose, _problem, (layer,), sizes, limits=_DECODE_LIMITS),
-            arguments
-            | {"q": call.q.rows(3), "k": call.k.rows(3), "v": call.v.rows(3)}
-            | {"out": call.out.rows(3), "key_dim": layer.dim, "value_dim": layer.dim_v}
-            | {"pages": call.k.shape[0], "group": layer.heads // layer.kv_heads}
-            | {"follows_prefill": int(prefills)},
+            choose_decode_for(planner, layer, call.sequences, call.tokens, longest),
+            arguments | decode_arguments(call, layer) | {"follows_prefill": int(prefills)},
             overlaps_previous=True,
         )
+
+
+def choose_decode_for(
+    planner: Planner, layer: AttentionProblem, sequences: int, tokens: int, longest: int
+) -> Choice:
+    sizes = sequences, tokens, longest
+    return planner.choose(choose_decode.choose, _problem, (layer,), sizes, limits=_DECODE_LIMITS)
+
+
+def decode_arguments(call: AttentionCall, layer: AttentionProblem) -> dict[str, Any]:
+    """Return the operands and their sizes, as the decode kernel takes them."""
+    return (
+        {"q": call.q.rows(3), "k": call.k.rows(3), "v": call.v.rows(3)}
+        | {"out": call.out.rows(3), "key_dim": layer.dim, "value_dim": layer.dim_v}
+        | {"pages": call.k.shape[0], "group": layer.heads // layer.kv_heads}
+    )
 
 
 def _decode_bounds(
@@ -146,7 +157,7 @@ def _launch_prefill(
         )
 
 
-def _layer(call: AttentionCall) -> AttentionProblem:
+def layer_of(call: AttentionCall) -> AttentionProblem:
     """Return the problem of a single token, which holds all that stays fixed for a layer."""
     features = Features(
         local=bool(call.left >= 0 or call.chunk > 0),
@@ -176,7 +187,7 @@ def _problem(
     return replace(layer, sequences=sequences, tokens=tokens, longest=longest)
 
 
-def _shared_arguments(call: AttentionCall, layer: AttentionProblem, k_rows: int) -> dict[str, Any]:
+def shared_arguments(call: AttentionCall, layer: AttentionProblem, k_rows: int) -> dict[str, Any]:
     """Return the arguments that the prefill and the decode kernel both take."""
 
     def nullable(tensor: TensorInfo | None, rank: int) -> Any:

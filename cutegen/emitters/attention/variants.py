@@ -14,6 +14,7 @@ from cutegen.core.registry import Entry
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
+from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
 from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
 from cutegen.emitters.attention.heads import TYPES_8_BIT, cache_types
@@ -114,6 +115,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
             AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*TYPES_16_BIT, *TYPES_8_BIT)
         )
     yield AppendSpec(arch=arch.name, dtype=DataType.e4m3, cache=DataType.e4m3)
+    yield BlockTableSpec(arch=arch.name)
     every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
@@ -194,5 +196,6 @@ def _paged_catalog(arch: Arch) -> Iterator[Spec]:
         yield derive_decode(arch, decode, e4m3, e4m3, bf16, warp_rows=rows)
     yield _decode(arch, bf16, 64, bf16, local=True)
     yield _decode(arch, bf16, 128, bf16, masked=True)
+    yield BlockTableSpec(arch=arch.name)
     for dtype, kind in ((bf16, bf16), (f16, f16), (bf16, DataType.s8), (e4m3, e4m3)):
         yield AppendSpec(arch=arch.name, dtype=dtype, cache=kind)

@@ -1,0 +1,89 @@
+"""The checks and the plans of attention with lists of key blocks."""
+
+import pytest
+import torch
+
+import cutegen
+from cutegen import generator
+from cutegen.archs import ARCHS
+
+I32 = torch.int32
+
+
+def new(*shape, dtype=torch.bfloat16, device="meta"):
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def paged(tokens=5, page_size=16, device="meta", **changes):
+    """Return a call of a MiniMax-M3 layer."""
+    k_cache, v_cache = new(9, 2, page_size, 4, 128, device=device).unbind(1)
+    shapes = {"page_table": (2, 99), "kv_lens": (2,), "cu_seqlens_q": (3,)}
+    shapes["block_indices"] = tokens, 4, 16
+    return {
+        "q": new(tokens, 64, 128, device=device), "k_cache": k_cache, "v_cache": v_cache,
+        "block_size": 128,
+        **{name: new(*shape, dtype=I32, device=device) for name, shape in shapes.items()},
+    } | changes  # fmt: skip
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_workspace_does_not_grow_with_the_tokens(arch):
+    few, many, most = (
+        generator.plan(cutegen.paged_attention, **paged(n), arch=arch) for n in (1, 9000, 200_000)
+    )
+    assert [name.split("_sm")[0] for name in most.kernels] == ["block_table", "decode"]
+    assert few.kernels == most.kernels
+    assert few.workspace_bytes < many.workspace_bytes == most.workspace_bytes < 22e6
+
+
+def test_each_token_is_in_one_launch_for_each_kv_head(dry):
+    for tokens in (9000, 9001):  # the second call takes the plan of the first
+        del dry[:], dry.launches[:]
+        cutegen.paged_attention(**paged(tokens, 128, "cpu"))
+        assert [spec.op for spec in dry] == ["block_table", *["decode"] * 4] * 2
+        ranges = [(x["first_token"], x["tokens"]) for x in dry.launches[::5]]
+        assert ranges == [(0, 8192), (8192, tokens - 8192)]
+        assert [x["sequences"] for x in dry.launches[6:]] == [tokens - 8192] * 4
+
+
+def test_the_layouts_of_a_transformers_cache_need_no_copy():
+    def workspace_bytes(keys):
+        q, kv = new(3, 64, 1, 128).transpose(1, 2), new(3, 4, keys, 128).transpose(1, 2)
+        lists = new(3, 4, 1, 16, dtype=torch.int64).transpose(1, 2)
+        options = {"block_indices": lists, "block_size": 128, "arch": "sm90"}
+        return generator.plan(cutegen.attention, q, kv, kv, **options).workspace_bytes
+
+    assert workspace_bytes(101) == workspace_bytes(1_000_001)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"block_size": None}, "only one of block_indices and block_size"),
+        ({"block_indices": None}, "only one of block_indices and block_size"),
+        ({"block_size": 0}, "block_size is 0"),
+        ({"block_size": 1.5}, "block_size is 1.5"),
+        ({"block_size": 1 << 28}, "more keys or pages than a call can hold"),
+        ({"block_indices": [[0]]}, "block_indices"),
+        ({"block_indices": new(5, 4, 16)}, "block_indices is torch.bfloat16"),
+        ({"block_indices": new(4, 5, 16, dtype=I32)}, r"\[5, 4 or 1, blocks\]"),
+        ({"block_indices": new(5, 2, 16, dtype=I32)}, r"\[5, 4 or 1, blocks\]"),
+        ({"block_indices": new(16, dtype=I32)}, r"\[5, 4 or 1, blocks\]"),
+        ({"block_indices": new(5, 4, 1025, dtype=I32)}, "a list may hold 1024 blocks"),
+        ({"window": (4, 0)}, "window is given with block_indices"),
+        ({"chunk": 64}, "chunk is given with block_indices"),
+        ({"mask": new(5, 5, dtype=torch.bool)}, "mask is given with block_indices"),
+        ({"alibi_slopes": new(64)}, "alibi_slopes is given with block_indices"),
+        ({"block_size": 8, "v_cache": new(9, 16, 4, 128)}, "no multiple of the page size 16"),
+    ],
+)
+def test_a_bad_call_is_refused(changes, message):
+    with pytest.raises(cutegen.ArgumentError, match=message):
+        generator.plan(cutegen.paged_attention, **paged(**changes), arch="sm90")
+
+
+def test_a_call_compiles_into_one_graph(dry):
+    compiled = torch.compile(cutegen.paged_attention, backend="aot_eager", fullgraph=True)
+    for tokens in (5, 6, 7):
+        assert compiled(**paged(tokens, device="cpu")).shape == (tokens, 64, 128)
+    assert [spec.op for spec in dry].count("block_table") == 3
