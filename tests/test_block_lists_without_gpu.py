@@ -1,11 +1,14 @@
 """The checks and the plans of attention with lists of key blocks."""
 
+import json
+
 import pytest
 import torch
 
 import cutegen
 from cutegen import generator
 from cutegen.archs import ARCHS
+from cutegen.cli.options import Request
 
 I32 = torch.int32
 
@@ -80,6 +83,27 @@ def test_the_layouts_of_a_transformers_cache_need_no_copy():
 def test_a_bad_call_is_refused(changes, message):
     with pytest.raises(cutegen.ArgumentError, match=message):
         generator.plan(cutegen.paged_attention, **paged(**changes), arch="sm90")
+
+
+@pytest.mark.parametrize("tp", [1, 8])
+def test_a_models_listed_kernels_serve_its_lists(tmp_path, tp):
+    config = {"hidden_size": 512, "intermediate_size": 512, "index_block_size": 128}
+    config |= {"num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    kv = new(2, 16, max(4 // tp, 1), 128)
+    cache, table = new(*kv.shape, dtype=torch.float8_e4m3fn), new(2, 99, dtype=I32)
+
+    def forward(tokens):
+        q, lists = new(2, tokens, 64 // tp, 128), new(2, tokens, 1, 16, dtype=I32)
+        options = {"block_indices": lists, "block_size": 128}
+        cutegen.attention(q, kv, kv, **options)
+        cutegen.paged_attention(q, cache, cache, table, table[:, 0], **options)
+
+    for arch in ARCHS:
+        listed = Request(arch=arch, model=tmp_path, tp=tp, kv_dtype="fp8").select()
+        planned = generator.plan_range(forward, (1, 3, 5000), arch=arch).kernels
+        assert len(planned) == 3
+        assert set(planned) <= {spec.name for spec in listed}
 
 
 def test_a_call_compiles_into_one_graph(dry):

@@ -65,6 +65,7 @@ def experts(folder, config, layer=0, projections=("gate_proj", "up_proj", "down_
         (DSA | {"index_kpool": 4}, ["the unknown setting index_kpool"]),
         (DSA | {"kv_lora_rank": None}, [INDEXER]),
         ({"sparse_attention_config": {"sparse_topk_blocks": 16}}, [INDEXER]),
+        ({"sparse_attention_config": {"sparse_block_size": 128}}, ["an indexer of key blocks"]),
         ({"head_dim": 512}, ["attention with head dim 512"]),
         ({"global_head_dim": 512, "sliding_window": 8}, ["attention with head dim 512"]),
         ({"swa_head_dim": 320, "sliding_window": 8}, ["attention with head dim 320"]),

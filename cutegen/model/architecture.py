@@ -74,10 +74,11 @@ def dtype_of(config: Config) -> DataType:
 
 def _attentions(text: Section, deployment: Deployment, dtype: DataType) -> Iterator[Layer | str]:
     storage = dtype, deployment.cache or dtype, deployment.page_size
+    lists = attention.has_block_lists(text)
     for variant in attention.variants(text):
         heads = variant.heads(deployment.tp)
         if heads.have_kernels:
-            yield from (Attention(*heads, *storage, features) for features in variant.features())
+            yield from (Attention(*heads, *storage, x, lists) for x in variant.features())
         elif heads.dim == heads.dim_v:
             yield f"attention with head dim {heads.dim}"
         else:

@@ -12,7 +12,7 @@ from cutegen.model.config import Section
 from cutegen.model.keys import is_set
 from cutegen.model.layer_types import COMPRESSED, CONVOLUTION, INDEXED, MAMBA, RECURRENT
 
-_COMPRESSOR = "key compressors"
+_COMPRESSOR, _BLOCK_INDEXER = "key compressors", "an indexer of key blocks"
 
 # The keys that describe each kind of layer without a kernel.
 _KEYS_OF = {
@@ -78,6 +78,8 @@ def uncovered(text: Section) -> list[str]:
     keys_of = dict(_KEYS_OF)
     if latent.has_indexer(text):  # any further key of this indexer is then an unknown setting
         kinds, keys_of[INDEXED] = [x for x in kinds if x != INDEXED], latent.INDEXER_KEYS
+    if attention.has_block_lists(text):  # attention takes the lists, but no kernel makes them
+        kinds = [_BLOCK_INDEXER if kind == INDEXED else kind for kind in kinds]
     if latent.has_shared_kv(text):  # sparse_attention reads the keys that the compressors write
         kinds = [_COMPRESSOR if kind == COMPRESSED else kind for kind in kinds]
     explained = [*_HARMLESS, *keys_of.values(), *([latent.KEYS] if latent.has_cache(text) else [])]

@@ -123,6 +123,7 @@ class Attention(Layer):
     cache: DataType
     page_size: int
     features: Features
+    block_lists: bool = False  # whether calls may have `block_indices`
 
 
 @dataclass(frozen=True)

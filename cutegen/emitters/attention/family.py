@@ -11,6 +11,7 @@ from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention import choose, choose_decode, variants
 from cutegen.emitters.attention.append import AppendSpec
+from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.decode import DECODE
 from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.merge import MergeSpec
@@ -79,6 +80,9 @@ def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
     yield from _narrowest(choose_decode.ranked(paged, machine))
     yield AppendSpec(arch=machine.arch.name, dtype=layer.dtype, cache=layer.cache)
     yield MergeSpec(arch=machine.arch.name, dtype=layer.dtype)
+    if layer.block_lists:  # contiguous keys then take the decode kernel too
+        yield BlockTableSpec(arch=machine.arch.name)
+        yield from _narrowest(choose_decode.ranked(replace(paged, cache=layer.dtype), machine))
 
 
 def _narrowest(choices: list[Choice]) -> Iterator[Spec]:
