@@ -88,7 +88,11 @@ def plain_ops(monkeypatch):
         ids = ids if expert_map is None else expert_map[ids]
         return weights.layer(x, unpacked, gates, ids, torch.float32, activation, biases).to(x.dtype)
 
-    def attention(q, k, v, mask, scale, softcap, sinks, **mask_bounds):
+    def attention(q, k, v, scale, softcap, sinks, mask=None, **mask_bounds):
+        if (lists := mask_bounds.pop("block_indices", None)) is not None:
+            blocks = torch.arange(k.shape[1]) // mask_bounds.pop("block_size")
+            mask = (lists[..., None] == blocks).any(3).transpose(1, 2)
+            mask = mask.repeat_interleave(q.shape[2] // lists.shape[2], 1)
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
         scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
         seen = heads.visible(q.shape[1], k.shape[1], **mask_bounds, device="cpu")

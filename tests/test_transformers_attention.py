@@ -1,6 +1,7 @@
 """transformers' attention interface: each argument is honoured or refused."""
 
 import contextlib
+from types import SimpleNamespace
 
 import models
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from transformers import masking_utils
 
 import cutegen
+from cutegen.nn import _hf_attention
 
 LENGTH = 12
 DISTANCE = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
@@ -24,11 +26,13 @@ def plain_ops(monkeypatch):
     cutegen.nn.register_attention()
 
 
-def visible(mask=None, **arguments):
+def visible(mask=None, module=None, **arguments):
     """Return which keys each query sees. Equal scores and one-hot values put that in the output."""
     q, v = torch.zeros(1, 2, LENGTH, LENGTH), torch.eye(LENGTH).expand(1, 2, -1, -1)
     attend = transformers.AttentionInterface()["cutegen"]
-    return attend(torch.nn.Module(), q, q, v, mask, scaling=1.0, **arguments)[0][0, :, 0] > 0
+    return (
+        attend(module or torch.nn.Module(), q, q, v, mask, scaling=1.0, **arguments)[0][0, :, 0] > 0
+    )
 
 
 def make_mask(**arguments):
@@ -125,6 +129,41 @@ def test_the_mask_outranks_a_window_that_the_layer_claims():
 @pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
 def test_sparse_attention_sees_only_the_indexers_keys(name, cache):
     models.check_sparse_attention(name, "cpu", cache_implementation=cache)
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """Give whether each call of the op had lists of blocks."""
+    plain, taken = _hf_attention.attention, []
+
+    def attention(*tensors, **options):
+        taken.append("block_indices" in options)
+        return plain(*tensors, **options)
+
+    monkeypatch.setattr(_hf_attention, "attention", attention)
+    return taken
+
+
+def test_minimax_takes_its_lists_in_prefill_and_in_decoding(routes):
+    models.check_sparse_attention("minimax_m3_vl_text", "cpu")
+    assert routes == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected", "takes_lists"),
+    [({}, CAUSAL, True),
+     ({"cache_position": torch.arange(LENGTH)}, CAUSAL, True),
+     ({"cache_position": torch.arange(LENGTH) // 2 * 2},
+      CAUSAL & (torch.arange(LENGTH)[:, None] % 2 <= DISTANCE), False),
+     ({"sliding_window": 3}, CAUSAL & (DISTANCE < 3), False),
+     ({"mask": SECOND[None].long()}, CAUSAL & SECOND, False)],
+)  # fmt: skip
+def test_block_lists_become_a_mask_beside_any_other_mask(routes, arguments, expected, takes_lists):
+    module = SimpleNamespace(config=SimpleNamespace(index_block_size=4))
+    lists = torch.tensor([2, -1, 0]).expand(1, 2, LENGTH, 3)
+    seen = visible(module=module, block_indices=lists, **arguments)
+    assert torch.equal(seen, expected & (torch.arange(LENGTH) // 4 != 1))
+    assert routes == [takes_lists]
 
 
 @pytest.mark.parametrize("name", models.SPARSE_ATTENTION)

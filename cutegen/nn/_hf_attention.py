@@ -1,12 +1,14 @@
 """attn_implementation="cutegen", for transformers."""
 
 import importlib
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, UnsupportedError
+from cutegen.nn import _hf_blocks as blocks
 from cutegen.nn import _hf_masks as masks
 from cutegen.nn._hf_arguments import refuse_unknown
 from cutegen.ops import attention
@@ -114,49 +116,22 @@ def _attend(
         overlays.append(masks.same_sequence(cu_seq_lens_q, cu_seq_lens_k, batch, queries, keys))
     if indices is not None:
         overlays.append(masks.chosen_keys("indices", indices, heads, keys))
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    attend = partial(attention, q, scale=scaling, softcap=softcap or None, sinks=s_aux)
     if block_indices is not None:
-        size = _block_size(module)
-        overlays.append(masks.chosen_keys("block_indices", block_indices, heads, keys, size))
+        size = blocks.block_size(module)
         slots = others.get("cache_position") if attention_mask is None else None
-        _refuse_padding(block_indices, mask, slots, others.get("position_ids"))
+        blocks.refuse_padding(block_indices, mask, slots, others.get("position_ids"))
+        is_plain = mask is None and not overlays and bounds == {"causal": True}
+        if is_plain and blocks.fit_the_op(block_indices, query, key):
+            used = keys if slots is None else blocks.keys_in_use(slots, queries, keys)
+            if used is not None:
+                k, v, lists = k[:, :used], v[:, :used], block_indices.transpose(1, 2)
+                return attend(k, v, causal=True, block_indices=lists, block_size=size), None
+        overlays.append(masks.chosen_keys("block_indices", block_indices, heads, keys, size))
         if slots is not None:
             # A static cache has unused keys last, so the queries' slots decide what is past.
             overlays.append(torch.arange(keys, device=slots.device) <= slots[:, None])
     for overlay in overlays:
         mask = overlay.to(query.device) if mask is None else mask & overlay.to(mask.device)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    out = attention(
-        q, k, v, mask=mask, scale=scaling, softcap=softcap or None, sinks=s_aux, **bounds
-    )
-    return out, None
-
-
-def _block_size(module: torch.nn.Module) -> int:
-    size = getattr(getattr(module, "config", None), "index_block_size", None)
-    if not isinstance(size, int):
-        raise UnsupportedError(
-            "block_indices is given, but the layer's config has no index_block_size to say how "
-            'many keys a block holds; use attn_implementation="eager"'
-        )
-    return size
-
-
-def _refuse_padding(
-    block_indices: Tensor, mask: Tensor | None, slots: Tensor | None, positions: Tensor | None
-) -> None:
-    """Refuse the padded batches for which `block_indices` does not say which keys to attend to."""
-    is_padded = False
-    if slots is not None:
-        # transformers 5.27 passes no mask, so the padding inside a chosen block is unknown. Padding
-        # shows in queries that chose no block, or in positions that differ from the cache's slots.
-        is_padded = bool((block_indices < 0).all(-1).any())
-        is_padded |= positions is not None and bool((positions != slots).any())
-    elif mask is not None and positions is not None:
-        # transformers 5.17 takes positions for slots, so left padding makes it choose wrongly.
-        visible_slots = mask[:, 0, -1] * torch.arange(mask.shape[-1], device=mask.device)
-        is_padded = bool((visible_slots.amax(-1) > positions[..., -1]).any())
-    if is_padded:
-        raise UnsupportedError(
-            "block_indices is given for a padded batch, whose blocks do not account for the "
-            "padding; run the requests one at a time"
-        )
+    return attend(k, v, mask=mask, **bounds), None

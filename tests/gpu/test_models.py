@@ -16,9 +16,10 @@ def test_attention(name, side):
     models.check_attention(name, "cuda", side)
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", models.SPARSE_ATTENTION)
-def test_sparse_attention(name):
-    models.check_sparse_attention(name, "cuda")
+def test_sparse_attention(name, cache):
+    models.check_sparse_attention(name, "cuda", cache_implementation=cache)
 
 
 @pytest.mark.parametrize("side", [None, "left"])
