@@ -48,6 +48,15 @@ class Case:
         return {"engine": _ENGINE | {"dtype": self.dtype} | cache | self.engine, "waves": waves}
 
 
+class LatentCase(Case):
+    """The first layer has an MLP, and the second has routed and shared experts."""
+
+    @property
+    def served(self):
+        counts = {"attention": LAYERS}
+        return counts | ({"moe": 1, "linear": 5 * LAYERS} if self.format else {})
+
+
 CASES = {
     "qwen3_moe-fp8": Case("qwen3_moe", "fp8", COMPILED),
     "qwen3_moe-gptq": Case("qwen3_moe", "gptq", COMPILED),
@@ -64,6 +73,12 @@ CASES = {
     "gemma3-gptq_int8": Case("gemma3_text", "gptq_int8"),
     "gemma2-softcap": Case("gemma2", None, EAGER),
     "bloom-alibi": Case("bloom", None),
+}
+LATENT_CASES = {
+    "deepseek_v3-fp8": LatentCase("deepseek_v3", "fp8"),
+    "deepseek_v3-fp8-fp8_cache": LatentCase(
+        "deepseek_v3", "fp8", EAGER | {"kv_cache_dtype": "fp8"}
+    ),
 }
 # The cache holds 1,280 tokens, which is too few for the second of `crowded_waves`.
 CROWDED = Case(

@@ -16,6 +16,15 @@ _DECODER = {
 }  # fmt: skip
 _WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 72}
 _EXPERTS = {"num_local_experts": 16, "num_experts_per_tok": 4}
+# DeepSeek's chosen experts have almost equal shares. The small factor limits what rounding can do
+# by changing one of them.
+_LATENT = {
+    "num_hidden_layers": LAYERS, "first_k_dense_replace": 1, "hidden_size": 512,
+    "intermediate_size": 768, "num_attention_heads": 16, "num_key_value_heads": 16,
+    "q_lora_rank": 256, "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 1,
+    "topk_group": 1, "moe_intermediate_size": 256, "routed_scaling_factor": 0.25,
+    "topk_method": "noaux_tc", "scoring_func": "sigmoid", "max_position_embeddings": LONGEST,
+}  # fmt: skip
 MODELS = {
     "llama": _DECODER,
     "qwen3_moe": _DECODER | _EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True},
@@ -29,11 +38,13 @@ MODELS = {
     },
     "gemma2": _DECODER | _WINDOWS | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "bloom": {"n_layer": LAYERS, "hidden_size": 384, "n_head": 6},
+    "deepseek_v3": _LATENT,
 }  # fmt: skip
 
 # Attention scores and router logits get a standard deviation of about 2. A query then depends on
 # a few keys, and the last chosen expert, which rounding can change, has a small share.
-_GAINS = r"(q_proj|q_norm|mlp\.gate|router)\.weight"
+_GAINS = r"(q_proj|q_b_proj|q_norm|mlp\.gate|router)\.weight"
+_PROJECTIONS = r"_proj(_with_mqa)?\.weight$"
 # V is so large that an FP8 cache overflows unless it applies v_scale.
 _V_GAIN = 512
 _CACHE_SCALES = [{"k_scale": 0.0234375, "v_scale": 10.0}, {"k_scale": 0.046875, "v_scale": 14.0}]
@@ -78,11 +89,11 @@ def _random_model(model_type):
 
 
 def _published_names(model):
-    """Return views of the parameters. Qwen's checkpoints store each expert's matrices apart."""
-    views = {}
+    """Return views of the parameters. Most checkpoints store each expert's matrices apart."""
+    views = {name: x for name, x in model.named_buffers() if name.endswith("correction_bias")}
     for name, parameter in model.named_parameters():
         stem, _, stack = name.rpartition(".")
-        if model.config.model_type == "qwen3_moe" and stem.endswith("experts"):
+        if model.config.model_type != "gpt_oss" and stem.endswith("experts"):
             projections = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
             for index, expert in enumerate(parameter):
                 for projection, view in zip(
@@ -100,7 +111,7 @@ def _quantize_projections(views, quantize):
     def fused(name):
         return re.sub(r"\b(gate|up)_proj", "gate_up", re.sub(r"\b[qkv]_proj", "qkv", name))
 
-    names, peaks, stored = [name for name in views if name.endswith("_proj.weight")], {}, {}
+    names, peaks, stored = [name for name in views if re.search(_PROJECTIONS, name)], {}, {}
     for name in names:
         peaks[fused(name)] = max(peaks.get(fused(name), 0), views[name].abs().max())
     for name in names:

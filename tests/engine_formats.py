@@ -74,11 +74,12 @@ def w4a16(weight, peak, symmetric):
 
 
 def fp8_blocks(weight, peak, scale_name):
+    rows, weight = len(weight), torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % 128))
     blocks = weight.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
     scales = (blocks.abs().amax((1, 3), keepdim=True) / 448).bfloat16()
     codes = (blocks / scales).clamp(-448, 448).to(E4M3)
-    parts = {"weight": codes.reshape(weight.shape), scale_name: scales[:, 0, :, 0]}
-    return parts, (codes.float() * scales).reshape(weight.shape)
+    parts = {"weight": codes.reshape(weight.shape)[:rows], scale_name: scales[:, 0, :, 0]}
+    return parts, (codes.float() * scales).reshape(weight.shape)[:rows]
 
 
 def mxfp4(weight, peak):

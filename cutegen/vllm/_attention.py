@@ -254,14 +254,12 @@ class ServedAttention:
 
     def needs(self, limits: _served.Limits) -> _served.Needs:
         """vLLM's profile run skips attention, so it misses all of the workspace."""
-        batches = list(_batches(limits))
-        every = plan_range(
-            lambda i: self.call_with(*batches[i], limits.length), range(len(batches))
-        )
+        shapes = list(batches(limits))
+        every = plan_range(lambda i: self.call_with(*shapes[i], limits.length), range(len(shapes)))
         return _served.Needs(every.kernels, every.workspace_bytes)
 
 
-def _batches(limits: _served.Limits) -> Iterator[tuple[int, int, int]]:
+def batches(limits: _served.Limits) -> Iterator[tuple[int, int, int]]:
     """Yield the requests, tokens and longest query of batches that between them take every kernel.
 
     A layer has only a few kernels, and each is the choice over a wide range of batches.

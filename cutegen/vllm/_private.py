@@ -72,15 +72,15 @@ def on_attention_selection(select: Callable[[Any, dict[str, Any], Any, Any], Any
     It gets the layer, the arguments of its constructor, the back end that the user asked for and
     vLLM's `AttentionSelectorConfig`. It returns a back end, or None to let vLLM choose. vLLM's own
     selector never sees the layer, and so cannot tell which ones have options that cutegen lacks.
+    A back end for latent attention names its own `prefill_backend`.
     """
-    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.attention import Attention, mla_attention
     from vllm.v1.attention import selector
 
-    signature = inspect.signature(Attention.__init__)
     current: ContextVar[tuple[Any, dict[str, Any]] | None] = ContextVar("layer", default=None)
 
     def construct(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
-        arguments = signature.bind(layer, *args, **kwargs)
+        arguments = inspect.signature(original).bind(layer, *args, **kwargs)
         arguments.apply_defaults()
         token = current.set((layer, arguments.arguments))
         try:
@@ -93,7 +93,14 @@ def on_attention_selection(select: Callable[[Any, dict[str, Any], Any, Any], Any
         chosen = layer and select(*layer, given["backend"], given["attn_selector_config"])
         return chosen or original(**given)
 
+    def choose_prefill(original: Callable[[Any], Any], config: Any) -> Any:
+        layer = current.get()
+        chosen = layer and getattr(layer[0].attn_backend, "prefill_backend", None)
+        return chosen or original(config)
+
     _wrap(Attention, "__init__", construct)
+    _wrap(mla_attention.MLAAttention, "__init__", construct)
+    _wrap(mla_attention, "get_mla_prefill_backend", choose_prefill)
     _wrap(selector, "_cached_get_attn_backend", choose)
 
 

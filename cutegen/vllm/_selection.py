@@ -3,18 +3,25 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.platforms import current_platform
 
 from cutegen.generator import plan
 from cutegen.vllm import _options
 from cutegen.vllm._attention import CutegenAttention, CutegenBackend, ServedAttention
+from cutegen.vllm._latent_plans import ServedLatent
 from cutegen.vllm._report import Declined
 
 # The models in this package call fused kernels of their own on their layers' weights and caches.
 _HAND_FUSED_PACKAGE = "vllm.models."
 _PLAIN_PACKAGES = ("vllm.models.qwen3_5.",)
+_LATENT_OPTIONS = (
+    "dcp_q_replicate",
+    "non_causal_multi_token_decode",
+    "prefill_backend_cls",
+    "kv_sharing_target_layer_name",
+)
 
 
 def check_engine(part: str, config: Any) -> None:
@@ -81,4 +88,26 @@ def served_attention(
         layer.head_size_v,
     )
     plan(served.call_with, 1, 1, 1, 1)  # raises what a real call would
+    return served
+
+
+def served_latent(
+    config: Any, layer: Any, arguments: dict[str, Any], requested: Any, selector: Any
+) -> ServedLatent:
+    """Check a latent attention layer that is being constructed from `arguments`."""
+    settings = config.attention_config
+    if requested := requested or settings.mla_prefill_backend:
+        raise Declined(f"the engine's settings ask for the back end {requested.name}")
+    if settings.use_prefill_query_quantization:
+        raise Declined("the engine's settings ask for prefill in FP8")
+    if type(layer) is not MLAAttention:
+        raise Declined(f"cutegen lacks {type(layer).__name__}")
+    if options := [*arguments["extra_impl_args"], *filter(arguments.get, _LATENT_OPTIONS)]:
+        raise Declined(f"cutegen lacks the option {options[0]}")
+    if reasons := ServedLatent.backend.validate_configuration(
+        device_capability=current_platform.get_device_capability(), **selector._asdict()
+    ):
+        raise Declined("; ".join(reasons))
+    served = ServedLatent(layer, selector.dtype, selector.kv_cache_dtype)
+    plan(served.check)
     return served

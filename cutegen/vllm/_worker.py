@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 from vllm import envs
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 import cutegen
-from cutegen.vllm import _attention, _linear, _moe, _options, _private, _report, _selection
+from cutegen.vllm import _attention, _latent, _linear, _moe, _options, _private, _report, _selection
 from cutegen.vllm._report import Declined, LayerReport
 from cutegen.vllm._served import Limits, Served
 
@@ -49,6 +49,7 @@ class Plugin:
             cutegen.load(folder)
         if _attention.NAME not in AttentionBackendEnum.__members__:
             register_backend(_attention.NAME, f"{_attention.__name__}.CutegenBackend")
+            register_backend(_latent.NAME, f"{_latent.__name__}.CutegenLatentBackend")
         _private.on_attention_selection(self._select_attention)
         _private.before_weight_processing(self._take_layers)
 
@@ -121,9 +122,16 @@ class Plugin:
         return True, served.detail
 
     def _select_attention(self, layer: Module, *details: Any) -> type | None:
+        if isinstance(layer, MLAAttention):
+            return self._select_latent(layer, *details)
         outcome = self._attempt("attention", lambda: _selection.served_attention(layer, *details))
         self._attention[layer] = outcome
         return _attention.CutegenBackend if outcome[0] else None
+
+    def _select_latent(self, layer: Any, *details: Any) -> type | None:
+        take = partial(_selection.served_latent, self._config, layer, *details)
+        outcome = self._attention[layer] = self._attempt("attention", take)
+        return _latent.CutegenLatentBackend if outcome[0] else None
 
     def _take_layers(self, model: Module) -> None:
         prefix = "draft." if _report.entries else ""  # a worker loads its target model first
@@ -142,6 +150,6 @@ class Plugin:
                 yield name, "moe", self._attempt("moe", partial(_moe.convert, layer))
             elif isinstance(layer, AttentionLayerBase):
                 reason = f"cutegen lacks {type(layer).__name__}"
-                if type(layer) is Attention:
+                if type(layer) in (Attention, MLAAttention):
                     reason = "the model chooses its back end"
                 yield name, "attention", self._attention.get(layer, (False, reason))

@@ -72,6 +72,13 @@ def test_logprobs_are_as_accurate_as_stock(name, tmp_path):
 
 
 @long_timeout
+@pytest.mark.parametrize("name", engine_cases.LATENT_CASES)
+def test_latent_models_are_as_accurate_as_stock(name, tmp_path):
+    ours = compare(name, engine_cases.LATENT_CASES[name], engine_cases.mixed_waves(), tmp_path)
+    assert ours["kernels_later"] == []
+
+
+@long_timeout
 def test_prefix_caching_preemption_and_ngram_drafts(tmp_path):
     ours = compare("crowded", engine_cases.CROWDED, engine_cases.crowded_waves(), tmp_path)
     metrics = ours["metrics"]

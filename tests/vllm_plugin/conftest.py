@@ -4,11 +4,13 @@ Importing vLLM changes torch's settings for the whole process, so they run apart
 """
 
 import no_gpu
+import no_gpu_latent
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     no_gpu.install_platform()
+    no_gpu_latent.install_vllms_kernels()
 
 import engine_checkpoints
 from loaded_model import LoadedModel, one_rank
@@ -39,7 +41,7 @@ def launched(monkeypatch):
     """Give the kernels that the ops have taken. Only the stand-ins for the GPU fill it."""
     names = set()
     if not torch.cuda.is_available():
-        no_gpu.install_ops(monkeypatch, names)
+        no_gpu.install_ops(monkeypatch, names, no_gpu_latent.OPS)
     return names
 
 
@@ -50,5 +52,5 @@ def load(monkeypatch, launched, tmp_path):
     preloaded = []
     monkeypatch.setattr(cutegen.generator, "preload", lambda names: preloaded.extend(names) or [])
     with one_rank(tmp_path):
-        yield lambda folder, **options: LoadedModel(folder, monkeypatch, preloaded, **options)
+        yield lambda folder, kind=LoadedModel, **x: kind(folder, monkeypatch, preloaded, **x)
     cutegen.configure(batch_invariant=False)

@@ -118,12 +118,16 @@ class LoadedModel:
             block_table_tensor=torch.nn.functional.pad(self.table, (0, 0, 0, padding)).to(DEVICE),
             slot_mapping=torch.cat([*slots, torch.full((padding,), -1)]).to(DEVICE),
             causal=causal,
+            seq_lens_cpu_upper_bound=torch.tensor(self.lengths + [0] * padding, dtype=torch.int32),
         )
+        metadata = self.metadata(batch)
+        with self.running(metadata, dict.fromkeys(metadata, batch.slot_mapping)):
+            yield torch.cat([*positions, torch.zeros(padding, dtype=torch.int64)]).to(DEVICE)
+
+    def metadata(self, batch):
         names = [layer.layer_name for layer in self.attention]
         builder = self.attention[0].get_attn_backend().get_builder_cls()
-        metadata = builder(None, names, self.config, DEVICE).build(0, batch)
-        with self.running(dict.fromkeys(names, metadata), dict.fromkeys(names, batch.slot_mapping)):
-            yield torch.cat([*positions, torch.zeros(padding, dtype=torch.int64)]).to(DEVICE)
+        return dict.fromkeys(names, builder(None, names, self.config, DEVICE).build(0, batch))
 
     @contextmanager
     def running(self, metadata=None, slots=None):

@@ -70,7 +70,6 @@ def _silu_and_mul_per_block_quant(out, input, scales, **_):
 
 def _skip_vllms_repacking():
     """A quantized layer that stays with vLLM cannot run here, and repacking it needs a GPU."""
-    from vllm.model_executor.layers.attention import MLAAttention
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.model_loader import base_loader
@@ -80,9 +79,10 @@ def _skip_vllms_repacking():
             has_weights = isinstance(layer, LinearBase | RoutedExperts)
             if has_weights and type(layer.quant_method).__module__.startswith("vllm."):
                 layer.quant_method.process_weights_after_loading = lambda layer: None
+            if hasattr(layer, "is_mla_kv_b_proj") and layer.weight.dtype == E4M3:
+                layer.quant_method.apply = _vllms_fp8_linear
         real(model, *rest)
 
-    MLAAttention.process_weights_after_loading = lambda layer: None
     real, base_loader.process_weights_after_loading = (
         base_loader.process_weights_after_loading,
         process,
@@ -92,6 +92,11 @@ def _skip_vllms_repacking():
 def _dequantized(codes, scales, rows):
     factors = scales.repeat_interleave(rows, -2).repeat_interleave(128, -1)
     return codes.float() * factors[: codes.shape[0], : codes.shape[1]]
+
+
+def _vllms_fp8_linear(layer, x, bias):
+    quantized = _quantize_fp8(x, power_of_two=False)
+    return _blockwise_gemm(*quantized, layer.weight, layer.weight_scale_inv, bias, x.dtype)
 
 
 def _quantize_fp8(x, power_of_two):
@@ -160,7 +165,7 @@ def _paged_attention(q, k_cache, v_cache, table, lengths, *, cu_seqlens_q, out, 
     return out
 
 
-def install_ops(monkeypatch, launched):
+def install_ops(monkeypatch, launched, more_ops):
     """Replace the ops, and add the kernels that each call would have launched to `launched`."""
 
     def remember_the_source(name):
@@ -174,7 +179,8 @@ def install_ops(monkeypatch, launched):
 
     def replace(plain):
         def op(*args, **kwargs):
-            if args[0].is_meta or torch.compiler.is_compiling():
+            first = args[0][0] if isinstance(args[0], tuple) else args[0]
+            if first.is_meta or torch.compiler.is_compiling():
                 return real(*args, **kwargs)
             launched.update(cutegen.generator.plan(real, *args, **kwargs).kernels)
             return plain(*args, **kwargs)
@@ -186,5 +192,5 @@ def install_ops(monkeypatch, launched):
         remember_the_source(name)
     for plain in (_quantize_fp8, _blockwise_gemm, _marlin_gemm, _fused_moe):
         replace(plain)
-    for plain in (_append_kv, _paged_attention):
+    for plain in (_append_kv, _paged_attention, *more_ops):
         replace(plain)

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import torch
-from engine_formats import FORMATS
 from loaded_model import DEVICE, LONGEST, MOST_REQUESTS, MOST_TOKENS
 from safetensors.torch import load_file, save_file
 from vllm.config import set_current_vllm_config
@@ -253,30 +252,6 @@ def test_a_bundle_is_loaded_and_what_it_lacks_is_named(checkpoint, load, said, m
     load(checkpoint("llama", None)[0])
     assert bundles == ["my bundle"]
     assert "cutegen build --add --arch sm90 --out 'my bundle' append_kv_" in said.text
-
-
-DEEPSEEK = {
-    "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "dtype": "bfloat16",
-    "vocab_size": 256, "num_hidden_layers": 2, "first_k_dense_replace": 1, "hidden_size": 512,
-    "intermediate_size": 256, "num_attention_heads": 16, "num_key_value_heads": 16,
-    "q_lora_rank": 256, "n_routed_experts": 16, "n_group": 4, "topk_group": 2,
-    "moe_intermediate_size": 128, "quantization_config": FORMATS["fp8"].config,
-}  # fmt: skip
-
-
-def test_a_latent_model_keeps_its_attention_and_the_weight_that_it_absorbs(
-    load, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("VLLM_DISABLE_SHARED_EXPERTS_STREAM", "1")  # a stream needs a GPU
-    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK))
-    loaded = load(tmp_path, load_format="dummy")
-    assert loaded.reasons("attention") == {"cutegen lacks MLAAttention"}
-    left = {
-        x.layer.rpartition(".")[2] for x in loaded.report if x.part == "linear" and not x.served
-    }
-    assert left == {"kv_b_proj", "gate"}
-    assert len(loaded.served("moe")) == 1
-    assert "model.layers.1.mlp.shared_experts.down_proj" in loaded.served("linear")
 
 
 def test_a_hand_fused_model_stays_with_vllm(checkpoint, load):

@@ -84,6 +84,24 @@ def test_on_attention_selection(checkpoint, load):
     ]  # fmt: skip
 
 
+def test_on_attention_selection_of_a_latent_layer(checkpoint, load):
+    loaded, seen = load(checkpoint("deepseek_v3", "fp8")[0]), []
+    ours = loaded.model.model.layers[0].self_attn.mla_attn.mla_attn
+    assert ours.attn_backend.get_name() == ours.prefill_backend.get_name() == "CUTEGEN_MLA"
+    _private.on_attention_selection(lambda *given: seen.append(given))
+    type(loaded.worker).load_model(_with_fresh_layers(loaded.worker))
+    layer, arguments, _, selector = seen[0]
+    assert selector.use_mla and layer.prefill_backend.get_name() != "CUTEGEN_MLA"
+    assert list(arguments) == [
+        "self", "num_heads", "scale", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
+        "q_lora_rank", "kv_lora_rank", "kv_b_proj", "dcp_q_replicate", "cache_config",
+        "quant_config", "prefix", "attn_backend", "use_sparse", "indexer", "topk_indices_buffer",
+        "index_group_builder", "non_causal_multi_token_decode", "shardq_eligible", "sliding_window",
+        "prefill_backend_cls", "kv_sharing_target_layer_name", "writes_shared_kv_cache",
+        "extra_impl_args",
+    ]  # fmt: skip
+
+
 def test_declare_variable(monkeypatch):
     keys = []
     for value in ("linear", "moe,linear", "linear moe"):
