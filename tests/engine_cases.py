@@ -53,8 +53,8 @@ class LatentCase(Case):
 
     @property
     def served(self):
-        counts = {"attention": LAYERS}
-        return counts | ({"moe": 1, "linear": 5 * LAYERS} if self.format else {})
+        indexers = {"deepseek_v32": LAYERS, "glm_moe_dsa": 1}.get(self.model_type, 0)
+        return {"attention": LAYERS + indexers, "moe": 1, "linear": 5 * LAYERS + indexers}
 
 
 CASES = {
@@ -78,6 +78,12 @@ LATENT_CASES = {
     "deepseek_v3-fp8": LatentCase("deepseek_v3", "fp8"),
     "deepseek_v3-fp8-fp8_cache": LatentCase(
         "deepseek_v3", "fp8", EAGER | {"kv_cache_dtype": "fp8"}
+    ),
+    # vLLM does not compile this model, and splits its CUDA graphs at attention instead.
+    "deepseek_v32-fp8": LatentCase("deepseek_v32", "fp8", COMPILED),
+    "glm_moe_dsa-fp8": LatentCase("glm_moe_dsa", "fp8"),
+    "glm_moe_dsa-fp8-packed_cache": LatentCase(
+        "glm_moe_dsa", "fp8", EAGER | {"kv_cache_dtype": "fp8_ds_mla"}
     ),
 }
 # The cache holds 1,280 tokens, which is too few for the second of `crowded_waves`.

@@ -39,12 +39,18 @@ MODELS = {
     "gemma2": _DECODER | _WINDOWS | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "bloom": {"n_layer": LAYERS, "hidden_size": 384, "n_head": 6},
     "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": 256},
+    # The second layer reuses the first one's top-k.
+    "glm_moe_dsa": _LATENT | {
+        "num_attention_heads": 8, "num_key_value_heads": 8, "index_topk": 256,
+        "indexer_types": ["full", "shared"], "indexer_rope_interleave": True,
+    },
 }  # fmt: skip
 
 # Attention scores and router logits get a standard deviation of about 2. A query then depends on
 # a few keys, and the last chosen expert, which rounding can change, has a small share.
 _GAINS = r"(q_proj|q_b_proj|q_norm|mlp\.gate|router)\.weight"
-_PROJECTIONS = r"_proj(_with_mqa)?\.weight$"
+_PROJECTIONS = r"((?<!weights)_proj(_with_mqa)?|wq_b|wk)\.weight$"
 # V is so large that an FP8 cache overflows unless it applies v_scale.
 _V_GAIN = 512
 _CACHE_SCALES = [{"k_scale": 0.0234375, "v_scale": 10.0}, {"k_scale": 0.046875, "v_scale": 14.0}]

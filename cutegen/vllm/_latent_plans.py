@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cutegen.generator import plan_range
-from cutegen.vllm import _attention, _latent, _private, _served
+from cutegen.vllm import _attention, _latent, _private, _served, _sparse
 from cutegen.vllm._latent import PAGE_STEP
 from cutegen.vllm._served import meta
 
@@ -109,3 +109,45 @@ class ServedLatent:
 
     def _keys(self, tokens: int) -> tuple[Tensor, Tensor]:
         return self._new(tokens, self._impl.kv_lora_rank), self._new(tokens, 1, self._rope)
+
+
+class ServedSparse(ServedLatent):
+    """Plans the calls of one layer of sparse MLA, and those of the model's indexer."""
+
+    backend = _sparse.CutegenSparseBackend
+
+    def __init__(self, layer: Any, dtype: torch.dtype, kv_cache_dtype: str, model: Any) -> None:
+        """`model` is the checkpoint's config. A layer that reuses a top-k has no indexer."""
+        super().__init__(layer, dtype, kv_cache_dtype)
+        self._index = model.index_n_heads, model.index_head_dim, model.index_topk
+        if kv_cache_dtype == _sparse.PACKED_CACHE:
+            width = self._impl.get_fp8_ds_mla_row_bytes()
+            self._cache = meta(2, PAGE_STEP, width, dtype=torch.uint8)
+            self.detail = "latent, packed FP8 cache"
+        self.detail = f"sparse {self.detail}"
+        self.signature = self.signature, self._index
+
+    def absorb(self, requests: int, tokens: int, longest: int, length: int) -> None:
+        """Call the indexer and sparse attention. The model itself writes the caches."""
+        (heads, dim, top_k), page_size = self._index, _sparse.PAGE_SIZE
+        keys = _sparse.VisibleKeys(
+            table=_indices(requests, -(-length // page_size)),
+            lengths=_indices(requests),
+            starts=None if longest == 1 else _indices(requests + 1),
+            ends=_indices(tokens),
+            most=None,
+        )
+        q = meta(tokens, heads, dim, dtype=torch.float8_e4m3fn)
+        weights = meta(tokens, heads, dtype=torch.float32)
+        cache = meta(2, page_size, dim + 4, dtype=torch.uint8)
+        chosen = self._layer.topk_indices_buffer = _indices(tokens, top_k)
+        _sparse.choose_keys(q, weights, cache, keys, chosen)
+        batch = SimpleNamespace(keys=keys)
+        self._impl.forward_mqa(self._queries(tokens), self._cache, batch, self._layer)
+
+    def needs(self, limits: _served.Limits) -> _served.Needs:
+        """Contexts shorter than the longest can fill more of the indexer's workspace."""
+        kernels, planned_bytes = super().needs(limits)
+        all_logits_bytes = 5 * limits.tokens * (limits.length + 1024)
+        logits_bytes = min(_sparse.LOGITS_BYTES, all_logits_bytes)
+        return _served.Needs(kernels, max(planned_bytes, logits_bytes))

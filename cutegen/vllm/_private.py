@@ -104,6 +104,26 @@ def on_attention_selection(select: Callable[[Any, dict[str, Any], Any, Any], Any
     _wrap(selector, "_cached_get_attn_backend", choose)
 
 
+def replace_indexer(indexer: Any, backend: type, run: Callable[..., None]) -> None:
+    """Make an indexer of vLLM's DeepSeek-V3.2 model call `run(q, weights, cache, top_k_buffer)`.
+
+    Its cache gets `backend`. The model has already written the new keys, and vLLM has no registry
+    for either of the two.
+    """
+    from vllm.forward_context import get_forward_context
+    from vllm.models.deepseek_v32 import attention
+
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _, name, cache, q, _, _, weights, *_, top_k_buffer = args
+        if replacement := getattr(get_forward_context().no_compile_layers[name], _HOOK, None):
+            return replacement(q, weights, cache, top_k_buffer)
+        return original(*args, **kwargs)
+
+    indexer.k_cache.get_attn_backend = lambda: backend
+    setattr(indexer.k_cache, _HOOK, run)
+    _wrap(attention, "sparse_attn_indexer", choose)
+
+
 def declare_variable(name: str, key: str) -> None:
     """Make vLLM pass an environment variable to Ray's workers, and add `key` to its cache keys.
 

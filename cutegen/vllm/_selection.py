@@ -6,16 +6,20 @@ import torch
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.platforms import current_platform
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from cutegen.generator import plan
 from cutegen.vllm import _options
 from cutegen.vllm._attention import CutegenAttention, CutegenBackend, ServedAttention
-from cutegen.vllm._latent_plans import ServedLatent
+from cutegen.vllm._latent_plans import ServedLatent, ServedSparse
 from cutegen.vllm._report import Declined
 
 # The models in this package call fused kernels of their own on their layers' weights and caches.
 _HAND_FUSED_PACKAGE = "vllm.models."
-_PLAIN_PACKAGES = ("vllm.models.qwen3_5.",)
+_PLAIN_PACKAGES = ("vllm.models.qwen3_5.", "vllm.models.deepseek_v32.")
+_SPARSE_LAYER = "vllm.models.deepseek_v32.attention", "DeepseekV32Attention"
+# With these, every layer has the same kind of cache, and so vLLM gives them one page table.
+_SPARSE_DRAFTS = ("mtp", "ngram", "ngram_gpu", "suffix")
 _LATENT_OPTIONS = (
     "dcp_q_replicate",
     "non_causal_multi_token_decode",
@@ -100,14 +104,39 @@ def served_latent(
         raise Declined(f"the engine's settings ask for the back end {requested.name}")
     if settings.use_prefill_query_quantization:
         raise Declined("the engine's settings ask for prefill in FP8")
-    if type(layer) is not MLAAttention:
+    is_sparse = (type(layer).__module__, type(layer).__name__) == _SPARSE_LAYER
+    if type(layer) is not MLAAttention and not is_sparse:
         raise Declined(f"cutegen lacks {type(layer).__name__}")
     if options := [*arguments["extra_impl_args"], *filter(arguments.get, _LATENT_OPTIONS)]:
         raise Declined(f"cutegen lacks the option {options[0]}")
-    if reasons := ServedLatent.backend.validate_configuration(
+    cache = selector.dtype, selector.kv_cache_dtype
+    if is_sparse:
+        _check_indexer(config)
+        served: ServedLatent = ServedSparse(layer, *cache, config.model_config.hf_text_config)
+    else:
+        served = ServedLatent(layer, *cache)
+    if reasons := served.backend.validate_configuration(
         device_capability=current_platform.get_device_capability(), **selector._asdict()
     ):
         raise Declined("; ".join(reasons))
-    served = ServedLatent(layer, selector.dtype, selector.kv_cache_dtype)
     plan(served.check)
     return served
+
+
+def _check_indexer(config: Any) -> None:
+    """Layers pass their top-k to each other, so no reason here may depend on the layer."""
+    settings, drafts = config.attention_config, config.speculative_config
+    if mqa_logits_use_mx_scales():
+        raise Declined(
+            "on this GPU the model writes the indexer's scales in a format cutegen lacks"
+        )
+    if (backend := config.kernel_config.sparse_indexer_topk_backend) != "auto":
+        raise Declined(f"the engine's settings ask for the top-k back end {backend}")
+    if settings.resolve_indexer_kv_dtype("fp8") != "fp8":
+        raise Declined(f"cutegen lacks indexer keys in {settings.indexer_kv_dtype}")
+    if settings.resolve_indexer_logits_dtype("float32") != "float32":
+        raise Declined(f"cutegen lacks indexer logits in {settings.indexer_logits_dtype}")
+    if config.cache_config.kv_cache_dtype_skip_layers:
+        raise Declined("the layers' caches have different dtypes")
+    if drafts is not None and drafts.method not in _SPARSE_DRAFTS:
+        raise Declined(f"with {drafts.method} drafts, the layers may not share a page table")

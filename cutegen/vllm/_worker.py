@@ -19,7 +19,17 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 import cutegen
-from cutegen.vllm import _attention, _latent, _linear, _moe, _options, _private, _report, _selection
+from cutegen.vllm import (
+    _attention,
+    _latent,
+    _linear,
+    _moe,
+    _options,
+    _private,
+    _report,
+    _selection,
+    _sparse,
+)
 from cutegen.vllm._report import Declined, LayerReport
 from cutegen.vllm._served import Limits, Served
 
@@ -50,6 +60,7 @@ class Plugin:
         if _attention.NAME not in AttentionBackendEnum.__members__:
             register_backend(_attention.NAME, f"{_attention.__name__}.CutegenBackend")
             register_backend(_latent.NAME, f"{_latent.__name__}.CutegenLatentBackend")
+            register_backend(_sparse.NAME, f"{_sparse.__name__}.CutegenSparseBackend")
         _private.on_attention_selection(self._select_attention)
         _private.before_weight_processing(self._take_layers)
 
@@ -131,7 +142,15 @@ class Plugin:
     def _select_latent(self, layer: Any, *details: Any) -> type | None:
         take = partial(_selection.served_latent, self._config, layer, *details)
         outcome = self._attention[layer] = self._attempt("attention", take)
-        return _latent.CutegenLatentBackend if outcome[0] else None
+        if (indexer_cache := getattr(layer.indexer, "k_cache", None)) is not None:
+            self._attention[indexer_cache] = (True, "indexer, FP8 keys") if outcome[0] else outcome
+        if not outcome[0]:
+            return None
+        if type(layer) is MLAAttention:
+            return _latent.CutegenLatentBackend
+        if layer.indexer is not None:
+            _sparse.take_indexer(layer)
+        return _sparse.CutegenSparseBackend
 
     def _take_layers(self, model: Module) -> None:
         prefix = "draft." if _report.entries else ""  # a worker loads its target model first

@@ -5,14 +5,18 @@ Importing vLLM changes torch's settings for the whole process, so they run apart
 
 import no_gpu
 import no_gpu_latent
+import no_gpu_sparse
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     no_gpu.install_platform()
     no_gpu_latent.install_vllms_kernels()
+    no_gpu_sparse.install_vllms_kernels()
 
 import engine_checkpoints
+from engine_cases import LATENT_CASES
+from latent_model import LatentModel
 from loaded_model import LoadedModel, one_rank
 from vllm.model_executor.models import registry
 
@@ -41,7 +45,7 @@ def launched(monkeypatch):
     """Give the kernels that the ops have taken. Only the stand-ins for the GPU fill it."""
     names = set()
     if not torch.cuda.is_available():
-        no_gpu.install_ops(monkeypatch, names, no_gpu_latent.OPS)
+        no_gpu.install_ops(monkeypatch, names, [*no_gpu_latent.OPS, *no_gpu_sparse.OPS])
     return names
 
 
@@ -54,3 +58,17 @@ def load(monkeypatch, launched, tmp_path):
     with one_rank(tmp_path):
         yield lambda folder, kind=LoadedModel, **x: kind(folder, monkeypatch, preloaded, **x)
     cutegen.configure(batch_invariant=False)
+
+
+@pytest.fixture
+def load_case(checkpoint, load):
+    """Give a function from a latent case's name to its loaded model and its reference."""
+
+    def loaded(name, **options):
+        case = LATENT_CASES[name]
+        folder, reference = checkpoint(case.model_type, case.format)
+        cache = case.engine.get("kv_cache_dtype", "auto")
+        engine = {"kv_cache_dtype": cache, "max_num_batched_tokens": 320}
+        return load(folder, LatentModel, **engine | options), reference
+
+    return loaded

@@ -72,11 +72,14 @@ def _skip_vllms_repacking():
     """A quantized layer that stays with vLLM cannot run here, and repacking it needs a GPU."""
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
     from vllm.model_executor.model_loader import base_loader
 
     def process(model, *rest):
         for layer in model.modules():
             has_weights = isinstance(layer, LinearBase | RoutedExperts)
+            if has_weights and isinstance(layer.quant_method, DequantLinearMethod):
+                continue  # it runs in 16 bits
             if has_weights and type(layer.quant_method).__module__.startswith("vllm."):
                 layer.quant_method.process_weights_after_loading = lambda layer: None
             if hasattr(layer, "is_mla_kv_b_proj") and layer.weight.dtype == E4M3:

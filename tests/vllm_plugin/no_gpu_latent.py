@@ -23,25 +23,30 @@ def _sigmoid_topk(logits, groups, chosen_groups, k, renormalize, factor, bias, f
     return factor * gates / gates.sum(-1, keepdim=True), ids.int()
 
 
-def _places(cache, slots):
+def places(cache, slots):
     return slots // cache.shape[1], slots % cache.shape[1]
 
 
-def _keys(cache, slots, kv_scale=1):
-    return cache[_places(cache, slots)].float() * kv_scale
+def read_keys(cache, slots, kv_scale=1, cache_format=None):
+    records = cache[places(cache, slots)]
+    if cache_format is None:
+        return records.float() * kv_scale
+    codes, scales, rope = records.split([512, 16, 128], 1)
+    latent = codes.view(E4M3).float() * scales.view(torch.float32).repeat_interleave(128, 1)
+    return torch.cat([latent, rope.view(torch.bfloat16).float()], 1)
 
 
 def _append_latent(latent, rope, cache, slots, kv_scale=1):
     keys = torch.cat([latent, rope], 1).float()[slots >= 0] / kv_scale
     keys = keys.clamp(-448, 448) if cache.dtype == E4M3 else keys
-    cache[_places(cache, slots[slots >= 0])] = keys.to(cache.dtype)
+    cache[places(cache, slots[slots >= 0])] = keys.to(cache.dtype)
 
 
 def _gather_latent(cache, slots, *, out, **options):
-    return out.copy_(_keys(cache, slots, **options))
+    return out.copy_(read_keys(cache, slots, **options))
 
 
-def _attend(q, k, v, scale, causal):
+def attend(q, k, v, scale, causal):
     scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * scale
     scores.masked_fill_(~heads.visible(len(q), len(k), causal=causal, device="cpu"), -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float()), scores.logsumexp(-1).T
@@ -51,7 +56,7 @@ def _unwritten(q, *columns):
     return q.new_full((*q.shape[:2], *columns), torch.nan)
 
 
-def _ranges(bounds):
+def ranges(bounds):
     return map(slice, bounds[:-1].tolist(), bounds[1:].tolist())
 
 
@@ -60,16 +65,16 @@ def _latent_attention(
 ):
     q, page_size = torch.cat(q, -1), cache.shape[1]
     out, slots = _unwritten(q, v_dim), table[..., None] * page_size + torch.arange(page_size)
-    for rows, own, length in zip(_ranges(cu_seqlens_q), slots.flatten(1), lengths, strict=True):
-        keys = _keys(cache, own[:length], **options)[:, None]
-        out[rows] = _attend(q[rows], keys, keys[..., :v_dim], scale, causal=True)[0]
+    for rows, own, length in zip(ranges(cu_seqlens_q), slots.flatten(1), lengths, strict=True):
+        keys = read_keys(cache, own[:length], **options)[:, None]
+        out[rows] = attend(q[rows], keys, keys[..., :v_dim], scale, causal=True)[0]
     return out
 
 
 def _attention(q, k, v, *, cu_seqlens_q, cu_seqlens_k, scale, return_lse, out, causal=False):
     out, lse = _unwritten(q, v.shape[-1]) if out is None else out, _unwritten(q).float()
-    for rows, keys in zip(_ranges(cu_seqlens_q), _ranges(cu_seqlens_k), strict=True):
-        out[rows], lse[rows] = _attend(q[rows], k[keys], v[keys], scale, causal)
+    for rows, keys in zip(ranges(cu_seqlens_q), ranges(cu_seqlens_k), strict=True):
+        out[rows], lse[rows] = attend(q[rows], k[keys], v[keys], scale, causal)
     return (out, lse) if return_lse else out
 
 

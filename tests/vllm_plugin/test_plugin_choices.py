@@ -256,7 +256,7 @@ def test_a_bundle_is_loaded_and_what_it_lacks_is_named(checkpoint, load, said, m
 
 def test_a_hand_fused_model_stays_with_vllm(checkpoint, load):
     config = load(checkpoint("llama", None)[0]).config
-    config.model_config.hf_config.architectures = ["DeepseekV32ForCausalLM"]
+    config.model_config.hf_config.architectures = ["DeepseekV4ForCausalLM"]
     for part in PARTS:
         with pytest.raises(Declined, match="fused kernels"):
             _selection.check_engine(part, config)

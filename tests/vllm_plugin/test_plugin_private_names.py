@@ -102,6 +102,26 @@ def test_on_attention_selection_of_a_latent_layer(checkpoint, load):
     ]  # fmt: skip
 
 
+def test_replace_indexer(load_case, monkeypatch):
+    loaded, seen = load_case("deepseek_v32-fp8")[0], []
+    from vllm.models.deepseek_v32 import attention
+
+    first, second = (layer.indexer for layer in loaded.attention)
+    _private.replace_indexer(first, int, lambda *given: seen.append(given))
+    assert first.k_cache.get_attn_backend() is int
+    real = inspect.signature(attention.sparse_attn_indexer).parameters
+    assert [list(real)[i] for i in (1, 2, 3, 6, 13)] == [
+        "k_cache_prefix", "kv_cache", "q_quant", "weights", "topk_indices_buffer",
+    ]  # fmt: skip
+    monkeypatch.setattr(attention, "sparse_attn_indexer", lambda *_, **__: seen.append("vLLM's"))
+    _private.replace_indexer(second, int, None)
+    with loaded.running():
+        loaded.model(*torch.zeros(2, 5, dtype=torch.int64, device=first.wq_b.weight.device))
+    (q, weights, cache, buffer), other = seen
+    assert (q.shape, weights.shape, other) == ((5, 64, 128), (5, 64), "vLLM's")
+    assert cache is first.k_cache.kv_cache and buffer is loaded.model.model.topk_indices_buffer
+
+
 def test_declare_variable(monkeypatch):
     keys = []
     for value in ("linear", "moe,linear", "linear moe"):
