@@ -47,9 +47,10 @@ class Step:
         lengths: Sequence[int],
         heads: tuple[int, int] = (32, 8),
         cache: torch.dtype = _BF16,
+        dim: int = DIM,
     ) -> "Step":
         def normal(*shape: int) -> Tensor:
-            return torch.randn(*shape, DIM, dtype=_BF16, device="cuda").to(cache)
+            return torch.randn(*shape, dim, dtype=_BF16, device="cuda").to(cache)
 
         counts = [math.ceil(length / PAGE) for length in lengths]
         rows = torch.randperm(sum(counts), dtype=_I32, device="cuda").split(counts)

@@ -28,10 +28,12 @@ from cutegen.cli.options import Request
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
+from cutegen.emitters.attention import choose as prefill
 from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.decode import WARP_ROWS
-from cutegen.emitters.attention.problem import Features
+from cutegen.emitters.attention.problem import AttentionProblem, Features
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
@@ -170,6 +172,32 @@ def paged_kernels(arch):
     yield from attention.variants(arch, "append_kv*")
 
 
+def wide_kernels(arch):
+    """List the kernels of gpu/test_head_dim_512.py, which include the benchmark's."""
+    plain = Features()
+    for dtype, cache, dim_v, features, debug in [
+        (BF16, None, 256, plain, False),
+        (F16, None, 256, EVERYTHING, False),
+        (E4M3, None, 512, plain, False),
+        *((BF16, x, 256, plain, False) for x in (BF16, E4M3)),
+        (BF16, None, 512, plain, False),
+        (BF16, None, 512, plain, arch is SM90),
+        (BF16, BF16, 512, plain, False),
+        (F16, F16, 512, Features(True, False, True, True), False),
+    ]:
+        out = attention.usual_out(dtype)
+        problem = AttentionProblem(1, 1, 8, 1, 512, dim_v, dtype, out, features, cache, 16)
+        part = prefill.launches(problem)[0]
+        yield prefill.choose(part, machine(arch, debug)).spec
+    for dtype, cache, features in [
+        *((BF16, x, plain) for x in (BF16, E4M3)),
+        (F16, F16, EVERYTHING),
+    ]:
+        entry = attention.covering_decode(arch, cache, 512, 512)[0]
+        yield attention.derive_decode(arch, entry, dtype, cache, dtype, features)
+    yield AppendSpec(arch=arch.name, dtype=BF16, cache=BF16)
+
+
 def grouped_kernels(arch):
     first = [
         GroupedVariant("offsets", E4M3, None, name, gated)
@@ -280,6 +308,7 @@ def kernels(arch):
     families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
     families += (listed_kernels,)
     families += grouped_kernels, byte_kernels, latent_kernels, indexer_kernels, model_kernels
+    families += (wide_kernels,)
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 

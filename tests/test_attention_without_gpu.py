@@ -41,7 +41,7 @@ def ragged(k_bounds=3):
         (lambda: {"v": empty(2, 8, 2, 64)}, r"v has shape \[2, 8, 2, 64\]; .* must match k in"),
         (lambda: {"q": empty(2, 5, 3, 64)}, "3 query heads and 2 KV heads"),
         (lambda: operands(dim=60), "head dim is 60"),
-        (lambda: operands(dim=264), "head dim is 264"),
+        (lambda: operands(dim=520), "head dim is 520"),
         (lambda: ragged() | {"cu_seqlens_k": None}, "give both or none"),
         (lambda: ragged(k_bounds=4), r"cu_seqlens_k has shape \[4\]"),
         (lambda: ragged() | {"cu_seqlens_q": empty(3)}, "cu_seqlens_q is torch.bfloat16"),
@@ -93,7 +93,8 @@ def test_merge_names_the_argument_its_value_and_the_rule(changes, message):
     [
         ({}, ""),
         ({"dtype": E4M3, "head_dim": 192, "head_dim_v": 128, "window": (9, 0), "varlen": True}, ""),
-        ({"head_dim": 512}, "head dim is 512"),
+        ({"head_dim": 512}, ""),
+        ({"head_dim": 576}, "head dim is 576"),
         ({"kv_heads": 5}, "5 KV heads"),
         ({"dtype": torch.float32}, "dtype is torch.float32"),
         ({"kv_dtype": E4M3}, "kv_dtype is torch.float8_e4m3fn"),

@@ -213,6 +213,7 @@ def test_the_families_have_all_their_cases():
         ("index/", 7),
         ("latent/", 16),
         ("sparse/", 15),
+        ("wide/", 2),
     ):
         assert sum(name.startswith(family) for name in CASES) == count
     assert "gemm/m4096-n7168-k16384" in CASES

@@ -46,10 +46,10 @@ def test_a_models_listing_ends_with_what_it_lacks_on_standard_error(python, tmp_
 
 
 def test_a_models_build_ends_with_what_it_lacks(run, python, tmp_path):
-    config = {"hidden_size": 1024, "num_attention_heads": 2, "intermediate_size": 512}
+    config = {"hidden_size": 2048, "num_attention_heads": 2, "intermediate_size": 512}
     (tmp_path / "config.json").write_text(json.dumps(config))
     done = python("-m", "cutegen", "build", "--model", ".", "--out", "b")
-    assert done.stdout.splitlines()[-1] == "Not covered: attention with head dim 512"
+    assert done.stdout.splitlines()[-1] == "Not covered: attention with head dim 1024"
     assert cutegen.load("b") == []
 
 

@@ -10,7 +10,6 @@ from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention import choose_decode
 from cutegen.emitters.attention import variants as attention_variants
-from cutegen.emitters.attention.decode import WARP_ROWS
 from cutegen.emitters.attention.problem import AttentionProblem
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import choose_grouped, grouped_variants
@@ -25,7 +24,8 @@ TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 16384)
 WEIGHTS = [(576, 7168), (2112, 7168), (4096, 4096), (5120, 8192), (7168, 2048), (7168, 16384),
            (10240, 5120), (24576, 1536), (28672, 4096)]  # fmt: skip
 GEMMS = [(m, n, k) for m in TOKENS for n, k in WEIGHTS]
-HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 128), (256, 256)]
+HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 128), (256, 256),
+         (512, 256), (512, 512)]  # fmt: skip
 
 
 @pytest.fixture(params=ARCHS.values(), ids=list(ARCHS))
@@ -76,6 +76,6 @@ def test_decode(machine, cache):
     entries = attention_variants.decode_entries(machine.arch, cache)
     specs = [
         attention_variants.derive_decode(machine.arch, x, BF16, cache, BF16, warp_rows=rows)
-        for x, rows in itertools.product(entries, WARP_ROWS)
+        for x, rows in attention_variants.decode_shapes(machine.arch, cache)
     ]
     assert unchosen(specs, choose_decode, heads_problems(entries, BF16, cache), machine) == []

@@ -102,8 +102,8 @@ def test_a_layer_can_be_planned_with_its_weights_on_the_cpu():
 
 
 def test_planning_raises_the_ops_own_error():
-    q = meta(1, 9, 4, 512)
-    with pytest.raises(cutegen.ArgumentError, match="head dim is 512"):
+    q = meta(1, 9, 4, 576)
+    with pytest.raises(cutegen.ArgumentError, match="head dim is 576"):
         generator.plan(cutegen.attention, q, q, q)
     cache, table = meta(4, 16, 4, 129)[..., 1:], meta(1, 4, dtype=torch.int32)
     with pytest.raises(cutegen.ArgumentError, match="k_cache has strides"):

@@ -66,10 +66,10 @@ def experts(folder, config, layer=0, projections=("gate_proj", "up_proj", "down_
         (DSA | {"kv_lora_rank": None}, [INDEXER]),
         ({"sparse_attention_config": {"sparse_topk_blocks": 16}}, [INDEXER]),
         ({"sparse_attention_config": {"sparse_block_size": 128}}, ["an indexer of key blocks"]),
-        ({"head_dim": 512}, ["attention with head dim 512"]),
-        ({"global_head_dim": 512, "sliding_window": 8}, ["attention with head dim 512"]),
-        ({"swa_head_dim": 320, "sliding_window": 8}, ["attention with head dim 320"]),
-        ({"per_layer_config": {"01": {"head_dim": 384}}}, ["attention with head dim 384"]),
+        ({"head_dim": 576}, ["attention with head dim 576"]),
+        ({"global_head_dim": 576, "sliding_window": 8}, ["attention with head dim 576"]),
+        ({"swa_head_dim": 640, "sliding_window": 8}, ["attention with head dim 640"]),
+        ({"per_layer_config": {"01": {"head_dim": 768}}}, ["attention with head dim 768"]),
         ({"hidden_act": "tanh"}, ["experts with the activation tanh"]),
         ({"swiglu_limits": [0, 7]}, [CLAMPED]),
         ({"wavelet_taps": 4}, ["the unknown setting wavelet_taps"]),
@@ -94,7 +94,7 @@ def test_unquantized_experts_are_named(tmp_path):
         *((kind, None) for kind in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "mistral4")),
         ("deepseek_v4", "key compressors"),
         ("deepseek_v4", CLAMPED),
-        ("gemma4_text", "attention with head dim 512"),
+        ("gemma4_text", "the unknown setting hidden_size_per_layer_input"),
     ],
 )
 def test_the_configs_that_transformers_writes(tmp_path, kind, named):

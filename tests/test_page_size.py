@@ -12,6 +12,7 @@ from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import choose
 from cutegen.emitters.attention.caches import KEY_BITS, page_divisor
+from cutegen.emitters.attention.prefill import TmaPrefillSpec
 from cutegen.emitters.attention.problem import AttentionProblem, check_page_size
 
 SOURCE = f"""
@@ -65,6 +66,8 @@ def test_a_tma_box_is_a_power_of_two_that_tiles_both_a_page_and_a_block(arch, ca
     for size in SIZES:
         problem = AttentionProblem(1, 500, 8, 2, 64, 64, *types, cache=cache, page_size=size)
         for choice in choose.ranked(problem, Machine(archs.get(arch), 132)):
+            if not isinstance(choice.spec, TmaPrefillSpec):
+                continue
             box = choice.launch["box_keys"]
             assert box.bit_count() == 1
             assert size % box == choice.spec.block_keys % box == 0

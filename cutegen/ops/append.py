@@ -36,7 +36,7 @@ def append_kv(
 
     Args:
         k: [tokens, kv_heads, dim] or [batch, seq, kv_heads, dim], in bfloat16, float16, float32 or
-            float8_e4m3fn. Head dims are multiples of 8 up to 256.
+            float8_e4m3fn. Head dims are multiples of 8 up to 512.
         v: The values, with k's dtype and shape, except that the head dim may differ.
         k_cache: [pages, page_size, kv_heads, dim], in bfloat16, float16, float8_e4m3fn or int8.
             `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides will do that keep each head

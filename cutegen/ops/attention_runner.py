@@ -86,7 +86,7 @@ class AttentionRunner:
         dtype: The dtype of `q`: bfloat16, float16 or float8_e4m3fn.
         heads: The number of query heads.
         kv_heads: The number of KV heads, which divides `heads`.
-        head_dim: The head dim of `q` and `k`, a multiple of 8 up to 256.
+        head_dim: The head dim of `q` and `k`, a multiple of 8 up to 512.
         head_dim_v: The head dim of `v`. The default is `head_dim`.
         kv_dtype: The dtype of `k` and `v`. The default is `dtype`. With 16-bit queries, a paged
             cache may also be float8_e4m3fn or int8.
@@ -172,8 +172,8 @@ class AttentionRunner:
             >>> layer = dict(dtype=torch.bfloat16, heads=32, kv_heads=8, arch="sm90")
             >>> bool(cutegen.AttentionRunner.supports(**layer, head_dim=128))
             True
-            >>> cutegen.AttentionRunner.supports(**layer, head_dim=512).reason
-            'the head dim is 512; it must be a multiple of 8 up to 256'
+            >>> cutegen.AttentionRunner.supports(**layer, head_dim=576).reason
+            'the head dim is 576; it must be a multiple of 8 up to 512'
         """
         try:
             cls(**fixed)

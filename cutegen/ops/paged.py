@@ -81,7 +81,7 @@ def paged_attention(
 
     Args:
         q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
-            float16 or, if the cache is too, float8_e4m3fn. Head dims are multiples of 8 up to 256.
+            float16 or, if the cache is too, float8_e4m3fn. Head dims are multiples of 8 up to 512.
         k_cache: [pages, page_size, kv_heads, dim], in q's dtype, float8_e4m3fn or int8. `kv_heads`
             divides `heads`, and `page_size` is 1, 2, 4, 8 or a multiple of 16. Any strides under
             4 GiB will do that keep each head contiguous and on a multiple of 16 bytes. Unused slots

@@ -74,7 +74,7 @@ def attention(
 
     Args:
         q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
-            float16 or float8_e4m3fn. Head dims are multiples of 8 up to 256. No input is copied if
+            float16 or float8_e4m3fn. Head dims are multiples of 8 up to 512. No input is copied if
             its heads are contiguous and start on 16 bytes.
         k: [batch, kv_len, kv_heads, dim], or [kv_tokens, kv_heads, dim] with `cu_seqlens_k`; in
             q's dtype. `kv_heads` divides `heads`.

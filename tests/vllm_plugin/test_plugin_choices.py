@@ -74,7 +74,7 @@ def test_only_the_listed_parts_are_taken(value, checkpoint, load, monkeypatch):
         ({"moe_backend": "triton"}, "moe", "--moe-backend asks for triton"),
         ({"linear_backend": "cutlass"}, "linear", "--linear-backend asks for cutlass"),
         ({"enable_lora": True}, "linear", "LoRA is on"),
-        ({"hf_overrides": {"head_dim": 512}, "load_format": "dummy"}, "attention", "256"),
+        ({"hf_overrides": {"head_dim": 576}, "load_format": "dummy"}, "attention", "512"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

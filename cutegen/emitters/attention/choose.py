@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,19 @@ from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.heads import HeadsSpec
 from cutegen.emitters.attention.prefill import PREFILL, PrefillSpec
-from cutegen.emitters.attention.problem import AttentionProblem
+from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, WARP_COLUMNS, AttentionProblem
+
+
+def launches(problem: AttentionProblem) -> dict[int, AttentionProblem]:
+    """Divide V's columns into ranges that a kernel can hold, keyed by their first column.
+
+    Each range takes a launch, which repeats the QK GEMM and the softmax.
+    """
+    step = BYTE_VALUE_COLUMNS if byte_size(problem.cache or problem.dtype) == 1 else WARP_COLUMNS
+    return {
+        first: replace(problem, dim_v=min(step, problem.dim_v - first))
+        for first in range(0, problem.dim_v, step)
+    }
 
 
 def choose(

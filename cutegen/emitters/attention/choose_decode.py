@@ -9,13 +9,14 @@ from cutegen.core.choice import Choice, Machine, first_among
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.choose import columns
-from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
-from cutegen.emitters.attention.problem import AttentionProblem
+from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec, warp_heights
+from cutegen.emitters.attention.problem import WARP_COLUMNS, AttentionProblem
 
 _PREFILL_ROWS = 128
 _MOST_HEAD_GROUPS = 16
 _ITEM_COST = 2  # in KV stages
 _LEAST_STEP_KEYS = 32
+_LEAST_WIDE_STEP_KEYS = 16  # above WARP_COLUMNS columns
 
 
 def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
@@ -37,7 +38,9 @@ def short_tokens(problem: AttentionProblem, machine: Machine) -> int:
 
 def countable_tokens(problem: AttentionProblem, keys: int) -> int:
     """Return the largest `q_len` for which the decode scheduler's step count fits in int32."""
-    steps = problem.sequences * problem.kv_heads * (ceil_div(keys, _LEAST_STEP_KEYS) + _ITEM_COST)
+    wide = max(problem.dim, problem.dim_v) > WARP_COLUMNS
+    item_steps = ceil_div(keys, _LEAST_WIDE_STEP_KEYS if wide else _LEAST_STEP_KEYS) + _ITEM_COST
+    steps = problem.sequences * problem.kv_heads * item_steps
     return min(2**30 // steps * WARP_ROWS[0], 2**30) * problem.kv_heads // problem.heads
 
 
@@ -61,8 +64,12 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     options = problem.dtype, problem.cache, problem.out, problem.features, machine.debug
     entries = variants.covering_decode(machine.arch, problem.cache, problem.dim, problem.dim_v)
     rows = (problem.longest or problem.tokens) * problem.heads // problem.kv_heads
-    heights = WARP_ROWS if rows <= WARP_ROWS[0] else WARP_ROWS[1:]
-    specs = [variants.derive_decode(machine.arch, x, *options, y) for x in entries for y in heights]
+    heights = slice(None) if rows <= WARP_ROWS[0] else slice(-1, None)
+    specs = [
+        variants.derive_decode(machine.arch, entry, *options, height)
+        for entry in entries
+        for height in warp_heights(entry.config.dim, entry.config.dim_v)[heights]
+    ]
     width = problem.dim + problem.dim_v
     return [
         Choice(

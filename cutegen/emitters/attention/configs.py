@@ -1,7 +1,8 @@
 """The attention schedules' tile configs and constants, by schedule and target.
 
 Each list of configs runs from narrow heads to wide ones. Under batch invariance, only the first
-config of each width is used.
+config of each width is used. Where V is wider than every prefill config, each range of its columns
+gets a launch of its own.
 """
 
 from dataclasses import dataclass, replace
@@ -75,18 +76,21 @@ PREFILL_WGMMA = {
             WgmmaPrefillConfig(192, 128, block_keys=128, queries="single"),
             WgmmaPrefillConfig(192, 192, block_keys=96, queries="single"),
             WgmmaPrefillConfig(256, 256, block_keys=80, queries="single"),
+            WgmmaPrefillConfig(512, 256, block_keys=32, queries="single"),
         ),
         fp8=(
             WgmmaPrefillConfig(64, 64, block_keys=128, warpgroups=3, stages=4, overlap=False),
             WgmmaPrefillConfig(128, 128, block_keys=128, warpgroups=3, stages=3, overlap=False),
             WgmmaPrefillConfig(192, 128, block_keys=128, warpgroups=3, overlap=False),
             WgmmaPrefillConfig(256, 128, block_keys=128, warpgroups=3, overlap=False),
+            WgmmaPrefillConfig(512, 128, block_keys=64, queries="single", overlap=False),
         ),
         eight_bit_cache=(
             WgmmaPrefillConfig(64, 64, block_keys=128, stages=4),
             WgmmaPrefillConfig(128, 128, block_keys=128, stages=3, queries="single"),
             WgmmaPrefillConfig(192, 128, block_keys=128, queries="single"),
             WgmmaPrefillConfig(256, 128, block_keys=96, queries="single"),
+            WgmmaPrefillConfig(512, 128, block_keys=32, queries="single"),
         ),
         l2_bytes=20 << 20,
     ),
@@ -96,11 +100,16 @@ _SM80_8_BIT = (
     MmaPrefillConfig(64, 64, block_keys=64, warps=4, warp_rows=32, resident_ctas=2),
     MmaPrefillConfig(128, 128, block_keys=32, warps=4, warp_rows=32, resident_ctas=2),
     MmaPrefillConfig(256, 128, block_keys=64),
+    MmaPrefillConfig(512, 128, block_keys=64, warps=4),
 )
+# At head dim 512, 64 rows of Q take 64 of these targets' 99 KB of shared memory.
+_SM86_WIDE = MmaPrefillConfig(512, 256, block_keys=16, warps=4, stages=1)
+_SM86_WIDE_8_BIT = MmaPrefillConfig(512, 128, block_keys=32, warps=4, stages=1)
 _SM86_8_BIT = (
     MmaPrefillConfig(64, 64, block_keys=64, warps=4, warp_rows=32, resident_ctas=2),
     MmaPrefillConfig(128, 128, block_keys=32, warps=4, warp_rows=32, resident_ctas=2),
     MmaPrefillConfig(256, 128, block_keys=32),
+    _SM86_WIDE_8_BIT,
 )
 _SM86_PREFILL = PrefillTable(
     sixteen_bit=(
@@ -108,6 +117,7 @@ _SM86_PREFILL = PrefillTable(
         MmaPrefillConfig(128, 128, block_keys=32, warps=4, warp_rows=32, stages=1, resident_ctas=2),
         MmaPrefillConfig(192, 128, block_keys=32),
         MmaPrefillConfig(256, 256, block_keys=32, stages=1),
+        _SM86_WIDE,
     ),
     fp8=_SM86_8_BIT,
     eight_bit_cache=_SM86_8_BIT,
@@ -124,6 +134,7 @@ PREFILL_MMA_CP_ASYNC = {
                 192, 128, block_keys=32, warps=4, warp_rows=32, stages=1, resident_ctas=2
             ),
             MmaPrefillConfig(256, 256, block_keys=64, stages=1, paired=True),
+            MmaPrefillConfig(512, 256, block_keys=32, warps=4),
         ),
         fp8=_SM80_8_BIT,
         eight_bit_cache=_SM80_8_BIT,
@@ -137,7 +148,15 @@ PREFILL_MMA_CP_ASYNC = {
             MmaPrefillConfig(64, 64, block_keys=128, warps=4, resident_ctas=2),
             MmaPrefillConfig(128, 128, block_keys=64, warps=4, resident_ctas=2),
             MmaPrefillConfig(256, 128, block_keys=64),
+            _SM86_WIDE_8_BIT,
         ),
+        l2_bytes=20 << 20,
+    ),
+    # The TMA schedule has tiles of at least 128 rows, which do not fit sm120 at head dim 512.
+    "sm120": PrefillTable(
+        sixteen_bit=(_SM86_WIDE,),
+        fp8=(_SM86_WIDE_8_BIT,),
+        eight_bit_cache=(_SM86_WIDE_8_BIT,),
         l2_bytes=20 << 20,
     ),
 }
@@ -146,6 +165,7 @@ _SM100_8_BIT = (
     MmaPrefillConfig(64, 64, block_keys=64, warp_rows=32, stages=4),
     MmaPrefillConfig(128, 128, block_keys=32, warp_rows=32, stages=4),
     MmaPrefillConfig(256, 128, block_keys=64, stages=4),
+    MmaPrefillConfig(512, 128, block_keys=64),
 )
 _SM120_8_BIT = (
     MmaPrefillConfig(64, 64, block_keys=64, warp_rows=32),
@@ -159,6 +179,7 @@ PREFILL_MMA_TMA = {
             MmaPrefillConfig(128, 128, block_keys=32, warp_rows=32, stages=4),
             MmaPrefillConfig(192, 128, block_keys=32, warp_rows=32, stages=4),
             MmaPrefillConfig(256, 256, block_keys=64),
+            MmaPrefillConfig(512, 256, block_keys=32),
         ),
         fp8=_SM100_8_BIT,
         eight_bit_cache=_SM100_8_BIT,
@@ -182,11 +203,13 @@ _SM80_DECODE = DecodeTable(
         DecodeConfig(64, 64, tile_keys=32, step_keys=128, stages=3),
         DecodeConfig(128, 128, tile_keys=16, step_keys=64, stages=3, consumers=4),
         DecodeConfig(256, 256, tile_keys=16, step_keys=32, stages=2, consumers=4),
+        DecodeConfig(512, 512, tile_keys=16, step_keys=16, stages=3, consumers=4),
     ),
     eight_bit=(
         DecodeConfig(64, 64, tile_keys=32, step_keys=256, stages=3),
         DecodeConfig(128, 128, tile_keys=32, step_keys=128, stages=2),
         DecodeConfig(256, 256, tile_keys=16, step_keys=64, stages=2, consumers=4),
+        DecodeConfig(512, 512, tile_keys=16, step_keys=32, stages=3, consumers=4),
     ),
     prefill_speedup=1.8,
 )
@@ -195,11 +218,13 @@ _SM86_DECODE = DecodeTable(
         DecodeConfig(64, 64, tile_keys=16, step_keys=64, stages=3),
         DecodeConfig(128, 128, tile_keys=16, step_keys=64, stages=2, consumers=4),
         DecodeConfig(256, 256, tile_keys=16, step_keys=32, stages=2, consumers=2),
+        DecodeConfig(512, 512, tile_keys=16, step_keys=16, stages=2, consumers=2),
     ),
     eight_bit=(
         DecodeConfig(64, 64, tile_keys=32, step_keys=128, stages=3),
         DecodeConfig(128, 128, tile_keys=32, step_keys=128, stages=2, consumers=4),
         DecodeConfig(256, 256, tile_keys=16, step_keys=32, stages=4, consumers=2),
+        DecodeConfig(512, 512, tile_keys=16, step_keys=16, stages=4, consumers=2),
     ),
     prefill_speedup=1.8,
 )
@@ -213,12 +238,14 @@ DECODE = {
             DecodeConfig(128, 128, tile_keys=16, step_keys=64, stages=3),
             DecodeConfig(192, 128, tile_keys=16, step_keys=64, stages=3, consumers=4),
             DecodeConfig(256, 256, tile_keys=16, step_keys=64, stages=2, consumers=4),
+            DecodeConfig(512, 512, tile_keys=16, step_keys=16, stages=4, consumers=4),
         ),
         eight_bit=(
             DecodeConfig(64, 64, tile_keys=32, step_keys=256, stages=3),
             DecodeConfig(128, 128, tile_keys=32, step_keys=128, stages=3),
             DecodeConfig(192, 128, tile_keys=32, step_keys=128, stages=3, consumers=4),
             DecodeConfig(256, 256, tile_keys=16, step_keys=64, stages=3, consumers=4),
+            DecodeConfig(512, 512, tile_keys=16, step_keys=32, stages=4, consumers=4),
         ),
         prefill_speedup=3.3,
     ),

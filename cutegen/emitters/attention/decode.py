@@ -16,16 +16,21 @@ from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.problem import WARP_COLUMNS
 
 WARP_ROWS = (MMA_M // 2, MMA_M)
 _SPLIT_WORDS = 12  # the size of struct Split
 _SIZES = {
     "tile_keys": (16, 32),
-    "step_keys": (32, 64, 128, 256),
+    "step_keys": (16, 32, 64, 128, 256),
     "consumers": (2, 4, 8),
     "producers": (2, 4),
-    "warp_rows": WARP_ROWS,
 }
+
+
+def warp_heights(dim: int, dim_v: int) -> tuple[int, ...]:
+    """Return the numbers of query rows whose Q and output fit in a warp's registers."""
+    return WARP_ROWS if max(dim, dim_v) <= WARP_COLUMNS else WARP_ROWS[:1]
 
 
 DECODE: Schedules["DecodeSpec", configs.DecodeTable] = Schedules("decode")
@@ -43,11 +48,13 @@ class DecodeSpec(HeadsSpec):
     stages: int
     consumers: int
     producers: int
-    warp_rows: int = MMA_M  # or half that, if no request has more query rows
+    warp_rows: int = MMA_M  # or half that, if no request has more rows or registers are short
 
     @property
     def item_rows(self) -> int:
-        return MMA_M * min(self.consumers, 4) if self.warp_rows == MMA_M else self.warp_rows
+        """The most rows of a work item. Only the tallest warps divide rows among themselves."""
+        tallest = self.warp_rows == warp_heights(self.dim, self.dim_v)[-1]
+        return self.warp_rows * (min(self.consumers, 4) if tallest else 1)
 
     @property
     def parked_steps(self) -> int:
@@ -55,7 +62,7 @@ class DecodeSpec(HeadsSpec):
         # The registers that a thread needs beside those for Q and the accumulators.
         others = 84 + 8 * self.local if self.cache in TYPES_8_BIT else 72
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
-        return round_up(max(wanted - self.roles.launch_registers, 0), 16) // 4
+        return round_up(max(wanted - self.roles.launch_registers, 0), 16) // (self.warp_rows // 4)
 
     @property
     def row_floats(self) -> int:
@@ -114,7 +121,11 @@ class DecodeSpec(HeadsSpec):
     def _validate(self) -> None:
         require(self.paged, "cache is None; decoding takes a paged cache")
         self._validate_heads(step=64)
-        self._require_among(**_SIZES)
+        self._require_among(**_SIZES, warp_rows=warp_heights(self.dim, self.dim_v))
+        require(
+            self.tile_keys <= self.step_keys,
+            f"tile_keys is {self.tile_keys}; it must be at most step_keys = {self.step_keys}",
+        )
 
     def _name_words(self) -> list[str]:
         return self._named(

@@ -13,10 +13,9 @@ from cutegen.emitters.attention import choose, choose_decode, variants
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.decode import DECODE
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.prefill import PREFILL
-from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, check_heads
+from cutegen.emitters.attention.problem import AttentionProblem, check_heads
 
 if TYPE_CHECKING:
     from cutegen.model.layers import Attention
@@ -41,8 +40,7 @@ def _one_sequence(subject: str, options: ExplainOptions, dtype: DataType) -> Att
 def _explain_prefill(options: ExplainOptions, machine: Machine) -> Explanation:
     """Explain one sequence of m tokens."""
     problem = _one_sequence("attention", options, DataType.e4m3 if options.fp8 else options.out)
-    if options.fp8:
-        problem = replace(problem, dim_v=min(problem.dim_v, BYTE_VALUE_COLUMNS))
+    problem = choose.launches(problem)[0]
     return Explanation(problem, choose.ranked(problem, machine))
 
 
@@ -73,10 +71,9 @@ def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
     )
     masked = replace(problem, features=layer.features._replace(masked=True))
     paged = replace(problem, cache=layer.cache, page_size=layer.page_size)
-    step = BYTE_VALUE_COLUMNS if layer.cache in TYPES_8_BIT else layer.dim_v
-    parts = [replace(paged, dim_v=min(step, layer.dim_v - x)) for x in range(0, layer.dim_v, step)]
-    for each in (problem, masked, *parts):
-        yield from _narrowest(choose.ranked(each, machine))
+    for whole in (problem, masked, paged):
+        for part in choose.launches(whole).values():
+            yield from _narrowest(choose.ranked(part, machine))
     yield from _narrowest(choose_decode.ranked(paged, machine))
     yield AppendSpec(arch=machine.arch.name, dtype=layer.dtype, cache=layer.cache)
     yield MergeSpec(arch=machine.arch.name, dtype=layer.dtype)

@@ -6,6 +6,7 @@ from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
+from cutegen.emitters.attention.problem import WIDEST
 
 TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi")
@@ -92,8 +93,8 @@ class HeadsSpec(Spec):
         )
         for name, width in (("dim", self.dim), ("dim_v", self.dim_v)):
             require(
-                width % step == 0 and width <= 256,
-                f"{name} is {width}; it must be a multiple of {step} up to 256",
+                width % step == 0 and width <= WIDEST,
+                f"{name} is {width}; it must be a multiple of {step} up to {WIDEST}",
             )
 
     def _named(self, *config_words: str) -> list[str]:

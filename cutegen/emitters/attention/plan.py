@@ -13,7 +13,7 @@ from cutegen.core.symbolic import minimum, pin
 from cutegen.core.tensors import TensorInfo
 from cutegen.emitters.attention import caches, choose, choose_decode
 from cutegen.emitters.attention.call import AttentionCall
-from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, AttentionProblem, Features
+from cutegen.emitters.attention.problem import AttentionProblem, Features
 
 LONGEST = 2**30 - 1024  # a position and a bound add up within 32 bits
 # Beyond so many tokens in all, and in one request, the decode kernel's choice no longer changes.
@@ -144,9 +144,7 @@ def _launch_prefill(
     planner: Planner, call: AttentionCall, layer: AttentionProblem, arguments: dict[str, Any]
 ) -> None:
     """Add one launch for each range of V's columns that a kernel can hold."""
-    step = BYTE_VALUE_COLUMNS if call.v.element_bytes == 1 else layer.dim_v
-    for first in range(0, layer.dim_v, step):
-        part = replace(layer, dim_v=min(step, layer.dim_v - first))
+    for first, part in choose.launches(layer).items():
         v, out = call.v.columns(first, part.dim_v), call.out.columns(first, part.dim_v)
         planner.launch(
             planner.choose(choose.choose, _problem, (part,), (call.sequences, call.tokens)),

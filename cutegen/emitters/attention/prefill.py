@@ -17,9 +17,10 @@ from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
 from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
-from cutegen.emitters.attention.problem import Features
+from cutegen.emitters.attention.problem import WARP_COLUMNS, Features
 
 INPUT_TYPES = (*TYPES_16_BIT, DataType.e4m3)
+MASK_WORD_KEYS = 32  # the keys in a word of the packed boolean mask
 WORK = Tile(DataType.s32, 1, 17)  # the size of struct Work
 _ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
@@ -35,6 +36,7 @@ def atom_tiles(name: str, dtype: DataType, rows: int, columns: int, count: int) 
 class PrefillSpec(HeadsSpec):
     op = "attention"
     counter_words = 2  # of struct TileCounter
+    value_columns = WARP_COLUMNS  # the most that the schedule's accumulators hold
 
     block_keys: int
     stages: int
@@ -87,6 +89,10 @@ class PrefillSpec(HeadsSpec):
         self._validate_heads(step=64 if self.fp8 or self.paged else 32)
         narrow = self.fp8 or self.cache in TYPES_8_BIT
         require(not narrow or self.dim_v <= 128, f"dim_v is {self.dim_v}; 8-bit values allow 128")
+        require(
+            self.dim_v <= self.value_columns,
+            f"dim_v is {self.dim_v}; {self.template} holds at most {self.value_columns} columns",
+        )
 
 
 PREFILL: Schedules[PrefillSpec, PrefillTable] = Schedules(PrefillSpec.op)

@@ -13,6 +13,7 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import MmaPrefillConfig
 from cutegen.emitters.attention.prefill import (
+    MASK_WORD_KEYS,
     PREFILL,
     WORK,
     PrefillSpec,
@@ -35,6 +36,9 @@ class MmaPrefillSpec(PrefillSpec):
     def fit_config(
         cls, config: MmaPrefillConfig, dtype: DataType, cache: DataType | None, features: Features
     ) -> MmaPrefillConfig:
+        if features.masked and config.block_keys < MASK_WORD_KEYS:
+            # Half of Q's rows make room for a block that fills a word of the packed mask.
+            return replace(config, warps=config.warps // 2, block_keys=MASK_WORD_KEYS)
         if features.masked:
             stages = max(config.stages // 2, 1)
             keys = min(config.block_keys, 64 if config.dim <= 128 else 32)
@@ -53,7 +57,11 @@ class MmaPrefillSpec(PrefillSpec):
 
     def _validate(self) -> None:
         super()._validate()
-        self._require_among(warps=(4, 8), warp_rows=(MMA_M, 2 * MMA_M), block_keys=(32, 64, 128))
+        self._require_among(
+            warps=(2, 4, 8),
+            warp_rows=(MMA_M, 2 * MMA_M),
+            block_keys=(32, 64, 128) if self.masked or self.fp8 else (16, 32, 64, 128),
+        )
         registers = self.warp_rows * (self.block_keys + self.dim_v) // WARP_THREADS
         require(
             registers <= 192,
@@ -77,8 +85,8 @@ class MmaTmaPrefillSpec(MmaPrefillSpec, TmaPrefillSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        # With a window at head dim 256, the producers spill in 40 registers.
-        return self._roles(self.warps, 56 if self.local and self.dim == 256 else 40)
+        # With a window from head dim 256 on, the producers spill in 40 registers.
+        return self._roles(self.warps, 56 if self.local and self.dim >= 256 else 40)
 
     def _validate(self) -> None:
         super()._validate()
@@ -110,10 +118,6 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
         self._require_among(stages=(1,) if self.masked else (1, 2))  # a mask steers V's copies
         if self.paired:  # the warps exchange P at the barrier between the QK and PV GEMMs
             self._require_among(stages=(1,), warp_rows=(MMA_M,), dim_v=(256,))
-        require(
-            Feature.DEPENDENT_LAUNCH not in self.target.features,
-            f"{self.template} does not support programmatic dependent launch, unlike {self.arch}",
-        )
 
     def _regions(self) -> list[Region]:
         stored, order = self.cache or self.dtype, Tile(DataType.s32, WARP_THREADS, _ORDER_WORDS)

@@ -37,8 +37,9 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
             config,
             warpgroups=2,
             stages=2,
-            block_keys=128 if config.dim <= 128 and not eight_bit else 64,
+            block_keys=min(128 if config.dim <= 128 and not eight_bit else 64, config.block_keys),
             queries="single" if config.queries == "single" else "double",
+            overlap=config.overlap and config.dim <= 256,
         )
 
     @property
@@ -75,7 +76,9 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
 
     @cached_property
     def roles(self) -> Roles:
-        return self._roles(WARPGROUP_WARPS * self.warpgroups)
+        # Above head dim 256, the warps that load and upcast an 8-bit cache spill in 40 registers.
+        producer = 72 if self.dim > 256 and self.upcasts else 40
+        return self._roles(WARPGROUP_WARPS * self.warpgroups, producer)
 
     def _validate(self) -> None:
         super()._validate()
@@ -89,11 +92,11 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
             "8-bit cache",
         )
         require(not (self.fp8 and self.overlap), "overlap is True; FP8 has no registers for it")
-        sizes = (64, 128) if self.fp8 or self.masked else range(16, 257, 16)
+        sizes = (64, 128) if self.fp8 else (32, 64, 128) if self.masked else range(16, 257, 16)
         require(
             self.block_keys in sizes,
-            f"block_keys is {self.block_keys}; it must be a multiple of 16 up to 256, and 64 or "
-            "128 with FP8 or a boolean mask",
+            f"block_keys is {self.block_keys}; it must be a multiple of 16 up to 256: 64 or 128 "
+            "with FP8, and 32, 64 or 128 with a boolean mask",
         )
 
     def _name_words(self) -> list[str]:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from cutegen._errors import ArgumentError
 from cutegen.core.dtypes import DataType, short_name
 
-_WIDEST = 256
+WIDEST = 512
 _LARGEST_PAGE = 2**30
+# The most output columns that fit in the registers of a warp with 16 rows.
+WARP_COLUMNS = 256
 # The most columns of an 8-bit V in one launch. FP8 needs two accumulators for each column, and
 # upcasting takes registers.
 BYTE_VALUE_COLUMNS = 128
@@ -55,8 +57,8 @@ def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
             "of the latter"
         )
     for name, width in (("the head dim", dim), ("V's head dim", dim_v)):
-        if width % 8 or not 0 < width <= _WIDEST:
-            raise ArgumentError(f"{name} is {width}; it must be a multiple of 8 up to {_WIDEST}")
+        if width % 8 or not 0 < width <= WIDEST:
+            raise ArgumentError(f"{name} is {width}; it must be a multiple of 8 up to {WIDEST}")
 
 
 def check_page_size(page_size: int) -> None:

@@ -16,7 +16,7 @@ from cutegen.emitters import names
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
-from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec
+from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec, warp_heights
 from cutegen.emitters.attention.heads import TYPES_8_BIT, cache_types
 from cutegen.emitters.attention.merge import MergeSpec
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
@@ -49,6 +49,15 @@ def decode_entries(arch: Arch, cache: DataType) -> list[DecodeEntry]:
     ]
 
 
+def decode_shapes(arch: Arch, cache: DataType) -> list[tuple[DecodeEntry, int]]:
+    """Return each decode config with each number of rows that its warps can have."""
+    return [
+        (entry, rows)
+        for entry in decode_entries(arch, cache)
+        for rows in warp_heights(entry.config.dim, entry.config.dim_v)
+    ]
+
+
 def usual_out(dtype: DataType) -> DataType:
     return DataType.bf16 if dtype == DataType.e4m3 else dtype
 
@@ -78,11 +87,11 @@ def derive_decode(
     out: DataType,
     features: Features = Features(),  # noqa: B008 (immutable)
     debug: bool = False,
-    warp_rows: int = WARP_ROWS[-1],
+    warp_rows: int | None = None,
 ) -> DecodeSpec:
     config = entry.config
     fields = dataclasses.asdict(config) | features._asdict()
-    fields["warp_rows"] = warp_rows
+    fields["warp_rows"] = warp_rows = warp_rows or warp_heights(config.dim, config.dim_v)[-1]
     if warp_rows < WARP_ROWS[-1]:  # smaller tiles give more warps a share of the last KV stage
         even = max(config.step_keys // config.consumers, MMA_M)
         fields["tile_keys"] = min(even, config.tile_keys)
@@ -130,7 +139,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
                         yield derive(arch, entry, dtype, out, features, debug, kind)
         if may_name(pattern, f"{DecodeSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in caches:
-                for decode, rows in itertools.product(decode_entries(arch, kind), WARP_ROWS):
+                for decode, rows in decode_shapes(arch, kind):
                     types = dtype, kind, usual_out(dtype)
                     usual = derive_decode(arch, decode, *types, alike, debug, rows)
                     if names.may_match(pattern, usual, **fields):
@@ -185,7 +194,7 @@ def _paged_catalog(arch: Arch) -> Iterator[Spec]:
     for kind in (bf16, DataType.e4m3):
         for entry in entries(arch, bf16, kind):
             yield derive(arch, entry, bf16, bf16, cache=kind)
-        for decode, rows in itertools.product(decode_entries(arch, kind), WARP_ROWS):
+        for decode, rows in decode_shapes(arch, kind):
             yield derive_decode(arch, decode, bf16, kind, bf16, warp_rows=rows)
     for dtype, kind in ((f16, f16), (f16, DataType.s8)):
         yield from (make(arch, dtype, 128, kind) for make in (_usual, _decode))
