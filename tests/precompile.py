@@ -187,8 +187,8 @@ def wide_kernels(arch):
     ]:
         out = attention.usual_out(dtype)
         problem = AttentionProblem(1, 1, 8, 1, 512, dim_v, dtype, out, features, cache, 16)
-        part = prefill.launches(problem)[0]
-        yield prefill.choose(part, machine(arch, debug)).spec
+        card = machine(arch, debug)
+        yield prefill.choose(prefill.launches(problem, card)[0], card).spec
     for dtype, cache, features in [
         *((BF16, x, plain) for x in (BF16, E4M3)),
         (F16, F16, EVERYTHING),

@@ -9,7 +9,7 @@ import cutegen
 from cutegen.archs import ARCHS
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.attention import choose_decode
+from cutegen.emitters.attention import choose, choose_decode
 from cutegen.emitters.attention.problem import AttentionProblem
 
 each_target = pytest.mark.parametrize("arch", ARCHS)
@@ -52,3 +52,22 @@ def test_two_drafts_read_their_keys_once_in_a_bounded_workspace(arch, cache):
     for keys in (1, 4096, 2**24):
         row_blocks = choose_decode.countable_tokens(problem, keys)  # a token has 8 rows
         assert 0 < 16 * 4 * row_blocks * (-(-keys // choice.spec.step_keys) + 2) <= 2**30
+
+
+@pytest.mark.parametrize(("sm_count", "ctas"), [(132, [26]), (7, [6]), (2, [2]), (1, [1, 1])])
+def test_hopper_takes_whole_clusters_where_it_has_room_for_one(dry, sm_count, ctas):
+    q, k, v = operands()
+    with cutegen.configure(sm_count=sm_count):
+        cutegen.attention(q[:, :, :16], k[:, :, :1], v[:, :, :1])
+    assert [launch["ctas"] for launch in dry.launches] == ctas
+    assert {launch["cluster_ctas"] for launch in dry.launches} == {min(sm_count, 2)}
+
+
+@pytest.mark.parametrize("group", [1, 5, 8, 71, 128])
+def test_the_two_ctas_boxes_of_q_make_up_a_tile(group):
+    problem = AttentionProblem(1, 500, group, 1, 512, 512, DataType.bf16, DataType.bf16)
+    choice = choose.choose(problem, Machine(ARCHS["sm90"], 132))
+    _, tokens, heads = choice.launch["q_box"]
+    assert choice.launch["tile_tokens"] == 2 * tokens
+    assert heads * choice.launch["packs_per_kv_head"] == group
+    assert 60 <= tokens * heads <= choice.spec.tile_rows == 64

@@ -83,7 +83,7 @@ class TestDecoding:
 
 
 class TestWholeHeads:
-    """Prefill with a 16-bit V of more than 256 columns."""
+    """Prefill with a 16-bit V of more than 256 columns, which sm90 runs in clusters of two."""
 
     def test_no_barrier_wait_times_out(self, target):
         tensors, bounds = ragged(*LENGTHS, heads=16, dim=DIM)

@@ -17,12 +17,15 @@ from cutegen.emitters.attention.prefill import PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import BYTE_VALUE_COLUMNS, WARP_COLUMNS, AttentionProblem
 
 
-def launches(problem: AttentionProblem) -> dict[int, AttentionProblem]:
+def launches(problem: AttentionProblem, machine: Machine) -> dict[int, AttentionProblem]:
     """Divide V's columns into ranges that a kernel can hold, keyed by their first column.
 
     Each range takes a launch, which repeats the QK GEMM and the softmax.
     """
     step = BYTE_VALUE_COLUMNS if byte_size(problem.cache or problem.dtype) == 1 else WARP_COLUMNS
+    if problem.dim > WARP_COLUMNS:  # otherwise padding K costs as much as a second launch
+        listed = variants.entries(machine.arch, problem.dtype, problem.cache)
+        step = max(x.config.dim_v for x in listed if _can_run(x, problem, machine))
     return {
         first: replace(problem, dim_v=min(step, problem.dim_v - first))
         for first in range(0, problem.dim_v, step)
@@ -43,12 +46,20 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     return list(_by_width(problem, machine))
 
 
+def _can_run(entry: variants.PrefillEntry, problem: AttentionProblem, machine: Machine) -> bool:
+    schedule = entry.schedule
+    if problem.features.masked and not schedule.takes_masks:
+        return False
+    return schedule.cluster_ctas == 1 or machine.runs_cluster(schedule.cluster_ctas)
+
+
 def _by_width(problem: AttentionProblem, machine: Machine) -> Iterator[Choice]:
     """Yield the ranked launches. A wider config is scored only if the caller reads on."""
     listed = variants.covering(
         machine.arch, problem.dtype, problem.dim, problem.dim_v, problem.cache
     )
-    for _, entries in itertools.groupby(listed, lambda x: x.config.dim + x.config.dim_v):
+    usable = (x for x in listed if _can_run(x, problem, machine))
+    for _, entries in itertools.groupby(usable, lambda x: x.config.dim + x.config.dim_v):
         yield from sorted(_scored(entries, problem, machine), key=lambda choice: choice.score)
 
 
@@ -66,7 +77,8 @@ def _scored(
         if not machine.batch_invariant:
             levels = ceil_div(problem.tokens, problem.sequences * launch["tile_tokens"])
             tiles = problem.sequences * levels * problem.heads // launch["pack_heads"]
-            rows = (tiles + machine.sm_count / 2) * spec.tile_rows  # SMs end half a tile apart
+            cta_tiles = tiles * spec.cluster_ctas
+            rows = (cta_tiles + machine.sm_count / 2) * spec.tile_rows  # SMs end half a tile apart
             time = 1 if problem.features.masked else entry.config.relative_time
             score *= time * rows / (problem.tokens * problem.heads)
         yield Choice(spec, launch_for(spec, launch), score)
@@ -88,7 +100,9 @@ def pack_heads(group: int, tile_rows: int) -> int:
 def _launch(spec: PrefillSpec, problem: AttentionProblem, machine: Machine) -> dict[str, Any]:
     group = problem.heads // problem.kv_heads
     pack = pack_heads(group, spec.tile_rows)
-    tile_tokens = spec.tile_rows // pack
+    cluster, cta_tokens = spec.cluster_ctas, spec.tile_rows // pack
+    tile_tokens = cluster * cta_tokens
+    most_clusters = machine.room(spec.roles.resident_ctas) // cluster
     most_tiles = min(problem.tokens // tile_tokens + problem.sequences, problem.tokens)
     key_bytes = (problem.dim + problem.dim_v) * byte_size(problem.cache or problem.dtype)
     # A box has a power of two of keys, because the scheduler finds a box's start with a bit mask.
@@ -96,14 +110,14 @@ def _launch(spec: PrefillSpec, problem: AttentionProblem, machine: Machine) -> d
         spec.block_keys, problem.page_size & -problem.page_size if spec.paged else 0
     )
     return {
-        "ctas": min(most_tiles * problem.heads // pack, machine.room(spec.roles.resident_ctas)),
-        "cluster_ctas": 1,
+        "ctas": cluster * min(most_tiles * problem.heads // pack, most_clusters),
+        "cluster_ctas": cluster,
         "pack_heads": pack,
         "pack_inverse": ceil_div(1 << 16, pack),
         "packs_per_kv_head": group // pack,
         "tile_tokens": tile_tokens,
         "section_keys": PREFILL.table(type(spec), machine.arch).l2_bytes // key_bytes,
-        "q_box": (1, tile_tokens, pack),
+        "q_box": (1, cta_tokens, pack),
         "k_box": (1, box_keys, 1),
         "v_box": (1, box_keys, 1),
         "box_keys": box_keys,

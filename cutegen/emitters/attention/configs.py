@@ -31,6 +31,14 @@ class WgmmaPrefillConfig(PrefillConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClusterPrefillConfig(PrefillConfig):
+    """K and V move in chunks of 128 columns. K has `stages` of them, and V has one block's."""
+
+    held_chunks: int  # the chunks of Q that stay in registers
+    lead_chunks: int  # the chunks of a QK GEMM that are issued before the previous block's PV GEMM
+
+
+@dataclass(frozen=True, kw_only=True)
 class MmaPrefillConfig(PrefillConfig):
     warps: int = 8
     warp_rows: int = 16
@@ -93,6 +101,17 @@ PREFILL_WGMMA = {
             WgmmaPrefillConfig(512, 128, block_keys=32, queries="single"),
         ),
         l2_bytes=20 << 20,
+    ),
+}
+
+PREFILL_CLUSTER = {
+    "sm90": replace(
+        PREFILL_WGMMA["sm90"],
+        sixteen_bit=(
+            ClusterPrefillConfig(512, 512, block_keys=64, stages=5, held_chunks=2, lead_chunks=3),
+        ),
+        fp8=(),
+        eight_bit_cache=(),
     ),
 }
 

@@ -40,7 +40,7 @@ def _one_sequence(subject: str, options: ExplainOptions, dtype: DataType) -> Att
 def _explain_prefill(options: ExplainOptions, machine: Machine) -> Explanation:
     """Explain one sequence of m tokens."""
     problem = _one_sequence("attention", options, DataType.e4m3 if options.fp8 else options.out)
-    problem = choose.launches(problem)[0]
+    problem = choose.launches(problem, machine)[0]
     return Explanation(problem, choose.ranked(problem, machine))
 
 
@@ -72,7 +72,7 @@ def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
     masked = replace(problem, features=layer.features._replace(masked=True))
     paged = replace(problem, cache=layer.cache, page_size=layer.page_size)
     for whole in (problem, masked, paged):
-        for part in choose.launches(whole).values():
+        for part in choose.launches(whole, machine).values():
             yield from _narrowest(choose.ranked(part, machine))
     yield from _narrowest(choose_decode.ranked(paged, machine))
     yield AppendSpec(arch=machine.arch.name, dtype=layer.dtype, cache=layer.cache)

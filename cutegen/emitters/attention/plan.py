@@ -144,7 +144,7 @@ def _launch_prefill(
     planner: Planner, call: AttentionCall, layer: AttentionProblem, arguments: dict[str, Any]
 ) -> None:
     """Add one launch for each range of V's columns that a kernel can hold."""
-    for first, part in choose.launches(layer).items():
+    for first, part in choose.launches(layer, planner.machine).items():
         v, out = call.v.columns(first, part.dim_v), call.out.columns(first, part.dim_v)
         planner.launch(
             planner.choose(choose.choose, _problem, (part,), (call.sequences, call.tokens)),

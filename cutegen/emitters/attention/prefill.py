@@ -37,6 +37,8 @@ class PrefillSpec(HeadsSpec):
     op = "attention"
     counter_words = 2  # of struct TileCounter
     value_columns = WARP_COLUMNS  # the most that the schedule's accumulators hold
+    cluster_ctas = 1  # the CTAs that divide a tile's tokens; each has `tile_rows` rows
+    takes_masks = True  # boolean ones
 
     block_keys: int
     stages: int

@@ -134,6 +134,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
             for kind in (None, *caches):
                 for entry in entries(arch, dtype, kind):
+                    if features.masked and not entry.schedule.takes_masks:
+                        continue
                     plain = derive(arch, entry, dtype, usual_out(dtype), alike, debug, kind)
                     if names.may_match(pattern, plain, **fields):
                         yield derive(arch, entry, dtype, out, features, debug, kind)
@@ -159,7 +161,11 @@ def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: 
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """Return prefill in bf16, in FP8 and with every feature, the merge, and the paged kernels."""
+    """Return prefill in bf16, in FP8 and with every feature, the merge, and the paged kernels.
+
+    A schedule whose CTAs work in clusters comes last.
+    """
+    clustered = (x for x in entries(arch, DataType.bf16) if x.schedule.cluster_ctas > 1)
     return [
         _usual(arch, DataType.bf16, 128),
         _usual(arch, DataType.e4m3, 128),
@@ -168,6 +174,7 @@ def samples(arch: Arch) -> list[Spec]:
         _usual(arch, DataType.bf16, 128, DataType.e4m3),
         _decode(arch, DataType.bf16, 128, DataType.bf16),
         AppendSpec(arch=arch.name, dtype=DataType.bf16, cache=DataType.e4m3),
+        *(derive(arch, entry, DataType.bf16, DataType.bf16) for entry in clustered),
     ]
 
 
