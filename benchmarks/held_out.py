@@ -5,7 +5,9 @@ import random
 from collections import Counter
 from functools import partial
 
-from benchmarks import decode, fp8_moe, gemm, grouped, index, moe, prefill
+import torch
+
+from benchmarks import decode, fp8_moe, gemm, grouped, index, latent, moe, prefill
 from benchmarks.case import HELD_OUT, Cases
 from cutegen._numbers import ceil_div
 
@@ -44,6 +46,29 @@ def _grouped() -> Cases:
     return found
 
 
+def _latent() -> Cases:
+    """Kimi K2 has 64 heads, and a rank of four has 32 of DeepSeek-V3's."""
+    found: Cases = {}
+    for name, dtype in (("bf16", torch.bfloat16), ("fp8", torch.float8_e4m3fn)):
+        for batch, new, heads in zip(BATCHES, (3, 1, 1), (32, 64, 32), strict=True):
+            found[f"latent/h{heads}-b{batch}-q{new}-{name}"] = partial(
+                latent.dense, lengths(batch), new, heads, dtype
+            )
+    return found
+
+
+def _sparse() -> Cases:
+    found: Cases = {}
+    for name, cache_format in (("bf16", None), ("fp8", "deepseek_v32")):
+        for batch, heads in zip(BATCHES, (32, 64, 8), strict=True):
+            found[f"sparse/h{heads}-b{batch}-{name}"] = partial(
+                latent.sparse, batch, 1, 4096, heads, cache_format
+            )
+    found["sparse/v4-h32-b40"] = partial(latent.sparse_v4, 40, 32, 1024)
+    found["sparse/h32-prefill"] = partial(latent.sparse, 1, 3000, 20480, 32, None)
+    return found
+
+
 def _index() -> Cases:
     """Contexts are ten times as long as for dense attention, since short ones need no indexer."""
     found: Cases = {}
@@ -74,5 +99,5 @@ def cases() -> Cases:
         found[f"moe/qwen3-235b-t{tokens}"] = partial(moe.trial, MODEL, tokens)
     for tokens in TOKENS:
         found[f"fp8-layer/qwen3-235b-t{tokens}"] = partial(fp8_moe.trial, MODEL, tokens)
-    found |= _index()
+    found |= _latent() | _sparse() | _index()
     return {HELD_OUT + name: make for name, make in found.items()}
