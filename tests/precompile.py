@@ -305,10 +305,9 @@ def narrowest(entries):
 
 
 def kernels(arch):
-    families = paged_kernels, attention_kernels, marlin_kernels, gemm_kernels
-    families += (listed_kernels,)
-    families += grouped_kernels, byte_kernels, latent_kernels, indexer_kernels, model_kernels
-    families += (wide_kernels,)
+    families = paged_kernels, attention_kernels, wide_kernels, listed_kernels, latent_kernels
+    families += indexer_kernels, marlin_kernels, byte_kernels, gemm_kernels, grouped_kernels
+    families += (model_kernels,)
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 
