@@ -10,6 +10,7 @@ import torch
 from host import as_arrays, built
 from indexer import contiguous, ints, paged, top_k
 from operands import E4M3
+from tracing import traced
 
 import cutegen
 from cutegen import archs
@@ -153,6 +154,17 @@ def test_a_paged_cache_is_read_as_two_planes(dry):
     assert (launch["keys_strides"], launch["keys_box"]) == ((52 * 132, 128, 1), (1, 16))
     assert launch["key_scales"] == cache.data_ptr() + 48 * 128
     assert (launch["key_scales_stride0"], launch["key_scales_stride1"]) == (52 * 33, 1)
+
+
+def test_a_paged_cache_of_bytes_is_traced_without_a_graph_break():
+    def model(q, weights, cache, ends, table):
+        logits = cutegen.index_logits(q, weights, cache, ends, max_keys=128, page_table=table)
+        return logits[:, :8] + cutegen.index_topk(q, weights, cache, ends, 8, page_table=table)
+
+    compiled, graphs = traced(model)
+    queries = meta(3, 16, 128, dtype=E4M3), meta(3, 16, dtype=torch.float32)
+    out = compiled(*queries, meta(6, 64, 132, dtype=torch.uint8), meta(3), meta(3, 2))
+    assert out.shape == (3, 8) and len(graphs) == 1
 
 
 def test_a_shared_gpu_gets_no_more_ctas_than_its_sms(dry):

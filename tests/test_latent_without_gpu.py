@@ -6,6 +6,7 @@ import pytest
 import torch
 from latents import BF16, FORMS, FP16, I32, Pool
 from operands import E4M3
+from tracing import meta, traced
 
 import cutegen
 from cutegen import ArgumentError
@@ -93,6 +94,21 @@ def test_a_bad_argument_is_named_before_any_launch(dry, op, changes, message):
     with pytest.raises(ArgumentError, match=message):
         op(**changes)
     assert not dry
+
+
+def test_a_packed_cache_of_bytes_is_traced_without_a_graph_break():
+    packed = {"cache_format": "deepseek_v32"}
+
+    def model(q, cache, slots):
+        cutegen.append_latent(q[:, 0, :512], q[:, 0, 512:], cache, slots[:, 0], **packed)
+        dense = cutegen.latent_attention(q[:, None], cache, slots, slots[:, 0], scale=0.1, **packed)
+        lists = {"extra_cache": cache, "extra_indices": slots, **packed}
+        listed = cutegen.sparse_attention(q, cache, slots, scale=0.1, **lists)
+        return dense[:, 0] + listed + cutegen.gather_latent(cache, slots, **packed)[..., :512]
+
+    compiled, graphs = traced(model)
+    out = compiled(meta(2, 16, 576), meta(4, 64, 656, dtype=torch.uint8), meta(2, 16, dtype=I32))
+    assert out.shape == (2, 16, 512) and len(graphs) == 1
 
 
 def test_more_steps_than_the_scheduler_can_count_are_refused():

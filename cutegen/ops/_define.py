@@ -36,6 +36,8 @@ class Op:
         outputs: The names of the results, as `check` returns them.
         check, plan, fixed, unplanned, as_public: As in `Signature`.
         fp8: Arguments that the torch ops also take as uint8, since opcheck cannot compare FP8.
+        packed: Those of them that the public function also takes as uint8, each with the argument
+            that must then be given.
         without_out, with_out: The arguments that only the other torch op has, and their values in
             the one without `out` and in the one with it.
     """
@@ -52,6 +54,7 @@ class Op:
         unplanned: Collection[str] = (),
         as_public: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         fp8: Collection[str] = (),
+        packed: Mapping[str, str] | None = None,
         without_out: Mapping[str, Any] | None = None,
         with_out: Mapping[str, Any] | None = None,
     ) -> None:
@@ -69,6 +72,9 @@ class Op:
         ]
         self._written = sum(each.is_written for each in parameters)
         self._fp8 = [self._names.index(each) for each in fp8]
+        self._packed = {
+            self._names.index(each): self._names.index(by) for each, by in (packed or {}).items()
+        }
         self._plain = self._register(name, outputs, {"out": None, **(without_out or {})})
         if self._has_out:
             self._with_out = self._register(f"{name}_out", outputs[1:], with_out or {})
@@ -117,6 +123,8 @@ class Op:
         if self._check_first:
             self._check_first(SimpleNamespace(**self.signature.named(arguments)))
         for index in self._fp8:
+            if index in self._packed and arguments[self._packed[index]] is not None:
+                continue
             if arguments[index] is not None and arguments[index].dtype == torch.uint8:
                 self.signature.checked(arguments)  # only the torch ops take bytes, so this raises
         if observing:

@@ -208,6 +208,7 @@ _TOPK = Op(
     plan=plan_index_topk,
     fixed=["k", "workspace_bytes"],
     fp8=["q", "keys"],
+    packed={"keys": "page_table"},
 )
 _LOGITS = Op(
     "index_logits",
@@ -216,6 +217,7 @@ _LOGITS = Op(
     check=_check_logits,
     plan=plan_logits,
     fp8=["q", "keys"],
+    packed={"keys": "page_table"},
 )
 _APPEND = Op(
     "append_index_keys",

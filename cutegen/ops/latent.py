@@ -144,4 +144,5 @@ _OP = Op(
     fixed=["cache", "sinks", "v_dim"],
     unplanned=rules.UNPLANNED,
     fp8=["q", "q_rope", "cache"],
+    packed={"cache": "cache_format"},
 )

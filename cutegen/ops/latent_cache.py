@@ -162,6 +162,7 @@ _APPEND = Op(
     plan=plan_append_latent,
     fixed=["cache", "kv_scale"],
     fp8=["cache"],
+    packed={"cache": "cache_format"},
 )
 _GATHER = Op(
     "gather_latent",
@@ -172,4 +173,5 @@ _GATHER = Op(
     fixed=["cache", "kv_scale"],
     unplanned=["out_dtype"],
     fp8=["cache"],
+    packed={"cache": "cache_format"},
 )

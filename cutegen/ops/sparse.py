@@ -129,4 +129,5 @@ _OP = Op(
     fixed=["cache", "extra_cache", "sinks", "v_dim"],
     unplanned=rules.UNPLANNED,
     fp8=["q", "q_rope", "cache", "extra_cache"],
+    packed={"cache": "cache_format", "extra_cache": "cache_format"},
 )
