@@ -111,7 +111,8 @@ class Case:
     seen: torch.Tensor  # [tokens, keys]: how often the token sees the key
 
     def attend(self, dtype=torch.float64, **changes):
-        """Return the output, the log-sum-exp, and the output on the values' magnitudes."""
+        """Return the output, the log-sum-exp, the output on the values' magnitudes, and the most
+        that P's underflow in fp16 can change the output."""
         given = self.arguments | changes
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         q = given["q"].flatten(0, -3).to(wide) * given.get("q_scale", 1)
@@ -124,7 +125,8 @@ class Case:
             lse = lse.logaddexp(given["sinks"].to(wide))
         probs = (scores - lse[..., None]).exp().nan_to_num().to(dtype).to(wide)
         values = keys[:, : self.form.v_dim]
-        return (probs @ values).to(dtype).double(), lse, probs @ values.abs()
+        underflow = probs.clamp_max(2.0**-25) @ values.abs()
+        return (probs @ values).to(dtype).double(), lse, probs @ values.abs(), underflow
 
     def score_error(self, **changes):
         """FP8 wgmma sums with few bits: a score is within 2^-12 of its products' magnitudes."""
@@ -138,7 +140,7 @@ class Case:
         """Each element is within the rounding of P and of the result. The error as a whole is at
         most twice that of plain PyTorch in 16 bits."""
         out, lse = op(**self.arguments | changes, return_lse=True)
-        expected, expected_lse, magnitude = self.attend(**changes)
+        expected, expected_lse, magnitude, underflow = self.attend(**changes)
         error = (out.flatten(0, -3).double() - expected).abs()
         rounding = (
             torch.finfo(self.form.dtype).eps * magnitude
@@ -146,6 +148,7 @@ class Case:
         )
         drift = self.score_error(**changes)
         rounding = 0.55 * rounding + 2 * drift * magnitude
+        rounding += underflow * (self.form.stored in (FP16, E4M3))  # these caches have P in fp16
         wrong = ~(error <= rounding + 2.0**-24 * (out.dtype == FP16))
         assert not wrong.any(), (
             f"{int(wrong.sum())} of {wrong.shape}, at {wrong.nonzero()[:8].tolist()}"
