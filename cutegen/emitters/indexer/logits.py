@@ -97,21 +97,14 @@ class WgmmaLogitsSpec(LogitsSpec):
     uses_tma = True
 
     decodes: bool  # every request has one token
-    groups: int = 3
-    columns: int = 128
-    ordered: bool = True
-
-    @property
-    def ping_pong(self) -> bool:
-        return self.ordered and not self.decodes
 
     @property
     def group_columns(self) -> int:
-        return self.heads if self.decodes else self.columns
+        return self.heads if self.decodes else 256
 
     @property
     def token_groups(self) -> int:
-        return 1 if self.decodes else self.groups
+        return 1 if self.decodes else 2
 
     @property
     def key_groups(self) -> int:
@@ -124,7 +117,7 @@ class WgmmaLogitsSpec(LogitsSpec):
         duty = f"a warpgroup scores 64 keys against {self.group_columns} query rows at a time"
         if self.decodes:
             return Roles((Role("consumer", warps, duty), Role("producer", 1, _PRODUCER_DUTY)))
-        many, few = {2: (216, 72), 3: (144, 80), 4: (112, 32)}[self.groups]
+        many, few = 216, 72
         return Roles(
             (
                 Role("consumer", warps, duty, many),
@@ -143,16 +136,7 @@ class WgmmaLogitsSpec(LogitsSpec):
         )
 
     def _name_words(self) -> list[str]:
-        return [
-            "wgmma",
-            f"h{self.heads}",
-            f"t{self.item_tokens}",
-            *(
-                [f"g{self.groups}{self.ordered}"]
-                if (self.groups, self.ordered) != (3, True)
-                else []
-            ),
-        ]
+        return ["wgmma", f"h{self.heads}", f"t{self.item_tokens}"]
 
 
 @dataclass(frozen=True, kw_only=True)
