@@ -124,6 +124,19 @@ def test_a_skewed_batch_is_balanced(host):
     assert max(steps) <= sum(steps) / 128 + 5
 
 
+def test_a_cta_with_many_short_requests_takes_fewer_steps(host):
+    keys = [65536] + [100 + 61 * i for i in range(63)]
+    found = walk(host, Grid(1, 66, 6, 2, 4), None, keys, None, 1, MOST, 0, 64, 16, True)
+    costs = [sum(split.steps + 6 for split in splits) for splits in found]
+    assert max(costs) <= sum(costs) / 66 + 10
+
+
+@pytest.mark.parametrize("keys", [[4096] * 32, None], ids=["counts", "no counts"])
+def test_equal_long_requests_are_cut_into_equal_parts(host, keys):
+    found = walk(host, Grid(1, 128, 3, 2, 4), None, keys, None, 1, 4096, 0, 32, 16, False)
+    assert [[split.steps for split in splits] for splits in found] == [[32]] * 128
+
+
 def test_no_item_is_split_under_batch_invariance(host):
     found = walk(
         host, Grid(2, 66, 0, 2, 2**31 - 1), None, [90000, 5], None, 2, MOST, 0, 2, 16, True

@@ -12,7 +12,6 @@ from cutegen.emitters.latent.records import Record
 from cutegen.emitters.latent.spec import LatentSpec
 
 MOST_GROUPS = 8
-ITEM_COST = 2  # in steps
 _LEAST_STEPS = 2
 _WHOLE_STEPS = 4  # a merge takes about as long as so many steps
 _POLLS = 128
@@ -78,7 +77,7 @@ def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[
         "cluster_ctas": 1,
         "groups": groups,
         "ranks": ranks,
-        "item_cost": ITEM_COST if items > ranks else 0,
+        "item_cost": spec.item_cost,
         "least_steps": _LEAST_STEPS,
         "whole_steps": INT32_MAX if machine.batch_invariant else _WHOLE_STEPS,
         "polls": _POLLS,

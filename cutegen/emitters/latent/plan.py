@@ -157,7 +157,7 @@ def _launch(
     rows = call.q.leading(call.q.rank - 1).numel
     items = rows // (choice.spec.rows * choice.launch["groups"]) + requests
     most_keys = keys["most_keys"] + keys["extra_most_keys"]
-    steps = most_keys // LatentSpec.step_keys + 2 + choose.ITEM_COST
+    steps = most_keys // LatentSpec.step_keys + 2 + LatentSpec.item_cost
     if rows > LONGEST or items * steps > INT32_MAX:
         raise ArgumentError(
             f"q has shape {list(call.q.shape)}; with up to {most_keys} keys for each row, that is "

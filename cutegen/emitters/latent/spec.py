@@ -30,6 +30,7 @@ class LatentSpec(Spec):
     op = "latent_attention"
     uses_wgmma: ClassVar[bool] = False
     step_keys = 32
+    item_cost = 3  # starting and ending a work item takes as long as so many steps
     tail_columns = 64  # the RoPE part of Q, which may be a tensor of its own
     counter_words = 256  # one for each CTA
 

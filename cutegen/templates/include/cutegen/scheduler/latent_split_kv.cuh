@@ -27,7 +27,7 @@ struct LatentBatch {
   int size, heads;
   int causal;
   int groups, ranks;
-  int item_cost;    // extra steps that model an item's prologue and epilogue
+  int item_cost;    // extra steps that model an item's prologue and epilogue, in a batch with short items
   int least_steps;  // no CTA's range is shorter
   int whole_steps;  // an item with at most this many steps is never split
 };
@@ -55,24 +55,34 @@ struct LatentScheduler {
   struct Request {
     Span queries;
     int keys, extra_keys;
-    unsigned item_steps, steps;
+    unsigned items, item_steps;
+
+    CUTEGEN_ANYWHERE unsigned steps() const { return items * item_steps; }
   };
 
   CUTEGEN_ANYWHERE static unsigned steps_for(unsigned keys) { return (keys + kStepKeys - 1) / kStepKeys; }
 
-  // Describes a request. An item without keys still takes one step, to write its zeros.
-  CUTEGEN_ANYWHERE Request request(int index) const {
+  // Describes a request, whose items each take `cost` more steps. An item without keys still takes one step, to write
+  // its zeros.
+  CUTEGEN_ANYWHERE Request request(int index, unsigned cost) const {
     const int keys = batch.keys.of(index), extra_keys = batch.extra_keys.of(index);
     const Span queries = batch.queries.of(index);
     const unsigned key_steps = steps_for(keys) + steps_for(extra_keys), item_rows = kBlockRows * batch.groups;
-    const unsigned item_steps = (key_steps ? key_steps : 1) + batch.item_cost;
     const unsigned items = (queries.size() * batch.heads + item_rows - 1) / item_rows;
-    return {queries, keys, extra_keys, item_steps, items * item_steps};
+    return {queries, keys, extra_keys, items, (key_steps ? key_steps : 1) + cost};
   }
 
-  // Returns a request's steps without a branch, so that the loads of several calls can overlap.
-  CUTEGEN_ANYWHERE unsigned steps_of(int index) const {
-    return request(index < batch.size ? index : 0).steps * (index < batch.size);
+  // Gives a request past the batch no items. It has no branch, so that the loads of several calls can overlap.
+  CUTEGEN_ANYWHERE Request any_request(int index, unsigned cost) const {
+    Request own = request(index < batch.size ? index : 0, cost);
+    own.items *= index < batch.size;
+    return own;
+  }
+
+  // Returns the cost to charge each item. If no item is shorter than a CTA's range, all CTAs start about as many, and
+  // without the cost, equal items are cut into equal parts.
+  CUTEGEN_ANYWHERE unsigned cost_for(unsigned shortest, unsigned total) const {
+    return 1ull * (shortest + 1) * batch.ranks <= total ? batch.item_cost : 0;
   }
 
   // Calls `visit(split)` for each of the CTA's splits.
@@ -81,15 +91,28 @@ struct LatentScheduler {
     const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups;
     const bool alike = !batch.queries.bounds && !batch.keys.counts && !batch.extra_keys.counts;
     const int chunk = unsigned(batch.size + 31) / 32;  // a lane's requests are adjacent, and so share their sectors
-    const auto chunk_steps = [&](int lane) {
-      unsigned sum = 0;
-#pragma unroll 4
-      for (int i = 0; i < chunk; ++i) sum += steps_of(lane * chunk + i);
-      return sum;
-    };
-    typename Warp::PerLane steps;
-    const unsigned total =
-        alike ? batch.size * steps_of(0) : Warp::sum([&](int lane) { return steps[lane] = chunk_steps(lane); });
+    typename Warp::PerLane steps, items;
+    unsigned cost, total;
+    if (alike) {
+      const Request each = request(0, 0);
+      cost = cost_for(each.item_steps, batch.size * each.steps());
+      total = batch.size * request(0, cost).steps();
+    } else {
+      constexpr int kMost = 0x7fffffff;
+      const unsigned shortest = kMost - Warp::most([&](int lane) {
+        int least = kMost;
+        steps[lane] = items[lane] = 0;
+#pragma unroll 2
+        for (int i = 0; i < chunk; ++i) {
+          const Request own = any_request(lane * chunk + i, 0);
+          steps[lane] += own.steps(), items[lane] += own.items;
+          least = own.items && int(own.item_steps) < least ? own.item_steps : least;
+        }
+        return kMost - least;
+      });
+      cost = cost_for(shortest, Warp::sum([&](int lane) { return steps[lane]; }));
+      total = Warp::sum([&](int lane) { return steps[lane] += cost * items[lane]; });
+    }
     const unsigned share = (total + batch.ranks - 1) / batch.ranks;
     const unsigned range = share > unsigned(batch.least_steps) ? share : batch.least_steps;
     const unsigned begin = rank * range, end = begin + range < total ? begin + range : total;
@@ -98,12 +121,12 @@ struct LatentScheduler {
     int index;       // the request that holds the step `begin`
     unsigned start;  // that request's first step
     if (alike) {
-      index = begin / steps_of(0), start = index * steps_of(0);
+      index = begin / request(0, cost).steps(), start = index * request(0, cost).steps();
     } else {
       Leading passed = leading_within<Warp>(steps, begin);
       index = passed.lanes * chunk, start = passed.sum;
       while (chunk > 1 && index < batch.size) {
-        Warp::each([&](int lane) { steps[lane] = steps_of(index + lane); });
+        Warp::each([&](int lane) { steps[lane] = any_request(index + lane, cost).steps(); });
         passed = leading_within<Warp>(steps, begin - start);
         index += passed.lanes, start += passed.sum;
         if (passed.lanes < 32) break;
@@ -112,11 +135,11 @@ struct LatentScheduler {
 
 #pragma unroll 1
     for (; start < end && index < batch.size; ++index) {
-      const Request own = request(index);
-      const bool whole = own.item_steps - batch.item_cost <= unsigned(batch.whole_steps);
+      const Request own = request(index, cost);
+      const bool whole = own.item_steps - cost <= unsigned(batch.whole_steps);
       unsigned item = begin > start ? (begin - start + (whole ? own.item_steps - 1 : 0)) / own.item_steps : 0;
 #pragma unroll 1
-      for (unsigned first = start + item * own.item_steps; first < start + own.steps && first < end;
+      for (unsigned first = start + item * own.item_steps; first < start + own.steps() && first < end;
            first += own.item_steps, ++item) {
         const int first_row = (item * batch.groups + group) * kBlockRows;
         const int rows = clamped(own.queries.size() * batch.heads - first_row, 0, kBlockRows);
@@ -133,7 +156,7 @@ struct LatentScheduler {
                           int(group * batch.ranks + first_rank), int(rank - first_rank),
                           int(last_rank - first_rank + 1)});
       }
-      start += own.steps;
+      start += own.steps();
     }
   }
 };
