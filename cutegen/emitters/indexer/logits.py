@@ -100,7 +100,7 @@ class WgmmaLogitsSpec(LogitsSpec):
 
     @property
     def group_columns(self) -> int:
-        return self.heads if self.decodes else 256
+        return self.heads if self.decodes else min(256, 8 * self.heads)
 
     @property
     def token_groups(self) -> int:
