@@ -1,7 +1,7 @@
 """The mma.sync and wgmma schedules of latent attention."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from cutegen._numbers import ceil_div
@@ -21,16 +21,23 @@ _MMA_ROWS = {
     for name, arch in ARCHS.items()
 }
 _ATOM_BYTES = 128
+_MOST_RECORD_BYTES = 150_000  # in all stages; more loads in flight lower DRAM's throughput
 
 
 @LATENT.register(_MMA_ROWS)
 @dataclass(frozen=True, kw_only=True)
 class LatentMmaSpec(LatentSpec):
     template = "latent/mma.cu.j2"
+    item_cost = 2
+
+    @property
+    def copies_in_bulk(self) -> bool:
+        return self.arch == "sm90"  # the only target on which it has been measured
 
     @cached_property
     def roles(self) -> Roles:
-        value, score, producer = (216, 232, 56) if self.reallocates else (None, None, None)
+        shares = (216, 216, 72) if self.rows == MMA_M else (216, 232, 56)
+        value, score, producer = shares if self.reallocates else (None, None, None)
         return Roles(
             (
                 Role("value", 4, "softmax, and P V for a quarter of the columns each", value),
@@ -123,13 +130,21 @@ class LatentFp8Spec(_WgmmaSpec):
 def specs(
     arch: Arch, dtype: DataType, record: Record, out: DataType, debug: bool = False
 ) -> tuple[LatentSpec, ...]:
-    """Return the kernel for each row block, lowest first, with as many stages as fit."""
-    shallow = (
+    """Return the kernel for each row block, lowest first."""
+    shallow = [
         schedule(
             arch=arch.name, dtype=dtype, record=record, out=out, rows=rows, stages=2, debug=debug
         )
         for schedule, heights in LATENT.on(arch)
         for rows in heights
         if schedule.takes(dtype, record)
-    )
-    return tuple(with_max_stages(x, x.pipelines[0], arch.shared_bytes) for x in shallow)
+    ]
+    if any(x.uses_wgmma for x in shallow):  # half of a wgmma's rows are faster than two mma tiles
+        shallow = [x for x in shallow if x.uses_wgmma or x.rows == MMA_M]
+    return tuple(_deepened(x, arch) for x in shallow)
+
+
+def _deepened(spec: LatentSpec, arch: Arch) -> LatentSpec:
+    fitting = with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages
+    useful = _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes)
+    return replace(spec, stages=min(fitting, useful))

@@ -45,6 +45,11 @@ class LatentSpec(Spec):
         return Feature.REGISTER_REALLOCATION in self.target.features
 
     @property
+    def copies_in_bulk(self) -> bool:
+        """Whether a record is loaded by one bulk copy, which cannot swizzle it."""
+        return False
+
+    @property
     def row_floats(self) -> int:
         """The size of struct PartialRow, in floats."""
         return self.record.v_dim + 8
@@ -63,7 +68,7 @@ class LatentSpec(Spec):
     def _producer_roles(registers: int | None) -> tuple[Role, Role]:
         return (
             Role("scheduler", 1, "a producer that also describes the CTA's splits", registers),
-            Role("producer", 3, "producers: gather Q and the records by cp.async", registers),
+            Role("producer", 3, "producers: gather Q and the records", registers),
         )
 
     @property
