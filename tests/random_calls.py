@@ -2,6 +2,7 @@
 on the device. Nothing here waits for the GPU, so that calls pile up and overlap."""
 
 import heads
+import indexer
 import operands
 import torch
 import weights
@@ -131,6 +132,68 @@ class Call:
         expected = _attended(q, k.to(kind), v.to(kind), places <= positions[:, None, :, None])
         return cutegen.paged_attention(q, *pool, table, lengths), expected, 0.02
 
+    def latent_cache(self, slots):
+        """Return a cache with a key in each of the slots, its options, and those keys as stored."""
+        cache_format = self.draw.choice((None, "deepseek_v32"))
+        width, kind = (656, torch.uint8) if cache_format else (576, torch.bfloat16)
+        cache = torch.zeros(slots.numel() // 64, 64, width, dtype=kind, device="cuda")
+        options, keys = {"cache_format": cache_format}, self.normal(slots.numel(), 576)
+        cutegen.append_latent(keys, None, cache, slots.flatten(), **options)
+        return cache, options, cutegen.gather_latent(cache, slots, **options)
+
+    def append_latent_and_latent_attention(self):
+        batch, keys = self.size(4), 64 * self.size(40)
+        table = torch.randperm(batch * keys // 64, **self.options).view(batch, -1).int()
+        slots = (table[..., None] * 64 + torch.arange(64, device="cuda")).flatten(1)
+        cache, options, stored = self.latent_cache(slots)
+        q = self.normal(batch, self.size(4), self.size(128), 576)
+        lengths, places = self.integers(keys + 1, batch).int(), torch.arange(keys, device="cuda")
+        positions = lengths[:, None] + torch.arange(-q.shape[1], 0, device="cuda")
+        expected = _attended_latent(q, stored, places <= positions[:, None, :, None])
+        result = cutegen.latent_attention(q, cache, table, lengths, scale=1 / 24, **options)
+        return result, expected, 0.02
+
+    def gather_latent_and_sparse_attention(self):
+        slots = torch.arange(64 * self.size(40), device="cuda")
+        cache, options, stored = self.latent_cache(slots)
+        q = self.normal(self.size(40), self.size(128), 576)
+        lists = self.integers(len(slots) + 1, len(q), self.size(600)).int() - 1
+        expected = _attended_latent(q[:, None], stored[lists], lists[:, None, None] >= 0)
+        result = cutegen.sparse_attention(q, cache, lists, scale=1 / 24, **options)
+        return result, expected[:, 0], 0.02
+
+    def index_problem(self):
+        """Return the indexer's arguments on small integers, and their exact logits."""
+        batch, keys, count = self.size(20), 64 * self.size(40), self.draw.choice((32, 64))
+        q, new = (self.integers(5, batch, n, 128).float() - 2 for n in (count, keys))
+        table = torch.randperm(batch * keys // 64, **self.options).view(batch, -1).int()
+        slots = (table[..., None] * 64 + torch.arange(64, device="cuda")).flatten()
+        cache = torch.zeros(table.numel(), 64, 132, dtype=torch.uint8, device="cuda")
+        q[..., 0], new[..., 0] = 0, 448  # this column gives every key a scale of one
+        cutegen.append_index_keys(new.flatten(0, 1), cache, slots)
+        factors = self.integers(7, batch, count).float() - 3
+        logits = (factors[..., None] * (q @ new.mT).relu()).sum(1)
+        ends = self.integers(keys + 1, batch).int()
+        return (q.to(operands.E4M3), factors, cache, ends), table, logits
+
+    def append_index_keys_and_index_topk(self):
+        (arguments, table, logits), k = self.index_problem(), self.size(2048)
+        result = cutegen.index_topk(*arguments, k, page_table=table)
+        return result, indexer.top_k(logits, arguments[-1], k), 0
+
+    def index_logits_and_topk_indices(self):
+        (arguments, table, logits), k = self.index_problem(), self.size(2048)
+        scored = cutegen.index_logits(*arguments, max_keys=logits.shape[1], page_table=table)
+        ends = arguments[-1]
+        return cutegen.topk_indices(scored, ends, k), indexer.top_k(logits, ends, k), 0
+
+
+def _attended_latent(q, keys, seen):
+    """All heads share the keys, whose first 512 columns are the values."""
+    scores = torch.einsum("bqhd,bkd->bhqk", q.float(), keys.float()) / 24
+    shares = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
+    return torch.einsum("bhqk,bkd->bqhd", shares, keys[..., :512].float())
+
 
 def _attended(q, k, v, seen):
     k, v = (x.float().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
@@ -149,4 +212,8 @@ OPS = [
     Call.attention,
     Call.runner_and_merge_attention,
     Call.append_kv_and_paged_attention,
+    Call.append_latent_and_latent_attention,
+    Call.gather_latent_and_sparse_attention,
+    Call.append_index_keys_and_index_topk,
+    Call.index_logits_and_topk_indices,
 ]

@@ -1,7 +1,7 @@
 """The back ends for sparse latent attention (DSA) and its indexer, as in DeepSeek-V3.2 and GLM-5.
 
-The model's own kernel writes both caches while it normalizes and rotates the keys. `index_topk` then
-fills the model's top-k buffer with slots, where vLLM's indexer puts positions, and
+The model's own kernel writes both caches while it normalizes and rotates the keys. `index_topk`
+then fills the model's top-k buffer with slots, where vLLM's indexer puts positions, and
 `sparse_attention` reads them as they are. That needs one page table for all layers' caches.
 """
 

@@ -82,6 +82,19 @@ assert cutegen.marlin_gemm(x, packed, activation_dtype=torch.int8).isfinite().al
 print("right", flush=True)
 """
 
+LATENT_WORK = """
+import torch, cutegen, indexer, latents
+with cutegen.configure(sm_count=4):
+    for name, heads in (("v4", 5), ("bf16", 70)):
+        form = latents.USUAL[name]
+        arguments = latents.paged(form, [1, 0, 1], [900, 4, 70], heads).arguments
+        assert cutegen.latent_attention(**arguments).isfinite().all()
+        lists = latents.random_lists(2, 100, 1920), None, 64
+        assert cutegen.sparse_attention(**latents.sparse(form, heads, lists).arguments).any()
+    assert cutegen.index_topk(**indexer.paged([9000, 70], [3, 1]).arguments, k=64).min() >= 0
+print("right", flush=True)
+"""
+
 
 @pytest.fixture
 def python(python, target):
@@ -151,8 +164,8 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 @pytest.mark.parametrize(
     "work",
-    [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK],
-    ids=["fp8", "marlin", "attention", "paged", "grouped"],
+    [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK, LATENT_WORK],
+    ids=["fp8", "marlin", "attention", "paged", "grouped", "latent"],
 )
 def test_compute_sanitizer_is_clean(python, target, tool, work):
     ours = [f"--kernel-name=kns=_{target.name}"]

@@ -2,6 +2,7 @@
 
 from inspect import signature
 
+import indexer
 import pytest
 import torch
 import weights
@@ -129,6 +130,22 @@ def _calls_with_out(tokens):
     }
 
 
+def _latent_calls_with_out(tokens):
+    """The latent and indexer ops that take `out=`."""
+    cache, q = (torch.randn(n, 16, 576, device="cuda").bfloat16() for n in (4, tokens))
+    table = torch.arange(4, device="cuda").int().repeat(tokens, 1)
+    lengths, scale = torch.full_like(table[:, 0], 64), {"scale": 0.05}
+    *scored, key_scales, _ = indexer.contiguous([64] * tokens, 64).arguments.values()
+    return {
+        "latent_attention": ((q[:, None], cache, table, lengths), scale),
+        "sparse_attention": ((q, cache, table), scale),
+        "gather_latent": ((cache, table), {}),
+        "index_logits": (scored, {"key_scales": key_scales, "max_keys": 64}),
+        "index_topk": ((*scored, 8), {"key_scales": key_scales}),
+        "topk_indices": ((torch.randn(tokens, 64, device="cuda"), lengths, 8), {}),
+    }
+
+
 def _first(result):
     return result[0] if isinstance(result, tuple) else result
 
@@ -147,7 +164,7 @@ def test_a_compiled_op_writes_to_a_view_whose_offset_is_symbolic(name):
     torch.compiler.reset()
     compiled = torch.compile(write, fullgraph=True)
     for tokens in (5, 24, 37):  # the second size makes the graph dynamic
-        arguments, options = _calls_with_out(tokens)[name]
+        arguments, options = (_calls_with_out(tokens) | _latent_calls_with_out(tokens))[name]
         expected = _first(op(*arguments, **options))
         both = torch.zeros(2, *expected.shape, device="cuda").to(expected.dtype)
         compiled(both, *arguments)
