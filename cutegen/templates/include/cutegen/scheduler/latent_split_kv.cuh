@@ -100,16 +100,16 @@ struct LatentScheduler {
     } else {
       constexpr int kMost = 0x7fffffff;
       const unsigned shortest = kMost - Warp::most([&](int lane) {
-        int least = kMost;
-        steps[lane] = items[lane] = 0;
+                                  int least = kMost;
+                                  steps[lane] = items[lane] = 0;
 #pragma unroll 2
-        for (int i = 0; i < chunk; ++i) {
-          const Request own = any_request(lane * chunk + i, 0);
-          steps[lane] += own.steps(), items[lane] += own.items;
-          least = own.items && int(own.item_steps) < least ? own.item_steps : least;
-        }
-        return kMost - least;
-      });
+                                  for (int i = 0; i < chunk; ++i) {
+                                    const Request own = any_request(lane * chunk + i, 0);
+                                    steps[lane] += own.steps(), items[lane] += own.items;
+                                    least = own.items && int(own.item_steps) < least ? own.item_steps : least;
+                                  }
+                                  return kMost - least;
+                                });
       cost = cost_for(shortest, Warp::sum([&](int lane) { return steps[lane]; }));
       total = Warp::sum([&](int lane) { return steps[lane] += cost * items[lane]; });
     }
