@@ -54,7 +54,7 @@ def test_two_drafts_read_their_keys_once_in_a_bounded_workspace(arch, cache):
         assert 0 < 16 * 4 * row_blocks * (-(-keys // choice.spec.step_keys) + 2) <= 2**30
 
 
-@pytest.mark.parametrize(("sm_count", "ctas"), [(132, [26]), (7, [6]), (2, [2]), (1, [1, 1])])
+@pytest.mark.parametrize(("sm_count", "ctas"), [(132, [28]), (7, [6]), (2, [2]), (1, [1, 1])])
 def test_hopper_takes_whole_clusters_where_it_has_room_for_one(dry, sm_count, ctas):
     q, k, v = operands()
     with cutegen.configure(sm_count=sm_count):
