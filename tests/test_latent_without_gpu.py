@@ -184,7 +184,7 @@ def test_a_spec_refuses_what_its_target_or_record_cannot_do():
     spec = schedules.specs(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16)[1]
     for changes, message in (
         ({"arch": "sm80"}, "rows is 32"),
-        ({"arch": "sm120"}, "but sm120 allows"),
+        ({"arch": "sm120", "rows": 16}, "but sm120 allows"),
         ({"dtype": DataType.f16}, "dtype is"),
         ({"stages": 1}, "stages is 1; it must be at least 2"),
     ):

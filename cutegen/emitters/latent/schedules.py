@@ -15,11 +15,8 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.latent.records import Record
 from cutegen.emitters.latent.spec import HANDOFF_STAGES, LATENT, LatentSpec
 
-# Two row tiles of Q or of the output fit in a warp's registers only with setmaxnreg.
-_MMA_ROWS = {
-    name: (MMA_M, 2 * MMA_M) if Feature.REGISTER_REALLOCATION in arch.features else (MMA_M,)
-    for name, arch in ARCHS.items()
-}
+# Two row tiles fit in a warp's registers only with setmaxnreg, and on sm120 they still spill.
+_MMA_ROWS = {name: (MMA_M, 2 * MMA_M) if name in ("sm90", "sm100") else (MMA_M,) for name in ARCHS}
 _ATOM_BYTES = 128
 _MOST_RECORD_BYTES = 150_000  # in all stages; more loads in flight lower DRAM's throughput
 
