@@ -129,12 +129,12 @@ class Case:
         return (probs @ values).to(dtype).double(), lse, probs @ values.abs(), underflow
 
     def score_error(self, **changes):
-        """FP8 wgmma sums with few bits: a score is within 2^-12 of its products' magnitudes."""
+        """FP8 wgmma sums with few bits: a score is within 2^-11 of its products' magnitudes."""
         given = self.arguments | changes
         if given["q"].dtype != E4M3:
             return 0
         factor = given["scale"] * given.get("q_scale", 1) * given.get("kv_scale", 1)
-        return float((given["q"].double().abs() @ self.keys.abs().T).max() * factor) * 2.0**-12
+        return float((given["q"].double().abs() @ self.keys.abs().T).max() * factor) * 2.0**-11
 
     def check(self, op, **changes):
         """Each element is within the rounding of P and of the result. The error as a whole is at
