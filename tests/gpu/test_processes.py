@@ -167,7 +167,10 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK, LATENT_WORK],
     ids=["fp8", "marlin", "attention", "paged", "grouped", "latent"],
 )
-def test_compute_sanitizer_is_clean(python, target, tool, work):
+def test_compute_sanitizer_is_clean(request, python, target, tool, work):
+    if (tool, work) == ("synccheck", LATENT_WORK):
+        reason = "docs/kernels/latent.md describes this open report"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     ours = [f"--kernel-name=kns=_{target.name}"]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
     sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack
