@@ -1,6 +1,5 @@
 """The command line, as a user runs it."""
 
-import importlib.util
 import json
 import shlex
 import shutil
@@ -181,8 +180,7 @@ def test_bad_requests_get_one_line_and_write_nothing(run, tmp_path, line, messag
 def test_doctor_reports_every_part_and_what_to_do(run, tmp_path):
     lines = run("doctor", CUDA_VISIBLE_DEVICES="").splitlines()
     states = {line.split()[1]: line.split()[0] for line in lines[1:] if line[0] != " "}
-    assert (states.pop("vLLM", None) is None) == (importlib.util.find_spec("vllm") is None)
-    assert list(states) == ["driver", "GPU", "torch", "compiler", "headers", "cache"]
+    assert list(states) == ["driver", "GPU", "torch", "compiler", "headers", "cache", "vLLM"]
     assert [states[part] for part in ("GPU", "compiler", "cache")] == ["MISSING", "ok", "ok"]
     (tmp_path / "file").touch()
     text = run("doctor", status=1, CUTEGEN_CACHE_DIR=tmp_path / "file/cache", CUTEGEN_COMPILER="cc")
