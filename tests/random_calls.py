@@ -120,11 +120,15 @@ class Call:
         seen = heads.visible(q.shape[1], k.shape[1])
         return cutegen.merge_attention(*first, *second)[0], _attended(q, k, v, seen), 0.02
 
+    def pages(self, batch, keys, page):
+        """Return a shuffled page table, and the slots of each request's keys."""
+        table = torch.randperm(batch * keys // page, **self.options).view(batch, -1)
+        return table, (table[..., None] * page + torch.arange(page, device="cuda")).flatten(1)
+
     def append_kv_and_paged_attention(self):
         page, kind = self.draw.choice((16, 64)), self.draw.choice((torch.bfloat16, operands.E4M3))
         q, k, v = self.heads(keys := page * self.size(2048 // page))
-        table = torch.randperm(len(q) * keys // page, **self.options).view(len(q), -1)
-        slots = (table[..., None] * page + torch.arange(page, device="cuda")).flatten(1)
+        table, slots = self.pages(len(q), keys, page)
         lengths, places = self.integers(keys + 1, len(q)), torch.arange(keys, device="cuda")
         pool = torch.full((2, table.numel(), page, *k.shape[2:]), torch.nan, device="cuda").to(kind)
         cutegen.append_kv(k, v, *pool, slots.where(places < lengths[:, None], -1))
@@ -133,24 +137,23 @@ class Call:
         return cutegen.paged_attention(q, *pool, table, lengths), expected, 0.02
 
     def latent_cache(self, slots):
-        """Return a cache with a key in each of the slots, its options, and those keys as stored."""
+        """Return a cache with a key in each slot, its options, and those keys as one KV head."""
         cache_format = self.draw.choice((None, "deepseek_v32"))
         width, kind = (656, torch.uint8) if cache_format else (576, torch.bfloat16)
         cache = torch.zeros(slots.numel() // 64, 64, width, dtype=kind, device="cuda")
         options, keys = {"cache_format": cache_format}, self.normal(slots.numel(), 576)
         cutegen.append_latent(keys, None, cache, slots.flatten(), **options)
-        return cache, options, cutegen.gather_latent(cache, slots, **options)
+        return cache, options, cutegen.gather_latent(cache, slots, **options)[..., None, :]
 
     def append_latent_and_latent_attention(self):
         batch, keys = self.size(4), 64 * self.size(40)
-        table = torch.randperm(batch * keys // 64, **self.options).view(batch, -1).int()
-        slots = (table[..., None] * 64 + torch.arange(64, device="cuda")).flatten(1)
+        table, slots = self.pages(batch, keys, 64)
         cache, options, stored = self.latent_cache(slots)
         q = self.normal(batch, self.size(4), self.size(128), 576)
         lengths, places = self.integers(keys + 1, batch).int(), torch.arange(keys, device="cuda")
         positions = lengths[:, None] + torch.arange(-q.shape[1], 0, device="cuda")
-        expected = _attended_latent(q, stored, places <= positions[:, None, :, None])
-        result = cutegen.latent_attention(q, cache, table, lengths, scale=1 / 24, **options)
+        expected = _attended(q, stored, stored[..., :512], places <= positions[:, None, :, None])
+        result = cutegen.latent_attention(q, cache, table.int(), lengths, scale=1 / 24, **options)
         return result, expected, 0.02
 
     def gather_latent_and_sparse_attention(self):
@@ -158,7 +161,8 @@ class Call:
         cache, options, stored = self.latent_cache(slots)
         q = self.normal(self.size(40), self.size(128), 576)
         lists = self.integers(len(slots) + 1, len(q), self.size(600)).int() - 1
-        expected = _attended_latent(q[:, None], stored[lists], lists[:, None, None] >= 0)
+        listed = stored[lists]
+        expected = _attended(q[:, None], listed, listed[..., :512], lists[:, None, None] >= 0)
         result = cutegen.sparse_attention(q, cache, lists, scale=1 / 24, **options)
         return result, expected[:, 0], 0.02
 
@@ -166,15 +170,14 @@ class Call:
         """Return the indexer's arguments on small integers, and their exact logits."""
         batch, keys, count = self.size(20), 64 * self.size(40), self.draw.choice((32, 64))
         q, new = (self.integers(5, batch, n, 128).float() - 2 for n in (count, keys))
-        table = torch.randperm(batch * keys // 64, **self.options).view(batch, -1).int()
-        slots = (table[..., None] * 64 + torch.arange(64, device="cuda")).flatten()
+        table, slots = self.pages(batch, keys, 64)
         cache = torch.zeros(table.numel(), 64, 132, dtype=torch.uint8, device="cuda")
         q[..., 0], new[..., 0] = 0, 448  # this column gives every key a scale of one
-        cutegen.append_index_keys(new.flatten(0, 1), cache, slots)
+        cutegen.append_index_keys(new.flatten(0, 1), cache, slots.flatten())
         factors = self.integers(7, batch, count).float() - 3
         logits = (factors[..., None] * (q @ new.mT).relu()).sum(1)
         ends = self.integers(keys + 1, batch).int()
-        return (q.to(operands.E4M3), factors, cache, ends), table, logits
+        return (q.to(operands.E4M3), factors, cache, ends), table.int(), logits
 
     def append_index_keys_and_index_topk(self):
         (arguments, table, logits), k = self.index_problem(), self.size(2048)
@@ -188,18 +191,12 @@ class Call:
         return cutegen.topk_indices(scored, ends, k), indexer.top_k(logits, ends, k), 0
 
 
-def _attended_latent(q, keys, seen):
-    """All heads share the keys, whose first 512 columns are the values."""
-    scores = torch.einsum("bqhd,bkd->bhqk", q.float(), keys.float()) / 24
-    shares = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
-    return torch.einsum("bhqk,bkd->bqhd", shares, keys[..., :512].float())
-
-
 def _attended(q, k, v, seen):
-    k, v = (x.float().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * q.shape[3] ** -0.5
-    shares = scores.masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
-    return torch.einsum("bhqk,bkhd->bqhd", shares, v)
+    """The query heads are grouped by KV head, so that no key is copied for each of them."""
+    groups = q.float().unflatten(2, (k.shape[2], -1))
+    scores = torch.einsum("bqhgd,bkhd->bhgqk", groups, k.float()) * q.shape[3] ** -0.5
+    shares = scores.flatten(1, 2).masked_fill(~seen, -torch.inf).softmax(-1).nan_to_num()
+    return torch.einsum("bhgqk,bkhd->bqhgd", shares.reshape(scores.shape), v.float()).flatten(2, 3)
 
 
 OPS = [
