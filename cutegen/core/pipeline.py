@@ -21,7 +21,8 @@ class Pipeline:
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
     unrolled: bool = False  # each tile starts at stage 0, and its K loop is unrolled
-    by_warps: bool = False  # the copier's warps arrive as the consumers' do, and TMA has no part
+    by_warps: bool = False  # the copier's warps arrive as the consumers' do, with no `by_tma`
+    bulk_copies: bool = False  # the copier also issues bulk copies, and announces their bytes
 
     alignment = BARRIER_BYTES
 

@@ -152,10 +152,6 @@ CUTE_DEVICE char* stage_at(SharedStorage& shared, StagesPipeline::State state) {
   return reinterpret_cast<char*>(shared.kv.box(state.stage));
 }
 
-CUTE_DEVICE void release_after_loads(SharedStorage& shared, StagesPipeline::State state) {
-  shared.stages.release(state);
-}
-
 // Returns a lane's partial scores of one row tile and eight keys. Both GEMMs give a lane the same rows and keys.
 CUTE_DEVICE float* scores_at(SharedStorage& shared, int stage, int half, int tile, int keys) {
   return shared.scores.box(stage) + (((half * kTiles + tile) * 4 + keys) * 32 + lane_index()) * 4;
@@ -456,7 +452,7 @@ struct ScoreWarp {
       for (int row = 0; row < 2; ++row) limit[tile][row] = problem.limit_of(split, 16 * tile + 8 * row + fresh_lane() / 4);
       shared.stages.wait_full(state);  // the row tile of Q has landed
       gemm.load_queries(tile, stage_at(shared, state));
-      release_after_loads(shared, state);
+      shared.stages.release_after_loads(state);
     }
     CUTE_NO_UNROLL
     for (int left = uniform(split.steps); left > 0; --left, state.advance(), handoff.advance()) {
@@ -469,7 +465,7 @@ struct ScoreWarp {
         float& score = scores[i / 8][i % 8];
         score = position < limit[i / 8][i / 2 % 2] ? score * scale : minus_infinity();
       }
-      release_after_loads(shared, state);
+      shared.stages.release_after_loads(state);
       shared.handoff.wait_empty(handoff);  // the value warps have read the scores that were here
       CUTE_UNROLL
       for (int i = 0; i < 2 * kTiles; ++i) {
@@ -518,7 +514,7 @@ struct ValueWarp {
     }
     shared.stages.wait_full(state);  // passes at once, and makes the records visible to this warp too
     gemm.multiply(stage_at(shared, state), probs);
-    release_after_loads(shared, state);
+    shared.stages.release_after_loads(state);
   }
 
   CUTE_DEVICE void run(const LatentSplit& split) {

@@ -79,7 +79,7 @@ using PendingBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<12>, Int<2>>, Stride<Int<12>, Int<1>, Int<12>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
-using StagesPipeline = Pipeline<7, 0, 4, 8, kFilledByWarps>;
+using StagesPipeline = Pipeline<7, 0, 4, 8, kFilledByWarps | kBulkCopies>;
 using HandoffPipeline = Pipeline<2, 0, 4, 4, kFilledByWarps>;
 using TilesPipeline = Pipeline<4, 0, 32, 8>;
 
@@ -153,11 +153,6 @@ static_assert(kStepKeys == 32 && 16 * Scores::kQueryPitch <= KvBuffer::kTileByte
 
 CUTE_DEVICE char* stage_at(SharedStorage& shared, StagesPipeline::State state) {
   return reinterpret_cast<char*>(shared.kv.box(state.stage));
-}
-
-CUTE_DEVICE void release_after_loads(SharedStorage& shared, StagesPipeline::State state) {
-  proxy_fence();  // a bulk copy may refill the stage through the async proxy
-  shared.stages.release(state);
 }
 
 // Returns a lane's partial scores of one row tile and eight keys. Both GEMMs give a lane the same rows and keys.
@@ -252,10 +247,10 @@ struct Producer {
 
   // Copies the warp's records of one step, whose places the lanes from `first_lane` on hold.
   CUTE_DEVICE void copy_records(const Place& place, int first_lane, L2Hint hint) {
-    // A bulk copy for each record takes less from the consumers' ldmatrix than cp.async does, but cannot write zeros.
+    // A bulk copy for each record is faster than cp.async, but cannot write the zeros of a missing key.
     if (const unsigned key = lane_index() - first_lane; __all_sync(~0u, key >= kKeys || place.record)) {
       uint64_t* full = &shared.stages.full[state.stage].word;
-      if (elect_one_sync()) StagesPipeline::Barrier::Native::expect_transaction(full, kKeys * Record::kBytes);
+      if (elect_one_sync()) shared.stages.expect_bulk(state, kKeys * Record::kBytes);
       __syncwarp();
       if (key < kKeys) bulk_load(shared.kv.at(warp * kKeys + key, 0, state.stage), place.record, Record::kBytes, full, hint);
       return;
@@ -469,7 +464,7 @@ struct ScoreWarp {
       for (int row = 0; row < 2; ++row) limit[tile][row] = problem.limit_of(split, 16 * tile + 8 * row + fresh_lane() / 4);
       shared.stages.wait_full(state);  // the row tile of Q has landed
       gemm.load_queries(tile, stage_at(shared, state));
-      release_after_loads(shared, state);
+      shared.stages.release_after_loads(state);
     }
     CUTE_NO_UNROLL
     for (int left = uniform(split.steps); left > 0; --left, state.advance(), handoff.advance()) {
@@ -482,7 +477,7 @@ struct ScoreWarp {
         float& score = scores[i / 8][i % 8];
         score = position < limit[i / 8][i / 2 % 2] ? score * scale : minus_infinity();
       }
-      release_after_loads(shared, state);
+      shared.stages.release_after_loads(state);
       shared.handoff.wait_empty(handoff);  // the value warps have read the scores that were here
       CUTE_UNROLL
       for (int i = 0; i < 2 * kTiles; ++i) {
@@ -531,7 +526,7 @@ struct ValueWarp {
     }
     shared.stages.wait_full(state);  // passes at once, and makes the records visible to this warp too
     gemm.multiply(stage_at(shared, state), probs);
-    release_after_loads(shared, state);
+    shared.stages.release_after_loads(state);
   }
 
   CUTE_DEVICE void run(const LatentSplit& split) {

@@ -18,7 +18,8 @@ from cutegen.emitters.latent.spec import HANDOFF_STAGES, LATENT, LatentSpec
 # Two row tiles fit in a warp's registers only with setmaxnreg, and on sm120 they still spill.
 _MMA_ROWS = {name: (MMA_M, 2 * MMA_M) if name in ("sm90", "sm100") else (MMA_M,) for name in ARCHS}
 _ATOM_BYTES = 128
-_MOST_RECORD_BYTES = 150_000  # in all stages; more loads in flight lower DRAM's throughput
+# Over all stages. The wgmma schedules read DRAM fastest, and they hold about this much.
+_MOST_RECORD_BYTES = 150_000
 
 
 @LATENT.register(_MMA_ROWS)
@@ -136,7 +137,7 @@ def specs(
         for rows in heights
         if schedule.takes(dtype, record)
     ]
-    if any(x.uses_wgmma for x in shallow):  # half of a wgmma's rows are faster than two mma tiles
+    if any(x.uses_wgmma for x in shallow):  # a half-empty wgmma block beats 32 rows on mma.sync
         shallow = [x for x in shallow if x.uses_wgmma or x.rows == MMA_M]
     return tuple(_deepened(x, arch) for x in shallow)
 

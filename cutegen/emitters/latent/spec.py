@@ -82,7 +82,8 @@ class LatentSpec(Spec):
         positions = Tile(DataType.s32, 1, self.step_keys)
         buffers = kv, Buffer("positions", positions, self.stages, "each key's, for the mask")
         consumers = self.roles["score"], self.roles["value"]
-        return Pipeline("stages", (), buffers, self._producers, consumers, by_warps=True)
+        options = {"by_warps": True, "bulk_copies": self.copies_in_bulk}
+        return Pipeline("stages", (), buffers, self._producers, consumers, **options)
 
     def _handoff(self, *buffers: Buffer) -> Pipeline:
         score, value = self.roles["score"], self.roles["value"]

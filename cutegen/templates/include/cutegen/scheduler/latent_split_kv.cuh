@@ -99,17 +99,19 @@ struct LatentScheduler {
       total = batch.size * request(0, cost).steps();
     } else {
       constexpr int kMost = 0x7fffffff;
-      const unsigned shortest = kMost - Warp::most([&](int lane) {
-                                  int least = kMost;
-                                  steps[lane] = items[lane] = 0;
+      // Adds up a lane's requests. Warp has no minimum, so this returns kMost less the steps of their shortest item.
+      const auto tally = [&](int lane) {
+        int least = kMost;
+        steps[lane] = items[lane] = 0;
 #pragma unroll 2
-                                  for (int i = 0; i < chunk; ++i) {
-                                    const Request own = any_request(lane * chunk + i, 0);
-                                    steps[lane] += own.steps(), items[lane] += own.items;
-                                    least = own.items && int(own.item_steps) < least ? own.item_steps : least;
-                                  }
-                                  return kMost - least;
-                                });
+        for (int i = 0; i < chunk; ++i) {
+          const Request own = any_request(lane * chunk + i, 0);
+          steps[lane] += own.steps(), items[lane] += own.items;
+          least = own.items && int(own.item_steps) < least ? own.item_steps : least;
+        }
+        return kMost - least;
+      };
+      const unsigned shortest = kMost - Warp::most(tally);
       cost = cost_for(shortest, Warp::sum([&](int lane) { return steps[lane]; }));
       total = Warp::sum([&](int lane) { return steps[lane] += cost * items[lane]; });
     }

@@ -48,6 +48,7 @@ enum PipelineOption : unsigned {
   kFilledByWarps = 1,    // producers arrive once per warp, not once per thread
   kMulticastStages = 2,  // the CTAs of a cluster fill each other's stages by TMA multicast
   kUnrolledStages = 4,   // loops are unrolled over the stages, as PipelineState describes
+  kBulkCopies = 8,       // producer threads also issue bulk copies, whose bytes they announce themselves
 };
 
 // A debug kernel passes a struct of this form with the names of its barriers, which also bounds their waits.
@@ -95,6 +96,12 @@ struct Pipeline {
     return &full[state.stage].word;
   }
 
+  // Announces the bytes of bulk copies without arriving. One thread calls this before its warp issues them.
+  CUTE_DEVICE void expect_bulk(State state, int bytes) {
+    static_assert(kOptions & kBulkCopies);
+    Barrier::Native::expect_transaction(&full[state.stage].word, bytes);
+  }
+
   // The calling thread's arrival takes place when all its cp.async copies have landed.
   CUTE_DEVICE void arrive_after_copies(State state) { cp_async_arrive(&full[state.stage].word); }
 
@@ -121,7 +128,7 @@ struct Pipeline {
   // Releases a stage that the warp has read with ordinary loads or ldmatrix. If TMA refills it, the barrier does not
   // order those loads before the async proxy's writes, so without the fence they could see the next contents.
   CUTE_DEVICE void release_after_loads(State state) {
-    if constexpr (kTmaBytes > 0) proxy_fence();
+    if constexpr (kTmaBytes > 0 || kOptions & kBulkCopies) proxy_fence();
     release(state);
   }
 
