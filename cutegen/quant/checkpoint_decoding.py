@@ -62,8 +62,12 @@ def unless_centered(zeros: Tensor, bits: int) -> Tensor | None:
 
 def unpack_awq(words: Tensor) -> Tensor:
     """Unpack [..., X, N / 8] to [..., N, X]. A word has four even channels, then four odd ones."""
-    fields = check.unpack(words, 4).view(*words.shape, 2, 4)  # [..., X, word, parity, pair]
-    return fields.movedim(-4, -1).transpose(-3, -2).flatten(-4, -2).contiguous()
+    words = words.mT.contiguous()
+    codes = words.new_empty((*words.shape[:-1], 4, 2, words.shape[-1]), dtype=torch.uint8)
+    for pair in range(4):
+        for parity in range(2):
+            codes[..., pair, parity, :] = words >> (16 * parity + 4 * pair)
+    return codes.bitwise_and_(0xF).flatten(-4, -2)
 
 
 def unpack_fp4(name: str, value: Any, scales_name: str, scales: Tensor, size: int) -> Tensor:

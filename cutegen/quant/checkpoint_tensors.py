@@ -63,7 +63,8 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     octets = words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
     if bits == 8:
         return octets
-    return torch.stack((octets & 0xF, octets >> 4), dim=-1).flatten(-2)
+    wide = octets.to(torch.int16)  # Spreading a byte over two is faster than interleaving them.
+    return wide.bitwise_or_(wide * 16).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def infer_group_size(name: str, columns: int, groups: int) -> int | None:

@@ -8,8 +8,9 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.quant import blockwise
+from cutegen.quant.blocks import interleaved
 from cutegen.quant.columns import Columns
-from cutegen.quant.pack import interleaved, pack, select_rows
+from cutegen.quant.pack import pack, select_rows
 from cutegen.quant.packed import PackedExperts, PackedWeight
 from cutegen.quant.weight import QuantizedWeight, check_type
 

@@ -1,19 +1,25 @@
 """Packing a quantized weight into the format that the Marlin kernels read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SUB_TILE_CHANNELS, Header, Packing
+from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Header, Packing
+from cutegen.quant.blocks import (
+    TileRows,
+    column_order,
+    interleaved,
+    pad_rows,
+    put_codes,
+    put_scales,
+)
 from cutegen.quant.columns import Columns, plan_act_order_steps
 from cutegen.quant.packed import PackedWeight, Parts
+from cutegen.quant.tiles import Tile, tiles
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
-
-_CODES_AT_ONCE = 1 << 28  # bounds the memory that packing takes beside its result
 
 
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
@@ -41,14 +47,6 @@ def pack_weight(weight: QuantizedWeight) -> PackedWeight:
     return pack([stack], None, columns, reads_packed_order=False, shape=tuple(weight.shape))
 
 
-class _Rows(NamedTuple):
-    """A chunk of experts with their columns in packed order. Each is [experts, channels, ...]."""
-
-    codes: Tensor
-    scales: Tensor | None
-    zeros: Tensor | None
-
-
 def pack(
     matrices: Sequence[QuantizedWeight],
     rows: Tensor | None,
@@ -74,29 +72,44 @@ def pack(
     if packing.row_bytes:
         table = blocks.new_empty(*size[:2], first.scales.shape[-1], packing.row_bytes)
 
-    step = max(_CODES_AT_ONCE // (n * columns.source.shape[1]), 1)
-    for chunk in (slice(start, start + step) for start in range(0, experts, step)):
-        parts = [
-            _recoded(h, chunk, f[chunk], columns, packing)
-            for h, f in zip(matrices, factors, strict=True)
-        ]
-        chosen = None if rows is None else rows[chunk]
-        joined: Iterator[Any] = (
-            None if each[0] is None else interleaved([select_rows(t, chosen) for t in each])
-            for each in zip(*parts, strict=True)
-        )
-        _assemble(blocks[chunk], None if table is None else table[chunk], _Rows(*joined), packing)
-
+    _fill(blocks, table, matrices, rows, factors, columns, packing)
     if packing.group:
         channel_scale = torch.stack([factors[0], factors[-1]], -1)
     else:
         scales = interleaved([select_rows(factor, rows) for factor in factors])
-        channel_scale = _pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
+        channel_scale = pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
     order, visits = _reading_order(columns, packing, reads_packed_order)
     header = Header(packing, n, k, 0 if reads_packed_order else columns.k_offset or 0)
     return PackedWeight(
         Parts(str(header), blocks, channel_scale, order, table, visits), shape=shape
     )
+
+
+def _fill(
+    blocks: Tensor,
+    table: Tensor | None,
+    matrices: Sequence[QuantizedWeight],
+    rows: Tensor | None,
+    factors: Sequence[Tensor],
+    columns: Columns,
+    packing: Packing,
+) -> None:
+    (experts, channels, _), count, device = matrices[0].shape, len(matrices), blocks.device
+    masked = packing.code == "nvfp4" and not all(x.scales.view(torch.uint8).all() for x in matrices)
+    if rows is not None:
+        in_place = torch.equal(rows, torch.arange(channels, device=device).expand(experts, -1))
+        channels, rows = rows.shape[1], None if in_place else rows
+    records = blocks[..., packing.code_bytes :] if table is None else table
+    order = column_order(packing, device)
+    for tile in tiles(device, experts, channels, count * columns.source.shape[1]):
+        parts = [
+            _recoded(matrix, tile, rows, factor, columns, packing, masked)
+            for matrix, factor in zip(matrices, factors, strict=True)
+        ]
+        start = count * tile.rows.start // SUB_TILE_CHANNELS
+        place = tile.experts, slice(start, ceil_div(count * tile.rows.stop, SUB_TILE_CHANNELS))
+        put_codes(blocks[place], parts, columns.source[tile.experts], order, packing)
+        put_scales(records[place], parts, packing)
 
 
 def _reading_order(
@@ -134,34 +147,47 @@ def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
 
 
 def _recoded(
-    weight: QuantizedWeight, chunk: slice, factor: Tensor, columns: Columns, packing: Packing
-) -> _Rows:
-    def take(values: Tensor, index: Tensor) -> Tensor:
-        index = index[chunk].clamp(min=0).unsqueeze(1).expand(-1, weight.shape[1], -1)
-        return values.detach()[chunk].gather(2, index)
+    weight: QuantizedWeight,
+    tile: Tile,
+    rows: Tensor | None,
+    factor: Tensor,
+    columns: Columns,
+    packing: Packing,
+    masked: bool,
+) -> TileRows:
+    def in_packed_order(values: Tensor) -> Tensor:
+        groups = columns.source_group[tile.experts].clamp(min=0).unsqueeze(1)
+        return values.gather(2, groups.expand(-1, values.shape[1], -1))
 
     def per_group(values: Tensor) -> Tensor:
-        return values.detach()[chunk] if packing.row_bytes else take(values, columns.source_group)
+        return values if packing.row_bytes else in_packed_order(values)
 
-    # Padded columns repeat a real one, and are only ever multiplied by zeros.
-    codes, scales, zeros = take(weight.codes, columns.source), None, None
+    stored = weight.scales.detach()
+    stored = tile.of(stored.view(torch.uint8) if packing.code == "nvfp4" else stored, rows)
+    factor, scales, zeros, kept = factor[tile.experts].unsqueeze(2), None, None, None
     if packing.code == "mxfp4":  # bf16's exponent, with the largest scale at 2^126
-        stored = per_group(weight.scales).int()
-        largest = weight.scales[chunk].flatten(1).amax(1).int()[:, None, None]
-        scales = (stored - largest + 253).clamp_(min=0).to(torch.uint8)
+        largest = factor.double().frexp().exponent + 126
+        scales = (per_group(stored).int() - largest + 253).clamp_(min=0).to(torch.uint8)
     elif packing.code == "nvfp4":  # the top of the fp16 that is 2^7 times the scale, unsigned
-        stored = per_group(weight.scales.view(torch.uint8)).view(weight.scales.dtype)
-        scales = ((stored.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)
-        kept = take(weight.scales.view(torch.uint8), columns.source_group) != 0
-        codes.unflatten(2, (-1, packing.group)).mul_(kept.unsqueeze(3))  # bf16 cannot decode a zero
+        values = per_group(stored).view(weight.scales.dtype)
+        scales = ((values.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)
+        if masked:  # bf16 cannot decode a scale of zero, so the group's codes become zeros
+            kept = (in_packed_order(stored) != 0).to(torch.uint8) * 0xF
     elif packing.group:
-        scales = (per_group(weight.scales).float() / factor.unsqueeze(2)).half()
+        scales = (per_group(stored).float() / factor).half()
     if packing.zeros:
         center = 2 ** (packing.bits - 1)
-        points = torch.full_like(weight.scales, center) if weight.zeros is None else weight.zeros
-        zeros = per_group(points)
+        if weight.zeros is None:
+            zeros = per_group(torch.full_like(stored, center))
+        else:
+            zeros = per_group(tile.of(weight.zeros.detach(), rows))
         zeros = zeros.to(torch.uint8) if packing.zeros == "int" else (center - zeros.float()).half()
-    return _Rows(codes, scales, zeros)
+    parts = TileRows(weight._tile_of_codes(tile, rows), scales, zeros, kept)
+    if rows is not None:
+        absent = (tile.of(rows) < 0).unsqueeze(2)
+        for part in (x for x in parts if x is not None):
+            part.masked_fill_(absent, 0)
+    return parts
 
 
 def select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
@@ -171,41 +197,3 @@ def select_rows(values: Tensor, rows: Tensor | None) -> Tensor:
     experts = torch.arange(len(rows), device=rows.device).unsqueeze(1)
     absent = (rows < 0).reshape(*rows.shape, *[1] * (values.dim() - 2))
     return values[experts, rows].masked_fill_(absent, 0)
-
-
-def interleaved(matrices: Sequence[Tensor]) -> Tensor:
-    return matrices[0] if len(matrices) == 1 else torch.stack(list(matrices), 2).flatten(1, 2)
-
-
-def _pad_rows(values: Tensor, count: int) -> Tensor:
-    missing = values.new_zeros(len(values), count - values.shape[1], *values.shape[2:])
-    return torch.cat([values, missing], 1) if missing.numel() else values
-
-
-def _assemble(blocks: Tensor, table: Tensor | None, rows: _Rows, packing: Packing) -> None:
-    experts, subtiles, k_blocks, _ = blocks.shape
-    records = k_blocks if table is None else table.shape[2]
-
-    def as_bytes(values: Tensor, nibbles: bool) -> Tensor:
-        flat = values.reshape(experts, subtiles, values.shape[1], -1).contiguous().view(torch.uint8)
-        return flat[..., 1::2] << 4 | flat[..., ::2] if nibbles else flat
-
-    def by_pair(values: Tensor) -> Tensor:
-        padded = _pad_rows(values, subtiles * SUB_TILE_CHANNELS)
-        return padded.reshape(experts * subtiles, PAIRS, 2, records, -1).permute(0, 3, 1, 4, 2)
-
-    codes = _pad_rows(rows.codes, subtiles * SUB_TILE_CHANNELS).contiguous()
-    layout, row_bytes = packing.code_order, k_blocks * BLOCK
-    strides = [stride // BLOCK * row_bytes + stride % BLOCK for stride in layout.stride]
-    in_order = codes.as_strided(
-        (experts * subtiles, k_blocks, *layout.shape[::-1]),
-        (SUB_TILE_CHANNELS * row_bytes, BLOCK, *strides[::-1]),
-    )
-    pieces = [as_bytes(in_order, packing.bits == 4)]
-    if rows.scales is not None:
-        pieces.append(as_bytes(by_pair(rows.scales), False))
-    if rows.zeros is not None:
-        pieces.append(as_bytes(by_pair(rows.zeros), packing.zeros == "int" and packing.bits == 4))
-    if table is not None:
-        torch.cat(pieces[1:], 3, out=table)
-    torch.cat(pieces if table is None else pieces[:1], 3, out=blocks)

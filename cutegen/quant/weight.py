@@ -1,7 +1,6 @@
 """The unpacked quantized weight, which the importers make and the packer reads."""
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.checkpoints import Importers
+from cutegen.quant.tiles import Tile
 from cutegen.quant.weight_checks import (
     DEFAULT_GROUP_SIZE,
     INTEGER_FORMATS,
@@ -147,7 +147,7 @@ class QuantizedWeight(Importers):
             >>> torch.allclose(weight.dequantize(), values, atol=1 / 127)
             True
         """
-        if self.codes.ndim == 3:  # One expert at a time keeps the intermediates small.
+        if len(self.shape) == 3:  # One expert at a time keeps the intermediates small.
             result = torch.empty(self.shape, dtype=torch.float32, device=self.device)
             for expert in range(self.shape[0]):
                 result[expert] = self.shard(0, expert, expert + 1)._dequantize()[0]
@@ -214,6 +214,9 @@ class QuantizedWeight(Importers):
                 fields.append(f"{name}={str(part.dtype).removeprefix('torch.')}{list(part.shape)}")
         return f"QuantizedWeight({', '.join(fields)}, device='{self.device}')"
 
+    def _tile_of_codes(self, tile: Tile, rows: Tensor | None) -> Tensor:
+        return tile.of(self.codes, rows)
+
     def _dequantize(self) -> Tensor:
         groups = self.groups().unsqueeze(-2).expand(self.shape)
         if self.format in INTEGER_FORMATS:
@@ -271,7 +274,6 @@ def stacked(weight: QuantizedWeight) -> QuantizedWeight:
     """Return the weight with an expert dimension, adding one of size 1 if it has none."""
     if len(weight.shape) == 3:
         return weight
-    parts: dict[str, Any] = {
-        k: v.unsqueeze(0) if isinstance(v, Tensor) else v for k, v in vars(weight).items()
-    }
-    return QuantizedWeight(**parts)
+    stack = copy.copy(weight)
+    vars(stack).update({k: v[None] for k, v in vars(weight).items() if isinstance(v, Tensor)})
+    return stack

@@ -1,0 +1,49 @@
+"""Working through a weight a tile of rows at a time, so that the intermediates stay small."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen.emitters.marlin.packing import BLOCK
+
+_CPU_TILE_CODES = 1 << 20  # A tile and its intermediates stay in the processor's cache.
+_GPU_TILES = 32  # A GPU pays for each launch, so it takes a weight in few tiles.
+
+
+def tile_codes(device: torch.device, all_codes: int) -> int:
+    """Return how many of a weight's codes to work on at once."""
+    return _CPU_TILE_CODES if device.type == "cpu" else max(all_codes // _GPU_TILES, 1 << 24)
+
+
+def tile_rows(codes: int, columns: int) -> int:
+    """Return a tile's height. It is whole blocks of 128 rows, which no format's scale exceeds."""
+    return max(codes // (columns * BLOCK), 1) * BLOCK
+
+
+class Tile(NamedTuple):
+    """Some rows of one expert, or all rows of several."""
+
+    experts: slice
+    rows: slice
+
+    def of(self, values: Tensor, order: Tensor | None = None) -> Tensor:
+        """Return this tile of [experts, rows, ...] values.
+
+        `order`, [experts, rows], first rearranges the rows. Where it is -1 the row is arbitrary.
+        """
+        if order is None:
+            return values[self.experts, self.rows]
+        values, rows = values[self.experts], order[self.experts, self.rows].clamp(min=0)
+        firsts = torch.arange(len(rows), device=rows.device).unsqueeze(1) * values.shape[1]
+        chosen = values.flatten(0, 1).index_select(0, (rows + firsts).flatten())
+        return chosen.unflatten(0, rows.shape)
+
+
+def tiles(device: torch.device, experts: int, rows: int, columns: int) -> Iterator[Tile]:
+    height = tile_rows(tile_codes(device, experts * rows * columns), columns)
+    together = max(height // rows, 1)
+    for expert in range(0, experts, together):
+        for row in range(0, rows, height):
+            yield Tile(slice(expert, expert + together), slice(row, min(row + height, rows)))
