@@ -109,8 +109,8 @@ def _experts(
         if not activations.exists(activation, gated):
             yield f"experts with {activation} and no gate"
             continue
-        for scheme, rank in itertools.product(formats, range(tp)):
-            sizes = feed_forward.expert_sizes(text, tp, ep)
+        for scheme, rank in itertools.product(formats, range(deployment.tp)):
+            sizes, rank = feed_forward.expert_sizes(text, tp, ep, rank), rank % tp
             yield Experts(
                 up=_shard(scheme, Matrix(sizes.intermediate, sizes.hidden, "rows"), rank, tp),
                 down=_shard(scheme, Matrix(sizes.hidden, sizes.intermediate, "columns"), rank, tp),

@@ -70,9 +70,12 @@ def is_gated(text: Section) -> bool:
     return not in_family(text, *_UNGATED_FAMILIES)
 
 
-def expert_sizes(text: Section, tp: int, ep: int) -> ExpertSizes:
-    """`tp` ranks share each expert, and `ep` ranks divide the experts among them."""
-    every, count = text.count(*_EXPERTS), share(text, ep, *_EXPERTS)
+def expert_sizes(text: Section, tp: int, ep: int, rank: int) -> ExpertSizes:
+    """`tp` ranks share each expert, or `ep` ranks divide them and the first take any left over."""
+    every = text.count(*_EXPERTS)
+    if every < ep:
+        text.refuse(text.has(*_EXPERTS) or "", f"each of {ep} ranks needs at least one expert")
+    count = every // ep + (rank < every % ep)
     if count > MAX_EXPERTS:
         text.refuse(text.has(*_EXPERTS) or "", f"a rank may have at most {MAX_EXPERTS}")
     top_k = min(text.count(*_TOP_K, default=2), every)
