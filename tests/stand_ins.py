@@ -1,5 +1,6 @@
 """Stand-ins for the GPU, to test what lies above the kernels without one."""
 
+import copy
 import inspect
 from functools import cache
 from types import SimpleNamespace
@@ -63,8 +64,9 @@ def plain_ops(monkeypatch):
 
     def remembering(module, name):
         def pack(*unpacked, **options):
+            kept = [copy.copy(x) for x in unpacked]  # Packing frees a loader's codes.
             packed = original(*unpacked, **options)
-            sources[address(packed)] = unpacked, options, packed
+            sources[address(packed)] = kept, options, packed
             return packed
 
         original = getattr(module, name)

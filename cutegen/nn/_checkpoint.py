@@ -1,15 +1,15 @@
 """Reading layers from a checkpoint's folder, whole or as one rank's shard."""
 
+import functools
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, CheckpointError, UnsupportedError
-from cutegen._numbers import as_int
 from cutegen.model import architecture, schemes
 from cutegen.model.config import Config
 from cutegen.model.schemes import Scheme
@@ -18,40 +18,14 @@ from cutegen.nn import _stored, _stored_experts
 from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import ExpertMatrices, Matrix
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn._ranks import ONLY_RANK, Rank
+from cutegen.nn._shards import StoredMatrix, gather
 from cutegen.nn._tensors import Tensors
 from cutegen.quant import QuantizedWeight
 from cutegen.quant.stacks import every_other_row
 
 # A config group may target a class, and without the model only the name shows a layer's class.
 _EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|wte|wpe)")
-
-
-class _Rank(NamedTuple):
-    split: str | None
-    rank: int
-    world_size: int
-
-    @classmethod
-    def checked(cls, split: str | None, splits: Sequence[str], rank: int, size: int) -> "_Rank":
-        rank, size = as_int("rank", rank, minimum=0), as_int("world_size", size, minimum=1)
-        if split not in (*splits, *[None] * (size == 1)):
-            raise ArgumentError(f"split is {split!r}; it must be {splits[0]!r} or {splits[1]!r}")
-        if rank >= size:
-            raise ArgumentError(f"rank is {rank}; it must be less than world_size = {size}")
-        return cls(split, rank, size)
-
-    def part(self, split: str, size: int) -> range:
-        if split != self.split:
-            return range(size)
-        if size % self.world_size:
-            raise ArgumentError(
-                f"world_size is {self.world_size}; it must divide the layer's {split}, {size}"
-            )
-        share = size // self.world_size
-        return range(self.rank * share, (self.rank + 1) * share)
-
-
-_ONLY_RANK = _Rank(None, 0, 1)
 
 
 class Checkpoint:
@@ -177,10 +151,12 @@ class Checkpoint:
             >>> checkpoint.linear(name).out_features // shard.out_features
             2
         """
-        own = _Rank.checked(split, ("outputs", "inputs"), rank, world_size)
-        matrix = self._matrix(name)
-        n, k = matrix.weight.shape[-2:]
-        return assembly.linear(matrix, own.part("outputs", n), own.part("inputs", k))
+        own = Rank.checked(split, ("outputs", "inputs"), rank, world_size)
+        stored = self._stored_matrix(name)
+        if stored.experts is not None:
+            raise ArgumentError(f"{stored.where} is a stack of experts; a linear layer is [N, K]")
+        rows, columns = own.part("outputs", stored.n), own.part("inputs", stored.k)
+        return assembly.linear(gather(lambda _: stored, None, rows, columns), rows, columns)
 
     def experts(
         self,
@@ -198,7 +174,8 @@ class Checkpoint:
             split: "inner" shards each expert's intermediate size (tensor parallel). "experts" gives
                 each rank whole experts (expert parallel). Either way, add the ranks' results.
             rank: This rank's index.
-            world_size: The number of ranks. It must divide the sharded dimension.
+            world_size: The number of ranks. It must divide the intermediate size, but not the
+                number of experts: the first ranks each take one of those left over.
             **options: Keywords for `Experts`. By default they follow the config.
 
         Raises:
@@ -213,7 +190,7 @@ class Checkpoint:
             >>> checkpoint.experts(name).num_experts // shard.num_experts
             2
         """
-        own = _Rank.checked(split, ("inner", "experts"), rank, world_size)
+        own = Rank.checked(split, ("inner", "experts"), rank, world_size)
         matrices, text = self._expert_matrices(name, own), self._config.text
         _stored_experts.check_count(text, name, matrices.total)
         if "activation" not in options:
@@ -224,50 +201,65 @@ class Checkpoint:
         if len(kept := own.part("experts", matrices.total)) < matrices.total:
             numbers = torch.arange(matrices.total) - kept.start
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
-        intermediate = own.part("inner", matrices.up.weight.shape[1])
         options.setdefault("power_of_two", matrices.power_of_two)
-        return Experts(matrices.packed(intermediate), **options)
+        return Experts(matrices.packed(range(matrices.up.weight.shape[1])), **options)
 
-    def _expert_matrices(self, name: str, own: _Rank = _ONLY_RANK) -> ExpertMatrices:
+    def _expert_matrices(self, name: str, own: Rank = ONLY_RANK) -> ExpertMatrices:
         if f"{name}.gate_up_proj_bias" in self:
             return self._gpt_oss_matrices(name, own)
         stored = _stored_experts.numbered(self._tensors, name)
         kept = own.part("experts", stored.total)
-        gate = self._stacked(name, stored.gate, kept) if stored.gate else None
-        up, down = (self._stacked(name, x, kept) for x in (stored.up, stored.down))
+        gate = self._stacked(name, stored.gate, kept, own, -2) if stored.gate else None
+        up = self._stacked(name, stored.up, kept, own, -2)
+        down = self._stacked(name, stored.down, kept, own, -1)
         return ExpertMatrices(gate, up, down, stored.total)
 
-    def _gpt_oss_matrices(self, name: str, own: _Rank) -> ExpertMatrices:
+    def _gpt_oss_matrices(self, name: str, own: Rank) -> ExpertMatrices:
         _stored_experts.check_stacks(self._tensors, name, self._config.text)
-        both, down = (self._matrix(f"{name}.{x}") for x in _stored_experts.STACKS)
-        if both.bias is None or down.bias is None:
-            raise CheckpointError(f"{self._tensors.folder}: {name} must have both of its biases")
-        shapes = [list(matrix.weight.shape) for matrix in (both, down)]
-        if len(shapes[0]) != 3 or shapes[0][:-2] != shapes[1][:-2]:
+        stacks = [self._stored_matrix(f"{name}.{x}") for x in _stored_experts.STACKS]
+        shapes = [[*[x.experts] * (x.experts is not None), x.n, x.k] for x in stacks]
+        total, hidden, size = stacks[1].experts, stacks[1].n, stacks[1].k
+        if total is None or shapes[0] != [total, 2 * size, hidden]:
             raise CheckpointError(
                 f"{self._tensors.folder}: {name} has stacks of shapes {shapes[0]} and {shapes[1]}; "
                 "expected [E, 2 * I, H] and [E, H, I]"
             )
-        kept = own.part("experts", total := both.weight.shape[0])
-        both, down = (matrix.shard(0, kept) for matrix in (both, down))
-        assert both.bias is not None
+        kept, inner = own.part("experts", total), own.part("inner", size)
+        both = gather(
+            lambda _: stacks[0], kept, range(2 * inner.start, 2 * inner.stop), range(hidden)
+        )
+        down = gather(lambda _: stacks[1], kept, range(hidden), inner)
+        if both.bias is None or down.bias is None:
+            raise CheckpointError(f"{self._tensors.folder}: {name} must have both of its biases")
         gate, up = (
             Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme) for x in (0, 1)
         )
         return ExpertMatrices(gate, up, down, total)
 
-    def _stacked(self, name: str, projection: str, kept: range) -> Matrix:
-        each = [self._matrix(f"{name}.{expert}.{projection}") for expert in kept]
-        kinds = {(x.shape, x.scales.shape, bias is None, scheme) for x, bias, scheme in each}
-        if len(kinds) > 1:
-            raise CheckpointError(
-                f"{self._tensors.folder}: {name}.*.{projection} differ in shape, format or bias"
-            )
-        return assembly.stacked(each)
+    def _stacked(self, name: str, projection: str, kept: range, own: Rank, inner: int) -> Matrix:
+        """Read one projection of these experts. `inner` is its intermediate dimension."""
 
-    def _matrix(self, name: str, classes: Collection[str] = ()) -> Matrix:
-        """Read a layer and account for all its tensors. `classes` are its module's, if known."""
+        @functools.lru_cache(1)
+        def source(expert: int) -> StoredMatrix:
+            stored = self._stored_matrix(f"{name}.{expert}.{projection}")
+            if stored.experts is not None:
+                raise CheckpointError(f"{stored.where} is a stack; one expert's must be [N, K]")
+            return stored
+
+        parts = [range(source(kept.start).n), range(source(kept.start).k)]
+        parts[inner] = own.part("inner", len(parts[inner]))
+        return gather(source, kept, *parts)
+
+    def _stored_matrix(self, name: str) -> StoredMatrix:
         layer = LayerTensors(self._tensors, name)
+        scheme = self._scheme(layer, ()) if layer.is_quantized() else self._fallback
+        return StoredMatrix(self._tensors, name, scheme, functools.partial(self._matrix, name, ()))
+
+    def _matrix(
+        self, name: str, classes: Collection[str] = (), window: Tensors | None = None
+    ) -> Matrix:
+        """Read a layer and account for all its tensors. `classes` are its module's, if known."""
+        layer = LayerTensors(window or self._tensors, name)
         bias = layer.get("bias")
         try:
             if layer.is_quantized():

@@ -4,7 +4,8 @@ import bisect
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from cutegen._errors import CheckpointError
 from cutegen.model.config import Section
+from cutegen.nn._mapped_file import MappedFile
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
@@ -28,8 +30,11 @@ class Tensors:
     """
 
     def __init__(self, config: Section, device: torch.device) -> None:
-        self.folder, self._device = config.path.parent, device
+        self.folder, self.device = config.path.parent, device
         self._opened: dict[str, Any] = {}
+        self._mapped: dict[str, MappedFile] = {}
+        self._dtypes: dict[str, torch.dtype] = {}  # by safetensors' name
+        self._outlines: dict[str, Tensor] = {}
         self._holders = defaultdict[str, list[str]](list)  # the files whose headers have a name
         if (adapter := self.folder / "adapter_config.json").exists():
             raise CheckpointError(f"{adapter} adds an adapter; merge it into the weights first")
@@ -55,12 +60,28 @@ class Tensors:
         return iter(self._names)
 
     def __getitem__(self, name: str) -> Tensor:
-        file = self._file_of(name)
-        try:
-            tensor: Tensor = self._open(file).get_tensor(name)
-        except SafetensorError as error:
-            raise CheckpointError(f"{self.folder / file}: {error}") from error
-        return tensor.to(self._device, copy=True)
+        return self.read(name, ())
+
+    def read(self, name: str, index: Sequence[slice]) -> Tensor:
+        """Return a copy of `tensor[index]` on the device, and read nothing else of it."""
+        outline = self.outline(name)
+        return self._mapped[self._file_of(name)].read(name, outline, index, self.device)
+
+    def outline(self, name: str) -> Tensor:
+        """Return a tensor on the meta device, with a stored one's shape and dtype."""
+        if name not in self._outlines:
+            file = self._file_of(name)
+            try:
+                header = self._open(file).get_slice(name)
+                code, shape = header.get_dtype(), header.get_shape()
+                if code not in self._dtypes:  # Asking maps some of the tensor, so ask only once.
+                    self._dtypes[code] = self._open(file).get_tensor(name).dtype
+            except SafetensorError as error:
+                raise CheckpointError(f"{self.folder / file}: {error}") from error
+            if code == "F4" and shape:  # The header counts the codes, and torch counts their pairs.
+                shape[-1] //= 2
+            self._outlines[name] = _outline(tuple(shape), self._dtypes[code])
+        return self._outlines[name]
 
     def starting_with(self, prefix: str) -> list[str]:
         start = bisect.bisect_left(self._names, prefix)
@@ -131,10 +152,16 @@ class Tensors:
     def _open(self, file: str) -> Any:
         if file not in self._opened:
             try:
-                self._opened[file] = safe_open(self.folder / file, "pt")
+                opened = safe_open(self.folder / file, "pt")
+                self._mapped[file], self._opened[file] = MappedFile(self.folder / file), opened
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {self.folder / file}: {error}") from error
         return self._opened[file]
+
+
+@cache
+def _outline(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _file_name(section: Section, key: str) -> str:

@@ -10,6 +10,7 @@ from cutegen import _tensor_checks as check
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.gemm.spec import BLOCK
+from cutegen.quant.staging import release
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 VERSION = 1
@@ -84,6 +85,7 @@ def pack_layer(
         )
     scales = [_block_scales(name, weight, k_offset) for name, weight in gate_up.items()]
     codes = in_blocks([weight.codes for weight in gate_up.values()], k_offset)
+    release(list(gate_up.values()))
     return (
         BlockwiseWeight(codes, torch.stack(scales, 2).flatten(1, 2)),
         BlockwiseWeight(_padded(down.codes, 2, k_offset), _block_scales("down", down, 0)),
@@ -92,8 +94,15 @@ def pack_layer(
 
 def in_blocks(gate_up: Sequence[Tensor], k_offset: int) -> Tensor:
     """Interleave [E, I, ...] tensors in blocks of 128 rows, as the gate/up GEMM reads them."""
-    blocks = [_padded(projection, 1, k_offset).unflatten(1, (-1, BLOCK)) for projection in gate_up]
-    return torch.stack(blocks, 2).flatten(1, 3)
+    experts, rows, *rest = gate_up[0].shape
+    blocks = gate_up[0].new_zeros(
+        experts, ceil_div(k_offset + rows, BLOCK), len(gate_up), BLOCK, *rest
+    )
+    padded = torch.arange(rows, device=blocks.device) + k_offset
+    for index, projection in enumerate(gate_up):  # in place, since a padded copy would be as large
+        places = (padded // BLOCK * len(gate_up) + index) * BLOCK + padded % BLOCK
+        blocks.flatten(1, 3).index_copy_(1, places, projection)
+    return blocks.flatten(1, 3)
 
 
 def _padded(values: Tensor, dim: int, k_offset: int) -> Tensor:

@@ -12,6 +12,7 @@ from cutegen.quant.blocks import interleaved
 from cutegen.quant.columns import Columns
 from cutegen.quant.pack import pack, select_rows
 from cutegen.quant.packed import PackedExperts, PackedWeight
+from cutegen.quant.staging import release
 from cutegen.quant.weight import QuantizedWeight, check_type
 
 
@@ -91,6 +92,7 @@ def _pack_layer(
     up_shape = experts, len(gate_up) * down_columns.used, hidden
     down_shape = experts, hidden, down_columns.used
     packed_up = pack(gate_up, rows, up_columns, reads_packed_order=False, shape=up_shape)
+    release(gate_up)
     packed_down = pack([down], None, down_columns, reads_packed_order=True, shape=down_shape)
     return packed_up, packed_down, rows
 

@@ -1,5 +1,6 @@
 """Rearranging quantized weights into the stacks that `pack_experts` takes."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
 
 
 def every_other_row(weight: QuantizedWeight, first: int) -> QuantizedWeight:
-    parts: dict[str, Any] = dict(vars(weight))
-    for name in ("codes", "scales", "zeros"):
-        parts[name] = None if parts[name] is None else parts[name][..., first::2, :]
-    return QuantizedWeight(**parts)
+    rows = copy.copy(weight)
+    for name in ("codes", "_stored", "scales", "zeros"):
+        if (values := vars(weight).get(name)) is not None:
+            vars(rows)[name] = values[..., first::2, :]
+    return rows

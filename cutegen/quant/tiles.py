@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutegen.emitters.marlin.packing import BLOCK
 
-_CPU_TILE_CODES = 1 << 20  # A tile and its intermediates stay in the processor's cache.
+_CPU_TILE_CODES = 1 << 19  # A tile and its intermediates stay in the processor's cache.
 _GPU_TILES = 32  # A GPU pays for each launch, so it takes a weight in few tiles.
 
 
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
         values, rows = values[self.experts], order[self.experts, self.rows].clamp(min=0)
         firsts = torch.arange(len(rows), device=rows.device).unsqueeze(1) * values.shape[1]
         chosen = values.flatten(0, 1).index_select(0, (rows + firsts).flatten())
-        return chosen.unflatten(0, rows.shape)
+        return chosen.view(*rows.shape, *values.shape[2:])
 
 
 def tiles(device: torch.device, experts: int, rows: int, columns: int) -> Iterator[Tile]:

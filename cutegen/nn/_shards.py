@@ -1,0 +1,124 @@
+"""Reading one rank's part of a stored matrix, a tile at a time."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from cutegen._errors import CheckpointError
+from cutegen._numbers import ceil_div
+from cutegen.emitters.marlin.packing import BLOCK
+from cutegen.model.schemes import Scheme
+from cutegen.nn import _windows as windows
+from cutegen.nn._accounting import LayerTensors
+from cutegen.nn._assembly import Matrix
+from cutegen.nn._tensors import Tensors
+from cutegen.nn._windows import CannotCut, Window
+from cutegen.quant.staging import Stage
+from cutegen.quant.tiles import tile_codes, tile_rows
+from cutegen.quant.weight import stacked
+
+# Each tile of a [K, N] tensor passes over all of its pages, so their number must be bounded.
+_MOST_K_MAJOR_TILES = 32
+
+
+class StoredMatrix:
+    """A stored layer, or a stack of experts, of which any part can be read.
+
+    Args:
+        tensors: The folder's tensors.
+        name: The layer's name.
+        scheme: The format that it is stored in or quantized to, or None if it has none.
+        read: Reads and checks the layer, from the folder's tensors or from a window on them.
+    """
+
+    def __init__(
+        self, tensors: Tensors, name: str, scheme: Scheme | None, read: Callable[[Tensors], Matrix]
+    ) -> None:
+        self._tensors, self._read = tensors, read
+        layer = LayerTensors(tensors, name)
+        self.where, self.device = layer.where, tensors.device
+        self.experts = windows.stack_length(layer, tensors)
+        self._layout = scheme and windows.layout_of(layer, tensors, scheme)
+        self._all: Matrix | None = None
+        if self._layout:
+            self.n, self.k = self._layout.n, self._layout.k
+        else:
+            self.n, self.k = self._whole(0).weight.shape[-2:]
+
+    def tiles(self, expert: int, rows: range, columns: range, codes: int) -> Iterator[Matrix]:
+        """Yield a part of one matrix from top to bottom, in tiles of about this many codes."""
+        start = rows.start
+        if layout := self._layout:
+            height = tile_rows(codes, len(layout.around(rows, columns)[1]))
+            if layout.k_major:
+                height = max(height, ceil_div(len(rows), _MOST_K_MAJOR_TILES * BLOCK) * BLOCK)
+            while start < rows.stop:
+                wanted = range(start, min(start // BLOCK * BLOCK + height, rows.stop))
+                around = layout.around(wanted, columns)
+                try:
+                    tile = self._read(Window(self._tensors, self._pick(expert), (layout, *around)))
+                except (CannotCut, CheckpointError):
+                    break  # A message should give the shapes that are stored, not a window's.
+                yield _part(tile, wanted, columns, *(x.start for x in around))
+                start = wanted.stop
+        if start < rows.stop:
+            whole = self._whole(expert)
+            if whole.weight.shape[-2:] != (self.n, self.k):
+                raise CheckpointError(f"{self.where}'s tensors disagree about its shape")
+            yield _part(whole, range(start, rows.stop), columns, 0, 0)
+
+    def _pick(self, expert: int) -> tuple[int, int] | None:
+        return None if self.experts is None else (expert, self.experts)
+
+    def _whole(self, expert: int) -> Matrix:
+        """Return one matrix with all its rows and columns."""
+        if self.experts is None:
+            self._all = self._all or self._read(self._tensors)
+            return self._all
+        if self._all is None:
+            try:
+                return self._read(Window(self._tensors, self._pick(expert)))
+            except (CannotCut, CheckpointError):
+                self._all = self._read(self._tensors)
+        return self._all.shard(0, range(expert, expert + 1))
+
+
+def _part(matrix: Matrix, rows: range, columns: range, top: int, left: int) -> Matrix:
+    """Return some rows and columns as a stack of one, from a window that starts at (top, left)."""
+    matrix = matrix.shard(-2, range(rows.start - top, rows.stop - top))
+    matrix = matrix.shard(-1, range(columns.start - left, columns.stop - left))
+    bias = None if matrix.bias is None else matrix.bias.reshape(1, -1)
+    if bias is not None and columns.start:  # The ranks' results are added, so one has the bias.
+        bias = torch.zeros_like(bias)
+    return matrix._replace(weight=stacked(matrix.weight), bias=bias)
+
+
+def gather(
+    source: Callable[[int], StoredMatrix], experts: range | None, rows: range, columns: range
+) -> Matrix:
+    """Read these rows and columns of some experts, or with None of a linear layer.
+
+    `source` returns what holds an expert: its own layer, or the stack of all of them.
+    """
+    chosen = range(1) if experts is None else experts
+    stage, bias, kinds, shapes = Stage(len(chosen), len(rows)), None, set(), set()
+    for local, expert in enumerate(chosen):
+        stored, row = source(expert), 0
+        differs = f"{stored.where} and the experts before it differ in shape, format or bias"
+        shapes.add((stored.n, stored.k))
+        if len(shapes) > 1:
+            raise CheckpointError(differs)
+        codes = tile_codes(stored.device, len(chosen) * len(rows) * len(columns))
+        for tile in stored.tiles(expert, rows, columns, codes):
+            kinds.add((tile.scheme, tile.bias is None))
+            if len(kinds) > 1 or not stage.takes(tile.weight):
+                raise CheckpointError(differs)
+            stage.put(local, row, tile.weight)
+            if tile.bias is not None:
+                if bias is None:
+                    bias = tile.bias.new_empty(len(chosen), len(rows), dtype=torch.float32)
+                bias[local, row : row + tile.weight.shape[1]] = tile.bias[0]
+            row += tile.weight.shape[1]
+    if experts is None and bias is not None:
+        bias = bias[0]
+    return tile._replace(weight=stage.weight(stack=experts is not None), bias=bias)

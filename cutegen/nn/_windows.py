@@ -1,0 +1,210 @@
+"""Showing some rows and columns of a stored layer as if they were a whole, smaller layer.
+
+Every format's reader then serves shards unchanged. A tensor is cut only if its shape is the one
+that its name and the layer's scheme predict. Otherwise the layer is read whole, and its reader
+either accepts it or names the fault.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.marlin.packing import BITS, BLOCK
+from cutegen.model.schemes import Scheme
+from cutegen.nn import _stored
+from cutegen.nn._accounting import LayerTensors
+from cutegen.nn._tensors import Tensors
+
+_CODES = "qweight", "weight_packed", "blocks", "weight"
+_SCALES = "scales", "weight_scale", "weight_scale_inv", "scale", "qscale_weight"
+_ZEROS = "qzeros", "weight_zero_point"
+_ORDERS = "g_idx", "weight_g_idx"
+_MXFP4_GROUP = 32
+
+
+class CannotCut(Exception):
+    """A layer reads a tensor whose layout is not known."""
+
+
+class Axis(NamedTuple):
+    """A stored dimension that runs along N or K, with `unit` rows or columns for each index."""
+
+    along: str
+    unit: int
+
+
+Axes = tuple[Axis | None, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a layer's tensors lie along its weight's rows and columns."""
+
+    n: int
+    k: int
+    column_unit: int  # A window's columns start at a multiple of this, and its rows of 128.
+    k_major: bool  # whether the file holds the codes as [K, N]
+    axes: dict[str, Axes]  # by the tensor's name, without an expert dimension
+    misshapen: set[str]  # the scales and zero points that have none of the predicted shapes
+    plain_order: dict[str, int]  # the group size of each `g_idx` that only counts the groups
+    shape_name: str  # the tensor that holds [N, K], or ""
+
+    def around(self, rows: range, columns: range) -> tuple[range, range]:
+        """Return the smallest window that holds these and cuts no word, group or block."""
+
+        def widened(part: range, unit: int, size: int) -> range:
+            return range(part.start // unit * unit, min(round_up(part.stop, unit), size))
+
+        return widened(rows, BLOCK, self.n), widened(columns, self.column_unit, self.k)
+
+
+def _code_part(layer: LayerTensors, tensors: Tensors) -> str | None:
+    return next((part for part in _CODES if layer._full_name(part) in tensors), None)
+
+
+def stack_length(layer: LayerTensors, tensors: Tensors) -> int | None:
+    """Return the number of experts that a layer's tensors hold, or None for a single matrix."""
+    if (part := _code_part(layer, tensors)) is None:
+        return None
+    # gpt-oss's codes may have a further dimension, and its scales never do.
+    outline = tensors.outline(layer._full_name("scales" if part == "blocks" else part))
+    return len(outline) if outline.ndim == 3 else None
+
+
+def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout | None:
+    """Return a layer's layout, or None if its rows and columns cannot be read apart."""
+    codes, stack = _code_part(layer, tensors), stack_length(layer, tensors) is not None
+    if codes is None:
+        return None
+    names = {
+        part: name
+        for part in (*_CODES, *_SCALES, *_ZEROS, *_ORDERS, "bias", "weight_shape")
+        if (name := layer._full_name(part)) in tensors
+    }
+    shapes = {part: tensors.outline(name).shape[stack:] for part, name in names.items()}
+    outline = tensors.outline(names[codes])
+    axes = _code_axes(layer, codes, outline, stack, scheme)
+    if axes is None or len(axes) != len(shapes[codes]) or not outline.numel():
+        return None
+    sizes = {x.along: x.unit * size for x, size in zip(axes, shapes[codes], strict=True) if x}
+    if "weight_shape" in names:  # K may not fill its last word
+        stored = tensors[names["weight_shape"]]
+        if stored.shape != (2,) or stored.is_floating_point():
+            return None
+        sizes = dict(zip("nk", stored.tolist(), strict=True))
+    n, k, group = sizes["n"], sizes["k"], scheme.group
+    orders = {names[x]: tensors[names[x]] for x in _ORDERS if x in names}
+    plain = {x: group or k for x, values in orders.items() if _is_plain(values, k, group)}
+    ordered = any(x not in plain and (values != -1).any() for x, values in orders.items())
+    # Under act-order any column may be in any group, so a window keeps all of them.
+    groups = Axis("k", group) if group and not ordered else None
+    candidates: dict[str, list[Axes]] = {codes: [axes], "bias": [(Axis("n", 1),)]}
+    candidates |= {part: [(Axis("k", 1),)] for part in _ORDERS}
+    for part in (*_SCALES, *_ZEROS):
+        units = [1, 32 // BITS[scheme.code]] if part in _ZEROS else [1]
+        units += [BLOCK] if scheme.code == "fp8" else []
+        pairs = [(Axis("n", unit), groups) for unit in units]
+        candidates[part] = [pair[::-1] for pair in pairs] if codes == "qweight" else [*pairs]
+        candidates[part] += [] if group else [(Axis("n", 1),), (), (None,), (None, None)]
+
+    def fits(option: Axes, part: str) -> bool:
+        free = part == codes or (ordered and len(option) == 2 and any(option))
+        return len(option) == len(shapes[part]) and all(
+            size == ceil_div(sizes[axis.along], axis.unit) if axis else free or size == 1
+            for axis, size in zip(option, shapes[part], strict=True)
+        )
+
+    found = {
+        name: option
+        for part, name in names.items()
+        for option in reversed(candidates.get(part, []))
+        if fits(option, part)
+    }
+    if names[codes] not in found or _has_real_zeros(tensors, names, scheme):
+        return None
+    # Quantizing per channel takes a row's largest value, so it needs the whole row.
+    column_unit = math.lcm(BLOCK, group or 1) if group or layer.is_quantized() else k
+    k_major = axes[0] != Axis("n", 1)
+    misshapen = {names[x] for x in (*_SCALES, *_ZEROS) if x in names} - set(found)
+    return Layout(
+        n, k, column_unit, k_major, found, misshapen, plain, names.get("weight_shape", "")
+    )
+
+
+def _code_axes(
+    layer: LayerTensors, part: str, outline: Tensor, stack: bool, scheme: Scheme
+) -> Axes | None:
+    bits, rows, shape = BITS[scheme.code], Axis("n", 1), outline.shape[stack:]
+    if not layer.is_quantized():
+        if scheme.code == "nvfp4":  # Its global scale depends on every element.
+            return None
+        return (Axis("k", 1), rows) if layer.is_stack and stack else (rows, Axis("k", 1))
+    if part == "qweight":
+        if scheme.storage == "awq":
+            return Axis("k", 1), Axis("n", 32 // bits)
+        return (Axis("k", 32 // bits), rows) if scheme.storage.startswith("gptq") else None
+    if part == "blocks":
+        if len(shape) == 3:
+            return (rows, Axis("k", _MXFP4_GROUP), None) if shape[2] * 2 == _MXFP4_GROUP else None
+    elif layer.is_stack:  # Writers differ on which way such a stack is turned.
+        return None
+    if scheme.code == "int4" and outline.itemsize == 1:  # An integer for each code.
+        return rows, Axis("k", 1)
+    return rows, Axis("k", 8 * outline.itemsize // bits)
+
+
+def _is_plain(g_idx: Tensor, k: int, group: int | None) -> bool:
+    counted = torch.arange(k, device=g_idx.device) // (group or k)
+    return not g_idx.is_floating_point() and torch.equal(g_idx.long(), counted)
+
+
+def _has_real_zeros(tensors: Tensors, names: dict[str, str], scheme: Scheme) -> bool:
+    """Whether a symmetric layer's zero points count. A part of them could look like filler."""
+    if "qzeros" not in names or scheme.zero_point:
+        return False
+    return not _stored._is_filler(tensors[names["qzeros"]], BITS[scheme.code])
+
+
+class Window(Tensors):
+    """A folder's tensors, cut to one expert of a stack and, given a layout, to rows and columns."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        expert: tuple[int, int] | None,  # its index, and the stack's length
+        cut: tuple[Layout, range, range] | None = None,
+    ) -> None:
+        vars(self).update(vars(tensors))
+        self._expert, self._cut = expert, cut
+
+    def __getitem__(self, name: str) -> Tensor:
+        whole, index = self.outline(name), []
+        if self._expert is not None and whole.numel() > 1:
+            expert, count = self._expert
+            if len(whole) != count:
+                raise CannotCut(name)
+            index, whole = [slice(expert, expert + 1)], whole[0]
+        if self._cut is None:
+            return self.read(name, index)
+        layout, rows, columns = self._cut
+        if name == layout.shape_name:
+            stored = self.read(name, index)
+            return stored.new_tensor([len(rows), len(columns)])
+        if name not in layout.axes:
+            if whole.numel() > 1 or name in layout.misshapen:
+                raise CannotCut(name)
+            return self.read(name, index)
+        for axis in layout.axes[name]:
+            if axis is None:
+                index.append(slice(None))
+            else:
+                part = rows if axis.along == "n" else columns
+                index.append(slice(part.start // axis.unit, ceil_div(part.stop, axis.unit)))
+        values = self.read(name, index)
+        if name in layout.plain_order:
+            values -= columns.start // layout.plain_order[name]
+        return values
