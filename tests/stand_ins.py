@@ -88,7 +88,8 @@ def plain_ops(monkeypatch):
         unpacked, given, _ = sources[address(experts)]
         biases = [given[f"{name}_bias"] for name in ("gate", "up", "down")]
         ids = ids if expert_map is None else expert_map[ids]
-        return weights.layer(x, unpacked, gates, ids, torch.float32, activation, biases).to(x.dtype)
+        math = torch.float32, activation, biases, options["router_weight_on_input"]
+        return weights.layer(x, unpacked, gates, ids, *math).to(x.dtype)
 
     def attention(q, k, v, scale, softcap, sinks, mask=None, **mask_bounds):
         if (lists := mask_bounds.pop("block_indices", None)) is not None:

@@ -28,6 +28,11 @@ from cutegen.quant.stacks import every_other_row
 _EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|wte|wpe)")
 
 
+def check_device(device: torch.device | str | int) -> None:
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise UnsupportedError(f"device is {device}, but torch sees no GPU; try `cutegen doctor`")
+
+
 class Checkpoint:
     """A folder with config.json and safetensors files, whose layers are read on demand.
 
@@ -63,10 +68,7 @@ class Checkpoint:
         group_size: int | None = 128,
         zero_point: bool = False,
     ) -> None:
-        if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-            raise UnsupportedError(
-                f"device is {device}, but torch sees no GPU; try `cutegen doctor`"
-            )
+        check_device(device)
         self._config = Config.read(folder)
         self._rules = schemes.read_rules(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)

@@ -1,5 +1,6 @@
 """Loading a transformers model from a quantized checkpoint, straight onto cutegen's layers."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,12 @@ from cutegen.core.dtypes import DataType
 from cutegen.model import architecture
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors
-from cutegen.nn._checkpoint import Checkpoint
+from cutegen.nn._checkpoint import Checkpoint, check_device
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._hf_extras import extras_of
 from cutegen.nn._hf_layers import SKIPPED, ModelExperts, activation_of, layers_of, matches
 from cutegen.nn._hf_names import StoredNames
+from cutegen.nn._hub import folder_of
 from cutegen.ops import _checks as check
 
 
@@ -30,15 +32,20 @@ def from_pretrained(
     group_size: int | None = 128,
     zero_point: bool = False,
     skip: Sequence[str] = SKIPPED,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
 ) -> Any:
     """Load a transformers causal language model that runs on cutegen's attention and layers.
 
     The quantized layers go straight from the files to the device, so no quantization tool's package
-    is needed. This function needs the `transformers` extra.
+    is needed. Of a multimodal model such as Llama 4 or Mistral 3, it loads the text model. It shows
+    transformers' progress bar, and needs the `transformers` extra.
 
     Args:
         folder: A local folder with config.json and safetensors files, in any format that
-            `Checkpoint` reads.
+            `Checkpoint` reads. A string that names no local path is a Hugging Face Hub id.
         device: Where to pack and keep the model.
         dtype: The activations' dtype, bfloat16 or float16. The default is the config's, or
             bfloat16 if that is neither.
@@ -47,13 +54,18 @@ def from_pretrained(
         zero_point: Quantize asymmetrically, for `format`.
         skip: Wildcards for the names of layers that `format` leaves in floats. The default has the
             output layer and the routers.
+        revision: The branch, tag or commit of a Hub id.
+        cache_dir: Where downloads are kept. The default is Hugging Face's cache.
+        token: The access token for a private or gated repository. The default is the saved one.
+        local_files_only: Take a Hub id from the cache, without the network.
 
     Returns:
         The model, in evaluation mode and without gradients.
 
     Raises:
-        CheckpointError: The folder is incomplete or ambiguous, or it has a tensor or a quantization
-            setting that would go unused and is not known to be harmless.
+        ArgumentError: `revision` is given for a local folder.
+        CheckpointError: The folder cannot be downloaded, is incomplete or ambiguous, or has a
+            tensor or a quantization setting that would go unused and is not known to be harmless.
         UnsupportedError: transformers or the GPU is missing, or the model has attention of its own.
 
     Examples:
@@ -62,10 +74,19 @@ def from_pretrained(
         >>> logits.shape == (1, 3, model.config.vocab_size)
         True
     """
+    check_device(device)  # before a long download
+    folder = folder_of(
+        folder, revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
+    )
     options: dict[str, Any] = {"group_size": group_size, "zero_point": zero_point}
     checkpoint = Checkpoint(folder, device=device, format=format, **options)
     model = _skeleton(checkpoint, dtype)
     names, replaced = StoredNames(model, checkpoint._tensors), dict[str, Any]()
+    if model.config.model_type == "llama4_text":
+        llama4 = importlib.import_module("cutegen.nn._hf_llama4")
+        for name in llama4.experts_of(model):
+            if checkpoint.is_quantized(names.layer(name)) or (format and not matches(name, skip)):
+                llama4.prepare(model, name)
     for name, module in layers_of(model):
         stored = names.layer(name)
         if checkpoint.is_quantized(stored) or (format and not matches(name, skip)):
@@ -78,7 +99,8 @@ def from_pretrained(
             )
     stored_tensors.check_all_have_a_place(model, checkpoint, names, replaced)
     made = {}
-    for name, module in replaced.items():
+    progress = transformers("utils.logging").tqdm
+    for name, module in progress(replaced.items(), desc="Packing layers"):
         make = _linear if isinstance(module, torch.nn.Linear) else _experts
         made[name] = make(checkpoint, name, names.layer(name), module)
     computed = _computed(model)
@@ -100,7 +122,9 @@ def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Modu
 
 
 def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
-    if extras := extras_of(module):
+    # Only Llama 4's experts have this mark. Their forward method is their own, but it is known.
+    on_input = getattr(module, "router_weight_on_input", False)
+    if not on_input and (extras := extras_of(module)):
         raise CheckpointError(
             f"{checkpoint._tensors.folder}: {name} has {extras}, which cutegen's experts would "
             "drop; load the model with transformers"
@@ -117,7 +141,12 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
     for matrix in filter(None, (gate, up, down)):
         stored_tensors.check_bias(checkpoint, stored, module.has_bias, matrix.bias)
     packed = matrices.packed(range(up.weight.shape[1]))
-    return ModelExperts(packed, activation=activation, power_of_two=matrices.power_of_two)
+    return ModelExperts(
+        packed,
+        activation=activation,
+        router_weight_on_input=on_input,
+        power_of_two=matrices.power_of_two,
+    )
 
 
 def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
@@ -134,6 +163,11 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     config = library.AutoConfig.for_model(
         **{key: value for key, value in whole.values.items() if key not in dropped}
     )
+    if config.model_type == "mistral3":  # It has no causal class, and only feeds its text model.
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config = config.text_config
+    if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        whole.refuse("model_type", "transformers has no causal language model for it")
     register_attention()
     with torch.device("meta"):
         model = library.AutoModelForCausalLM.from_config(

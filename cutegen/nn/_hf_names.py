@@ -1,10 +1,14 @@
 """Mapping a checkpoint's older tensor names to the model's, by transformers' renaming rules."""
 
+import re
 from typing import Any
 
 from cutegen._errors import CheckpointError
 from cutegen.nn._hf_attention import NAME, transformers
 from cutegen.nn._tensors import Tensors
+
+# Where a multimodal checkpoint has its text model, as published and as transformers has held it.
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)*")
 
 
 class StoredNames:
@@ -14,6 +18,7 @@ class StoredNames:
         rules = transformers("conversion_mapping").get_model_conversion_mapping(model)
         renaming = transformers("core_model_loading").WeightRenaming
         self._renamings = [rule for rule in rules if isinstance(rule, renaming)]
+        self._is_text_only = not any("language_model" in x for x, _ in model.named_modules())
         self._tensors = {self.renamed(name): name for name in stored}
         # A rule may name a layer by its weight, which a quantized layer or a list of experts lacks.
         layers = {name[:end] for name in stored for end, x in enumerate(name) if x == "."}
@@ -39,4 +44,7 @@ class StoredNames:
         """Return the model's name for a stored name."""
         for rule in self._renamings:
             name = rule.rename_source_key(name)[0]
+        if self._is_text_only and (prefix := _TEXT_MODEL.match(name)):
+            name = name[prefix.end() :]
+            return name if name.startswith("lm_head.") else f"model.{name}"
         return name
