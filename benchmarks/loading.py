@@ -1,6 +1,7 @@
 """The peak memory and processor time of loading one rank's shard, and the speed of repacking.
 
 `python -m benchmarks.loading` needs no GPU. Each load runs in a process of its own, on one thread.
+Of three loads, it prints the highest peak and the shortest time.
 """
 
 import argparse
@@ -169,7 +170,9 @@ def main() -> None:
             scale = arguments.scale
             write(Path(folder), format, scale * EXPERTS, (scale * LINEAR[0], LINEAR[1]))
             for split in ("inner", "experts", "outputs", "inputs"):
-                kept, peak, seconds = load(Path(folder), format, split)
+                loads = [load(Path(folder), format, split) for _ in range(3)]
+                kept, peak = loads[0].kept_bytes, max(x.peak_bytes for x in loads)
+                seconds = min(x.seconds for x in loads)
                 print(
                     f"{format:10} {split:7}  keeps {kept / MEGABYTE:6.1f} MB  peaks at "
                     f"{peak / MEGABYTE:6.1f} MB  {peak / kept:5.2f} times  {seconds:5.2f} s",

@@ -8,6 +8,7 @@ import weights
 
 import cutegen
 from cutegen.emitters.marlin.packing import Packing
+from cutegen.quant import tiles
 from cutegen.runtime import headers
 
 FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel"]
@@ -251,3 +252,19 @@ def test_experts_that_do_not_fit_together_are_refused():
     ]:
         with pytest.raises(cutegen.ArgumentError, match=message):
             cutegen.pack_experts(**fine | changes)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
+def test_the_size_of_the_packers_tiles_changes_no_byte(format, monkeypatch):
+    torch.manual_seed(0)
+    values = torch.randn(3, 3, 300, 300) * (torch.rand(3, 3, 300, 1) > 0.1)
+    options = {"zero_point": True, "group_size": 32} if format.startswith("int") else {}
+    gate, up, down = (cutegen.quantize_weight(x, format, **options) for x in values)
+    states = []
+    for codes in (1, 1 << 30):
+        monkeypatch.setattr(tiles, "_CPU_TILE_CODES", codes)
+        layer = gate.shard(1, 20, 300), up.shard(1, 20, 300), down.shard(2, 20, 300)
+        states.append(
+            [x.state_dict() for x in (cutegen.pack_experts(*layer), cutegen.pack_weight(up))]
+        )
+    torch.testing.assert_close(*states, rtol=0, atol=0)

@@ -100,7 +100,7 @@ def from_pretrained(
     stored_tensors.check_all_have_a_place(model, checkpoint, names, replaced)
     made = {}
     progress = transformers("utils.logging").tqdm
-    for name, module in progress(replaced.items(), desc="Packing layers"):
+    for name, module in progress(replaced.items(), desc="Packing layers") if replaced else ():
         make = _linear if isinstance(module, torch.nn.Linear) else _experts
         made[name] = make(checkpoint, name, names.layer(name), module)
     computed = _computed(model)
