@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import activations
 from cutegen.emitters.attention.problem import check_page_size
-from cutegen.model import attention, coverage, expert_math, feed_forward, latent, schemes
+from cutegen.model import attention, blocks, coverage, expert_math, feed_forward, latent, schemes
 from cutegen.model.config import Config, Section
 from cutegen.model.expert_math import Obstacle, activation_of, router_weight_on_input
 from cutegen.model.keys import Matrix, in_family, layer_overrides, overridden
@@ -23,6 +23,7 @@ __all__ = ["Deployment", "Survey", "activation_of", "dtype_of", "router_weight_o
 
 _DTYPES = {"bfloat16": DataType.bf16, "float16": DataType.f16, "float32": DataType.bf16}
 _BIASES = "attention_bias", "qkv_bias", "mlp_bias", "use_bias", "add_qkv_bias"
+_ONLY_EXPERTS = "gpt-oss", "fp4-experts"  # the storages that no linear layer has
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def survey(config: Config, deployment: Deployment) -> Survey:
     check_page_size(deployment.page_size)
     dtype = deployment.dtype or dtype_of(config)
     formats = [x for x in (*schemes.read(config), deployment.scheme) if x]
-    overrides = {repr(x): x for x in ({}, *layer_overrides(config.text).values())}
+    usual = blocks.overrides(config.text) or [{}]
+    overrides = {repr(x): x for x in (*usual, *layer_overrides(config.text).values())}
     found: list[Layer | str] = []
     for text in (overridden(config.text, changes) for changes in overrides.values()):
         found += coverage.uncovered(text)
@@ -89,8 +91,9 @@ def _linears(text: Section, tp: int, formats: list[Scheme], dtype: DataType) -> 
     matrices = [matrix for variant in attention.variants(text) for matrix in variant.matrices(tp)]
     matrices += latent.matrices(text, tp)
     matrices += feed_forward.matrices(text, tp)
+    matrices += blocks.matrices(text)
     for scheme in formats:
-        if scheme.storage != "gpt-oss":  # gpt-oss quantizes only its experts
+        if scheme.storage not in _ONLY_EXPERTS:
             for matrix, rank, bias in itertools.product(matrices, range(tp), _biases(text, scheme)):
                 yield Linear(_shard(scheme, matrix, rank, tp), dtype, bias)
 

@@ -7,7 +7,7 @@ for covered.
 
 import re
 
-from cutegen.model import attention, expert_math, feed_forward, latent, layer_types
+from cutegen.model import attention, blocks, expert_math, feed_forward, latent, layer_types
 from cutegen.model.config import Section
 from cutegen.model.keys import is_set
 from cutegen.model.layer_types import COMPRESSED, CONVOLUTION, INDEXED, MAMBA, RECURRENT
@@ -23,6 +23,7 @@ _KEYS_OF = {
     COMPRESSED: r"compress_rat(io|e)s",
     "cross-attention": r"(add_)?cross_attention.*|is_encoder_decoder",
     "hyper-connections": r"hc_.*",
+    "attention residuals": r"attn_res_.*",
 }
 # Further keys of those layers, whose names are too common to prove that a model has them.
 _DETAILS_OF = {
@@ -35,6 +36,7 @@ _LISTED = (MAMBA, RECURRENT, CONVOLUTION)
 _HARMLESS = (
     # Bookkeeping, training and generation
     r"_.*|architectures|auto_map|model_type|.*version|(torch_|.*_cache_|.*_ssm_)?dtype|id2label",
+    r"expert_dtype",  # `schemes` reads it, although it lies outside the quantization_config
     r"label2id|(quantization|compression)_config|task_specific_params|unsloth.*|is_llama_config",
     r"use_cache|cache_implementation|return_dict.*|output_(attentions|hidden_states|scores)|seed",
     r".*(dropout|pdrop|jitter|loss|checkpointing).*|(.*_)?init(ializer)?_.*|layerdrop|seq_aux",
@@ -58,7 +60,7 @@ _HARMLESS = (
 )
 # A string under an unknown key is a tool's note, unless the key has one of these words.
 _STRUCTURAL = r"(^|_)(attn|attention|layers?|blocks?|mixer|pattern|experts?|moe|mlp|ffn)(_|$)"
-_READ = attention.KEYS | feed_forward.KEYS | expert_math.KEYS | layer_types.KEYS
+_READ = attention.KEYS | feed_forward.KEYS | expert_math.KEYS | layer_types.KEYS | {blocks.KEY}
 
 
 def uncovered(text: Section) -> list[str]:
@@ -86,6 +88,7 @@ def uncovered(text: Section) -> list[str]:
     explained += (own for kind, own in _DETAILS_OF.items() if kind in kinds + implied)
     known = re.compile("|".join(explained))
     unknown = [key for key in keys if not known.fullmatch(key) and _may_matter(text, key)]
+    unknown += blocks.unknown_keys(text)
     return [
         *(kind for kind in kinds if kind not in layer_types.COVERED),
         *(f"the unknown setting {key}" for key in unknown),
