@@ -82,6 +82,22 @@ def fp8_blocks(weight, peak, scale_name):
     return parts, (codes.float() * scales).reshape(weight.shape)[:rows]
 
 
+def modelopt_blocks(weight, peak):
+    parts, values = fp8_blocks(weight, peak, "weight_scale")
+    return parts | {"weight_scale": parts["weight_scale"].float()[:, None, :, None]}, values
+
+
+def fp8_tensor(weight, peak):
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).clamp(-448, 448).to(E4M3)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+
+def without(suffix, quantize, weight, peak):
+    parts, values = quantize(weight, peak)
+    return {name: x for name, x in parts.items() if name != suffix}, values
+
+
 def mxfp4(weight, peak):
     groups = weight.unflatten(-1, (-1, 32))
     exponents = groups.abs().amax(-1, keepdim=True).log2().floor() - 2
@@ -131,6 +147,13 @@ FP8_CACHE = {"kv_cache_scheme": _scheme("float", 8, "tensor")}
 _INT4 = _scheme("int", 4, "group", group_size=128)
 _NVFP4 = _scheme("float", 4, "tensor_group", group_size=16)
 _GPTQ = {"quant_method": "gptq", "group_size": 128, "sym": True, "desc_act": False}
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int"}
+_AUTO_ROUND["extra_config"] = {name: {"bits": 16} for name in UNQUANTIZED}
+_MODELOPT = {"quant_method": "modelopt", "ignore": UNQUANTIZED}
+_DENSE_MODELOPT = _MODELOPT | {"ignore": ["lm_head"]}  # vLLM would find "mlp.gate" in gate_up_proj
+_W4A16_NVFP4 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+_MIXED_LAYERS = [f"self_attn.{x}_proj" for x in "qkvo"] + ["mlp.experts"]
+_weight_only_nvfp4 = partial(without, "input_scale", partial(nvfp4, modelopt=True))
 FORMATS = {
     "fp8": Format(
         {
@@ -190,6 +213,34 @@ FORMATS = {
             "ignore": UNQUANTIZED,
         },
         partial(nvfp4, modelopt=True),
+    ),
+    "modelopt_w4a16": Format(_MODELOPT | _W4A16_NVFP4, _weight_only_nvfp4),
+    "modelopt_mixed": Format(
+        _MODELOPT
+        | {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                f"model.layers.{i}.{x}": _W4A16_NVFP4 for i in range(2) for x in _MIXED_LAYERS
+            },
+        },
+        _weight_only_nvfp4,
+    ),
+    "modelopt_blocks": Format(_DENSE_MODELOPT | {"quant_algo": "FP8_PB_WO"}, modelopt_blocks),
+    "modelopt_w8a16": Format(_DENSE_MODELOPT | {"quant_algo": "W8A16_FP8"}, fp8_tensor),
+    "auto_round_gptq": Format(
+        _AUTO_ROUND | {"sym": True, "packing_format": "auto_round:auto_gptq"},
+        partial(without, "g_idx", partial(gptq, bits=4)),
+    ),
+    "auto_round_awq": Format(
+        _AUTO_ROUND | {"sym": False, "packing_format": "auto_round:auto_awq"}, awq
+    ),
+    "ct_w4a8_fp8": Format(
+        _compressed("pack-quantized", _INT4, _scheme("float", 8, "token", dynamic=True)),
+        partial(w4a16, symmetric=True),
+    ),
+    "ct_w4a8_int8": Format(
+        _compressed("pack-quantized", _INT4, _scheme("int", 8, "token", dynamic=True)),
+        partial(w4a16, symmetric=True),
     ),
     "mxfp4": Format(
         {

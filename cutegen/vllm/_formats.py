@@ -5,7 +5,7 @@ this rank's shard cut out and the projections of a fused layer side by side.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,11 +18,17 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_mxfp4,
     compressed_tensors_moe_w4a4_nvfp4,
+    compressed_tensors_moe_w4a8_fp8,
     compressed_tensors_moe_w8a8_fp8,
     compressed_tensors_moe_wna16,
 )
+from vllm.model_executor.layers.quantization.inc.inc_linear import INCLinearMethod
 from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Method
-from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4Static
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Static128BlockSym,
+    kFp8StaticTensorSym,
+    kNvfp4Static,
+)
 from vllm.platforms import current_platform
 
 from cutegen import QuantizedWeight
@@ -43,6 +49,7 @@ class Format:
     global_scale: str | None = None  # a parameter with one value for each fused projection
     fp8_blocks: bool = False  # the layer runs as W8A8
     power_of_two: bool = False  # the activations' scales are powers of two
+    activation_dtype: torch.dtype | None = None  # the layer runs as W4A8
 
     def require_known(self, names: set[str]) -> None:
         if unknown := sorted(names - {*self.names, *self.unused, "bias"}):
@@ -54,6 +61,8 @@ def of(layer: Any) -> Format:
     method = layer.quant_method
     if type(method) is CompressedTensorsLinearMethod:
         method = layer.scheme
+    elif type(method) is INCLinearMethod:  # AutoRound's integer layers wrap a GPTQ or AWQ method
+        method = getattr(method.scheme, "linear_method", method.scheme)
     name = type(method).__name__
     # A subclass may store its weights in another way, so only the exact classes count.
     if describe := _METHODS.get(type(method)):
@@ -85,17 +94,21 @@ def _compressed_fp8(method: Any, layer: Any) -> Format:
     return _fp8_blocks(method.weight_block_size, "weight_scale")
 
 
-def _compressed_fp8_weight_only(method: Any, layer: Any) -> Format:
+def _fp8_weight_only(layer: Any, per_tensor: bool) -> Format:
     def read(tensors: Tensors) -> QuantizedWeight:
         scale = tensors["weight_scale"]
-        if method.strategy == "tensor":  # each fused projection has its own
+        if per_tensor:  # each fused projection has its own
             widths = torch.tensor(layer.logical_widths, device=scale.device)
             scale = scale.repeat_interleave(widths)
         return QuantizedWeight.from_fp8(tensors["weight"], scale)
 
+    return Format("FP8, W8A16", read, ("weight", "weight_scale"), unused=("input_scale",))
+
+
+def _compressed_fp8_weight_only(method: Any, layer: Any) -> Format:
     if method.weight_block_size not in (None, [128, 128]):
         raise Declined(f"its FP8 blocks are {method.weight_block_size}, and cutegen's 128 x 128")
-    return Format("FP8, W8A16", read, ("weight", "weight_scale"), unused=("input_scale",))
+    return _fp8_weight_only(layer, per_tensor=method.strategy == "tensor")
 
 
 def _gptq(method: Any, layer: Any) -> Format:
@@ -151,13 +164,30 @@ def _byte_packed(method: Any, layer: Any) -> Format:
 def _compressed_integers(method: Any, layer: Any) -> Format:
     if getattr(method, "input_quant", None) is not None:
         raise Declined("the checkpoint quantizes its activations in a way that cutegen lacks")
+    return _packed_integers(method, method.num_bits)
+
+
+def _compressed_w4a8_fp8(method: Any, layer: Any) -> Format:
+    """vLLM takes these methods only for int4 weights and dynamic FP8 scales for each token."""
+    label, dtype = "compressed-tensors, W4A8 in FP8", torch.float8_e4m3fn
+    return replace(_packed_integers(method, 4), label=label, activation_dtype=dtype)
+
+
+def _compressed_w4a8_int8(method: Any, layer: Any) -> Format:
+    if (method.num_bits, method.input_quant.strategy) != (4, "token"):
+        raise Declined("cutegen takes int8 activations only per token and with 4-bit weights")
+    label = "compressed-tensors, W4A8 in int8"
+    return replace(_packed_integers(method, 4), label=label, activation_dtype=torch.int8)
+
+
+def _packed_integers(method: Any, bits: int) -> Format:
     return Format(
-        f"compressed-tensors, W{method.num_bits}A16",
+        f"compressed-tensors, W{bits}A16",
         lambda tensors: QuantizedWeight.from_compressed_tensors(
             tensors["weight_packed"],
             tensors["weight_scale"],
             tensors.get("weight_zero_point"),
-            bits=method.num_bits,
+            bits=bits,
             group_size=method.group_size,
         ),
         ("weight_packed", "weight_scale", "weight_zero_point"),
@@ -206,8 +236,12 @@ def _modelopt_nvfp4(method: Any, layer: Any) -> Format:
 
 
 def _modelopt_linear(method: Any, layer: Any) -> Format:
+    if method.spec.weight == kFp8Static128BlockSym:
+        return _fp8_blocks([128, 128], "weight_scale")
+    if (method.spec.weight, method.spec.activation) == (kFp8StaticTensorSym, None):
+        return _fp8_weight_only(layer, per_tensor=True)
     if method.spec.weight != kNvfp4Static:
-        raise Declined("cutegen takes only NVFP4 among ModelOpt's formats")
+        raise Declined("cutegen takes only NVFP4, FP8_PB_WO and W8A16_FP8 among ModelOpt's formats")
     return _modelopt_nvfp4(method, layer)
 
 
@@ -228,9 +262,12 @@ _METHODS: dict[type, Callable[[Any, Any], Format]] = {
     schemes.CompressedTensorsW8A8Fp8: _compressed_fp8,
     schemes.CompressedTensorsW8A16Fp8: _compressed_fp8_weight_only,
     schemes.CompressedTensorsWNA16: _compressed_integers,
+    schemes.CompressedTensorsW4A8Fp8: _compressed_w4a8_fp8,
+    schemes.CompressedTensorsWNA8Int: _compressed_w4a8_int8,
     schemes.CompressedTensorsW4A4Mxfp4: _mxfp4,
     schemes.CompressedTensorsW4A4Fp4: _compressed_nvfp4,
     compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod: _compressed_fp8,
+    compressed_tensors_moe_w4a8_fp8.CompressedTensorsW4A8Fp8MoEMethod: _compressed_w4a8_fp8,
     compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod: _compressed_integers,
     compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod: _mxfp4,
     compressed_tensors_moe_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod: _compressed_nvfp4,

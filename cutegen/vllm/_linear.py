@@ -73,6 +73,7 @@ class CutegenFp8Linear(CutegenLinear):
 
     def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
         codes, scales = (tensors[name] for name in format.names)
+        scales = scales.flatten(1)  # ModelOpt's are [N / 128, 1, K / 128, 1]
         super().__init__(layer, format, codes.shape[1])
         self.codes, self.scales, self.power_of_two = codes, scales.float(), format.power_of_two
         self.signature = self.dtype, self.power_of_two, _served.outline([codes, self.bias])
@@ -94,11 +95,12 @@ class CutegenMarlinLinear(CutegenLinear):
         weights = [format.read(each) for each in _by_global_scale(layer, format, tensors)]
         super().__init__(layer, format, weights[0].shape[1])
         self.weights = [cutegen.pack_weight(weight) for weight in weights]
-        self.signature = self.dtype, self.bias is None, *map(repr, self.weights)
+        self.rounded = format.activation_dtype
+        self.signature = self.dtype, self.rounded, self.bias is None, *map(repr, self.weights)
 
     def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
         if len(self.weights) == 1:
-            return cutegen.marlin_gemm(x, self.weights[0], bias=bias)
+            return cutegen.marlin_gemm(x, self.weights[0], bias=bias, activation_dtype=self.rounded)
         widths = [weight.shape[0] for weight in self.weights]
         biases = [None] * len(widths) if bias is None else bias.split(widths)
         parts = zip(self.weights, biases, strict=True)

@@ -114,7 +114,7 @@ def _blockwise_gemm(a, a_scale, b, b_scale, bias, out_dtype):
     return torch.nn.functional.linear(*operands, bias).to(out_dtype)
 
 
-def _marlin_gemm(x, weight, bias):
+def _marlin_gemm(x, weight, bias, activation_dtype=None):
     return torch.nn.functional.linear(x.float(), weight.unpacked[0].dequantize(), bias).to(x.dtype)
 
 
