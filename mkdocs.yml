@@ -49,6 +49,7 @@ nav:
       - vllm.md
       - ops.md
       - models.md
+      - checkpoints.md
       - formats.md
       - targets.md
       - deployment.md

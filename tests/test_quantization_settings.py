@@ -54,7 +54,8 @@ def mixed(**algorithms):
         (MODELOPT | {"group_size": 32}, "group_size"),
         (MODELOPT | {"config_groups": {"a": {"weights": {"num_bits": 8}}}}, ".*num_bits"),
         (mixed(a="FP8", b="W4A16_AWQ"), r"quantized_layers\.b\.quant_algo"),
-        (PACKED | transform("weight_input", "input"), "transform_config.* at run time"),
+        (PACKED | transform("q_attn"), "transform_config.* inside attention"),
+        (PACKED | transform("residual"), r"transform_config.*apply\.location"),
         (PACKED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (PACKED | {"moe_sparsity_config": {"method": "novice"}}, "moe_sparsity_config"),
         (PACKED | {"format": "marlin-24"}, "format"),
@@ -169,13 +170,18 @@ def test_modelopt_gives_each_layer_its_own_algorithm(outer, tmp_path):
     assert_right(folder.put("b", writers.fp8()) if outer else folder, tmp_path)
 
 
-def test_fp4_experts_in_an_fp8_model_are_refused_by_their_key(tmp_path):
-    folder = one_layer(FP8, writers.fp8()).put("ffn.experts.0.w1", writers.fp8())
+@pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.uint8, torch.float32])
+def test_fp4_experts_in_an_fp8_model(scale_dtype, tmp_path):
+    folder = one_layer(FP8, writers.fp8(), "ffn.shared_experts.w1")
     folder.config["expert_dtype"] = "fp4"
-    checkpoint = nn.Checkpoint(folder.write(tmp_path))
-    torch.testing.assert_close(checkpoint.weight("layer").dequantize(), folder.values["layer"])
-    with pytest.raises(CheckpointError, match='expert_dtype is "fp4"'):
-        checkpoint.weight("ffn.experts.0.w1")
+    for projection in ("w1", "w2", "w3"):
+        folder.put(f"ffn.experts.0.{projection}", writers.deepseek_fp4(scale_dtype))
+    assert_right(folder, tmp_path)
+    assert nn.Checkpoint(tmp_path).experts("ffn.experts").activation_dtype == writers.E4M3
+    if scale_dtype == torch.float32:
+        folder.tensors["ffn.experts.0.w1.scale"] *= 1.5
+        with pytest.raises(CheckpointError, match="w1 has scales that are not powers of two"):
+            nn.Checkpoint(folder.write(tmp_path)).experts("ffn.experts")
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,13 @@ def _mxfp4_stack(rows):
     return parts, E2M1[codes] * 2.0 ** (exponents - 127).repeat_interleave(32, -1)
 
 
+def deepseek_fp4(scale_dtype):
+    parts, values = _mxfp4_stack(SIZE)
+    scale = parts["scales"][0].view(torch.float8_e8m0fnu)
+    scale = scale.view(scale_dtype) if scale_dtype.itemsize == 1 else scale.to(scale_dtype)
+    return {"weight": parts["blocks"][0].flatten(1).view(torch.int8), "scale": scale}, values[0]
+
+
 def group(*targets, **weights):
     plain = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": GROUP}
     return {"targets": list(targets), "weights": plain | {"observer": "minmax"} | weights}

@@ -12,7 +12,21 @@ from cutegen.emitters import catalog
 from cutegen.emitters.attention.problem import Features
 from cutegen.emitters.latent.records import Record
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, LOOKUP, Packing
+from cutegen.emitters.marlin.spec import activation_dtypes
 from cutegen.model.schemes import Scheme
+
+
+def w4a8_dtype(*schemes: Scheme) -> DataType | None:
+    """Return the 8-bit activation dtype that all these weights ask for, if Marlin has it for them.
+
+    Act-order rules it out, since a shard of K then has uneven groups.
+    """
+    wanted = schemes[0].activation_dtype
+    for each in schemes:
+        allowed = activation_dtypes(Packing(each.code, each.group and min(each.group, BLOCK), None))
+        if each.ordered or each.activation_dtype != wanted or wanted not in allowed:
+            return None
+    return wanted
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,10 @@ class Weight:
     @property
     def reorders(self) -> bool:
         return self.scheme.ordered or bool(self.column_offset % 8 or self.k % 8)
+
+    @property
+    def activation_dtype(self) -> DataType | None:
+        return w4a8_dtype(self.scheme)
 
     def packings(self) -> list[Packing]:
         """Return the packings that the weight may get. An act-order may prove to be in order."""
@@ -109,6 +127,10 @@ class Experts(Layer):
     @property
     def blockwise(self) -> bool:
         return experts_are_blockwise(self.up.scheme, self.down.scheme, self.up.k)
+
+    @property
+    def activation_dtype(self) -> DataType | None:
+        return w4a8_dtype(self.up.scheme, self.down.scheme)
 
 
 @dataclass(frozen=True)

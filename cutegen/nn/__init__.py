@@ -5,12 +5,14 @@ from cutegen.nn._hf_attention import register_attention
 from cutegen.nn._hf_layers import replace_layers
 from cutegen.nn._hf_loading import from_pretrained
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn._transformed import TransformedLinear
 
 __all__ = [
     "BlockwiseLinear",
     "Checkpoint",
     "Experts",
     "MarlinLinear",
+    "TransformedLinear",
     "from_pretrained",
     "register_attention",
     "replace_layers",

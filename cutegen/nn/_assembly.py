@@ -1,16 +1,19 @@
 """From quantized matrices to one rank's layers, as `cutegen build --model` expects them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutegen.model.layers import Weight, experts_are_blockwise
+from cutegen.emitters.marlin.packing import BLOCK
+from cutegen.model.layers import Weight, experts_are_blockwise, w4a8_dtype
 from cutegen.model.schemes import Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
+from cutegen.ops._checks import TYPES_8_BIT
 from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight
-from cutegen.quant.stacks import stack
+from cutegen.quant.stacks import every_other_row, stack
 
 
 class Matrix(NamedTuple):
@@ -50,6 +53,29 @@ class ExpertMatrices(NamedTuple):
         blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
         return blockwise and up.scheme.power_of_two
 
+    @property
+    def activation_dtype(self) -> torch.dtype | None:
+        return _activation_dtype(self.up.scheme, self.down.scheme)
+
+
+def _activation_dtype(*schemes: Scheme) -> torch.dtype | None:
+    """Return the `activation_dtype` of layers whose checkpoint asks for W4A8."""
+    return next((dtype for dtype, own in TYPES_8_BIT.items() if own == w4a8_dtype(*schemes)), None)
+
+
+def gate_and_up(both: Matrix, alternating: bool) -> tuple[Matrix, Matrix]:
+    """Divide a stack [E, 2 * I, H] whose rows alternate, or whose gate rows come first."""
+    if alternating:
+        assert both.bias is not None
+        gate, up = (
+            Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme) for x in (0, 1)
+        )
+        return gate, up
+    rows = both.weight.shape[1]
+    if rows // 2 % BLOCK:  # The up rows start inside a block of scales, which only Marlin allows.
+        both = both._replace(scheme=replace(both.scheme, blocks=False))
+    return both.shard(-2, range(rows // 2)), both.shard(-2, range(rows // 2, rows))
+
 
 def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
     weight = quantize_weight(
@@ -68,7 +94,7 @@ def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | Blockw
     weight, bias, scheme = matrix.shard(-2, rows).shard(-1, columns)
     if blockwise:
         return BlockwiseLinear(weight, bias, power_of_two=scheme.power_of_two)
-    return MarlinLinear(weight, bias)
+    return MarlinLinear(weight, bias, activation_dtype=_activation_dtype(scheme))
 
 
 def experts(gate: Matrix | None, up: Matrix, down: Matrix, intermediate: range) -> PackedExperts:

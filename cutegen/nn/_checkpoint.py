@@ -15,12 +15,14 @@ from cutegen.model.config import Config
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _stored, _stored_experts
-from cutegen.nn._accounting import LayerTensors
+from cutegen.nn._accounting import STACKS, LayerTensors
 from cutegen.nn._assembly import ExpertMatrices, Matrix
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn._stored_scales import StoredScales
+from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
+from cutegen.nn._transformed import TransformedLinear
 from cutegen.quant import QuantizedWeight
-from cutegen.quant.stacks import every_other_row
 
 # A config group may target a class, and without the model only the name shows a layer's class.
 _EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|wte|wpe)")
@@ -54,10 +56,10 @@ class _Rank(NamedTuple):
 _ONLY_RANK = _Rank(None, 0, 1)
 
 
-class Checkpoint:
+class Checkpoint(StoredScales):
     """A folder with config.json and safetensors files, whose layers are read on demand.
 
-    It reads GPTQ, AWQ, compressed-tensors, FP8, gpt-oss's MXFP4 and ModelOpt checkpoints. Every
+    It reads GPTQ, AWQ, AutoRound, compressed-tensors, FP8, MXFP4 and ModelOpt checkpoints. Every
     quantization setting, and every tensor under a layer's name, is used or is known to be harmless.
     Any other raises a `CheckpointError` that names it. `name in checkpoint` tests for a tensor.
 
@@ -97,6 +99,7 @@ class Checkpoint:
         self._rules = schemes.read_rules(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)
         self._tensors = Tensors(self._config.whole, torch.device(device))
+        self._transforms = StoredTransforms(self._config, self._tensors, torch.device(device))
 
     def __contains__(self, name: object) -> bool:
         """Return whether the folder has a tensor of this name."""
@@ -130,8 +133,9 @@ class Checkpoint:
             >>> checkpoint.is_quantized("lm_head")
             False
         """
-        firsts = (f".0.{names[1]}" for names in _stored_experts.PROJECTIONS)
-        layers = (LayerTensors(self._tensors, name + x) for x in ("", ".gate_up_proj", *firsts))
+        ups = (names[1] for names in _stored_experts.PROJECTIONS)
+        firsts = (_stored_experts.member(self._tensors, name, 0, up) for up in ups)
+        layers = (LayerTensors(self._tensors, x) for x in (name, f"{name}.gate_up_proj", *firsts))
         return any(layer.is_quantized() for layer in layers)
 
     def weight(self, name: str) -> QuantizedWeight:
@@ -141,8 +145,8 @@ class Checkpoint:
             name: The layer's name, without a suffix such as ".weight".
 
         Raises:
-            CheckpointError: The layer is missing or damaged, has a tensor that would go unused, or
-                is stored in floats and no `format` was given.
+            CheckpointError: The layer is missing or damaged, has a tensor that would go unused, is
+                stored in floats and no `format` was given, or needs a transform at run time.
 
         Examples:
             >>> cutegen.nn.Checkpoint("my-model").weight("model.layers.0.self_attn.q_proj").format
@@ -152,7 +156,7 @@ class Checkpoint:
 
     def linear(
         self, name: str, *, split: str | None = None, rank: int = 0, world_size: int = 1
-    ) -> MarlinLinear | BlockwiseLinear:
+    ) -> MarlinLinear | BlockwiseLinear | TransformedLinear:
         """Return a linear layer, or one tensor-parallel rank's shard of it.
 
         Args:
@@ -164,7 +168,8 @@ class Checkpoint:
 
         Returns:
             A `BlockwiseLinear` for FP8 with 128 x 128 scales, unless the shard cuts a block.
-                Otherwise a `MarlinLinear`.
+                Otherwise a `MarlinLinear`. A `TransformedLinear` holds either one if the
+                checkpoint rotates or scales its activations.
 
         Raises:
             ArgumentError: `split`, `rank` or `world_size` is illegal.
@@ -178,9 +183,10 @@ class Checkpoint:
             2
         """
         own = _Rank.checked(split, ("outputs", "inputs"), rank, world_size)
-        matrix = self._matrix(name)
+        matrix = self._matrix(name, transformed=True)
         n, k = matrix.weight.shape[-2:]
-        return assembly.linear(matrix, own.part("outputs", n), own.part("inputs", k))
+        parts = own.part("outputs", n), own.part("inputs", k)
+        return self._transforms.around(assembly.linear(matrix, *parts), name, (n, k), *parts)
 
     def experts(
         self,
@@ -194,7 +200,7 @@ class Checkpoint:
         """Return an MoE layer's experts, or one rank's shard of them.
 
         Args:
-            name: The prefix of `0.gate_proj` or `0.w1` and so on, or of gpt-oss's stacked tensors.
+            name: The prefix of `0.gate_proj` or `0.w1` and so on, or of a stacked `gate_up_proj`.
             split: "inner" shards each expert's intermediate size (tensor parallel). "experts" gives
                 each rank whole experts (expert parallel). Either way, add the ranks' results.
             rank: This rank's index.
@@ -226,38 +232,35 @@ class Checkpoint:
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
         intermediate = own.part("inner", matrices.up.weight.shape[1])
         options.setdefault("power_of_two", matrices.power_of_two)
+        options.setdefault("activation_dtype", matrices.activation_dtype)
         return Experts(matrices.packed(intermediate), **options)
 
     def _expert_matrices(self, name: str, own: _Rank = _ONLY_RANK) -> ExpertMatrices:
-        if f"{name}.gate_up_proj_bias" in self:
-            return self._gpt_oss_matrices(name, own)
+        if _stored_experts.are_stacked(self._tensors, name):
+            return self._from_stacks(name, own)
         stored = _stored_experts.numbered(self._tensors, name)
         kept = own.part("experts", stored.total)
         gate = self._stacked(name, stored.gate, kept) if stored.gate else None
         up, down = (self._stacked(name, x, kept) for x in (stored.up, stored.down))
         return ExpertMatrices(gate, up, down, stored.total)
 
-    def _gpt_oss_matrices(self, name: str, own: _Rank) -> ExpertMatrices:
-        _stored_experts.check_stacks(self._tensors, name, self._config.text)
-        both, down = (self._matrix(f"{name}.{x}") for x in _stored_experts.STACKS)
-        if both.bias is None or down.bias is None:
-            raise CheckpointError(f"{self._tensors.folder}: {name} must have both of its biases")
+    def _from_stacks(self, name: str, own: _Rank) -> ExpertMatrices:
+        alternating = _stored_experts.check_stacks(self._tensors, name, self._config.text)
+        both, down = (self._matrix(f"{name}.{x}") for x in STACKS)
         shapes = [list(matrix.weight.shape) for matrix in (both, down)]
-        if len(shapes[0]) != 3 or shapes[0][:-2] != shapes[1][:-2]:
+        if len(shapes[0]) != 3 or shapes[0][:-2] != shapes[1][:-2] or shapes[0][1] % 2:
             raise CheckpointError(
                 f"{self._tensors.folder}: {name} has stacks of shapes {shapes[0]} and {shapes[1]}; "
                 "expected [E, 2 * I, H] and [E, H, I]"
             )
         kept = own.part("experts", total := both.weight.shape[0])
         both, down = (matrix.shard(0, kept) for matrix in (both, down))
-        assert both.bias is not None
-        gate, up = (
-            Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme) for x in (0, 1)
-        )
-        return ExpertMatrices(gate, up, down, total)
+        return ExpertMatrices(*assembly.gate_and_up(both, alternating), down, total)
 
     def _stacked(self, name: str, projection: str, kept: range) -> Matrix:
-        each = [self._matrix(f"{name}.{expert}.{projection}") for expert in kept]
+        each = [
+            self._matrix(_stored_experts.member(self._tensors, name, x, projection)) for x in kept
+        ]
         kinds = {(x.shape, x.scales.shape, bias is None, scheme) for x, bias, scheme in each}
         if len(kinds) > 1:
             raise CheckpointError(
@@ -265,9 +268,12 @@ class Checkpoint:
             )
         return assembly.stacked(each)
 
-    def _matrix(self, name: str, classes: Collection[str] = ()) -> Matrix:
+    def _matrix(
+        self, name: str, classes: Collection[str] = (), transformed: bool = False
+    ) -> Matrix:
         """Read a layer and account for all its tensors. `classes` are its module's, if known."""
         layer = LayerTensors(self._tensors, name)
+        self._transforms.claim(layer, classes, applied=transformed)
         bias = layer.get("bias")
         try:
             if layer.is_quantized():
@@ -279,8 +285,6 @@ class Checkpoint:
                     raise CheckpointError(
                         f"{layer.where} is stored in floats; give a format to quantize it to"
                     )
-                if layer.is_stack and values.ndim == 3:  # [E, K, N]
-                    values = values.mT
                 matrix = assembly.quantized(values, bias, self._fallback)
         except ArgumentError as error:
             raise CheckpointError(f"{layer.where}: {error}") from error

@@ -13,6 +13,7 @@ from cutegen.core.dtypes import DataType
 from cutegen.model import architecture
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors
+from cutegen.nn import _hf_transforms
 from cutegen.nn._checkpoint import Checkpoint
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._hf_extras import extras_of
@@ -70,12 +71,6 @@ def from_pretrained(
         stored = names.layer(name)
         if checkpoint.is_quantized(stored) or (format and not matches(name, skip)):
             replaced[name] = module
-        elif not isinstance(module, torch.nn.Linear):
-            raise CheckpointError(
-                f"{folder}: {stored} is not stored as quantized experts that cutegen reads; if "
-                "they are in floats, give a format to quantize them to, or load the model with "
-                f'transformers and attn_implementation="{NAME}"'
-            )
     stored_tensors.check_all_have_a_place(model, checkpoint, names, replaced)
     made = {}
     for name, module in replaced.items():
@@ -89,11 +84,12 @@ def from_pretrained(
         model.get_buffer(name).copy_(values)
     for name, layer in made.items():
         model.set_submodule(name, layer)
+    _hf_transforms.apply(model, checkpoint._transforms, names)
     return model.eval().requires_grad_(False)
 
 
 def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
-    matrix = checkpoint._matrix(stored, stored_tensors.classes_of(module))
+    matrix = checkpoint._matrix(stored, stored_tensors.classes_of(module), transformed=True)
     stored_tensors.check_shape(checkpoint, name, module.weight.shape, matrix.weight.shape)
     stored_tensors.check_bias(checkpoint, stored, module.bias is not None, matrix.bias)
     return assembly.linear(matrix, *map(range, matrix.weight.shape))
@@ -117,7 +113,12 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
     for matrix in filter(None, (gate, up, down)):
         stored_tensors.check_bias(checkpoint, stored, module.has_bias, matrix.bias)
     packed = matrices.packed(range(up.weight.shape[1]))
-    return ModelExperts(packed, activation=activation, power_of_two=matrices.power_of_two)
+    return ModelExperts(
+        packed,
+        activation=activation,
+        power_of_two=matrices.power_of_two,
+        activation_dtype=matrices.activation_dtype,
+    )
 
 
 def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:

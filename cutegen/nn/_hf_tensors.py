@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from cutegen._errors import CheckpointError
+from cutegen.nn import _hf_float_experts as float_experts
+from cutegen.nn import _hf_transforms
 from cutegen.nn._accounting import LayerTensors, refuse_unused
 from cutegen.nn._checkpoint import Checkpoint
 from cutegen.nn._hf_names import StoredNames
@@ -66,6 +68,10 @@ def check_all_have_a_place(
     placed = {x for layer in layers for x in LayerTensors(tensors, names.layer(layer)).names()}
     placed -= {names.layer(layer) + ROUTER_BIAS for layer in layers}
     placed |= {names.tensor(name) for name in state if name.rpartition(".")[0] not in layers}
+    for name, module in model.named_modules():
+        if name not in layers and float_experts.is_stack(module, "down_proj"):
+            placed.update(float_experts.stored_names(checkpoint, names.layer(name)))
+    placed.update(_hf_transforms.stored_names(model, checkpoint._transforms, names))
     modules = {name.rpartition(".")[2] for name, _ in model.named_modules()}
     ignored = model._keys_to_ignore_on_load_unexpected or ()
 
@@ -132,8 +138,10 @@ def _keep_in_fp32(model: Any) -> None:
 def _values(
     model: Any, checkpoint: Checkpoint, names: StoredNames, name: str, target: Tensor
 ) -> Tensor:
-    if layer := _quantized_layer(checkpoint, names, name):  # such as a router or an embedding
-        module = model.get_submodule(layer)
+    owner, _, part = name.rpartition(".")
+    if float_experts.is_stack(module := model.get_submodule(owner), part):
+        values = float_experts.values(checkpoint, names.layer(owner), module, part)
+    elif layer := _quantized_layer(checkpoint, names, name):  # such as a router or an embedding
         matrix = checkpoint._matrix(names.layer(layer), classes_of(module))
         has_bias = isinstance(getattr(module, "bias", None), Tensor)
         check_bias(checkpoint, names.layer(layer), has_bias, matrix.bias)

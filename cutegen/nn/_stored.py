@@ -8,10 +8,11 @@ from cutegen.emitters.marlin.packing import BITS
 from cutegen.model.schemes import Scheme
 from cutegen.nn._accounting import LayerTensors
 from cutegen.quant import QuantizedWeight
-from cutegen.quant.checkpoint_tensors import unpack
+from cutegen.quant.checkpoint_tensors import in_range, unpack
 from cutegen.quant.minifloats import E8M0
 
 _MXFP8_GROUP = 32
+_SCALES = "weight_scale", "weight_scale_inv", "scale", "scale_inv", "qscale_weight"
 
 
 def weight(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
@@ -68,12 +69,16 @@ def _g_idx(layer: LayerTensors, part: str, scheme: Scheme) -> Tensor | None:
 
 
 def _packed_integers(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    codes, shape = layer.need("weight_packed", "weight"), layer.get("weight_shape")
+    if codes.dtype == torch.int8 and codes.ndim in (2, 3) and codes.numel():
+        shape = torch.tensor(codes.shape) if shape is None else shape
+        codes = _words(f"{layer.name}.weight", codes, BITS[scheme.code])
     result = QuantizedWeight.from_compressed_tensors(
-        layer.need("weight_packed", "weight"),
+        codes,
         layer.need("weight_scale"),
         layer.need("weight_zero_point") if scheme.zero_point else layer.get("weight_zero_point"),
         _g_idx(layer, "weight_g_idx", scheme),
-        layer.get("weight_shape"),
+        shape,
         BITS[scheme.code],
         group_size=scheme.group or -1,
     )
@@ -84,24 +89,53 @@ def _packed_integers(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     return result
 
 
+def _words(name: str, signed: Tensor, bits: int) -> Tensor:
+    """Convert "int-quantized" codes, which take a signed byte each, to "pack-quantized" words."""
+    center = 1 << (bits - 1)
+    in_range(name, signed, center, start=-center)
+    codes = torch.nn.functional.pad(signed, (0, -signed.shape[-1] % (32 // bits)))
+    octets = codes.view(torch.uint8) + center  # wraps around for negative codes
+    if bits == 4:
+        octets = octets[..., 0::2] | octets[..., 1::2] << 4
+    return octets.contiguous().view(torch.int32)
+
+
 def _fp8(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     codes = layer.need("weight", "weight_packed")
     if scheme.storage == "fp8-inverse":
         scale = _reciprocal(layer, "weight_scale_inv")
     else:
-        scale = layer.need("weight_scale", "weight_scale_inv", "scale", "qscale_weight")
-    if scale.dtype == torch.uint8 and (scheme.power_of_two or scheme.group == _MXFP8_GROUP):
+        scale = layer.need(*_SCALES)
+    if scale.dtype == torch.uint8 and (
+        scheme.power_of_two or scheme.blocks or scheme.group == _MXFP8_GROUP
+    ):
         scale = scale.view(E8M0)
+    if scheme.blocks and scale.ndim == 4 and scale.shape[1::2] == (1, 1):  # ModelOpt's blocks
+        scale = scale[:, 0, :, 0]
+    elif scheme.storage == "fbgemm" and scale.ndim == 3:  # one stack's scales are not transposed
+        scale = scale.flatten(1).unsqueeze(-1)
     return QuantizedWeight.from_fp8(codes, scale, group_size=scheme.group)
 
 
 def _fp4(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
-    parts = layer.need("weight_packed", "weight"), layer.need("weight_scale")
+    parts = layer.need("weight_packed", "weight"), layer.need(*_SCALES)
     if scheme.code == "mxfp4":
-        return QuantizedWeight.from_mxfp4(*parts)
+        return QuantizedWeight.from_mxfp4(parts[0], _exponents(layer, parts[1]))
     if scheme.storage == "modelopt":
         return QuantizedWeight.from_nvfp4(*parts, layer.need("weight_scale_2"))
     return QuantizedWeight.from_nvfp4(*parts, _reciprocal(layer, "weight_global_scale"))
+
+
+def _exponents(layer: LayerTensors, scales: Tensor) -> Tensor:
+    """Return MX scales as exponent bytes. transformers may keep those powers of two in floats."""
+    if scales.element_size() == 1 or not scales.is_floating_point():
+        return scales
+    exponents = scales.float().to(E8M0)
+    if not torch.equal(exponents.float(), scales.float()):
+        raise CheckpointError(
+            f"{layer.where} has scales that are not powers of two, as MXFP4's are"
+        )
+    return exponents
 
 
 def _reciprocal(layer: LayerTensors, part: str) -> Tensor:

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 from cutegen._errors import CheckpointError
 from cutegen.model.config import Section
-from cutegen.nn._accounting import refuse_unused
+from cutegen.nn._accounting import STACKS, refuse_unused
 from cutegen.nn._tensors import Tensors
 
 # The names of an expert's gate, up and down projections.
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-STACKS = "gate_up_proj", "down_proj"
 # Laguna stores its router's bias under the experts' name. The experts do not depend on it.
 ROUTER_BIAS = ".e_score_correction_bias"
 _COUNTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 _MEMBER = re.compile(r"(?P<expert>0|[1-9][0-9]*)\.(?P<projection>\w+)\..*")
+_NUMBER_LAST = re.compile(r"(?P<projection>\w+)\.(?P<expert>0|[1-9][0-9]*)\..*")
 
 
 class Numbered(NamedTuple):
-    """Experts that are stored one by one, as `name.0.up_proj` and so on."""
+    """Experts that are stored one by one, as `name.0.up_proj` or `name.up_proj.0` and so on."""
 
     gate: str | None
     up: str
@@ -26,17 +26,30 @@ class Numbered(NamedTuple):
     total: int
 
 
+def member(tensors: Tensors, name: str, expert: int, projection: str) -> str:
+    """Return the name of one expert's projection. For Qwen3-VL, ModelOpt puts the number last."""
+    if tensors.starting_with(number_last := f"{name}.{projection}.{expert}."):
+        return number_last[:-1]
+    return f"{name}.{expert}.{projection}"
+
+
+def are_stacked(tensors: Tensors, name: str) -> bool:
+    return any(f"{name}.{STACKS[0]}{part}" in tensors for part in ("", "_blocks", "_bias"))
+
+
 def numbered(tensors: Tensors, name: str) -> Numbered:
     """Check the names of all experts, since one rank may read the values of only some."""
     stored = tensors.starting_with(f"{name}.")
-    members = {x: match for x in stored if (match := _MEMBER.fullmatch(x[len(name) + 1 :]))}
+    number_last = any(_NUMBER_LAST.fullmatch(x[len(name) + 1 :]) for x in stored)
+    pattern = _NUMBER_LAST if number_last else _MEMBER
+    members = {x: match for x in stored if (match := pattern.fullmatch(x[len(name) + 1 :]))}
     found = {(int(match["expert"]), match["projection"]) for match in members.values()}
     seen = {projection for _, projection in found}
     names = next((names for names in PROJECTIONS if names[1] in seen), None)
     if names is None:
         raise CheckpointError(
             f"{tensors.folder} has no experts {name} that cutegen reads: no tensor's name starts "
-            f"with {name}.0.up_proj, {name}.0.w3 or {name}.gate_up_proj_bias"
+            f"with {name}.0.up_proj, {name}.0.w3 or {name}.gate_up_proj"
         )
     used = {x for x, match in members.items() if match["projection"] in names}
     used.add(name + ROUTER_BIAS)
@@ -53,14 +66,24 @@ def numbered(tensors: Tensors, name: str) -> Numbered:
     return Numbered(gate if gate in seen else None, up, down, total)
 
 
-def check_stacks(tensors: Tensors, name: str, text: Section) -> None:
-    """Check that stacked experts are gpt-oss's, whose gate and up rows alternate."""
-    if not text.word("model_type", default="gpt_oss").startswith("gpt_oss"):
+def check_stacks(tensors: Tensors, name: str, text: Section) -> bool:
+    """Check the names of stacked experts, and return whether their gate and up rows alternate.
+
+    They do in gpt-oss, whose stacks have biases. Other models put all gate rows first.
+    """
+    biases = [f"{name}.{stack}_bias" in tensors for stack in STACKS]
+    like_gpt_oss = any(biases) or f"{name}.{STACKS[0]}_blocks" in tensors
+    family = text.word("model_type", default="gpt_oss" if like_gpt_oss else "")
+    if (is_gpt_oss := family.startswith("gpt_oss")) and not all(biases):
+        raise CheckpointError(f"{tensors.folder}: {name} must have both of its biases")
+    if like_gpt_oss and not is_gpt_oss:
         text.refuse("model_type", f"cutegen knows only gpt_oss's order of {name}.gate_up_proj")
     own = tuple(f"{name}.{stack}" for stack in STACKS)
     parts = tuple(stack + joint for stack in own for joint in "._")
     stored = tensors.starting_with(f"{name}.")
-    refuse_unused(tensors, (x for x in stored if x not in own and not x.startswith(parts)))
+    used = (*own, name + ROUTER_BIAS)
+    refuse_unused(tensors, (x for x in stored if x not in used and not x.startswith(parts)))
+    return is_gpt_oss
 
 
 def check_count(text: Section, name: str, stored: int) -> None:

@@ -34,7 +34,7 @@ def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
 def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
     if layer.weight.blockwise:
         return
-    variant = MarlinVariant(bias=layer.bias_dtype)
+    variant = MarlinVariant(bias=layer.bias_dtype, activation_dtype=layer.weight.activation_dtype)
     for packing in layer.weight.packings():
         yield from variants.specs(machine.arch, layer.dtype, packing, variant)
     if layer.weight.reorders:

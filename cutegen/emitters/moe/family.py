@@ -17,6 +17,7 @@ from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
+from cutegen.emitters.quantize.per_token import PerTokenSpec
 
 if TYPE_CHECKING:
     from cutegen.model.layers import Experts
@@ -69,8 +70,10 @@ def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
 
 
 def _marlin_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
+    if rounded := layer.activation_dtype:
+        yield PerTokenSpec(arch=arch.name, source=layer.dtype, out=rounded)
     for routing, mapped in (("sorted", False), ("direct", layer.mapped)):
-        down = MarlinVariant(routing, mapped, layer.bias_dtype)
+        down = MarlinVariant(routing, mapped, layer.bias_dtype, activation_dtype=rounded)
         gate_up = down._replace(
             row_weight="input" if layer.on_input else None,
             activation=layer.activation,

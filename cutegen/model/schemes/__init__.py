@@ -5,6 +5,15 @@ raises a CheckpointError that names it.
 """
 
 from cutegen.model.schemes.scheme import BLOCKWISE, FORMATS, Rule, Scheme
-from cutegen.model.schemes.sources import read, read_rules
+from cutegen.model.schemes.sources import read, read_rules, read_transforms, settings
 
-__all__ = ["BLOCKWISE", "FORMATS", "Rule", "Scheme", "read", "read_rules"]
+__all__ = [
+    "BLOCKWISE",
+    "FORMATS",
+    "Rule",
+    "Scheme",
+    "read",
+    "read_rules",
+    "read_transforms",
+    "settings",
+]

@@ -1,16 +1,16 @@
 """The settings of compressed-tensors, which llm-compressor writes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS
 from cutegen.model.config import Section
-from cutegen.model.schemes import harmless
+from cutegen.model.schemes import harmless, transforms
 from cutegen.model.schemes.scheme import (
     Rule,
     Scheme,
-    compile_pattern,
+    aimed,
     read_bits,
     read_group_size,
     require_square_blocks,
@@ -24,8 +24,8 @@ ARGUMENT_KEYS = (
 )  # fmt: skip
 _STORAGE = "compressed-tensors"
 _FORMATS = {
-    "int4": ("pack-quantized",),
-    "int8": ("pack-quantized",),
+    "int4": ("pack-quantized", "int-quantized", "naive-quantized"),
+    "int8": ("pack-quantized", "int-quantized", "naive-quantized"),
     "fp8": ("float-quantized", "naive-quantized", "mxfp8-quantized", "dense"),
     "mxfp4": ("mxfp4-pack-quantized",),
     "nvfp4": ("nvfp4-pack-quantized",),
@@ -40,28 +40,15 @@ def read_compressed(section: Section) -> list[Rule]:
     )  # fmt: skip
     section.word("quantization_status", among=_STATUSES, default="compressed")
     _check_sparsity(section)
-    _check_transforms(section)
+    transforms.read_section(section)
     by_target: dict[str, Rule] = {}  # a target that two groups list belongs to the later one
     for group in section.sections("config_groups").values():
         rule = Rule(_group_scheme(group, section), reason=group.describe("weights"))
         for target in map(str, group.items("targets")):
-            by_target[target] = _aimed(rule, group, "targets", [target])[0]
+            by_target[target] = aimed(rule, group, "targets", [target])[0]
     ignored = Rule(None, reason=f"{section.describe('ignore')}, which matches it")
     ignore = map(str, section.items("ignore"))
-    return [*_aimed(ignored, section, "ignore", ignore), *_by_priority(by_target)]
-
-
-def _aimed(rule: Rule, section: Section, key: str, targets: Iterable[str]) -> list[Rule]:
-    """Return copies of a rule for a list of names, "re:" patterns and class names."""
-    rules, plain = [], set()
-    for target in sorted(targets):
-        if target.startswith("re:"):
-            rules.append(replace(rule, pattern=compile_pattern(section, key, target[3:])))
-        else:
-            plain.add(target)
-    if plain:
-        rules.append(replace(rule, names=frozenset(plain), classes=frozenset(plain)))
-    return rules
+    return [*aimed(ignored, section, "ignore", ignore), *_by_priority(by_target)]
 
 
 def _by_priority(by_target: dict[str, Rule]) -> list[Rule]:
@@ -91,7 +78,24 @@ def _group_scheme(group: Section, section: Section) -> Scheme | None:
         if not scheme.code.startswith("int"):  # older writers name one format for all groups
             formats = tuple(dict.fromkeys(x for each in _FORMATS.values() for x in each))
         section.word("format", among=(*formats, "mixed-precision"), default=formats[0])
-    return scheme
+    return replace(scheme, activation_dtype=_activation_dtype(group))
+
+
+def _activation_dtype(group: Section) -> DataType | None:
+    """Return the input's 8-bit dtype, if a symmetric scale for each token rounds it no worse.
+
+    FP8 has the same relative error at any scale. int8 loses more without its zero points or its
+    groups, so such inputs stay in 16 bits.
+    """
+    if not group.is_set("input_activations"):
+        return None
+    inputs = group.section("input_activations")
+    if inputs.count("num_bits", default=8) != 8:
+        return None
+    if inputs.word("type", among=("int", "float"), default="int") == "float":
+        return DataType.e4m3
+    per_token = inputs.word("strategy", default="tensor") in ("tensor", "token")
+    return DataType.s8 if per_token and inputs.flag("symmetric", default=True) else None
 
 
 def check_activations(group: Section) -> None:
@@ -142,25 +146,3 @@ def _check_sparsity(section: Section) -> None:
             "sparsity_structure", "targets",
         )  # fmt: skip
         sparsity.word("format", among=("dense",))
-
-
-def _check_transforms(section: Section) -> None:
-    """A transform of weights is already in the stored values. Any other must run with the model."""
-    if not section.is_set("transform_config"):
-        return
-    transforms = section.section("transform_config")
-    transforms.allow_only("config_groups")
-    for group in transforms.sections("config_groups").values():
-        group.allow_only(
-            "apply", "block_size", "head_dim", "precision", "randomize", "requires_grad", "type"
-        )
-        for place in group.items("apply"):
-            location = place.get("location") if isinstance(place, dict) else None
-            if location not in ("weight_input", "weight_output"):
-                group.refuse(
-                    "apply",
-                    f"cutegen does not apply transforms at run time, as location {location!r} asks",
-                )
-            Section(group.path, place, f"{group.trail}apply.").allow_only(
-                "ignore", "inverse", "location", "targets"
-            )

@@ -1,7 +1,8 @@
-"""The settings of transformers' own methods: "fp8", and gpt-oss's "mxfp4"."""
+"""The settings of transformers' own methods: "fp8", "fbgemm_fp8", and gpt-oss's "mxfp4"."""
 
 import re
 
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS
 from cutegen.model.config import Section
 from cutegen.model.schemes import harmless, modelopt
@@ -13,6 +14,9 @@ _ELEMENT_KEYS = "fmt", "format", "checkpoint_format", "store_dtype"
 _INVERSE_KEYS = "weight_scale_semantics", "weight_scale_method"
 _FIXED = {"bits": 8, "desc_act": False, "sym": True, "pack_dtype": "int32"}
 _ROUTED_EXPERTS = re.compile(r"(.*\.)?experts\.")
+_FP4_EXPERTS = Scheme(
+    "mxfp4", FIXED_GROUPS["mxfp4"], storage="fp4-experts", activation_dtype=DataType.e4m3
+)
 
 
 def read_fp8(section: Section) -> list[Rule]:
@@ -29,8 +33,7 @@ def read_fp8(section: Section) -> list[Rule]:
     else:
         section.require("group_size", scheme.group or -1, -1)
     if section.word("expert_dtype", among=("fp8", "fp4"), default="fp8") == "fp4":
-        reason = f"{section.describe('expert_dtype')}, which cutegen does not read"
-        rules.append(Rule(None, _ROUTED_EXPERTS, reason=reason))
+        rules.append(Rule(_FP4_EXPERTS, _ROUTED_EXPERTS))
     return [*rules, Rule(scheme, EVERY_LAYER)]
 
 
@@ -53,6 +56,12 @@ def _scheme(section: Section) -> Scheme:
         storage="fp8-inverse" if section.has(*_INVERSE_KEYS) else "fp8",
         power_of_two=section.word("scale_fmt", among=("float", "ue8m0"), default="") == "ue8m0",
     )
+
+
+def read_fbgemm(section: Section) -> list[Rule]:
+    """`activation_scale_ub` caps a token's FP8 scale, so it only says how to round the input."""
+    section.allow_only("activation_scale_ub", *harmless.FOR_EVERY_METHOD)
+    return [Rule(Scheme("fp8", storage="fbgemm", activation_dtype=DataType.e4m3), EVERY_LAYER)]
 
 
 def read_mxfp4(section: Section) -> list[Rule]:

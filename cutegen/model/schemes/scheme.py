@@ -1,10 +1,11 @@
 """A layer's quantization scheme, and the rules that assign schemes to layers."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 
 from cutegen._errors import ArgumentError
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.packing import BLOCK, CODES, FIXED_GROUPS, GROUP_SIZES, is_group_size
 from cutegen.model.config import Section
 
@@ -22,6 +23,7 @@ class Scheme:
     blocks: bool = False  # a scale also covers 128 rows
     storage: str = ""  # whose names and layouts the checkpoint's tensors have
     power_of_two: bool = False  # FP8 activation scales are rounded up to powers of two (UE8M0)
+    activation_dtype: DataType | None = None  # the 8-bit dtype that the input is rounded to
 
     @property
     def format(self) -> str:
@@ -68,6 +70,19 @@ class Rule:
             ancestors = (name[:end] for end, letter in enumerate(name) if letter == ".")
             return not self.parents.isdisjoint(ancestors)
         return self.pattern is not None and self.pattern.match(name) is not None
+
+
+def aimed(rule: Rule, section: Section, key: str, targets: Iterable[str]) -> list[Rule]:
+    """Return copies of a rule for compressed-tensors' names, "re:" patterns and class names."""
+    rules, plain = [], set()
+    for target in sorted(targets):
+        if target.startswith("re:"):
+            rules.append(replace(rule, pattern=compile_pattern(section, key, target[3:])))
+        else:
+            plain.add(target)
+    if plain:
+        rules.append(replace(rule, names=frozenset(plain), classes=frozenset(plain)))
+    return rules
 
 
 def _is_group(size: object) -> bool:
