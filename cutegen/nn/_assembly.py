@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen.model.layers import Weight, experts_are_blockwise
+from cutegen.model.layers import Weight, experts_are_blockwise, w4a8_dtype
 from cutegen.model.schemes import Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
+from cutegen.ops._checks import TYPES_8_BIT
 from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight
 from cutegen.quant.stacks import stack
 
@@ -50,6 +51,15 @@ class ExpertMatrices(NamedTuple):
         blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
         return blockwise and up.scheme.power_of_two
 
+    @property
+    def activation_dtype(self) -> torch.dtype | None:
+        return _activation_dtype(self.up.scheme, self.down.scheme)
+
+
+def _activation_dtype(*schemes: Scheme) -> torch.dtype | None:
+    """Return the `activation_dtype` of layers whose checkpoint asks for W4A8."""
+    return next((dtype for dtype, own in TYPES_8_BIT.items() if own == w4a8_dtype(*schemes)), None)
+
 
 def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
     weight = quantize_weight(
@@ -68,7 +78,7 @@ def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | Blockw
     weight, bias, scheme = matrix.shard(-2, rows).shard(-1, columns)
     if blockwise:
         return BlockwiseLinear(weight, bias, power_of_two=scheme.power_of_two)
-    return MarlinLinear(weight, bias)
+    return MarlinLinear(weight, bias, activation_dtype=_activation_dtype(scheme))
 
 
 def experts(gate: Matrix | None, up: Matrix, down: Matrix, intermediate: range) -> PackedExperts:

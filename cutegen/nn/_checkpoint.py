@@ -17,12 +17,15 @@ from cutegen.nn import _assembly as assembly
 from cutegen.nn import _stored, _stored_experts
 from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import ExpertMatrices, Matrix
+from cutegen.nn._expert_shards import from_members, from_stacks
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
 from cutegen.nn._ranks import ONLY_RANK, Rank
 from cutegen.nn._shards import StoredMatrix, gather
+from cutegen.nn._stored_scales import StoredScales
+from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
+from cutegen.nn._transformed import TransformedLinear
 from cutegen.quant import QuantizedWeight
-from cutegen.quant.stacks import every_other_row
 
 # A config group may target a class, and without the model only the name shows a layer's class.
 _EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|wte|wpe)")
@@ -33,10 +36,10 @@ def check_device(device: torch.device | str | int) -> None:
         raise UnsupportedError(f"device is {device}, but torch sees no GPU; try `cutegen doctor`")
 
 
-class Checkpoint:
+class Checkpoint(StoredScales):
     """A folder with config.json and safetensors files, whose layers are read on demand.
 
-    It reads GPTQ, AWQ, compressed-tensors, FP8, gpt-oss's MXFP4 and ModelOpt checkpoints. Every
+    It reads GPTQ, AWQ, AutoRound, compressed-tensors, FP8, MXFP4 and ModelOpt checkpoints. Every
     quantization setting, and every tensor under a layer's name, is used or is known to be harmless.
     Any other raises a `CheckpointError` that names it. `name in checkpoint` tests for a tensor.
 
@@ -73,6 +76,7 @@ class Checkpoint:
         self._rules = schemes.read_rules(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)
         self._tensors = Tensors(self._config.whole, torch.device(device))
+        self._transforms = StoredTransforms(self._config, self._tensors, torch.device(device))
 
     def __contains__(self, name: object) -> bool:
         """Return whether the folder has a tensor of this name."""
@@ -106,8 +110,9 @@ class Checkpoint:
             >>> checkpoint.is_quantized("lm_head")
             False
         """
-        firsts = (f".0.{names[1]}" for names in _stored_experts.PROJECTIONS)
-        layers = (LayerTensors(self._tensors, name + x) for x in ("", ".gate_up_proj", *firsts))
+        ups = (names[1] for names in _stored_experts.PROJECTIONS)
+        firsts = (_stored_experts.member(self._tensors, name, 0, up) for up in ups)
+        layers = (LayerTensors(self._tensors, x) for x in (name, f"{name}.gate_up_proj", *firsts))
         return any(layer.is_quantized() for layer in layers)
 
     def weight(self, name: str) -> QuantizedWeight:
@@ -117,8 +122,8 @@ class Checkpoint:
             name: The layer's name, without a suffix such as ".weight".
 
         Raises:
-            CheckpointError: The layer is missing or damaged, has a tensor that would go unused, or
-                is stored in floats and no `format` was given.
+            CheckpointError: The layer is missing or damaged, has a tensor that would go unused, is
+                stored in floats and no `format` was given, or needs a transform at run time.
 
         Examples:
             >>> cutegen.nn.Checkpoint("my-model").weight("model.layers.0.self_attn.q_proj").format
@@ -128,7 +133,7 @@ class Checkpoint:
 
     def linear(
         self, name: str, *, split: str | None = None, rank: int = 0, world_size: int = 1
-    ) -> MarlinLinear | BlockwiseLinear:
+    ) -> MarlinLinear | BlockwiseLinear | TransformedLinear:
         """Return a linear layer, or one tensor-parallel rank's shard of it.
 
         Args:
@@ -140,7 +145,8 @@ class Checkpoint:
 
         Returns:
             A `BlockwiseLinear` for FP8 with 128 x 128 scales, unless the shard cuts a block.
-                Otherwise a `MarlinLinear`.
+                Otherwise a `MarlinLinear`. A `TransformedLinear` holds either one if the
+                checkpoint rotates or scales its activations.
 
         Raises:
             ArgumentError: `split`, `rank` or `world_size` is illegal.
@@ -154,11 +160,12 @@ class Checkpoint:
             2
         """
         own = Rank.checked(split, ("outputs", "inputs"), rank, world_size)
-        stored = self._stored_matrix(name)
+        stored = self._stored_matrix(name, transformed=True)
         if stored.experts is not None:
             raise ArgumentError(f"{stored.where} is a stack of experts; a linear layer is [N, K]")
         rows, columns = own.part("outputs", stored.n), own.part("inputs", stored.k)
-        return assembly.linear(gather(lambda _: stored, None, rows, columns), rows, columns)
+        layer = assembly.linear(gather(lambda _: stored, None, rows, columns), rows, columns)
+        return self._transforms.around(layer, name, (stored.n, stored.k), rows, columns)
 
     def experts(
         self,
@@ -172,7 +179,7 @@ class Checkpoint:
         """Return an MoE layer's experts, or one rank's shard of them.
 
         Args:
-            name: The prefix of `0.gate_proj` or `0.w1` and so on, or of gpt-oss's stacked tensors.
+            name: The prefix of `0.gate_proj` or `0.w1` and so on, or of a stacked `gate_up_proj`.
             split: "inner" shards each expert's intermediate size (tensor parallel). "experts" gives
                 each rank whole experts (expert parallel). Either way, add the ranks' results.
             rank: This rank's index.
@@ -204,64 +211,30 @@ class Checkpoint:
             numbers = torch.arange(matrices.total) - kept.start
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
         options.setdefault("power_of_two", matrices.power_of_two)
+        options.setdefault("activation_dtype", matrices.activation_dtype)
         return Experts(matrices.packed(range(matrices.up.weight.shape[1])), **options)
 
     def _expert_matrices(self, name: str, own: Rank = ONLY_RANK) -> ExpertMatrices:
-        if f"{name}.gate_up_proj_bias" in self:
-            return self._gpt_oss_matrices(name, own)
-        stored = _stored_experts.numbered(self._tensors, name)
-        kept = own.part("experts", stored.total)
-        gate = self._stacked(name, stored.gate, kept, own, -2) if stored.gate else None
-        up = self._stacked(name, stored.up, kept, own, -2)
-        down = self._stacked(name, stored.down, kept, own, -1)
-        return ExpertMatrices(gate, up, down, stored.total)
+        if _stored_experts.are_stacked(self._tensors, name):
+            return from_stacks(self._tensors, name, own, self._stored_matrix, self._config.text)
+        return from_members(self._tensors, name, own, self._stored_matrix)
 
-    def _gpt_oss_matrices(self, name: str, own: Rank) -> ExpertMatrices:
-        _stored_experts.check_stacks(self._tensors, name, self._config.text)
-        stacks = [self._stored_matrix(f"{name}.{x}") for x in _stored_experts.STACKS]
-        shapes = [[*[x.experts] * (x.experts is not None), x.n, x.k] for x in stacks]
-        total, hidden, size = stacks[1].experts, stacks[1].n, stacks[1].k
-        if total is None or shapes[0] != [total, 2 * size, hidden]:
-            raise CheckpointError(
-                f"{self._tensors.folder}: {name} has stacks of shapes {shapes[0]} and {shapes[1]}; "
-                "expected [E, 2 * I, H] and [E, H, I]"
-            )
-        kept, inner = own.part("experts", total), own.part("inner", size)
-        both = gather(
-            lambda _: stacks[0], kept, range(2 * inner.start, 2 * inner.stop), range(hidden)
-        )
-        down = gather(lambda _: stacks[1], kept, range(hidden), inner)
-        if both.bias is None or down.bias is None:
-            raise CheckpointError(f"{self._tensors.folder}: {name} must have both of its biases")
-        gate, up = (
-            Matrix(every_other_row(both.weight, x), both.bias[:, x::2], both.scheme) for x in (0, 1)
-        )
-        return ExpertMatrices(gate, up, down, total)
-
-    def _stacked(self, name: str, projection: str, kept: range, own: Rank, inner: int) -> Matrix:
-        """Read one projection of these experts. `inner` is its intermediate dimension."""
-
-        @functools.lru_cache(1)
-        def source(expert: int) -> StoredMatrix:
-            stored = self._stored_matrix(f"{name}.{expert}.{projection}")
-            if stored.experts is not None:
-                raise CheckpointError(f"{stored.where} is a stack; one expert's must be [N, K]")
-            return stored
-
-        parts = [range(source(kept.start).n), range(source(kept.start).k)]
-        parts[inner] = own.part("inner", len(parts[inner]))
-        return gather(source, kept, *parts)
-
-    def _stored_matrix(self, name: str) -> StoredMatrix:
+    def _stored_matrix(self, name: str, transformed: bool = False) -> StoredMatrix:
         layer = LayerTensors(self._tensors, name)
         scheme = self._scheme(layer, ()) if layer.is_quantized() else self._fallback
-        return StoredMatrix(self._tensors, name, scheme, functools.partial(self._matrix, name, ()))
+        read = functools.partial(self._matrix, name, (), transformed)
+        return StoredMatrix(self._tensors, name, scheme, read)
 
     def _matrix(
-        self, name: str, classes: Collection[str] = (), window: Tensors | None = None
+        self,
+        name: str,
+        classes: Collection[str] = (),
+        transformed: bool = False,
+        window: Tensors | None = None,
     ) -> Matrix:
         """Read a layer and account for all its tensors. `classes` are its module's, if known."""
         layer = LayerTensors(window or self._tensors, name)
+        self._transforms.claim(layer, classes, applied=transformed)
         bias = layer.get("bias")
         try:
             if layer.is_quantized():
@@ -273,8 +246,6 @@ class Checkpoint:
                     raise CheckpointError(
                         f"{layer.where} is stored in floats; give a format to quantize it to"
                     )
-                if layer.is_stack and values.ndim == 3:  # [E, K, N]
-                    values = values.mT
                 matrix = assembly.quantized(values, bias, self._fallback)
         except ArgumentError as error:
             raise CheckpointError(f"{layer.where}: {error}") from error

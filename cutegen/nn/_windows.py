@@ -20,7 +20,7 @@ from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._tensors import Tensors
 
 _CODES = "qweight", "weight_packed", "blocks", "weight"
-_SCALES = "scales", "weight_scale", "weight_scale_inv", "scale", "qscale_weight"
+_SCALES = "scales", *_stored.SCALES
 _ZEROS = "qzeros", "weight_zero_point"
 _ORDERS = "g_idx", "weight_g_idx"
 _MXFP4_GROUP = 32
@@ -88,6 +88,9 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     shapes = {part: tensors.outline(name).shape[stack:] for part, name in names.items()}
     outline = tensors.outline(names[codes])
     axes = _code_axes(layer, codes, outline, stack, scheme)
+    transposed = stack and layer.is_inputs_first()
+    if axes and transposed:
+        axes = axes[::-1]
     if axes is None or len(axes) != len(shapes[codes]) or not outline.numel():
         return None
     sizes = {x.along: x.unit * size for x, size in zip(axes, shapes[codes], strict=True) if x}
@@ -105,11 +108,7 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     candidates: dict[str, list[Axes]] = {codes: [axes], "bias": [(Axis("n", 1),)]}
     candidates |= {part: [(Axis("k", 1),)] for part in _ORDERS}
     for part in (*_SCALES, *_ZEROS):
-        units = [1, 32 // BITS[scheme.code]] if part in _ZEROS else [1]
-        units += [BLOCK] if scheme.code == "fp8" else []
-        pairs = [(Axis("n", unit), groups) for unit in units]
-        candidates[part] = [pair[::-1] for pair in pairs] if codes == "qweight" else [*pairs]
-        candidates[part] += [] if group else [(Axis("n", 1),), (), (None,), (None, None)]
+        candidates[part] = _group_axes(part, scheme, groups, transposed or codes == "qweight")
 
     def fits(option: Axes, part: str) -> bool:
         free = part == codes or (ordered and len(option) == 2 and any(option))
@@ -135,23 +134,33 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     )
 
 
+def _group_axes(part: str, scheme: Scheme, groups: Axis | None, transposed: bool) -> list[Axes]:
+    """Return the shapes that scales or zero points may have."""
+    units = [1, 32 // BITS[scheme.code]] if part in _ZEROS else [1]
+    units += [BLOCK] if scheme.code == "fp8" else []
+    options: list[Axes] = [(Axis("n", unit), groups) for unit in units]
+    if transposed:
+        options = [option[::-1] for option in options]
+    if scheme.blocks:  # ModelOpt's
+        options.append((Axis("n", BLOCK), None, groups, None))
+    if scheme.group is None:
+        options += [(Axis("n", 1), None), (Axis("n", 1),), (), (None,), (None, None)]
+    return options
+
+
 def _code_axes(
     layer: LayerTensors, part: str, outline: Tensor, stack: bool, scheme: Scheme
 ) -> Axes | None:
     bits, rows, shape = BITS[scheme.code], Axis("n", 1), outline.shape[stack:]
     if not layer.is_quantized():
-        if scheme.code == "nvfp4":  # Its global scale depends on every element.
-            return None
-        return (Axis("k", 1), rows) if layer.is_stack and stack else (rows, Axis("k", 1))
+        # NVFP4's global scale depends on every element.
+        return None if scheme.code == "nvfp4" else (rows, Axis("k", 1))
     if part == "qweight":
         if scheme.storage == "awq":
             return Axis("k", 1), Axis("n", 32 // bits)
         return (Axis("k", 32 // bits), rows) if scheme.storage.startswith("gptq") else None
-    if part == "blocks":
-        if len(shape) == 3:
-            return (rows, Axis("k", _MXFP4_GROUP), None) if shape[2] * 2 == _MXFP4_GROUP else None
-    elif layer.is_stack:  # Writers differ on which way such a stack is turned.
-        return None
+    if part == "blocks" and len(shape) == 3:
+        return (rows, Axis("k", _MXFP4_GROUP), None) if shape[2] * 2 == _MXFP4_GROUP else None
     if scheme.code == "int4" and outline.itemsize == 1:  # An integer for each code.
         return rows, Axis("k", 1)
     return rows, Axis("k", 8 * outline.itemsize // bits)
