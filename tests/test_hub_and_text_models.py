@@ -189,6 +189,17 @@ def test_llama4s_experts_in_floats_stay_transformers_own(tmp_path, monkeypatch):
     assert_same_logits(load(tmp_path, dtype=torch.float16), model)
 
 
+def test_llama4s_stacks_in_floats_are_quantized_on_request(tmp_path, monkeypatch):
+    stand_ins.plain_ops(monkeypatch)
+    model = multimodal("llama4", LLAMA4)
+    model.save_pretrained(tmp_path)
+    options = {"format": "int4", "group_size": writers.GROUP, "dtype": torch.float16}
+    loaded = load(tmp_path, **options)
+    assert isinstance(loaded.model.layers[1].feed_forward.experts, nn.Experts)
+    save_as_gptq(model, tmp_path / "rounded")
+    assert_same_logits(loaded, model)
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("text_model", ["mistral", "ministral3"])
 def test_mistral3s_text_model(text_model, tied, tmp_path, monkeypatch):

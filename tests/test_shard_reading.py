@@ -1,18 +1,21 @@
 """A rank reads only its part of a layer, and gets what it would from the whole one."""
 
 import math
+import re
 
 import pytest
 import test_checkpoint_folders as folders
 import torch
 import writers
 from test_checkpoints import NAMES
+from test_tool_checkpoints import DATA
 
 import cutegen
 from benchmarks import loading
 from cutegen import CheckpointError, nn
 from cutegen.model.architecture import Deployment, survey
 from cutegen.model.config import Config
+from cutegen.nn._shards import StoredMatrix, gather
 from cutegen.nn._tensors import Tensors
 from cutegen.quant import tiles
 from cutegen.quant.stacks import stack
@@ -155,6 +158,50 @@ def test_a_shard_of_gpt_oss_stacks(split, world_size, tmp_path, bytes_read):
     assert torch.equal(matrices.down.bias, biases[1][kept] * (split == "experts"))
     with pytest.raises(cutegen.ArgumentError, match="is a stack of experts"):
         checkpoint.linear(f"{writers.EXPERTS}.down_proj")
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+@pytest.mark.parametrize("format", ["fp8", "floats"])
+def test_a_shard_of_stacks_with_the_gate_rows_first(format, inputs_first, tmp_path, bytes_read):
+    tensors, weights = {}, []
+    for name, shape in zip(STACKS, [(2, 2 * SIZE, 256), (2, 256, SIZE)], strict=True):
+        values, scales = torch.randn(shape).half(), torch.rand(2, shape[1] // 128, shape[2] // 128)
+        if format == "fp8":
+            parts = {"": values.to(writers.E4M3), "_scale_inv": scales}
+            weights.append(cutegen.QuantizedWeight.from_fp8(*parts.values()))
+        else:
+            parts = {"": values}
+            weights.append(cutegen.quantize_weight(values, "int4"))
+        tensors |= {f"experts.{name}{k}": x.mT if inputs_first else x for k, x in parts.items()}
+    config = {"quantization_config": writers.FP8 if format == "fp8" else None}
+    checkpoint = nn.Checkpoint(writers.Folder(config, tensors).write(tmp_path), format="int4")
+    (both, down), dtype = weights, writers.E4M3 if format == "fp8" else None
+    for world_size in (3, 16):
+        bytes_read.clear()
+        layer = checkpoint.experts("experts", split="inner", rank=2, world_size=world_size)
+        assert sum(bytes_read) < 0.34 * sum(x.nbytes for x in tensors.values())
+        start, stop = span(SIZE, 2, world_size)
+        gate, up = (both.shard(1, first + start, first + stop) for first in (0, SIZE))
+        packed = cutegen.pack_experts(gate, up, down.shard(2, start, stop), activation_dtype=dtype)
+        assert_same(layer, nn.Experts(packed))
+
+
+@pytest.mark.parametrize("folder", sorted(DATA.iterdir()), ids=lambda folder: folder.name)
+def test_no_tools_layer_has_to_be_read_whole(folder, monkeypatch):
+    checkpoint = nn.Checkpoint(folder)
+    monkeypatch.setattr(StoredMatrix, "_whole", lambda self, expert: pytest.fail(self.where))
+    names = {re.sub(r"(?<=\.experts)\..*|\.\w+$", "", name) for name in checkpoint._tensors}
+    layers = sorted(filter(checkpoint.is_quantized, names))
+    assert layers
+    for name in layers:
+        if name.endswith(".experts"):
+            checkpoint.experts(name, split="inner", rank=1, world_size=2)
+            continue
+        stored = checkpoint._stored_matrix(name, transformed=True)
+        rows, columns = range(stored.n // 2, stored.n), range(stored.k // 2, stored.k)
+        part = gather(lambda _, stored=stored: stored, None, rows, columns).weight.dequantize()
+        whole = checkpoint._matrix(name, transformed=True).weight.dequantize()
+        assert torch.equal(part, whole[rows.start :, columns.start :])
 
 
 @pytest.mark.parametrize("rank", [0, 3])

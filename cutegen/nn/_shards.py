@@ -37,6 +37,7 @@ class StoredMatrix:
         self._tensors, self._read = tensors, read
         layer = LayerTensors(tensors, name)
         self.where, self.device = layer.where, tensors.device
+        self._code_cost = 1 if layer.is_quantized() else 4  # Quantizing works in fp32.
         self.experts = windows.stack_length(layer, tensors)
         self._layout = scheme and windows.layout_of(layer, tensors, scheme)
         self._all: Matrix | None = None
@@ -49,7 +50,7 @@ class StoredMatrix:
         """Yield a part of one matrix from top to bottom, in tiles of about this many codes."""
         start = rows.start
         if layout := self._layout:
-            height = tile_rows(codes, len(layout.around(rows, columns)[1]))
+            height = tile_rows(codes // self._code_cost, len(layout.around(rows, columns)[1]))
             if layout.k_major:
                 height = max(height, ceil_div(len(rows), _MOST_K_MAJOR_TILES * BLOCK) * BLOCK)
             while start < rows.stop:

@@ -108,7 +108,7 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     candidates: dict[str, list[Axes]] = {codes: [axes], "bias": [(Axis("n", 1),)]}
     candidates |= {part: [(Axis("k", 1),)] for part in _ORDERS}
     for part in (*_SCALES, *_ZEROS):
-        candidates[part] = _group_axes(part, scheme, groups, transposed or codes == "qweight")
+        candidates[part] = _group_axes(part, scheme, k, groups, transposed or codes == "qweight")
 
     def fits(option: Axes, part: str) -> bool:
         free = part == codes or (ordered and len(option) == 2 and any(option))
@@ -134,7 +134,9 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     )
 
 
-def _group_axes(part: str, scheme: Scheme, groups: Axis | None, transposed: bool) -> list[Axes]:
+def _group_axes(
+    part: str, scheme: Scheme, k: int, groups: Axis | None, transposed: bool
+) -> list[Axes]:
     """Return the shapes that scales or zero points may have."""
     units = [1, 32 // BITS[scheme.code]] if part in _ZEROS else [1]
     units += [BLOCK] if scheme.code == "fp8" else []
@@ -143,7 +145,7 @@ def _group_axes(part: str, scheme: Scheme, groups: Axis | None, transposed: bool
         options = [option[::-1] for option in options]
     if scheme.blocks:  # ModelOpt's
         options.append((Axis("n", BLOCK), None, groups, None))
-    if scheme.group is None:
+    if k <= (scheme.group or k):
         options += [(Axis("n", 1), None), (Axis("n", 1),), (), (None,), (None, None)]
     return options
 
