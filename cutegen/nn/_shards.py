@@ -5,20 +5,16 @@ from collections.abc import Callable, Iterator
 import torch
 
 from cutegen._errors import CheckpointError
-from cutegen._numbers import ceil_div
 from cutegen.emitters.marlin.packing import BLOCK
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _windows as windows
 from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import Matrix
 from cutegen.nn._tensors import Tensors
-from cutegen.nn._windows import CannotCut, Window
+from cutegen.nn._windows import CannotCut, Layout, Window
 from cutegen.quant.staging import Stage
 from cutegen.quant.tiles import tile_codes, tile_rows
 from cutegen.quant.weight import stacked
-
-# Each tile of a [K, N] tensor passes over all of its pages, so their number must be bounded.
-_MOST_K_MAJOR_TILES = 32
 
 
 class StoredMatrix:
@@ -51,13 +47,14 @@ class StoredMatrix:
         start = rows.start
         if layout := self._layout:
             height = tile_rows(codes // self._code_cost, len(layout.around(rows, columns)[1]))
-            if layout.k_major:
-                height = max(height, ceil_div(len(rows), _MOST_K_MAJOR_TILES * BLOCK) * BLOCK)
+            # Each tile of a [K, N] tensor would pass over all its pages, so read the part once.
+            held = self._window(expert, layout, rows, columns) if layout.k_major else None
             while start < rows.stop:
                 wanted = range(start, min(start // BLOCK * BLOCK + height, rows.stop))
                 around = layout.around(wanted, columns)
+                window = held.rows(around[0]) if held else self._window(expert, layout, *around)
                 try:
-                    tile = self._read(Window(self._tensors, self._pick(expert), (layout, *around)))
+                    tile = self._read(window)
                 except (CannotCut, CheckpointError):
                     break  # A message should give the shapes that are stored, not a window's.
                 yield _part(tile, wanted, columns, *(x.start for x in around))
@@ -67,6 +64,9 @@ class StoredMatrix:
             if whole.weight.shape[-2:] != (self.n, self.k):
                 raise CheckpointError(f"{self.where}'s tensors disagree about its shape")
             yield _part(whole, range(start, rows.stop), columns, 0, 0)
+
+    def _window(self, expert: int, layout: Layout, rows: range, columns: range) -> Window:
+        return Window(self._tensors, self._pick(expert), (layout, *layout.around(rows, columns)))
 
     def _pick(self, expert: int) -> tuple[int, int] | None:
         return None if self.experts is None else (expert, self.experts)

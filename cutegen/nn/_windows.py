@@ -191,6 +191,27 @@ class Window(Tensors):
     ) -> None:
         vars(self).update(vars(tensors))
         self._expert, self._cut = expert, cut
+        self._outer: Window | None = None
+        self._held: dict[str, Tensor] = {}
+
+    def rows(self, rows: range) -> "Window":
+        """Return a window on some of these rows. Such windows share one reading of the file."""
+        assert self._cut is not None
+        layout, _, columns = self._cut
+        inner = Window(self, self._expert, (layout, rows, columns))
+        inner._outer = self
+        return inner
+
+    def _held_rows(self, name: str, rows: range) -> Tensor:
+        assert self._cut is not None
+        if name not in self._held:
+            self._held[name] = self[name]
+        values, top = self._held[name], self._cut[1].start
+        for dim, axis in enumerate(reversed(self._cut[0].axes[name]), 1):
+            if axis and axis.along == "n":
+                first = (rows.start - top) // axis.unit
+                values = values.narrow(-dim, first, ceil_div(len(rows), axis.unit))
+        return values
 
     def __getitem__(self, name: str) -> Tensor:
         whole, index = self.outline(name), []
@@ -209,6 +230,8 @@ class Window(Tensors):
             if whole.numel() > 1 or name in layout.misshapen:
                 raise CannotCut(name)
             return self.read(name, index)
+        if self._outer is not None:
+            return self._outer._held_rows(name, rows)
         for axis in layout.axes[name]:
             if axis is None:
                 index.append(slice(None))
