@@ -51,6 +51,7 @@ nav:
       - models.md
       - checkpoints.md
       - formats.md
+      - loading.md
       - targets.md
       - deployment.md
       - generator.md
