@@ -215,7 +215,10 @@ def fbgemm(model, folder):
 
 def _save(model, folder, tensors, settings):
     folder.mkdir(parents=True, exist_ok=True)
-    config = model.config.to_dict() | {"quantization_config": settings.to_dict()}
+    config = model.config.to_dict() | {
+        "_name_or_path": "",
+        "quantization_config": settings.to_dict(),
+    }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     save_file({k: x.contiguous().clone() for k, x in tensors.items()}, folder / "model.safetensors")
 
@@ -224,6 +227,12 @@ _OWN_BITS = {"model.layers.0.mlp.up_proj": {"bits": 8}, "q_proj": {"bits": 16}}
 _SPIN = {"rotations": ["R1", "R2", "R3", "R4"], "transform_block_size": 32}
 _QUIP = {"rotations": ["v", "u"], "transform_type": "random-hadamard"}
 _GPT_OSS = {"model_type": "gpt_oss", "intermediate_size": 32, **_MOE}
+_LLAMA4 = {
+    "model_type": "llama4_text",
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 64,
+    "num_local_experts": 2,
+}
 _QWEN_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 128, "hidden_size": 128, **_MOE}
 # Each case's writer, and the changes to the tiny Llama that it quantizes.
 CASES = {
@@ -239,6 +248,7 @@ CASES = {
     ),
     "modelopt_nvfp4_stacks": (partial(modelopt, preset="W4A16_NVFP4_CFG"), _GPT_OSS),
     "modelopt_fp8_stacks": (partial(modelopt, preset="FP8_DEFAULT_CFG"), _GPT_OSS),
+    "modelopt_llama4_stacks": (partial(modelopt, preset="W4A16_NVFP4_CFG"), _LLAMA4),
     "auto_round_gptq": (partial(auto_round, group_size=32, layer_config=_OWN_BITS), {}),
     "auto_round_awq": (partial(auto_round, group_size=64, sym=False), {}),
     "auto_round_mxfp4": (partial(auto_round, scheme="MXFP4"), {}),
