@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from operands import E4M3
 
+from cutegen import generator
+
 BF16, FP16, I32 = torch.bfloat16, torch.float16, torch.int32
 
 
@@ -128,13 +130,16 @@ class Case:
         underflow = probs.clamp_max(2.0**-25) @ values.abs()
         return (probs @ values).to(dtype).double(), lse, probs @ values.abs(), underflow
 
-    def score_error(self, **changes):
-        """FP8 wgmma sums with few bits: a score is within 2^-11 of its products' magnitudes."""
+    def score_error(self, op, **changes):
+        """FP8 wgmma sums with few bits: a score is within 2^-11 of its products' magnitudes.
+
+        The other schedules upcast FP8 queries, and get no such allowance.
+        """
         given = self.arguments | changes
-        if given["q"].dtype != E4M3:
+        if given["q"].dtype != E4M3 or "_64x64x" not in generator.plan(op, **given).kernels[-1]:
             return 0
         factor = given["scale"] * given.get("q_scale", 1) * given.get("kv_scale", 1)
-        return float((given["q"].double().abs() @ self.keys.abs().T).max() * factor) * 2.0**-11
+        return float((given["q"].double().abs() @ self.keys.abs().T).max() * abs(factor)) * 2.0**-11
 
     def check(self, op, **changes):
         """Each element is within the rounding of P and of the result. The error as a whole is at
@@ -146,7 +151,7 @@ class Case:
             torch.finfo(self.form.dtype).eps * magnitude
             + torch.finfo(out.dtype).eps * expected.abs()
         )
-        drift = self.score_error(**changes)
+        drift = self.score_error(op, **changes)
         rounding = 0.55 * rounding + 2 * drift * magnitude
         rounding += underflow * (self.form.stored in (FP16, E4M3))  # these caches have P in fp16
         wrong = ~(error <= rounding + 2.0**-24 * (out.dtype == FP16))

@@ -14,23 +14,25 @@ DRIVER = """
 using namespace cutegen;
 extern "C" int walk(LatentSplit* out, int cta, const int* bounds, const int* keys, const int* extra,
                     int q_rows, int most, int extra_most, int size, int heads, int causal,
-                    int groups, int ranks, int cost, int least, int whole) {
+                    int groups, int ranks, int cost, int least, int whole, int own) {
   const LatentBatch batch{{bounds, 1, q_rows}, {keys, 1, most}, {extra, 1, extra_most}, size, heads,
-                          causal, groups, ranks, cost, least, whole};
+                          causal, groups, ranks, cost, least, whole, own};
   int count = 0;
-  LatentScheduler<HostWarp, 16, 32>{batch}.walk(cta, [&](LatentSplit x) { out[count++] = x; });
+  const LatentScheduler<HostWarp, 16, 32> scheduler{batch};
+  if (scheduler.has_one_split(cta, out[0])) return !out[0].is_end();
+  for (auto walk = scheduler.begin(cta); !(out[count] = scheduler.next(walk)).is_end();) ++count;
   return count;
 }
 extern "C" int slot_of(int owner, int part) {
   LatentSplit split{};
   split.owner = owner;
-  return split.slot_of(part);
+  return split.first_slot() + part;
 }
 """
 Split = namedtuple(
     "Split", "first_row rows request q_row tokens keys extra first_step steps owner part parts"
 )
-Grid = namedtuple("Grid", "groups ranks cost least whole")
+Grid = namedtuple("Grid", "groups ranks cost least whole own", defaults=[0])
 ROWS, STEP, MOST, WORDS = 16, 32, 100_000, len(Split._fields)
 BUFFER = (ctypes.c_int * 300_000)()
 
@@ -41,6 +43,7 @@ grids = st.builds(
     cost=st.sampled_from([0, 2]),
     least=st.integers(1, 4),
     whole=st.sampled_from([0, 4, 2**31 - 1]),
+    own=st.just(0),
 )
 lengths = st.one_of(st.integers(0, 200), st.integers(0, 9000))
 
@@ -115,6 +118,38 @@ def test_two_lists_with_counts_that_are_clamped(host, grid, counts):
 def test_lists_without_counts(host, grid, tokens, keys, extra):
     found = walk(host, grid, None, None, None, 1, keys, extra, tokens, 20, False)
     check(host, found, [(1, keys, extra)] * tokens, 20, False)
+
+
+@given(grids, st.integers(1, 33), st.lists(st.tuples(lengths, lengths), min_size=1, max_size=4))
+def test_lists_with_ranks_of_their_own(host, grid, parts, counts):
+    keys, extra = map(list, zip(*counts, strict=True))
+    grid, heads = grid._replace(ranks=parts * len(keys), own=parts), ROWS * grid.groups - 3
+    found = walk(host, grid, None, keys, extra, 1, MOST, MOST, len(keys), heads, False)
+    check(host, found, [(1, *x) for x in counts], heads, False)
+    assert all(x.request == cta % grid.ranks // parts for cta, own in enumerate(found) for x in own)
+
+
+@given(grids, st.integers(0, 40), lengths)
+def test_a_single_request_may_have_more_tokens_than_the_host_expected(host, grid, tokens, keys):
+    grid = grid._replace(own=grid.ranks)
+    found = walk(host, grid, [0, tokens], [keys], None, tokens, MOST, 0, 1, 5, False)
+    check(host, found, [(tokens, keys, 0)], 5, False)
+
+
+@given(grids, st.lists(st.tuples(st.integers(0, 4), lengths), min_size=1, max_size=32))
+def test_requests_with_ranks_by_their_lengths(host, grid, requests):
+    tokens, keys = map(list, zip(*requests, strict=True))
+    grid = grid._replace(ranks=grid.ranks + len(keys), cost=10 * grid.cost, own=-1)
+    bounds = [0, *itertools.accumulate(tokens)]
+    found = walk(host, grid, bounds, keys, None, bounds[-1], MOST, 0, len(keys), 5, False)
+    check(host, found, [(*x, 0) for x in requests], 5, False)
+
+
+def test_no_cta_has_two_splits_in_a_small_batch(host):
+    grid, keys = Grid(1, 66, 3, 2, 4, own=-1), [4050, 100, 8000]
+    found = walk(host, grid, None, keys, None, 1, MOST, 0, 3, 16, True)
+    assert max(map(len, found)) == 1
+    assert max(split.steps for splits in found for split in splits) == 6
 
 
 def test_a_skewed_batch_is_balanced(host):

@@ -177,14 +177,15 @@ def test_every_head_count_has_a_grid_that_fits(arch):
             choice = choose.choose(problem, Machine(arch, sm_count))
             ctas = choice.launch["groups"] * choice.launch["ranks"]
             assert 0 < ctas == choice.launch["ctas"] <= min(sm_count, choice.spec.counter_words)
-            assert choice.workspace_floats == 2 * ctas * choice.spec.rows * 520
+            assert choice.spec.row_floats == (272 if choice.spec.uses_wgmma else 520)
+            assert choice.workspace_floats == 2 * ctas * choice.spec.rows * choice.spec.row_floats
 
 
 def test_a_spec_refuses_what_its_target_or_record_cannot_do():
-    spec = schedules.specs(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16)[1]
+    spec = schedules.specs(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16)[0]
     for changes, message in (
-        ({"arch": "sm80"}, "rows is 32"),
-        ({"arch": "sm120", "rows": 16}, "but sm120 allows"),
+        ({"rows": 32}, "rows is 32"),
+        ({"arch": "sm120", "stages": 8}, "but sm120 allows"),
         ({"dtype": DataType.f16}, "dtype is"),
         ({"stages": 1}, "stages is 1; it must be at least 2"),
     ):

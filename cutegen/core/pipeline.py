@@ -23,6 +23,7 @@ class Pipeline:
     unrolled: bool = False  # each tile starts at stage 0, and its K loop is unrolled
     by_warps: bool = False  # the copier's warps arrive as the consumers' do, with no `by_tma`
     bulk_copies: bool = False  # the copier also issues bulk copies, and announces their bytes
+    async_copies: bool = False  # with `by_warps`, each thread also arrives after its cp.async
 
     alignment = BARRIER_BYTES
 

@@ -2,7 +2,7 @@
 // two index lists. The value is the start of the key, so a record is loaded once and serves both GEMMs.
 //
 // Q and the output do not fit in one warp's registers together, so the GEMMs have their own warps. The score warps keep
-// Q, and each multiplies half of a step's keys by half of the columns. The value warps keep a quarter of the output's
+// Q, and each multiplies half of a step's keys by half of the columns. The value warps keep a share of the output's
 // columns each. Each adds the two halves of the scores and runs the whole online softmax, which costs less than
 // synchronizing would. CTAs that share a work item also share its merge, after their last split.
 //
@@ -12,25 +12,26 @@
 //   arch=sm120 debug=False dtype=bf16 record=v32 out=bf16 rows=16 stages=4
 //
 // Warps
-//    0-3  value         softmax, and P V for a quarter of the columns each (216 registers)
-//    4-7  score         Q K^T for half of the keys and half of the columns each (216 registers)
-//      8  scheduler     a producer that also describes the CTA's splits (72 registers)
-//   9-11  producer      producers: gather Q and the records (72 registers)
+//    0-7  value         softmax, and P V for a share of the columns each (112 registers)
+//   8-11  score         Q K^T for half of the keys and half of the columns each (216 registers)
+//     12  scheduler     a producer that also describes the CTA's splits (72 registers)
+//  13-15  producer      producers: gather Q and the records (72 registers)
 //
-// Shared memory: 93120 bytes (offset, size, name)
+// Shared memory: 92656 bytes (offset, size, name)
 //       0   83968  kv          4 x [32, 656] u8: 32 records, or 16 rows of Q
-//   83968     512  positions   4 x [1, 32] s32: each key's, for the mask
-//   84480    8192  scores      2 x [32, 32] f32: both halves of the scores
-//   92672     192  work        4 x [1, 12] s32: a split's descriptor
-//   92864      96  pending     2 x [1, 12] s32: the splits that wait for their merge
-//   92960      64  stages      4 full and 4 empty barriers
-//   93024      32  handoff     2 full and 2 empty barriers
-//   93056      64  tiles       4 full and 4 empty barriers
+//   83968    8192  scores      2 x [32, 32] f32: both halves of the scores
+//   92160      16  listed      4 x [1, 4] u8: a bit for each key that exists
+//   92176     192  work        4 x [1, 12] s32: a split's descriptor
+//   92368      96  pending     2 x [1, 12] s32: the splits that wait for their merge
+//   92464      32  walk        1 x [1, 8] s32: the scheduler's progress
+//   92496      64  stages      4 full and 4 empty barriers
+//   92560      32  handoff     2 full and 2 empty barriers
+//   92592      64  tiles       4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   21120       0  scheduler, producer -> score, value
+//   stages      4   20996       0  scheduler, producer -> score, value
 //   handoff     2    4096       0  score -> value
-//   tiles       4      48       0  scheduler -> score, value
+//   tiles       4      48       0  scheduler -> score, value, producer
 
 #include <cute/tensor.hpp>
 
@@ -60,49 +61,55 @@ using Out = cutlass::bfloat16_t;
 using Record = LatentRecord<cutlass::bfloat16_t, float, 576, 512, 128, 512, 528, 656>;
 constexpr int kValueDim = 512, kTailColumns = 64;
 constexpr int kRows = 16, kStepKeys = 32;
-constexpr int kNoKey = 0x7fffffff;  // the position of a key that no row sees
-constexpr int kThreads = 384;
-constexpr int kScoreWarp = 4;
-constexpr int kSchedulerWarp = 8;
-constexpr int kProducerWarp = 9;
+using KeyBits = uint_bit_t<kStepKeys>;  // a bit for each key of a step
+constexpr int kThreads = 512;
+constexpr int kScoreWarp = 8;
+constexpr int kSchedulerWarp = 12;
+constexpr int kProducerWarp = 13;
 
 using KvBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<32>, Int<656>, Int<4>>, Stride<Int<656>, Int<1>, Int<20992>>>>;
-using PositionsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
 using ScoresBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<32>, Int<32>, Int<2>>, Stride<Int<32>, Int<1>, Int<1024>>>>;
+using ListedBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<12>, Int<4>>, Stride<Int<12>, Int<1>, Int<12>>>>;
 using PendingBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<12>, Int<2>>, Stride<Int<12>, Int<1>, Int<12>>>>;
+using WalkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<8>, Int<1>>, Stride<Int<8>, Int<1>, Int<8>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
-using StagesPipeline = Pipeline<4, 0, 4, 8, kFilledByWarps>;
-using HandoffPipeline = Pipeline<2, 0, 4, 4, kFilledByWarps>;
-using TilesPipeline = Pipeline<4, 0, 32, 8>;
+using StagesPipeline = Pipeline<4, 0, 4, 12, kFilledByWarps | kAsyncCopies>;
+using HandoffPipeline = Pipeline<2, 0, 4, 8, kFilledByWarps>;
+using TilesPipeline = Pipeline<4, 0, 32, 16>;
 
 struct SharedStorage {
   alignas(128) KvBuffer kv;
-  alignas(128) PositionsBuffer positions;
   alignas(128) ScoresBuffer scores;
+  alignas(16) ListedBuffer listed;
   alignas(16) WorkBuffer work;
   alignas(16) PendingBuffer pending;
+  alignas(16) WalkBuffer walk;
   StagesPipeline stages;
   HandoffPipeline handoff;
   TilesPipeline tiles;
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, kv, 0, 83968));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, positions, 83968, 512));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, scores, 84480, 8192));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 92672, 192));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, pending, 92864, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 92960, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, handoff, 93024, 32));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 93056, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, scores, 83968, 8192));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, listed, 92160, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 92176, 192));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, pending, 92368, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, walk, 92464, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 92496, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, handoff, 92560, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 92592, 64));
 
 using Scheduler = LatentScheduler<ThisWarp, kRows, kStepKeys>;
-using Row = PartialRow<kValueDim>;
+using Stored = float;
+constexpr int kSlabColumns = 512;
+using Row = LatentPartial<Stored, kValueDim, kSlabColumns>;
 static_assert(sizeof(Row) == 520 * sizeof(float) && 256 <= Rendezvous::kMostParts);
 static_assert(kProducerWarp == kSchedulerWarp + 1 && sizeof(LatentSplit) == PendingBuffer::kTileBytes);
 
@@ -138,7 +145,7 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
     const auto state = state_of_tile(shared.tiles, tile);
     shared.tiles.wait_full(state);  // the scheduler has described the tile
     const LatentSplit& work = work_at(shared, state.stage);
-    if (work.is_end()) return;
+    if (uniform(work.is_end())) return;
     visit(work);
     shared.tiles.release(state);
     __syncwarp();
@@ -147,7 +154,7 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 
 constexpr int kPitch = KvBuffer::kColumns, kTiles = kRows / 16;
 using Scores = ScoreGemm<Record, Query, kTiles, kPitch>;
-using Values = ValueGemm<Record, kTiles, kValueDim / 4, kPitch>;
+using Values = ValueGemm<Record, kTiles, kValueDim, kScoreWarp, kPitch>;
 static_assert(kStepKeys == 32 && 16 * Scores::kQueryPitch <= KvBuffer::kTileBytes);
 
 CUTE_DEVICE char* stage_at(SharedStorage& shared, StagesPipeline::State state) {
@@ -170,22 +177,24 @@ struct KeySource {
 struct Producer {
   static constexpr int kKeys = kStepKeys / 4;  // per warp and stage
   static constexpr int kVector = 16 / sizeof(KvBuffer::Element);
+  static constexpr int kQueryBytes = Record::kDim * sizeof(Query);
   static constexpr int kLookupSteps = 32 / kKeys;  // in one lookup, each lane finds a key of one of so many steps
 
   struct Entry { int value, key; bool is_extra; };  // `value` is a page or a slot, or -1
-  struct Place { const char* record; int position, scale_distance; };  // `record` is null for no key
+  struct Place { const char* record; int scale_distance; };  // `record` is null for no key
 
   SharedStorage& shared;
   const int warp, heads;
+  const int streamed_rows;  // the keys of a request with up to so many rows are read once
   const bool paged;
   const KeySource &main, &extra;
   const Strided<const Query, 3>&q, &q_tail;
   StagesPipeline::State state = {};
 
   CUTE_DEVICE Entry look_up(const LatentSplit& split, int first_step) const {
-    const int step = first_step + lane_index() / kKeys, main_steps = Scheduler::steps_for(split.keys);
+    const int step = first_step + fresh_lane() / kKeys, main_steps = Scheduler::steps_for(split.keys);
     const bool is_extra = step >= main_steps;
-    const int key = (step - (is_extra ? main_steps : 0)) * kStepKeys + warp * kKeys + lane_index() % kKeys;
+    const int key = (step - (is_extra ? main_steps : 0)) * kStepKeys + warp * kKeys + fresh_lane() % kKeys;
     const int* entry = is_extra ? extra.entries.at(split.request, key)
                                 : main.entries.at(split.request, paged ? main.pool.size.index_of(key) : key);
     const bool listed = step < split.first_step + split.steps && key < (is_extra ? split.extra_keys : split.keys);
@@ -197,38 +206,41 @@ struct Producer {
     const bool valid = paged ? unsigned(entry.value) < pool.pages : pool.holds(entry.value);
     const int page = paged ? entry.value : pool.size.index_of(entry.value);
     const int slot = pool.size.slot_of(paged ? entry.key : entry.value);
-    return {valid ? pool.at(page, slot) : nullptr, valid ? entry.key : kNoKey,
-            Record::scale_distance(slot, pool.size.slots)};
+    return {valid ? pool.at(page, slot) : nullptr, Record::scale_distance(slot, pool.size.slots)};
   }
 
   // Eight lanes copy kBytes from `source(offset)`, or write zeros. `target` is the place of the lane's first vector, and
-  // its next ones are kStride bytes apart.
-  template <int kBytes, int kStride, class Source>
-  CUTE_DEVICE static void copy_row(const void* target, bool wanted, Source source) {
+  // its next ones are kStride bytes apart. An L2 policy may follow.
+  template <int kBytes, int kStride, class Source, class... Policy>
+  CUTE_DEVICE static void copy_row(uint32_t target, bool wanted, Source source, Policy... policy) {
     const int own = lane_index() % 8 * 16;
     CUTE_UNROLL
-    for (int first = 0; first < kBytes; first += 128) {
-      if (first + 128 <= kBytes || first + own < kBytes) {
-        CpAsync<16, Target::kPrefetchLines>::copy_or_zero(cast_smem_ptr_to_uint(target) + first / 128 * kStride,
-                                                          source(own + first), wanted);
+    for (int first = 0; first < kBytes; first += 128, target += kStride) {
+      if (first + 128 > kBytes && first + own >= kBytes) break;
+      if constexpr (sizeof...(Policy) > 0) {
+        cp_async_with_policy(target, source(own + first), wanted, uint64_t(policy)...);
+      } else {
+        CpAsync<16, Target::kPrefetchLines>::copy_or_zero(target, source(own + first), wanted);
       }
     }
   }
 
-  template <int kStride>
+  // Copies the bytes from kBegin to kEnd of a row of Q.
+  template <int kBegin, int kEnd, int kStride>
   CUTE_DEVICE void copy_query(const LatentSplit& split, int row, const void* target) const {
-    constexpr int kBytes = Record::kDim * sizeof(Query), kHeadBytes = kBytes - kTailColumns * sizeof(Query);
+    constexpr int kHeadBytes = kQueryBytes - kTailColumns * sizeof(Query);
     const auto [token, head] = TokenHead::of(split, row, heads);
     const char* start = reinterpret_cast<const char*>(q.at(split.request, split.q_row + token, head));
     const char* tail = reinterpret_cast<const char*>(q_tail.at(split.request, split.q_row + token, head));
-    copy_row<kBytes, kStride>(target, row < split.rows,
-                              [&](int offset) { return (offset < kHeadBytes ? start : tail - kHeadBytes) + offset; });
+    copy_row<kEnd - kBegin, kStride>(cast_smem_ptr_to_uint(target), row < split.rows, [&](int offset) {
+      return (kBegin + offset < kHeadBytes ? start : tail - kHeadBytes) + (kBegin + offset);
+    });
   }
 
   // A stage is full once its copies have landed and the warp's ordinary stores to it are done.
   template <class Pipeline>
   CUTE_DEVICE static void finish_stage(Pipeline& pipeline, typename Pipeline::State& state) {
-    cp_async_hold(&pipeline.full[state.stage].word);
+    pipeline.arrive_after_copies(state);
     pipeline.arrive(state);
     state.advance();
   }
@@ -239,7 +251,8 @@ struct Producer {
     CUTE_NO_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       shared.stages.wait_empty(state);  // the consumers have read the stage's previous contents
-      copy_query<128>(split, 16 * tile + row, stage_at(shared, state) + row * Scores::kQueryPitch + lane_index() % 8 * 16);
+      const char* target = stage_at(shared, state) + row * Scores::kQueryPitch + lane_index() % 8 * 16;
+      copy_query<0, kQueryBytes, 128>(split, 16 * tile + row, target);
       finish_stage(shared.stages, state);
     }
   }
@@ -250,52 +263,72 @@ struct Producer {
     for (int first = 0; first < kKeys; first += 4) {
       const int key = first + lane_index() / 8;
       const uint64_t record = __shfl_sync(~0u, reinterpret_cast<uint64_t>(place.record), first_lane + key);
-      const void* target = shared.kv.at(warp * kKeys + key, lane_index() % 8 * kVector, state.stage);
+      uint32_t target = cast_smem_ptr_to_uint(shared.kv.box(state.stage, warp * kKeys + key)) + lane_index() % 8 * 16;
       copy_row<Record::kBytes, 128>(
           target, record != 0, [&](int offset) { return reinterpret_cast<const char*>(record) + offset; });
     }
   }
 
-  CUTE_DEVICE void load_step(const LatentSplit& split, const Place& place, int first_lane) {
+  CUTE_DEVICE void load_step(const Place& place, int first_lane) {
     shared.stages.wait_empty(state);  // the consumers have read the stage's previous contents
     copy_records(place, first_lane);
-    if (const unsigned key = lane_index() - first_lane; key < kKeys) {
-      *shared.positions.at(0, warp * kKeys + key, state.stage) = place.position;
-    }
+    const unsigned listed = __ballot_sync(~0u, place.record != nullptr) >> first_lane;
+    if (lane_index() == 0) reinterpret_cast<uint_bit_t<kKeys>*>(shared.listed.box(state.stage))[warp] = listed;
     finish_stage(shared.stages, state);
   }
 
-  // Loads all of a split's stages. It calls `meanwhile` while the first entries are in flight.
-  template <class Meanwhile>
-  CUTE_DEVICE void load(const LatentSplit& split, Meanwhile meanwhile) {
+  // Loads all of a split's stages.
+  CUTE_DEVICE void load(const LatentSplit& split) {
+    const int steps = uniform(split.steps);
     Entry next = look_up(split, split.first_step);
-    meanwhile();
     load_queries(split);
     CUTE_NO_UNROLL
-    for (int done = 0; done < split.steps; done += kLookupSteps) {
+    for (int done = 0; done < steps; done += kLookupSteps) {
       const Place place = place_of(next);
       next = look_up(split, split.first_step + done + kLookupSteps);
       CUTE_NO_UNROLL
-      for (int i = 0; i < min(kLookupSteps, split.steps - done); ++i) {
-        load_step(split, place, i * kKeys);
+      for (int i = 0; i < min(kLookupSteps, steps - done); ++i) {
+        load_step(place, i * kKeys);
       }
     }
   }
 };
 
-// Every producer warp runs the scheduler, and the first also pushes each split into the work queue. So the consumers
-// need no pdl_wait of their own.
+// The first producer warp runs the scheduler and pushes each split into the work queue, where all other warps find it.
+// So only that warp needs a pdl_wait.
 CUTE_DEVICE void load_splits(Producer producer, const LatentBatch& batch) {
-  unsigned number = 0;  // the splits so far
-  pdl_wait();
-  pdl_launch_dependents();
-  Scheduler{batch}.walk(blockIdx.x, [&](const LatentSplit& split) {
-    producer.load(split, [&] {
-      if (producer.warp == 0) push_work(producer.shared, number, [&] { return split; });
-    });
-    ++number;
-  });
-  if (producer.warp == 0) push_work(producer.shared, number, [] { return LatentSplit{}; });
+  SharedStorage& shared = producer.shared;
+  const Scheduler scheduler{batch};
+  auto& saved = *reinterpret_cast<Scheduler::Walk*>(shared.walk.data);
+  static_assert(sizeof(saved) == sizeof(shared.walk));  // it waits there, to leave the registers to the copies
+  const bool schedules = producer.warp == 0;
+  const auto publish = [&](unsigned number, const LatentSplit& split) {
+    pdl_wait();
+    pdl_launch_dependents();
+    push_work(shared, number, [&] { return split; });
+  };
+  bool walks = false;
+  if (schedules) {
+    if (!batch.is_alike()) pdl_wait();
+    LatentSplit split;
+    walks = uniform(!scheduler.has_one_split(blockIdx.x, split));
+    if (!walks) publish(0, split), publish(1, {});
+  }
+  CUTE_NO_UNROLL
+  for (unsigned number = 0;; ++number) {
+    if (walks) {
+      Scheduler::Walk walk = number == 0 ? scheduler.begin(blockIdx.x) : saved;
+      publish(number, scheduler.next(walk));
+      __syncwarp();  // every lane has read the saved walk
+      if (lane_index() == 0) saved = walk;
+    }
+    const auto state = state_of_tile(shared.tiles, number);
+    shared.tiles.wait_full(state);  // the scheduler has described the split
+    const LatentSplit& split = work_at(shared, state.stage);
+    if (uniform(split.is_end())) break;
+    producer.load(split);
+    shared.tiles.release(state);
+  }
   cp_async_drain();
 }
 
@@ -317,11 +350,22 @@ struct Problem {
     return score_scale * kLog2E * scale_of(q_scale, split.request) * scale_of(kv_scale, split.request);
   }
 
-  // A row sees the positions below its limit.
+  // Returns how many keys a row sees, from the split's first on. Only a page table can be causal.
   CUTE_DEVICE int limit_of(const LatentSplit& split, int row) const {
-    return causal ? split.keys - split.tokens + TokenHead::of(split, row, heads).token + 1 : kNoKey;
+    if (!causal) return 0x7fffffff;
+    return split.keys - split.tokens + TokenHead::of(split, row, heads).token + 1 - split.first_step * kStepKeys;
   }
 };
+
+// Returns the keys of a stage that exist.
+CUTE_DEVICE KeyBits listed_keys(SharedStorage& shared, int stage) {
+  return *reinterpret_cast<const KeyBits*>(shared.listed.box(stage));
+}
+
+// Returns those of the `listed` keys that lie below a row's limit.
+CUTE_DEVICE KeyBits visible_keys(KeyBits listed, int limit) {
+  return limit >= kStepKeys ? listed : listed & (KeyBits(1) << max(limit, 0)) - 1;
+}
 
 // Where one row's result goes.
 struct Outlet {
@@ -342,11 +386,21 @@ struct Outlet {
     return sink == -minus_infinity() ? Total{0, sink} : Total::of(running_max, sum, sink);
   }
 
-  CUTE_DEVICE void store(int column, const float (&values)[4], const Total& total) const {
-    const float factor = total.normalizer * value_scale;
-    const auto result = [&](int i) { return values[i] * Values::kUnit * factor; };
-    store_vector(out + column, {result(0), result(1), result(2), result(3)});
-    if (lse && column == 0) *lse = total.log_sum;
+  // Stores adjacent values, which are first multiplied by `unit`.
+  template <int kCount>
+  CUTE_DEVICE void store(int column, const float (&values)[kCount], float unit, const Total& total, bool wanted) const {
+    float results[kCount];
+    CUTE_UNROLL
+    for (int i = 0; i < kCount; ++i) results[i] = values[i] * unit * (total.normalizer * value_scale);
+    if (wanted) store_vector(out + column, results);
+  }
+
+  // Stores a vector of merged partial results.
+  template <class Merged>
+  CUTE_DEVICE void store(int column, const Merged& merged, bool wanted) const {
+    const Total total = total_of(merged.top, merged.total);
+    store(column, merged.values, 1, total, wanted);
+    if (wanted && column == 0 && lse) *lse = total.log_sum;
   }
 };
 
@@ -362,35 +416,51 @@ struct Epilogue {
     return *reinterpret_cast<LatentSplit*>(shared.pending.box(index));
   }
 
-  CUTE_DEVICE Row& partial_at(const LatentSplit& split, int part, int row) const {
-    return problem.workspace[split.slot_of(part) * kRows + row];
+  CUTE_DEVICE Row* first_part(const LatentSplit& split) const {
+    return problem.workspace + unsigned(split.first_slot() * kRows);
   }
 
   CUTE_DEVICE Rendezvous rendezvous_of(const LatentSplit& split) const {
     return {problem.counters + split.owner, split.parts};
   }
 
+  // Starts to fetch the sinks, which would otherwise come from DRAM after the last step.
+  CUTE_DEVICE void prefetch() const {
+    if (!problem.sinks.data || threadIdx.x >= problem.heads) return;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.sinks.at(threadIdx.x)));
+  }
+
   // Stores the thread's row number `which`, which is the split's row `own`. The whole warp calls this.
   CUTE_DEVICE void store(const LatentSplit& split, const Values& gemm, int which, int own, float running_max,
                          float sum) const {
     const int row = min(own, split.rows - 1);
+    int own_first;
     const auto each_four_columns = [&](auto write) {
       CUTE_UNROLL
       for (int first = 0; first < Values::kWarpColumns; first += 16) {
         float values[4];
         const int column = gemm.four_columns(which, first, values);
-        if (own == row) write(column, values);
+        if (first == 0) own_first = column;
+        write(column, values);
       }
     };
     if (uniform(split.parts) == 1) {
       const Outlet outlet(problem, split, row);
       const Total total = outlet.total_of(running_max, sum);
-      each_four_columns([&](int column, const float(&values)[4]) { outlet.store(column, values, total); });
-    } else {
-      Row& target = partial_at(split, split.part, row);
       each_four_columns([&](int column, const float(&values)[4]) {
-        Partial{ {values[0], values[1], values[2], values[3]}, running_max, sum}.store(target, column);
+        outlet.store(column, values, Values::kUnit, total, own == row);
       });
+      if (own == row && own_first == 0 && outlet.lse) *outlet.lse = total.log_sum;
+    } else {
+      Row& target = first_part(split)[unsigned(split.part * kRows + row)];
+      constexpr float factor = Values::kUnit, unit = 1;
+      each_four_columns([&](int column, const float(&values)[4]) {
+        const float stored[] = {values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor};
+        if (own == row) store_vector(target.values + column, stored);
+      });
+      const Row::Stats stats{running_max + __log2f(sum), sum == 0 ? 0 : __fdividef(unit, sum)};
+      const unsigned column = own_first;
+      if (own == row && column % kSlabColumns < 16) target.stats[column / kSlabColumns][column / 4 % 4] = stats;
     }
   }
 
@@ -403,34 +473,29 @@ struct Epilogue {
     if (threadIdx.x == 0) rendezvous_of(split).arrive();
   }
 
-  // Merges this CTA's slice of a work item, or all slices.
-  CUTE_DEVICE void merge(const LatentSplit& split, bool everything) const {
-    const MergeTile<kValueDim> tiles{split.parts};
-    const int sharers = everything ? 1 : split.parts, own = everything ? 0 : split.part;
-    CUTE_NO_UNROLL
-    for (int tile = own + warp * sharers; tile < tiles.count(split.rows); tile += kScoreWarp * sharers) {
-      const int row = tiles.row_of(tile);
-      const Outlet outlet(problem, split, row);
-      tiles.merge(
-          tile, [&](int part) -> const Row& { return partial_at(split, part, row); },
-          [&](int column, const Partial& whole) {
-            outlet.store(column, whole.values, outlet.total_of(whole.running_max, whole.total));
-          });
-    }
-  }
-
   CUTE_DEVICE void merge_pending() const {
+    constexpr int kLoads = kRows * Row::kVectors < 16 * 32 * kScoreWarp ? 8 : 16;
+    const auto leads = [&] { return warp == 0 && elect_one_sync(); };  // the same thread every time
     CUTE_NO_UNROLL
     for (int index = 0; index < pending; ++index) {
-      const LatentSplit split = pending_at(index);
-      const Rendezvous rendezvous = rendezvous_of(split);
-      const bool leads = threadIdx.x == 0;
-      const bool is_complete = any_thread<32 * kScoreWarp>(leads && rendezvous.wait(problem.polls));
-      const unsigned ticket = leads ? rendezvous.leave(!is_complete) : 0;
+      const LatentSplit& split = pending_at(index);
+      const int parts = uniform(split.parts), rows = uniform(split.rows), part = uniform(split.part);
+      bool is_complete = false;
+      unsigned ticket = 0;
+      // A CTA merges its own slice. If any gave up waiting, the last to leave then merges all slices.
       CUTE_NO_UNROLL
       for (bool everything = false;; everything = true) {
-        if (is_complete || everything) merge(split, everything);
-        if (everything || !any_thread<32 * kScoreWarp>(leads && rendezvous.close(ticket, !is_complete))) break;
+        const auto is_ready = [&] {
+          if (everything) return true;
+          is_complete = any_thread<32 * kScoreWarp>(leads() && rendezvous_of(split).wait(problem.polls));
+          if (leads()) ticket = rendezvous_of(split).leave(!is_complete);
+          return is_complete;
+        };
+        const int sharers = everything ? 1 : parts, own = everything ? 0 : part;
+        TileMerge<Row, kRows, kLoads>(parts, rows, kScoreWarp * parts)
+            .run(own * kScoreWarp + warp, kScoreWarp * sharers, first_part(split), is_ready,
+                 [&](int row) { return Outlet(problem, split, row); });
+        if (everything || !any_thread<32 * kScoreWarp>(leads() && rendezvous_of(split).close(ticket, !is_complete))) break;
       }
     }
   }
@@ -450,22 +515,27 @@ struct ScoreWarp {
     int limit[kTiles][2];
     CUTE_UNROLL
     for (int tile = 0; tile < kTiles; ++tile, state.advance()) {
-      CUTE_UNROLL
-      for (int row = 0; row < 2; ++row) limit[tile][row] = problem.limit_of(split, 16 * tile + 8 * row + fresh_lane() / 4);
       shared.stages.wait_full(state);  // the row tile of Q has landed
       gemm.load_queries(tile, stage_at(shared, state));
       shared.stages.release_after_loads(state);
+      CUTE_UNROLL
+      for (int row = 0; row < 2; ++row) limit[tile][row] = problem.limit_of(split, 16 * tile + 8 * row + fresh_lane() / 4);
     }
     CUTE_NO_UNROLL
     for (int left = uniform(split.steps); left > 0; --left, state.advance(), handoff.advance()) {
       float scores[kTiles][8];
-      shared.stages.wait_full(state);  // the step's records and positions have landed
+      shared.stages.wait_full(state);  // the step's records have landed
       gemm.multiply(stage_at(shared, state) + first_key * kPitch, scores);
       CUTE_UNROLL
-      for (int i = 0; i < 8 * kTiles; ++i) {
-        const int position = *shared.positions.at(0, first_key + key_of_value(i % 8), state.stage);
-        float& score = scores[i / 8][i % 8];
-        score = position < limit[i / 8][i / 2 % 2] ? score * scale : minus_infinity();
+      for (int row = 0; row < 2 * kTiles; ++row) {
+        const KeyBits listed = listed_keys(shared, state.stage);
+        const KeyBits visible = visible_keys(listed, limit[row / 2][row % 2]) >> first_key + first_column();
+        limit[row / 2][row % 2] -= kStepKeys;
+        CUTE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          float& score = scores[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+          score = visible & 1 << i / 2 * 8 + i % 2 ? score * scale : minus_infinity();
+        }
       }
       shared.stages.release_after_loads(state);
       shared.handoff.wait_empty(handoff);  // the value warps have read the scores that were here
@@ -479,7 +549,7 @@ struct ScoreWarp {
   }
 };
 
-// A value warp: the online softmax, the PV GEMM for a quarter of the columns, and the epilogue.
+// A value warp: the online softmax, the PV GEMM for a share of the columns, and the epilogue.
 struct ValueWarp {
   SharedStorage& shared;
   const Problem& problem;
@@ -505,9 +575,7 @@ struct ValueWarp {
     CUTE_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       Tensor scores = make_tensor(make_rmem_ptr(&probs[tile][0]), _16{});
-      float maxima[2];
-      plain_row_maxima(scores, maxima);
-      softmax[tile].update(scores, maxima, 1.0f, factor[tile]);
+      softmax[tile].update_seldom(scores, 1.0f, factor[tile]);
       moved |= factor[tile][0] != 1 || factor[tile][1] != 1;
     }
     if (__any_sync(~0u, moved)) {
@@ -520,7 +588,7 @@ struct ValueWarp {
   }
 
   CUTE_DEVICE void run(const LatentSplit& split) {
-    Values gemm{warp * (kValueDim / 4)};
+    Values gemm{warp * Values::kWarpColumns};
     OnlineSoftmax<false> softmax[kTiles];
     CUTE_UNROLL
     for (int tile = 0; tile < kTiles; ++tile, state.advance()) {
@@ -572,12 +640,14 @@ latent_attention_sm120_bf16_v32_16x32x4(
     const int q_rows,  // the size of q's token dimension
     const int heads,  // the query heads
     const int paged,  // whether `entries` is a page table, and not a list of slots
+    const int streams,  // whether other requests are unlikely to read a request's keys
     const int causal,  // whether a token sees no keys past its own
     const int groups,  // the groups of CTAs, which take different rows on the same keys
     const int ranks,  // the CTAs of each group
     const int item_cost,  // the cost of starting and ending a work item, in steps
     const int least_steps,  // the fewest steps that a CTA is given
     const int whole_steps,  // a work item with no more steps than this is never split
+    const int own_ranks,  // each request's own ranks; -1 goes by length, and 0 shares them
     const int polls) {  // how often a CTA looks for the other parts before it leaves the merge
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
@@ -597,16 +667,16 @@ latent_attention_sm120_bf16_v32_16x32x4(
     const LatentBatch batch{ {q_bounds.data, q_bounds.stride[0], q_rows},
                             {counts.data, counts.stride[0], most_keys},
                             {extra_counts.data, extra_counts.stride[0], extra_most_keys},
-                            requests, heads, causal, groups, ranks, item_cost, least_steps, whole_steps};
-    load_splits({shared, warp - kSchedulerWarp, heads, paged != 0, main, extra, q, q_tail}, batch);
+                            requests, heads, causal, groups, ranks, item_cost, least_steps, whole_steps, own_ranks};
+    load_splits({shared, warp - kSchedulerWarp, heads, streams * groups * kRows, paged != 0, main, extra, q, q_tail}, batch);
   } else if (warp >= kScoreWarp) {
     cutlass::arch::warpgroup_reg_alloc<216>();
     ScoreWarp role{shared, problem, warp - kScoreWarp};
     for_each_work(shared, [&](const LatentSplit& split) { role.run(split); });
   } else {
-    cutlass::arch::warpgroup_reg_alloc<216>();
+    cutlass::arch::warpgroup_reg_dealloc<112>();
     ValueWarp role{shared, problem, warp};
-    for_each_work(shared, [&](const LatentSplit& split) { role.run(split); });
+    for_each_work(shared, [&](const LatentSplit& split) { role.epilogue.prefetch(), role.run(split); });
     role.epilogue.merge_pending();
   }
 }

@@ -3,8 +3,8 @@
 from cutegen.runtime import launch as runtime
 
 NAME = "latent_attention_sm120_bf16_v32_16x32x4"
-THREADS = 384
-SHARED_BYTES = 93120
+THREADS = 512
+SHARED_BYTES = 92656
 
 
 class Binding:
@@ -46,12 +46,14 @@ class Binding:
                 runtime.Int32("q_rows"),
                 runtime.Int32("heads"),
                 runtime.Int32("paged"),
+                runtime.Int32("streams"),
                 runtime.Int32("causal"),
                 runtime.Int32("groups"),
                 runtime.Int32("ranks"),
                 runtime.Int32("item_cost"),
                 runtime.Int32("least_steps"),
                 runtime.Int32("whole_steps"),
+                runtime.Int32("own_ranks"),
                 runtime.Int32("polls"),
             ],
             threads=THREADS,
@@ -125,12 +127,14 @@ class Binding:
         q_rows: int,  # the size of q's token dimension
         heads: int,  # the query heads
         paged: int,  # whether `entries` is a page table, and not a list of slots
+        streams: int,  # whether other requests are unlikely to read a request's keys
         causal: int,  # whether a token sees no keys past its own
         groups: int,  # the groups of CTAs, which take different rows on the same keys
         ranks: int,  # the CTAs of each group
         item_cost: int,  # the cost of starting and ending a work item, in steps
         least_steps: int,  # the fewest steps that a CTA is given
         whole_steps: int,  # a work item with no more steps than this is never split
+        own_ranks: int,  # each request's own ranks; -1 goes by length, and 0 shares them
         polls: int,  # how often a CTA looks for the other parts before it leaves the merge
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
@@ -170,12 +174,14 @@ class Binding:
             q_rows,
             heads,
             paged,
+            streams,
             causal,
             groups,
             ranks,
             item_cost,
             least_steps,
             whole_steps,
+            own_ranks,
             polls,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -1,5 +1,6 @@
-// Warp-specialized split-KV multi-head latent attention (MLA) on wgmma, for 64 rows on a 16-bit cache. Keys come from a
+// Warp-specialized split-KV multi-head latent attention (MLA) on wgmma, for 64 rows of 16-bit queries. Keys come from a
 // page table or from one or two index lists. The value is the start of the key, so a record serves both GEMMs.
+// The QK GEMM is bound by shared memory, so part of Q stays in registers.
 //
 // One warpgroup runs the QK GEMM and the online softmax, and hands P to two others, which keep half of the output's
 // columns each. It hands a step's P over only after it has issued the next step's QK GEMM, so that the tensor cores
@@ -11,29 +12,30 @@
 //   arch=sm90 debug=False dtype=bf16 record=bf16x576 out=bf16 rows=64 stages=4
 //
 // Warps
-//    0-7  value         P V, with half of the columns in each warpgroup (184 registers)
-//   8-11  score         Q K^T and the softmax (88 registers)
+//    0-7  value         P V, with half of the columns in each warpgroup (168 registers)
+//   8-11  score         Q K^T and the softmax (120 registers)
 //     12  scheduler     a producer that also describes the CTA's splits (56 registers)
 //  13-15  producer      producers: gather Q and the records (56 registers)
 //
-// Shared memory: 231376 bytes (offset, size, name)
+// Shared memory: 198144 bytes (offset, size, name)
 //       0  147456  kv          4 x [288, 64] bf16, 128 B swizzle: 32 records
-//  147456   73728  q           1 x [576, 64] bf16, 128 B swizzle: 64 rows of Q
-//  221184     512  positions   4 x [1, 32] s32: each key's, for the mask
-//  221696    8192  probs       2 x [64, 32] bf16: P, as register fragments
-//  229888    1024  stats       2 x [2, 64] f32: the softmax's
-//  230912     192  work        4 x [1, 12] s32: a split's descriptor
-//  231104      96  pending     2 x [1, 12] s32: the splits that wait for their merge
-//  231200      64  stages      4 full and 4 empty barriers
-//  231264      16  queries     1 full and 1 empty barriers
-//  231280      32  handoff     2 full and 2 empty barriers
-//  231312      64  tiles       4 full and 4 empty barriers
+//  147456   40960  q           1 x [320, 64] bf16, 128 B swizzle: the rows of Q
+//  188416    8192  probs       2 x [64, 32] bf16: P, as register fragments
+//  196608    1024  stats       2 x [2, 64] f32: the softmax's
+//  197632      16  listed      4 x [1, 4] u8: a bit for each key that exists
+//  197648     192  work        4 x [1, 12] s32: a split's descriptor
+//  197840      96  pending     2 x [1, 12] s32: the splits that wait for their merge
+//  197936      32  walk        1 x [1, 8] s32: the scheduler's progress
+//  197968      64  stages      4 full and 4 empty barriers
+//  198032      16  queries     1 full and 1 empty barriers
+//  198048      32  handoff     2 full and 2 empty barriers
+//  198080      64  tiles       4 full and 4 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      4   36992       0  scheduler, producer -> score, value
-//   queries     1   73728       0  scheduler, producer -> score
+//   stages      4   36868       0  scheduler, producer -> score, value
+//   queries     1   40960       0  scheduler, producer -> score
 //   handoff     2    4608       0  score -> value
-//   tiles       4      48       0  scheduler -> score, value
+//   tiles       4      48       0  scheduler -> score, value, producer
 
 #include <cute/tensor.hpp>
 
@@ -48,6 +50,7 @@ struct Target {
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "cutegen/arch/tma.cuh"
 #include "cutegen/arch/wgmma.cuh"
 #include "cutegen/latent/gemms.cuh"
 #include "cutegen/latent/shared_merge.cuh"
@@ -64,7 +67,7 @@ using Out = cutlass::bfloat16_t;
 using Record = LatentRecord<cutlass::bfloat16_t, float, 576, 0, 0, 0, 0, 1152>;
 constexpr int kValueDim = 512, kTailColumns = 64;
 constexpr int kRows = 64, kStepKeys = 32;
-constexpr int kNoKey = 0x7fffffff;  // the position of a key that no row sees
+using KeyBits = uint_bit_t<kStepKeys>;  // a bit for each key of a step
 constexpr int kThreads = 512;
 constexpr int kScoreWarp = 8;
 constexpr int kSchedulerWarp = 12;
@@ -73,52 +76,58 @@ constexpr int kProducerWarp = 13;
 using KvBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<288>, Int<64>, Int<4>>, Stride<Int<64>, Int<1>, Int<18432>>>>;
 using QBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
-    Layout<Shape<Int<576>, Int<64>, Int<1>>, Stride<Int<64>, Int<1>, Int<36864>>>>;
-using PositionsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<32>, Int<4>>, Stride<Int<32>, Int<1>, Int<32>>>>;
+    Layout<Shape<Int<320>, Int<64>, Int<1>>, Stride<Int<64>, Int<1>, Int<20480>>>>;
 using ProbsBuffer = Buffer<cutlass::bfloat16_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<64>, Int<32>, Int<2>>, Stride<Int<32>, Int<1>, Int<2048>>>>;
 using StatsBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<64>, Int<2>>, Stride<Int<64>, Int<1>, Int<128>>>>;
+using ListedBuffer = Buffer<uint8_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<12>, Int<4>>, Stride<Int<12>, Int<1>, Int<12>>>>;
 using PendingBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<12>, Int<2>>, Stride<Int<12>, Int<1>, Int<12>>>>;
+using WalkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<8>, Int<1>>, Stride<Int<8>, Int<1>, Int<8>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
-using StagesPipeline = Pipeline<4, 0, 4, 12, kFilledByWarps>;
-using QueriesPipeline = Pipeline<1, 0, 4, 4, kFilledByWarps>;
+using StagesPipeline = Pipeline<4, 0, 4, 12, kFilledByWarps | kAsyncCopies>;
+using QueriesPipeline = Pipeline<1, 0, 4, 4, kFilledByWarps | kAsyncCopies>;
 using HandoffPipeline = Pipeline<2, 0, 4, 8, kFilledByWarps>;
-using TilesPipeline = Pipeline<4, 0, 32, 12>;
+using TilesPipeline = Pipeline<4, 0, 32, 16>;
 
 struct SharedStorage {
   alignas(1024) KvBuffer kv;
   alignas(1024) QBuffer q;
-  alignas(128) PositionsBuffer positions;
   alignas(128) ProbsBuffer probs;
   alignas(128) StatsBuffer stats;
+  alignas(16) ListedBuffer listed;
   alignas(16) WorkBuffer work;
   alignas(16) PendingBuffer pending;
+  alignas(16) WalkBuffer walk;
   StagesPipeline stages;
   QueriesPipeline queries;
   HandoffPipeline handoff;
   TilesPipeline tiles;
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, kv, 0, 147456));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, q, 147456, 73728));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, positions, 221184, 512));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, probs, 221696, 8192));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stats, 229888, 1024));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 230912, 192));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, pending, 231104, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 231200, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, queries, 231264, 16));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, handoff, 231280, 32));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 231312, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, q, 147456, 40960));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, probs, 188416, 8192));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stats, 196608, 1024));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, listed, 197632, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 197648, 192));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, pending, 197840, 96));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, walk, 197936, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 197968, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, queries, 198032, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, handoff, 198048, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 198080, 64));
 
 using Scheduler = LatentScheduler<ThisWarp, kRows, kStepKeys>;
-using Row = PartialRow<kValueDim>;
-static_assert(sizeof(Row) == 520 * sizeof(float) && 256 <= Rendezvous::kMostParts);
+using Stored = cutlass::half_t;
+constexpr int kSlabColumns = 256;
+using Row = LatentPartial<Stored, kValueDim, kSlabColumns>;
+static_assert(sizeof(Row) == 272 * sizeof(float) && 256 <= Rendezvous::kMostParts);
 static_assert(kProducerWarp == kSchedulerWarp + 1 && sizeof(LatentSplit) == PendingBuffer::kTileBytes);
 
 struct TokenHead {
@@ -153,7 +162,7 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
     const auto state = state_of_tile(shared.tiles, tile);
     shared.tiles.wait_full(state);  // the scheduler has described the tile
     const LatentSplit& work = work_at(shared, state.stage);
-    if (work.is_end()) return;
+    if (uniform(work.is_end())) return;
     visit(work);
     shared.tiles.release(state);
     __syncwarp();
@@ -165,23 +174,38 @@ constexpr int kMmaColumns = 128;  // ptxas refuses a wider wgmma, which needs mo
 using Prob = Query;
 using PvMma = decltype(make_tiled_mma(
     GMMA::rs_op_selector<Query, Query, float, Shape<_64, Int<kMmaColumns>, Int<kStepKeys>>, GMMA::Major::K, GMMA::Major::MN>()));
-using Values = ValueGemm<Record, 1, kColumns, 0>;  // only its accumulators are used, which wgmma lays out in the same way
+// Only its accumulators are used, which wgmma lays out in the same way.
+using Values = ValueGemm<LatentRecord<Query, float, kValueDim, 0, 0, 0, 0, 2 * kValueDim>, 1, kValueDim, 2, 0>;
 using Words = Vector<uint32_t, 4>;
-static_assert(kRows == 64 && kStepKeys == 32 && Record::kCoded == 0);
+static_assert(kRows == 64 && kStepKeys == 32);
 using QkMma = decltype(make_tiled_mma(GMMA::ss_op_selector<Query, Query, float, Shape<_64, Int<kStepKeys>, _64>>()));
+using Scores = decltype(make_tensor<float>(Shape<Int<kStepKeys / 2>>{}));
+constexpr int kSlices = Record::kDim * sizeof(Query) / 32;  // the wgmmas of a QK GEMM
+constexpr int kHeldSlices = 16;  // the first so many take Q from registers
+static_assert(kHeldSlices % 4 == 0 && kRows * 32 * kHeldSlices <= KvBuffer::kTileBytes);
+using HeldQkMma = decltype(make_tiled_mma(GMMA::rs_op_selector<Query, Query, float, Shape<_64, Int<kStepKeys>, _64>>()));
 using Probs = Fragments<Prob, kStepKeys / 16>;
+
+// Returns the state of Q's pipeline, which advances with the work queue, and so needs no register.
+CUTE_DEVICE QueriesPipeline::State query_state(SharedStorage& shared, const LatentSplit& split) {
+  static_assert(TilesPipeline::kStages % 2 == 0);
+  const uint32_t offset = cast_smem_ptr_to_uint(&split) - cast_smem_ptr_to_uint(shared.work.data);
+  return state_of_tile(shared.queries, offset / sizeof(split));
+}
 
 // With each step's P, the score warpgroup passes what rescales each row's output. After a split's last step, one more
 // stage passes the rows' maxima and sums.
 enum Stat { kFactor, kRunningMax = 0, kSum };
 
 // A thread of the score warpgroup has the same rows as the thread at its place in each value warpgroup, and passes it
-// two vectors of P.
+// P in vectors.
 CUTE_DEVICE Words& probs_at(SharedStorage& shared, int stage, int vector) {
   return reinterpret_cast<Words*>(shared.probs.box(stage))[128 * vector + threadIdx.x % 128];
 }
 
-CUTE_DEVICE void store_probs(SharedStorage& shared, int stage, const Probs& probs) {
+CUTE_DEVICE void store_probs(SharedStorage& shared, int stage, const Scores& scores) {
+  Probs probs;
+  pack_probs<Prob>(scores, probs.words);
   CUTE_UNROLL
   for (int i = 0; i < 2; ++i) {
     probs_at(shared, stage, i) = Words{ {probs.words(0, i), probs.words(1, i), probs.words(2, i), probs.words(3, i)} };
@@ -199,23 +223,24 @@ struct KeySource {
 struct Producer {
   static constexpr int kKeys = kStepKeys / 4;  // per warp and stage
   static constexpr int kVector = 16 / sizeof(KvBuffer::Element);
+  static constexpr int kQueryBytes = Record::kDim * sizeof(Query);
   static constexpr int kLookupSteps = 32 / kKeys;  // in one lookup, each lane finds a key of one of so many steps
 
   struct Entry { int value, key; bool is_extra; };  // `value` is a page or a slot, or -1
-  struct Place { const char* record; int position, scale_distance; };  // `record` is null for no key
+  struct Place { const char* record; int scale_distance; };  // `record` is null for no key
 
   SharedStorage& shared;
   const int warp, heads;
+  const int streamed_rows;  // the keys of a request with up to so many rows are read once
   const bool paged;
   const KeySource &main, &extra;
   const Strided<const Query, 3>&q, &q_tail;
   StagesPipeline::State state = {};
-  QueriesPipeline::State query_state = {};
 
   CUTE_DEVICE Entry look_up(const LatentSplit& split, int first_step) const {
-    const int step = first_step + lane_index() / kKeys, main_steps = Scheduler::steps_for(split.keys);
+    const int step = first_step + fresh_lane() / kKeys, main_steps = Scheduler::steps_for(split.keys);
     const bool is_extra = step >= main_steps;
-    const int key = (step - (is_extra ? main_steps : 0)) * kStepKeys + warp * kKeys + lane_index() % kKeys;
+    const int key = (step - (is_extra ? main_steps : 0)) * kStepKeys + warp * kKeys + fresh_lane() % kKeys;
     const int* entry = is_extra ? extra.entries.at(split.request, key)
                                 : main.entries.at(split.request, paged ? main.pool.size.index_of(key) : key);
     const bool listed = step < split.first_step + split.steps && key < (is_extra ? split.extra_keys : split.keys);
@@ -227,106 +252,144 @@ struct Producer {
     const bool valid = paged ? unsigned(entry.value) < pool.pages : pool.holds(entry.value);
     const int page = paged ? entry.value : pool.size.index_of(entry.value);
     const int slot = pool.size.slot_of(paged ? entry.key : entry.value);
-    return {valid ? pool.at(page, slot) : nullptr, valid ? entry.key : kNoKey,
-            Record::scale_distance(slot, pool.size.slots)};
+    return {valid ? pool.at(page, slot) : nullptr, Record::scale_distance(slot, pool.size.slots)};
   }
 
   // Eight lanes copy kBytes from `source(offset)`, or write zeros. `target` is the place of the lane's first vector, and
-  // its next ones are kStride bytes apart.
-  template <int kBytes, int kStride, class Source>
-  CUTE_DEVICE static void copy_row(const void* target, bool wanted, Source source) {
+  // its next ones are kStride bytes apart. An L2 policy may follow.
+  template <int kBytes, int kStride, class Source, class... Policy>
+  CUTE_DEVICE static void copy_row(uint32_t target, bool wanted, Source source, Policy... policy) {
     const int own = lane_index() % 8 * 16;
     CUTE_UNROLL
-    for (int first = 0; first < kBytes; first += 128) {
-      if (first + 128 <= kBytes || first + own < kBytes) {
-        CpAsync<16, Target::kPrefetchLines>::copy_or_zero(cast_smem_ptr_to_uint(target) + first / 128 * kStride,
-                                                          source(own + first), wanted);
+    for (int first = 0; first < kBytes; first += 128, target += kStride) {
+      if (first + 128 > kBytes && first + own >= kBytes) break;
+      if constexpr (sizeof...(Policy) > 0) {
+        cp_async_with_policy(target, source(own + first), wanted, uint64_t(policy)...);
+      } else {
+        CpAsync<16, Target::kPrefetchLines>::copy_or_zero(target, source(own + first), wanted);
       }
     }
   }
 
-  template <int kStride>
+  // Copies the bytes from kBegin to kEnd of a row of Q.
+  template <int kBegin, int kEnd, int kStride>
   CUTE_DEVICE void copy_query(const LatentSplit& split, int row, const void* target) const {
-    constexpr int kBytes = Record::kDim * sizeof(Query), kHeadBytes = kBytes - kTailColumns * sizeof(Query);
+    constexpr int kHeadBytes = kQueryBytes - kTailColumns * sizeof(Query);
     const auto [token, head] = TokenHead::of(split, row, heads);
     const char* start = reinterpret_cast<const char*>(q.at(split.request, split.q_row + token, head));
     const char* tail = reinterpret_cast<const char*>(q_tail.at(split.request, split.q_row + token, head));
-    copy_row<kBytes, kStride>(target, row < split.rows,
-                              [&](int offset) { return (offset < kHeadBytes ? start : tail - kHeadBytes) + offset; });
+    copy_row<kEnd - kBegin, kStride>(cast_smem_ptr_to_uint(target), row < split.rows, [&](int offset) {
+      return (kBegin + offset < kHeadBytes ? start : tail - kHeadBytes) + (kBegin + offset);
+    });
   }
 
   // A stage is full once its copies have landed and the warp's ordinary stores to it are done.
   template <class Pipeline>
   CUTE_DEVICE static void finish_stage(Pipeline& pipeline, typename Pipeline::State& state) {
-    cp_async_hold(&pipeline.full[state.stage].word);
+    pipeline.arrive_after_copies(state);
     pipeline.arrive(state);
     state.advance();
   }
 
-  CUTE_DEVICE void load_queries(const LatentSplit& split) {
-    shared.queries.wait_empty(query_state);  // the previous split's last QK GEMM has finished
-    CUTE_NO_UNROLL
-    for (int row = 4 * warp + lane_index() / 8; row < kRows; row += 16) {
-      copy_query<kRows * 128>(split, row, shared.q.at(row, lane_index() % 8 * kVector, 0));
-    }
-    finish_stage(shared.queries, query_state);
-  }
-
-  // Copies the warp's records of one step, whose places the lanes from `first_lane` on hold.
-  CUTE_DEVICE void copy_records(const Place& place, int first_lane) {
-    CUTE_UNROLL
-    for (int first = 0; first < kKeys; first += 4) {
-      const int key = first + lane_index() / 8;
-      const uint64_t record = __shfl_sync(~0u, reinterpret_cast<uint64_t>(place.record), first_lane + key);
-      const void* target = shared.kv.at(warp * kKeys + key, lane_index() % 8 * kVector, state.stage);
-      copy_row<Record::kBytes, kStepKeys * 128>(
-          target, record != 0, [&](int offset) { return reinterpret_cast<const char*>(record) + offset; });
-    }
-  }
-
-  CUTE_DEVICE void load_step(const LatentSplit& split, const Place& place, int first_lane) {
+  // The columns of Q that the score warps keep in registers pass through a stage.
+  CUTE_DEVICE void load_held_queries(const LatentSplit& split) {
     shared.stages.wait_empty(state);  // the consumers have read the stage's previous contents
-    copy_records(place, first_lane);
-    if (const unsigned key = lane_index() - first_lane; key < kKeys) {
-      *shared.positions.at(0, warp * kKeys + key, state.stage) = place.position;
+    CUTE_NO_UNROLL
+    for (int row = 4 * warp + fresh_lane() / 8; row < kRows; row += 16) {
+      copy_query<0, 32 * kHeldSlices, kRows * 128>(split, row, shared.kv.at(row, fresh_lane() % 8 * kVector, state.stage));
     }
     finish_stage(shared.stages, state);
   }
 
-  // Loads all of a split's stages. It calls `meanwhile` while the first entries are in flight.
-  template <class Meanwhile>
-  CUTE_DEVICE void load(const LatentSplit& split, bool is_first, Meanwhile meanwhile) {
+  CUTE_DEVICE void load_queries(const LatentSplit& split) {
+    QueriesPipeline::State state = query_state(shared, split);
+    shared.queries.wait_empty(state);  // the previous split's last QK GEMM has finished
+    CUTE_NO_UNROLL
+    for (int row = 4 * warp + fresh_lane() / 8; row < kRows; row += 16) {
+      copy_query<32 * kHeldSlices, kQueryBytes, kRows * 128>(split, row, shared.q.at(row, fresh_lane() % 8 * kVector, 0));
+    }
+    finish_stage(shared.queries, state);
+  }
+
+  // Copies the warp's records of one step, whose places the lanes from `first_lane` on hold.
+  CUTE_DEVICE void copy_records(const Place& place, int first_lane, L2Hint hint) {
+    CUTE_UNROLL
+    for (int first = 0; first < kKeys; first += 4) {
+      const int key = first + lane_index() / 8;
+      const uint64_t record = __shfl_sync(~0u, reinterpret_cast<uint64_t>(place.record), first_lane + key);
+      uint32_t target = cast_smem_ptr_to_uint(shared.kv.box(state.stage, warp * kKeys + key)) + lane_index() % 8 * 16;
+      target ^= key % 8 * 16;  // the swizzle comes last, as cp_async_with_policy requires
+      copy_row<Record::kBytes, kStepKeys * 128>(
+          target, record != 0, [&](int offset) { return reinterpret_cast<const char*>(record) + offset; }, hint);
+    }
+  }
+
+  CUTE_DEVICE void load_step(const Place& place, int first_lane, L2Hint hint) {
+    shared.stages.wait_empty(state);  // the consumers have read the stage's previous contents
+    copy_records(place, first_lane, hint);
+    const unsigned listed = __ballot_sync(~0u, place.record != nullptr) >> first_lane;
+    if (lane_index() == 0) reinterpret_cast<uint_bit_t<kKeys>*>(shared.listed.box(state.stage))[warp] = listed;
+    finish_stage(shared.stages, state);
+  }
+
+  // Loads all of a split's stages.
+  CUTE_DEVICE void load(const LatentSplit& split, bool is_first) {
+    const int steps = uniform(split.steps);
+    const bool single_use = uniform(split.tokens * heads <= streamed_rows);
+    const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
     Entry next = look_up(split, split.first_step);
-    meanwhile();
     // Q has one buffer, which the previous split holds to its end. The first two steps need not wait for that.
-    const int early_steps = is_first ? 0 : min(split.steps, 2);
+    const int early_steps = is_first ? 0 : min(steps, 2);
+    load_held_queries(split);
     if (early_steps == 0) load_queries(split);
     CUTE_NO_UNROLL
-    for (int done = 0; done < split.steps; done += kLookupSteps) {
+    for (int done = 0; done < steps; done += kLookupSteps) {
       const Place place = place_of(next);
       next = look_up(split, split.first_step + done + kLookupSteps);
       CUTE_NO_UNROLL
-      for (int i = 0; i < min(kLookupSteps, split.steps - done); ++i) {
-        load_step(split, place, i * kKeys);
+      for (int i = 0; i < min(kLookupSteps, steps - done); ++i) {
+        load_step(place, i * kKeys, hint);
         if (done + i + 1 == early_steps) load_queries(split);
       }
     }
   }
 };
 
-// Every producer warp runs the scheduler, and the first also pushes each split into the work queue. So the consumers
-// need no pdl_wait of their own.
+// The first producer warp runs the scheduler and pushes each split into the work queue, where all other warps find it.
+// So only that warp needs a pdl_wait.
 CUTE_DEVICE void load_splits(Producer producer, const LatentBatch& batch) {
-  unsigned number = 0;  // the splits so far
-  pdl_wait();
-  pdl_launch_dependents();
-  Scheduler{batch}.walk(blockIdx.x, [&](const LatentSplit& split) {
-    producer.load(split, number == 0, [&] {
-      if (producer.warp == 0) push_work(producer.shared, number, [&] { return split; });
-    });
-    ++number;
-  });
-  if (producer.warp == 0) push_work(producer.shared, number, [] { return LatentSplit{}; });
+  SharedStorage& shared = producer.shared;
+  const Scheduler scheduler{batch};
+  auto& saved = *reinterpret_cast<Scheduler::Walk*>(shared.walk.data);
+  static_assert(sizeof(saved) == sizeof(shared.walk));  // it waits there, to leave the registers to the copies
+  const bool schedules = producer.warp == 0;
+  const auto publish = [&](unsigned number, const LatentSplit& split) {
+    pdl_wait();
+    pdl_launch_dependents();
+    push_work(shared, number, [&] { return split; });
+  };
+  bool walks = false;
+  if (schedules) {
+    if (!batch.is_alike()) pdl_wait();
+    LatentSplit split;
+    walks = uniform(!scheduler.has_one_split(blockIdx.x, split));
+    if (!walks) publish(0, split), publish(1, {});
+  }
+  CUTE_NO_UNROLL
+  for (unsigned number = 0;; ++number) {
+    if (walks) {
+      Scheduler::Walk walk = number == 0 ? scheduler.begin(blockIdx.x) : saved;
+      publish(number, scheduler.next(walk));
+      __syncwarp();  // every lane has read the saved walk
+      if (lane_index() == 0) saved = walk;
+    }
+    const auto state = state_of_tile(shared.tiles, number);
+    shared.tiles.wait_full(state);  // the scheduler has described the split
+    const LatentSplit& split = work_at(shared, state.stage);
+    if (uniform(split.is_end())) break;
+    producer.load(split, number == 0);
+    shared.tiles.release(state);
+  }
   cp_async_drain();
 }
 
@@ -348,11 +411,22 @@ struct Problem {
     return score_scale * kLog2E * scale_of(q_scale, split.request) * scale_of(kv_scale, split.request);
   }
 
-  // A row sees the positions below its limit.
+  // Returns how many keys a row sees, from the split's first on. Only a page table can be causal.
   CUTE_DEVICE int limit_of(const LatentSplit& split, int row) const {
-    return causal ? split.keys - split.tokens + TokenHead::of(split, row, heads).token + 1 : kNoKey;
+    if (!causal) return 0x7fffffff;
+    return split.keys - split.tokens + TokenHead::of(split, row, heads).token + 1 - split.first_step * kStepKeys;
   }
 };
+
+// Returns the keys of a stage that exist.
+CUTE_DEVICE KeyBits listed_keys(SharedStorage& shared, int stage) {
+  return *reinterpret_cast<const KeyBits*>(shared.listed.box(stage));
+}
+
+// Returns those of the `listed` keys that lie below a row's limit.
+CUTE_DEVICE KeyBits visible_keys(KeyBits listed, int limit) {
+  return limit >= kStepKeys ? listed : listed & (KeyBits(1) << max(limit, 0)) - 1;
+}
 
 // Where one row's result goes.
 struct Outlet {
@@ -373,11 +447,21 @@ struct Outlet {
     return sink == -minus_infinity() ? Total{0, sink} : Total::of(running_max, sum, sink);
   }
 
-  CUTE_DEVICE void store(int column, const float (&values)[4], const Total& total) const {
-    const float factor = total.normalizer * value_scale;
-    const auto result = [&](int i) { return values[i] * Values::kUnit * factor; };
-    store_vector(out + column, {result(0), result(1), result(2), result(3)});
-    if (lse && column == 0) *lse = total.log_sum;
+  // Stores adjacent values, which are first multiplied by `unit`.
+  template <int kCount>
+  CUTE_DEVICE void store(int column, const float (&values)[kCount], float unit, const Total& total, bool wanted) const {
+    float results[kCount];
+    CUTE_UNROLL
+    for (int i = 0; i < kCount; ++i) results[i] = values[i] * unit * (total.normalizer * value_scale);
+    if (wanted) store_vector(out + column, results);
+  }
+
+  // Stores a vector of merged partial results.
+  template <class Merged>
+  CUTE_DEVICE void store(int column, const Merged& merged, bool wanted) const {
+    const Total total = total_of(merged.top, merged.total);
+    store(column, merged.values, 1, total, wanted);
+    if (wanted && column == 0 && lse) *lse = total.log_sum;
   }
 };
 
@@ -393,35 +477,53 @@ struct Epilogue {
     return *reinterpret_cast<LatentSplit*>(shared.pending.box(index));
   }
 
-  CUTE_DEVICE Row& partial_at(const LatentSplit& split, int part, int row) const {
-    return problem.workspace[split.slot_of(part) * kRows + row];
+  CUTE_DEVICE Row* first_part(const LatentSplit& split) const {
+    return problem.workspace + unsigned(split.first_slot() * kRows);
   }
 
   CUTE_DEVICE Rendezvous rendezvous_of(const LatentSplit& split) const {
     return {problem.counters + split.owner, split.parts};
   }
 
+  // Starts to fetch the sinks, which would otherwise come from DRAM after the last step.
+  CUTE_DEVICE void prefetch() const {
+    if (!problem.sinks.data || threadIdx.x >= problem.heads) return;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(problem.sinks.at(threadIdx.x)));
+  }
+
   // Stores the thread's row number `which`, which is the split's row `own`. The whole warp calls this.
   CUTE_DEVICE void store(const LatentSplit& split, const Values& gemm, int which, int own, float running_max,
                          float sum) const {
     const int row = min(own, split.rows - 1);
+    int own_first;
     const auto each_four_columns = [&](auto write) {
       CUTE_UNROLL
       for (int first = 0; first < Values::kWarpColumns; first += 16) {
         float values[4];
         const int column = gemm.four_columns(which, first, values);
-        if (own == row) write(column, values);
+        if (first == 0) own_first = column;
+        write(column, values);
       }
     };
     if (uniform(split.parts) == 1) {
       const Outlet outlet(problem, split, row);
       const Total total = outlet.total_of(running_max, sum);
-      each_four_columns([&](int column, const float(&values)[4]) { outlet.store(column, values, total); });
-    } else {
-      Row& target = partial_at(split, split.part, row);
       each_four_columns([&](int column, const float(&values)[4]) {
-        Partial{ {values[0], values[1], values[2], values[3]}, running_max, sum}.store(target, column);
+        outlet.store(column, values, Values::kUnit, total, own == row);
       });
+      if (own == row && own_first == 0 && outlet.lse) *outlet.lse = total.log_sum;
+    } else {
+      Row& target = first_part(split)[unsigned(split.part * kRows + row)];
+      // A power of two brings the largest value into [2^14, 2^15).
+      const unsigned exponent = min(max(__float_as_uint(gemm.bound(which, sum)) >> 23, 15u), 254u);
+      const float factor = __uint_as_float(2 * 127 + 14 - exponent << 23), unit = __uint_as_float(exponent - 14 << 23);
+      each_four_columns([&](int column, const float(&values)[4]) {
+        const float stored[] = {values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor};
+        if (own == row) store_vector(target.values + column, stored);
+      });
+      const Row::Stats stats{running_max + __log2f(sum), sum == 0 ? 0 : __fdividef(unit, sum)};
+      const unsigned column = own_first;
+      if (own == row && column % kSlabColumns < 16) target.stats[column / kSlabColumns][column / 4 % 4] = stats;
     }
   }
 
@@ -434,34 +536,29 @@ struct Epilogue {
     if (threadIdx.x == 0) rendezvous_of(split).arrive();
   }
 
-  // Merges this CTA's slice of a work item, or all slices.
-  CUTE_DEVICE void merge(const LatentSplit& split, bool everything) const {
-    const MergeTile<kValueDim> tiles{split.parts};
-    const int sharers = everything ? 1 : split.parts, own = everything ? 0 : split.part;
-    CUTE_NO_UNROLL
-    for (int tile = own + warp * sharers; tile < tiles.count(split.rows); tile += kScoreWarp * sharers) {
-      const int row = tiles.row_of(tile);
-      const Outlet outlet(problem, split, row);
-      tiles.merge(
-          tile, [&](int part) -> const Row& { return partial_at(split, part, row); },
-          [&](int column, const Partial& whole) {
-            outlet.store(column, whole.values, outlet.total_of(whole.running_max, whole.total));
-          });
-    }
-  }
-
   CUTE_DEVICE void merge_pending() const {
+    constexpr int kLoads = kRows * Row::kVectors < 16 * 32 * kScoreWarp ? 8 : 16;
+    const auto leads = [&] { return warp == 0 && elect_one_sync(); };  // the same thread every time
     CUTE_NO_UNROLL
     for (int index = 0; index < pending; ++index) {
-      const LatentSplit split = pending_at(index);
-      const Rendezvous rendezvous = rendezvous_of(split);
-      const bool leads = threadIdx.x == 0;
-      const bool is_complete = any_thread<32 * kScoreWarp>(leads && rendezvous.wait(problem.polls));
-      const unsigned ticket = leads ? rendezvous.leave(!is_complete) : 0;
+      const LatentSplit& split = pending_at(index);
+      const int parts = uniform(split.parts), rows = uniform(split.rows), part = uniform(split.part);
+      bool is_complete = false;
+      unsigned ticket = 0;
+      // A CTA merges its own slice. If any gave up waiting, the last to leave then merges all slices.
       CUTE_NO_UNROLL
       for (bool everything = false;; everything = true) {
-        if (is_complete || everything) merge(split, everything);
-        if (everything || !any_thread<32 * kScoreWarp>(leads && rendezvous.close(ticket, !is_complete))) break;
+        const auto is_ready = [&] {
+          if (everything) return true;
+          is_complete = any_thread<32 * kScoreWarp>(leads() && rendezvous_of(split).wait(problem.polls));
+          if (leads()) ticket = rendezvous_of(split).leave(!is_complete);
+          return is_complete;
+        };
+        const int sharers = everything ? 1 : parts, own = everything ? 0 : part;
+        TileMerge<Row, kRows, kLoads>(parts, rows, kScoreWarp * parts)
+            .run(own * kScoreWarp + warp, kScoreWarp * sharers, first_part(split), is_ready,
+                 [&](int row) { return Outlet(problem, split, row); });
+        if (everything || !any_thread<32 * kScoreWarp>(leads() && rendezvous_of(split).close(ticket, !is_complete))) break;
       }
     }
   }
@@ -473,31 +570,44 @@ struct ScoreWarp {
   const Problem& problem;
   const int warp;
   StagesPipeline::State state = {};
-  QueriesPipeline::State query_state = {};
   HandoffPipeline::State handoff = {};
+  Fragments<Query, kHeldSlices> queries;
 
-  template <class Scores>
-  CUTE_DEVICE void issue_qk_gemm(Scores& scores) {
+  // Issues kCount slices of the QK GEMM from `first` on, of 32 bytes each. `first` is a multiple of 4.
+  template <int kCount>
+  CUTE_DEVICE void issue_qk_gemm(Scores& scores, unsigned first) {
     const auto warpgroup = QkMma{}.get_slice(0);
     const Tensor q = warpgroup.partition_fragment_A(k_major<kRows>(shared.q));
-    const Tensor k = warpgroup.partition_fragment_B(k_major<kStepKeys>(shared.kv));  // (wgmma, 1, step, stage)
-    shared.stages.wait_full(state);  // the step's records and positions have landed
-    proxy_fence();                   // cp.async wrote them, and Q, through the generic proxy
+    const Tensor k = warpgroup.partition_fragment_B(k_major<kStepKeys>(shared.kv));  // (wgmma, 1, slice, stage)
     CUTE_UNROLL
     for (int i = 0; i < size(scores); ++i) asm volatile("" : "=f"(scores(i)));  // their old values need no registers
     warpgroup_arrive();
     QkMma mma;
     CUTE_UNROLL
-    for (int step = 0; step < Record::kDim * sizeof(Query) / 32; ++step) {  // a key may end inside a swizzle atom
-      mma.accumulate_ = step ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
-      mma.call(q(_, 0, step, 0), k(_, 0, step, state.stage), scores);
+    for (int i = 0; i < kCount; ++i) {
+      const auto slice = make_coord(i % 4, first / 4 + i / 4);  // in its swizzle atom column
+      mma.accumulate_ = i > 0 ? GMMA::ScaleOut::One : GMMA::ScaleOut::Zero;
+      if (i < kHeldSlices) {
+        HeldQkMma held;
+        held.accumulate_ = mma.accumulate_;
+        held.call(queries.operand()(_, i), k(_, 0, slice, state.stage), scores);
+        continue;
+      }
+      mma.call(q(_, 0, make_coord(i % 4, (first + i - kHeldSlices) / 4), 0), k(_, 0, slice, state.stage), scores);
     }
     warpgroup_commit_batch();
   }
 
+  // Issues the QK GEMM, and then calls `meanwhile`.
+  template <class Meanwhile>
+  CUTE_DEVICE void multiply(Scores& scores, Meanwhile meanwhile) {
+    issue_qk_gemm<kSlices>(scores, 0);
+    meanwhile();
+  }
+
   // Two lanes of each quad write the values of its two rows.
   CUTE_DEVICE void store_stat(Stat stat, const float (&values)[2]) {
-    const int lane = fresh_lane();
+    const int lane = lane_index();
     if (lane % 4 < 2) *shared.stats.at(stat, 16 * warp + lane % 4 * 8 + lane / 4, handoff.stage) = lane % 2 ? values[1] : values[0];
   }
 
@@ -506,45 +616,64 @@ struct ScoreWarp {
     handoff.advance();
   }
 
+  // Turns a step's scores into P, and returns what rescales each row's output. This is the CTA's longest chain of
+  // dependent instructions, so the usual step neither masks nor looks for the rows' maxima.
+  template <class Visible>
+  CUTE_DEVICE static void exponentiate(Scores& scores, float scale, Visible visible, bool masks,
+                                       OnlineSoftmax<false>& softmax, float (&factor)[2]) {
+    if (masks) {
+      const float early = scale > 0 ? 1 : scale;  // a row has the same bits whether or not its warp masks
+      const KeyBits own[] = {visible(0) >> first_column(), visible(1) >> first_column()};
+      each_value(scores, [&](float& score, int row, int column) {
+        score = own[row] & KeyBits(1) << column ? score * early : minus_infinity();
+      });
+      scale = scale > 0 ? scale : 1;
+    }
+    softmax.update_seldom(scores, scale, factor);
+  }
+
   CUTE_DEVICE void run(const LatentSplit& split) {
     const float scale = problem.scale_in_base_2(split);
-    const int row = 16 * warp + lane_index() / 4, steps = uniform(split.steps);
-    const int limit[] = {problem.limit_of(split, row), problem.limit_of(split, row + 8)};
+    const int steps = uniform(split.steps);
+    // The first step that causality masks. A scale that is not positive takes the same path.
+    const int first_masked = uniform(scale > 0 ? problem.limit_of(split, 16 * warp) / kStepKeys : 0);
     OnlineSoftmax<false> softmax;
-    shared.queries.wait_full(query_state);  // Q has landed
-    if (steps == 0) shared.queries.release(query_state);
+    shared.stages.wait_full(state);  // the columns of Q that stay in registers have landed
+    queries.load<kRows>(shared.kv, 16 * warp, state.stage);
+    shared.stages.release_after_loads(state);
+    state.advance();
+    shared.queries.wait_full(query_state(shared, split));  // Q has landed
+    bool has_landed = false;  // the step's records, as seen under the previous QK GEMM
     CUTE_NO_UNROLL
-    for (int step = 0; step < steps; ++step, state.advance()) {
-      Tensor scores = make_tensor<float>(Shape<Int<kStepKeys / 2>>{});
-      issue_qk_gemm(scores);
-      if (step > 0) hand_over();
-      int positions[kStepKeys / 4], last = 0;
-      CUTE_UNROLL
-      for (int i = 0; i < kStepKeys / 4; ++i) {
-        positions[i] = *shared.positions.at(0, key_of_value(i / 2 * 4 + i % 2), state.stage);
-        last = max(last, positions[i]);
+    for (int step = 0; step < steps; ++step) {
+      if (!has_landed) {
+        if (step > 0) hand_over();       // the PV GEMM need not wait for the next records too
+        shared.stages.wait_full(state);  // the step's records have landed
+        proxy_fence();                   // cp.async wrote them, and Q, through the generic proxy
       }
-      const bool masks = __any_sync(~0u, last >= min(limit[0], limit[1]));
-      wait_wgmma<0>(scores);
-      shared.stages.release(state);
-      if (step == steps - 1) shared.queries.release(query_state);
-      each_value(scores, [&](float& score, int, int) { score *= scale; });
-      if (masks) {
-        each_value(scores, [&](float& score, int row, int column) {
-          if (positions[column / 8 * 2 + column % 2] >= limit[row]) score = minus_infinity();
-        });
-      }
-      float maxima[2], factor[2];
-      plain_row_maxima(scores, maxima);
-      softmax.update(scores, maxima, 1.0f, factor);
-      Probs probs;
-      pack_probs<Prob>(scores, probs.words);
+      const KeyBits listed = listed_keys(shared, state.stage);
+      Scores scores;
+      multiply(scores, [&] {
+        if (has_landed) hand_over();
+      });
+      const StagesPipeline::State current = state;
+      state.advance();
+      has_landed = shared.stages.is_full(state);
+      proxy_fence();                       // as above, for the next step
       shared.handoff.wait_empty(handoff);  // the value warps have read the P that was here
-      store_probs(shared, handoff.stage, probs);
+      const bool masks = uniform(step >= first_masked || ~listed != 0);
+      const auto visible = [&](int which) {
+        return visible_keys(listed, problem.limit_of(split, 16 * warp + 8 * which + fresh_lane() / 4) - step * kStepKeys);
+      };
+      wait_wgmma<0>(scores);
+      float factor[2];
+      exponentiate(scores, scale, visible, masks, softmax, factor);
+      store_probs(shared, handoff.stage, scores);
       store_stat(kFactor, factor);
+      shared.stages.release(current);
     }
-    query_state.advance();
     if (steps > 0) hand_over();
+    shared.queries.release(query_state(shared, split));
     const float sums[] = {softmax.total(0), softmax.total(1)};
     shared.handoff.wait_empty(handoff);  // the value warps have read the P that was here
     store_stat(kRunningMax, softmax.running_max);
@@ -566,30 +695,30 @@ struct ValueWarp {
   CUTE_DEVICE float stat_of(Stat stat, int which) const { return *shared.stats.at(stat, own_row(which), handoff.stage); }
 
   CUTE_DEVICE void attend(Values& gemm) {
-    Probs probs;
+    shared.stages.wait_full(state);  // the step's records have landed
+    proxy_fence();                   // cp.async wrote them through the generic proxy
     shared.handoff.wait_full(handoff);  // the score warps have written P
+    Probs probs[1];
     CUTE_UNROLL
     for (int i = 0; i < 2; ++i) {
       const Words words = probs_at(shared, handoff.stage, i);
       CUTE_UNROLL
-      for (int j = 0; j < 4; ++j) probs.words(j, i) = words.value[j];
+      for (int j = 0; j < 4; ++j) probs[0].words(j, i) = words.value[j];
     }
     const float factor[] = {stat_of(kFactor, 0), stat_of(kFactor, 1)};
     shared.handoff.release(handoff);
     if (__any_sync(~0u, factor[0] != 1 || factor[1] != 1)) gemm.rescale(0, factor);
-    shared.stages.wait_full(state);  // passes at once, and makes the records visible to this warp too
-    proxy_fence();                   // cp.async wrote them through the generic proxy
     const Tensor own = local_tile(n_major<kStepKeys>(shared.kv), Shape<Int<kColumns>>{}, make_coord(warp / 4));
     const Tensor v = PvMma{}.get_slice(0).partition_fragment_B(own);  // (wgmma, column tile, step, stage)
     Tensor acc = make_tensor(make_rmem_ptr(&gemm.acc[0][0][0]), Shape<Int<kMmaColumns / 2>, Int<kColumns / kMmaColumns>>{});
     warpgroup_fence_operand(acc);  // the rescaling stays ahead of the wgmmas
-    warpgroup_fence_operand(probs.words);
+    for (Probs& each : probs) warpgroup_fence_operand(each.words);
     warpgroup_arrive();
     CUTE_UNROLL
     for (int i = 0; i < size<1>(acc) * kStepKeys / 16; ++i) {
       const int tile = i % size<1>(acc), step = i / size<1>(acc);
       Tensor sums = acc(_, tile);
-      PvMma{}.call(probs.operand()(_, step), v(_, tile, step, state.stage), sums);
+      PvMma{}.call(probs[0].operand()(_, step), v(_, tile, step, state.stage), sums);
     }
     warpgroup_commit_batch();
     wait_wgmma<0>(acc);
@@ -598,6 +727,9 @@ struct ValueWarp {
 
   CUTE_DEVICE void run(const LatentSplit& split) {
     Values gemm{warp / 4 * kColumns};
+    shared.stages.wait_full(state);  // only the score warps read Q, but a release must not run a phase ahead
+    shared.stages.release(state);
+    state.advance();
     CUTE_NO_UNROLL
     for (int left = uniform(split.steps); left > 0; --left, state.advance(), handoff.advance()) attend(gemm);
     shared.handoff.wait_full(handoff);  // the score warps have written the rows' maxima and sums
@@ -644,12 +776,14 @@ latent_attention_sm90_bf16_bf16x576_64x32x4(
     const int q_rows,  // the size of q's token dimension
     const int heads,  // the query heads
     const int paged,  // whether `entries` is a page table, and not a list of slots
+    const int streams,  // whether other requests are unlikely to read a request's keys
     const int causal,  // whether a token sees no keys past its own
     const int groups,  // the groups of CTAs, which take different rows on the same keys
     const int ranks,  // the CTAs of each group
     const int item_cost,  // the cost of starting and ending a work item, in steps
     const int least_steps,  // the fewest steps that a CTA is given
     const int whole_steps,  // a work item with no more steps than this is never split
+    const int own_ranks,  // each request's own ranks; -1 goes by length, and 0 shares them
     const int polls) {  // how often a CTA looks for the other parts before it leaves the merge
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
@@ -670,16 +804,16 @@ latent_attention_sm90_bf16_bf16x576_64x32x4(
     const LatentBatch batch{ {q_bounds.data, q_bounds.stride[0], q_rows},
                             {counts.data, counts.stride[0], most_keys},
                             {extra_counts.data, extra_counts.stride[0], extra_most_keys},
-                            requests, heads, causal, groups, ranks, item_cost, least_steps, whole_steps};
-    load_splits({shared, warp - kSchedulerWarp, heads, paged != 0, main, extra, q, q_tail}, batch);
+                            requests, heads, causal, groups, ranks, item_cost, least_steps, whole_steps, own_ranks};
+    load_splits({shared, warp - kSchedulerWarp, heads, streams * groups * kRows, paged != 0, main, extra, q, q_tail}, batch);
   } else if (warp >= kScoreWarp) {
-    cutlass::arch::warpgroup_reg_dealloc<88>();
+    cutlass::arch::warpgroup_reg_dealloc<120>();
     ScoreWarp role{shared, problem, warp - kScoreWarp};
     for_each_work(shared, [&](const LatentSplit& split) { role.run(split); });
   } else {
-    cutlass::arch::warpgroup_reg_alloc<184>();
+    cutlass::arch::warpgroup_reg_alloc<168>();
     ValueWarp role{shared, problem, warp};
-    for_each_work(shared, [&](const LatentSplit& split) { role.run(split); });
+    for_each_work(shared, [&](const LatentSplit& split) { role.epilogue.prefetch(), role.run(split); });
     role.epilogue.merge_pending();
   }
 }

@@ -25,7 +25,6 @@ WAITS = {
     "groups": "cp_async_commit(), cp_async_commit(), cp_async_wait_groups<1>(), __syncwarp();",
     "drain": "cp_async_drain(), __syncwarp();",
     "noinc": 'cp_async_arrive(&barrier.word), barrier.wait(phase++ % 2, "");',
-    "hold": 'cp_async_hold(&barrier.word), barrier.arrive(), barrier.wait(phase++ % 2, "");',
 }
 FORMS = list(itertools.product(WAITS, COPIES, PREDICATES))
 

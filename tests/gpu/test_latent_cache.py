@@ -3,7 +3,7 @@
 import pytest
 import torch
 from late_writer import write_late
-from latents import FORMS, Pool, as_bytes, encode, random_keys
+from latents import FORMS, Pool, as_bytes, encode, queries, random_keys, random_lists
 from operands import same_bits
 
 import cutegen
@@ -111,3 +111,25 @@ def test_the_bytes_are_those_of_vllms_deepseek_v4_writers(name):
     writers.quantize_and_insert_k_cache(keys, expected.storage, slots, **options)
     cutegen.append_latent(keys, None, ours.cache, slots, cache_format=form.cache_format)
     assert torch.equal(ours.storage, expected.storage)
+
+
+@pytest.mark.own_target
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_sparse_attention_agrees_with_flashmla_on_the_same_bytes(name):
+    form, flashmla = FORMS[name], vllm_module("v1.attention.ops.flashmla")
+    if not baselines.on_hopper():
+        pytest.skip("FlashMLA's sparse decoding needs Hopper")
+    keys, indices = random_keys(form, 1920), random_lists(5, 512, 1920)
+    pool, q = Pool.of(form, keys, 64, power_of_two=True), queries(form, 5, 64)
+    page_bytes = pool.cache[0].numel()
+    padded = torch.nn.functional.pad(
+        pool.cache.flatten(1), (0, -page_bytes % (576 if name == "v4" else 1))
+    )
+    cache = padded[:, :page_bytes].unflatten(1, (64, -1))
+    ours, lse = cutegen.sparse_attention(q, cache, indices, **form.options, return_lse=True)
+    theirs, their_lse = flashmla.flash_mla_with_kvcache(
+        q[:, None], cache[:, :, None], None, None, form.v_dim, flashmla.get_mla_metadata()[0],
+        softmax_scale=form.options["scale"], is_fp8_kvcache=True, indices=indices[:, None],
+    )  # fmt: skip
+    assert (ours.double() - theirs[:, 0]).norm() <= 2**-7 * ours.double().norm()
+    torch.testing.assert_close(lse, their_lse[..., 0], atol=1e-3, rtol=0)

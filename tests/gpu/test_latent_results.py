@@ -78,6 +78,12 @@ def test_one_request_in_any_number_of_parts(length):
     paged(FP8_CACHE, [1], [length], 32).check(latent_attention)
 
 
+@pytest.mark.parametrize("new", [[1, 1, 1, 1], [3, 0, 1, 2], [1, 1, 40, 1]])
+@pytest.mark.usefixtures("each_row_block")
+def test_a_few_requests_of_unequal_lengths(new):
+    paged(BF16_CACHE, new, [4050, 100, 8000, 0], 5).check(latent_attention)
+
+
 def test_more_requests_than_ctas():
     lengths = [37 * i % 300 for i in range(333)]
     paged(FP8_CACHE, [1] * len(lengths), lengths, 4, 8).check(latent_attention)
@@ -136,6 +142,21 @@ def test_fp8_queries(dim):
         q = case.arguments["q"].to(E4M3)
         sinks = torch.randn(q.shape[1], device="cuda")
         case.check(op, q=q, q_scale=2.5, sinks=sinks)
+
+
+@pytest.mark.parametrize("magnitude", [2.0**-60, 2.0**60])
+@pytest.mark.usefixtures("each_row_block")
+def test_partial_results_keep_values_beyond_the_range_of_fp16(magnitude):
+    lists = random_lists(2, 700, 1920), None, 64
+    sparse(BF16_CACHE, 40, lists, magnitude=magnitude).check(sparse_attention)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.04])
+@pytest.mark.usefixtures("each_row_block")
+def test_a_query_scale_need_not_be_positive(scale):
+    case = paged(FP8_CACHE, [2, 1], [700, 64], 20)
+    q, factor = case.arguments["q"].to(E4M3), torch.tensor(scale, device="cuda")
+    case.check(latent_attention, q=q, q_scale=factor)
 
 
 def test_each_request_has_its_own_scales():

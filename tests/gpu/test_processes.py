@@ -85,13 +85,15 @@ print("right", flush=True)
 LATENT_WORK = """
 import torch, cutegen, indexer, latents
 with cutegen.configure(sm_count=4):
-    for name, heads in (("v4", 5), ("bf16", 70)):
+    for name, heads in (("v4", 5), ("bf16", 5), ("bf16", 70), ("v32", 70), ("fp8", 70)):
         form = latents.USUAL[name]
         arguments = latents.paged(form, [1, 0, 1], [900, 4, 70], heads).arguments
+        if name == "fp8":
+            arguments["q"] = arguments["q"].to(form.stored)
         assert cutegen.latent_attention(**arguments).isfinite().all()
         lists = latents.random_lists(2, 100, 1920), None, 64
         assert cutegen.sparse_attention(**latents.sparse(form, heads, lists).arguments).any()
-    assert cutegen.index_topk(**indexer.paged([9000, 70], [3, 1]).arguments, k=64).min() >= 0
+    assert cutegen.index_topk(**indexer.paged([20000, 70], [1, 1]).arguments, k=64).min() >= 0
 print("right", flush=True)
 """
 
@@ -167,10 +169,7 @@ def test_a_debug_kernel_is_right_and_turns_a_hang_into_an_error(python):
     [WORK + "work()", MOE_WORK, ATTENTION_WORK, PAGED_WORK, GROUPED_WORK, LATENT_WORK],
     ids=["fp8", "marlin", "attention", "paged", "grouped", "latent"],
 )
-def test_compute_sanitizer_is_clean(request, python, target, tool, work):
-    if (tool, work) == ("synccheck", LATENT_WORK):
-        reason = "docs/kernels/latent.md describes this open report"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_compute_sanitizer_is_clean(python, target, tool, work):
     ours = [f"--kernel-name=kns=_{target.name}"]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *ours]
     sanitizer.append("--report-api-errors=no")  # cuda-python probes for calls that drivers lack

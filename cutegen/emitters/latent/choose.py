@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from cutegen._numbers import INT32_MAX, ceil_div
+from cutegen.archs.arch import WARP_THREADS
 from cutegen.core.choice import Choice, Machine, first_among
 from cutegen.core.dtypes import DataType, short_name
 from cutegen.core.spec import Spec
@@ -15,6 +16,7 @@ MOST_GROUPS = 8
 _LEAST_STEPS = 2
 _WHOLE_STEPS = 4  # a merge takes about as long as so many steps
 _POLLS = 128
+_BY_LENGTH = -1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,7 @@ class LatentProblem:
     record: Record
     out: DataType
     heads: int
+    has_lists: bool = False
     requests: int = 1
     tokens: int = 1  # of an average request, rounded down
     longest: int = 1  # the tokens of the longest request, as far as the host knows
@@ -66,12 +69,7 @@ def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[
         for count in range(1, min(MOST_GROUPS, room) + 1)
         if -blocks % count <= blocks // MOST_GROUPS
     )
-    items = problem.requests * ceil_div(blocks, groups)
-    ranks = room // groups
-    if items <= ranks:
-        # Memory is saturated without the last few SMs, and equal items then have equal parts.
-        even = ranks // items * items
-        ranks = even if even * 16 >= ranks * 15 else ranks
+    ranks, own_ranks = _ranks(problem, room // groups, ceil_div(blocks, groups))
     return {
         "ctas": groups * ranks,
         "cluster_ctas": 1,
@@ -80,5 +78,19 @@ def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[
         "item_cost": spec.item_cost,
         "least_steps": _LEAST_STEPS,
         "whole_steps": INT32_MAX if machine.batch_invariant else _WHOLE_STEPS,
+        "own_ranks": own_ranks,
         "polls": _POLLS,
     }
+
+
+def _ranks(problem: LatentProblem, room: int, items_each: int) -> tuple[int, int]:
+    """Return the CTAs of a group, and the kernel's `own_ranks`."""
+    items = problem.requests * items_each
+    parts = room // items
+    # Lengths vary widely, but lists have a common bound. Memory is saturated without the last SMs.
+    is_even = items_each == 1 and (problem.has_lists or problem.requests == 1)
+    if is_even and parts * items * 8 >= room * 7:
+        return parts * items, parts
+    if items_each == 1 and items <= min(room // 8, WARP_THREADS):
+        return room, _BY_LENGTH
+    return parts * items if parts * items * 16 >= room * 15 else room, 0

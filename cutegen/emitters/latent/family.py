@@ -69,7 +69,9 @@ def _explained_record(options: ExplainOptions) -> Record:
     return record
 
 
-def _explain_latent(options: ExplainOptions, machine: Machine) -> Explanation:
+def _explain_latent(
+    options: ExplainOptions, machine: Machine, has_lists: bool = False
+) -> Explanation:
     """Explain m requests that each decode `q_len` tokens."""
     if options.m < 1 or options.out not in TYPES_16_BIT:
         raise ArgumentError("latent and sparse take --m of at least 1, and 16-bit queries")
@@ -78,6 +80,7 @@ def _explain_latent(options: ExplainOptions, machine: Machine) -> Explanation:
         record=_explained_record(options),
         out=options.out,
         heads=options.heads,
+        has_lists=has_lists,
         requests=options.m,
         tokens=options.q_len,
         longest=options.q_len,
@@ -87,12 +90,16 @@ def _explain_latent(options: ExplainOptions, machine: Machine) -> Explanation:
 
 def _explain_sparse(options: ExplainOptions, machine: Machine) -> Explanation:
     """Explain the same batch with index lists, in which each token is a request of its own."""
-    return _explain_latent(replace(options, m=options.m * options.q_len, q_len=1), machine)
+    return _explain_latent(
+        replace(options, m=options.m * options.q_len, q_len=1), machine, has_lists=True
+    )
 
 
 def _layer_kernels(layer: "Latent", machine: Machine) -> Iterator[Spec]:
     """Yield every row block, since the tokens of a request choose among them, and the copies."""
     yield from specs(machine.arch, layer.dtype, layer.record, layer.dtype, machine.debug)
+    if _E4M3 in layer.record.query_dtypes:
+        yield from specs(machine.arch, _E4M3, layer.record, layer.dtype, machine.debug)
     for kind in (AppendLatentSpec, GatherLatentSpec):
         yield kind(arch=machine.arch.name, dtype=layer.dtype, record=layer.record)
 

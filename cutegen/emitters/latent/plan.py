@@ -19,6 +19,7 @@ from cutegen.emitters.latent.spec import LatentSpec
 
 # Beyond so many requests, tokens in an average one and tokens in the longest, the choice is fixed.
 _LIMITS = (256, 2048, 32)
+_PREFILL_TOKENS = 256  # so many lists are likely to be a prompt's, and to share their keys
 _NO_EXTRA_LIST = {
     **dict.fromkeys(("extra_cache", "extra_entries", "extra_counts"), NULL),
     **{f"extra_{name}": value for name, value in page_divisor(1).items()},
@@ -84,6 +85,7 @@ def plan_latent_attention(
         "most_keys": minimum(page_table.shape[1] * call.cache.shape[1], LONGEST),
         "q_bounds": _nullable(cu_seqlens_q),
         "paged": 1,
+        "streams": 1,
         "causal": int(causal),
     }
     _attend(planner, call, keys, (requests, average, longest), (page_table, kv_lens, cu_seqlens_q))
@@ -115,6 +117,7 @@ def plan_sparse_attention(
         }
 
     keys = source("", call.cache, indices, counts) | {"q_bounds": NULL, "paged": 0, "causal": 0}
+    keys["streams"] = 1 - minimum(indices.shape[0] // _PREFILL_TOKENS, 1)
     if extra_cache is None or extra_indices is None:
         keys |= _NO_EXTRA_LIST
     else:
@@ -151,7 +154,13 @@ def _launch(
     planner: Planner, call: _Call, keys: dict[str, Any], sizes: tuple[int, int, int]
 ) -> None:
     record, heads, requests = call.record, int(call.q.shape[-2]), sizes[0]
-    layer = choose.LatentProblem(dtype=call.q.dtype, record=record, out=call.out.dtype, heads=heads)
+    layer = choose.LatentProblem(
+        dtype=call.q.dtype,
+        record=record,
+        out=call.out.dtype,
+        heads=heads,
+        has_lists=not keys["paged"],
+    )
     choice = planner.choose(choose.choose, _problem, (layer,), sizes, limits=_LIMITS)
     assert isinstance(choice.spec, LatentSpec)
     rows = call.q.leading(call.q.rank - 1).numel

@@ -44,6 +44,11 @@ class Record:
         return self.scale_offset == self.nbytes
 
     @property
+    def has_float_scales(self) -> bool:
+        """Whether a scale need not be a power of two, so that 16 bits cannot hold a value."""
+        return self.group > 0 and self.scale_dtype == DataType.f32
+
+    @property
     def token_bytes(self) -> int:
         return self.nbytes + (_PLANE_BYTES if self.has_scale_plane else 0)
 

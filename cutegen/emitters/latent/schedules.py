@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from cutegen._numbers import ceil_div
+from cutegen._numbers import ceil_div, round_up
 from cutegen.archs import ARCHS, Arch
 from cutegen.archs.arch import MMA_M, WGMMA_M, Feature
 from cutegen.core.dtypes import DataType, byte_size
@@ -15,11 +15,12 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.latent.records import Record
 from cutegen.emitters.latent.spec import HANDOFF_STAGES, LATENT, LatentSpec
 
-# Two row tiles fit in a warp's registers only with setmaxnreg, and on sm120 they still spill.
-_MMA_ROWS = {name: (MMA_M, 2 * MMA_M) if name in ("sm90", "sm100") else (MMA_M,) for name in ARCHS}
+# Two row tiles of Q fit in a warp's registers only with setmaxnreg, and on sm120 they still spill.
+# On sm90, a half-empty wgmma block is faster.
+_MMA_ROWS = {name: (MMA_M, 2 * MMA_M) if name == "sm100" else (MMA_M,) for name in ARCHS}
 _ATOM_BYTES = 128
-# Over all stages. The wgmma schedules read DRAM fastest, and they hold about this much.
-_MOST_RECORD_BYTES = 150_000
+# Deeper pipelines read DRAM more slowly; docs/kernels/latent.md has the figures.
+_MOST_STAGES, _MOST_RECORD_BYTES = 5, 150_000
 
 
 @LATENT.register(_MMA_ROWS)
@@ -29,16 +30,25 @@ class LatentMmaSpec(LatentSpec):
     item_cost = 2
 
     @property
+    def swizzles(self) -> bool:
+        return not self.record.group  # a packed record is unaligned in the cache as well
+
+    @property
     def copies_in_bulk(self) -> bool:
-        return self.arch == "sm90"  # the only target on which it has been measured
+        return (
+            not self.swizzles and self.arch == "sm90"
+        )  # the only target on which it has been measured
 
     @cached_property
     def roles(self) -> Roles:
-        shares = (216, 216, 72) if self.rows == MMA_M else (216, 232, 56)
+        # More warps hide the upcasts, but each reads all the scores from shared memory.
+        has_eight = self.record.coded and self.reallocates and self.rows == MMA_M
+        warps, registers = (8, 112) if has_eight else (4, 216)
+        shares = (registers, 216, 72) if self.rows == MMA_M else (registers, 232, 56)
         value, score, producer = shares if self.reallocates else (None, None, None)
         return Roles(
             (
-                Role("value", 4, "softmax, and P V for a quarter of the columns each", value),
+                Role("value", warps, "softmax, and P V for a share of the columns each", value),
                 Role("score", 4, "Q K^T for half of the keys and half of the columns each", score),
                 *self._producer_roles(producer),
             )
@@ -46,8 +56,10 @@ class LatentMmaSpec(LatentSpec):
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
-        # An odd number of 16-byte vectors from row to row keeps ldmatrix free of bank conflicts.
+        # The two pitches of struct RecordRows. Copies from L2 to whole lines are the faster.
         pitch, keys = (ceil_div(self.record.token_bytes, 16) | 1) * 16, self.step_keys
+        if self.swizzles:
+            pitch = round_up(self.record.nbytes, _ATOM_BYTES)
         records, halves = Tile(DataType.u8, keys, pitch), Tile(DataType.f32, 2 * self.rows, keys)
         return (
             self._key_pipeline(records, f"{keys} records, or {MMA_M} rows of Q"),
@@ -62,33 +74,61 @@ class _WgmmaSpec(LatentSpec):
 
     needs = (Feature.WGMMA, Feature.REGISTER_REALLOCATION)
     uses_wgmma = True
+    least_stages = 4  # the two GEMMs hold one each, and a dequantizing producer a third
 
     @property
     @abstractmethod
     def _probs(self) -> Buffer: ...
 
+    @property
+    def held_slices(self) -> int:
+        """The 16-column slices of Q that the score warpgroup keeps in registers."""
+        return 0
+
+    @property
+    def partial_dtype(self) -> DataType:
+        # The merge of 64 rows is bound by L2, and fp16 has three more bits than a bf16 result.
+        return DataType.f16 if self.out == DataType.bf16 else DataType.f32
+
+    @property
+    def _registers(self) -> tuple[int, int, int]:
+        """The registers of a value thread, a score thread and a producer."""
+        return 184, 88, 56
+
     @cached_property
     def roles(self) -> Roles:
+        value, score, producer = self._registers
         return Roles(
             (
-                Role("value", 8, "P V, with half of the columns in each warpgroup", 184),
-                Role("score", 4, "Q K^T and the softmax", 88),
-                *self._producer_roles(56),
+                Role("value", 8, "P V, with half of the columns in each warpgroup", value),
+                Role("score", 4, "Q K^T and the softmax", score),
+                *self._producer_roles(producer),
             )
         )
 
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
-        def atoms(rows: int) -> Tile:
-            count = ceil_div(self.record.nbytes, _ATOM_BYTES)
+        def atoms(rows: int, columns: int = self.record.dim) -> Tile:
+            count = ceil_div(columns * byte_size(self.dtype), _ATOM_BYTES)
             return Tile(self.dtype, rows * count, _ATOM_BYTES // byte_size(self.dtype), True)
 
-        q = Buffer("q", atoms(self.rows), 1, f"{self.rows} rows of Q")
-        stats = Tile(DataType.f32, 2, self.rows)
+        in_registers, probs = 16 * self.held_slices, self._probs
+        q = Buffer("q", atoms(self.rows, self.record.dim - in_registers), 1, "the rows of Q")
+        stats = Buffer("stats", Tile(DataType.f32, 2, self.rows), probs.count, "the softmax's")
+        tile = Tile(DataType.f32, self.step_keys, 4)
+        scales = [Buffer("scales", tile, self.stages, "the records'")] if self.record.group else []
         return (
-            self._key_pipeline(atoms(self.step_keys), f"{self.step_keys} records"),
-            Pipeline("queries", (), (q,), self._producers, (self.roles["score"],), by_warps=True),
-            self._handoff(self._probs, Buffer("stats", stats, HANDOFF_STAGES, "the softmax's")),
+            self._key_pipeline(atoms(self.step_keys), f"{self.step_keys} records", *scales),
+            Pipeline(
+                "queries",
+                (),
+                (q,),
+                self._producers,
+                (self.roles["score"],),
+                by_warps=True,
+                async_copies=True,
+            ),
+            self._handoff(probs, stats),
             self._work_queue(),
         )
 
@@ -100,10 +140,30 @@ class LatentWgmmaSpec(_WgmmaSpec):
 
     @classmethod
     def takes(cls, dtype: DataType, record: Record) -> bool:
-        return super().takes(dtype, record) and not record.coded
+        return super().takes(dtype, record) and dtype != DataType.e4m3
+
+    @property
+    def dequantizes(self) -> bool:
+        return self.record.coded > 0
+
+    @property
+    def slab_columns(self) -> int:
+        return self.record.v_dim // 2  # each value warpgroup scales its own
+
+    @property
+    def held_slices(self) -> int:
+        return 0 if self.dequantizes else self.record.v_dim // 32
+
+    @property
+    def _registers(self) -> tuple[int, int, int]:
+        if self.record.has_float_scales:
+            return 176, 88, 72
+        return (168, 96, 80) if self.dequantizes else (168, 120, 56)
 
     @property
     def _probs(self) -> Buffer:
+        if self.record.has_float_scales:  # two stages would not fit
+            return Buffer("probs", Tile(DataType.f32, self.rows, self.step_keys), 1, "P, unrounded")
         tile = Tile(self.dtype, self.rows, self.step_keys)
         return Buffer("probs", tile, HANDOFF_STAGES, "P, as register fragments")
 
@@ -131,18 +191,22 @@ def specs(
     """Return the kernel for each row block, lowest first."""
     shallow = [
         schedule(
-            arch=arch.name, dtype=dtype, record=record, out=out, rows=rows, stages=2, debug=debug
+            arch=arch.name,
+            dtype=dtype,
+            record=record,
+            out=out,
+            rows=rows,
+            stages=schedule.least_stages,
+            debug=debug,
         )
         for schedule, heights in LATENT.on(arch)
         for rows in heights
         if schedule.takes(dtype, record)
     ]
-    if any(x.uses_wgmma for x in shallow):  # a half-empty wgmma block beats 32 rows on mma.sync
-        shallow = [x for x in shallow if x.uses_wgmma or x.rows == MMA_M]
     return tuple(_deepened(x, arch) for x in shallow)
 
 
 def _deepened(spec: LatentSpec, arch: Arch) -> LatentSpec:
     fitting = with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages
     useful = _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes)
-    return replace(spec, stages=min(fitting, useful))
+    return replace(spec, stages=min(fitting, useful, _MOST_STAGES))

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from cutegen.archs.arch import Feature
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import DataType, require_float, short_name
+from cutegen.core.dtypes import DataType, byte_size, require_float, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role
@@ -29,6 +29,7 @@ LATENT: Schedules["LatentSpec", tuple[int, ...]] = Schedules("latent_attention")
 class LatentSpec(Spec):
     op = "latent_attention"
     uses_wgmma: ClassVar[bool] = False
+    least_stages: ClassVar[int] = 2
     step_keys = 32
     item_cost = 3  # starting and ending a work item takes as long as so many steps
     tail_columns = 64  # the RoPE part of Q, which may be a tensor of its own
@@ -50,9 +51,35 @@ class LatentSpec(Spec):
         return False
 
     @property
+    def swizzles(self) -> bool:
+        """Whether a stage holds whole 128-byte lines, in which a key permutes its vectors."""
+        return True
+
+    @property
+    def hints_l2(self) -> bool:
+        """Whether keys that are read once are marked to leave L2 first."""
+        return self.arch == "sm90" and not self.dequantizes  # it is measured only there
+
+    @property
+    def dequantizes(self) -> bool:
+        """Whether the producers turn the records' codes into 16-bit values in shared memory."""
+        return False
+
+    @property
     def row_floats(self) -> int:
-        """The size of struct PartialRow, in floats."""
-        return self.record.v_dim + 8
+        """The size of struct LatentPartial, in floats."""
+        columns = self.record.v_dim
+        return columns * byte_size(self.partial_dtype) // 4 + 8 * (columns // self.slab_columns)
+
+    @property
+    def partial_dtype(self) -> DataType:
+        """The type in which a split's output waits for its merge."""
+        return DataType.f32
+
+    @property
+    def slab_columns(self) -> int:
+        """The columns of a partial result that share a scale."""
+        return self.record.v_dim
 
     @classmethod
     def takes(cls, dtype: DataType, record: Record) -> bool:
@@ -77,12 +104,17 @@ class LatentSpec(Spec):
         scheduler, producer = self.roles["scheduler"], self.roles["producer"]
         return replace(producer, warps=scheduler.warps + producer.warps)
 
-    def _key_pipeline(self, records: Tile, purpose: str) -> Pipeline:
+    def _key_pipeline(self, records: Tile, purpose: str, *others: Buffer) -> Pipeline:
         kv = Buffer("kv", records, self.stages, purpose)
-        positions = Tile(DataType.s32, 1, self.step_keys)
-        buffers = kv, Buffer("positions", positions, self.stages, "each key's, for the mask")
+        listed = Tile(DataType.u8, 1, self.step_keys // 8)
+        buffers = (
+            kv,
+            Buffer("listed", listed, self.stages, "a bit for each key that exists"),
+            *others,
+        )
         consumers = self.roles["score"], self.roles["value"]
         options = {"by_warps": True, "bulk_copies": self.copies_in_bulk}
+        options["async_copies"] = not self.dequantizes  # the producers wait for their own copies
         return Pipeline("stages", (), buffers, self._producers, consumers, **options)
 
     def _handoff(self, *buffers: Buffer) -> Pipeline:
@@ -91,7 +123,7 @@ class LatentSpec(Spec):
 
     def _work_queue(self) -> Pipeline:
         work = Buffer("work", _DESCRIPTOR, _WORK_QUEUE_STAGES, "a split's descriptor")
-        consumers = self.roles["score"], self.roles["value"]
+        consumers = self.roles["score"], self.roles["value"], self._producers
         return Pipeline("tiles", (), (work,), self.roles["scheduler"], consumers)
 
     @cached_property
@@ -116,12 +148,14 @@ class LatentSpec(Spec):
             Int32("q_rows", "the size of q's token dimension"),
             Int32("heads", "the query heads"),
             Int32("paged", "whether `entries` is a page table, and not a list of slots"),
+            Int32("streams", "whether other requests are unlikely to read a request's keys"),
             Int32("causal", "whether a token sees no keys past its own"),
             Int32("groups", "the groups of CTAs, which take different rows on the same keys"),
             Int32("ranks", "the CTAs of each group"),
             Int32("item_cost", "the cost of starting and ending a work item, in steps"),
             Int32("least_steps", "the fewest steps that a CTA is given"),
             Int32("whole_steps", "a work item with no more steps than this is never split"),
+            Int32("own_ranks", "each request's own ranks; -1 goes by length, and 0 shares them"),
             Int32("polls", "how often a CTA looks for the other parts before it leaves the merge"),
         )
 
@@ -152,7 +186,13 @@ class LatentSpec(Spec):
 
     def _regions(self) -> list[Region]:
         pending = Buffer("pending", _DESCRIPTOR, 2, "the splits that wait for their merge")
-        return [*(x for each in self.pipelines for x in each.buffers), pending, *self.pipelines]
+        walk = Buffer("walk", Tile(DataType.s32, 1, 8), 1, "the scheduler's progress")
+        return [
+            *(x for each in self.pipelines for x in each.buffers),
+            pending,
+            walk,
+            *self.pipelines,
+        ]
 
 
 def usual_out(dtype: DataType) -> DataType:

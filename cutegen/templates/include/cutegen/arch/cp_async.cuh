@@ -49,6 +49,16 @@ struct CpAsync {
 #undef CUTEGEN_CP_ASYNC_AS
 };
 
+// Works like copy_or_zero of 16 bytes with the prefetch, under an L2 eviction policy. `shared` must not be a sum with a
+// warp-uniform term: ptxas 13.0 then encodes an illegal instruction.
+CUTE_DEVICE void cp_async_with_policy(uint32_t shared, const void* global, bool wanted, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.u32 ignore, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignore, %3; }" ::"r"(shared),
+      "l"(global), "r"(int(wanted)), "l"(policy)
+      : "memory");
+}
+
 // Commits the thread's copies so far as one group.
 CUTE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -65,11 +75,6 @@ CUTE_DEVICE void cp_async_drain() { asm volatile("cp.async.wait_all;" ::: "memor
 CUTE_DEVICE void cp_async_arrive(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(barrier))
                : "memory");
-}
-
-// Keeps an mbarrier's phase open until the thread's copies have landed. The barrier's count does not include this.
-CUTE_DEVICE void cp_async_hold(uint64_t* barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(cute::cast_smem_ptr_to_uint(barrier)) : "memory");
 }
 
 }  // namespace cutegen

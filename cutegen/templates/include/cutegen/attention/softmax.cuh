@@ -142,6 +142,32 @@ struct OnlineSoftmax {
     });
   }
 
+  // Works like `update`, but finds the rows' maxima only when some score of the warp has used up the headroom.
+  template <class Scores>
+  CUTE_DEVICE void update_seldom(Scores& scores, float scale, float (&factor)[2]) {
+    static_assert(!kFp8);
+    float tops[2][2];
+    each_value(scores, [&](float score, int row, int column) {
+      tops[row][column % 2] = column < 2 ? score : fmaxf(tops[row][column % 2], score);
+    });
+    float maxima[] = {fmaxf(tops[0][0], tops[0][1]) * scale, fmaxf(tops[1][0], tops[1][1]) * scale};
+    factor[0] = factor[1] = 1;
+    if (__any_sync(~0u, maxima[0] > running_max[0] + kHeadroom || maxima[1] > running_max[1] + kHeadroom)) {
+      CUTE_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const float pair = fmaxf(maxima[row], __shfl_xor_sync(~0u, maxima[row], 1));
+        const float top = fmaxf(pair, __shfl_xor_sync(~0u, pair, 2)), before = running_max[row];
+        if (top > before + kHeadroom) running_max[row] = top;
+        factor[row] = fast_exp2(before - running_max[row]);
+        sum[row] *= factor[row];
+      }
+    }
+    each_value(scores, [&](float& score, int row, int) {
+      score = fast_exp2(fmaf(score, scale, -running_max[row]));
+      sum[row] += score;
+    });
+  }
+
   // Returns a row's sum of P. The whole warp calls this.
   CUTE_DEVICE float total(int row) const {
     const float pair = sum[row] + __shfl_xor_sync(~0u, sum[row], 1);

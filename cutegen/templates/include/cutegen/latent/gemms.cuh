@@ -14,6 +14,21 @@ namespace cutegen {
 // Returns the key of a thread's `i`-th accumulator value, in the layout that softmax.cuh describes.
 CUTE_DEVICE int key_of_value(int i) { return i / 4 * 8 + first_column() + i % 2; }
 
+// Where a stage keeps its records, so that ldmatrix has no bank conflicts. Either the pitch is an odd number of 16-byte
+// vectors, or it is whole 128-byte lines, in which the key permutes the vectors as in TMA's swizzle.
+template <int kPitch>
+struct RecordRows {
+  static constexpr bool kSwizzled = kPitch % 128 == 0;
+  static_assert(kSwizzled || kPitch % 32 == 16);
+
+  // Returns the place of byte `own + fixed` of a record. With a swizzle the two share no bit below 128, and `fixed`
+  // should be a constant.
+  CUTE_DEVICE static const char* at(const char* records, int key, int own, int fixed) {
+    if constexpr (!kSwizzled) return records + key * kPitch + own + fixed;
+    return records + (key * kPitch + (own ^ key % 8 * 16) ^ fixed % 128) + fixed / 128 * 128;
+  }
+};
+
 // One warp's QK GEMM: 16 keys by one half of the coded columns and one half of the 16-bit columns. Q stays in
 // registers.
 template <class Record, class Query, int kTiles, int kPitch>
@@ -25,7 +40,11 @@ struct ScoreGemm {
   static constexpr int kQueryPitch = Record::kDim * sizeof(Query) + 16;
   // The columns of a run share a scale in both halves.
   static constexpr int kRun = !Record::kScaled ? kCoded : kCoded % Record::kGroup ? 32 : Record::kGroup;
-  static_assert(kCoded % 32 == 0 && kWide % 16 == 0 && kPitch % 32 == 16, "ldmatrix needs an odd pitch in vectors");
+  static_assert(kCoded % 32 == 0 && kWide % 16 == 0);
+  // The halves take turns every 32 bytes, unless that would cut the groups that share a scale.
+  static constexpr bool kAlternate = !Record::kScaled;
+  using Rows = RecordRows<kPitch>;
+  static_assert(kAlternate || !Rows::kSwizzled);
 
   const int half;
   uint32_t queries[kTiles][kCodedSteps + kWideSteps][4];
@@ -38,30 +57,31 @@ struct ScoreGemm {
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
       const Query* own =
-          reinterpret_cast<const Query*>(rows + (lane / 4 + 8 * row) * kQueryPitch) + half * kCoded + lane % 4 * 4;
+          reinterpret_cast<const Query*>(rows + (lane / 4 + 8 * row) * kQueryPitch) + half_at(kCoded) + lane % 4 * 4;
       CUTE_UNROLL
       for (int step = 0; step < kCodedSteps; ++step) {
         uint32_t (&words)[4] = queries[tile][step];
         if constexpr (sizeof(Query) == 1) {
-          const uint32_t codes = *reinterpret_cast<const uint32_t*>(own + 16 * step);
+          const uint32_t codes = *reinterpret_cast<const uint32_t*>(own + byte_at(16 * step));
           words[row] = upcast<Half, Code, 0, 1>(codes), words[row + 2] = upcast<Half, Code, 2, 3>(codes);
         } else {
-          const uint2 pairs = *reinterpret_cast<const uint2*>(own + 16 * step);
+          const uint2 pairs = *reinterpret_cast<const uint2*>(own + byte_at(16 * step));
           words[row] = pairs.x, words[row + 2] = pairs.y;
         }
       }
       unit[tile][row] = 1;
       if constexpr (kCoded > 0 && cute::is_same_v<Query, cutlass::bfloat16_t>) convert_to_half(tile, row);
     }
-    const char* wide = rows + lane % 16 * kQueryPitch + lane / 16 * 16 + 2 * (Record::kCoded + half * kWide);
+    const char* wide = rows + lane % 16 * kQueryPitch + lane / 16 * 16 + 2 * Record::kCoded + half_at(2 * kWide);
     CUTE_UNROLL
-    for (int step = 0; step < kWideSteps; ++step) load_matrices(queries[tile][kCodedSteps + step], wide + 32 * step);
+    for (int step = 0; step < kWideSteps; ++step)
+      load_matrices(queries[tile][kCodedSteps + step], wide + byte_at(32 * step));
   }
 
   // Computes the partial scores of the 16 keys that start at `records`.
   CUTE_DEVICE void multiply(const char* records, float (&scores)[kTiles][8]) const {
-    const int lane = lane_index();
-    const char* own = records + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+    const int lane = Target::kTma ? lane_index() : fresh_lane();  // the older targets have no registers to spare
+    const int key = lane % 8 + lane / 16 * 8, own = lane / 8 % 2 * 16;
     CUTE_UNROLL
     for (int i = 0; i < 8 * kTiles; ++i) scores[i / 8][i % 8] = 0;
     if constexpr (kCoded > 0) {
@@ -71,7 +91,7 @@ struct ScoreGemm {
         CUTE_UNROLL
         for (int column = run; column < run + kRun; column += 32) {
           uint32_t codes[4];
-          load_matrices(codes, own + half * kCoded + column);
+          load_matrices(codes, Rows::at(records, key, own + half_at(kCoded), byte_at(column)));
           CUTE_UNROLL
           for (int i = 0; i < 4; ++i) {
             const int step = i / 2, keys = i % 2;
@@ -100,7 +120,7 @@ struct ScoreGemm {
     CUTE_UNROLL
     for (int step = 0; step < kWideSteps; ++step) {
       uint32_t words[4];
-      load_matrices(words, own + Record::kWideOffset + 2 * half * kWide + 32 * step);
+      load_matrices(words, Rows::at(records, key, own + half_at(2 * kWide), Record::kWideOffset + byte_at(32 * step)));
       CUTE_UNROLL
       for (int i = 0; i < 2 * kTiles; ++i) {
         multiply_add<typename Record::Wide>(scores[i / 2] + i % 2 * 4, queries[i / 2][kCodedSteps + step],
@@ -110,6 +130,10 @@ struct ScoreGemm {
   }
 
  private:
+  // In a stretch of a record, the warp's byte number `byte` of `count` lies at half_at(count) + byte_at(byte).
+  CUTE_DEVICE int half_at(int count) const { return half * (kAlternate ? 32 : count); }
+  CUTE_DEVICE static constexpr int byte_at(int byte) { return kAlternate ? byte / 32 * 64 + byte % 32 : byte; }
+
   // Codes upcast most cheaply to fp16, so a bf16 row follows them there, scaled to a maximum in [2^14, 2^15).
   CUTE_DEVICE void convert_to_half(int tile, int row) {
     using P = Pair<cutlass::bfloat16_t>;
@@ -131,17 +155,19 @@ struct ScoreGemm {
   }
 };
 
-// One warp's PV GEMM: 32 keys by kColumns columns of the value.
+// One warp's PV GEMM: 32 keys by its share of the value's columns, which kWarps warps divide.
 //
 // P times a group's scale needs bf16's range. The codes of such records therefore only have their fields moved into
 // bf16's, which leaves them 2^120 times too small. P makes up half of that factor, and kUnit the rest. A NaN code
 // becomes a number here, but it has already made its key's score NaN.
-template <class Record, int kTiles, int kColumns, int kPitch>
+template <class Record, int kTiles, int kValueDim, int kWarps, int kPitch>
 struct ValueGemm {
+  static constexpr int kColumns = kValueDim / kWarps;
   using Operand = cute::conditional_t<Record::kScaled || Record::kCoded == 0, typename Record::Wide, cutlass::half_t>;
   static constexpr int kWarpColumns = kColumns;
-  static constexpr int kRun = Record::kScaled ? Record::kGroup : kColumns;  // the columns that share a scale
-  static constexpr float kUnit = Record::kScaled ? 0x1p60f : 1;             // a factor left for the caller to apply
+  static constexpr int kRun =
+      Record::kScaled ? cute::min(Record::kGroup, kColumns) : kColumns;  // the columns that share a scale
+  static constexpr float kUnit = Record::kScaled ? 0x1p60f : 1;          // a factor left for the caller to apply
   static_assert(kColumns % kRun == 0 && Record::kCoded % (Record::kScaled ? kRun : 1) == 0);
   static_assert(!Record::kScaled || cute::is_same_v<Operand, cutlass::bfloat16_t>);
 
@@ -150,13 +176,25 @@ struct ValueGemm {
 
   // Whether the warp's columns from `column` on are 16-bit. In a mixed value, only the last warp's last run is.
   CUTE_DEVICE bool is_wide(int column) const {
-    if constexpr (Record::kCoded == 0 || Record::kCoded >= 4 * kColumns) return Record::kCoded == 0;
+    if constexpr (Record::kCoded == 0 || Record::kCoded >= kValueDim) return Record::kCoded == 0;
     return column >= Record::kCoded % kColumns && first + column >= Record::kCoded;
   }
 
   CUTE_DEVICE void rescale(int tile, const float (&factor)[2]) {
     CUTE_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) acc[tile][i / 4][i % 4] *= factor[i / 2 % 2];
+  }
+
+  // Returns the largest magnitude in the warp's columns of the thread's row number `which`. The whole warp calls this.
+  CUTE_DEVICE float bound(int which, float) const {
+    float largest[2] = {};
+    CUTE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      largest[i % 2] = fmaxf(largest[i % 2], fabsf(acc[which / 2][i / 2][which % 2 * 2 + i % 2]));
+    }
+    float own = fmaxf(largest[0], largest[1]);
+    own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
+    return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
   }
 
   // Adds P V for the 32 keys that start at `records`.
@@ -223,12 +261,12 @@ struct ValueGemm {
       CUTE_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) multiply_add<Operand>(acc[tile][column / 8], left[tile], near, far);
     };
-    const char* own = records + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
+    const int key = lane_index() % 16, own = lane_index() / 16 * 16 + (kWide ? 2 : 1) * first;
     CUTE_UNROLL
     for (int column = run; column < run + kRun; column += kWide ? 16 : 32) {
       uint32_t words[4];
-      load_matrices<true>(words,
-                          own + (kWide ? Record::kWideOffset + 2 * (first + column - Record::kCoded) : first + column));
+      const int fixed = kWide ? Record::kWideOffset + 2 * (column - Record::kCoded) : column;
+      load_matrices<true>(words, RecordRows<kPitch>::at(records, key, own, fixed));
       CUTE_UNROLL
       for (int i = 0; i < 2; ++i) {
         if constexpr (kWide) {

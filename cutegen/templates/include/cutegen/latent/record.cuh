@@ -18,7 +18,9 @@ struct LatentRecord {
   static constexpr int kDim = kColumns, kCoded = kCodes, kWide = kDim - kCoded, kGroup = kGroupColumns;
   static constexpr int kScaleOffset = kScalesAt, kWideOffset = kWideAt, kBytes = kRecordBytes;
   static constexpr bool kScaled = kGroup > 0, kScalePlane = kScaled && kScaleOffset >= kBytes;
+  static constexpr bool kExponentScales = kScaled && sizeof(Scale) == 1;
   static constexpr int kPlaneBytes = 8;  // for each token
+  static constexpr int kScaleBytes = kScalePlane ? kPlaneBytes : kCoded / (kScaled ? kGroup : 1) * sizeof(Scale);
   static_assert(kBytes % 16 == 0 && kWideOffset % 16 == 0 && kWideOffset + 2 * kWide <= kBytes);
 
   // Returns the distance from a slot's record to its scales.

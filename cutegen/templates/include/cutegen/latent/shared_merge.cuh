@@ -1,12 +1,13 @@
 // The merge of split-KV partial results, shared among the CTAs that made them.
 //
-// A partial result is 2 KB a row, and a long request has one from every SM. One CTA would take longer to read them than
-// all took to read the keys. So each CTA waits for the others and merges a slice. The wait is bounded, because the
+// A partial result is 1 or 2 KB a row, and a long request has one from every SM. One CTA would take longer to read them
+// than all took to read the keys. So each CTA waits for the others and merges a slice. The wait is bounded, because the
 // others need not be resident: a CTA that gives up leaves a mark, and then the last one to leave merges every slice.
 // A slice is summed in the same order whoever merges it.
 #pragma once
 
-#include "cutegen/attention/partials.cuh"
+#include "cutegen/attention/softmax.cuh"
+#include "cutegen/sync/team.cuh"
 
 namespace cutegen {
 
@@ -18,7 +19,7 @@ CUTE_DEVICE bool any_thread(int vote) {
                : "+r"(vote)
                : "n"(kThreads)
                : "memory");
-  return vote;
+  return uniform(vote);
 }
 
 // One word that counts the CTAs that have arrived, left, and given up. It is zero between launches. One thread of each
@@ -57,67 +58,150 @@ struct Rendezvous {
   }
 };
 
-// One warp's merge of a tile: some columns of one row, over all parts. With more parts, more of the lanes divide the
-// parts and fewer divide the columns, so that a tile takes one round trip to L2 for up to 128 parts.
-template <int kColumns>
-struct MergeTile {
-  static constexpr int kVectors = 4, kParts = 4;  // a lane's loads in flight are their product
-  static constexpr int kWidestShift = kColumns == 512 ? 5 : 4;
-  static_assert(4 * kVectors << kWidestShift == kColumns);
+// One row's partial result: the attention over some of its keys. Each kSlabColumns values share their statistics.
+template <class Stored, int kColumns, int kSlabColumns>
+struct alignas(32) LatentPartial {
+  static constexpr int kVector = 16 / sizeof(Stored), kVectors = kColumns / kVector;
 
-  const int parts;
-  const int shift = max(min(kWidestShift, __clz((parts - 1) / kParts) - 27), 0);  // 2^shift lanes divide the columns
+  struct alignas(8) Stats {
+    float log_sum;  // the log-sum-exp of the scores, in base 2
+    float unit;     // the factor that turns a stored value into the normalized output
+  };
 
-  CUTE_DEVICE int count(int rows) const { return rows << kWidestShift - shift; }
-  CUTE_DEVICE int row_of(int tile) const { return tile >> kWidestShift - shift; }
+  Stored values[kColumns];
+  Stats stats[kColumns / kSlabColumns][4];  // four copies fill a sector, so that a reader finds all of it in L2
 
-  // `part_row(part)` returns the row's PartialRow in a part. `deliver(column, merged)` gets each four columns once.
-  template <class PartRow, class Deliver>
-  CUTE_DEVICE void merge(int tile, PartRow part_row, Deliver deliver) const {
-    const int lanes = 1 << shift, ways = 32 >> shift, way = lane_index() >> shift;
-    const int column = (tile * 4 * kVectors << shift) % kColumns + 4 * (lane_index() & lanes - 1);
-    float sums[kVectors][4] = {}, top = kLowest, total = 0;
+  CUTE_DEVICE const Stats& stats_of(unsigned column) const { return stats[column / kSlabColumns][0]; }
+};
+
+// A warp's merge of tiles. A tile is some adjacent vectors of one row, one for each lane, over all parts. With many
+// parts, tiles are narrow and the spare lanes divide the parts, so that every warp of every CTA has a tile.
+//
+// A part has room for kRows rows, and a lane has kLoads vectors in flight.
+template <class Row, int kRows, int kLoads>
+struct TileMerge {
+  static constexpr int kVector = Row::kVector;
+  static constexpr int kFewParts = 4;
+
+  struct Merged {
+    float values[kVector] = {};
+    float top = kLowest, total = 0;  // as the running max and the row sum of a softmax over the parts
+  };
+
+  const int parts, vectors;  // `vectors` counts those of all rows
+  const int shift;           // a tile has 2^shift vectors
+
+  // The tiles are sized for `warps` warps.
+  CUTE_DEVICE TileMerge(int parts, int rows, int warps)
+      : parts(parts), vectors(rows * Row::kVectors), shift(parts <= kFewParts ? 5 : narrowest(vectors, warps)) {}
+
+  // Merges every `stride`-th tile from `first` on. The parts lie back to back from `rows` on. `outlet_of(row)` returns
+  // where a row goes, and that object's `store(column, merged, wanted)` is wanted once for each vector. Nothing is read
+  // unless `is_ready()`, which is called once, as late as possible.
+  template <class IsReady, class OutletOf>
+  CUTE_DEVICE void run(int first, int stride, const Row* rows, IsReady is_ready, OutletOf outlet_of) const {
+    parts <= kFewParts ? run<kLoads / kFewParts, kFewParts>(first, stride, rows, is_ready, outlet_of)
+                       : run<1, kLoads>(first, stride, rows, is_ready, outlet_of);
+  }
+
+ private:
+  using Stats = typename Row::Stats;
+  using Words = Vector<uint32_t, 4>;
+
+  CUTE_DEVICE static int narrowest(int vectors, int warps) {
+    const int near = max(__clz(warps) - __clz(vectors), 1);
+    return min(near + (warps << near < vectors), 5);
+  }
+
+  template <int kTiles, int kParts, class IsReady, class OutletOf>
+  CUTE_DEVICE void run(int first, int stride, const Row* rows, IsReady is_ready, OutletOf outlet_of) const {
+    constexpr bool kNarrow = kTiles == 1;
+    const int lane = fresh_lane(), width = kNarrow ? 1 << shift : 32;
+    const int ways = kNarrow ? 32 >> shift : 1, way = kNarrow ? lane >> shift : 0;
+    int start = first * width;
     CUTE_NO_UNROLL
-    for (int first = 0; first < parts; first += kParts * ways) {
-      float values[kParts][kVectors][4], stats[kParts][2];
-      CUTE_UNROLL
-      for (int i = 0; i < kParts; ++i) {
-        const int part = first + i * ways + way;
-        const PartialRow<kColumns>& row = part_row(part);
-        load_vector(&row.running_max, stats[i], part < parts);
+    do {
+      const auto vector_of = [&](int tile) -> unsigned { return start + tile * stride * width + (lane & width - 1); };
+      const auto row_of = [&](int tile) { return min(vector_of(tile), vectors - 1) / Row::kVectors; };
+      const auto column_of = [&](int tile) { return vector_of(tile) % Row::kVectors * kVector; };
+      const auto first_outlet = outlet_of(row_of(0));  // only a narrow tile has the registers to keep it
+      if ((start == first * width && !is_ready()) || start >= vectors) return;
+      Merged merged[kTiles];
+      int done = 0;
+      CUTE_NO_UNROLL
+      do {
+        const int part = done + way;
+        Words words[kTiles][kParts];
+        Stats stats[kTiles][kParts];
         CUTE_UNROLL
-        for (int j = 0; j < kVectors; ++j) load_vector(row.values + column + 4 * j * lanes, values[i][j], part < parts);
-      }
-      const float before = top;
-      CUTE_UNROLL
-      for (int i = 0; i < kParts; ++i) {
-        if (first + i * ways + way >= parts) stats[i][0] = kLowest;
-        top = fmaxf(top, stats[i][0]);
-      }
-      for (int distance = lanes; distance < 32; distance *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
-      const float kept = fast_exp2(before - top);
-      total *= kept;
-      CUTE_UNROLL
-      for (int j = 0; j < 4 * kVectors; ++j) sums[j / 4][j % 4] *= kept;
-      CUTE_UNROLL
-      for (int i = 0; i < kParts; ++i) {
-        const float factor = fast_exp2(stats[i][0] - top);
-        total = fmaf(stats[i][1], factor, total);
+        for (int tile = 0; tile < kTiles; ++tile) {
+          const Row* own = rows + (part * kRows + row_of(tile));
+          CUTE_UNROLL
+          for (int i = 0; i < kParts; ++i) {
+            const Row& row = own[unsigned(i * ways * kRows)];
+            stats[tile][i] = {minus_infinity(), 0}, words[tile][i] = {};
+            if (i * ways < parts - part) {
+              stats[tile][i] = row.stats_of(column_of(tile));
+              words[tile][i] = *reinterpret_cast<const Words*>(row.values + column_of(tile));
+            }
+          }
+        }
         CUTE_UNROLL
-        for (int j = 0; j < 4 * kVectors; ++j)
-          sums[j / 4][j % 4] = fmaf(values[i][j / 4][j % 4], factor, sums[j / 4][j % 4]);
-      }
-    }
-    CUTE_NO_UNROLL
-    for (int distance = lanes; distance < 32; distance *= 2) {
-      total += __shfl_xor_sync(~0u, total, distance);
+        for (int tile = 0; tile < kTiles; ++tile) add(merged[tile], words[tile], stats[tile]);
+        done += kParts * ways;
+      } while (kNarrow && done < parts);
+      if constexpr (kNarrow) add_ways(merged[0], width);
       CUTE_UNROLL
-      for (int j = 0; j < 4 * kVectors; ++j) sums[j / 4][j % 4] += __shfl_xor_sync(~0u, sums[j / 4][j % 4], distance);
-    }
-    if (way > 0) return;
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const auto outlet = kNarrow ? first_outlet : outlet_of(row_of(tile));
+        outlet.store(column_of(tile), merged[tile], way == 0 && vector_of(tile) < vectors);
+      }
+      start += kTiles * stride * width;
+    } while (start < vectors);
+  }
+
+  CUTE_DEVICE static void raise(Merged& merged, float top) {
+    const float kept = fast_exp2(merged.top - top);
+    merged.top = top, merged.total *= kept;
     CUTE_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      deliver(column + 4 * j * lanes, Partial{{sums[j][0], sums[j][1], sums[j][2], sums[j][3]}, top, total});
+    for (float& value : merged.values) value *= kept;
+  }
+
+  template <int kParts>
+  CUTE_DEVICE static void add(Merged& merged, const Words (&words)[kParts], const Stats (&stats)[kParts]) {
+    float top = merged.top;
+    CUTE_UNROLL
+    for (const Stats& each : stats) top = fmaxf(top, each.log_sum);
+    raise(merged, top);
+    CUTE_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      const float share = fast_exp2(stats[i].log_sum - top), factor = share * stats[i].unit;
+      merged.total += share;
+      CUTE_UNROLL
+      for (int j = 0; j < kVector; ++j) merged.values[j] = fmaf(value_of(words[i], j), factor, merged.values[j]);
+    }
+  }
+
+  // Adds up the lanes that lie `width` apart.
+  CUTE_DEVICE static void add_ways(Merged& merged, int width) {
+    float top = merged.top;
+    CUTE_NO_UNROLL
+    for (int distance = width; distance < 32; distance *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, distance));
+    raise(merged, top);
+    CUTE_NO_UNROLL
+    for (int distance = width; distance < 32; distance *= 2) {
+      merged.total += __shfl_xor_sync(~0u, merged.total, distance);
+      CUTE_UNROLL
+      for (float& value : merged.values) value += __shfl_xor_sync(~0u, value, distance);
+    }
+  }
+
+  CUTE_DEVICE static float value_of(const Words& words, int index) {
+    if constexpr (kVector == 4) {
+      return __uint_as_float(words.value[index]);
+    } else {
+      const __half2 pair = reinterpret_cast<const __half2&>(words.value[index / 2]);
+      return index % 2 ? __high2float(pair) : __low2float(pair);
     }
   }
 };

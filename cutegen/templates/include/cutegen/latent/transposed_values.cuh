@@ -71,6 +71,9 @@ struct TransposedValueGemm {
     wait_wgmma<0>(sums);
   }
 
+  // Returns a bound on the magnitudes in a row whose probabilities add up to `sum`. No code exceeds 448.
+  CUTE_DEVICE static float bound(int, float sum) { return 448 * sum; }
+
   // Returns the row that a thread stores as its number `which`.
   CUTE_DEVICE static int row_of(int which) {
     const int lane = fresh_lane();

@@ -6,6 +6,9 @@
 // which each group takes one. The items' steps are laid end to end and divided evenly among the ranks, as in stream-K,
 // so only a CTA's first and last items can be split. All groups follow the same schedule, so they read a key at about
 // the same time, and all but the first find it in L2.
+//
+// In a small batch each request has whole ranks to itself instead: equal numbers for index lists, which have a common
+// bound, and otherwise numbers in proportion to the lengths.
 #pragma once
 
 #include "cutegen/scheduler/ranges.cuh"
@@ -30,6 +33,9 @@ struct LatentBatch {
   int item_cost;    // extra steps that model an item's prologue and epilogue, in a batch with short items
   int least_steps;  // no CTA's range is shorter
   int whole_steps;  // an item with at most this many steps is never split
+  int own_ranks;    // those that each request has to itself; -1 to go by its length, or 0 to share them
+
+  CUTEGEN_ANYWHERE bool is_alike() const { return !queries.bounds && !keys.counts && !extra_keys.counts; }
 };
 
 // One CTA's part of a work item. The steps of the first list come before those of the extra list.
@@ -44,8 +50,9 @@ struct LatentSplit {
 
   CUTEGEN_ANYWHERE bool is_end() const { return rows == 0; }
 
-  // Returns the workspace slot of a part. A CTA can end one item and begin another, so it has two slots.
-  CUTEGEN_ANYWHERE int slot_of(int index) const { return 2 * (owner + index) + (index == 0); }
+  // Returns the workspace slot of the first part. The others follow it. The next item's owner is at least this item's
+  // last CTA, so with two slots for each CTA no items overlap.
+  CUTEGEN_ANYWHERE int first_slot() const { return 2 * owner; }
 };
 
 template <class Warp, int kBlockRows, int kStepKeys>
@@ -60,6 +67,21 @@ struct LatentScheduler {
     CUTEGEN_ANYWHERE unsigned steps() const { return items * item_steps; }
   };
 
+  // A CTA's progress. It is small, so that it can wait in shared memory while the CTA loads a split.
+  struct Walk {
+    unsigned rank, group;
+    unsigned cost, range, end;  // the steps charged to each item, those of each CTA, and where this CTA's end
+    int index;                  // the current request
+    unsigned start, done;       // that request's first step, and the first step that is not yet walked
+  };
+
+  // Most dividends here are below their divisor, and a division takes a lone warp over a hundred cycles.
+  CUTEGEN_ANYWHERE static unsigned quotient(unsigned dividend, unsigned divisor) {
+    unsigned result = 0;
+    if (dividend >= divisor) result = dividend / divisor;
+    return result;
+  }
+
   CUTEGEN_ANYWHERE static unsigned steps_for(unsigned keys) { return (keys + kStepKeys - 1) / kStepKeys; }
 
   // Describes a request, whose items each take `cost` more steps. An item without keys still takes one step, to write
@@ -68,7 +90,7 @@ struct LatentScheduler {
     const int keys = batch.keys.of(index), extra_keys = batch.extra_keys.of(index);
     const Span queries = batch.queries.of(index);
     const unsigned key_steps = steps_for(keys) + steps_for(extra_keys), item_rows = kBlockRows * batch.groups;
-    const unsigned items = (queries.size() * batch.heads + item_rows - 1) / item_rows;
+    const unsigned rows = queries.size() * batch.heads, items = rows ? 1 + quotient(rows - 1, item_rows) : 0;
     return {queries, keys, extra_keys, items, (key_steps ? key_steps : 1) + cost};
   }
 
@@ -85,18 +107,71 @@ struct LatentScheduler {
     return 1ull * (shortest + 1) * batch.ranks <= total ? batch.item_cost : 0;
   }
 
-  // Calls `visit(split)` for each of the CTA's splits.
-  template <class Visit>
-  CUTEGEN_ANYWHERE void walk(unsigned cta, Visit visit) const {
-    const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups;
-    const bool alike = !batch.queries.bounds && !batch.keys.counts && !batch.extra_keys.counts;
+  // The ranks that a request has to itself.
+  struct Seat {
+    unsigned request, part, parts;
+  };
+
+  // Gives the requests of a batch of at most 32 whole numbers of ranks, by their lengths. Returns no parts if a request
+  // has several items, or if the rounding would cost more than a second split.
+  CUTEGEN_ANYWHERE Seat seat_by_length(unsigned rank) const {
+    typename Warp::PerLane counts;
+    const unsigned most_items = Warp::most([&](int lane) {
+      const Request own = any_request(lane, 0);
+      counts[lane] = own.steps();
+      return own.items;
+    });
+    const unsigned total = Warp::sum([&](int lane) { return counts[lane]; });
+    const unsigned range = (total - 1) / (batch.ranks - batch.size + 1) + 1;
+    if (most_items != 1 || 1ull * range * batch.ranks > total + 2ull * batch.item_cost * batch.ranks) return {};
+    Warp::each([&](int lane) { counts[lane] = (counts[lane] + range - 1) / range; });
+    const Leading passed = leading_within<Warp>(counts, rank);
+    if (passed.lanes == 32) return {0, 1, 1};  // the rank is spare
+    const unsigned parts = Warp::most([&](int lane) { return lane == passed.lanes ? counts[lane] : 0; });
+    return {unsigned(passed.lanes), rank - passed.sum, parts};
+  }
+
+  // Gives a CTA its only split, or an end marker, if each request has its own ranks. That saves a second split and most
+  // of the general path's instructions. Returns false if the CTA must take that path.
+  CUTEGEN_ANYWHERE bool has_one_split(unsigned cta, LatentSplit& split) const {
+    if (batch.own_ranks == 0) return false;
+    const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups, each = batch.own_ranks;
+    const unsigned index = cta / (batch.groups * each);
+    const Seat seat = batch.own_ranks > 0 ? Seat{index, rank - index * each, each} : seat_by_length(rank);
+    if (seat.parts == 0) return false;
+    const Span queries = batch.queries.of(seat.request);
+    const int keys = batch.keys.of(seat.request), extra_keys = batch.extra_keys.of(seat.request);
+    const int rows = queries.size() * batch.heads, first_row = group * kBlockRows;
+    const unsigned steps = steps_for(keys) + steps_for(extra_keys), share = (steps + seat.parts - 1) / seat.parts;
+    const unsigned least = steps > unsigned(batch.whole_steps) ? batch.least_steps : steps + 1;
+    const unsigned range = share > least ? share : least, parts = steps ? (steps - 1) / range + 1 : 1;
+    const int part = seat.part, first_step = part * range;
+    split = {first_row,
+             seat.part < parts ? clamped(rows - first_row, 0, kBlockRows) : 0,
+             int(seat.request),
+             queries.begin,
+             queries.size(),
+             keys,
+             extra_keys,
+             first_step,
+             clamped(steps - first_step, 0, range),
+             int(group * batch.ranks + rank - part),
+             part,
+             int(parts)};
+    return rows <= kBlockRows * batch.groups;
+  }
+
+  // Finds a CTA's range. If the requests are alike, this reads no memory.
+  CUTEGEN_ANYWHERE Walk begin(unsigned cta) const {
+    const unsigned rank = batch.groups == 1 ? cta : cta / batch.groups, group = cta - rank * batch.groups;
+    const bool alike = batch.is_alike();
     const int chunk = unsigned(batch.size + 31) / 32;  // a lane's requests are adjacent, and so share their sectors
     typename Warp::PerLane steps, items;
-    unsigned cost, total;
+    unsigned cost, total, each_steps = 0;
     if (alike) {
       const Request each = request(0, 0);
       cost = cost_for(each.item_steps, batch.size * each.steps());
-      total = batch.size * request(0, cost).steps();
+      each_steps = each.items * (each.item_steps + cost), total = batch.size * each_steps;
     } else {
       constexpr int kMost = 0x7fffffff;
       // Adds up a lane's requests. Warp has no minimum, so this returns kMost less the steps of their shortest item.
@@ -118,12 +193,12 @@ struct LatentScheduler {
     const unsigned share = (total + batch.ranks - 1) / batch.ranks;
     const unsigned range = share > unsigned(batch.least_steps) ? share : batch.least_steps;
     const unsigned begin = rank * range, end = begin + range < total ? begin + range : total;
-    if (begin >= end) return;
+    if (begin >= end) return {};
 
     int index;       // the request that holds the step `begin`
     unsigned start;  // that request's first step
     if (alike) {
-      index = begin / request(0, cost).steps(), start = index * request(0, cost).steps();
+      index = begin / each_steps, start = index * each_steps;
     } else {
       Leading passed = leading_within<Warp>(steps, begin);
       index = passed.lanes * chunk, start = passed.sum;
@@ -134,32 +209,44 @@ struct LatentScheduler {
         if (passed.lanes < 32) break;
       }
     }
+    return {rank, group, cost, range, end, index, start, begin};
+  }
 
+  // Returns the CTA's next split, or one that marks the end.
+  CUTEGEN_ANYWHERE LatentSplit next(Walk& walk) const {
 #pragma unroll 1
-    for (; start < end && index < batch.size; ++index) {
-      const Request own = request(index, cost);
-      const bool whole = own.item_steps - cost <= unsigned(batch.whole_steps);
-      unsigned item = begin > start ? (begin - start + (whole ? own.item_steps - 1 : 0)) / own.item_steps : 0;
-#pragma unroll 1
-      for (unsigned first = start + item * own.item_steps; first < start + own.steps() && first < end;
-           first += own.item_steps, ++item) {
-        const int first_row = (item * batch.groups + group) * kBlockRows;
-        const int rows = clamped(own.queries.size() * batch.heads - first_row, 0, kBlockRows);
-        if (rows == 0) continue;
-        const unsigned last = first + own.item_steps < total ? first + own.item_steps : total;
-        const unsigned first_rank = first < begin ? first / range : rank;
-        const unsigned last_rank = whole || last <= end ? rank : (last - 1) / range;
-        const int later_tokens = batch.causal ? (own.queries.size() * batch.heads - first_row - rows) / batch.heads : 0;
-        const int key_steps = steps_for(clamped(own.keys - later_tokens, 0, own.keys)) + steps_for(own.extra_keys);
-        const int first_step = first < begin ? begin - first : 0;
-        const int end_step = clamped(last_rank == rank ? key_steps : end - first, 0, key_steps);
-        visit(LatentSplit{first_row, rows, index, own.queries.begin, own.queries.size(), own.keys, own.extra_keys,
-                          first_step, end_step > first_step ? end_step - first_step : 0,
-                          int(group * batch.ranks + first_rank), int(rank - first_rank),
-                          int(last_rank - first_rank + 1)});
-      }
-      start += own.steps();
+    while (walk.done < walk.end && walk.index < batch.size) {
+      const int index = walk.index;
+      const Request own = request(index, walk.cost);
+      const unsigned item = quotient(walk.done - walk.start, own.item_steps);
+      const unsigned first = walk.start + item * own.item_steps, last = first + own.item_steps;
+      const int first_step = walk.done - first;
+      if (own.items) walk.done = last;
+      if (item + 1 >= own.items) ++walk.index, walk.start = walk.done;
+
+      const bool whole = own.item_steps - walk.cost <= unsigned(batch.whole_steps);
+      const int first_row = (item * batch.groups + walk.group) * kBlockRows;
+      const int later_rows = own.queries.size() * batch.heads - first_row, rows = clamped(later_rows, 0, kBlockRows);
+      if (rows == 0 || (whole && first_step > 0)) continue;
+      const bool ends_here = whole || last <= walk.end;
+      const unsigned first_rank = first / walk.range, last_rank = whole ? first_rank : (last - 1) / walk.range;
+      const int later_tokens = batch.causal ? quotient(later_rows - rows, batch.heads) : 0;
+      const int key_steps = steps_for(clamped(own.keys - later_tokens, 0, own.keys)) + steps_for(own.extra_keys);
+      const int end_step = clamped(ends_here ? key_steps : walk.end - first, 0, key_steps);
+      return {first_row,
+              rows,
+              index,
+              own.queries.begin,
+              own.queries.size(),
+              own.keys,
+              own.extra_keys,
+              first_step,
+              end_step > first_step ? end_step - first_step : 0,
+              int(walk.group * batch.ranks + first_rank),
+              int(walk.rank - first_rank),
+              int(last_rank - first_rank + 1)};
     }
+    return {};
   }
 };
 

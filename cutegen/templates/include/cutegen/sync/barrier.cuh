@@ -70,16 +70,22 @@ struct Barrier {
     compiler_fence();
   }
 
- private:
-  CUTE_DEVICE uint32_t address() const { return cute::cast_smem_ptr_to_uint(&word); }
-
-  CUTE_DEVICE bool try_wait(int phase) {
-    if constexpr (Target::kTma) return Native::try_wait(&word, phase);
+  // Returns whether the phase has completed, without waiting.
+  CUTE_DEVICE bool has_passed(int phase) {
     uint32_t done;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(done)
                  : "r"(address()), "r"(phase)
                  : "memory");
+    return done;
+  }
+
+ private:
+  CUTE_DEVICE uint32_t address() const { return cute::cast_smem_ptr_to_uint(&word); }
+
+  CUTE_DEVICE bool try_wait(int phase) {
+    if constexpr (Target::kTma) return Native::try_wait(&word, phase);
+    const bool done = has_passed(phase);
     if (!done) __nanosleep(32);  // polling would take issue slots from the warps that have work
     return done;
   }

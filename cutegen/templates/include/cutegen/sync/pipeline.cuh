@@ -49,6 +49,7 @@ enum PipelineOption : unsigned {
   kMulticastStages = 2,  // the CTAs of a cluster fill each other's stages by TMA multicast
   kUnrolledStages = 4,   // loops are unrolled over the stages, as PipelineState describes
   kBulkCopies = 8,       // producer threads also issue bulk copies, whose bytes they announce themselves
+  kAsyncCopies = 16,     // with kFilledByWarps, each producer thread also calls arrive_after_copies
 };
 
 // A debug kernel passes a struct of this form with the names of its barriers, which also bounds their waits.
@@ -81,7 +82,7 @@ struct Pipeline {
   CUTE_DEVICE void init(int ctas = 1) {
     CUTE_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(kFullArrivals * (kByWarps ? kWarpLanes : 1));
+      full[stage].init(kFullArrivals * (kByWarps ? kWarpLanes + (kOptions & kAsyncCopies ? 32 : 0) : 1));
       empty[stage].init(kEmptyArrivals * ctas * kWarpLanes);
     }
     if constexpr (Target::kTma) cutlass::arch::fence_barrier_init();
@@ -89,6 +90,9 @@ struct Pipeline {
 
   // A new barrier passes a wait on the phase before its first, so the first pass over the stages does not block.
   CUTE_DEVICE void wait_empty(State state) { empty[state.stage].wait(state.phase() ^ 1, Names::empty()); }
+
+  // Returns whether wait_empty would pass at once. The whole warp calls this.
+  CUTE_DEVICE bool is_empty(State state) { return __all_sync(~0u, empty[state.stage].has_passed(state.phase() ^ 1)); }
 
   // Announces the stage's TMA bytes, including a peer CTA's multicast, and returns the barrier for them.
   CUTE_DEVICE uint64_t* expect_tma(State state, int absent_bytes = 0) {
@@ -110,6 +114,9 @@ struct Pipeline {
     compiler_fence();
     kByWarps ? arrive_as_warp(full[state.stage]) : full[state.stage].arrive();
   }
+
+  // Returns whether wait_full would pass at once, and if so stands for it. The whole warp calls this.
+  CUTE_DEVICE bool is_full(State state) { return __all_sync(~0u, full[state.stage].has_passed(state.phase())); }
 
   CUTE_DEVICE void wait_full(State state) { full[state.stage].wait(state.phase(), Names::full()); }
 
