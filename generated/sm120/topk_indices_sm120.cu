@@ -1,10 +1,10 @@
-// Exact top-k by radix select. Each row gives the positions of its k largest logits, ascending, with ties going to the
-// lowest position.
+// Exact top-k by histogram and radix select. Each row gives the positions of its k largest logits, ascending, with ties
+// going to the lowest position.
 //
 // A row of up to kCapacity logits is selected in registers. A longer one is first filtered, as in Floyd-Rivest
-// selection: a sample gives a floor that somewhat more than k logits should exceed, and one pass marks those candidates
-// in a bitmap. If there are between k and kCapacity of them, they contain the answer and are selected in registers.
-// Otherwise the radix select makes its passes over the whole row. The sample thus affects the time but not the result.
+// selection: a sample gives a floor that somewhat more than k logits should reach, and one pass lists those candidates
+// in shared memory. If there are between k and kCapacity of them, they contain the answer and are selected in
+// registers. Otherwise a radix select makes its passes over the whole row. The sample thus affects only the time.
 //
 // With few rows, several CTAs filter each row against the same floor, and the last to finish selects.
 //
@@ -16,12 +16,12 @@
 // Warps
 //   0-15  worker        sample, filter and select one row
 //
-// Shared memory: 57632 bytes (offset, size, name)
-//       0   32768  candidates  1 x [1, 8192] s32: the positions that passed the filter
-//   32768   16384  bitmap      1 x [1, 4096] s32: the filter's bits; later the choices
-//   49152     256  warp_sums   1 x [2, 32] s32: for prefix sums over the CTA
-//   49408    8208  histogram   1 x [1, 2052] s32: the counts of one digit, and a spare
-//   57616      16  found       1 x [1, 4] s32: the threshold's bin, the ranks wanted from it, and its count
+// Shared memory: 74544 bytes (offset, size, name)
+//       0   65536  candidates  1 x [2, 8192] f32: values and positions
+//   65536     512  members     1 x [1, 128] f32: the logits in the threshold's bin
+//   66048     256  warp_sums   1 x [2, 32] s32: for prefix sums over the CTA
+//   66304    8208  histogram   1 x [1, 2052] s32: the counts of one digit, and a spare
+//   74512      32  found       1 x [1, 8] s32: what one thread has found out about the threshold
 
 #include <cute/tensor.hpp>
 
@@ -44,109 +44,66 @@ using namespace cutegen;
 
 constexpr int kThreads = 512;
 constexpr int kCapacity = 8192;  // the logits that the CTA's registers hold
-constexpr int kPassKeys = kThreads / 32 * kWarpFilterKeys;
-constexpr int kUnsplitKeys = 32768;  // a row of up to this many logits stays with one CTA
-constexpr int kSharedBitmapKeys = 131072;
-static_assert(kPassKeys == 16384);
+constexpr int kUnsplitKeys = 16384;  // a row of up to this many logits stays with one CTA
 
-using CandidatesBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<8192>, Int<1>>, Stride<Int<8192>, Int<1>, Int<8192>>>>;
-using BitmapBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<4096>, Int<1>>, Stride<Int<4096>, Int<1>, Int<4096>>>>;
+using CandidatesBuffer = Buffer<float, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<2>, Int<8192>, Int<1>>, Stride<Int<8192>, Int<1>, Int<16384>>>>;
+using MembersBuffer = Buffer<float, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<128>, Int<1>>, Stride<Int<128>, Int<1>, Int<128>>>>;
 using WarpSumsBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<32>, Int<1>>, Stride<Int<32>, Int<1>, Int<64>>>>;
 using HistogramBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<2052>, Int<1>>, Stride<Int<2052>, Int<1>, Int<2052>>>>;
 using FoundBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<4>, Int<1>>, Stride<Int<4>, Int<1>, Int<4>>>>;
+    Layout<Shape<Int<1>, Int<8>, Int<1>>, Stride<Int<8>, Int<1>, Int<8>>>>;
 
 struct SharedStorage {
   alignas(128) CandidatesBuffer candidates;
-  alignas(128) BitmapBuffer bitmap;
+  alignas(128) MembersBuffer members;
   alignas(128) WarpSumsBuffer warp_sums;
   alignas(16) HistogramBuffer histogram;
   alignas(16) FoundBuffer found;
 };
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, candidates, 0, 32768));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, bitmap, 32768, 16384));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, warp_sums, 49152, 256));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, histogram, 49408, 8208));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, found, 57616, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, candidates, 0, 65536));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, members, 65536, 512));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, warp_sums, 66048, 256));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, histogram, 66304, 8208));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, found, 74512, 32));
 
-using Held = HeldRanks<kThreads, kCapacity / kThreads / 4>;
+using Held = HeldLogits<kThreads, kCapacity / kThreads / 4>;
+using List = Candidates<kThreads, kCapacity>;
 using Select = RadixSelect<kThreads>;
-static_assert(Select::kBins < HistogramBuffer::kColumns && kCapacity * sizeof(uint16_t) <= sizeof(BitmapBuffer));
+static_assert(Select::kBins < HistogramBuffer::kColumns && Select::kMostMembers == MembersBuffer::kColumns);
+static_assert(List::kPassKeys == 8192 && List::kSavedWords == 16388);
 
-// Returns a value that more than k, and fewer than kCapacity, of the row's logits are likely to exceed.
+// Returns a value that more than k, and fewer than kCapacity, of the row's logits are likely to reach.
 CUTE_DEVICE float sampled_floor(Select& select, const float* row, int length, int k) {
   // The sample is one 32-byte sector from each stretch of the row. A hash places it, so no period can hide from it.
-  Held sample(min(length / 16, kCapacity));
-  const int samples = sample.groups * 4 * kThreads;
+  // A thread keeps only the greatest of its samples, which lie far apart.
+  constexpr int kMostRounds = 16;
+  const int rounds = min(unsigned(length + 16 * kThreads - 1) / (16 * kThreads), kMostRounds), samples = rounds * kThreads;
   const unsigned stretch = unsigned(length) / (samples / 8);
-  float values[Held::kGroups][4];
-  load_groups(values, row + fresh_thread() % 2 * 4, sample.groups, length, true, [&](int g) {
-    const unsigned sector = (g * kThreads + fresh_thread()) / 2;
-    return sector * stretch + __umulhi(sector * 0x9e3779b9, stretch - 7) & ~7;
-  });
+  float top = minus_infinity();
+  CUTE_UNROLL
+  for (int round = 0; round < kMostRounds; ++round) {
+    const unsigned sector = round * (kThreads / 8) + threadIdx.x / 8;
+    const unsigned first = sector * stretch + __umulhi(sector * 0x9e3779b9, stretch - 7) & ~7;
+    top = fmaxf(top, round < rounds ? row[first + threadIdx.x % 8] : minus_infinity());
+  }
   const float fraction = __fdividef(samples, length), expected = k * fraction, deviation = expected * rsqrtf(expected);
-  const float wanted = fminf(1.5f * expected + 2.5f * deviation + 3, (k + kCapacity) / 2 * fraction);
-  sample.set(values);
-  const Threshold found = select.threshold(clamped(int(wanted), 1, samples), [&](auto visit) { sample.each(visit); });
-  return value_of(found.rank - (found.ties > 0));
-}
-
-// Lists the marked positions in ascending order, and returns their number. Above kCapacity the list is incomplete.
-CUTE_DEVICE int list_candidates(Select& select, int* list, const uint32_t* bitmap, int length) {
-  constexpr int kMostWords = 8;
-  const int words = (length + 31) / 32, own_words = min((words + kThreads - 1) / kThreads, kMostWords);
-  int count = 0;
+  const float above = fminf(1.5f * expected + 2.5f * deviation + 3, 0.5f * (expected + kCapacity * fraction));
+  const int wanted = clamped(int(kThreads * (1 - __powf(1 - __fdividef(above, samples), rounds))), 1, kThreads * 7 / 8);
+  // Bisect until about so many threads have a sample at or above `low`.
+  auto [low, high] = select.range_of({top});
+  high = fminf(high, 3e38f);
   CUTE_NO_UNROLL
-  for (int base = 0; base < words; base += kThreads * kMostWords) {
-    const int first = base + fresh_thread() * own_words, reach = min(own_words, words - first);
-    uint32_t bits[kMostWords];
-    int marked = 0;
-    CUTE_UNROLL
-    for (int i = 0; i < kMostWords; ++i) bits[i] = i < reach ? bitmap[first + i] : 0;
-    CUTE_UNROLL
-    for (int i = 0; i < kMostWords; ++i) marked += __popc(bits[i]);
-    const PrefixSum sums = select.scan.over_threads(marked);
-    int* next = list + count + sums.before + marked;
-    count += sums.total;
-    if (count > kCapacity) break;
-    CUTE_UNROLL
-    for (int i = kMostWords - 1; i >= 0; --i) {  // backwards, since the highest bit is the cheapest to find
-      CUTE_NO_UNROLL
-      while (bits[i]) {
-        const int bit = 31 - __clz(bits[i]);
-        bits[i] ^= 1u << bit;
-        *--next = 32 * (first + i) + bit;
-      }
-    }
+  for (int i = 0; i < 32; ++i) {
+    const float middle = 0.5f * low + 0.5f * high;
+    const int count = __syncthreads_count(top >= middle);
+    (count < wanted ? high : low) = middle;
+    if (count >= wanted && count <= wanted + wanted / 8) break;
   }
-  __syncthreads();  // the list is complete
-  return count;
-}
-
-// Lists the indices of the best k among `count` logits that fit in registers. Those are the candidates, or with no
-// candidates the whole row.
-CUTE_DEVICE void select_held(Select& select, uint16_t* chosen, const int* candidates, const float* row, int count, int k) {
-  Held held(count);
-  if (candidates) {
-    float values[Held::kGroups][4];
-    CUTE_UNROLL
-    for (int g = 0; g < Held::kGroups; ++g) {
-      const int left = g < held.groups ? count - held.first - 4 * g : 0;
-      Vector<unsigned, 4> positions = {};
-      if (left > 0) positions = *reinterpret_cast<const Vector<unsigned, 4>*>(candidates + held.first + 4 * g);
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) values[g][i] = i < left ? row[positions.value[i]] : minus_infinity();
-    }
-    held.set(values);
-  } else {
-    held.load(row, count);
-  }
-  Threshold found = select.threshold(k, [&](auto visit) { held.each(visit); });
-  select.list_selected(chosen, held, found);
+  return fmaxf(low, -3e38f);  // the padding is -inf, and must stay out
 }
 
 // Selects from a row of any length and any values, reading it once for each digit and once more for the output.
@@ -154,12 +111,11 @@ CUTE_DEVICE void select_streamed(Select& select, int* out, uint16_t* chosen, con
   const auto each_chunk = [&](auto use) {
     CUTE_NO_UNROLL
     for (int first = 0; first < length; first += kCapacity) {
-      Held held(kCapacity);
-      held.load(row + first, length - first);
+      Held held(row + first, length - first, kCapacity);
       use(held, first);
     }
   };
-  Threshold found = select.threshold(k, [&](auto visit) { each_chunk([&](Held& held, int) { held.each(visit); }); });
+  Threshold found = select.by_digits(k, [&](auto visit) { each_chunk([&](Held& held, int) { held.each(visit); }); });
   each_chunk([&](Held& held, int first) {
     const int count = select.list_selected(chosen, held, found);
     CUTE_NO_UNROLL
@@ -173,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
 topk_indices_sm120(
     const Strided<const float, 1> logits,  // [tokens]; keys are contiguous
     const Strided<int32_t, 1> out,  // [all tokens]; rows are contiguous
-    const Strided<int32_t, 1> bitmaps,  // [tokens]: a bit for each logit; null if every row's fits in shared memory
+    const Strided<int32_t, 1> lists,  // [tokens]: the candidates of each of a row's CTAs; null if it has only one
     const Strided<int32_t, 1> counters,  // [tokens]: a row's finished CTAs
     const Strided<const int32_t, 1> starts,  // [all tokens]: each token's first key; null means 0
     const Strided<const int32_t, 1> ends,  // [all tokens]: the key after each token's last
@@ -188,16 +144,15 @@ topk_indices_sm120(
     const int tokens,  // the launch's tokens
     const int k,  // the positions to select from each row
     const int row_ctas,  // the most CTAs that filter one row
+    const int follows_scorer,  // whether the previous kernel has waited for all but the logits
     const int as_slots) {  // whether to turn the positions into slots of the cache
   auto& shared = shared_storage<SharedStorage>();
   const TokenKeys token_keys{{starts.data, starts.stride[0]}, {ends.data, ends.stride[0]},
                              {cu_seqlens_q.data, cu_seqlens_q.stride[0]}, requests, key_count, max_keys};
-  Select select{shared.histogram.data, shared.found.data, {shared.warp_sums.data}};
-  int* candidates = shared.candidates.data;
-  uint16_t* chosen = reinterpret_cast<uint16_t*>(shared.bitmap.data);  // the candidates replace the bitmap first
+  Select select{shared.histogram.data, shared.found.data, shared.members.data, {shared.warp_sums.data}};
+  uint16_t* chosen = reinterpret_cast<uint16_t*>(shared.candidates.data);  // it replaces the values once they are held
   select.clear();
-  pdl_wait();
-  pdl_launch_dependents();
+  if (!follows_scorer) pdl_wait();  // or else only the logits can still change, and the spans load early
 
   CUTE_NO_UNROLL
   for (unsigned work = blockIdx.x; work < tokens * row_ctas; work += gridDim.x) {
@@ -206,42 +161,67 @@ topk_indices_sm120(
     const KeySpan span = token_keys.has_request(token) ? token_keys.span(token) : KeySpan{};
     const int length = uniform(span.length);
     const bool filters = length > kCapacity && k < kCapacity;
-    const int parts = filters && length > kUnsplitKeys ? min(row_ctas, (length + kPassKeys - 1) / kPassKeys) : 1;
+    int parts = 1, part_keys = length;
+    if (row_ctas > 1 && filters && length > kUnsplitKeys) {
+      const unsigned passes = unsigned(length + List::kPassKeys - 1) / List::kPassKeys;
+      const unsigned own = (passes + row_ctas - 1) / row_ctas;
+      parts = (passes + own - 1) / own, part_keys = own * List::kPassKeys;
+    }
+    pdl_wait();
+    pdl_launch_dependents();
     if (part >= parts) continue;
     const float* row = row_start(logits, index);
     int* selected = row_start(out, token);
     __syncthreads();  // the histogram is zero, and the previous row's lists have been read
 
     int count = length;
+    List list{shared.candidates.data};
     if (filters) {
-      const bool is_local = parts == 1 && length <= kSharedBitmapKeys;
-      uint32_t* bitmap = reinterpret_cast<uint32_t*>(is_local ? shared.bitmap.data : bitmaps.at(index));
-      const float floor = sampled_floor(select, row, length, k);
-      CUTE_NO_UNROLL
-      for (int first = part * kPassKeys + uniform(fresh_thread() / 32) * kWarpFilterKeys; first < length; first += parts * kPassKeys) {
-        mark_above(bitmap + first / 32, row + first, length - first, floor);
+      list.filter(select.scan, row, part * part_keys, min((part + 1) * part_keys, length),
+                  [&] { return sampled_floor(select, row, length, k); });
+      if (parts > 1) {
+        int* saved = lists.at(index);
+        list.save(saved + part * List::kSavedWords);
+        __syncthreads();  // the CTA's list is saved
+        if (!arrives_last(counters.at(index), parts)) continue;
+        list.join(saved, parts);
       }
-      __syncthreads();  // the CTA's words of the bitmap are written
-      if (parts > 1 && !arrives_last(counters.at(index), parts)) continue;
-      count = list_candidates(select, candidates, bitmap, length);
+      count = list.count;
     }
 
     const bool takes_all = length <= k, fits = k <= count && count <= kCapacity;
-    if (!takes_all && fits) select_held(select, chosen, filters ? candidates : nullptr, row, count, k);
+    if (!takes_all && fits) {
+      Held held(filters ? list.values : row, count, count);
+      Threshold found = select.by_range(k, held);
+      select.list_selected(chosen, held, found);
+    }
     if (!takes_all && !fits) select_streamed(select, selected, chosen, row, length, k);
 
+    constexpr int kBatch = 4;  // a thread's results, whose loads overlap
     const int request = as_slots ? token_keys.request_of(token) : 0;
     CUTE_NO_UNROLL
-    for (int i = fresh_thread(); i < k; i += kThreads) {
-      unsigned result = takes_all ? i : !fits ? selected[i] : filters ? candidates[chosen[i]] : chosen[i];
-      if (as_slots && i < length) {
-        result += span.begin;
-        if (page_table.data) {
-          const unsigned page = *page_table.at(request, result / page_size);
-          result = page < pages ? page * page_size + result % page_size : ~0u;
+    for (int first = fresh_thread(); first < k; first += kBatch * kThreads) {
+      unsigned results[kBatch] = {};
+      const auto each_result = [&](auto use) {
+        CUTE_UNROLL
+        for (int j = 0; j < kBatch; ++j) {
+          if (first + j * kThreads < k) use(results[j], first + j * kThreads);
         }
+      };
+      if (takes_all || !fits) {
+        each_result([&](unsigned& result, int i) { result = takes_all ? i : selected[i]; });
+      } else {
+        each_result([&](unsigned& result, int i) { result = chosen[i]; });
+        if (filters) each_result([&](unsigned& result, int) { result = list.positions()[result]; });
       }
-      selected[i] = i < length ? result : ~0u;
+      if (as_slots) each_result([&](unsigned& result, int) { result += span.begin; });
+      if (as_slots && page_table.data) {
+        each_result([&](unsigned& result, int i) {
+          const unsigned page = i < length ? *page_table.at(request, result / page_size) : ~0u;
+          result = page < pages ? page * page_size + result % page_size : ~0u;
+        });
+      }
+      each_result([&](unsigned result, int i) { selected[i] = i < length ? result : ~0u; });
     }
   }
 }

@@ -4,7 +4,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "topk_indices_sm90"
 THREADS = 512
-SHARED_BYTES = 57632
+SHARED_BYTES = 74544
 
 
 class Binding:
@@ -16,7 +16,7 @@ class Binding:
             [
                 runtime.Strided("logits", rank=1),
                 runtime.Strided("out", rank=1),
-                runtime.Strided("bitmaps", rank=1),
+                runtime.Strided("lists", rank=1),
                 runtime.Strided("counters", rank=1),
                 runtime.Strided("starts", rank=1),
                 runtime.Strided("ends", rank=1),
@@ -31,6 +31,7 @@ class Binding:
                 runtime.Int32("tokens"),
                 runtime.Int32("k"),
                 runtime.Int32("row_ctas"),
+                runtime.Int32("follows_scorer"),
                 runtime.Int32("as_slots"),
             ],
             threads=THREADS,
@@ -48,8 +49,8 @@ class Binding:
         logits_stride0: int,
         out: int,  # [all tokens]; rows are contiguous
         out_stride0: int,
-        bitmaps: int,  # [tokens]: a bit for each logit; null if every row's fits in shared memory
-        bitmaps_stride0: int,
+        lists: int,  # [tokens]: the candidates of each of a row's CTAs; null if it has only one
+        lists_stride0: int,
         counters: int,  # [tokens]: a row's finished CTAs
         counters_stride0: int,
         starts: int,  # [all tokens]: each token's first key; null means 0
@@ -70,6 +71,7 @@ class Binding:
         tokens: int,  # the launch's tokens
         k: int,  # the positions to select from each row
         row_ctas: int,  # the most CTAs that filter one row
+        follows_scorer: int,  # whether the previous kernel has waited for all but the logits
         as_slots: int,  # whether to turn the positions into slots of the cache
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
@@ -79,7 +81,7 @@ class Binding:
         values = (
             logits, logits_stride0,
             out, out_stride0,
-            bitmaps, bitmaps_stride0,
+            lists, lists_stride0,
             counters, counters_stride0,
             starts, starts_stride0,
             ends, ends_stride0,
@@ -94,6 +96,7 @@ class Binding:
             tokens,
             k,
             row_ctas,
+            follows_scorer,
             as_slots,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

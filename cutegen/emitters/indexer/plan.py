@@ -19,7 +19,7 @@ from cutegen.emitters.indexer.topk import TopKSpec
 MOST_KEYS = 1 << 30  # so that a key's index and a few tiles more fit in int32
 SCALE_BYTES = 4
 WORKSPACE_BYTES = 256 << 20
-_BITMAP_KEYS = 1024  # a warp writes the bits of this many logits at once
+_ROW_KEYS = 1024  # a row of logits is padded to a multiple of so many
 _LAUNCH_STEPS = 1 << 30  # the scheduler adds up a launch's steps in int32
 
 
@@ -137,17 +137,27 @@ class _Scorer:
 class _Selector:
     """Launches the top-k kernel on ranges of at most `rows` rows."""
 
-    def __init__(self, planner: Planner, out: TensorInfo, rows: int, max_keys: int) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        out: TensorInfo,
+        rows: int,
+        max_keys: int,
+        spare_bytes: int | None = None,
+    ) -> None:
         self._planner, self._out = planner, out
         self._spec = spec = TopKSpec(arch=planner.machine.arch.name)
         self._row_ctas = 1
+        self._lists: Any = NULL
         if max_keys > spec.unsplit_keys and rows <= spec.most_split_rows:
             room = planner.machine.room(spec.roles.resident_ctas)
-            self._row_ctas = maximum(minimum(room // rows, ceil_div(max_keys, spec.pass_keys)), 1)
-        self._bitmaps: Any = NULL
-        if self._row_ctas > 1 or max_keys > spec.shared_bitmap_keys:
-            words = round_up(max_keys, _BITMAP_KEYS) // 32
-            self._bitmaps = planner.temporary("bitmaps", (rows, words), DataType.s32).leading(1)
+            if spare_bytes is not None:
+                room = minimum(room, spare_bytes // (4 * spec.saved_words))
+            passes = minimum(ceil_div(max_keys, spec.pass_keys), spec.most_row_ctas)
+            self._row_ctas = maximum(minimum(room // rows, passes), 1)
+        if self._row_ctas > 1:
+            shape = rows, self._row_ctas * spec.saved_words
+            self._lists = planner.temporary("lists", shape, DataType.s32).leading(1)
 
     def launch(
         self, logits: TensorInfo, first_token: int, tokens: int, arguments: dict[str, Any]
@@ -161,7 +171,7 @@ class _Selector:
                 **arguments,
                 "logits": logits.leading(1),
                 "out": self._out.leading(1),
-                "bitmaps": self._bitmaps,
+                "lists": self._lists,
                 "first_token": first_token,
                 "tokens": tokens,
                 "k": self._out.shape[1],
@@ -220,7 +230,8 @@ def plan_index_topk(
         return
     check_addressable("q", call.q.shape)
     max_keys = call.key_count if max_keys is None else minimum(max_keys, call.key_count)
-    columns = round_up(max_keys, _BITMAP_KEYS)
+    columns = round_up(max_keys, _ROW_KEYS)
+    # The last term leaves room for the candidates of rows that several CTAs filter.
     row_bytes, padding = 4 * columns + columns // 8, 2 * BUFFER_ALIGNMENT
     if row_bytes + padding > workspace_bytes:
         raise ArgumentError(
@@ -233,8 +244,10 @@ def plan_index_topk(
     scorer = _Scorer(planner, call, max_keys, skip_keys=k)
     logits = planner.temporary("logits", (rows, columns), DataType.f32)
     with _written(planner, out, *inputs.values()) as indices:
-        selector = _Selector(planner, indices, rows, max_keys)
-        arguments = call.token_keys(max_keys) | {"as_slots": int(as_slots)}
+        selector = _Selector(
+            planner, indices, rows, max_keys, workspace_bytes - padding - 4 * rows * columns
+        )
+        arguments = call.token_keys(max_keys) | {"as_slots": int(as_slots), "follows_scorer": 1}
         for first, tokens in chunks:
             scorer.launch(logits, first, tokens)
             selector.launch(logits, first, tokens, arguments)
@@ -251,6 +264,7 @@ def plan_topk(
     arguments: dict[str, Any] = dict.fromkeys(("starts", "cu_seqlens_q", "page_table"), NULL)
     arguments |= {"ends": lengths, "key_count": columns, "max_keys": columns}
     arguments |= {"requests": 0, "pages": 1, "page_size": columns, "as_slots": 0}
+    arguments["follows_scorer"] = 0
     logits = _with_contiguous_rows(planner, logits)
     with _written(planner, out, logits, lengths) as indices:
         _Selector(planner, indices, rows, columns).launch(logits, 0, rows, arguments)

@@ -18,9 +18,10 @@ class TopKSpec(Spec):
     template = "indexer/topk.cu.j2"
 
     capacity = 8192  # the logits that a CTA selects among in registers
-    pass_keys = 16384  # the logits that a CTA filters with one round of loads
-    unsplit_keys = 32768  # a row of up to this many logits stays with one CTA
-    shared_bitmap_keys = 131072  # the longest row whose bitmap fits in shared memory
+    pass_keys = 8192  # the logits that a CTA filters with one round of loads
+    unsplit_keys = 16384  # a row of up to this many logits stays with one CTA
+    most_row_ctas = 32  # a warp adds up their counts
+    saved_words = 2 * capacity + 4  # a CTA's candidates and their count
     most_split_rows = 256  # each needs a counter
 
     @property
@@ -33,15 +34,18 @@ class TopKSpec(Spec):
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        bitmaps = "[tokens]: a bit for each logit; null if every row's fits in shared memory"
+        lists = "[tokens]: the candidates of each of a row's CTAs; null if it has only one"
         return (
             Strided("logits", DataType.f32, 1, "[tokens]; keys are contiguous"),
             Strided("out", DataType.s32, 1, "[all tokens]; rows are contiguous", written=True),
-            Strided("bitmaps", DataType.s32, 1, bitmaps, written=True),
+            Strided("lists", DataType.s32, 1, lists, written=True),
             Strided("counters", DataType.s32, 1, "[tokens]: a row's finished CTAs", written=True),
             *TOKEN_KEYS,
             Int32("k", "the positions to select from each row"),
             Int32("row_ctas", "the most CTAs that filter one row"),
+            Int32(
+                "follows_scorer", "whether the previous kernel has waited for all but the logits"
+            ),
             Int32("as_slots", "whether to turn the positions into slots of the cache"),
         )
 
@@ -57,8 +61,8 @@ class TopKSpec(Spec):
 
         return [
             words("histogram", 4 * self.roles.threads + 4, "the counts of one digit, and a spare"),
-            words("candidates", self.capacity, "the positions that passed the filter"),
-            words("bitmap", self.shared_bitmap_keys // 32, "the filter's bits; later the choices"),
+            Buffer("candidates", Tile(DataType.f32, 2, self.capacity), 1, "values and positions"),
+            Buffer("members", Tile(DataType.f32, 1, 128), 1, "the logits in the threshold's bin"),
             WARP_SUMS,
-            words("found", 4, "the threshold's bin, the ranks wanted from it, and its count"),
+            words("found", 8, "what one thread has found out about the threshold"),
         ]

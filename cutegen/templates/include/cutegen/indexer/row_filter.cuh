@@ -1,6 +1,7 @@
-// Reading a row of logits, and marking those above a floor in a bitmap that several CTAs may share.
+// Reading a row of logits, and listing those above a floor.
 #pragma once
 
+#include "cutegen/arch/cp_async.cuh"
 #include "cutegen/arch/tensors.cuh"
 #include "cutegen/sync/block_scan.cuh"
 
@@ -30,29 +31,103 @@ CUTE_DEVICE void load_groups(float (&values)[kGroups][4], const float* row, int 
   }
 }
 
-constexpr int kWarpFilterKeys = 32 * 32;
+// The logits at or above a floor, in the order of their positions. Above kCapacity the list is incomplete.
+template <int kThreads, int kCapacity>
+struct Candidates {
+  static constexpr int kGroups = 4, kWarpKeys = 32 * 4 * kGroups, kPassKeys = kThreads / 32 * kWarpKeys;
+  static constexpr int kSavedWords = 2 * kCapacity + 4;
 
-// A warp writes one bit for each of the next kWarpFilterKeys logits, of which `count` exist: whether it exceeds
-// `floor`.
-CUTE_DEVICE void mark_above(uint32_t* words, const float* logits, int count, float floor) {
-  const int lane = fresh_lane();
-  float values[8][4];
-  load_groups(values, logits + 4 * lane, 8, count - 4 * lane, count >= kWarpFilterKeys, [](int g) { return 128 * g; });
-  uint32_t bits = 0;
-  CUTE_UNROLL
-  for (int i = 0; i < 32; ++i) {
-    if (values[i / 4][i % 4] > floor) bits |= 1u << i;
+  float* values;  // shared memory: the values, and then their positions
+  int count = 0;
+
+  CUTE_DEVICE int* positions() const { return reinterpret_cast<int*>(values + kCapacity); }
+
+  // Appends the logits from `begin` to `end` that reach `find_floor()`, which runs while the first are loading.
+  template <class FindFloor>
+  CUTE_DEVICE void filter(BlockScan<kThreads / 32>& scan, const float* row, int begin, int end, FindFloor find_floor) {
+    const int own = uniform(fresh_thread() / 32) * kWarpKeys + 4 * fresh_lane();
+    const auto load = [&](float (&logits)[kGroups][4], int first) {
+      load_groups(logits, row + first + own, kGroups, end - first - own, first + kPassKeys <= end,
+                  [](int g) { return 128 * g; });
+    };
+    float next[kGroups][4];
+    load(next, begin);
+    const float floor = find_floor();
+    CUTE_NO_UNROLL
+    for (int first = begin; first < end && count <= kCapacity; first += kPassKeys) {
+      float logits[kGroups][4];
+      CUTE_UNROLL
+      for (int i = 0; i < 4 * kGroups; ++i) logits[i / 4][i % 4] = next[i / 4][i % 4];
+      if (first + kPassKeys < end) load(next, first + kPassKeys);
+      append(scan, logits, first + own, floor);
+    }
+    __syncthreads();  // the list is complete
   }
-  // Nibble g of a lane belongs to word 4 g + lane / 8, so each eight lanes transpose their 8 x 8 nibbles.
-  CUTE_UNROLL
-  for (int distance = 4; distance > 0; distance /= 2) {
-    const uint32_t low = distance == 4 ? 0x0000ffff : distance == 2 ? 0x00ff00ff : 0x0f0f0f0f;
-    const uint32_t other = __shfl_xor_sync(~0u, bits, distance);
-    bits =
-        lane & distance ? (bits & ~low) | (other >> 4 * distance & low) : (bits & low) | (other & low) << 4 * distance;
+
+  // Copies the list to kSavedWords words of global memory.
+  CUTE_DEVICE void save(int* saved) const {
+    const int4* own = reinterpret_cast<const int4*>(values);
+    CUTE_NO_UNROLL
+    for (int i = fresh_thread(); 4 * i < min(count, kCapacity); i += kThreads) {
+      reinterpret_cast<int4*>(saved)[i] = own[i];
+      reinterpret_cast<int4*>(saved)[kCapacity / 4 + i] = own[kCapacity / 4 + i];
+    }
+    if (fresh_thread() == 0) saved[2 * kCapacity] = count;
   }
-  words[lane % 8 * 4 + lane / 8] = bits;
-}
+
+  // Replaces the list with up to 32 saved ones, which lie back to back.
+  CUTE_DEVICE void join(const int* saved, int lists) {
+    const int own = fresh_lane() < lists ? saved[fresh_lane() * kSavedWords + 2 * kCapacity] : 0;
+    count = __reduce_add_sync(~0u, own);
+    if (count > kCapacity) return;
+    uint32_t target = cute::cast_smem_ptr_to_uint(values);
+    CUTE_NO_UNROLL
+    for (int list = 0; list < lists; ++list, saved += kSavedWords) {
+      const int size = __shfl_sync(~0u, own, list);
+      CUTE_NO_UNROLL
+      for (int i = fresh_thread(); i < size; i += kThreads) {
+        CpAsync<4, false>::copy(target + 4 * i, saved + i);
+        CpAsync<4, false>::copy(target + 4 * (kCapacity + i), saved + kCapacity + i);
+      }
+      target += 4 * size;
+    }
+    cp_async_drain();
+    __syncthreads();  // the list is complete
+  }
+
+ private:
+  // One prefix sum serves all four groups, whose counts are the bytes of a word.
+  CUTE_DEVICE void append(BlockScan<kThreads / 32>& scan, const float (&logits)[kGroups][4], int position,
+                          float floor) {
+    uint32_t counts = 0;
+    CUTE_UNROLL
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; @p add.u32 %0, %0, %3; }"  // the compiler's form takes twice as long
+          : "+r"(counts)
+          : "f"(logits[i / 4][i % 4]), "f"(floor), "r"(1 << i / 4 * 8));
+    }
+    floor = __shfl_sync(~0u, floor, 0);  // comparing again costs less than keeping 16 predicates, as ptxas would
+    const uint32_t through = warp_prefix_sum(counts), totals = __shfl_sync(~0u, through, 31);
+    const PrefixSum sums = scan.over_warps(__dp4a(totals, 0x01010101u, 0u));
+    const unsigned start = count + sums.before;
+    count += sums.total;
+    if (count > kCapacity) return;
+    CUTE_UNROLL
+    for (int g = 0; g < kGroups; ++g) {
+      const unsigned index = __dp4a(through - counts, 1u << 8 * g, __dp4a(totals, 0x010101u >> 8 * (3 - g), start));
+      uint32_t address = cute::cast_smem_ptr_to_uint(values) + 4 * index;
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        asm volatile(  // the compiler would branch around each pair of stores
+            "{ .reg .pred p; setp.ge.f32 p, %1, %2; @p st.shared.f32 [%0], %1; @p st.shared.s32 [%0 + %4], %3;"
+            " @p add.u32 %0, %0, 4; }"
+            : "+r"(address)
+            : "f"(logits[g][i]), "f"(floor), "r"(position + 128 * g + i), "n"(4 * kCapacity)
+            : "memory");
+      }
+    }
+  }
+};
 
 // Returns whether this CTA is the last of `ctas` to arrive, and so sees what all of them wrote before their last
 // barrier. The counter wraps back to zero.

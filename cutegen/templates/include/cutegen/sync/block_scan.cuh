@@ -1,4 +1,4 @@
-// Prefix sums over a CTA, with one barrier each.
+// Prefix sums and maxima over a CTA, with one barrier each.
 #pragma once
 
 #include "cutegen/arch/warp.cuh"
@@ -35,6 +35,18 @@ struct BlockScan {
     __syncthreads();  // every warp's value is written
     const int sum = lane < kWarps ? sums[lane] : 0;
     return {__reduce_add_sync(~0u, lane < warp ? sum : 0), __reduce_add_sync(~0u, sum)};
+  }
+
+  // Returns the greatest of all threads' values, for each of two.
+  CUTE_DEVICE uint2 greatest(uint2 values) {
+    static_assert(kWarps <= 16);
+    uint2* slots = reinterpret_cast<uint2*>(warp_sums + half);
+    half ^= 32;
+    values = {__reduce_max_sync(~0u, values.x), __reduce_max_sync(~0u, values.y)};
+    if (fresh_lane() == 0) slots[fresh_thread() / 32] = values;
+    __syncthreads();  // every warp's values are written
+    values = slots[fresh_lane() % kWarps];
+    return {__reduce_max_sync(~0u, values.x), __reduce_max_sync(~0u, values.y)};
   }
 
   CUTE_DEVICE PrefixSum over_threads(int value) {
