@@ -120,9 +120,9 @@ def marlin_kernels(arch):
     for name, model in itertools.product(("mxfp4", "nvfp4") * (arch is SM90), moe.MODELS.values()):
         yield from layer(arch, name, model, moe.TOKENS)
     odd, plain = ((8, 2, 360, 256), (1, 150)), (8, 2, 512, 256)
-    yield from layer(
-        arch, "mxfp4", *odd, variant=MarlinVariant(bias=F32, activation="swigluoai", gated=True)
-    )
+    for name in ("swigluoai", "swiglu2.5", "situ", "gelu_tanh"):
+        variant = MarlinVariant(bias=F32, activation=name, gated=True)
+        yield from layer(arch, "mxfp4", *odd, variant=variant)
     yield from layer(
         arch, "int8g128", *odd, F16, MarlinVariant("dense", False, F32, "input", "gelu", True)
     )
@@ -205,7 +205,7 @@ def grouped_kernels(arch):
     ]
     first += [
         GroupedVariant("offsets", E4M3, F32, name, name != "relu2")
-        for name in ("swigluoai", "gelu", "relu2")
+        for name in ("swigluoai", "gelu", "relu2", "swiglu2.5", "situ", "gelu_tanh")
     ]
     plain = [GroupedVariant(name) for name in ("offsets", "indices", "masked")]
     for variant in (
@@ -261,7 +261,9 @@ def latent_kernels(arch):
         yield from latent.specs(arch, dtype, record, attention.usual_out(dtype))
     yield latent.specs(arch, BF16, usual[0], F32)[0]
     yield latent.specs(arch, BF16, packed[1], BF16, True)[0]
-    yield latent.specs(arch, BF16, usual[0], BF16, True)[-1]
+    yield from latent.specs(arch, BF16, usual[0], BF16, True)
+    for dtype, record in ((BF16, packed[0]), (BF16, usual[1]), (E4M3, usual[1])):
+        yield latent.specs(arch, dtype, record, BF16, True)[-1]
 
 
 def model_kernels(arch):

@@ -18,6 +18,7 @@ MOE = DENSE | {"num_experts": 2, "moe_intermediate_size": 128}
 MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 64}
 DSA = MLA | {"index_topk": 2048, "index_n_heads": 32, "index_head_dim": 128}
 INDEXER = "sparse attention with an indexer"
+SITU = {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
 CLAMPED = "experts with a clamped SwiGLU"
 
 
@@ -93,7 +94,6 @@ def test_unquantized_experts_are_named(tmp_path):
         ("qwen3_next", "linear attention"),
         *((kind, None) for kind in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "mistral4")),
         ("deepseek_v4", "key compressors"),
-        ("deepseek_v4", CLAMPED),
         ("gemma4_text", "the unknown setting hidden_size_per_layer_input"),
     ],
 )
@@ -159,6 +159,12 @@ def test_loaded_experts_take_only_listed_kernels(dry, tmp_path, changes, project
     [
         ({"hidden_act": "swish", "ffn_activation": "silu", "swiglu_limit": None}, "silu"),
         ({"moe_router_activation_func": "sigmoid", "final_logit_softcapping": 30}, "silu"),
+        ({"hidden_act": "gelu_pytorch_tanh"}, "gelu_tanh"),
+        ({"hidden_act": "situ", **SITU}, "situ"),
+        ({"model_type": "gemma4_text"}, "gelu_tanh"),
+        ({"model_type": "deepseek_v4"}, "swiglu10"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": 7.5}, "swiglu7.5"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "silu"),
         ({"swiglu_limits": [0, 7], "swiglu_limits_shared": [16, 16]}, "silu"),
         ({"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}, "relu2"),
         ({"model_type": "minimax_m3_vl_text", "hidden_act": "silu"}, "swigluoai"),
@@ -172,7 +178,14 @@ def test_loading_honours_the_experts_keys(tmp_path, changes, activation):
 @pytest.mark.parametrize(
     ("changes", "key"),
     [
-        ({"hidden_activation": "gelu_pytorch_tanh"}, "hidden_activation"),
+        ({"hidden_activation": "mish"}, "hidden_activation"),
+        ({"hidden_act": "situ"}, "activation_situ_beta"),
+        (
+            {"hidden_act": "situ", **SITU, "activation_situ_linear_beta": 9},
+            "activation_situ_linear_beta",
+        ),
+        (SITU, "activation_situ_beta"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": 0.12345}, "swiglu_limit"),
         ({"mlp_hidden_act": "relu"}, "mlp_hidden_act"),
         ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, "mlp_hidden_act"),
         ({"swiglu_limit": 10}, "swiglu_limit"),
@@ -181,8 +194,7 @@ def test_loading_honours_the_experts_keys(tmp_path, changes, activation):
         ({"expert_swiglu_limit_list": [0, 4]}, "expert_swiglu_limit_list"),
         ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
         ({"model_type": "gpt_oss", "swiglu_limit": 10}, "swiglu_limit"),
-        ({"model_type": "deepseek_v4"}, "model_type"),
-        ({"model_type": "gemma4_text"}, "hidden_activation"),
+        ({"model_type": "inkling2"}, "model_type"),
         ({"mlp_up_softcap": 25}, "mlp_up_softcap"),
         ({"expert_activation": "gelu"}, "expert_activation"),
         ({"zero_expert_num": 2}, "zero_expert_num"),

@@ -142,7 +142,7 @@ def test_dropout_is_refused():
 
 
 def test_an_unknown_activation_leaves_the_model_as_it_was():
-    model = models.make("qwen3_moe", hidden_act="gelu_pytorch_tanh")
+    model = models.make("qwen3_moe", hidden_act="mish")
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(cutegen.ArgumentError, match=r"layers\.0\.mlp\.experts: .* none of silu"):
         cutegen.nn.replace_layers(model)

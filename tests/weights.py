@@ -66,7 +66,13 @@ def activate(name, gate, up):
         gate = gate.clamp(max=7)
         return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
     functional = torch.nn.functional
+    if name == "situ":
+        return 100 * (gate / 4).tanh() * gate.sigmoid() * (up / 25).tanh()
+    if name.startswith("swiglu"):
+        limit = float(name.removeprefix("swiglu"))
+        return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
     function = {"silu": functional.silu, "gelu": functional.gelu, "relu2": lambda x: x.relu() ** 2}
+    function["gelu_tanh"] = lambda x: functional.gelu(x, approximate="tanh")
     return function[name](up) if gate is None else function[name](gate) * up
 
 

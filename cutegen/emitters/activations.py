@@ -1,26 +1,63 @@
 """The experts' activations, which the Marlin and grouped GEMMs take from moe/activations.cuh."""
 
+import re
+
 from cutegen.core.spec import require
 
-ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2")
-_GATED_ONLY = ("swigluoai",)
+# "swiglu10" stands for a SwiGLU with any limit, which the name's number gives.
+ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2", "gelu_tanh", "situ", "swiglu10")
+KNOWN = f"one of {', '.join(ACTIVATIONS)}, or swiglu with another limit, such as swiglu7.5"
+_WITHOUT_GATE = (None, "silu", "gelu", "relu2", "gelu_tanh")
+_LIMITED = re.compile(r"swiglu((?:[1-9][0-9]{0,3}|0(?=\.))(?:\.[0-9]{0,2}[1-9])?)")
+_LIMITED_WORD = re.compile(r"swiglu[0-9]+(?:p[0-9]+)?")
+
+
+def limit_of(activation: str) -> float | None:
+    """Return the limit of a clamped SwiGLU, or None for any other name."""
+    found = _LIMITED.fullmatch(activation)
+    return float(found[1]) if found else None
+
+
+def with_limit(limit: float) -> str | None:
+    """Return the name of the SwiGLU with this limit, or None if no name has so many digits."""
+    name = f"swiglu{limit:.7g}"
+    return name if limit_of(name) == limit else None
+
+
+def is_known(activation: object) -> bool:
+    return activation in ACTIVATIONS or (isinstance(activation, str) and bool(limit_of(activation)))
 
 
 def exists(activation: str | None, gated: bool) -> bool:
     """Whether an activation can be gated or ungated as asked. None stands for no activation."""
-    return gated or activation not in _GATED_ONLY
+    return gated or activation in _WITHOUT_GATE
 
 
-def forms() -> list[tuple[str, bool]]:
-    """Return every legal pair of an activation and whether it is gated."""
-    return [(name, gated) for name in ACTIVATIONS for gated in (False, True) if exists(name, gated)]
+def forms(pattern: str = "") -> list[tuple[str, bool]]:
+    """Return every legal pair of an activation and whether it is gated.
+
+    Of the endless limits, this adds those that a pattern for kernel names spells out.
+    """
+    spelled = [word.replace("p", ".") for word in _LIMITED_WORD.findall(pattern)]
+    names = dict.fromkeys([*ACTIVATIONS, *filter(is_known, spelled)])
+    return [(name, gated) for name in names for gated in (False, True) if exists(name, gated)]
 
 
 def require_form(activation: str | None, gated: bool) -> None:
+    is_legal = is_known(activation) or (activation is None and not gated)
+    require(is_legal, f"activation is {activation}; it must be {KNOWN}")
     require(exists(activation, gated), f"{activation} needs a gate")
+
+
+def functor(activation: str) -> str:
+    """Return the activation's C++ type."""
+    if limit := limit_of(activation):
+        return f"ClampedSwiglu<{round(1000 * limit)}>"
+    return activation.title().replace("_", "")
 
 
 def name_words(activation: str | None, gated: bool) -> list[str]:
     if not activation:
         return []
-    return [f"gated{activation}" if gated else activation]
+    word = activation.replace("_", "").replace(".", "p")
+    return [f"gated{word}" if gated else word]

@@ -8,6 +8,7 @@ import math
 import re
 from typing import NamedTuple
 
+from cutegen.emitters.activations import with_limit
 from cutegen.model.config import Section
 from cutegen.model.keys import in_family, is_set, layer_overrides, overridden
 
@@ -16,7 +17,9 @@ _NAMES = {
     "swish": "silu",
     "gelu": "gelu",
     "gelu_python": "gelu",
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_tanh"), "gelu_tanh"),
     "relu2": "relu2",
+    "situ": "situ",
     "swigluoai": "swigluoai",
 }
 _NAME_KEYS = ("mlp_hidden_act", "hidden_act", "hidden_activation", "activation_function")
@@ -24,13 +27,16 @@ _LIMIT_KEYS = ("swiglu_limit", "swiglu_limits", "expert_swiglu_limit_list")
 _ON_INPUT_KEYS = (
     "moe_apply_router_weight_on_input", "apply_router_weight_on_input", "router_weight_on_input",
 )  # fmt: skip
-_SWIGLUOAI = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # the constants of activations.cuh
-KEYS = frozenset({*_NAME_KEYS, *_LIMIT_KEYS, *_ON_INPUT_KEYS, *_SWIGLUOAI})
+# The constants of activations.cuh.
+_SWIGLUOAI = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+_SITU = {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
+KEYS = frozenset({*_NAME_KEYS, *_LIMIT_KEYS, *_ON_INPUT_KEYS, *_SWIGLUOAI, *_SITU})
 
 # What transformers' code for a family does although no key says so.
 _SWIGLUOAI_FAMILIES = ("gpt_oss", "minimax_m3", "openai_privacy_filter")
 _SILU_FAMILIES = ("aria", "lfm2_moe", "glm5_next", "hy_v4")
 _CLAMPED_FAMILIES = ("deepseek_v4", "deepseek_ref", "glm5_next", "hy_v4")
+_USUAL_LIMIT = 10.0  # their default
 _UNSUPPORTED_FAMILIES = {
     "ergo": "a norm on each expert's output",
     "muse_spark": "a norm on each expert's output",
@@ -118,17 +124,25 @@ def _of_view(text: Section, index: int) -> str | Obstacle:
         repeats_name = isinstance(value, str) and _NAMES.get(value.lower()) == named
         if key not in KEYS and is_set(value) and changes_experts(key) and not repeats_name:
             return Obstacle(key, f"the setting {key}")
+    for key, fixed in _SITU.items():
+        if named == "situ" and (not text.has(key) or text.number(key, default=fixed) != fixed):
+            return Obstacle(key, f"situ at an {key} other than {fixed:g}")
+        if named != "situ" and is_set(text.values.get(key)):
+            return Obstacle(key, f"the setting {key}")
     if named == "swigluoai":
         for key, fixed in _SWIGLUOAI.items():
             if text.number(key, default=fixed) != fixed:
                 return Obstacle(key, f"swigluoai at a {key} other than {fixed:g}")
     elif text.has("swiglu_alpha"):
         return Obstacle("swiglu_alpha", f"a swiglu_alpha on {named}")
-    elif in_family(text, *_CLAMPED_FAMILIES) and "swiglu_limit" not in text.values:
-        return Obstacle("model_type", "a clamped SwiGLU")  # the family's default limit is 10
-    for key in _LIMIT_KEYS:
-        if (key, named) != ("swiglu_limit", "swigluoai") and _clamps(text, key, index):
+    is_clamped = named == "silu" and in_family(text, *_CLAMPED_FAMILIES)
+    for key in _LIMIT_KEYS:  # other families clamp at other places
+        is_known = key == "swiglu_limit" and (named == "swigluoai" or is_clamped)
+        if not is_known and _clamps(text, key, index):
             return Obstacle(key, "a clamped SwiGLU")
+    if is_clamped and ("swiglu_limit" not in text.values or _clamps(text, "swiglu_limit", index)):
+        limit = text.number("swiglu_limit", default=_USUAL_LIMIT)
+        return with_limit(limit) or Obstacle("swiglu_limit", f"a SwiGLU clamped at {limit}")
     return named
 
 

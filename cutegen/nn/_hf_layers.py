@@ -137,7 +137,11 @@ def activation_of(module: Any) -> str:
         theirs = module._apply_gate(both)[0]
     else:
         theirs = module.act_fn(up)
-    for name in (x for x in ACTIVATIONS if activations.exists(x, module.has_gate)):
+    names = list(ACTIVATIONS)
+    if module.has_gate:
+        limits = (getattr(module, key, None) for key in ("limit", "swiglu_limit"))
+        names += [activations.with_limit(x) or "silu" for x in limits if isinstance(x, int | float)]
+    for name in (x for x in names if activations.exists(x, module.has_gate)):
         ours = activate(name, gate if module.has_gate else None, up)
         if torch.allclose(ours, theirs, rtol=1e-5, atol=1e-5):
             return name

@@ -193,7 +193,7 @@ class Experts(PackedModule):
 
     Args:
         experts: The result of `pack_experts`, whose weights the layer shares.
-        activation: "silu", "gelu", "relu2", or gpt-oss's "swigluoai".
+        activation: Any that `fused_moe` takes, such as "silu".
         expert_map: For expert parallelism, [global experts]: each one's local index, or -1.
         router_weight_on_input: Apply the router's weights to the experts' input, not their output.
         activation_dtype: `torch.int8` or `torch.float8_e4m3fn` runs 4-bit experts as W4A8.

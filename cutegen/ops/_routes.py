@@ -6,7 +6,6 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen.emitters import activations
-from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import FLOATS, INDICES
@@ -44,10 +43,8 @@ def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:
 
 
 def check_activation(activation: str) -> None:
-    if activation not in ACTIVATIONS:
-        raise ArgumentError(
-            f"activation is {activation!r}; it must be one of {', '.join(ACTIVATIONS)}"
-        )
+    if not activations.is_known(activation):
+        raise ArgumentError(f"activation is {activation!r}; it must be {activations.KNOWN}")
 
 
 def check_ids(topk_ids: Tensor, expert_map: Tensor | None, experts: int) -> None:

@@ -89,8 +89,10 @@ def fused_moe(
         topk_weights: [tokens, top_k] router weights, in bfloat16, float16 or float32.
         topk_ids: [tokens, top_k] int32 or int64, of which the low 32 bits are read. An assignment
             to no local expert adds nothing.
-        activation: "silu", "gelu" (with erf) or "relu2", with or without a gate; or gpt-oss's
-            clamped "swigluoai", which needs a gate.
+        activation: "silu", "gelu" (with erf), "gelu_tanh" or "relu2", with or without a gate.
+            These need a gate: gpt-oss's "swigluoai", Kimi K3's "situ" with soft caps of 4 and 25,
+            and "swiglu" followed by a limit, as in DeepSeek-V4's "swiglu10", which is
+            `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
         expert_map: [global experts] int32 or int64: each expert's index among the packed ones, or
             -1, for expert parallelism.
         router_weight_on_input: Apply the router weight to an expert's input instead of its output.

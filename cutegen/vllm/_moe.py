@@ -30,6 +30,8 @@ _ACTIVATIONS = {
     "silu_no_mul": "silu",
     "gelu": "gelu",
     "gelu_no_mul": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "gelu_tanh_no_mul": "gelu_tanh",
     "relu2_no_mul": "relu2",
     "swigluoai": "swigluoai",
     "swigluoai_uninterleave": "swigluoai",

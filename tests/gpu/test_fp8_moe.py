@@ -63,8 +63,9 @@ def test_exact_sums_are_quantized_as_the_quantizer_does(gated):
 @pytest.mark.parametrize("tokens", [2, 900])
 @pytest.mark.parametrize(
     ("activation", "gated", "on_input"),
-    [("swigluoai", True, False), ("gelu", True, True), ("relu2", False, False)],
-)
+    [("swigluoai", True, False), ("gelu", True, True), ("relu2", False, False),
+     ("swiglu2.5", True, False), ("situ", True, False), ("gelu_tanh", True, False)],
+)  # fmt: skip
 def test_activations_biases_and_odd_widths(tokens, activation, gated, on_input):
     gate, up, down = fp8_experts(hidden=400, inner=328)
     layer, (x, gates, ids) = (gate if gated else None, up, down), moe_inputs(tokens, hidden=400)

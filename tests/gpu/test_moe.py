@@ -104,7 +104,8 @@ def test_few_ctas_take_many_uneven_tiles_long_and_short(tokens, sm_count):
 @pytest.mark.parametrize(
     ("format", "dtype", "activation", "gated", "on_input"),
     [("mxfp4", BF16, "swigluoai", True, False), ("int8", torch.float16, "gelu", True, True),
-     ("int4", BF16, "relu2", False, False)],
+     ("int4", BF16, "relu2", False, False), ("mxfp4", BF16, "swiglu2.5", True, False),
+     ("mxfp4", BF16, "situ", True, False), ("mxfp4", BF16, "gelu_tanh", True, False)],
 )  # fmt: skip
 def test_activations_and_biases_at_odd_widths(tokens, format, dtype, activation, gated, on_input):
     layer, (x, gates, ids) = (

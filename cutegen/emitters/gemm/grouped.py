@@ -12,7 +12,6 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
-from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.gemm import configs
 from cutegen.emitters.gemm.mma import MmaGemmSpec
 from cutegen.emitters.gemm.persistent import PersistentSpec
@@ -62,11 +61,14 @@ class GroupedSpec(GemmSpec):
             Int32("group_m", "the rows of tiles in a raster group (GROUP_M)"),
         )
 
+    @property
+    def functor(self) -> str:
+        return activations.functor(self.activation or "")
+
     def _validate_groups(self) -> None:
         self._require_among(
             grouping=tuple(GROUPINGS),
             tile_n=(256,) if self.gated else (128, 256),
-            activation=ACTIVATIONS if self.gated else (None, *ACTIVATIONS),
             out=(DataType.e4m3,) if self.activation else TYPES_16_BIT,
             bias=(None, DataType.f32),
             accumulate=(False,),

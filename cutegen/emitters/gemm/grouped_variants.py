@@ -24,11 +24,11 @@ def specs(arch: Arch, variant: GroupedVariant, debug: bool = False) -> list[Grou
     ]
 
 
-def _call_variants() -> Iterator[GroupedVariant]:
+def _call_variants(pattern: str = "") -> Iterator[GroupedVariant]:
     """Yield the variants of grouped_blockwise_gemm, and of fused_moe's gate/up and down GEMMs."""
     yield from (GroupedVariant(grouping, out) for grouping in GROUPINGS for out in TYPES_16_BIT)
     yield from (GroupedVariant("offsets", out, DataType.f32) for out in TYPES_16_BIT)
-    options = itertools.product((False, True), (None, DataType.f32), activations.forms())
+    options = itertools.product((False, True), (None, DataType.f32), activations.forms(pattern))
     for power_of_two, bias, (activation, gated) in options:
         yield GroupedVariant("offsets", DataType.e4m3, bias, activation, gated, power_of_two)
 
@@ -36,7 +36,7 @@ def _call_variants() -> Iterator[GroupedVariant]:
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:
     """Yield every kernel that `choose` can return."""
     if may_name(pattern, GroupedSpec.op):
-        for variant in _call_variants():
+        for variant in _call_variants(pattern):
             yield from specs(arch, variant, "debug" in pattern)
 
 

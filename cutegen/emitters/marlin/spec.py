@@ -17,7 +17,6 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
-from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.emitters.marlin.configs import MarlinConfig, MarlinTable
 from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
@@ -233,6 +232,10 @@ class MarlinSpec(Spec):
             Int32("group_m", "the row blocks in a raster group (GROUP_M)"),
         )
 
+    @property
+    def functor(self) -> str:
+        return activations.functor(self.activation or "")
+
     def _validate(self) -> None:
         self._require_among(
             dtype=TYPES_16_BIT,
@@ -240,7 +243,6 @@ class MarlinSpec(Spec):
             resident_ctas=(1, 2),
             routing=ROUTINGS,
             row_weight=ROW_WEIGHTS,
-            activation=ACTIVATIONS if self.gated else (None, *ACTIVATIONS),
         )
         if self.bias is not None:
             require_float("bias", self.bias)

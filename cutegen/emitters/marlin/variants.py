@@ -87,7 +87,7 @@ def packings() -> list[Packing]:
     ]
 
 
-def _call_variants() -> list[MarlinVariant]:
+def _call_variants(pattern: str = "") -> list[MarlinVariant]:
     """Return the variants of marlin_gemm, marlin_moe_gemm, and fused_moe's two GEMMs."""
     biases = (None, *FLOATS.values())
     found = [MarlinVariant(bias=bias) for bias in biases]
@@ -100,7 +100,7 @@ def _call_variants() -> list[MarlinVariant]:
         found += [
             down._replace(row_weight=row_weight, activation=activation, gated=gated)
             for row_weight in (None, "input")
-            for activation, gated in activations.forms()
+            for activation, gated in activations.forms(pattern)
         ]
     return list(dict.fromkeys(found))
 
@@ -112,7 +112,7 @@ def _reorders(arch: Arch) -> list[Spec]:
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Yield every kernel that the ops can choose, skipping most that the pattern rules out."""
     yield from _reorders(arch)
-    plain_variants, debug = _call_variants(), "debug" in pattern
+    plain_variants, debug = _call_variants(pattern), "debug" in pattern
     one_per_schedule = {type(x): x for x in specs(arch, DataType.bf16, INT4, MarlinVariant())}
     for packing, dtype in itertools.product(packings(), TYPES_16_BIT):
         if not may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):

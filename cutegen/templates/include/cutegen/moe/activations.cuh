@@ -19,13 +19,40 @@ struct Relu2 {
   CUTE_DEVICE static float of(float x, float up = 1.0f) { return x < 0.0f ? 0.0f : x * x * up; }
 };
 
-// The clamped SwiGLU of gpt-oss. The comparisons keep a NaN, which fminf would drop.
+// GELU by its tanh approximation, as in Gemma. (1 + tanh(y)) / 2 is sigmoid(2 y).
+struct GeluTanh {
+  CUTE_DEVICE static float of(float x, float up = 1.0f) {
+    return x * sigmoid(1.5957691f * x * fmaf(0.044715f * x, x, 1.0f)) * up;
+  }
+};
+
+// These keep a NaN, which fminf would drop.
+CUTE_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
+CUTE_DEVICE float within(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
+// The clamped SwiGLU of gpt-oss.
 struct Swigluoai {
   CUTE_DEVICE static float of(float gate, float up) {
     constexpr float kAlpha = 1.702f, kLimit = 7.0f;
-    gate = gate > kLimit ? kLimit : gate;
-    up = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
+    gate = at_most(gate, kLimit), up = within(up, kLimit);
     return gate * sigmoid(kAlpha * gate) * (up + 1.0f);
+  }
+};
+
+// SwiGLU on clamped inputs, as in DeepSeek-V4.
+template <int kLimitThousandths>
+struct ClampedSwiglu {
+  CUTE_DEVICE static float of(float gate, float up) {
+    constexpr float kLimit = kLimitThousandths / 1000.0;
+    return Silu::of(at_most(gate, kLimit), within(up, kLimit));
+  }
+};
+
+// Kimi K3's SiTU-GLU: a SwiGLU whose linear factors are soft-capped.
+struct Situ {
+  CUTE_DEVICE static float of(float gate, float up) {
+    constexpr float kGateCap = 4.0f, kUpCap = 25.0f;
+    return kGateCap * tanhf(gate * (1 / kGateCap)) * sigmoid(gate) * (kUpCap * tanhf(up * (1 / kUpCap)));
   }
 };
 
