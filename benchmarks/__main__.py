@@ -26,6 +26,7 @@ from benchmarks import (
     overheads,
     prefill,
     report,
+    w8a8,
     wide,
 )
 from benchmarks.case import OURS, Trial
@@ -36,7 +37,7 @@ from cutegen.tune import timing
 
 CASES = {
     name: make
-    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, latent, index, wide)
+    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, w8a8, latent, index, wide)
     for name, make in family.cases().items()
 }
 OTHER_CASES = held_out.cases()  # they run only when asked for

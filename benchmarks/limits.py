@@ -12,7 +12,15 @@ class Limits(NamedTuple):
 
 CARDS = {"NVIDIA H100 80GB HBM3": Limits(3108, 806, 1494)}
 # An FP8 cache under bf16 queries is upcast, so `decode` and `paged` are not among them.
-_BYTE_PRODUCTS = "gemm/*", "grouped/*", "fp8-layer/*", "prefill/*-fp8", "dense-int4-*", "index/*"
+_BYTE_PRODUCTS = (
+    "gemm/*",
+    "grouped/*",
+    "fp8-layer/*",
+    "prefill/*-fp8",
+    "dense-int4-*",
+    "index/*",
+    "w8a8/*",
+)
 
 
 def share(card: str, name: str, case: dict[str, Any]) -> float | None:

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
         moe_align,
         paged_attention,
         quantize_fp8,
+        scaled_gemm,
+        scaled_quantize,
         sparse_attention,
         topk_indices,
     )
@@ -96,6 +98,8 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "quantize_weight",
+    "scaled_gemm",
+    "scaled_quantize",
     "sparse_attention",
     "topk_indices",
     "vllm",
@@ -106,7 +110,7 @@ _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "append_latent gather_latent latent_attention sparse_attention "
-    "append_index_keys index_logits index_topk topk_indices "
+    "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
 }

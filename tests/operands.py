@@ -21,6 +21,21 @@ def exact(m, n, k, device="cuda", seed=0):
     return a, a_scale, b, b_scale
 
 
+def scaled_exact(m, n, k, dtype, seed=0):
+    """Return scaled_gemm's operands, on which every partial sum is exact in any order."""
+    generator = torch.Generator("cuda").manual_seed(seed)
+
+    def integers(most, *shape):
+        return torch.randint(-most, most + 1, shape, generator=generator, device="cuda").float()
+
+    a, b = (integers(2 if dtype == E4M3 else 30, rows, k).to(dtype) for rows in (m, n))
+    return a, 2 ** integers(1, m, 1), b, 2 ** integers(2, n, 1)
+
+
+def scaled_product(a, a_scale, b, b_scale):
+    return (a.double() * a_scale) @ (b.double() * b_scale).T
+
+
 def random(m, n, k, device="cuda", seed=0):
     """Values that fill e4m3's range, as quantization leaves them."""
     generator = torch.Generator(device).manual_seed(seed)

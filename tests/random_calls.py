@@ -54,6 +54,19 @@ class Call:
         inputs = operands.exact(*sizes, seed=self.seed)
         return cutegen.blockwise_gemm(*inputs), operands.product(*inputs).bfloat16(), 0
 
+    def scaled_quantize(self):
+        x, dtype = self.normal(self.size(600), 16 * self.size(300)), self.byte_dtype()
+        q, scale = cutegen.scaled_quantize(x, dtype, per_tensor=self.draw.random() < 0.5)
+        return q.float() * scale, x, 0.07
+
+    def scaled_gemm(self):
+        sizes = self.size(1500), 8 * self.size(300), 16 * self.size(150)
+        inputs = operands.scaled_exact(*sizes, self.byte_dtype(), seed=self.seed)
+        return cutegen.scaled_gemm(*inputs), operands.scaled_product(*inputs).bfloat16(), 0
+
+    def byte_dtype(self):
+        return self.draw.choice((operands.E4M3, torch.int8))
+
     def grouped_blockwise_gemm(self):
         groups, m, n, k = self.size(6), self.size(700), 128 * self.size(4), 16 * self.size(60)
         a, a_scale, b, b_scale = operands.exact(m, groups * n, k, seed=self.seed)
@@ -202,6 +215,8 @@ def _attended(q, k, v, seen):
 OPS = [
     Call.quantize_fp8,
     Call.blockwise_gemm,
+    Call.scaled_quantize,
+    Call.scaled_gemm,
     Call.grouped_blockwise_gemm,
     Call.marlin_gemm,
     Call.moe_align_and_marlin_moe_gemm,

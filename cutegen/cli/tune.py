@@ -90,7 +90,7 @@ def _work(
     from cutegen.tune import workloads
 
     for m, problem in request.gemms():
-        yield partial(workloads.gemm, problem.n, problem.k, problem.epilogue), [m] if m else counts
+        yield partial(workloads.gemm, problem.n, problem.k, request.epilogue), [m] if m else counts
     for layer in request.layers():
         if layer.kind in workloads.BY_LAYER_KIND:
             yield partial(workloads.BY_LAYER_KIND[layer.kind], layer), counts

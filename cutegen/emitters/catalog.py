@@ -11,7 +11,7 @@ from cutegen.core import registry
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention.family import ATTENTION
-from cutegen.emitters.gemm.family import DENSE_GEMM, GROUPED_GEMM
+from cutegen.emitters.gemm.family import DENSE_GEMM, GROUPED_GEMM, SCALED_GEMM
 from cutegen.emitters.indexer.family import INDEXER
 from cutegen.emitters.latent.family import LATENT_ATTENTION
 from cutegen.emitters.marlin.family import MARLIN
@@ -19,7 +19,7 @@ from cutegen.emitters.moe.family import MOE
 from cutegen.emitters.quantize.family import QUANTIZE
 
 _ATTENTION = INDEXER, ATTENTION, LATENT_ATTENTION
-for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, GROUPED_GEMM):
+for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, GROUPED_GEMM, SCALED_GEMM):
     registry.register(_family)
 
 

@@ -13,6 +13,7 @@ from cutegen.ops.moe import fused_moe, moe_align
 from cutegen.ops.paged import paged_attention
 from cutegen.ops.prefill import attention
 from cutegen.ops.quantize import quantize_fp8
+from cutegen.ops.scaled import scaled_gemm, scaled_quantize
 from cutegen.ops.sparse import sparse_attention
 from cutegen.ops.topk import topk_indices
 
@@ -35,6 +36,8 @@ __all__ = [
     "moe_align",
     "paged_attention",
     "quantize_fp8",
+    "scaled_gemm",
+    "scaled_quantize",
     "sparse_attention",
     "topk_indices",
 ]

@@ -70,15 +70,21 @@ def blockwise_gemm(
     return cast(Tensor, _OP(out, a, a_scale, b, b_scale, bias, out_dtype, accumulate)[0])
 
 
-def check_operands(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
-    """Check the sizes and scales of `a` and `b`, each a matrix or a stack of matrices."""
+def check_matrices(a: Tensor, b: Tensor) -> None:
+    """Check the sizes of `a` and `b`, each a matrix or a stack of matrices."""
     k, n = a.shape[-1], b.shape[-2]
-    a_stack, b_stack = ("G, " * (x.dim() - 2) for x in (a, b))
-    check.shape("b", b, (*b.shape[:-1], k), f"[{b_stack}N, K]")
+    check.shape("b", b, (*b.shape[:-1], k), f"[{'G, ' * (b.dim() - 2)}N, K]")
     if k % 16:
         raise ArgumentError(f"a and b have K = {k}; it must be a multiple of 16")
     if n % 8:
         raise ArgumentError(f"b has N = {n}; it must be a multiple of 8")
+
+
+def check_operands(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    """Check the sizes of `a` and `b`, and their block scales."""
+    check_matrices(a, b)
+    k, n = a.shape[-1], b.shape[-2]
+    a_stack, b_stack = ("G, " * (x.dim() - 2) for x in (a, b))
     n_blocks, k_blocks = (n + BLOCK - 1) // BLOCK, (k + BLOCK - 1) // BLOCK
     check.dtype("a_scale", a_scale.dtype, [torch.float32])
     check.shape("a_scale", a_scale, (*a.shape[:-1], k_blocks), f"[{a_stack}M, ceil(K / 128)]")
@@ -91,6 +97,11 @@ def _check(call: Any) -> Outputs:
     check.matrix("a", call.a, [E4M3], "[M, K]")
     check.matrix("b", call.b, [E4M3], "[N, K]")
     check_operands(call.a, call.a_scale, call.b, call.b_scale)
+    return check_result(call)
+
+
+def check_result(call: Any) -> Outputs:
+    """Check a dense GEMM's bias and output."""
     m, n = call.a.shape[0], call.b.shape[0]
     if call.bias is not None:
         check.dtype("bias", call.bias.dtype, FLOATS)

@@ -213,10 +213,11 @@ CUTE_DEVICE void copy_scales(SharedStorage& shared, const Scales& a_scale, const
 }
 
 using Mma = Mma8Bit<cutlass::float_e4m3_t>;
-using Accumulators = float[kSubTiles][4 * kPieces];
+using Accumulators = Mma::Sum[kSubTiles][4 * kPieces];
 
-// The weight fragments stay in registers for a run of kRunSteps steps of 32 columns. FP8 tensor cores accumulate with
-// too few bits for a long sum, so each run starts from zero, and is then scaled and added to the fp32 accumulators.
+// The weight fragments stay in registers for a run of kRunSteps steps of 32 columns.
+// FP8 tensor cores accumulate with too few bits for a long sum, so each run starts from zero, and is then added to the
+// fp32 accumulators.
 constexpr int kRunSteps = Mma::kUpcasts ? 2 : 4;
 
 CUTE_DEVICE void multiply_run(SharedStorage& shared, int stage, int column, int warp, int tokens, Accumulators& acc) {
@@ -240,7 +241,8 @@ CUTE_DEVICE void multiply_run(SharedStorage& shared, int stage, int column, int 
   CUTE_UNROLL
   for (int piece = 0; piece < kPieces; ++piece) {
     if (piece > 0 && (piece % 2 == 0 || kSubTiles == 1) && 8 * piece >= tokens) break;
-    float partial[kSubTiles][4] = {}, token_scales[2];
+    float partial[kSubTiles][4] = {};
+    float token_scales[2];
     load_vector(shared.a_scale.at(8 * piece + lane_index() % 4 * 2, 0, stage), token_scales);
     CUTE_UNROLL
     for (int step = 0; step < kRunSteps; ++step) {

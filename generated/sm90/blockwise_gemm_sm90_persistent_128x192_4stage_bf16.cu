@@ -281,6 +281,15 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageState& state, int k_b
   store(kSubTiles - 1);
 }
 
+// Starts the TMA store of a warp's part of the sub-tile whose first element is `corner`.
+template <class Values>
+CUTE_DEVICE void store_sub_tile(SharedStorage& shared, int warp, const TmaDescriptor& out, Origin corner, const Values& values) {
+  stage_warp_rows<kSubTileN>(shared.staging, warp, values);
+  constexpr int kBoxes = kSubTileN / StagingBuffer::kColumns;
+  send_boxes<kBoxes>(shared.staging, warp * kBoxes,
+                     [&](auto* box, int offset) { SM90_TMA_STORE_2D::copy(&out, box, corner.n + offset, corner.m); });
+}
+
 // The consumer loop. `begin(corner, acc)` initializes a warp's part of the sub-tile whose first element is `corner`.
 template <class Begin>
 CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp,
@@ -294,13 +303,8 @@ CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks
     };
     CUTE_UNROLL
     for (int subtile = 0; subtile < kSubTiles; ++subtile) begin(corner(subtile), acc[subtile]);
-    multiply_tile(shared, state, k_blocks, warp, order.ctas, acc, [&](int subtile) {
-      stage_warp_rows<kSubTileN>(shared.staging, warp, acc[subtile]);
-      constexpr int kBoxes = kSubTileN / StagingBuffer::kColumns;
-      send_boxes<kBoxes>(shared.staging, warp * kBoxes, [&](auto* box, int offset) {
-        SM90_TMA_STORE_2D::copy(&out, box, corner(subtile).n + offset, corner(subtile).m);
-      });
-    });
+    multiply_tile(shared, state, k_blocks, warp, order.ctas, acc,
+                  [&](int subtile) { store_sub_tile(shared, warp, out, corner(subtile), acc[subtile]); });
   }
   finish_stores();
 }

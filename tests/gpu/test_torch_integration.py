@@ -117,6 +117,8 @@ def _calls_with_out(tokens):
     return {
         "quantize_fp8": ((x,), {}),
         "blockwise_gemm": (operands, {}),
+        "scaled_quantize": ((x,), {}),
+        "scaled_gemm": ((a, a_scale[:, :1], b, 0.5), {}),
         "grouped_blockwise_gemm": ((a, a_scale, b[None], b_scale[None]), {"offsets": offsets}),
         "attention": ((q, k, v), {}),
         "paged_attention": ((q, k, v, table, lengths), {}),

@@ -1,6 +1,6 @@
-"""FP8 blockwise GEMM, dense and grouped: d = (a * a_scale) @ (b * b_scale).T"""
+"""W8A8 GEMMs with block or row scales: d = (a * a_scale) @ (b * b_scale).T"""
 
 # Importing a schedule registers it.
-from cutegen.emitters.gemm import grouped, mma, persistent, split_k
+from cutegen.emitters.gemm import grouped, mma, persistent, scaled, split_k
 
-__all__ = ["grouped", "mma", "persistent", "split_k"]
+__all__ = ["grouped", "mma", "persistent", "scaled", "split_k"]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from cutegen.core.choice import Choice, Machine, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import variants
-from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
+from cutegen.emitters.gemm.problem import DenseVariant, GemmProblem
 from cutegen.emitters.gemm.spec import GemmSpec
 
 MAX_KERNELS = 8  # for one weight, over every M
@@ -34,7 +34,7 @@ def choose(
 
 
 def kernels(
-    n: int, k: int, epilogue: Epilogue, machine: Machine, m: int | None = None
+    n: int, k: int, epilogue: DenseVariant, machine: Machine, m: int | None = None
 ) -> list[Spec]:
     """Return every kernel that `choose` gives for one weight, at the given M or at any M."""
     own = re.escape(str(GemmProblem(1, n, k, epilogue))).replace("m=1", f"m={m}" if m else r"m=\d+")
@@ -59,7 +59,7 @@ def ranked(
 
 
 @lru_cache(maxsize=1024)
-def shortlist(n: int, k: int, epilogue: Epilogue, machine: Machine) -> tuple[GemmSpec, ...]:
+def shortlist(n: int, k: int, epilogue: DenseVariant, machine: Machine) -> tuple[GemmSpec, ...]:
     """Return the few kernels that serve one weight at every M, which bounds JIT compilation.
 
     The list starts with every kernel that wins at some M. The kernel whose absence costs least is
@@ -83,5 +83,5 @@ def shortlist(n: int, k: int, epilogue: Epilogue, machine: Machine) -> tuple[Gem
     return tuple(specs[i] for i in kept)
 
 
-def _specs(epilogue: Epilogue, machine: Machine) -> list[GemmSpec]:
+def _specs(epilogue: DenseVariant, machine: Machine) -> list[GemmSpec]:
     return variants.specs(machine.arch, epilogue, machine.debug)

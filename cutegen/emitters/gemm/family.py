@@ -1,13 +1,17 @@
-"""The registry's records of the dense and the grouped GEMM."""
+"""The registry's records of the dense, scaled and grouped GEMMs."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
+from cutegen._errors import ArgumentError
 from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import choose, grouped_variants, variants
 from cutegen.emitters.gemm.grouped import GROUPED
-from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
+from cutegen.emitters.gemm.problem import DenseVariant, Epilogue, GemmProblem, ScaledVariant
+from cutegen.emitters.gemm.scaled import SCALED
 from cutegen.emitters.gemm.spec import DENSE
 
 if TYPE_CHECKING:
@@ -15,7 +19,16 @@ if TYPE_CHECKING:
 
 
 def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
-    epilogue = Epilogue(options.out, options.bias, options.accumulate)
+    return _explained(options, Epilogue(options.out, options.bias, options.accumulate), machine)
+
+
+def _explain_scaled(operand: DataType, options: ExplainOptions, machine: Machine) -> Explanation:
+    if options.accumulate:
+        raise ArgumentError("--accumulate is set; scaled_gemm has no such option")
+    return _explained(options, ScaledVariant(operand, options.out, options.bias), machine)
+
+
+def _explained(options: ExplainOptions, epilogue: DenseVariant, machine: Machine) -> Explanation:
     problem = GemmProblem(options.m, options.n, options.k, epilogue)
     shortlist = choose.shortlist(problem.n, problem.k, epilogue, machine)
     return Explanation(problem, choose.ranked(problem, machine), eligible=shortlist)
@@ -36,6 +49,18 @@ DENSE_GEMM = Family(
     variants=variants.variants,
     explain={"gemm": _explain, "blockwise_gemm": _explain},
     layer_kernels={"linear": _linear_kernels},
+)
+
+SCALED_GEMM = Family(
+    name="scaled_gemm",
+    schedules=[SCALED],
+    catalog=variants.scaled_catalog,
+    samples=lambda arch: variants.samples(arch, ScaledVariant(DataType.s8))[:1],
+    variants=variants.scaled_variants,
+    explain={
+        "scaled_gemm": partial(_explain_scaled, DataType.e4m3),
+        "scaled_gemm_int8": partial(_explain_scaled, DataType.s8),
+    },
 )
 
 GROUPED_GEMM = Family(

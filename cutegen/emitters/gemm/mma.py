@@ -46,7 +46,7 @@ class MmaGemmSpec(GemmSpec):
         members = (
             Role("consumer", 8, "each multiplies, scales and stores 16 weight rows in every 128"),
             producer,
-            Role("scale_producer", 1, "producer: copies both scales by cp.async, at any strides"),
+            Role("scale_producer", 1, self.scale_duty),
             Role("scheduler", 1, "writes tile descriptors to the work queue"),
         )
         return Roles(members, self.resident_ctas)
@@ -57,7 +57,7 @@ class MmaGemmSpec(GemmSpec):
         if self.by_tma:
             return pipeline
         tiles, scales = self.roles["tile_producer"], self.roles["scale_producer"]
-        copier = replace(tiles, warps=tiles.warps + scales.warps)
+        copier = replace(tiles, warps=tiles.warps + (scales.warps if self.is_blockwise else 0))
         return replace(pipeline, by_tma=(), by_threads=pipeline.buffers, copier=copier)
 
     @cached_property
@@ -67,7 +67,7 @@ class MmaGemmSpec(GemmSpec):
             *(
                 TensorMap(x.name, x.tile, about)
                 if self.by_tma
-                else Strided(x.name, DataType.e4m3, 2, about)
+                else Strided(x.name, self.operand_dtype, 2, about)
                 for x, about in shapes
             ),
             *self._factor_arguments(),
@@ -102,7 +102,7 @@ class MmaGemmSpec(GemmSpec):
         count, rows = tile_rows * ceil_div(n, self.tile_n), m / tile_rows
         width = round_up(math.ceil(rows), 8)
         multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
-        if Feature.FP8_MMA_SYNC in machine.arch.features:
+        if self.is_integer or Feature.FP8_MMA_SYNC in machine.arch.features:
             block_us = multiply_us / 2
         else:  # every warp upcasts all the activations for itself
             upcast_rows = self.tile_n + self.roles["consumer"].warps * width

@@ -24,7 +24,6 @@ from cutegen.emitters.gemm.spec import (
     SIZES,
     WARP_ROWS,
     GemmSpec,
-    producers,
 )
 
 
@@ -49,8 +48,13 @@ class PersistentSpec(GemmSpec):
         return self.tile_n // self.sub_tile_n
 
     @property
+    def mma_n(self) -> int:
+        """The width of a wgmma."""
+        return self.sub_tile_n
+
+    @property
     def extended_wgmma(self) -> bool:
-        return self.sub_tile_n not in BASIC_WGMMA_WIDTHS
+        return self.mma_n not in BASIC_WGMMA_WIDTHS
 
     @property
     def stores_early(self) -> bool:
@@ -78,7 +82,7 @@ class PersistentSpec(GemmSpec):
         duty = "each multiplies, scales and stores 16 tokens"
         return Roles((
             Role("consumer", self.warpgroups * WARPGROUP_WARPS, duty, consumer),
-            *producers(producer),
+            *self._producers(producer),
             Role("spare", 2, "give up their registers and exit", producer),
         ))  # fmt: skip
 

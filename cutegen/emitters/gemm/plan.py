@@ -1,14 +1,23 @@
-"""The plans of the dense and the grouped FP8 GEMM."""
+"""The plans of the dense, scaled and grouped GEMMs."""
+
+from typing import Any
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
-from cutegen.core.plan import Planner
+from cutegen.core.plan import NULL, Planner
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
 from cutegen.emitters.gemm import choose, choose_grouped
-from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedProblem, GroupedVariant
+from cutegen.emitters.gemm.problem import (
+    DenseVariant,
+    Epilogue,
+    GemmProblem,
+    GroupedProblem,
+    GroupedVariant,
+    ScaledVariant,
+)
 from cutegen.emitters.gemm.spec import BLOCK
 
 _GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked"}
@@ -25,7 +34,40 @@ def plan_gemm(
     bias: TensorInfo | None,
     accumulate: bool,
 ) -> None:
-    m, (n, k) = a.shape[0], b.shape
+    variant = Epilogue(out.dtype, bias and bias.dtype, accumulate)
+    _plan_dense(planner, variant, out, a, b, {"a_scale": a_scale, "b_scale": b_scale, "bias": bias})
+
+
+def plan_scaled_gemm(
+    planner: Planner,
+    *,
+    out: TensorInfo,
+    a: TensorInfo,
+    b: TensorInfo,
+    a_scale: TensorInfo | None,
+    b_scale: TensorInfo | None,
+    bias: TensorInfo | None,
+    factor: float,
+) -> None:
+    def by_row(scale: TensorInfo | None) -> Any:
+        return NULL if scale is None else scale.leading(min(scale.rank, 1)).broadcast(1)
+
+    factors = {"a_scale": by_row(a_scale), "b_scale": by_row(b_scale), "factor": factor}
+    variant = ScaledVariant(a.dtype, out.dtype, bias and bias.dtype)
+    _plan_dense(planner, variant, out, a, b, factors | {"bias": bias})
+
+
+def _plan_dense(
+    planner: Planner,
+    variant: DenseVariant,
+    out: TensorInfo,
+    a: TensorInfo,
+    b: TensorInfo,
+    factors: dict[str, Any],
+) -> None:
+    """Plan either dense GEMM. `factors` are the kernel's scales and bias."""
+    m, (n, k), bias = a.shape[0], b.shape, factors["bias"]
+    accumulate = isinstance(variant, Epilogue) and variant.accumulate
     check_addressable("a", a.shape)
     check_addressable("b", b.shape)
     if m == 0 or n == 0 or k == 0:  # there is nothing to multiply, and only the addends remain
@@ -39,14 +81,14 @@ def plan_gemm(
         raise _misaligned_weight(b)
     activations = _as_tma_matrix(a) or planner.dense_copy(a)
     result = _as_tma_matrix(out)
-    if result is None or result.overlaps((activations, a_scale, b, b_scale, bias)):
+    inputs = activations, b, *(x for x in factors.values() if isinstance(x, TensorInfo))
+    if result is None or result.overlaps(inputs):
         result = planner.temporary("out", (m, n), out.dtype)
         if accumulate:
             planner.copy(result, out)
-    epilogue = Epilogue(out.dtype, bias and bias.dtype, accumulate)
     planner.launch(
-        planner.choose(choose.choose, _dense_problem, (n, k, epilogue), (m,)),
-        {"a": activations, "a_scale": a_scale, "b": weight, "b_scale": b_scale, "bias": bias}
+        planner.choose(choose.choose, _dense_problem, (n, k, variant), (m,)),
+        {"a": activations, "b": weight, **factors}
         | {"out": result, "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK)},
         optional={"k": k},
     )
@@ -54,7 +96,7 @@ def plan_gemm(
         planner.copy(out, result)
 
 
-def _dense_problem(n: int, k: int, epilogue: Epilogue, m: int) -> GemmProblem:
+def _dense_problem(n: int, k: int, epilogue: DenseVariant, m: int) -> GemmProblem:
     return GemmProblem(m, n, k, epilogue)
 
 

@@ -17,12 +17,23 @@ class Epilogue(NamedTuple):
     accumulate: bool = False
 
 
+class ScaledVariant(NamedTuple):
+    """The options of a scaled_gemm call that select its kernel."""
+
+    operand: DataType
+    out: DataType = DataType.bf16
+    bias: DataType | None = None
+
+
+DenseVariant = Epilogue | ScaledVariant
+
+
 @dataclass(frozen=True)
 class GemmProblem:
     m: int
     n: int
     k: int
-    epilogue: Epilogue = Epilogue()  # noqa: RUF009 (immutable)
+    epilogue: DenseVariant = Epilogue()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
         for name, multiple in (("m", 1), ("n", 8), ("k", 16)):
@@ -32,10 +43,13 @@ class GemmProblem:
             object.__setattr__(self, name, size)
 
     def __str__(self) -> str:
-        out, bias, accumulate = self.epilogue
-        words = [f"blockwise_gemm m={self.m} n={self.n} k={self.k} out={short_name(out)}"]
-        words += [f"bias={short_name(bias)}"] if bias else []
-        words += ["accumulate"] if accumulate else []
+        variant = self.epilogue
+        op = "blockwise_gemm"
+        if isinstance(variant, ScaledVariant):
+            op = f"scaled_gemm {short_name(variant.operand)}"
+        words = [f"{op} m={self.m} n={self.n} k={self.k} out={short_name(variant.out)}"]
+        words += [f"bias={short_name(variant.bias)}"] if variant.bias else []
+        words += ["accumulate"] if isinstance(variant, Epilogue) and variant.accumulate else []
         return " ".join(words)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from typing_extensions import Self
 
@@ -19,7 +19,7 @@ from cutegen.core.roles import Role
 from cutegen.core.spec import Spec, require, with_max_stages
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.gemm.configs import GemmConfig, GemmTable
-from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedVariant
+from cutegen.emitters.gemm.problem import DenseVariant, GemmProblem, GroupedVariant
 
 # A raster group this tall makes the tiles in flight about square, which minimizes memory traffic.
 RASTER_GROUP_TOKENS = 2048
@@ -31,6 +31,8 @@ SIZES = Int32("m", "tokens"), Int32("n", "weight rows"), Int32("k_blocks", "ceil
 @dataclass(frozen=True, kw_only=True)
 class GemmSpec(Spec):
     op = "blockwise_gemm"
+    is_blockwise: ClassVar[bool] = True
+    scale_duty: ClassVar[str] = "producer: copies both scales by cp.async, at any strides"
 
     tile_m: int  # tokens
     tile_n: int  # weight rows
@@ -41,7 +43,7 @@ class GemmSpec(Spec):
 
     @classmethod
     def from_config(
-        cls, arch: Arch, config: GemmConfig, variant: Epilogue | GroupedVariant, debug: bool
+        cls, arch: Arch, config: GemmConfig, variant: DenseVariant | GroupedVariant, debug: bool
     ) -> Self:
         """Return the spec with as many stages as the config's share of shared memory holds."""
         fields = dataclasses.asdict(config) | variant._asdict()
@@ -49,6 +51,20 @@ class GemmSpec(Spec):
             del fields["resident_ctas"]
         least = cls(arch=arch.name, debug=debug, stages=2, **fields)
         return with_max_stages(least, least.pipeline, arch.shared_budget(config.resident_ctas))
+
+    @property
+    def operand_dtype(self) -> DataType:
+        return DataType.e4m3
+
+    @property
+    def title(self) -> str:
+        if self.is_blockwise:
+            return "FP8 blockwise GEMM"
+        return f"{'int8' if self.is_integer else 'FP8'} scaled GEMM"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.operand_dtype is DataType.s8
 
     @abstractmethod
     def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
@@ -68,8 +84,10 @@ class GemmSpec(Spec):
         return Pipeline(
             "stages",
             by_tma=(
-                staged("a", Tile(DataType.e4m3, self.tile_m, BLOCK, swizzled=True), "activations"),
-                staged("b", Tile(DataType.e4m3, self.tile_n, BLOCK, swizzled=True), "weights"),
+                staged(
+                    "a", Tile(self.operand_dtype, self.tile_m, BLOCK, swizzled=True), "activations"
+                ),
+                staged("b", Tile(self.operand_dtype, self.tile_n, BLOCK, swizzled=True), "weights"),
             ),
             by_threads=(
                 staged("a_scale", Tile(DataType.f32, self.tile_m, 1), "one per token"),
@@ -81,6 +99,12 @@ class GemmSpec(Spec):
             consumers=(self.roles["consumer"],),
             multicast=multicast,
             unrolled=unrolled,
+        )
+
+    def _producers(self, registers: int | None = None) -> tuple[Role, Role]:
+        return (
+            Role("tile_producer", 1, "producer: one thread loads A and B by TMA", registers),
+            Role("scale_producer", 1, self.scale_duty, registers),
         )
 
     def _validate(self) -> None:
@@ -112,15 +136,3 @@ class GemmSpec(Spec):
 
 
 DENSE: Schedules[GemmSpec, GemmTable[Any]] = Schedules(GemmSpec.op)
-
-
-def producers(registers: int | None = None) -> tuple[Role, Role]:
-    return (
-        Role("tile_producer", 1, "producer: one thread loads A and B by TMA", registers),
-        Role(
-            "scale_producer",
-            1,
-            "producer: copies both scales by cp.async, at any strides",
-            registers,
-        ),
-    )

@@ -16,7 +16,7 @@ from cutegen.core.spec import require
 from cutegen.emitters.cluster_reduce import SPLITS, reduction_regions, usable_sms
 from cutegen.emitters.gemm import configs, cost
 from cutegen.emitters.gemm.problem import GemmProblem
-from cutegen.emitters.gemm.spec import BLOCK, DENSE, SIZES, GemmSpec, producers
+from cutegen.emitters.gemm.spec import BLOCK, DENSE, SIZES, GemmSpec
 
 
 @DENSE.register(configs.SPLIT_K)
@@ -40,7 +40,7 @@ class SplitKSpec(GemmSpec):
     @cached_property
     def roles(self) -> Roles:
         duty = "each multiplies, scales, reduces and stores 16 weight rows"
-        return Roles((Role("consumer", WARPGROUP_WARPS, duty), *producers()))
+        return Roles((Role("consumer", WARPGROUP_WARPS, duty), *self._producers()))
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -11,6 +11,7 @@ from cutegen.core.registry import Family
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters.quantize.blockwise import BLOCK_ROWS, QuantizeSpec
 from cutegen.emitters.quantize.per_token import RANGES, PerTokenSpec
+from cutegen.emitters.quantize.scaled import ScaledQuantizeSpec
 
 if TYPE_CHECKING:
     from cutegen.model.layers import Indexer, Linear
@@ -40,7 +41,12 @@ def _blockwise(arch: Arch) -> Iterator[QuantizeSpec]:
 
 
 def _per_token(arch: Arch) -> list[PerTokenSpec]:
-    return [PerTokenSpec(arch=arch.name, source=x, out=out) for x in TYPES_16_BIT for out in RANGES]
+    sources = {PerTokenSpec: TYPES_16_BIT, ScaledQuantizeSpec: tuple(FLOATS.values())}
+    return [
+        kind(arch=arch.name, source=source, out=out)
+        for kind, dtypes in sources.items()
+        for source, out in itertools.product(dtypes, RANGES)
+    ]
 
 
 def _variants(arch: Arch, pattern: str) -> list[Spec]:
