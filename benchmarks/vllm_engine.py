@@ -40,6 +40,42 @@ _QWEN3_30B_A3B = {
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
 }
+# What one of eight tensor-parallel ranks holds.
+_DEEPSEEK_V3_RANK = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 129280 // 8,
+    "tie_word_embeddings": False,
+    "hidden_size": 7168,
+    "rms_norm_eps": 1e-6,
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 128 // 8),
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    **dict.fromkeys(("qk_nope_head_dim", "v_head_dim"), 128),
+    "qk_rope_head_dim": 64,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+    "hidden_act": "silu",
+    "intermediate_size": 18432 // 8,
+    "moe_intermediate_size": 2048 // 8,
+    **dict.fromkeys(("first_k_dense_replace", "moe_layer_freq", "n_shared_experts"), 1),
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_DEEPSEEK_V32_RANK = _DEEPSEEK_V3_RANK | {
+    "model_type": "deepseek_v32",
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
 # The routers stay in bf16, as in the published checkpoints.
 QUANTIZATION = {
     "fp8": {
@@ -57,6 +93,22 @@ QUANTIZATION = {
         "desc_act": False,
         "dynamic": {"-:.*mlp.gate$": {}},
     },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    sizes: dict[str, Any]
+    format: str
+    layers: int
+    layer_gib: float  # the weights of one layer
+
+
+MODELS = {
+    "fp8": Model(_QWEN3_30B_A3B, "fp8", LAYERS, 0.585),
+    "int4": Model(_QWEN3_30B_A3B, "int4", LAYERS, 0.305),
+    "deepseek-v3": Model(_DEEPSEEK_V3_RANK, "fp8", 20, 1.36),
+    "deepseek-v32": Model(_DEEPSEEK_V32_RANK, "fp8", 20, 1.38),
 }
 
 
@@ -86,8 +138,8 @@ WORKLOADS = {
 
 
 def model_config(model: str, layers: int) -> dict[str, Any]:
-    sizes = _QWEN3_30B_A3B | {"num_hidden_layers": layers}
-    return sizes | {"quantization_config": QUANTIZATION[model]}
+    sizes = MODELS[model].sizes | {"num_hidden_layers": layers}
+    return sizes | {"quantization_config": QUANTIZATION[MODELS[model].format]}
 
 
 def _engine_arguments(folder: str, layers: int) -> dict[str, Any]:
@@ -115,6 +167,8 @@ def _balance_routing(model: torch.nn.Module) -> None:
         *_, module, kind = name.split(".")
         if kind == "weight" and module.endswith("norm"):
             parameter.data.fill_(1)
+        elif kind == "e_score_correction_bias":
+            parameter.data.zero_()
         elif kind == "weight" and module in deviations:
             parameter.data.normal_(std=deviations[module])
 

@@ -1,4 +1,6 @@
-"""The wall time of a vLLM step for Qwen3-30B-A3B on dummy weights, with and without the plug-in.
+"""The wall time of a vLLM step on dummy weights, with and without the plug-in.
+
+The models are Qwen3-30B-A3B in fp8 and int4, and 20 layers of one rank of DeepSeek-V3 and V3.2.
 
 Each engine has its own process. All import vLLM at once, and as many as fit on the GPU start
 together. They are then timed one at a time, while the others wait.
@@ -23,7 +25,6 @@ Results = dict[str, Any]
 
 SIDES = ("stock", "cutegen")
 _GIB = 1 << 30
-_LAYER_GIB = {"fp8": 0.585, "int4": 0.305}
 _OTHER_GIB = 5.5  # the embeddings, the activations, the graphs and the CUDA context
 
 
@@ -37,12 +38,14 @@ class Engine:
     def __init__(self, model: str, side: str, options: argparse.Namespace) -> None:
         self.name, self.timeout_s = f"{model}/{side}", options.timeout
         self.log = options.logs / f"{model}-{side}.log"
-        layer_bytes = _LAYER_GIB[model] * _GIB + vllm_engine.CACHE_BYTES_PER_LAYER
-        self.bytes = options.layers * layer_bytes + _OTHER_GIB * _GIB
+        sizes = vllm_engine.MODELS[model]
+        layers = min(options.layers, sizes.layers)
+        layer_bytes = sizes.layer_gib * _GIB + vllm_engine.CACHE_BYTES_PER_LAYER
+        self.bytes = layers * layer_bytes + _OTHER_GIB * _GIB
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(
-            target=vllm_engine.run, args=(model, side, options.layers, self.log, theirs)
+            target=vllm_engine.run, args=(model, side, layers, self.log, theirs)
         )
         self.process.start()
         theirs.close()
@@ -117,7 +120,7 @@ def kernel_lines(name: str, run: Results, top: int) -> Iterator[str]:
 def summary(runs: Results) -> Iterator[str]:
     """Compare the sides of each model that has both."""
     ratios = []
-    for model in vllm_engine.QUANTIZATION:
+    for model in vllm_engine.MODELS:
         stock, ours = (runs.get(f"{model}/{side}") for side in SIDES)
         if not (stock and ours):
             continue
@@ -141,10 +144,10 @@ def summary(runs: Results) -> Iterator[str]:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = list(vllm_engine.QUANTIZATION)
+    models = list(vllm_engine.MODELS)
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument("--layers", type=int, default=vllm_engine.LAYERS)
+    parser.add_argument("--layers", type=int, default=vllm_engine.LAYERS, help="the most layers")
     parser.add_argument("--json", type=Path, default=Path("build/vllm/steps.json"))
     parser.add_argument("--merge", type=Path, help="earlier results, for the engines not run now")
     parser.add_argument("--one-at-a-time", action="store_true", help="never share the GPU's memory")
