@@ -79,8 +79,8 @@ def test_every_pattern_must_match():
 def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
-        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, latent, sparse, index, "
-        "held-out/fp8-layer, held-out/latent, held-out/sparse, held-out/index"
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, w8a8, latent, sparse, "
+        "index, held-out/fp8-layer, held-out/latent, held-out/sparse, held-out/index"
     ]
     newer, (note,) = plan(["*"], "0.36")
     assert note.startswith("Left out, because vLLM 0.26 is not installed: gemm, grouped, ")
@@ -211,6 +211,7 @@ def test_the_families_have_all_their_cases():
         ("grouped/", 8),
         ("fp8-layer/", 15),
         ("int4/", 12),
+        ("w8a8/", 16),
         ("index/", 7),
         ("latent/", 16),
         ("sparse/", 15),
@@ -221,18 +222,21 @@ def test_the_families_have_all_their_cases():
 
 
 def test_the_docs_give_the_committed_runs_figures():
-    results = json.loads((ROOT / "docs/results.json").read_text())
+    runs = [report.read(ROOT / "docs" / name) for name in ("results.json", "results-h200.json")]
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
-    assert sorted(results["cases"]) == sorted([*CASES, *OTHER_CASES])
-    for name, measured in results["cases"].items():
-        assert not measured["failed"], name
-        assert not report.best_baseline(measured) or report.row(results, name) in page
-    for family, ratios in report.families(results).items():
-        headline = (
-            f"| {statistics.geometric_mean(ratios.values()):.2f} | {min(ratios.values()):.2f} |"
-        )
-        assert f"{headline} {report.shares(results)[family]:.0%} |" in page
-        assert headline in readme or family.startswith("held-out/")
+    assert sorted(name for run in runs for name in run["cases"]) == sorted([*CASES, *OTHER_CASES])
+    for results in runs:
+        for name, measured in results["cases"].items():
+            assert not measured["failed"], name
+            assert not report.best_baseline(measured) or report.row(results, name) in page
+        for family, ratios in report.families(results).items():
+            mean, share = (
+                statistics.geometric_mean(ratios.values()),
+                report.shares(results).get(family),
+            )
+            headline = f"| {mean:.2f} | {min(ratios.values()):.2f} |"
+            assert f"{headline} {f'{share:.0%}' if share else '-'} |" in page
+            assert headline in readme or family.startswith("held-out/")
 
 
 def test_the_docs_give_the_sm80_runs_figures():
