@@ -19,7 +19,7 @@ from cutegen.emitters.moe.family import MOE
 from cutegen.emitters.quantize.family import QUANTIZE
 
 _ATTENTION = INDEXER, ATTENTION, LATENT_ATTENTION
-for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, GROUPED_GEMM, SCALED_GEMM):
+for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, SCALED_GEMM, GROUPED_GEMM):
     registry.register(_family)
 
 
