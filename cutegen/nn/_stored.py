@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import CheckpointError
+from cutegen._numbers import ceil_div
 from cutegen.emitters.marlin.packing import BITS
 from cutegen.model.schemes import Scheme
 from cutegen.nn._accounting import LayerTensors
@@ -38,7 +39,7 @@ def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     symmetric = not scheme.zero_point and (qzeros is None or _is_filler(qzeros, bits))
     if symmetric and qzeros is not None and qzeros.ndim == qweight.ndim == 2:
         # Per channel, nothing else shows a wrong number of bits.
-        words = -(-qweight.shape[-1] * bits // 32)
+        words = ceil_div(qweight.shape[-1] * bits, 32)
         if qzeros.shape[-1] != words:
             raise CheckpointError(
                 f"{layer.where}.qzeros has shape {list(qzeros.shape)}; expected [..., {words}] "

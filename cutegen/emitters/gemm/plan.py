@@ -67,13 +67,12 @@ def _plan_dense(
 ) -> None:
     """Plan either dense GEMM. `factors` are the kernel's scales and bias."""
     m, (n, k), bias = a.shape[0], b.shape, factors["bias"]
-    accumulate = isinstance(variant, Epilogue) and variant.accumulate
     check_addressable("a", a.shape)
     check_addressable("b", b.shape)
     if m == 0 or n == 0 or k == 0:  # there is nothing to multiply, and only the addends remain
         if bias is not None:
-            planner.elementwise("add" if accumulate else "copy", out, bias)
-        elif not accumulate:
+            planner.elementwise("add" if variant.accumulate else "copy", out, bias)
+        elif not variant.accumulate:
             planner.fill(out, 0)
         return
     weight = _as_tma_matrix(b)
@@ -84,7 +83,7 @@ def _plan_dense(
     inputs = activations, b, *(x for x in factors.values() if isinstance(x, TensorInfo))
     if result is None or result.overlaps(inputs):
         result = planner.temporary("out", (m, n), out.dtype)
-        if accumulate:
+        if variant.accumulate:
             planner.copy(result, out)
     planner.launch(
         planner.choose(choose.choose, _dense_problem, (n, k, variant), (m,)),

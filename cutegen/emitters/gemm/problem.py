@@ -24,6 +24,10 @@ class ScaledVariant(NamedTuple):
     out: DataType = DataType.bf16
     bias: DataType | None = None
 
+    @property
+    def accumulate(self) -> bool:
+        return False
+
 
 DenseVariant = Epilogue | ScaledVariant
 
@@ -49,7 +53,7 @@ class GemmProblem:
             op = f"scaled_gemm {short_name(variant.operand)}"
         words = [f"{op} m={self.m} n={self.n} k={self.k} out={short_name(variant.out)}"]
         words += [f"bias={short_name(variant.bias)}"] if variant.bias else []
-        words += ["accumulate"] if isinstance(variant, Epilogue) and variant.accumulate else []
+        words += ["accumulate"] if variant.accumulate else []
         return " ".join(words)
 
 

@@ -35,9 +35,8 @@ class LatentMmaSpec(LatentSpec):
 
     @property
     def copies_in_bulk(self) -> bool:
-        return (
-            not self.swizzles and self.arch == "sm90"
-        )  # the only target on which it has been measured
+        # Bulk copies have been measured only on sm90.
+        return not self.swizzles and self.arch == "sm90"
 
     @cached_property
     def roles(self) -> Roles:
