@@ -1,6 +1,7 @@
 """Linear layers: FP8 blocks on `blockwise_gemm`, and weight-only formats on `marlin_gemm`."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,16 +96,18 @@ class CutegenMarlinLinear(CutegenLinear):
         weights = [format.read(each) for each in _by_global_scale(layer, format, tensors)]
         super().__init__(layer, format, weights[0].shape[1])
         self.weights = [cutegen.pack_weight(weight) for weight in weights]
-        self.rounded = format.activation_dtype
-        self.signature = self.dtype, self.rounded, self.bias is None, *map(repr, self.weights)
+        self.activation_dtype = format.activation_dtype
+        dtypes = self.dtype, self.activation_dtype
+        self.signature = *dtypes, self.bias is None, *map(repr, self.weights)
 
     def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
+        gemm = partial(cutegen.marlin_gemm, x, activation_dtype=self.activation_dtype)
         if len(self.weights) == 1:
-            return cutegen.marlin_gemm(x, self.weights[0], bias=bias, activation_dtype=self.rounded)
+            return gemm(self.weights[0], bias=bias)
         widths = [weight.shape[0] for weight in self.weights]
         biases = [None] * len(widths) if bias is None else bias.split(widths)
         parts = zip(self.weights, biases, strict=True)
-        return torch.cat([cutegen.marlin_gemm(x, w, bias=b) for w, b in parts], dim=1)
+        return torch.cat([gemm(w, bias=b) for w, b in parts], dim=1)
 
 
 def _by_global_scale(layer: Any, format: Format, tensors: Tensors) -> list[Tensors]:
