@@ -9,7 +9,7 @@ class CutegenError(Exception):
         ...     cutegen.quantize_weight(torch.randn(64, 256), "int3")
         ... except cutegen.CutegenError as error:
         ...     print(error)
-        format is 'int3'; it must be 'int4' or 'int8' or 'fp8' or 'mxfp4' or 'nvfp4'
+        format is 'int3'; it must be 'int4' or 'int8' or 'fp8' or 'mxfp4' or 'nvfp4' or 'mxfp8'
     """
 
 

@@ -80,6 +80,9 @@ def read_block(block, groups, packing):
         return E2M1[codes].double() * 2.0 ** (scales[index].double() - 253)
     if packing.code == "nvfp4":
         return E2M1[codes] * (scales[index].short() << 7).view(torch.half) * 2.0**-14
+    if packing.code == "mxfp8":
+        values = codes.to(torch.uint8).view(torch.float8_e4m3fn).double()
+        return values * 2.0 ** (scales[index].double() - 247)
     if packing.code == "fp8":
         values = codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
     elif packing.zeros == "int":
@@ -148,7 +151,7 @@ def test_packing_keeps_every_weight(operand_layouts):
         assert torch.equal(seen.float(), weight.dequantize()), name
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 15), (2, 6)])
+@pytest.mark.parametrize(("version", "count"), [(1, 15), (2, 8)])
 def test_stored_weights_open_whole(operand_layouts, version, count):
     stored = weights.stored(version)
     assert len(stored["weights"]) == count
@@ -254,7 +257,7 @@ def test_experts_that_do_not_fit_together_are_refused():
             cutegen.pack_experts(**fine | changes)
 
 
-@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8"])
 def test_the_size_of_the_packers_tiles_changes_no_byte(format, monkeypatch):
     torch.manual_seed(0)
     values = torch.randn(3, 3, 300, 300) * (torch.rand(3, 3, 300, 1) > 0.1)

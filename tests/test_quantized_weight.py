@@ -13,7 +13,7 @@ from cutegen.quant.weight import QuantizedWeight
 
 E4M3 = torch.float8_e4m3fn
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
-SCHEMES = [(format, False) for format in ("int4", "int8", "fp8", "mxfp4", "nvfp4")]
+SCHEMES = [(format, False) for format in ("int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8")]
 SCHEMES += [("int4", True), ("int8", True)]
 
 
@@ -44,6 +44,16 @@ def test_integers_element_by_element(format, centre, zero):
         group = (column + 5) // 16
         point = centre if zeros is None else zeros[row, group].item()
         assert values[row, column] == (codes[row, column] - point) * scales[row, group].item()
+
+
+def test_mxfp8_is_imported_from_either_dtype():
+    codes = torch.tensor([[448, -(2.0**-9)] * 20]).to(E4M3)
+    scales = torch.tensor([[100, 130]], dtype=torch.uint8)
+    expected = codes.float() * torch.tensor([2.0**-27] * 32 + [8] * 8)
+    for parts in ((codes, scales.view(torch.float8_e8m0fnu)), (codes.view(torch.uint8), scales)):
+        assert torch.equal(QuantizedWeight.from_mxfp8(*parts).dequantize(), expected)
+    with pytest.raises(ArgumentError, match="scales has shape"):
+        QuantizedWeight.from_mxfp8(codes, scales[:, :1])
 
 
 def test_fp4_scales():
@@ -172,13 +182,15 @@ def test_bad_parts_are_refused(changes, message):
 def test_quantizing_picks_the_nearest_code(format, zero_point, dtype):
     source = (normal(2, 3, 200) * torch.tensor([1, 0.01])[:, None, None]).to(dtype)
     weight = quantize_weight(source, format, zero_point=zero_point)
-    assert weight.scales.dtype == {"mxfp4": torch.uint8, "nvfp4": E4M3}.get(format, dtype)
+    in_bytes = {"mxfp4": torch.uint8, "mxfp8": torch.uint8, "nvfp4": E4M3}
+    assert weight.scales.dtype == in_bytes.get(format, dtype)
     error = (weight.dequantize() - source).abs()
     largest = source.float().abs().amax(-1, keepdim=True)
     bound = {"int4": 1 / 13, "int8": 1 / 250, "fp8": 1 / 27, "mxfp4": 1 / 4, "nvfp4": 1 / 5}
+    bound["mxfp8"] = 1 / 16
     assert (error <= largest * bound[format]).all()
     for code in set(range(256 if "8" in format else 16)) - (
-        {127, 255} if format == "fp8" else {-1}
+        {127, 255} if "fp8" in format else {-1}
     ):
         other = QuantizedWeight(**vars(weight) | {"codes": full(code, *source.shape)})
         assert (error <= (other.dequantize() - source).abs() + largest * 1e-6).all()

@@ -148,8 +148,8 @@ class Importers:
     ) -> Self:
         """Import a weight in compressed-tensors' "pack-quantized" format.
 
-        Every tensor may have a leading expert dimension. That package's FP8, MXFP4 and NVFP4
-        checkpoints go to `from_fp8`, `from_mxfp4` and `from_nvfp4`.
+        Every tensor may have a leading expert dimension. That package's floating-point
+        checkpoints go to `from_fp8`, `from_mxfp8`, `from_mxfp4` and `from_nvfp4`.
 
         Args:
             weight_packed: int32 [N, K * bits / 32].
@@ -196,6 +196,28 @@ class Importers:
                 decode.unsigned_zeros(weight_zero_point, scales, bits), bits
             )
         return cls(f"int{bits}", codes, scales, zeros, size, g_idx=g_idx)
+
+    @classmethod
+    def from_mxfp8(cls, codes: Tensor, scales: Tensor) -> Self:
+        """Import an MXFP8 weight. Both tensors may have a leading expert dimension.
+
+        Args:
+            codes: [N, K] in float8_e4m3fn, or its bits as uint8.
+            scales: [N, ceil(K / 32)] in float8_e8m0fnu, or its bits as uint8.
+
+        Returns:
+            An "mxfp8" weight of shape [N, K].
+
+        Raises:
+            ArgumentError: The tensors' dtypes or shapes do not agree, or a value is NaN.
+
+        Examples:
+            >>> codes = torch.randn(64, 128).to(torch.float8_e4m3fn)
+            >>> scales = torch.full((64, 4), 127, dtype=torch.uint8)
+            >>> cutegen.QuantizedWeight.from_mxfp8(codes, scales).group_size
+            32
+        """
+        return cls("mxfp8", check.matrix("codes", codes, (E4M3, torch.uint8), "N, K"), scales)
 
     @classmethod
     def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> Self:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Header, Packing
+from cutegen.emitters.marlin.packing import BLOCK, MX_CODES, SUB_TILE_CHANNELS, Header, Packing
 from cutegen.quant.blocks import (
     TileRows,
     column_order,
@@ -20,6 +20,10 @@ from cutegen.quant.columns import Columns, plan_act_order_steps
 from cutegen.quant.packed import PackedWeight, Parts
 from cutegen.quant.tiles import Tile, tiles
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
+
+# An MX scale is stored as bf16's exponent, and the matrix's largest is stored as the first number.
+# That scale is 2^(the second number) times the epilogue's factor.
+_MX_LARGEST = {"mxfp4": (253, 0), "mxfp8": (254, 7)}
 
 
 def pack_weight(weight: QuantizedWeight) -> PackedWeight:
@@ -137,8 +141,8 @@ def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
     if weight.global_scale is not None:
         return weight.global_scale.detach()[:, None] * 2.0**7
     scales = weight.scales.detach().flatten(1)
-    if packing.code == "mxfp4":
-        exponent = scales.amax(1, keepdim=True).int() - 127
+    if packing.code in MX_CODES:
+        exponent = scales.amax(1, keepdim=True).int() - 127 - _MX_LARGEST[packing.code][1]
     else:  # the largest scale becomes 64 to 128, and 448 times that is still an fp16
         exponent = (scales.abs().amax(1, keepdim=True).float().frexp().exponent - 7).clamp_(
             min=-126
@@ -165,9 +169,10 @@ def _recoded(
     stored = weight.scales.detach()
     stored = tile.of(stored.view(torch.uint8) if packing.code == "nvfp4" else stored, rows)
     factor, scales, zeros, kept = factor[tile.experts].unsqueeze(2), None, None, None
-    if packing.code == "mxfp4":  # bf16's exponent, with the largest scale at 2^126
-        largest = factor.double().frexp().exponent + 126
-        scales = (per_group(stored).int() - largest + 253).clamp_(min=0).to(torch.uint8)
+    if packing.code in MX_CODES:
+        top, above_factor = _MX_LARGEST[packing.code]
+        largest = factor.double().frexp().exponent + 126 + above_factor
+        scales = (per_group(stored).int() - largest + top).clamp_(min=0).to(torch.uint8)
     elif packing.code == "nvfp4":  # the top of the fp16 that is 2^7 times the scale, unsigned
         values = per_group(stored).view(weight.scales.dtype)
         scales = ((values.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen.emitters.marlin.packing import BITS, BLOCK
+from cutegen.emitters.marlin.packing import BITS, BLOCK, MX_CODES
 from cutegen.model.schemes import BLOCKWISE
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
@@ -30,9 +30,10 @@ def quantize_weight(
 
     Args:
         weight: [N, K], or [E, N, K] for experts, in fp16, bf16 or fp32 on the CPU or a GPU.
-        format: "int4", "int8", "fp8", "fp8-block" (128 x 128 scales), "mxfp4" or "nvfp4".
+        format: "int4", "int8", "fp8", "fp8-block" (128 x 128 scales), "mxfp8", "mxfp4" or
+            "nvfp4".
         group_size: Columns that share a scale: 16, 32, 64, a multiple of 128, or None for one scale
-            per output channel. MXFP4 always has 32, NVFP4 16 and "fp8-block" 128.
+            per output channel. MXFP8 and MXFP4 always have 32, NVFP4 16 and "fp8-block" 128.
         zero_point: Quantize asymmetrically. For int4 and int8 only.
 
     Returns:
@@ -85,7 +86,7 @@ def _quantize_matrix(
     elif format == "fp8":
         parts = _fp8(groups, torch.float32, BLOCK) if blocks else _fp8(groups, matrix.dtype)
     else:
-        parts = _mxfp4(groups) if format == "mxfp4" else _nvfp4(groups)
+        parts = _microscaled(groups, BITS[format]) if format in MX_CODES else _nvfp4(groups)
     parts["codes"] = parts["codes"].flatten(1)[:, :columns].contiguous()
     return parts
 
@@ -120,12 +121,14 @@ def _fp8(groups: Tensor, dtype: torch.dtype, block_rows: int = 1) -> Parts:
     return {"codes": codes.view(torch.uint8), "scales": scales}
 
 
-def _mxfp4(groups: Tensor) -> Parts:
-    """Quantize to MXFP4. Each scale is the smallest power of two that clips nothing."""
-    fraction, exponent = torch.frexp(groups.abs().amax(-1).double() / minifloats.E2M1_MAX)
+def _microscaled(groups: Tensor, bits: int) -> Parts:
+    """Quantize to MXFP4 or MXFP8. Each scale is the smallest power of two that clips nothing."""
+    largest = minifloats.E2M1_MAX if bits == 4 else minifloats.E4M3_MAX
+    encode = minifloats.encode_e2m1 if bits == 4 else minifloats.encode_e4m3
+    fraction, exponent = torch.frexp(groups.abs().amax(-1).double() / largest)
     exponent -= (fraction == 0.5).int()
     scales = (exponent + minifloats.E8M0_BIAS).clamp(min=0).to(torch.uint8)
-    codes = minifloats.encode_e2m1(groups / minifloats.decode_e8m0(scales)[..., None])
+    codes = encode(groups / minifloats.decode_e8m0(scales)[..., None]).view(torch.uint8)
     return {"codes": codes, "scales": scales}
 
 

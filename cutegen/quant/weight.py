@@ -8,13 +8,14 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int, ceil_div
-from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
+from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS, MX_CODES
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.checkpoints import Importers
 from cutegen.quant.tiles import Tile
 from cutegen.quant.weight_checks import (
     DEFAULT_GROUP_SIZE,
+    FP8_FORMATS,
     INTEGER_FORMATS,
     checked_codes,
     checked_format,
@@ -36,16 +37,16 @@ class QuantizedWeight(Importers):
     needed. Each argument is also an attribute. G is the number of groups; the last may be partial.
 
     Args:
-        format: "int4", "int8", "fp8", "mxfp4" or "nvfp4".
+        format: "int4", "int8", "fp8", "mxfp8", "mxfp4" or "nvfp4".
         codes: [..., N, K] unsigned integers, or the bits of the format's floats, in any integer
-            dtype. "fp8" also takes float8_e4m3fn. They are kept as uint8.
-        scales: [..., N, G] in fp16, bf16 or fp32. For "mxfp4" they are float8_e8m0fnu and for
-            "nvfp4" float8_e4m3fn, or either's bits as uint8.
+            dtype. "fp8" and "mxfp8" also take float8_e4m3fn. They are kept as uint8.
+        scales: [..., N, G] in fp16, bf16 or fp32. For "mxfp8" and "mxfp4" they are float8_e8m0fnu
+            and for "nvfp4" float8_e4m3fn, or either's bits as uint8.
         zeros: [..., N, G] integer or floating-point zero points, for "int4" and "int8" only. None
             means 8 for int4 and 128 for int8.
         group_size: Columns that share a scale: 16, 32, 64 or a multiple of 128. None, -1 or any
             other size of at least K means one scale per output channel, and is kept as None. So is
-            the size of an integer or FP8 weight with G = 1. MXFP4 always has 32, and NVFP4 16.
+            the size of an integer or FP8 weight with G = 1. MX formats have 32, and NVFP4 16.
         g_idx: [..., K], or one [K] for all experts: each column's group under GPTQ's act-order. A
             group may then have any number of columns. The plain order is kept as None.
         group_offset: Columns of the first group that a shard cut off. Column k is in group
@@ -223,11 +224,11 @@ class QuantizedWeight(Importers):
             values = self.codes.float()
             center = 2 ** (BITS[self.format] - 1)
             values -= center if self.zeros is None else self.zeros.gather(-1, groups)
-        elif self.format == "fp8":
+        elif self.format in FP8_FORMATS:
             values = self.codes.view(minifloats.E4M3).float()
         else:
             values = minifloats.decode_e2m1(self.codes)
-        scales = minifloats.decode_e8m0(self.scales) if self.format == "mxfp4" else self.scales
+        scales = minifloats.decode_e8m0(self.scales) if self.format in MX_CODES else self.scales
         values *= scales.float().gather(-1, groups)
         if self.global_scale is not None:
             values *= self.global_scale[..., None, None]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS, GROUP_SIZES, is_group_size
+from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS, GROUP_SIZES, MX_CODES, is_group_size
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 
 INTEGER_FORMATS = ("int4", "int8")
+FP8_FORMATS = ("fp8", "mxfp8")
 DEFAULT_GROUP_SIZE = 128
 
 
@@ -35,14 +36,15 @@ def checked_group_size(format: str, value: Any, columns: int) -> int | None:
 
 
 def checked_codes(format: str, value: Any) -> Tensor:
-    dtypes = (*check.INTEGERS, minifloats.E4M3) if format == "fp8" else check.INTEGERS
+    is_fp8 = format in FP8_FORMATS
+    dtypes = (*check.INTEGERS, minifloats.E4M3) if is_fp8 else check.INTEGERS
     codes = check.matrix("codes", value, dtypes, "N, K")
     if codes.dtype == minifloats.E4M3:
         codes = codes.view(torch.uint8)
     check.in_range("codes", codes, 2 ** BITS[format])
     codes = codes.to(torch.uint8)
     # The two NaNs are the largest unsigned and the largest signed byte.
-    if format == "fp8" and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
+    if is_fp8 and (codes.max() == 0xFF or codes.view(torch.int8).max() == 0x7F):
         raise ArgumentError("codes holds an e4m3 NaN; its values must be finite")
     return codes
 
@@ -52,10 +54,10 @@ def checked_scales(format: str, value: Any) -> Tensor:
         scales = check.matrix("scales", value, check.FLOATS, "N, groups")
         check.finite("scales", scales)
         return scales
-    dtype = minifloats.E8M0 if format == "mxfp4" else minifloats.E4M3
+    dtype = minifloats.E8M0 if format in MX_CODES else minifloats.E4M3
     bits = check.matrix("scales", value, (torch.uint8, dtype), "N, groups").view(torch.uint8)
     largest = int(bits.max())
-    if format == "mxfp4":
+    if format in MX_CODES:
         if largest == minifloats.E8M0_NAN:
             raise ArgumentError("scales holds an e8m0 NaN; its values must be finite")
         return bits

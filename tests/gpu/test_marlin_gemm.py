@@ -15,8 +15,8 @@ pytestmark = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16
 FORMATS = ["int4g128", "int4g32zint", "int4g64zfloat", "int4channelzint", "int8channel",
            "int8g128zint", "int8g32zfloat", "fp8g128", "fp8channel", "mxfp4", "nvfp4",
-           "int4channelzfloat"]  # fmt: skip
-ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "nvfp4"]
+           "int4channelzfloat", "mxfp8"]  # fmt: skip
+ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "nvfp4", "mxfp8"]
 
 
 each_layout = pytest.mark.layouts.with_args(entries)
@@ -88,7 +88,7 @@ def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8"])
 def test_error_is_at_most_twice_plain_torchs(format, dtype):
     weight, bias = weights.normal(format, 1024, 2880), torch.randn(1024, device="cuda").to(dtype)
     packed, matrix = cutegen.pack_weight(weight), weight.dequantize()

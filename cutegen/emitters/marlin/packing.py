@@ -29,14 +29,15 @@ SUB_TILE_CHANNELS = 64
 BLOCK = 128  # columns
 PAIRS = SUB_TILE_CHANNELS // 2  # a thread's two rows of the operand are adjacent channels
 
-BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4}
+BITS = {"int4": 4, "int8": 8, "fp8": 8, "mxfp4": 4, "nvfp4": 4, "mxfp8": 8}
 CODES = tuple(BITS)  # stored headers number them in this order
 LOOKUP = 1  # as a group's size: each column names its group
 SMALL_GROUPS = (16, 32, 64)  # every other group size is a multiple of BLOCK
 GROUP_SIZES = "16, 32, 64, a multiple of 128"  # for messages
 GROUPS = (LOOKUP, *SMALL_GROUPS, BLOCK, None)
 ZEROS = (None, "int", "float")
-FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16}
+FIXED_GROUPS = {"mxfp4": 32, "nvfp4": 16, "mxfp8": 32}  # these formats' scales are bytes
+MX_CODES = ("mxfp4", "mxfp8")  # their scales are E8M0 exponents
 
 # An act-order K step has a byte for each column's row of the window, ordered by (lane % 4, MMA
 # step, column). Four words follow: its block, the window's first row, its number of rows, and 0.
@@ -96,7 +97,7 @@ class Packing:
 
     @property
     def scale_bytes(self) -> int:
-        """The size of the scales, as [pair, group, channel of the pair] in fp16, or FP4's bytes."""
+        """The size of the scales, as [pair, group, channel of the pair] in fp16, or as bytes."""
         return (
             SUB_TILE_CHANNELS * self.groups * (1 if self.code in FIXED_GROUPS else 2)
             if self.group

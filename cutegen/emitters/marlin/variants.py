@@ -155,7 +155,7 @@ def catalog(arch: Arch) -> list[Spec]:
     for routing in ("sorted", "direct"):
         layer += [MarlinVariant(routing), MarlinVariant(routing, activation="silu", gated=True)]
     others = ["int4g32zint", "int4g64zfloat", "int8channel", "fp8g128", "mxfp4", "nvfp4"]
-    others += ["int4g1zint", "int4channelzfloat"]
+    others += ["mxfp8", "int4g1zint", "int4channelzfloat"]
     formats = [(bf16, Packing.parse(name)) for name in others] + [(DataType.f16, INT4)]
     fp8 = MarlinVariant(activation_dtype=DataType.e4m3)
     return [

@@ -8,7 +8,7 @@
 
 namespace cutegen {
 
-enum class Code { kInt4, kInt8, kFp8, kMxfp4, kNvfp4 };
+enum class Code { kInt4, kInt8, kFp8, kMxfp4, kNvfp4, kMxfp8 };
 enum class Zeros { kNone, kInt, kFloat };
 
 // One thread's view of one packed block. Format gives kCode, kZeros, kGroup (0 without group scales, 1 for act-order,
@@ -18,8 +18,9 @@ template <class T, class Format>
 struct Dequantizer {
   using P = Pair<T>;
   static constexpr Code kCode = Format::kCode;
-  static constexpr bool kFp4 = kCode == Code::kMxfp4 || kCode == Code::kNvfp4;
-  static constexpr int kBits = kCode == Code::kInt8 || kCode == Code::kFp8 ? 8 : 4;
+  static constexpr bool kFp8 = kCode == Code::kFp8 || kCode == Code::kMxfp8;
+  static constexpr bool kByteScales = kCode == Code::kMxfp4 || kCode == Code::kNvfp4 || kCode == Code::kMxfp8;
+  static constexpr int kBits = kCode == Code::kInt8 || kFp8 ? 8 : 4;
   static constexpr int kVectorSteps = 16 / kBits;
   static constexpr int kGroupSteps = Format::kGroup > 1 ? Format::kGroup / 16 : 8, kGroups = 8 / kGroupSteps;
   // An integer ORed into this number's mantissa is added to it exactly.
@@ -37,7 +38,7 @@ struct Dequantizer {
   const uint8_t* groups;  // each column's row in the window of the scale table, which follows the codes
   int thread;             // in the warpgroup
   Vector<uint32_t, 4> codes;
-  Vector<uint32_t, kFp4 ? (kGroups + 1) / 2 : 1> scale_bytes;
+  Vector<uint32_t, kByteScales ? (kGroups + 1) / 2 : 1> scale_bytes;
   uint32_t scales, shifts;  // of both channels
   uint32_t zero[2];         // per channel, as an integer
 
@@ -66,9 +67,9 @@ struct Dequantizer {
   CUTE_DEVICE void load_group(int group) {
     const int index = thread / 4 * kGroups + group;
     float2 scale{1.0f, 1.0f};
-    if constexpr (kFp4) {
+    if constexpr (kByteScales) {
       if (group == 0) scale_bytes = read<decltype(scale_bytes)>(Format::kScaleOffset, thread / 4);
-      scales = fp4_scales(__byte_perm(scale_bytes.value[group / 2], 0, group % 2 ? 0x4342 : 0x4140));
+      scales = from_scale_bytes(__byte_perm(scale_bytes.value[group / 2], 0, group % 2 ? 0x4342 : 0x4140));
     } else if constexpr (Format::kGroup > 0) {
       scales = read<uint32_t>(Format::kScaleOffset, index);
       scale = __half22float2(reinterpret_cast<const __half2&>(scales));
@@ -118,9 +119,9 @@ struct Dequantizer {
       }
     }
     const uint32_t values = unscaled(word, i, zeros[0], zeros[1]);
-    if constexpr (kFp4) {
+    if constexpr (kByteScales) {
       const auto bytes = [&](int column) { return read<uint16_t>(Format::kScaleOffset + starts[column], thread / 4); };
-      return P::mul(values, fp4_scales(__byte_perm(bytes(0), bytes(1), 0x2420 + 0x101 * channel)));
+      return P::mul(values, from_scale_bytes(__byte_perm(bytes(0), bytes(1), 0x2420 + 0x101 * channel)));
     } else {
       const __half2 stored{own_half(Format::kScaleOffset, 0), own_half(Format::kScaleOffset, 1)};
       const float2 scale = __half22float2(stored);
@@ -132,16 +133,17 @@ struct Dequantizer {
   }
 
   // The packer has folded into these scales what makes up for the exponents in `unscaled`.
-  CUTE_DEVICE static uint32_t fp4_scales(uint32_t bytes) {
+  CUTE_DEVICE static uint32_t from_scale_bytes(uint32_t bytes) {
     constexpr uint32_t kGap = 224;          // between the largest exponents of bf16 and fp16, as stored
-    if constexpr (kCode == Code::kMxfp4) {  // bf16's exponent
+    if constexpr (kCode != Code::kNvfp4) {  // bf16's exponent
       return P::kHalf ? __vmaxu2(bytes, P::both(kGap)) - P::both(kGap) << 10 : bytes << 7;
     } else {  // fp16's exponent and three bits of mantissa
       return P::kHalf ? bytes << 7 : bytes * 16 + P::both(kGap << 7);
     }
   }
 
-  // Returns register i's two codes minus their zero points, exactly. FP4 is left 2^(bias - 1) times too small.
+  // Returns register i's two codes minus their zero points, exactly. With byte scales, a code keeps the wrong exponent
+  // bias, which leaves FP4 2^(bias - 1) times too small, and MXFP8 2^(bias - 7) times.
   CUTE_DEVICE static uint32_t unscaled(uint32_t word, int i, uint32_t low_zero, uint32_t high_zero) {
     const uint32_t magic_zeros = kMagic + (Format::kGroup == 1 ? low_zero | high_zero << 16 : P::both(low_zero));
     const int channel = i % 2;
@@ -155,11 +157,11 @@ struct Dequantizer {
         return __float_as_uint(biased - __uint_as_float(kMagicFloat + point));
       };
       return __byte_perm(value(channel, low_zero), value(channel + 2, high_zero), 0x7632);
-    } else if constexpr (kCode == Code::kFp8) {  // move the bits into place, then correct the exponent's bias
+    } else if constexpr (kFp8) {  // move the bits into place, then correct the exponent's bias
       const uint32_t top = channel ? word : word << 8;
       constexpr int kShift = 11 - P::kMantissa;
       const uint32_t moved = mask_and_set(top >> kShift, P::both(0x7f00 >> kShift), top & P::both(0x8000));
-      return P::mul(moved, P::power_of_two(P::kBias - 7));
+      return kByteScales ? moved : P::mul(moved, P::power_of_two(P::kBias - 7));
     } else {
       // One multiplication puts a code's sign and its other bits in place. In fp16 they would overlap.
       const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel);
