@@ -11,6 +11,13 @@ namespace cutegen {
 enum class Code { kInt4, kInt8, kFp8, kMxfp4, kNvfp4, kMxfp8 };
 enum class Zeros { kNone, kInt, kFloat };
 
+// Returns the bits of `ones` where the mask is set, and those of `zeros` elsewhere, in one lop3.
+CUTE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(ones), "r"(mask), "r"(zeros));
+  return result;
+}
+
 // One thread's view of one packed block. Format gives kCode, kZeros, kGroup (0 without group scales, 1 for act-order,
 // where each column looks its group up) and the block's kScaleOffset and kZeroOffset. Steps are taken in order, and
 // each is a constant after unrolling.
@@ -162,16 +169,13 @@ struct Dequantizer {
       constexpr int kShift = 11 - P::kMantissa;
       const uint32_t moved = mask_and_set(top >> kShift, P::both(0x7f00 >> kShift), top & P::both(0x8000));
       return kByteScales ? moved : P::mul(moved, P::power_of_two(P::kBias - 7));
+    } else if constexpr (P::kHalf) {
+      const uint32_t top = word << 12 - 4 * i;
+      return mask_and_set(top >> 3, P::both(7 << 9), top & P::both(0x8000));
     } else {
-      // One multiplication puts a code's sign and its other bits in place. In fp16 they would overlap.
-      const uint32_t nibbles = word >> i / 2 * 8 & P::both(0xf << 4 * channel);
-      constexpr int kPlace = P::kMantissa - 1;
-      if constexpr (P::kHalf) {
-        const uint32_t top = nibbles << 12 - 4 * channel;
-        return mask_and_set(top >> 12 - kPlace, P::both(7 << kPlace), top & P::both(0x8000));
-      } else {
-        return nibbles * ((1 << 12 | 1 << kPlace) >> 4 * channel) & P::both(0x8000 | 7 << kPlace);
-      }
+      // In bf16, a code's other bits lie six places further from its sign. Two adjacent codes move apart together.
+      const uint32_t apart = select_bits(P::both(0x8800), i < 2 ? word << 8 : word, i < 2 ? word << 2 : word >> 6);
+      return (channel ? apart : apart << 4) & P::both(0x8000 | 7 << 6);
     }
   }
 
