@@ -79,6 +79,7 @@ def scaled_quantize(
     scale: Tensor | float | None = None,
     per_tensor: bool = False,
     out: Tensor | None = None,
+    amax_limit: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize to FP8 or int8 for `scaled_gemm`, so that `x` is about `q * scale`.
 
@@ -94,6 +95,8 @@ def scaled_quantize(
         per_tensor: Take `amax` over all of `x`, which needs a second launch. A token's result then
             depends on the others. A static scale is for the whole tensor in any case.
         out: A tensor of `dtype` with the shape of `x`, to receive `q`.
+        amax_limit: A positive bound on the `amax` of a dynamic scale, as FBGEMM's `scale_ub`.
+            Larger values saturate, so that an outlier cannot flush the rest of its row to zero.
 
     Returns:
         `q`, shaped like `x`, and each row's float32 scale, [M, 1].
@@ -112,7 +115,15 @@ def scaled_quantize(
     dense("x", x)
     (given,) = tensors_among(scale)
     number = None if scale is None or given is not None else factor("scale", scale, positive=True)
-    return cast("tuple[Tensor, Tensor]", _QUANTIZE(out, x, given, number, per_tensor, dtype))
+    limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+    results = _QUANTIZE(out, x, given, number, per_tensor, dtype, limit)
+    return cast("tuple[Tensor, Tensor]", results)
+
+
+def positive_number(name: str, value: object) -> float:
+    if isinstance(value, Tensor):
+        raise ArgumentTypeError(f"{name} is a tensor; it must be a number")
+    return factor(name, value, positive=True)
 
 
 def _check_scale(name: str, scale: Tensor | None, rows: int, meaning: str) -> None:
@@ -152,6 +163,11 @@ def _check_quantize(call: Any) -> Outputs:
         raise ArgumentError(
             f"number is {call.number}; it must be positive, and static_scale must then be None"
         )
+    is_static = call.number is not None or call.static_scale is not None
+    if call.amax_limit is not None and (is_static or not call.amax_limit > 0):
+        raise ArgumentError(
+            f"amax_limit is {call.amax_limit}; it must be positive, and scale must then be None"
+        )
     if call.out is not None:
         check.dtype("out", call.out.dtype, [call.dtype])
         check.matches("out", call.out, call.x.shape, "out must match x")
@@ -172,7 +188,8 @@ _GEMM = Op(
 )
 _QUANTIZE = Op(
     "scaled_quantize",
-    "Tensor x, Tensor? static_scale, float? number, bool per_tensor, ScalarType dtype",
+    "Tensor x, Tensor? static_scale, float? number, bool per_tensor, ScalarType dtype, "
+    "float? amax_limit=None",
     outputs=["out", "scale"],
     check=_check_quantize,
     plan=plan_scaled_quantize,

@@ -34,6 +34,7 @@ class ScaledQuantizeSpec(PerTokenSpec):
                 "given", DataType.f32, 1, "[given_count]: scales, of which the largest is used"
             ),
             Float32("number", "the scale, if it is given as a number, or else 0"),
+            Float32("amax_limit", "the most that a dynamic scale covers, or 0 for no limit"),
             Int32("given_count", "the given scales, or 0"),
             Int32("rows", "the rows of x"),
             Int32("columns", "the columns of x, a multiple of 16"),
@@ -49,6 +50,7 @@ def plan_scaled_quantize(
     static_scale: TensorInfo | None,
     number: float | None,
     per_tensor: bool,
+    amax_limit: float | None,
 ) -> None:
     rows, columns = x.shape
     if rows == 0:
@@ -60,6 +62,7 @@ def plan_scaled_quantize(
         result = planner.temporary("out", out.shape, out.dtype)
     arguments = {"x": planner.with_aligned_rows(x).rows(1), "rows": rows, "columns": columns}
     arguments |= {"given": NULL, "given_count": 0, "number": number or 0.0}
+    arguments["amax_limit"] = amax_limit or 0.0
     if static_scale is not None:
         arguments |= {"given": static_scale.view((1,), (0,)), "given_count": 1}
     elif per_tensor and number is None:
