@@ -24,6 +24,7 @@ import cutegen
 RANKS, RANK = 8, 3
 EXPERTS, HIDDEN, INTERMEDIATE = 64, 2048, 1024
 LINEAR = 28672, 8192
+SPLITS = "inner", "experts", "outputs", "inputs"
 MEGABYTE = 1e6
 Parts = dict[str, Tensor]
 
@@ -57,6 +58,10 @@ def _fp8(n: int, k: int) -> Parts:
     return {".weight": codes, ".weight_scale_inv": torch.rand(n // 128, k // 128)}
 
 
+def _w8a8(n: int, k: int) -> Parts:
+    return {".weight": _bytes(n, k).view(torch.int8), ".weight_scale": torch.rand(n, 1)}
+
+
 def _nvfp4(n: int, k: int) -> Parts:
     scales = _bytes(n, k // 16, below=127).view(torch.float8_e4m3fn)
     return {
@@ -79,12 +84,16 @@ class Format(NamedTuple):
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
 _GROUP = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
 _GROUPS = {"group_0": {"targets": ["Linear"], "weights": _GROUP}}
+_CHANNELS = {"num_bits": 8, "type": "int", "strategy": "channel"}
+_TOKENS = _CHANNELS | {"strategy": "token", "dynamic": True}
+_W8A8 = {"group_0": {"targets": ["Linear"], "weights": _CHANNELS, "input_activations": _TOKENS}}
 FORMATS = {
     "gptq": Format(_GPTQ, _gptq),
     "act-order": Format(_GPTQ | {"desc_act": True}, lambda n, k: _gptq(n, k, ordered=True)),
     "awq": Format({"quant_method": "awq", "bits": 4, "group_size": 128}, _awq),
     "compressed": Format({"quant_method": "compressed-tensors", "config_groups": _GROUPS}, _packed),
     "fp8": Format({"quant_method": "fp8", "weight_block_size": [128, 128]}, _fp8),
+    "w8a8": Format({"quant_method": "compressed-tensors", "config_groups": _W8A8}, _w8a8),
     "nvfp4": Format({"quant_method": "modelopt", "quant_algo": "NVFP4"}, _nvfp4),
     "mxfp4": Format({"quant_method": "mxfp4"}, _mxfp4),
     "bf16": Format(None, lambda n, k: {".weight": torch.randn(n, k, dtype=torch.bfloat16)}),
@@ -163,13 +172,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--scale", type=int, default=1, help="multiplies the experts, and N")
+    parser.add_argument("--splits", nargs="+", choices=SPLITS, default=SPLITS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for format in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             scale = arguments.scale
             write(Path(folder), format, scale * EXPERTS, (scale * LINEAR[0], LINEAR[1]))
-            for split in ("inner", "experts", "outputs", "inputs"):
+            for split in arguments.splits:
                 loads = [load(Path(folder), format, split) for _ in range(3)]
                 kept, peak = loads[0].kept_bytes, max(x.peak_bytes for x in loads)
                 seconds = min(x.seconds for x in loads)

@@ -1,5 +1,7 @@
 """One of each kind of layer, with what it should give."""
 
+import re
+
 import torch
 import weights
 from checkout import ROOT
@@ -11,25 +13,37 @@ from cutegen import nn
 KINDS = {
     "marlin_linear": nn.MarlinLinear,
     "blockwise_linear": nn.BlockwiseLinear,
+    "fp8_linear": nn.ScaledLinear,
+    "int8_linear": nn.ScaledLinear,
     "marlin_experts": nn.Experts,
     "blockwise_experts": nn.Experts,
 }
-TOLERANCE = {"marlin": 0.01, "blockwise": 0.08}  # on a result's relative error
+# The bounds on a result's relative error.
+TOLERANCE = {"marlin": 0.01, "blockwise": 0.08, "fp8": 0.08, "int8": 0.03}
+_FORMATS = {
+    "marlin": ("int4", 128),
+    "blockwise": ("fp8-block", 128),
+    "fp8": ("fp8", None),
+    "int8": ("int8", None),
+}
 STORED = sorted((ROOT / "tests/data").glob("*-format-*.safetensors"))
 
 
 def make(kind, seed=0, hidden=256, inner=128, experts=4):
     """The layer, its inputs and its result in fp32, all on the CPU."""
     torch.manual_seed(seed)
-    format = "fp8-block" if kind.startswith("blockwise") else "int4"
+    format, group_size = _FORMATS[kind.split("_")[0]]
 
     def weight(*shape):
-        return cutegen.quantize_weight(torch.randn(shape) / shape[-1] ** 0.5, format)
+        values = torch.randn(shape) / shape[-1] ** 0.5
+        return cutegen.quantize_weight(values, format, group_size=group_size)
 
     x = torch.randn(2, 3, hidden).bfloat16()
     if kind.endswith("linear"):
         matrix, bias = weight(inner, hidden), torch.randn(inner)
-        return KINDS[kind](matrix, bias), (x,), x.float() @ matrix.dequantize().T + bias
+        static = {"input_scale": x.abs().max().float() / 448} if format == "fp8" else {}
+        layer = KINDS[kind](matrix, bias, **static)
+        return layer, (x,), x.float() @ matrix.dequantize().T + bias
     parts = [
         weight(experts, *shape) for shape in ((inner, hidden), (inner, hidden), (hidden, inner))
     ]
@@ -47,7 +61,7 @@ def make(kind, seed=0, hidden=256, inner=128, experts=4):
 def stored(path, device="cpu"):
     """Return a layer's kind, and then its case, from a file that a release wrote."""
     kind, tensors = path.name.partition("-")[0], load_file(path, device)
-    inputs = [tensors.pop(name) for name in sorted(tensors) if name.startswith("input")]
+    inputs = [tensors.pop(name) for name in sorted(tensors) if re.fullmatch(r"input.?\d", name)]
     expected = tensors.pop("expected")
     return kind, KINDS[kind].from_state_dict(tensors), inputs, expected
 

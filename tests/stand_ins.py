@@ -11,7 +11,7 @@ import weights
 
 from cutegen.core.render import _environment
 from cutegen.jit import kernels
-from cutegen.nn import _assembly, _hf_attention, _layers
+from cutegen.nn import _assembly, _hf_attention, _layers, _scaled_linear
 from cutegen.ops import _checks, _library
 from cutegen.runtime import counters, driver, green_contexts
 
@@ -64,7 +64,7 @@ def plain_ops(monkeypatch):
 
     def remembering(module, name):
         def pack(*unpacked, **options):
-            kept = [copy.copy(x) for x in unpacked]  # Packing frees a loader's codes.
+            kept = copy.deepcopy(unpacked)  # Packing frees or overwrites a loader's codes.
             packed = original(*unpacked, **options)
             sources[address(packed)] = kept, options, packed
             return packed
@@ -83,6 +83,9 @@ def plain_ops(monkeypatch):
         scales = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
         weight = b.float() * scales[: b.shape[0], : b.shape[1]]
         return torch.nn.functional.linear(x.float(), weight, bias).to(out_dtype)
+
+    def scaled_gemm(x, b, b_scale, bias, out_dtype):
+        return torch.nn.functional.linear(x.float(), b.float() * b_scale, bias).to(out_dtype)
 
     def fused_moe(x, experts, gates, ids, activation, expert_map, **options):
         unpacked, given, _ = sources[address(experts)]
@@ -110,4 +113,6 @@ def plain_ops(monkeypatch):
     for op in (marlin_gemm, blockwise_gemm, fused_moe):
         monkeypatch.setattr(_layers, op.__name__, op)
     monkeypatch.setattr(_layers, "quantize_fp8", lambda x, power_of_two: (x,))
+    monkeypatch.setattr(_scaled_linear, "scaled_quantize", lambda x, dtype, **scales: (x,))
+    monkeypatch.setattr(_scaled_linear, "scaled_gemm", scaled_gemm)
     monkeypatch.setattr(_hf_attention, "attention", attention)

@@ -12,9 +12,14 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 import cutegen
 from cutegen import nn
 from cutegen.emitters.marlin import packing
-from cutegen.quant import blockwise
+from cutegen.quant import blockwise, row_scaled
 
 each_kind = pytest.mark.parametrize("kind", layers.KINDS)
+VERSIONS = {
+    "marlin": range(2, packing.VERSION + 1),
+    "blockwise": range(1, blockwise.VERSION + 1),
+    **dict.fromkeys(("fp8", "int8"), range(1, row_scaled.VERSION + 1)),
+}
 
 
 def same(left, right):
@@ -26,7 +31,7 @@ def test_a_state_goes_through_safetensors_with_its_version(kind, tmp_path):
     layer = layers.make(kind)[0]
     save_file(layer.state_dict(), tmp_path / "layer")
     state = load_file(tmp_path / "layer")
-    version = packing.VERSION if kind.startswith("marlin") else blockwise.VERSION
+    version = VERSIONS[kind.split("_")[0]][-1]
     assert {int(x[0]) for name, x in state.items() if name.endswith("header")} == {version}
     same(type(layer).from_state_dict(state), layer)
     same(copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)))
@@ -81,11 +86,7 @@ def test_a_layer_traces_whole_and_keeps_leading_dimensions(kind):
 
 
 def test_every_stored_version_has_a_file_that_opens():
-    versions = {
-        "marlin": range(2, packing.VERSION + 1),
-        "blockwise": range(1, blockwise.VERSION + 1),
-    }
-    wanted = {f"{kind}-format-{x}" for kind in layers.KINDS for x in versions[kind.split("_")[0]]}
+    wanted = {f"{kind}-format-{x}" for kind in layers.KINDS for x in VERSIONS[kind.split("_")[0]]}
     assert {path.stem for path in layers.STORED} == wanted
     for path in layers.STORED:
         kind, layer, inputs, expected = layers.stored(path)
@@ -110,7 +111,19 @@ def test_a_packed_weights_state_opens_as_a_layer(version):
 
 def test_bad_arguments():
     int4, fp8 = (cutegen.quantize_weight(torch.randn(24, 256), x) for x in ("int4", "fp8-block"))
+    int8, shifted = (
+        cutegen.quantize_weight(torch.rand(24, 256), "int8", group_size=None, zero_point=x)
+        for x in (False, True)
+    )
     for call, message in [
+        (lambda: nn.ScaledLinear(fp8), "one scale per channel"),
+        (lambda: nn.ScaledLinear(shifted), "symmetric int8"),
+        (lambda: nn.ScaledLinear(int8.shard(1, 0, 72)), "K of 16"),
+        (lambda: nn.ScaledLinear(int8, input_scale=torch.ones(2)), "must have one float"),
+        (lambda: nn.ScaledLinear(int8, input_scale=torch.zeros(1)), "input_scale is 0"),
+        (lambda: nn.ScaledLinear(int8, amax_limit=-1), "amax_limit is -1"),
+        (lambda: nn.ScaledLinear(int8, input_scale=1, amax_limit=1), "must be None"),
+        (lambda: nn.ScaledLinear.from_state_dict(nn.BlockwiseLinear(fp8).state_dict()), "header"),
         (lambda: nn.MarlinLinear(torch.ones(8, 8)), "must be a QuantizedWeight"),
         (lambda: nn.MarlinLinear(int4, torch.ones(23)), r"bias has shape \[23\]"),
         (lambda: nn.MarlinLinear(fp8, activation_dtype=torch.int8), "int4"),

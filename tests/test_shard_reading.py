@@ -15,6 +15,7 @@ from benchmarks import loading
 from cutegen import CheckpointError, nn
 from cutegen.model.architecture import Deployment, survey
 from cutegen.model.config import Config
+from cutegen.nn import _shards
 from cutegen.nn._shards import StoredMatrix, gather
 from cutegen.nn._tensors import Tensors
 from cutegen.quant import tiles
@@ -95,6 +96,15 @@ def test_a_linear_shard_has_the_bytes_of_the_whole_weights_shard(format, world_s
     folder = writers.one_layer(settings, write())
     folder.tensors["layer.bias"] = bias = torch.randn(SIZE).half()
     check_linear_shards(nn.Checkpoint(folder.write(tmp_path)), world_size, bias)
+
+
+@pytest.mark.parametrize("format", ["gptq", "awq"])
+def test_a_tensor_of_k_rows_is_read_in_bands(format, tmp_path, monkeypatch):
+    monkeypatch.setattr(_shards, "_BAND_TILES", 1)
+    settings, write = FORMATS[format]
+    checkpoint = nn.Checkpoint(writers.one_layer(settings, write()).write(tmp_path))
+    for world_size in (1, 2, 4):
+        check_linear_shards(checkpoint, world_size)
 
 
 @pytest.mark.parametrize("name", [x for x in NAMES if x != "mxfp4_gpt_oss"])
@@ -286,7 +296,10 @@ def test_a_tensor_is_read_exactly_whatever_its_size(dtype, tmp_path):
 
 @pytest.mark.parametrize("format", loading.FORMATS)
 def test_the_peak_is_within_twice_what_is_kept_plus_one_expert(format, tmp_path):
-    loading.write(tmp_path, format, loading.EXPERTS, None)
+    loading.write(tmp_path, format, loading.EXPERTS, loading.LINEAR)
+    for split in ("outputs", "inputs"):
+        kept, peak, _ = loading.load(tmp_path, format, split)
+        assert peak <= 2 * kept
     for split in ("inner", "experts"):
         kept, peak, _ = loading.load(tmp_path, format, split)
         assert peak <= 2 * kept + kept * loading.RANKS / loading.EXPERTS

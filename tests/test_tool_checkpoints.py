@@ -15,6 +15,7 @@ from tool_checkpoints import CASES, IDS
 
 from cutegen import CheckpointError, nn
 from cutegen.cli.options import Request
+from cutegen.nn._packed_module import PackedModule
 
 DATA = Path(__file__).parent / "data" / "tools"
 FOLDERS = [DATA / name for name in CASES]
@@ -25,9 +26,7 @@ ATTENTION = "model.layers.0.self_attn"
 
 def error(folder, device):
     model = nn.from_pretrained(folder, device=device, dtype=torch.float16)
-    assert any(
-        isinstance(x, nn.MarlinLinear | nn.BlockwiseLinear | nn.Experts) for x in model.modules()
-    )
+    assert any(isinstance(x, PackedModule) for x in model.modules())
     logits = model(IDS.to(device)).logits.float().cpu()
     expected = torch.from_numpy(np.load(folder / "logits.npy")).float()
     return float((logits - expected).norm() / expected.norm())

@@ -13,7 +13,9 @@ from cutegen.emitters.attention.problem import Features
 from cutegen.emitters.latent.records import Record
 from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS, LOOKUP, Packing
 from cutegen.emitters.marlin.spec import activation_dtypes
-from cutegen.model.schemes import Scheme
+from cutegen.model.schemes import PLAIN, Scheme
+
+_OPERAND_DTYPES = {"fp8": DataType.e4m3, "int8": DataType.s8}
 
 
 def w4a8_dtype(*schemes: Scheme) -> DataType | None:
@@ -22,9 +24,22 @@ def w4a8_dtype(*schemes: Scheme) -> DataType | None:
     Act-order rules it out, since a shard of K then has uneven groups.
     """
     wanted = schemes[0].activation_dtype
-    for each in schemes:
+    for each in schemes if wanted else ():
         allowed = activation_dtypes(Packing(each.code, each.group and min(each.group, BLOCK), None))
         if each.ordered or each.activation_dtype != wanted or wanted not in allowed:
+            return None
+    return wanted
+
+
+def w8a8_dtype(*schemes: Scheme) -> DataType | None:
+    """Return the 8-bit dtype that all these weights share with their inputs, if they do.
+
+    The W8A8 GEMMs take symmetric weights with one scale for each channel or matrix.
+    """
+    wanted = schemes[0].activation_dtype
+    for each in schemes:
+        own = _OPERAND_DTYPES.get(each.code)
+        if each.group or each.zero_point or not own == each.activation_dtype == wanted:
             return None
     return wanted
 
@@ -47,9 +62,19 @@ class Weight:
 
     @property
     def blockwise(self) -> bool:
-        """Whether the FP8 blockwise GEMM takes this weight. Marlin takes all others."""
+        """Whether the FP8 blockwise GEMM takes this weight."""
         whole_blocks = self.scheme.blocks and not (self.row_offset or self.column_offset)
         return whole_blocks and self.n % 8 == self.k % 16 == 0
+
+    @property
+    def w8a8_dtype(self) -> DataType | None:
+        """The operands' dtype, if `scaled_gemm` takes this weight."""
+        return w8a8_dtype(self.scheme) if self.n % 8 == self.k % 16 == 0 else None
+
+    @property
+    def marlin(self) -> bool:
+        """Whether Marlin takes this weight, as it does all that no other GEMM takes."""
+        return not (self.blockwise or self.w8a8_dtype)
 
     @property
     def reorders(self) -> bool:
@@ -98,6 +123,10 @@ def experts_are_blockwise(up: Scheme, down: Scheme, hidden: int) -> bool:
     return up.blocks and down.blocks and hidden % 16 == 0
 
 
+def experts_w8a8_dtype(up: Scheme, down: Scheme, hidden: int) -> DataType | None:
+    return w8a8_dtype(up, down) if hidden % 16 == 0 else None
+
+
 @dataclass(frozen=True)
 class Experts(Layer):
     """One rank's share of an MoE layer."""
@@ -127,6 +156,21 @@ class Experts(Layer):
     @property
     def blockwise(self) -> bool:
         return experts_are_blockwise(self.up.scheme, self.down.scheme, self.up.k)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the weights are 16-bit floats, in the dtype of the activations."""
+        return self.up.scheme == PLAIN
+
+    @property
+    def w8a8_dtype(self) -> DataType | None:
+        """The operands' dtype, if the layer is W8A8 with scales for each channel and token."""
+        return experts_w8a8_dtype(self.up.scheme, self.down.scheme, self.up.k)
+
+    @property
+    def static(self) -> bool:
+        """Whether a W8A8 layer may have static activation scales."""
+        return self.up.scheme.static and self.down.scheme.static
 
     @property
     def activation_dtype(self) -> DataType | None:

@@ -5,6 +5,7 @@ from cutegen.nn._hf_attention import register_attention
 from cutegen.nn._hf_layers import replace_layers
 from cutegen.nn._hf_loading import from_pretrained
 from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn._scaled_linear import ScaledLinear
 from cutegen.nn._transformed import TransformedLinear
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Checkpoint",
     "Experts",
     "MarlinLinear",
+    "ScaledLinear",
     "TransformedLinear",
     "from_pretrained",
     "register_attention",

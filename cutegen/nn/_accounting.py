@@ -10,7 +10,7 @@ from cutegen._errors import CheckpointError
 from cutegen.nn._tensors import Tensors
 
 # These say how activations and the KV cache may be rounded, and cancel in exact arithmetic.
-# cutegen keeps those values in 16 bits, or computes their scales as they come.
+# A W8A8 layer reads its static input scale. Other values stay in 16 bits, or get dynamic scales.
 _INPUT_SCALE = re.compile(r"(.*)[._](input_scale(_ub)?|activation_scale|qscale_act)")
 _OTHER_ROUNDING = re.compile(
     r".*\.(input_global_scale|(input|output|q|k|v)_zero_point|(output|q|k|v|kv|prob)_scale"

@@ -1,6 +1,7 @@
 """From quantized matrices to one rank's layers, as `cutegen build --model` expects them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 from cutegen.model.layers import Weight, experts_are_blockwise, w4a8_dtype
 from cutegen.model.schemes import Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
+from cutegen.nn._scaled_linear import ScaledLinear
 from cutegen.ops._checks import TYPES_8_BIT
 from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight
 from cutegen.quant.stacks import stack
+
+Linear = MarlinLinear | BlockwiseLinear | ScaledLinear
 
 
 class Matrix(NamedTuple):
@@ -31,6 +35,10 @@ class Matrix(NamedTuple):
         elif bias is not None:
             bias = bias.narrow(dim % len(weight.shape), part.start, len(part))
         return Matrix(weight, bias, self.scheme)
+
+    def weight_only(self) -> "Matrix":
+        """Return the matrix with a scheme that leaves its input in 16 bits."""
+        return self._replace(scheme=replace(self.scheme, blocks=False, activation_dtype=None))
 
 
 class ExpertMatrices(NamedTuple):
@@ -53,10 +61,10 @@ class ExpertMatrices(NamedTuple):
 
     @property
     def activation_dtype(self) -> torch.dtype | None:
-        return _activation_dtype(self.up.scheme, self.down.scheme)
+        return activation_dtype(self.up.scheme, self.down.scheme)
 
 
-def _activation_dtype(*schemes: Scheme) -> torch.dtype | None:
+def activation_dtype(*schemes: Scheme) -> torch.dtype | None:
     """Return the `activation_dtype` of layers whose checkpoint asks for W4A8."""
     return next((dtype for dtype, own in TYPES_8_BIT.items() if own == w4a8_dtype(*schemes)), None)
 
@@ -73,12 +81,15 @@ def stacked(matrices: Sequence[Matrix]) -> Matrix:
     return Matrix(stack(weights), None if biases[0] is None else torch.stack(biases), schemes[0])
 
 
-def linear(matrix: Matrix, rows: range, columns: range) -> MarlinLinear | BlockwiseLinear:
-    blockwise = Weight.of(matrix.scheme, rows, columns, matrix.weight.shape[-1]).blockwise
+def linear(matrix: Matrix, rows: range, columns: range, input_scale: float | None = None) -> Linear:
+    """Return the layer for these rows and columns, which the matrix has or already is."""
+    shard = Weight.of(matrix.scheme, rows, columns, matrix.weight.shape[-1])
     weight, bias, scheme = matrix.shard(-2, rows).shard(-1, columns)
-    if blockwise:
+    if shard.blockwise:
         return BlockwiseLinear(weight, bias, power_of_two=scheme.power_of_two)
-    return MarlinLinear(weight, bias, activation_dtype=_activation_dtype(scheme))
+    if shard.w8a8_dtype:
+        return ScaledLinear(weight, bias, input_scale=input_scale, amax_limit=scheme.amax_limit)
+    return MarlinLinear(weight, bias, activation_dtype=activation_dtype(scheme))
 
 
 def experts(gate: Matrix | None, up: Matrix, down: Matrix, intermediate: range) -> PackedExperts:

@@ -16,15 +16,16 @@ from cutegen.model.schemes import Scheme
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _stored, _stored_experts
 from cutegen.nn._accounting import LayerTensors
-from cutegen.nn._assembly import ExpertMatrices, Matrix
+from cutegen.nn._assembly import ExpertMatrices, Linear, Matrix
 from cutegen.nn._expert_shards import from_members, from_stacks
-from cutegen.nn._layers import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn._layers import Experts
 from cutegen.nn._ranks import ONLY_RANK, Rank
 from cutegen.nn._shards import StoredMatrix, gather
 from cutegen.nn._stored_scales import StoredScales
 from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
 from cutegen.nn._transformed import TransformedLinear
+from cutegen.ops import _checks as check
 from cutegen.quant import QuantizedWeight
 
 # A config group may target a class, and without the model only the name shows a layer's class.
@@ -50,6 +51,8 @@ class Checkpoint(StoredScales):
             does. Without it they are refused.
         group_size: Columns that share a scale, for `format`.
         zero_point: Quantize asymmetrically, for `format`.
+        quantize_activations: False keeps the activations in 16 bits where the checkpoint asks for
+            W8A8 or W4A8, so that every quantized layer runs on Marlin.
 
     Raises:
         CheckpointError: The folder is incomplete, or its config has a setting that cutegen cannot
@@ -70,8 +73,11 @@ class Checkpoint(StoredScales):
         format: str | None = None,
         group_size: int | None = 128,
         zero_point: bool = False,
+        quantize_activations: bool = True,
     ) -> None:
         check_device(device)
+        check.flag("quantize_activations", quantize_activations)
+        self._quantize_activations = quantize_activations
         self._config = Config.read(folder)
         self._rules = schemes.read_rules(self._config)
         self._fallback = None if format is None else Scheme.named(format, group_size, zero_point)
@@ -133,7 +139,7 @@ class Checkpoint(StoredScales):
 
     def linear(
         self, name: str, *, split: str | None = None, rank: int = 0, world_size: int = 1
-    ) -> MarlinLinear | BlockwiseLinear | TransformedLinear:
+    ) -> Linear | TransformedLinear:
         """Return a linear layer, or one tensor-parallel rank's shard of it.
 
         Args:
@@ -145,8 +151,9 @@ class Checkpoint(StoredScales):
 
         Returns:
             A `BlockwiseLinear` for FP8 with 128 x 128 scales, unless the shard cuts a block.
-                Otherwise a `MarlinLinear`. A `TransformedLinear` holds either one if the
-                checkpoint rotates or scales its activations.
+                A `ScaledLinear` for other W8A8 layers, unless the shard's N is no multiple of 8 or
+                its K of 16. Otherwise a `MarlinLinear`. A `TransformedLinear` holds any of them if
+                the checkpoint rotates or scales its activations.
 
         Raises:
             ArgumentError: `split`, `rank` or `world_size` is illegal.
@@ -164,7 +171,8 @@ class Checkpoint(StoredScales):
         if stored.experts is not None:
             raise ArgumentError(f"{stored.where} is a stack of experts; a linear layer is [N, K]")
         rows, columns = own.part("outputs", stored.n), own.part("inputs", stored.k)
-        layer = assembly.linear(gather(lambda _: stored, None, rows, columns), rows, columns)
+        matrix = gather(lambda _: stored, None, rows, columns)
+        layer = assembly.linear(matrix, rows, columns, self._static_scale([name], matrix.scheme))
         return self._transforms.around(layer, name, (stored.n, stored.k), rows, columns)
 
     def experts(
@@ -255,7 +263,7 @@ class Checkpoint(StoredScales):
             raise CheckpointError(
                 f"{layer.where}'s bias has shape {list(bias.shape)}; expected {list(rows)}"
             )
-        return matrix
+        return matrix if self._quantize_activations else matrix.weight_only()
 
     def _scheme(self, layer: LayerTensors, classes: Collection[str]) -> Scheme:
         if not classes and _EMBEDDING.fullmatch(layer.name):

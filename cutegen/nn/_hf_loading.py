@@ -37,6 +37,7 @@ def from_pretrained(
     cache_dir: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
     local_files_only: bool = False,
+    quantize_activations: bool = True,
 ) -> Any:
     """Load a transformers causal language model that runs on cutegen's attention and layers.
 
@@ -59,6 +60,7 @@ def from_pretrained(
         cache_dir: Where downloads are kept. The default is Hugging Face's cache.
         token: The access token for a private or gated repository. The default is the saved one.
         local_files_only: Take a Hub id from the cache, without the network.
+        quantize_activations: False keeps the activations in 16 bits, as in `Checkpoint`.
 
     Returns:
         The model, in evaluation mode and without gradients.
@@ -80,6 +82,7 @@ def from_pretrained(
         folder, revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
     )
     options: dict[str, Any] = {"group_size": group_size, "zero_point": zero_point}
+    options["quantize_activations"] = quantize_activations
     checkpoint = Checkpoint(folder, device=device, format=format, **options)
     model = _skeleton(checkpoint, dtype)
     names, replaced = StoredNames(model, checkpoint._tensors), dict[str, Any]()
@@ -114,7 +117,8 @@ def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Modu
     matrix = checkpoint._matrix(stored, stored_tensors.classes_of(module), transformed=True)
     stored_tensors.check_shape(checkpoint, name, module.weight.shape, matrix.weight.shape)
     stored_tensors.check_bias(checkpoint, stored, module.bias is not None, matrix.bias)
-    return assembly.linear(matrix, *map(range, matrix.weight.shape))
+    rows, columns = map(range, matrix.weight.shape)
+    return assembly.linear(matrix, rows, columns, checkpoint._static_scale([stored], matrix.scheme))
 
 
 def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:

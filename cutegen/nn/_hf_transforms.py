@@ -7,11 +7,9 @@ from typing import Any
 from torch.nn import Embedding, Linear, Module
 
 from cutegen.nn._hf_names import StoredNames
-from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
+from cutegen.nn._layers import LinearLayer
 from cutegen.nn._stored_transforms import StoredTransforms, wrapped
 from cutegen.nn._transformed import Rotation, Scaled
-
-_LINEARS = Linear, MarlinLinear, BlockwiseLinear
 
 
 def stored_names(model: Module, transforms: StoredTransforms, names: StoredNames) -> Iterator[str]:
@@ -34,7 +32,7 @@ def apply(model: Module, transforms: StoredTransforms, names: StoredNames) -> No
     rotation = cache(Rotation)  # Layers share a module, so moving the model copies a matrix once.
     for name, module in modules:
         stored = names.layer(name)
-        if type(module) in _LINEARS:
+        if type(module) is Linear or isinstance(module, LinearLayer):
             widths = ("input", module.in_features), ("output", module.out_features)
             ends = (transforms.matrix(stored, end, width, range(width)) for end, width in widths)
             before, after = (None if matrix is None else rotation(matrix) for matrix in ends)

@@ -15,6 +15,7 @@ from cutegen.ops.marlin import check_activations, token_type
 from cutegen.ops.moe import check_power_of_two
 from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
 from cutegen.quant.blockwise import BlockwiseWeight
+from cutegen.quant.row_scaled import RowScaledWeight
 
 
 def _shape(weight: Weight) -> tuple[int, ...]:
@@ -22,24 +23,28 @@ def _shape(weight: Weight) -> tuple[int, ...]:
 
 
 def _format(weight: Weight) -> str:
+    if isinstance(weight, RowScaledWeight):
+        return "int8" if weight.dtype == torch.int8 else "fp8"
     return str(weight._parts.header.packing) if isinstance(weight, PackedWeight) else "fp8-block"
 
 
-def _bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+def checked_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     """Check a bias and copy it to fp32, so that its dtype does not decide the kernel."""
     check.tensors(**{name: bias}, optional=True)
     routes.check_bias(name, bias, shape)
     return None if bias is None else bias.detach().to(torch.float32, copy=True)
 
 
-def _rows(x: Tensor, columns: int) -> Tensor:
+def checked_rows(x: Tensor, columns: int) -> Tensor:
     check.tensors(x=x)
     check.dtype("x", x.dtype, check.TYPES_16_BIT)
     check.shape("x", x, (*x.shape[:-1], columns), "[..., in_features]")
     return x if x.dim() == 2 else x.reshape(-1, columns)
 
 
-class _Linear(PackedModule):
+class LinearLayer(PackedModule):
+    """The base class of the linear layers."""
+
     bias: Tensor | None
 
     @classmethod
@@ -63,7 +68,7 @@ class _Linear(PackedModule):
         return f"{sizes}, bias={self.bias is not None}, format={_format(self._weight())}"
 
 
-class MarlinLinear(_Linear):
+class MarlinLinear(LinearLayer):
     """A linear layer with a weight-only quantized weight, such as W4A16, that runs `marlin_gemm`.
 
     The packed tensors are buffers. `.to()` moves them, and a cast such as `.half()` leaves them as
@@ -98,7 +103,7 @@ class MarlinLinear(_Linear):
             raise ArgumentError(f"weight has shape {list(packed.shape)}; it must be [N, K]")
         token_type(packed._parts, activation_dtype)
         self.activation_dtype = activation_dtype
-        self._hold([packed], bias=_bias("bias", bias, packed.shape[:1]))
+        self._hold([packed], bias=checked_bias("bias", bias, packed.shape[:1]))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
@@ -116,12 +121,12 @@ class MarlinLinear(_Linear):
             torch.Size([2, 5, 64])
         """
         weight = self._weight()
-        rows = _rows(x, weight.shape[1])
+        rows = checked_rows(x, weight.shape[1])
         y = marlin_gemm(rows, weight, bias=self.bias, activation_dtype=self.activation_dtype)
         return y.view(*x.shape[:-1], y.shape[1])
 
 
-class BlockwiseLinear(_Linear):
+class BlockwiseLinear(LinearLayer):
     """A W8A8 linear layer with DeepSeek-V3's FP8 block scales.
 
     It quantizes its input with `quantize_fp8`, then runs `blockwise_gemm`. `.to()` moves its
@@ -162,7 +167,7 @@ class BlockwiseLinear(_Linear):
                 f"weight is {weight}; it must be one matrix whose N is a multiple of 8 and K of "
                 "16. MarlinLinear takes any N and K"
             )
-        self._hold([packed], bias=_bias("bias", bias, (n,)))
+        self._hold([packed], bias=checked_bias("bias", bias, (n,)))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
@@ -180,7 +185,7 @@ class BlockwiseLinear(_Linear):
             torch.Size([2, 5, 128])
         """
         weight = self.codes[0].view(check.E4M3), self.scales[0]
-        rows = _rows(x, weight[0].shape[1])
+        rows = checked_rows(x, weight[0].shape[1])
         quantized = quantize_fp8(rows, power_of_two=self.power_of_two)
         y = blockwise_gemm(*quantized, *weight, bias=self.bias, out_dtype=x.dtype)
         return y.view(*x.shape[:-1], y.shape[1])
@@ -239,8 +244,8 @@ class Experts(PackedModule):
         up, down = experts._up, experts._down
         self._hold(
             [up, down],
-            up_bias=_bias("up_bias", experts._up_bias, _shape(up)[:2]),
-            down_bias=_bias("down_bias", experts._down_bias, _shape(down)[:2]),
+            up_bias=checked_bias("up_bias", experts._up_bias, _shape(up)[:2]),
+            down_bias=checked_bias("down_bias", experts._down_bias, _shape(down)[:2]),
             expert_map=None if expert_map is None else expert_map.to(torch.int32, copy=True),
         )
 
@@ -278,9 +283,10 @@ class Experts(PackedModule):
         up, down = self._weight("up_"), self._weight("down_")
         check.tensors(topk_weights=topk_weights, topk_ids=topk_ids)
         gates, ids = (torch.atleast_2d(each).flatten(0, -2) for each in (topk_weights, topk_ids))
+        experts = PackedExperts(up, down, self.up_bias, self.down_bias)
         return fused_moe(
-            _rows(x, _shape(up)[-1]), PackedExperts(up, down, self.up_bias, self.down_bias), gates,
-            ids, activation=self.activation, expert_map=self.expert_map,
+            checked_rows(x, _shape(up)[-1]), experts, gates, ids,
+            activation=self.activation, expert_map=self.expert_map,
             router_weight_on_input=self.router_weight_on_input,
             activation_dtype=self.activation_dtype, power_of_two=self.power_of_two,
         ).view(x.shape)  # fmt: skip

@@ -11,8 +11,9 @@ from cutegen._errors import ArgumentError
 from cutegen.nn import _hf_saving
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import PackedWeight, Parts, outline, under
+from cutegen.quant.row_scaled import RowScaledWeight
 
-Weight = PackedWeight | BlockwiseWeight
+Weight = PackedWeight | BlockwiseWeight | RowScaledWeight
 _PARTS = Parts._fields[1:]
 
 
@@ -24,13 +25,17 @@ class PackedModule(torch.nn.Module):
 
     _prefixes: ClassVar[tuple[str, ...]] = ("",)
     _others: ClassVar[tuple[str, ...]] = ("bias",)
+    # The class and the tensors' names of each weight that Marlin does not read, by its prefix.
+    _kinds: dict[str, tuple[type, tuple[str, ...]]]
 
     def __init__(self) -> None:
         super().__init__()
         _hf_saving.guard(PackedModule)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        # Version 0.1.0 had only one such class, and did not record it.
+        kinds = dict.fromkeys(self._prefixes, (BlockwiseWeight, ("codes", "scales")))
+        super().__setstate__({"_kinds": kinds} | state)  # type: ignore[no-untyped-call]
         _hf_saving.guard(PackedModule)
 
     @classmethod
@@ -50,8 +55,12 @@ class PackedModule(torch.nn.Module):
             >>> cutegen.nn.MarlinLinear.from_state_dict(state)
             MarlinLinear(in_features=256, out_features=64, bias=False, format=int4g128)
         """
-        weights = [_open(state, prefix) for prefix in cls._prefixes]
+        weights = [cls._open(under(state, prefix)) for prefix in cls._prefixes]
         return cls._of(weights, {name: state.get(name) for name in cls._others}, options)
+
+    @classmethod
+    def _open(cls, state: Mapping[str, Tensor]) -> Weight:
+        return (BlockwiseWeight if "codes" in state else PackedWeight).from_state_dict(state)
 
     @classmethod
     def _of(
@@ -61,12 +70,14 @@ class PackedModule(torch.nn.Module):
 
     def _hold(self, weights: list[Weight], **others: Tensor | None) -> None:
         self._outlines: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._kinds = {}
         for prefix, weight in zip(self._prefixes, weights, strict=True):
             if isinstance(weight, PackedWeight):
                 self._outlines[prefix] = weight._parts.text, weight.shape
                 parts = dict(zip(_PARTS, weight._parts[1:], strict=True))
             else:
-                parts = {"codes": weight.codes, "scales": weight.scales}
+                parts = vars(weight)
+                self._kinds[prefix] = type(weight), tuple(parts)
             others = {prefix + name: part for name, part in parts.items()} | others
         for name, tensor in others.items():
             held = None if tensor is None else tensor.detach().to(weights[0].device).contiguous()
@@ -75,9 +86,8 @@ class PackedModule(torch.nn.Module):
     def _weight(self, prefix: str = "") -> Any:
         """Wrap the buffers as a packed weight. It is not cached, since a buffer may be replaced."""
         if prefix not in self._outlines:
-            return BlockwiseWeight(
-                getattr(self, prefix + "codes"), getattr(self, prefix + "scales")
-            )
+            kind, names = self._kinds[prefix]
+            return kind(*[getattr(self, prefix + name) for name in names])
         text, shape = self._outlines[prefix]
         return PackedWeight(Parts(text, *[getattr(self, prefix + x) for x in _PARTS]), shape=shape)
 
@@ -121,6 +131,7 @@ class PackedModule(torch.nn.Module):
         unexpected_keys += [prefix + name for name in given if name not in fresh]
         if local_metadata.get("assign_to_params_buffers"):
             self._buffers, self._outlines = other._buffers, other._outlines
+            self._kinds = other._kinds
         elif outline(fresh) != outline(own):
             error_msgs.append(
                 f"{prefix}* holds {other!r}, which is not packed just like {self!r}; "
@@ -129,8 +140,3 @@ class PackedModule(torch.nn.Module):
         else:
             for name, buffer in self.named_buffers(remove_duplicate=False):
                 buffer.copy_(fresh[name])
-
-
-def _open(state: Mapping[str, Tensor], prefix: str) -> Weight:
-    kind = BlockwiseWeight if prefix + "codes" in state else PackedWeight
-    return kind.from_state_dict(under(state, prefix))

@@ -5,16 +5,22 @@ from collections.abc import Callable, Iterator
 import torch
 
 from cutegen._errors import CheckpointError
-from cutegen.emitters.marlin.packing import BLOCK
+from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.marlin.packing import SUB_TILE_CHANNELS
+from cutegen.model.layers import Weight
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _windows as windows
 from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import Matrix
 from cutegen.nn._tensors import Tensors
 from cutegen.nn._windows import CannotCut, Layout, Window
+from cutegen.quant import QuantizedWeight, pack_weight
 from cutegen.quant.staging import Stage
 from cutegen.quant.tiles import tile_codes, tile_rows
 from cutegen.quant.weight import stacked
+
+# Each tile of a [K, N] tensor would pass over all its pages, so it is read in a few bands of tiles.
+_BANDS, _BAND_TILES = 4, 8
 
 
 class StoredMatrix:
@@ -46,12 +52,17 @@ class StoredMatrix:
         """Yield a part of one matrix from top to bottom, in tiles of about this many codes."""
         start = rows.start
         if layout := self._layout:
-            height = tile_rows(codes // self._code_cost, len(layout.around(rows, columns)[1]))
-            # Each tile of a [K, N] tensor would pass over all its pages, so read the part once.
-            held = self._window(expert, layout, rows, columns) if layout.k_major else None
+            unit, width = layout.row_unit, len(layout.around(rows, columns)[1])
+            height = tile_rows(codes // self._code_cost, width, unit)
+            held, band = None, range(0)
+            band_height = round_up(max(ceil_div(len(rows), _BANDS), _BAND_TILES * height), height)
             while start < rows.stop:
-                wanted = range(start, min(start // BLOCK * BLOCK + height, rows.stop))
+                top = start // unit * unit
+                wanted = range(start, min(top + height, rows.stop))
                 around = layout.around(wanted, columns)
+                if layout.k_major and start not in band:
+                    band = range(start, min(top + band_height, rows.stop))
+                    held = self._window(expert, layout, band, columns)
                 window = held.rows(around[0]) if held else self._window(expert, layout, *around)
                 try:
                     tile = self._read(window)
@@ -94,6 +105,12 @@ def _part(matrix: Matrix, rows: range, columns: range, top: int, left: int) -> M
     return matrix._replace(weight=stacked(matrix.weight), bias=bias)
 
 
+def _packed_bytes(tile: QuantizedWeight, rows: int) -> int:
+    """Return the size of Marlin's blocks for this many rows that are like the tile's."""
+    sub_tile = pack_weight(tile.shard(-2, 0, 1))._parts.blocks
+    return sub_tile.numel() * ceil_div(rows, SUB_TILE_CHANNELS)
+
+
 def gather(
     source: Callable[[int], StoredMatrix], experts: range | None, rows: range, columns: range
 ) -> Matrix:
@@ -114,6 +131,12 @@ def gather(
             kinds.add((tile.scheme, tile.bias is None))
             if len(kinds) > 1 or not stage.takes(tile.weight):
                 raise CheckpointError(differs)
+            if (
+                experts is None
+                and not row
+                and Weight.of(tile.scheme, rows, columns, stored.k).marlin
+            ):
+                stage.reserve(_packed_bytes(tile.weight, len(rows)), stored.device)
             stage.put(local, row, tile.weight)
             if tile.bias is not None:
                 if bias is None:

@@ -1,11 +1,15 @@
 """The scales that a checkpoint's calibration found for the KV cache and for layers' inputs."""
 
+import math
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from cutegen._errors import CheckpointError
 from cutegen.model import schemes
 from cutegen.model.config import Config
+from cutegen.model.layers import w8a8_dtype
 from cutegen.nn._stored import floats
 from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
@@ -90,6 +94,28 @@ class StoredScales:
         self._refuse_offsets([f"{name}.input_zero_point"])
         scale = self._scale(found)
         return scale.reciprocal() if found.endswith(_INPUT_DIVISOR) else scale
+
+    def _static_scale(self, names: Iterable[str], scheme: schemes.Scheme) -> float | None:
+        """Return the static scale of W8A8 layers that share one quantizer, as experts do.
+
+        It is the largest of their own scales, as in vLLM, so an expert that calibration never
+        reached does no harm. If a layer stores no scale, all of them use dynamic ones.
+        """
+        if not (scheme.static and w8a8_dtype(scheme)):
+            return None
+        largest, where = 0.0, ""
+        for name in names:
+            if (found := self._only([name + suffix for suffix in _INPUT_SCALES])) is None:
+                return None
+            self._refuse_offsets([f"{name}.input_zero_point"])
+            where = f"{self._tensors.folder}: {found}"
+            values = floats(where, self._tensors[found]).flatten().tolist()
+            if not all(0 <= x < math.inf for x in values):
+                raise CheckpointError(f"{where} is {values}; it must be positive and finite")
+            largest = max([largest, *values])
+        if not largest:
+            raise CheckpointError(f"{where} is zero; it must be positive and finite")
+        return largest
 
     def _require_module(self, name: str) -> None:
         if name not in self._tensors and not self._tensors.starting_with(f"{name}."):

@@ -42,7 +42,7 @@ class TransformedLinear(Module):
     the transforms' tensors too, and loads with `load_state_dict`.
 
     Args:
-        layer: A `MarlinLinear`, a `BlockwiseLinear` or a `torch.nn.Linear`.
+        layer: One of cutegen's linear layers, or a `torch.nn.Linear`.
         before: The module that transforms the input, if any.
         after: The module that transforms the output, if any.
 

@@ -24,6 +24,7 @@ _SCALES = "scales", *_stored.SCALES
 _ZEROS = "qzeros", "weight_zero_point"
 _ORDERS = "g_idx", "weight_g_idx"
 _MXFP4_GROUP = 32
+_FLOAT_ROWS = 32  # Quantizing makes several fp32 copies of a tile, so its tiles may be lower.
 
 
 class CannotCut(Exception):
@@ -46,7 +47,8 @@ class Layout:
 
     n: int
     k: int
-    column_unit: int  # A window's columns start at a multiple of this, and its rows of 128.
+    row_unit: int  # A window's rows start at a multiple of this.
+    column_unit: int  # A window's columns start at a multiple of this.
     k_major: bool  # whether the file holds the codes as [K, N]
     axes: dict[str, Axes]  # by the tensor's name, without an expert dimension
     misshapen: set[str]  # the scales and zero points that have none of the predicted shapes
@@ -59,7 +61,7 @@ class Layout:
         def widened(part: range, unit: int, size: int) -> range:
             return range(part.start // unit * unit, min(round_up(part.stop, unit), size))
 
-        return widened(rows, BLOCK, self.n), widened(columns, self.column_unit, self.k)
+        return widened(rows, self.row_unit, self.n), widened(columns, self.column_unit, self.k)
 
 
 def _code_part(layer: LayerTensors, tensors: Tensors) -> str | None:
@@ -129,9 +131,8 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     column_unit = math.lcm(BLOCK, group or 1) if group or layer.is_quantized() else k
     k_major = axes[0] != Axis("n", 1)
     misshapen = {names[x] for x in (*_SCALES, *_ZEROS) if x in names} - set(found)
-    return Layout(
-        n, k, column_unit, k_major, found, misshapen, plain, names.get("weight_shape", "")
-    )
+    units = BLOCK if layer.is_quantized() or scheme.blocks else _FLOAT_ROWS, column_unit
+    return Layout(n, k, *units, k_major, found, misshapen, plain, names.get("weight_shape", ""))
 
 
 def _group_axes(

@@ -18,6 +18,7 @@ from cutegen.quant.blocks import (
 )
 from cutegen.quant.columns import Columns, plan_act_order_steps
 from cutegen.quant.packed import PackedWeight, Parts
+from cutegen.quant.staging import empty_blocks
 from cutegen.quant.tiles import Tile, tiles
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
@@ -70,7 +71,7 @@ def pack(
         columns.source.shape[1] // BLOCK,
         packing.block_bytes,
     )
-    blocks = torch.empty(size, dtype=torch.uint8, device=first.device)
+    blocks = empty_blocks(first, size)
     factors = [_common_factor(matrix, packing) for matrix in matrices]
     table = None
     if packing.row_bytes:

@@ -1,5 +1,6 @@
 """Collecting a weight from its tiles, in no more memory than it takes once it is packed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,9 @@ class StagedWeight(QuantizedWeight):
     at a time. Any other reader of `codes` gets all of them unpacked.
     """
 
-    def __init__(self, stored: Tensor, columns: int, **parts: Any) -> None:
-        self._stored, self._columns = stored, columns
+    def __init__(self, stored: Tensor, columns: int, room: Tensor | None, **parts: Any) -> None:
+        """`room` is the memory for the packed blocks, if the codes lie at its end."""
+        self._stored, self._columns, self._room = stored, columns, room
         vars(self).update(parts)
 
     @property
@@ -42,7 +44,8 @@ class StagedWeight(QuantizedWeight):
         return shard  # type: ignore[no-any-return]
 
     def _tile_of_codes(self, tile: Tile, rows: Tensor | None) -> Tensor:
-        return self._unpacked(tile.of(self._stored, rows))
+        codes = self._unpacked(tile.of(self._stored, rows))
+        return codes.clone() if self._room is not None and BITS[self.format] == 8 else codes
 
     def _unpacked(self, stored: Tensor) -> Tensor:
         if BITS[self.format] == 8:
@@ -55,6 +58,27 @@ def release(weights: Sequence[QuantizedWeight]) -> None:
     for weight in weights:
         if isinstance(weight, StagedWeight):
             del weight._stored
+
+
+def own_codes(weight: QuantizedWeight) -> Tensor:
+    """Return contiguous codes for the caller to keep. A staged weight gives up its own."""
+    if isinstance(weight, StagedWeight) and weight._room is None:
+        codes = weight.codes.contiguous()
+        release([weight])
+        return codes
+    return weight.codes.clone(memory_format=torch.contiguous_format)
+
+
+def empty_blocks(weight: QuantizedWeight, shape: tuple[int, ...]) -> Tensor:
+    """Return the memory for a weight's packed blocks.
+
+    A staged matrix is packed in place. Its codes lie at the end of that memory, and a packed row
+    is no shorter than a staged one, so packing from the top never overwrites an unread row.
+    """
+    room = weight._room if isinstance(weight, StagedWeight) else None
+    if room is not None and room.numel() == math.prod(shape):
+        return room.view(shape)
+    return torch.empty(shape, dtype=torch.uint8, device=weight.device)
 
 
 def _grouping(weight: QuantizedWeight) -> tuple[int | None, int, int]:
@@ -70,6 +94,7 @@ class Stage:
 
     def __init__(self, experts: int, rows: int) -> None:
         self._shape = experts, rows
+        self._room: Tensor | None = None
         self._parts: dict[str, Tensor] = {}
         # The plain and the act-order experts each have one grouping. A shard's two may differ.
         self._groupings: dict[bool, tuple[int | None, int, int]] = {}
@@ -81,12 +106,19 @@ class Stage:
             tile
         )
 
+    def reserve(self, packed_bytes: int, device: torch.device) -> None:
+        """Stage one matrix inside the memory that its packed blocks will take."""
+        self._room = torch.empty(packed_bytes, dtype=torch.uint8, device=device)
+
     def put(self, expert: int, row: int, tile: QuantizedWeight) -> None:
         """Copy in a [1, rows, columns] tile, which starts at this expert and row."""
         if not self._parts:
             self._format, self._columns = tile.format, tile.shape[-1]
             width = ceil_div(self._columns * BITS[tile.format], 8)
-            self._stored = tile.codes.new_empty(*self._shape, width)
+            if self._room is None:
+                self._stored = tile.codes.new_empty(*self._shape, width)
+            else:
+                self._stored = self._room[-self._shape[1] * width :].view(*self._shape, width)
         place = expert, slice(row, row + tile.shape[1])
         codes, stored = tile.codes[0], self._stored[place]
         width = stored.shape[1]
@@ -115,6 +147,7 @@ class Stage:
         return StagedWeight(
             self._stored if stack else self._stored[0],
             self._columns,
+            self._room,
             format=self._format,
             group_size=group_size,
             group_offset=offset,

@@ -17,9 +17,9 @@ def tile_codes(device: torch.device, all_codes: int) -> int:
     return _CPU_TILE_CODES if device.type == "cpu" else max(all_codes // _GPU_TILES, 1 << 24)
 
 
-def tile_rows(codes: int, columns: int) -> int:
-    """Return a tile's height. It is whole blocks of 128 rows, which no format's scale exceeds."""
-    return max(codes // (columns * BLOCK), 1) * BLOCK
+def tile_rows(codes: int, columns: int, unit: int = BLOCK) -> int:
+    """Return a tile's height, in whole units. No format's scale covers more than 128 rows."""
+    return max(codes // (columns * unit), 1) * unit
 
 
 class Tile(NamedTuple):

@@ -14,7 +14,7 @@ from cutegen.emitters.gemm.problem import Epilogue
 from cutegen.model import layers
 from cutegen.model.layers import Weight
 from cutegen.model.schemes import BLOCKWISE, Scheme
-from cutegen.nn import BlockwiseLinear, Experts, MarlinLinear
+from cutegen.nn import BlockwiseLinear, Experts
 from cutegen.nn import _assembly as assembly
 from cutegen.nn._assembly import Matrix
 from cutegen.ops import blockwise_gemm, quantize_fp8
@@ -25,7 +25,7 @@ from cutegen.tune import timing
 _TORCH = {ours: theirs for theirs, ours in FLOATS.items()}
 _DIFFERENT_EXPERTS = 5  # further experts are copies of these
 # Bounds on a row's relative error: several times that of rounding, far below a wrong tile's.
-_ROUNDING, _FP8_ROUNDING = 0.02, 0.12
+_ROUNDING, _8_BIT_ROUNDING = 0.02, 0.12
 
 
 class Trial(NamedTuple):
@@ -89,12 +89,16 @@ def linear(layer: layers.Linear) -> Workload:
     if weight.blockwise:
         return gemm(weight.n, weight.k, Epilogue(layer.dtype, DataType.f32 if layer.bias else None))
     matrix = _matrix(weight.scheme, weight.n, columns.stop, layer.bias).shard(-1, columns)
-    modules = _copies(MarlinLinear(matrix.weight, matrix.bias))
+    whole = range(weight.n), range(weight.k)
+    if weight.scheme.blocks:  # The shard cuts its blocks, so it runs on Marlin.
+        matrix = matrix.weight_only()
+    modules = _copies(assembly.linear(matrix, *whole))
+    tolerance = _8_BIT_ROUNDING if weight.w8a8_dtype or weight.activation_dtype else _ROUNDING
 
     def trial(tokens: int) -> Trial:
         x = _normal(tokens, weight.k, dtype=layer.dtype)
         return Trial(
-            [partial(module, x) for module in modules], _reference_linear(x, matrix), _ROUNDING
+            [partial(module, x) for module in modules], _reference_linear(x, matrix), tolerance
         )
 
     return trial
@@ -115,6 +119,8 @@ def experts(layer: layers.Experts) -> Workload:
         activation=layer.activation,
         expert_map=numbers.where(numbers < layer.count, -1) if layer.mapped else None,
         router_weight_on_input=layer.on_input,
+        activation_dtype=assembly.activation_dtype(layer.up.scheme, layer.down.scheme),
+        power_of_two=layer.blockwise and layer.up.scheme.power_of_two,
     )  # fmt: skip
     modules = _copies(module)
 
@@ -125,7 +131,8 @@ def experts(layer: layers.Experts) -> Workload:
             for _ in range(max(len(modules), min(layer.count // tokens, 32)))
         ]
         calls = [partial(m, x, *r) for m, r in zip(itertools.cycle(modules), routes)]
-        tolerance = _FP8_ROUNDING if layer.blockwise else _ROUNDING
+        is_rounded = layer.blockwise or layer.w8a8_dtype or layer.activation_dtype
+        tolerance = _8_BIT_ROUNDING if is_rounded else _ROUNDING
         return Trial([*calls], _reference_moe(layer, kinds, x, *routes[0]), tolerance)
 
     return trial

@@ -28,17 +28,23 @@ def _explain_scaled(operand: DataType, options: ExplainOptions, machine: Machine
     return _explained(options, ScaledVariant(operand, options.out, options.bias), machine)
 
 
-def _explained(options: ExplainOptions, epilogue: DenseVariant, machine: Machine) -> Explanation:
-    problem = GemmProblem(options.m, options.n, options.k, epilogue)
-    shortlist = choose.shortlist(problem.n, problem.k, epilogue, machine)
-    return Explanation(problem, choose.ranked(problem, machine), eligible=shortlist)
+def _explained(options: ExplainOptions, variant: DenseVariant, machine: Machine) -> Explanation:
+    problem = GemmProblem(options.m, options.n, options.k, variant)
+    return Explanation(problem, choose.ranked(problem, machine))
 
 
 def _linear_kernels(layer: "Linear", machine: Machine) -> list[Spec]:
     if not layer.weight.blockwise:
         return []
-    epilogue = Epilogue(layer.dtype, layer.bias_dtype)
-    return choose.kernels(layer.weight.n, layer.weight.k, epilogue, machine)
+    variant = Epilogue(layer.dtype, layer.bias_dtype)
+    return choose.kernels(layer.weight.n, layer.weight.k, variant, machine)
+
+
+def _scaled_linear_kernels(layer: "Linear", machine: Machine) -> list[Spec]:
+    if not (operand := layer.weight.w8a8_dtype):
+        return []
+    variant = ScaledVariant(operand, layer.dtype, layer.bias_dtype)
+    return choose.kernels(layer.weight.n, layer.weight.k, variant, machine)
 
 
 DENSE_GEMM = Family(
@@ -61,6 +67,7 @@ SCALED_GEMM = Family(
         "scaled_gemm": partial(_explain_scaled, DataType.e4m3),
         "scaled_gemm_int8": partial(_explain_scaled, DataType.s8),
     },
+    layer_kernels={"linear": _scaled_linear_kernels},
 )
 
 GROUPED_GEMM = Family(

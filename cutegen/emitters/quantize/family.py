@@ -71,6 +71,8 @@ def _samples(arch: Arch) -> list[Spec]:
 def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
     if rounded := layer.weight.activation_dtype:
         yield PerTokenSpec(arch=machine.arch.name, source=layer.dtype, out=rounded)
+    if operand := layer.weight.w8a8_dtype:
+        yield ScaledQuantizeSpec(arch=machine.arch.name, source=layer.dtype, out=operand)
     if not layer.weight.blockwise:
         return
     for aligned in (True, False):

@@ -78,7 +78,14 @@ def _group_scheme(group: Section, section: Section) -> Scheme | None:
         if not scheme.code.startswith("int"):  # older writers name one format for all groups
             formats = tuple(dict.fromkeys(x for each in _FORMATS.values() for x in each))
         section.word("format", among=(*formats, "mixed-precision"), default=formats[0])
-    return replace(scheme, activation_dtype=_activation_dtype(group))
+    dtype = _activation_dtype(group)
+    return replace(scheme, activation_dtype=dtype, static=bool(dtype) and _is_static(group))
+
+
+def _is_static(group: Section) -> bool:
+    inputs = group.section("input_activations")
+    is_per_tensor = inputs.word("strategy", default="tensor") == "tensor"
+    return is_per_tensor and not inputs.values.get("dynamic")
 
 
 def _activation_dtype(group: Section) -> DataType | None:

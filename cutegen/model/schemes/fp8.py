@@ -1,5 +1,6 @@
 """The settings of transformers' own methods: "fp8", "fbgemm_fp8", and gpt-oss's "mxfp4"."""
 
+import math
 import re
 
 from cutegen.core.dtypes import DataType
@@ -13,6 +14,7 @@ _ELEMENT_KEYS = "fmt", "format", "checkpoint_format", "store_dtype"
 # Only GPTQModel writes these. Its `weight_scale_inv` divides, where every other tool's multiplies.
 _INVERSE_KEYS = "weight_scale_semantics", "weight_scale_method"
 _FIXED = {"bits": 8, "desc_act": False, "sym": True, "pack_dtype": "int32"}
+_FBGEMM_AMAX_LIMIT = 1200.0  # transformers' default
 _ROUTED_EXPERTS = re.compile(r"(.*\.)?experts\.")
 _FP4_EXPERTS = Scheme(
     "mxfp4", FIXED_GROUPS["mxfp4"], storage="fp4-experts", activation_dtype=DataType.e4m3
@@ -42,26 +44,32 @@ def _scheme(section: Section) -> Scheme:
         section.word(key, among=_E4M3, default="e4m3")
     for key, value in _FIXED.items():
         section.require(key, value)
-    section.word("activation_scheme", among=("dynamic", "static"), default="dynamic")
+    inputs = section.word("activation_scheme", among=("dynamic", "static"), default="dynamic")
     section.require("weight_scale_semantics", "inverse")
     section.require("weight_scale_method", "tensor", "row", "block")
     blocks = section.has("weight_block_size") is not None
     if blocks:
         require_square_blocks(section, "weight_block_size")
         section.require("weight_per_tensor", False)
+    is_weight_only = section.has(*_INVERSE_KEYS) and not section.has("activation_scheme")
     return Scheme(
         "fp8",
         BLOCK if blocks else None,
         blocks=blocks,
         storage="fp8-inverse" if section.has(*_INVERSE_KEYS) else "fp8",
         power_of_two=section.word("scale_fmt", among=("float", "ue8m0"), default="") == "ue8m0",
+        activation_dtype=None if blocks or is_weight_only else DataType.e4m3,
+        static=inputs == "static" and not blocks,
     )
 
 
 def read_fbgemm(section: Section) -> list[Rule]:
-    """`activation_scale_ub` caps a token's FP8 scale, so it only says how to round the input."""
     section.allow_only("activation_scale_ub", *harmless.FOR_EVERY_METHOD)
-    return [Rule(Scheme("fp8", storage="fbgemm", activation_dtype=DataType.e4m3), EVERY_LAYER)]
+    limit = section.number("activation_scale_ub", default=_FBGEMM_AMAX_LIMIT)
+    if not 0 < limit < math.inf:
+        section.refuse("activation_scale_ub", "it must be positive and finite")
+    scheme = Scheme("fp8", storage="fbgemm", activation_dtype=DataType.e4m3, amax_limit=limit)
+    return [Rule(scheme, EVERY_LAYER)]
 
 
 def read_mxfp4(section: Section) -> list[Rule]:

@@ -15,7 +15,7 @@ LAYER_LISTS = (
 )  # fmt: skip
 
 # How activations and the KV cache may be rounded at run time. cutegen keeps them in 16 bits, or
-# computes their scales from the values.
+# rounds them no more coarsely.
 ACTIVATIONS = (
     "act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_per_tensor", "act_sym",
     "kv_cache_deployment_supported", "kv_cache_dtype", "kv_cache_quant_algo",

@@ -19,7 +19,7 @@ _ALGORITHMS = {
     "mxfp4": _MXFP4,
     "w4a16_mxfp4": _MXFP4,
     "w4a8_mxfp4_fp8": replace(_MXFP4, activation_dtype=DataType.e4m3),
-    "fp8": _W8A8,
+    "fp8": replace(_W8A8, static=True),
     "fp8_per_channel_per_token": _W8A8,
     "w8a16_fp8": _FP8,
     "fp8_pb_wo": replace(_FP8, group=BLOCK, blocks=True),

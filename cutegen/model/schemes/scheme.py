@@ -24,6 +24,8 @@ class Scheme:
     storage: str = ""  # whose names and layouts the checkpoint's tensors have
     power_of_two: bool = False  # FP8 activation scales are rounded up to powers of two (UE8M0)
     activation_dtype: DataType | None = None  # the 8-bit dtype that the input is rounded to
+    static: bool = False  # whether the checkpoint has calibrated the input's scale
+    amax_limit: float | None = None  # the most that a dynamic scale of the input covers
 
     @property
     def format(self) -> str:
@@ -46,6 +48,7 @@ class Scheme:
         return cls(format.removesuffix("-block"), group, zero_point, blocks=format == BLOCKWISE)
 
 
+PLAIN = Scheme("plain")  # 16-bit floats, which only experts have kernels for
 EVERY_LAYER = re.compile("")
 
 

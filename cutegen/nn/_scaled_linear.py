@@ -1,0 +1,103 @@
+"""The W8A8 linear layer with scales for each channel and token."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from cutegen._errors import ArgumentError
+from cutegen.nn._layers import LinearLayer, checked_bias, checked_rows
+from cutegen.ops import scaled_gemm, scaled_quantize
+from cutegen.ops.scaled import positive_number
+from cutegen.quant import QuantizedWeight
+from cutegen.quant.row_scaled import RowScaledWeight
+
+
+class ScaledLinear(LinearLayer):
+    """A W8A8 linear layer in FP8 or int8, with a weight scale for each channel or for the matrix.
+
+    It quantizes its input with `scaled_quantize`, then runs `scaled_gemm`. `.to()` moves its
+    buffers, and a cast such as `.half()` leaves them as they are.
+
+    Args:
+        weight: [N, K] in FP8 or symmetric int8, with `group_size=None`. N is a multiple of 8 and K
+            of 16. The input is quantized to the same format.
+        bias: [N], in bf16, fp16 or fp32. The layer keeps a copy in fp32.
+        input_scale: The input's static scale: a positive number, or a tensor with one element. It
+            is part of the layer's state. Without it, each token gets a dynamic scale.
+        amax_limit: A bound on the magnitude that a dynamic scale covers, as in `scaled_quantize`.
+
+    Raises:
+        ArgumentError: The weight has another format or size, the bias has the wrong shape, or a
+            scale or limit is not positive. `MarlinLinear` takes any weight.
+
+    Examples:
+        >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "fp8", group_size=None)
+        >>> cutegen.nn.ScaledLinear(weight, input_scale=0.01)
+        ScaledLinear(in_features=256, out_features=64, bias=False, format=fp8, static=True)
+    """
+
+    _others = ("bias", "input_scale")
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        input_scale: Tensor | float | None = None,
+        amax_limit: float | None = None,
+    ) -> None:
+        super().__init__()
+        if input_scale is not None and amax_limit is not None:
+            raise ArgumentError(f"amax_limit is {amax_limit}; with input_scale it must be None")
+        self.amax_limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+        packed = weight if isinstance(weight, RowScaledWeight) else RowScaledWeight.of(weight)
+        n, k = packed.codes.shape
+        if n % 8 or k % 16:
+            raise ArgumentError(
+                f"weight has shape {[n, k]}; N must be a multiple of 8 and K of 16. MarlinLinear "
+                "takes any N and K"
+            )
+        static = None if input_scale is None else _static_scale(input_scale)
+        self._hold([packed], bias=checked_bias("bias", bias, (n,)), input_scale=static)
+
+    @classmethod
+    def _open(cls, state: Mapping[str, Tensor]) -> RowScaledWeight:
+        return RowScaledWeight.from_state_dict(state)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
+
+        Args:
+            x: [..., K] in bf16 or fp16, on the layer's GPU.
+
+        Raises:
+            ArgumentError: `x` has the wrong dtype, last dimension or device.
+
+        Examples:
+            >>> values = torch.randn(64, 256, device="cuda")
+            >>> weight = cutegen.quantize_weight(values, "int8", group_size=None)
+            >>> x = torch.randn(2, 5, 256, device="cuda", dtype=torch.bfloat16)
+            >>> cutegen.nn.ScaledLinear(weight)(x).shape
+            torch.Size([2, 5, 64])
+        """
+        weight = self._weight()
+        rows, dtype = checked_rows(x, weight.codes.shape[1]), weight.dtype
+        a = scaled_quantize(rows, dtype, scale=self.input_scale, amax_limit=self.amax_limit)
+        b = weight.codes.view(dtype), weight.scales
+        y = scaled_gemm(*a, *b, bias=self.bias, out_dtype=x.dtype)
+        return y.view(*x.shape[:-1], y.shape[1])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, static={self.input_scale is not None}"
+
+
+def _static_scale(scale: Tensor | float) -> Tensor:
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1 or not scale.is_floating_point():
+            raise ArgumentError(
+                f"input_scale is {scale.dtype} {list(scale.shape)}; it must have one float"
+            )
+        scale = scale.item()
+    return torch.tensor([positive_number("input_scale", scale)], dtype=torch.float32, device="cpu")
