@@ -76,6 +76,10 @@ def activate(name, gate, up):
     return function[name](up) if gate is None else function[name](gate) * up
 
 
+def values_of(weight):
+    return weight if isinstance(weight, torch.Tensor) else weight.dequantize()
+
+
 def layer(
     x,
     weights,
@@ -88,7 +92,7 @@ def layer(
     between=None,
 ):
     """Plain PyTorch in `dtype`. `between` is applied to what the activation gives."""
-    matrices = [None if weight is None else weight.dequantize().to(dtype) for weight in weights]
+    matrices = [None if weight is None else values_of(weight).to(dtype) for weight in weights]
     parts = torch.zeros(*ids.shape, x.shape[1], dtype=dtype, device=x.device)
     for expert in set(ids.flatten().tolist()) & set(range(len(matrices[1]))):
         tokens, slots = (ids == expert).nonzero(as_tuple=True)

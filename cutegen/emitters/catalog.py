@@ -15,11 +15,12 @@ from cutegen.emitters.gemm.family import DENSE_GEMM, GROUPED_GEMM, SCALED_GEMM
 from cutegen.emitters.indexer.family import INDEXER
 from cutegen.emitters.latent.family import LATENT_ATTENTION
 from cutegen.emitters.marlin.family import MARLIN
-from cutegen.emitters.moe.family import MOE
+from cutegen.emitters.moe.family import EXPERT_GEMMS, MOE
 from cutegen.emitters.quantize.family import QUANTIZE
 
 _ATTENTION = INDEXER, ATTENTION, LATENT_ATTENTION
-for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, SCALED_GEMM, GROUPED_GEMM):
+_MORE_GEMMS = SCALED_GEMM, EXPERT_GEMMS, GROUPED_GEMM
+for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, *_MORE_GEMMS):
     registry.register(_family)
 
 

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import as_int
+from cutegen._numbers import as_int, round_up
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.marlin.problem import sorted_slots
-from cutegen.emitters.moe.plan import plan_align, plan_fp8_layer, plan_marlin_layer
+from cutegen.emitters.moe.call import ExpertWeight
+from cutegen.emitters.moe.plan import plan_align, plan_marlin_layer
+from cutegen.emitters.moe.plan_blockwise import plan_fp8_layer
+from cutegen.emitters.moe.plan_gathered import plan_row_major_layer
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import E4M3
@@ -26,6 +29,7 @@ from cutegen.ops.marlin import (
 )
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import PackedExperts, PackedWeight
+from cutegen.quant.row_major import PADDING, RowMajorWeight
 
 
 def moe_align(
@@ -80,11 +84,10 @@ def fused_moe(
     """Run a mixture-of-experts layer after its router: the weighted sum of each token's experts.
 
     An expert computes `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if it has
-    no gate. The layer runs on Marlin's GEMM, or on the W8A8 grouped GEMM if the experts were packed
-    with `activation_dtype=torch.float8_e4m3fn`.
+    no gate. `pack_experts` decides the arithmetic: 16-bit, weight-only quantization or W8A8.
 
     Args:
-        x: [tokens, hidden] bfloat16 or float16.
+        x: [tokens, hidden] bfloat16 or float16. 16-bit experts need their own dtype.
         experts: Up to 1,024 local experts, from `pack_experts`.
         topk_weights: [tokens, top_k] router weights, in bfloat16, float16 or float32.
         topk_ids: [tokens, top_k] int32 or int64, of which the low 32 bits are read. An assignment
@@ -97,9 +100,10 @@ def fused_moe(
             -1, for expert parallelism.
         router_weight_on_input: Apply the router weight to an expert's input instead of its output.
         activation_dtype: `torch.int8` or `torch.float8_e4m3fn` for W4A8 in both GEMMs, as in
-            `marlin_gemm`. W8A8 experts always use FP8, and take only that or None.
+            `marlin_gemm`. W8A8 experts take only None or the dtype that they were packed for, and
+            16-bit experts only None.
         power_of_two: Round the activations' scales up to powers of two, as a checkpoint with
-            `scale_fmt: ue8m0` asks. Only W8A8 experts take it.
+            `scale_fmt: ue8m0` asks. Only FP8 experts with block scales take it.
         out: [tokens, hidden] in the dtype of `x`, to receive the result. It may be `x`.
 
     Returns:
@@ -129,6 +133,14 @@ def fused_moe(
         check_activations(activation_dtype)
         parts = *up._parts, *down._parts
         return cast(Tensor, _MARLIN_LAYER(out, x, *parts, *layer, activation_dtype)[0])
+    if isinstance(up, RowMajorWeight) and isinstance(down, RowMajorWeight):
+        if activation_dtype is not None and (up.scales is None or activation_dtype != up.dtype):
+            raise ArgumentError(
+                f"activation_dtype is {activation_dtype}, but the experts are {up.dtype}; it must "
+                "be None, or for W8A8 experts their own dtype"
+            )
+        tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
+        return cast(Tensor, _ROW_MAJOR_LAYER(out, x, *tensors, *layer)[0])
     assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
     check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
     weights = up.codes, up.scales, down.codes, down.scales
@@ -137,9 +149,9 @@ def fused_moe(
 
 def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
     check.flag("power_of_two", power_of_two)
-    if power_of_two and isinstance(experts._up, PackedWeight):
+    if power_of_two and not isinstance(experts._up, BlockwiseWeight):
         raise ArgumentError(
-            "power_of_two is True, which needs experts that were packed with "
+            "power_of_two is True, which needs experts with block scales that were packed with "
             "activation_dtype=torch.float8_e4m3fn"
         )
 
@@ -180,6 +192,22 @@ def _check_fp8_layer(call: Any) -> Outputs:
     return _check_layer(call, up, down)
 
 
+def _check_row_major_layer(call: Any) -> Outputs:
+    up = RowMajorWeight(call.up_values, call.up_scales, call.up_input_scale).checked()
+    down = RowMajorWeight(call.down_values, call.down_scales, call.down_input_scale).checked()
+    (experts, n, padded_hidden), hidden = up.values.shape, down.values.shape[1]
+    if not n or not hidden or padded_hidden != round_up(hidden, PADDING):
+        raise _inconsistent(up.values.shape, down.values.shape)
+    if up.dtype != down.dtype:
+        raise ArgumentError(
+            f"experts is inconsistent: gate/up is {up.dtype} and down is {down.dtype}"
+        )
+    outputs = _check_layer(call, (experts, n, hidden), down.values.shape)
+    if up.scales is None and call.x.dtype != up.dtype:
+        raise ArgumentError(f"x is {call.x.dtype}; it must have the experts' dtype, {up.dtype}")
+    return outputs
+
+
 def _check_layer(call: Any, up: Sequence[int], down: Sequence[int]) -> Outputs:
     (experts, n, hidden), intermediate_size = up, down[2]
     if n not in (intermediate_size, 2 * intermediate_size) or tuple(down[:2]) != (experts, hidden):
@@ -213,4 +241,16 @@ _FP8_LAYER = Op(
     check=_check_fp8_layer,
     plan=plan_fp8_layer,
     fixed=["up_codes", "up_scales", "down_codes", "down_scales", *routes.FIXED],
+)
+_ROW_MAJOR_LAYER = Op(
+    "fused_moe_row_major",
+    "Tensor x, Tensor up_values, Tensor? up_scales, Tensor? up_input_scale, Tensor down_values, "
+    f"Tensor? down_scales, Tensor? down_input_scale, {routes.SCHEMA}",
+    outputs=["out"],
+    check=_check_row_major_layer,
+    plan=plan_row_major_layer,
+    fixed=[
+        *(f"{gemm}_{name}" for gemm in ("up", "down") for name in ExpertWeight._fields),
+        *routes.FIXED,
+    ],
 )

@@ -113,7 +113,14 @@ def _padded(values: Tensor, dim: int, k_offset: int) -> Tensor:
     return padded
 
 
-def _block_scales(name: str, weight: QuantizedWeight, k_offset: int) -> Tensor:
+def suits(gate_up: Sequence[QuantizedWeight], down: QuantizedWeight) -> bool:
+    """Whether `pack_layer` takes these weights."""
+    offsets = [*((weight, down.group_offset) for weight in gate_up), (down, 0)]
+    is_aligned = down.shape[1] % 16 == 0 and not gate_up[-1].group_offset
+    return is_aligned and all(_scales_by_block(*each) is not None for each in offsets)
+
+
+def _scales_by_block(weight: QuantizedWeight, k_offset: int) -> Tensor | None:
     """Return one scale per 128 x 128 block. A shard has cut `k_offset` rows off the first block."""
     if weight.format == "fp8" and weight.g_idx is None and weight.group_size in (BLOCK, None):
         scales = weight.scales.detach().float()
@@ -122,7 +129,14 @@ def _block_scales(name: str, weight: QuantizedWeight, k_offset: int) -> Tensor:
         if torch.equal(scales[:, firsts[block]], scales):
             columns = ceil_div(weight.group_offset + weight.shape[2], BLOCK)
             return scales[:, firsts].expand(-1, -1, columns).contiguous()
-    raise ArgumentError(
-        f"{name} is {weight}; FP8 activations need FP8 weights with one scale for each block of "
-        "128 x 128. 4-bit weights are packed as usual, and fused_moe takes their activation_dtype"
-    )
+    return None
+
+
+def _block_scales(name: str, weight: QuantizedWeight, k_offset: int) -> Tensor:
+    if (scales := _scales_by_block(weight, k_offset)) is None:
+        raise ArgumentError(
+            f"{name} is {weight}; FP8 activations need FP8 weights with one scale for each block "
+            "of 128 x 128, or in pack_experts for each channel. 4-bit weights are packed as usual, "
+            "and fused_moe takes their activation_dtype"
+        )
+    return scales

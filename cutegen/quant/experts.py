@@ -1,81 +1,123 @@
 """Packing an MoE layer's experts for `fused_moe`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.moe.align import MAX_EXPERTS
-from cutegen.quant import blockwise
+from cutegen.quant import blockwise, row_major
 from cutegen.quant.blocks import interleaved
 from cutegen.quant.columns import Columns
 from cutegen.quant.pack import pack, select_rows
-from cutegen.quant.packed import PackedExperts, PackedWeight
+from cutegen.quant.packed import AnyWeight, PackedExperts, PackedWeight
 from cutegen.quant.staging import release
-from cutegen.quant.weight import QuantizedWeight, check_type
+from cutegen.quant.weight import QuantizedWeight
+
+# A layer's packed gate/up and down weights, and the function that orders biases like the former.
+_Layer = tuple[AnyWeight, AnyWeight, Callable[[Sequence[Tensor]], Tensor]]
 
 
 def pack_experts(
-    gate: QuantizedWeight | None,
-    up: QuantizedWeight,
-    down: QuantizedWeight,
+    gate: QuantizedWeight | Tensor | None,
+    up: QuantizedWeight | Tensor,
+    down: QuantizedWeight | Tensor,
     *,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation_dtype: torch.dtype | None = None,
+    activation_scales: tuple[float | Tensor, float | Tensor] | Literal["token"] | None = None,
 ) -> PackedExperts:
     """Pack an MoE layer's experts for `fused_moe`, on the device that holds them.
 
-    E is the number of local experts, at most 1,024. H is the hidden size and I the intermediate
-    size, which may be any; they are padded inside the result.
+    The three weights are all quantized, or all plain tensors in bfloat16 or in float16. E is the
+    number of local experts, at most 1,024. H is the hidden size and I the intermediate size, which
+    may be any; they are padded inside the result.
 
     Args:
         gate: [E, I, H], or None for an activation without a gate.
         up: [E, I, H], with the gate's format and groups.
-        down: [E, H, I], in any format.
+        down: [E, H, I]. For the Marlin kernels it may have another format.
         gate_bias: [E, I], in any floating-point dtype.
         up_bias: [E, I].
         down_bias: [E, H].
-        activation_dtype: None packs for the Marlin kernels. `torch.float8_e4m3fn` packs for the
-            W8A8 grouped GEMM, which takes FP8 weights with one scale per matrix or per 128 x 128
-            block, and H a multiple of 16.
+        activation_dtype: None keeps 16-bit activations, so quantized weights are packed for the
+            Marlin kernels. `torch.float8_e4m3fn` or `torch.int8` packs for W8A8, which takes FP8 or
+            symmetric int8 weights with one scale per channel or matrix. FP8 weights may instead
+            have one per 128 x 128 block, if H is a multiple of 16.
+        activation_scales: How W8A8 scales the inputs of its two GEMMs. "token" gives each token a
+            dynamic scale. A pair of floats or one-element tensors gives the static scales of the
+            gate/up and the down GEMM. None means a dynamic scale for each 128 columns of a token if
+            the weights are FP8 with one scale per block or matrix, and otherwise "token".
 
     Returns:
         The packed experts. They share no memory with the arguments.
 
     Raises:
-        ArgumentError: The shapes or devices do not agree, `gate` and `up` differ in format or
-            groups, or the weights do not suit `activation_dtype`.
+        ArgumentError: The shapes, dtypes or devices do not agree, `gate` and `up` differ in format
+            or groups, or the weights do not suit `activation_dtype` or `activation_scales`.
 
     Examples:
         >>> gate, up = (cutegen.quantize_weight(torch.randn(4, 128, 256), "int4") for _ in range(2))
         >>> down = cutegen.quantize_weight(torch.randn(4, 256, 128), "int4")
         >>> experts = cutegen.pack_experts(gate, up, down)
+        >>> plain = torch.randn(4, 128, 128, dtype=torch.bfloat16)
+        >>> experts = cutegen.pack_experts(plain, plain, plain)
+        >>> codes = cutegen.quantize_weight(plain, "int8", group_size=None)
+        >>> experts = cutegen.pack_experts(codes, codes, codes, activation_dtype=torch.int8)
     """
     _check_layer(gate, up, down, {"gate": gate_bias, "up": up_bias, "down": down_bias})
     gate_up = {"up": up} if gate is None else {"gate": gate, "up": up}
-    zero_bias = torch.zeros(up.shape[:2], device=up.device)
+    zero_bias = torch.zeros(up.shape[:2], dtype=torch.float32, device=up.device)
     biases = [zero_bias if b is None else b.detach().float() for b in (gate_bias, up_bias)]
-    biases = biases[-len(gate_up) :]
-    packed_up: PackedWeight | blockwise.BlockwiseWeight
-    packed_down: PackedWeight | blockwise.BlockwiseWeight
     if activation_dtype is None:
-        packed_up, packed_down, rows = _pack_layer(list(gate_up.values()), down)
-        gate_up_bias = interleaved([select_rows(bias, rows) for bias in biases])
-    elif activation_dtype == torch.float8_e4m3fn:
-        packed_up, packed_down = blockwise.pack_layer(gate_up, down)
-        gate_up_bias = blockwise.in_blocks(biases, down.group_offset)
+        packed_up, packed_down, order = _pack_for_16_bits(gate_up, down, activation_scales)
     else:
-        raise ArgumentError(
-            f"activation_dtype is {activation_dtype}; it must be float8_e4m3fn or None. 4-bit "
-            "weights are packed as usual, and fused_moe takes their activation_dtype"
+        packed_up, packed_down, order = _pack_w8a8(
+            gate_up, down, activation_dtype, activation_scales
         )
     if down_bias is not None:
         down_bias = down_bias.detach().to(torch.float32, copy=True).contiguous()
     biased = gate_bias is not None or up_bias is not None
-    return PackedExperts(packed_up, packed_down, gate_up_bias if biased else None, down_bias)
+    gate_up_bias = order(biases[-len(gate_up) :]) if biased else None
+    return PackedExperts(packed_up, packed_down, gate_up_bias, down_bias)
+
+
+def _pack_for_16_bits(gate_up: dict[str, Any], down: Any, activation_scales: object) -> _Layer:
+    if activation_scales is not None:
+        raise ArgumentError(
+            f"activation_scales is {activation_scales!r}, but activation_dtype is None; only 8-bit "
+            "activations have scales"
+        )
+    if isinstance(down, Tensor):
+        return *row_major.pack_floats(list(gate_up.values()), down), row_major.stacked_rows
+    packed_up, packed_down, rows = _pack_layer(list(gate_up.values()), down)
+    return packed_up, packed_down, lambda each: interleaved([select_rows(x, rows) for x in each])
+
+
+def _pack_w8a8(gate_up: dict[str, Any], down: Any, dtype: torch.dtype, scales: object) -> _Layer:
+    if not isinstance(dtype, torch.dtype) or dtype not in row_major.FORMATS:
+        raise ArgumentError(f"activation_dtype is {dtype}; it must be float8_e4m3fn, int8 or None")
+    if isinstance(down, Tensor):
+        raise ArgumentError(
+            f"activation_dtype is {dtype}, but the weights are {down.dtype}; W8A8 needs weights "
+            "from quantize_weight or an importer"
+        )
+    first, named = list(gate_up.values()), gate_up | {"down": down}
+    if dtype == torch.float8_e4m3fn and scales is None:
+        by_rows = all(x.format == "fp8" and row_major.has_row_scales(x) for x in named.values())
+        if not by_rows or blockwise.suits(first, down):
+            order = partial(blockwise.in_blocks, k_offset=down.group_offset)
+            return *blockwise.pack_layer(gate_up, down), order
+    for name, weight in named.items():
+        row_major.check_codes(name, weight, dtype)
+    is_dynamic = scales is None or (isinstance(scales, str) and scales == "token")
+    static = [None, None] if is_dynamic else row_major.static_scales(scales, down.device)
+    return *row_major.pack_codes(first, down, static), row_major.stacked_rows
 
 
 def _pack_layer(
@@ -107,13 +149,30 @@ def _check_shape(
         )
 
 
+def _check_kind(name: str, weight: object, up: object) -> None:
+    """Check that a weight is quantized if `up` is, and otherwise has the same 16-bit dtype."""
+    kinds = [x.dtype if isinstance(x, Tensor) else type(x).__name__ for x in (weight, up)]
+    if not isinstance(weight, QuantizedWeight) and kinds[0] not in (torch.bfloat16, torch.float16):
+        raise ArgumentTypeError(
+            f"{name} is of type {kinds[0]}; it must be a QuantizedWeight, or a tensor in bfloat16 "
+            "or float16"
+        )
+    if kinds[0] != kinds[1] and (isinstance(weight, Tensor) or isinstance(up, Tensor)):
+        raise ArgumentTypeError(
+            f"{name} is of type {kinds[0]} and up is of type {kinds[1]}; the weights must all be "
+            "quantized, or all have one 16-bit dtype"
+        )
+
+
 def _check_layer(
-    gate: QuantizedWeight | None,
-    up: QuantizedWeight,
-    down: QuantizedWeight,
+    gate: QuantizedWeight | Tensor | None,
+    up: QuantizedWeight | Tensor,
+    down: QuantizedWeight | Tensor,
     biases: dict[str, Tensor | None],
 ) -> None:
-    check_type("up", up)
+    _check_kind("up", up, up)
+    if len(up.shape) < 2 or 0 in up.shape:
+        raise ArgumentError(f"up has shape {list(up.shape)}; it must be [E, I, H], and not empty")
     experts, intermediate, hidden = (1, *up.shape)[-3:]
     if experts > MAX_EXPERTS:
         raise ArgumentError(f"up has {experts} experts; there may be at most {MAX_EXPERTS}")
@@ -125,13 +184,13 @@ def _check_layer(
         "down": [experts, hidden, intermediate],
     }
     for name, weight in (("up", up), ("gate", up if gate is None else gate), ("down", down)):
-        check_type(name, weight)
+        _check_kind(name, weight, up)
         _check_shape(name, weight, shapes[name], up.device)
         if (bias := biases[name]) is not None:
             if not isinstance(bias, Tensor) or not bias.is_floating_point():
                 raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
             _check_shape(f"{name}_bias", bias, shapes[name][:2], up.device)
-    if gate is not None:
+    if isinstance(gate, QuantizedWeight) and isinstance(up, QuantizedWeight):
         kinds = [(w.format, w.group_size, w.group_offset, w.scales.shape) for w in (gate, up)]
         if kinds[0] != kinds[1] or not torch.equal(gate.groups(), up.groups()):
             raise ArgumentError(f"gate is {gate} and up is {up}; they must share format and groups")

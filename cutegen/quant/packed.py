@@ -20,6 +20,7 @@ from cutegen.emitters.marlin.packing import (
     Packing,
 )
 from cutegen.quant.blockwise import BlockwiseWeight
+from cutegen.quant.row_major import RowMajorWeight
 
 Device = torch.device | str | int
 
@@ -158,6 +159,16 @@ class PackedWeight:
         return cls(parts, shape=(len(parts.blocks), n, k)[-rank:])
 
 
+AnyWeight = PackedWeight | BlockwiseWeight | RowMajorWeight
+
+
+def open_weight(state: Mapping[str, Tensor]) -> AnyWeight:
+    """Open the state of a weight in any packed format."""
+    if "values" in state:
+        return RowMajorWeight.from_state_dict(state)
+    return (BlockwiseWeight if "codes" in state else PackedWeight).from_state_dict(state)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedExperts:
     """An MoE layer's gate, up and down weights and their biases, packed for `fused_moe`.
@@ -171,8 +182,8 @@ class PackedExperts:
         (device(type='cpu'), 104448)
     """
 
-    _up: PackedWeight | BlockwiseWeight
-    _down: PackedWeight | BlockwiseWeight
+    _up: AnyWeight
+    _down: AnyWeight
     _up_bias: Tensor | None  # fp32, in the order of _up's channels
     _down_bias: Tensor | None
 
@@ -253,8 +264,9 @@ class PackedExperts:
             >>> state = cutegen.pack_experts(weight, weight, weight).state_dict()
             >>> experts = cutegen.PackedExperts.from_state_dict(state)
         """
-        kind = BlockwiseWeight if "up.codes" in state else PackedWeight
-        up, down = (kind.from_state_dict(under(state, prefix)) for prefix in ("up.", "down."))
+        up, down = (open_weight(under(state, prefix)) for prefix in ("up.", "down."))
+        if type(up) is not type(down):
+            raise ArgumentError(f"state holds {up!r} and {down!r}; both must have one format")
         return cls(up, down, state.get("up.bias"), state.get("down.bias"))
 
 

@@ -1,8 +1,17 @@
-"""One call of an expert layer, but for its weights, as its plan sees it."""
+"""One call of an expert layer, as its plan sees it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutegen.core.tensors import TensorInfo
+
+
+class ExpertWeight(NamedTuple):
+    """One GEMM's row-major weights."""
+
+    values: TensorInfo  # [E, N, K], with FP8 as uint8
+    scales: TensorInfo | None  # [E, N], or [E, N / 128, K / 128] for blocks
+    input_scale: TensorInfo | None = None  # [1]: the activations' static scale
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

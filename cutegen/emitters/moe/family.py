@@ -14,7 +14,9 @@ from cutegen.emitters.gemm.problem import GroupedVariant
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
+from cutegen.emitters.moe import variants
 from cutegen.emitters.moe.align import AlignSpec
+from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM
 from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.emitters.quantize.per_token import PerTokenSpec
@@ -92,4 +94,12 @@ MOE = Family(
     samples=_samples,
     variants=_variants,
     layer_kernels={"experts": _layer_kernels},
+)
+
+EXPERT_GEMMS = Family(
+    name="expert_gemm",
+    schedules=[EXPERT_GEMM],
+    catalog=variants.catalog,
+    samples=variants.samples,
+    variants=variants.variants,
 )

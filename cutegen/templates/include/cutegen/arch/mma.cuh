@@ -94,6 +94,21 @@ CUTE_DEVICE void add_scaled(float& sum, float partial, float scale) {
   asm volatile("" : "+f"(sum));
 }
 
+// MMA steps on 16-bit operands, with the interface of Mma8Bit.
+template <class T>
+struct Mma16Bit {
+  struct Left {
+    uint32_t words[4];
+  };
+  using Right = uint2;
+
+  CUTE_DEVICE static Left weights(const uint32_t (&a)[4]) { return {{a[0], a[1], a[2], a[3]}}; }
+  CUTE_DEVICE static Right tokens(uint32_t near, uint32_t far) { return {near, far}; }
+  CUTE_DEVICE static void add(float (&piece)[4], const Left& left, Right right) {
+    multiply_add<T>(piece, left.words, right.x, right.y);
+  }
+};
+
 // MMA steps on 8-bit operands. Where the tensor cores lack e4m3, a step is two fp16 MMAs on upcast operands, which
 // permute the columns in the same way on both sides.
 template <class Byte>

@@ -1,0 +1,199 @@
+"""The plan of the expert layer on the MoE GEMM, whose intermediates are in the router's order."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div, round_up
+from cutegen.archs.arch import WARP_THREADS
+from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import NULL, Planner
+from cutegen.core.spec import Spec
+from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
+from cutegen.emitters.gemm.spec import BLOCK
+from cutegen.emitters.moe import choose, steps, variants
+from cutegen.emitters.moe.call import ExpertWeight, LayerCall
+from cutegen.emitters.moe.expert_gemm import TYPES_8_BIT, ExpertGemmSpec
+from cutegen.emitters.moe.problem import ExpertProblem
+from cutegen.emitters.moe.quantize import ExpertQuantizeSpec
+from cutegen.emitters.moe.reduce import SumSpec
+
+_LARGEST_STRIDE = 1 << 29  # in elements, so that IndexedRows holds it in 32 bits
+_UNSORTED = dict.fromkeys(("sorted_ids", "block_experts", "padded_rows"), NULL)
+
+
+@dataclass(frozen=True, eq=False)
+class _Input:
+    """A GEMM's activations."""
+
+    values: TensorInfo
+    fan_out: int = 1  # the assignments that share a row
+    router_weights: TensorInfo | None = None  # those that are still to be applied
+    scales: TensorInfo | None = None
+    is_first: bool = False  # no kernel of this call has waited for the routing and the weights
+
+
+def plan_row_major_layer(planner: Planner, **arguments: Any) -> None:
+    up, down = (
+        ExpertWeight(*[arguments.pop(prefix + name) for name in ExpertWeight._fields])
+        for prefix in ("up_", "down_")
+    )
+    steps.plan_layer(planner, LayerCall(**arguments), partial(launch_layer, planner, up, down))
+
+
+def launch_layer(
+    planner: Planner,
+    up: ExpertWeight,
+    down: ExpertWeight,
+    call: LayerCall,
+    power_of_two: bool = False,
+) -> None:
+    (experts, hidden, intermediate_size), rows = down.values.shape, call.assignments
+    problems = _problems(call, up, down)
+    block_rows, choices = planner.choose_together(
+        choose.choose, _blocked_problems, (problems, call.top_k), call.tokens, call.top_k
+    )
+    weights = planner.flattened(call.topk_weights, DataType.f32)
+    assignments = steps.assignments_of(planner, call.topk_ids, call.expert_map)
+    routing = assignments | {"experts": experts, "rows": rows}
+    if call.expert_map is None:
+        routing |= {"expert_map": NULL, "all_experts": 0}
+    if block_rows:
+        routing |= steps.sort_into_blocks(planner, assignments, experts, block_rows)
+    else:
+        routing |= _UNSORTED | {"most_blocks": 0, "block_rows": 0}
+
+    intermediate = planner.temporary(
+        "intermediate", (rows, intermediate_size), problems[0].variant.out
+    )
+    parts = planner.temporary("parts", (rows, round_up(hidden, SumSpec.vector)), call.x.dtype)
+    on_input = weights if call.router_weight_on_input else None
+    gemms = (
+        (_Input(call.x, call.top_k, on_input, is_first=True), up, call.up_bias, intermediate),
+        (_Input(intermediate), down, call.down_bias, parts),
+    )
+    for problem, choice, (x, weight, bias, out) in zip(problems, choices, gemms, strict=True):
+        if problem.variant.operand in TYPES_8_BIT:
+            arch, source = planner.machine.arch, x.values.dtype
+            spec = variants.quantizer(arch, source, problem.variant, power_of_two)
+            x = _quantized(planner, spec, x, weight.input_scale)
+        _multiply(planner, choice, x, weight, bias, out, routing)
+    steps.add_up(planner, call, parts, weights, assignments | {"experts": experts})
+
+
+def _problems(call: LayerCall, up: ExpertWeight, down: ExpertWeight) -> tuple[ExpertProblem, ...]:
+    """Return the layer's two GEMMs, with no rows yet."""
+    (experts, hidden, intermediate_size), n = down.values.shape, up.values.shape[1]
+    operand = DataType.e4m3 if up.values.dtype == DataType.u8 else up.values.dtype
+    blockwise = up.scales is not None and up.scales.rank == 3
+    first, second = variants.layer_variants(
+        call.x.dtype, operand, call.activation, n > intermediate_size, blockwise
+    )
+    counts = experts, call.global_experts(experts), 0
+    return (
+        ExpertProblem(*counts, n, hidden, first),
+        ExpertProblem(*counts, hidden, intermediate_size, second),
+    )
+
+
+def _blocked_problems(
+    machine: Machine,
+    among: Container[Spec] | None,
+    problems: tuple[ExpertProblem, ...],
+    top_k: int,
+    tokens: int,
+) -> tuple[int, list[ExpertProblem]]:
+    sized = [replace(problem, rows=tokens * top_k) for problem in problems]
+    blocked = choose.with_block_rows(sized, machine, among)
+    return blocked[0].block_rows, blocked
+
+
+def _in_vectors(planner: Planner, x: TensorInfo, multiple: int) -> TensorInfo:
+    """Return a matrix as the kernels read it: in aligned rows, padded with zeros to a multiple."""
+    rows, columns = x.shape[0], int(x.shape[1])
+    if not columns % multiple and x.has_aligned_rows() and x.strides[0] <= _LARGEST_STRIDE:
+        return x
+    padded = planner.temporary("x", (rows, round_up(columns, multiple)), x.dtype)
+    if columns % multiple:
+        planner.fill(padded, 0)
+    planner.copy(padded.columns(0, columns), x)
+    return padded
+
+
+def _quantized(
+    planner: Planner, spec: ExpertQuantizeSpec, x: _Input, static_scale: TensorInfo | None
+) -> _Input:
+    source = _in_vectors(planner, x.values, ALIGNMENT)
+    rows, columns, fan_out = source.shape[0], int(source.shape[1]), x.fan_out
+    arguments: dict[str, Any] = {"router_weights": NULL, "fan_out": 1}
+    if static_scale is not None and x.router_weights is not None:
+        # A static scale was calibrated on weighted inputs, so each assignment gets its own row.
+        arguments = {"router_weights": x.router_weights, "fan_out": fan_out}
+        x, rows = replace(x, fan_out=1, router_weights=None), rows * fan_out
+    codes = planner.temporary("codes", (rows, columns), spec.out)
+    blocks = ceil_div(columns, BLOCK) if spec.blockwise else 1
+    scales = planner.temporary("scales", (rows, blocks), DataType.f32)
+    if spec.blockwise:
+        arguments, ctas = {}, ceil_div(rows * blocks, spec.roles.threads * spec.run // BLOCK)
+    else:
+        warps = ceil_div(columns, WARP_THREADS * spec.runs_in_flight * spec.run)
+        warps = min(1 << (warps - 1).bit_length(), spec.roles.warps)
+        arguments |= {"given": static_scale or NULL, "row_warps": warps}
+        ctas = ceil_div(rows, spec.roles.warps // warps)
+    planner.launch(
+        planner.first_of(spec, ctas=ctas),
+        {"x": source.leading(1), "out": codes.leading(1), "scale": scales.leading(1), **arguments}
+        | {"rows": rows, "columns": columns}
+        | {"only_x_pending": int(not x.is_first)},
+    )
+    return replace(x, values=codes, scales=scales, is_first=False)
+
+
+def _multiply(
+    planner: Planner,
+    choice: Choice,
+    x: _Input,
+    weight: ExpertWeight,
+    bias: TensorInfo | None,
+    out: TensorInfo,
+    routing: dict[str, Any],
+) -> None:
+    spec, rows = choice.spec, _in_vectors(planner, x.values, ALIGNMENT // x.values.element_bytes)
+    assert isinstance(spec, ExpertGemmSpec)
+    n, k = weight.values.shape[1], int(rows.shape[1])
+    if bias is not None and bias.dtype != DataType.f32:
+        bias = planner.dense_copy(bias, DataType.f32)
+    gate_rows = BLOCK if spec.blockwise else n // 2
+    planner.launch(
+        choice,
+        {"weights": _weight_view(spec, weight.values, k, gate_rows), "weight_scale": weight.scales}
+        | {"x": rows.leading(1), "x_scale": x.scales and x.scales.leading(1), "out": out.leading(1)}
+        | {"n": n, "k": k, "fan_out": x.fan_out, "only_x_pending": int(not x.is_first)}
+        | routing,
+        optional={"bias": bias or NULL, "router_weights": x.router_weights or NULL}
+        | {"gate_rows": gate_rows},
+    )
+
+
+def _weight_view(spec: ExpertGemmSpec, values: TensorInfo, k: int, gate_rows: int) -> TensorInfo:
+    """Return the kernel's view of the weights. A gated TMA box alternates 8 gate and up rows."""
+    if not values.has_aligned_rows():
+        raise ArgumentError(
+            f"experts has strides {list(values.strides)} and starts at address "
+            f"{values.address:#x}; its rows must be contiguous and start on multiples of "
+            f"{ALIGNMENT} bytes, and weights are never copied"
+        )
+    check_addressable("experts", values.shape)
+    values = values.as_dtype(spec.operand).columns(0, k).for_tma(3)
+    if not spec.by_tma:
+        return values.leading(2)
+    if not spec.gated:
+        return values
+    (experts, n, _), (expert_stride, row_stride, _) = values.shape, values.strides
+    return values.view(
+        (experts, (n - gate_rows) // 8, 2, 8, k),
+        (expert_stride, 8 * row_stride, gate_rows * row_stride, row_stride, 1),
+    )

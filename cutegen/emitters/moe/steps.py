@@ -1,0 +1,96 @@
+"""The steps that every expert layer's plan shares: sorting the assignments, and the final sum."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cutegen._numbers import ceil_div
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import Planner
+from cutegen.core.symbolic import maximum, minimum
+from cutegen.core.tensors import TensorInfo, check_addressable
+from cutegen.emitters.marlin import plan as marlin
+from cutegen.emitters.marlin.problem import sorted_slots
+from cutegen.emitters.moe.align import AlignSpec
+from cutegen.emitters.moe.call import LayerCall
+from cutegen.emitters.moe.reduce import SumSpec
+
+_MOST_SORTING_CTAS = 128
+_WIDTH_STEP = 16  # between the wgmma widths of a swap-AB tile
+
+
+def assignments_of(
+    planner: Planner, topk_ids: TensorInfo, expert_map: TensorInfo | None
+) -> dict[str, Any]:
+    """Return the arguments through which a kernel reads each assignment's local expert."""
+    return {
+        "topk_ids": planner.flattened(topk_ids),
+        "expert_map": expert_map,
+        "all_experts": expert_map and expert_map.shape[0],
+    }
+
+
+def sort(
+    planner: Planner, assignments: dict[str, Any], experts: int, outputs: dict[str, Any]
+) -> None:
+    rows, mapped = assignments["topk_ids"].shape[0], assignments["expert_map"] is not None
+    spec = AlignSpec(arch=planner.machine.arch.name, mapped=mapped, places="places" in outputs)
+    ctas = ceil_div(maximum(4 * rows, outputs.get("slots", 0)), 4 * spec.roles.threads)
+    planner.launch(
+        planner.first_of(spec, ctas=minimum(ctas, _MOST_SORTING_CTAS)),
+        assignments | outputs | {"rows": rows, "experts": experts},
+    )
+
+
+def add_up(
+    planner: Planner,
+    call: LayerCall,
+    parts: TensorInfo,
+    router_weights: TensorInfo,
+    lookup: dict[str, Any],
+) -> None:
+    """Add up each token's rows of `parts`, which the kernel finds through `lookup`."""
+    weighted = not call.router_weight_on_input
+    spec = SumSpec(
+        arch=planner.machine.arch.name,
+        dtype=parts.dtype,
+        weighted=weighted,
+        mapped=lookup.get("expert_map") is not None,
+        places="places" in lookup,
+    )
+    n = int(call.out.shape[1])
+    ctas = call.tokens * ceil_div(n, spec.roles.threads * spec.vector)
+    planner.launch(
+        planner.first_of(spec, ctas=ctas),
+        {"parts": parts, "out": call.out, "router_weights": router_weights if weighted else None}
+        | {"top_k": call.top_k, "n": n}
+        | lookup,
+    )
+
+
+def plan_layer(planner: Planner, call: LayerCall, launch: Callable[[LayerCall], None]) -> None:
+    check_addressable("topk_ids", (2 * call.assignments,))
+    if call.assignments == 0:
+        planner.fill(call.out, 0)
+        return
+    # x has been read by the time that out is written, so the two may overlap.
+    with marlin.writing_vectors(planner, call.out, (call.topk_weights, call.topk_ids)) as result:
+        launch(replace(call, out=result))
+
+
+def sort_into_blocks(
+    planner: Planner, assignments: dict[str, Any], experts: int, block_rows: int
+) -> dict[str, Any]:
+    """Sort the assignments into blocks, and return the arguments of a sorted routing."""
+    rows = assignments["topk_ids"].shape[0]
+    slots = sorted_slots(rows, experts, block_rows)
+    sizes = {"sorted_ids": slots, "block_experts": ceil_div(slots, block_rows), "padded_rows": 1}
+    tables: dict[str, Any] = {
+        name: planner.temporary(name, (size,), DataType.s32) for name, size in sizes.items()
+    }
+    tables["block_rows"] = block_rows
+    # An expert's blocks are filled alike, so that their tiles meet the same weights in L2.
+    grain = math.gcd(block_rows, _WIDTH_STEP)
+    sort(planner, assignments, experts, tables | {"grain": grain, "slots": slots})
+    return tables | {"most_blocks": minimum(slots // block_rows, rows)}  # no block is empty

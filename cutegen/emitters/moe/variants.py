@@ -1,0 +1,122 @@
+"""The MoE GEMM's specs, made from a target's tile configs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from functools import cache
+
+from cutegen.archs import Arch
+from cutegen.core.dtypes import TYPES_16_BIT, DataType
+from cutegen.core.spec import Spec, may_name, with_max_stages
+from cutegen.emitters import activations
+from cutegen.emitters.moe.configs import BLOCKWISE_CONFIGS, ExpertConfig
+from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM, TYPES_8_BIT, ExpertGemmSpec
+from cutegen.emitters.moe.problem import ExpertVariant
+from cutegen.emitters.moe.quantize import ExpertQuantizeSpec
+
+
+def has_block_scales(arch: Arch) -> bool:
+    """Whether the target's MoE GEMM takes FP8 weights with 128 x 128 scales."""
+    return arch.name in BLOCKWISE_CONFIGS
+
+
+def derive(
+    arch: Arch, config: ExpertConfig, variant: ExpertVariant, debug: bool = False
+) -> ExpertGemmSpec:
+    """Return the spec with as many stages as the config's share of shared memory holds."""
+    fields = dataclasses.asdict(config) | variant._asdict()
+    least = ExpertGemmSpec(arch=arch.name, debug=debug, stages=2, **fields)
+    return with_max_stages(least, least.pipeline, arch.shared_budget(config.resident_ctas))
+
+
+@cache
+def specs(arch: Arch, variant: ExpertVariant, debug: bool = False) -> list[ExpertGemmSpec]:
+    ((_, configs),) = EXPERT_GEMM.on(arch)
+    configs = BLOCKWISE_CONFIGS[arch.name] if variant.blockwise else configs
+    return [derive(arch, config, variant, debug) for config in configs]
+
+
+def layer_variants(
+    dtype: DataType, operand: DataType, activation: str, gated: bool, blockwise: bool = False
+) -> tuple[ExpertVariant, ExpertVariant]:
+    """Return the variants of a layer's gate/up and down GEMMs.
+
+    The grouped GEMM quantizes its activation's results in fp32, so with block scales they are
+    stored in fp32, and the two GEMMs give the same bits.
+    """
+    between = DataType.f32 if blockwise else dtype
+    return (
+        ExpertVariant(operand, between, activation, gated, blockwise),
+        ExpertVariant(operand, dtype, None, False, blockwise),
+    )
+
+
+def quantizer(
+    arch: Arch, source: DataType, variant: ExpertVariant, power_of_two: bool = False
+) -> ExpertQuantizeSpec:
+    """Return the kernel that makes an 8-bit GEMM's input from values of the `source` dtype."""
+    return ExpertQuantizeSpec(
+        arch=arch.name,
+        source=source,
+        out=variant.operand,
+        blockwise=variant.blockwise,
+        power_of_two=power_of_two,
+    )
+
+
+def layer_kernels(
+    arch: Arch, up: ExpertVariant, down: ExpertVariant, power_of_two: bool = False
+) -> Iterator[Spec]:
+    """Yield a layer's GEMMs and quantizers."""
+    for source, variant in ((down.out, up), (up.out, down)):
+        if variant.operand in TYPES_8_BIT:
+            yield quantizer(arch, source, variant, power_of_two)
+        yield from specs(arch, variant)
+
+
+def _layers(arch: Arch, pattern: str) -> Iterator[tuple[ExpertVariant, ExpertVariant]]:
+    for dtype, form in itertools.product(TYPES_16_BIT, activations.forms(pattern)):
+        yield from (layer_variants(dtype, operand, *form) for operand in (dtype, *TYPES_8_BIT))
+        if has_block_scales(arch):
+            yield layer_variants(dtype, DataType.e4m3, *form, blockwise=True)
+
+
+def quantizers(arch: Arch) -> list[ExpertQuantizeSpec]:
+    found = (
+        quantizer(arch, source, down, power_of_two)
+        for up, down in _layers(arch, "")
+        for source in (down.out, up.out)
+        for power_of_two in (False, down.blockwise)
+        if down.operand in TYPES_8_BIT
+    )
+    return list(dict.fromkeys(found))
+
+
+def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
+    """Yield every GEMM and quantizer that a layer can launch."""
+    if may_name(pattern, ExpertQuantizeSpec.op):
+        yield from quantizers(arch)
+    if may_name(pattern, ExpertGemmSpec.op):
+        for variant in dict.fromkeys(itertools.chain(*_layers(arch, pattern))):
+            yield from specs(arch, variant, "debug" in pattern)
+
+
+def samples(arch: Arch) -> list[Spec]:
+    """Return the largest tile of a bf16 layer's gate/up GEMM."""
+    return [specs(arch, ExpertVariant(activation="silu", gated=True))[0]]
+
+
+def catalog(arch: Arch) -> list[Spec]:
+    """Return each tile config of a bf16 gate/up GEMM, and one kernel for each other operand."""
+    fp8, int8 = ExpertVariant(DataType.e4m3), ExpertVariant(DataType.s8)
+    found: list[Spec] = [
+        *specs(arch, ExpertVariant(activation="silu", gated=True)),
+        specs(arch, ExpertVariant(DataType.f16, DataType.f16))[-1],
+        specs(arch, fp8)[0],
+        specs(arch, int8)[-1],
+        quantizer(arch, DataType.bf16, int8),
+    ]
+    if has_block_scales(arch):
+        up, _ = layer_variants(DataType.bf16, DataType.e4m3, "silu", gated=True, blockwise=True)
+        found += [specs(arch, up)[0], quantizer(arch, DataType.f32, up)]
+    return found
