@@ -8,7 +8,7 @@ import torch
 
 import cutegen
 
-LAYOUTS = ["offsets", "m_indices", "masked_m"]
+LAYOUTS = ["offsets", "m_indices", "masked_m", "psum_m"]
 
 
 class Groups(NamedTuple):
@@ -33,9 +33,11 @@ class Groups(NamedTuple):
 
     def laid_out(self, layout, capacity=None):
         """The op's arguments, and which of its rows are in use."""
+        aligned = [count + -count % 128 for count in self.counts]
         room = {
             "offsets": self.counts,
-            "m_indices": [count + -count % 128 for count in self.counts],
+            "m_indices": aligned,
+            "psum_m": aligned,
             "masked_m": [capacity or max(self.counts)] * len(self.counts),
         }[layout]
         padded = ([g] * count + [-1] * (room[g] - count) for g, count in enumerate(self.counts))
@@ -47,8 +49,10 @@ class Groups(NamedTuple):
             spread = raw.new_full((len(indices), raw.shape[1]), 0xFF)
             spread[indices >= 0] = raw
             arguments[name] = spread.view(rows.dtype).unflatten(0, shape)
+        starts = indices.new_tensor([0, *itertools.accumulate(room)])
         arguments[layout] = {
-            "offsets": indices.new_tensor([0, *itertools.accumulate(room)]),
+            "offsets": starts,
+            "psum_m": starts[:-1] + indices.new_tensor(self.counts),
             "m_indices": indices,
             "masked_m": indices.new_tensor(self.counts),
         }[layout]

@@ -24,10 +24,12 @@ int list(int* out, const Groups& groups, int first, int step, int n, int ctas) {
 extern "C" int walk(int* out, int first, int step, int layout, const int* counts, int rows,
                     int groups, int n, int ctas) {
   if (layout == 2) return list(out, IndexedGroups{counts, 1, rows, groups}, first, step, n, ctas);
-  return list(out, CountedGroups{{counts, 1, rows, layout == 1}, groups}, first, step, n, ctas);
+  const CountedGroups counted{{counts, 1, rows, layout == 1}, groups};
+  if (layout == 3) return list(out, PrefixSumGroups{counted}, first, step, n, ctas);
+  return list(out, counted, first, step, n, ctas);
 }
 """
-OFFSETS, MASKED, INDICES = range(3)
+LAYOUTS = OFFSETS, MASKED, INDICES, PREFIX_SUMS = range(4)
 BUFFER = (ctypes.c_int * 400_000)()
 
 
@@ -53,17 +55,18 @@ def tiles(host, *arguments, ctas=1, cluster=1):
 
 @given(
     st.lists(st.integers(0, 3) | st.integers(0, 600) | st.just(5000), min_size=1, max_size=70),
-    st.sampled_from([OFFSETS, MASKED, INDICES]),
+    st.sampled_from(LAYOUTS),
     st.integers(1, 600),
     st.integers(1, 9),
     st.integers(1, 2),
 )
 def test_every_row_has_one_owner_and_padding_none(host, counts, layout, n, ctas, cluster):
     n += -n % (256 * cluster) // 256 * 256
-    room = [count + -count % 128 * (layout == INDICES) for count in counts]
+    room = [count + -count % 128 * (layout in (INDICES, PREFIX_SUMS)) for count in counts]
     starts = [0] * len(counts) if layout == MASKED else [0, *itertools.accumulate(room)]
     indices = [g if i < count else -1 for g, count in enumerate(counts) for i in range(room[g])]
-    given = [starts, counts, indices][layout]
+    ends = [start + count for start, count in zip(starts, counts, strict=False)]
+    given = [starts, counts, indices, ends][layout]
     found = tiles(
         host, layout, given, sum(room), len(counts), n, ctas=ctas * cluster, cluster=cluster
     )
@@ -77,7 +80,7 @@ def test_every_row_has_one_owner_and_padding_none(host, counts, layout, n, ctas,
 
 @given(
     st.lists(st.integers(-1, 9) | st.integers(0, 1200), min_size=2, max_size=40),
-    st.sampled_from([OFFSETS, MASKED, INDICES]),
+    st.sampled_from(LAYOUTS),
     st.sampled_from([257, 512, 1000]),
 )
 def test_a_pair_agrees_on_sharing_whatever_the_counts(host, values, layout, n):
@@ -105,7 +108,7 @@ def test_a_group_of_two_tiles_is_halved(host):
 
 @given(
     st.lists(st.integers(-(2**31), 2**31 - 1) | st.integers(-1, 9), min_size=2, max_size=50),
-    st.sampled_from([OFFSETS, MASKED, INDICES]),
+    st.sampled_from(LAYOUTS),
 )
 def test_nonsense_gives_tiles_inside_the_tensors(host, values, layout):
     groups, rows = len(values) - 1, 100 * len(values)

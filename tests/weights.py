@@ -19,9 +19,9 @@ def exact(name, *shape, device="cuda", seed=0, group=None, **options):
 
     codes = integers(0, 1 << packing.bits, shape).to(torch.uint8)
     scales, zeros = torch.exp2(integers(-5, -2, groups).float()), None
-    if packing.code == "fp8":
+    if packing.code.endswith("fp8"):
         codes[codes % 128 == 127] = 1
-    elif packing.code == "mxfp4":
+    if packing.code.startswith("mx"):
         scales = integers(122, 126, groups).to(torch.uint8)
     elif packing.code == "nvfp4":
         scales = integers(0, 127, groups).to(torch.uint8).view(torch.float8_e4m3fn)

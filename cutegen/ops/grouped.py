@@ -27,12 +27,13 @@ def grouped_blockwise_gemm(
     expected_m: int | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    psum_m: Tensor | None = None,
 ) -> Tensor:
     """Run `blockwise_gemm` on each of G groups of rows, with that group's own weights.
 
-    Exactly one of `offsets`, `m_indices` and `masked_m` gives the groups, as an int32 or int64
-    tensor on the device. A group may be empty. Rows outside every group may hold NaN. The rules for
-    N, K and strides are those of `blockwise_gemm`.
+    Exactly one of `offsets`, `m_indices`, `masked_m` and `psum_m` gives the groups, as an int32 or
+    int64 tensor on the device. A group may be empty. Rows outside every group may hold NaN. The
+    rules for N, K and strides are those of `blockwise_gemm`.
 
     Args:
         a: [M, K] float8_e4m3fn activations, or [G, M, K] with `masked_m`.
@@ -47,6 +48,8 @@ def grouped_blockwise_gemm(
             when most of `a` is padding.
         out_dtype: bfloat16 or float16. The default is the dtype of `out`, or bfloat16.
         out: A tensor of the result's shape, to receive it.
+        psum_m: [G]: one past each group's last row, as in DeepGEMM's prefix-sum form. The first
+            group starts at row 0, and group g at `psum_m[g - 1]` rounded up to a multiple of 128.
 
     Returns:
         The [M, N] result, or [G, M, N] with `masked_m`. Rows outside every group are unspecified.
@@ -63,11 +66,12 @@ def grouped_blockwise_gemm(
         >>> cutegen.grouped_blockwise_gemm(a, a_scale, b, b_scale, offsets=offsets).shape
         torch.Size([83, 256])
     """
-    layouts = {"offsets": offsets, "m_indices": m_indices, "masked_m": masked_m}
+    layouts = {"offsets": offsets, "m_indices": m_indices, "masked_m": masked_m, "psum_m": psum_m}
     given = [(name, counts) for name, counts in layouts.items() if counts is not None]
     if len(given) != 1:
         raise ArgumentError(
-            f"{len(given)} of offsets, m_indices and masked_m are given; give exactly one"
+            f"{len(given)} of offsets, m_indices and masked_m (or psum_m) are given; give exactly "
+            "one"
         )
     check.tensors(optional=False, **dict(given))
     check.tensors(out=out, optional=True)
@@ -110,6 +114,7 @@ def _check_groups(
         "offsets": (b.shape[0] + 1, "[G + 1]"),
         "m_indices": (a.shape[0], "[M]"),
         "masked_m": (b.shape[0], "[G]"),
+        "psum_m": (b.shape[0], "[G]"),
     }
     check.dtype(layout, counts.dtype, INDICES)
     check.shape(layout, counts, sizes[layout][:1], sizes[layout][1])

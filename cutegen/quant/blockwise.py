@@ -10,7 +10,7 @@ from cutegen import _tensor_checks as check
 from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.gemm.spec import BLOCK
-from cutegen.quant.staging import release
+from cutegen.quant.staging import own_codes, release
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 VERSION = 1
@@ -65,8 +65,8 @@ def pack_matrix(weight: QuantizedWeight) -> BlockwiseWeight:
     stack = stacked(weight)
     if weight.group_offset:
         raise ArgumentError(f"weight is {weight}; its columns must start where a block does")
-    codes = stack.codes.clone(memory_format=torch.contiguous_format)
-    return BlockwiseWeight(codes, _block_scales("weight", stack, 0))
+    scales = _block_scales("weight", stack, 0)
+    return BlockwiseWeight(own_codes(stack), scales)
 
 
 def pack_layer(

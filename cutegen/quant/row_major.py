@@ -138,9 +138,9 @@ def check_codes(name: str, weight: QuantizedWeight, dtype: torch.dtype) -> None:
     if not (weight.format == FORMATS[dtype] and has_row_scales(weight) and is_symmetric):
         kind = "FP8" if dtype == torch.float8_e4m3fn else "symmetric int8"
         raise ArgumentError(
-            f"{name} is {weight}; {dtype} activations with a scale for each token or tensor need "
-            f"{kind} weights with one scale per channel or matrix. Other weights are packed as "
-            "usual, and fused_moe takes the activation_dtype of 4-bit ones"
+            f"activation_dtype is {dtype} and {name} is {weight}; one scale for each token or "
+            f"tensor needs {kind} weights with one scale per channel or matrix. 4-bit weights are "
+            "packed as usual, and fused_moe takes their activation_dtype"
         )
 
 

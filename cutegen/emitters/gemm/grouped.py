@@ -21,6 +21,7 @@ GROUPINGS = {
     "offsets": "[groups + 1] row offsets",
     "indices": "[m]: each row's group, or -1",
     "masked": "[groups]: the rows in use",
+    "psum": "[groups]: each group's end; the next starts on the following multiple of 128 rows",
 }
 _WORK_QUEUE_STAGES = 3
 _SHAPES = "[matrices, m, k]", "[groups, n, k]"

@@ -50,7 +50,7 @@ def catalog(arch: Arch) -> list[GroupedSpec]:
     others = (
         GroupedVariant("indices"),
         GroupedVariant("masked"),
-        GroupedVariant("offsets", DataType.f16),
+        GroupedVariant("psum", DataType.f16),
     )
     return [
         *specs(arch, GroupedVariant("offsets")),

@@ -42,15 +42,35 @@ def _samples(arch: Arch) -> list[Spec]:
 
 def _layer_kernels(layer: "Experts", machine: Machine) -> Iterator[Spec]:
     arch = machine.arch
-    yield AlignSpec(arch=arch.name, mapped=layer.mapped, places=layer.blockwise)
+    if layer.plain or layer.w8a8_dtype:
+        yield from _gathered_kernels(layer, arch, layer.w8a8_dtype or layer.dtype)
+    elif not layer.blockwise:
+        yield from _routing_kernels(layer, arch, places=False)
+        yield from _marlin_kernels(layer, arch)
+    else:
+        yield from _routing_kernels(layer, arch, places=True)
+        yield from _fp8_kernels(layer, arch)
+        if variants.takes_block_scales(arch, layer.bias, layer.on_input):
+            yield from _gathered_kernels(layer, arch, DataType.e4m3, blockwise=True)
+
+
+def _routing_kernels(layer: "Experts", arch: Arch, places: bool) -> Iterator[Spec]:
+    yield AlignSpec(arch=arch.name, mapped=layer.mapped, places=places)
     yield SumSpec(
         arch=arch.name,
         dtype=layer.dtype,
-        mapped=layer.mapped and not layer.blockwise,
+        mapped=layer.mapped and not places,
         weighted=not layer.on_input,
-        places=layer.blockwise,
+        places=places,
     )
-    yield from _fp8_kernels(layer, arch) if layer.blockwise else _marlin_kernels(layer, arch)
+
+
+def _gathered_kernels(
+    layer: "Experts", arch: Arch, operand: DataType, blockwise: bool = False
+) -> Iterator[Spec]:
+    yield from _routing_kernels(layer, arch, places=False)
+    gemms = variants.layer_variants(layer.dtype, operand, layer.activation, layer.gated, blockwise)
+    yield from variants.layer_kernels(arch, *gemms, blockwise and layer.up.scheme.power_of_two)
 
 
 def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:

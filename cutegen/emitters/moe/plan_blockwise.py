@@ -13,7 +13,7 @@ from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.moe import plan_gathered, steps
 from cutegen.emitters.moe.call import ExpertWeight, LayerCall
-from cutegen.emitters.moe.variants import has_block_scales
+from cutegen.emitters.moe.variants import takes_block_scales
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 
 MOST_GATHERED_TOKENS = 16  # per expert
@@ -40,12 +40,9 @@ def plan_fp8_layer(
 
 
 def _gathers(planner: Planner, call: LayerCall, up: TensorInfo, down: TensorInfo) -> bool:
-    """Whether the layer runs on the MoE GEMM instead of the grouped GEMM. Both give the same bits.
-
-    With block scales, the MoE GEMM has no biases and no router weights on its input.
-    """
-    is_plain = call.up_bias is None and call.down_bias is None and not call.router_weight_on_input
-    if not (is_plain and has_block_scales(planner.machine.arch)):
+    """Whether the layer runs on the MoE GEMM instead of the grouped GEMM. Their bits are equal."""
+    has_bias = call.up_bias is not None or call.down_bias is not None
+    if not takes_block_scales(planner.machine.arch, has_bias, call.router_weight_on_input):
         return False
     return bool(call.assignments <= MOST_GATHERED_TOKENS * call.global_experts(up.shape[0]))
 

@@ -9,7 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.archs.arch import WARP_THREADS
 from cutegen.core.choice import Choice, Machine
-from cutegen.core.dtypes import DataType
+from cutegen.core.dtypes import DataType, byte_size
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.spec import Spec
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
@@ -51,7 +51,7 @@ def launch_layer(
     call: LayerCall,
     power_of_two: bool = False,
 ) -> None:
-    (experts, hidden, intermediate_size), rows = down.values.shape, call.assignments
+    experts, rows = down.values.shape[0], call.assignments
     problems = _problems(call, up, down)
     block_rows, choices = planner.choose_together(
         choose.choose, _blocked_problems, (problems, call.top_k), call.tokens, call.top_k
@@ -66,10 +66,7 @@ def launch_layer(
     else:
         routing |= _UNSORTED | {"most_blocks": 0, "block_rows": 0}
 
-    intermediate = planner.temporary(
-        "intermediate", (rows, intermediate_size), problems[0].variant.out
-    )
-    parts = planner.temporary("parts", (rows, round_up(hidden, SumSpec.vector)), call.x.dtype)
+    intermediate, parts = _results(planner, problems, rows)
     on_input = weights if call.router_weight_on_input else None
     gemms = (
         (_Input(call.x, call.top_k, on_input, is_first=True), up, call.up_bias, intermediate),
@@ -109,6 +106,20 @@ def _blocked_problems(
     sized = [replace(problem, rows=tokens * top_k) for problem in problems]
     blocked = choose.with_block_rows(sized, machine, among)
     return blocked[0].block_rows, blocked
+
+
+def _results(planner: Planner, problems: tuple[ExpertProblem, ...], rows: int) -> list[TensorInfo]:
+    """Return room for both GEMMs' results.
+
+    An 8-bit layer has quantized the first before it writes the second, so they share memory.
+    """
+    up, down = problems
+    results = (down.k, up.variant.out), (round_up(down.n, SumSpec.vector), down.variant.out)
+    if up.variant.operand not in TYPES_8_BIT:
+        return [planner.temporary("results", (rows, n), dtype) for n, dtype in results]
+    row_bytes = max(n * byte_size(dtype) for n, dtype in results)
+    shared = planner.temporary("results", (rows, row_bytes), DataType.u8)
+    return [replace(shared, dtype=dtype).view((rows, n), (n, 1)) for n, dtype in results]
 
 
 def _in_vectors(planner: Planner, x: TensorInfo, multiple: int) -> TensorInfo:

@@ -15,9 +15,12 @@ from cutegen.emitters.moe.problem import ExpertVariant
 from cutegen.emitters.moe.quantize import ExpertQuantizeSpec
 
 
-def has_block_scales(arch: Arch) -> bool:
-    """Whether the target's MoE GEMM takes FP8 weights with 128 x 128 scales."""
-    return arch.name in BLOCKWISE_CONFIGS
+def takes_block_scales(arch: Arch, has_bias: bool = False, on_input: bool = False) -> bool:
+    """Whether the MoE GEMM can run a layer of FP8 weights with 128 x 128 scales.
+
+    It would round biases, and router weights on the input, differently from the grouped GEMM.
+    """
+    return arch.name in BLOCKWISE_CONFIGS and not (has_bias or on_input)
 
 
 def derive(
@@ -77,7 +80,7 @@ def layer_kernels(
 def _layers(arch: Arch, pattern: str) -> Iterator[tuple[ExpertVariant, ExpertVariant]]:
     for dtype, form in itertools.product(TYPES_16_BIT, activations.forms(pattern)):
         yield from (layer_variants(dtype, operand, *form) for operand in (dtype, *TYPES_8_BIT))
-        if has_block_scales(arch):
+        if takes_block_scales(arch):
             yield layer_variants(dtype, DataType.e4m3, *form, blockwise=True)
 
 
@@ -116,7 +119,7 @@ def catalog(arch: Arch) -> list[Spec]:
         specs(arch, int8)[-1],
         quantizer(arch, DataType.bf16, int8),
     ]
-    if has_block_scales(arch):
+    if takes_block_scales(arch):
         up, _ = layer_variants(DataType.bf16, DataType.e4m3, "silu", gated=True, blockwise=True)
         found += [specs(arch, up)[0], quantizer(arch, DataType.f32, up)]
     return found

@@ -50,6 +50,22 @@ struct CountedGroups {
   }
 };
 
+// DeepGEMM's prefix-sum grouping: `rows.bounds` has each group's end, and the next group starts on the following
+// multiple of 128 rows.
+struct PrefixSumGroups : CountedGroups {
+  static constexpr int kAlignment = 128;
+
+  CUTEGEN_ANYWHERE int end_of(int group) const { return clamped(rows.bounds[group * rows.stride], 0, rows.rows); }
+
+  template <class Warp>
+  CUTEGEN_ANYWHERE GroupTile group(Window window, int lane) const {
+    const int index = window.first + lane;
+    if (lane >= window.size) return {index, 0, 0, 0};
+    const int begin = index ? (end_of(index - 1) + kAlignment - 1) & -kAlignment : 0;
+    return {index, begin, clamped(end_of(index) - begin, 0, rows.rows), 0};
+  }
+};
+
 // Contiguous grouping, as in DeepGEMM: each row names its group, and a block of 128 rows has one group followed by any
 // padding. Consecutive blocks with the same index count as one group.
 struct IndexedGroups {
