@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,15 +61,18 @@ def _lend_h200_configs() -> None:
     os.environ[_CONFIG_FOLDER] = folder
 
 
-def _triton(layer: Layer, x: Tensor, gates: Tensor, ids: Tensor) -> Callable[[], Tensor]:
-    """Return a call of vLLM's Triton layer, its default on Hopper under tensor parallelism."""
+def triton_layer() -> Any:
+    """Return vLLM's Triton layer, its default on Hopper under tensor parallelism."""
     _lend_h200_configs()
+    return baselines.vllm_module(f"{_FUSED_MOE}.fused_moe").fused_experts
+
+
+def _triton(layer: Layer, x: Tensor, gates: Tensor, ids: Tensor) -> Callable[[], Tensor]:
     (gate_up, gate_up_scales), (down, down_scales) = layer.halves
     config = baselines.vllm_module(f"{_FUSED_MOE}.config").fp8_w8a8_moe_quant_config(
         w1_scale=gate_up_scales, w2_scale=down_scales, block_shape=[128, 128]
     )
-    fused_experts = baselines.vllm_module(f"{_FUSED_MOE}.fused_moe").fused_experts
-    return partial(fused_experts, x, gate_up, down, gates, ids, quant_config=config)
+    return partial(triton_layer(), x, gate_up, down, gates, ids, quant_config=config)
 
 
 def trial(model: moe.Model, tokens: int, with_baselines: bool = True) -> Trial:

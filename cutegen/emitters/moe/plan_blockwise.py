@@ -16,7 +16,7 @@ from cutegen.emitters.moe.call import ExpertWeight, LayerCall
 from cutegen.emitters.moe.variants import takes_block_scales
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 
-MOST_GATHERED_TOKENS = 16  # per expert
+MOST_GATHERED_TOKENS = 0  # per expert
 
 
 def plan_fp8_layer(
