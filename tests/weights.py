@@ -68,6 +68,9 @@ def activate(name, gate, up):
     functional = torch.nn.functional
     if name == "situ":
         return 100 * (gate / 4).tanh() * gate.sigmoid() * (up / 25).tanh()
+    if name.startswith("swiglustep"):
+        limit = float(name.removeprefix("swiglustep"))
+        return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
     if name.startswith("swiglu"):
         limit = float(name.removeprefix("swiglu"))
         return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)

@@ -6,10 +6,12 @@ from cutegen.core.spec import require
 
 # "swiglu10" stands for a SwiGLU with any limit, which the name's number gives.
 ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2", "gelu_tanh", "situ", "swiglu10")
-KNOWN = f"one of {', '.join(ACTIVATIONS)}, or swiglu with another limit, such as swiglu7.5"
+KNOWN = (
+    f"one of {', '.join(ACTIVATIONS)}, or swiglu or swiglustep with any limit, such as swiglu7.5"
+)
 _WITHOUT_GATE = (None, "silu", "gelu", "relu2", "gelu_tanh")
-_LIMITED = re.compile(r"swiglu((?:[1-9][0-9]{0,3}|0(?=\.))(?:\.[0-9]{0,2}[1-9])?)")
-_LIMITED_WORD = re.compile(r"swiglu[0-9]+(?:p[0-9]+)?")
+_LIMITED = re.compile(r"swiglu(?:step)?((?:[1-9][0-9]{0,3}|0(?=\.))(?:\.[0-9]{0,2}[1-9])?)")
+_LIMITED_WORD = re.compile(r"swiglu(?:step)?[0-9]+(?:p[0-9]+)?")
 
 
 def limit_of(activation: str) -> float | None:
@@ -18,9 +20,14 @@ def limit_of(activation: str) -> float | None:
     return float(found[1]) if found else None
 
 
-def with_limit(limit: float) -> str | None:
+def clamps_result(activation: str) -> bool:
+    """Whether a clamped SwiGLU limits `silu(gate)`, as Step-3.5's does, instead of `gate`."""
+    return activation.startswith("swiglustep")
+
+
+def with_limit(limit: float, stem: str = "swiglu") -> str | None:
     """Return the name of the SwiGLU with this limit, or None if no name has so many digits."""
-    name = f"swiglu{limit:.7g}"
+    name = f"{stem}{limit:.7g}"
     return name if limit_of(name) == limit else None
 
 
@@ -38,7 +45,7 @@ def forms(pattern: str = "") -> list[tuple[str, bool]]:
 
     Of the endless limits, this adds those that a pattern for kernel names spells out.
     """
-    spelled = [word.replace("p", ".") for word in _LIMITED_WORD.findall(pattern)]
+    spelled = [re.sub(r"(?<=[0-9])p", ".", word) for word in _LIMITED_WORD.findall(pattern)]
     names = dict.fromkeys([*ACTIVATIONS, *filter(is_known, spelled)])
     return [(name, gated) for name in names for gated in (False, True) if exists(name, gated)]
 
@@ -52,7 +59,8 @@ def require_form(activation: str | None, gated: bool) -> None:
 def functor(activation: str) -> str:
     """Return the activation's C++ type."""
     if limit := limit_of(activation):
-        return f"ClampedSwiglu<{round(1000 * limit)}>"
+        kind = "SwigluStep" if clamps_result(activation) else "ClampedSwiglu"
+        return f"{kind}<{round(1000 * limit)}>"
     return activation.title().replace("_", "")
 
 

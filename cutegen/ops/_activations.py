@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cutegen.emitters.activations import limit_of
+from cutegen.emitters.activations import clamps_result, limit_of
 
 _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -23,5 +23,7 @@ def activate(name: str, gate: Tensor | None, up: Tensor) -> Tensor:
     if name == "situ" and gate is not None:
         return 4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * 25 * torch.tanh(up / 25)
     if (limit := limit_of(name)) and gate is not None:
+        if clamps_result(name):
+            return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
         return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
     return _PLAIN[name](up) if gate is None else _PLAIN[name](gate) * up

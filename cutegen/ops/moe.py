@@ -95,7 +95,8 @@ def fused_moe(
         activation: "silu", "gelu" (with erf), "gelu_tanh" or "relu2", with or without a gate.
             These need a gate: gpt-oss's "swigluoai", Kimi K3's "situ" with soft caps of 4 and 25,
             and "swiglu" followed by a limit, as in DeepSeek-V4's "swiglu10", which is
-            `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+            `silu(min(gate, limit)) * clamp(up, -limit, limit)`. Step-3.5's "swiglustep7", also with
+            any limit, has `min(silu(gate), limit)` as its first factor.
         expert_map: [global experts] int32 or int64: each expert's index among the packed ones, or
             -1, for expert parallelism.
         router_weight_on_input: Apply the router weight to an expert's input instead of its output.

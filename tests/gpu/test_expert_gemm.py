@@ -106,7 +106,7 @@ def test_every_tile_height_and_odd_sizes(operand):
 @pytest.mark.parametrize(
     ("operand", "activation", "gated", "on_input"),
     [(BF16, "swigluoai", True, False), (BF16, "gelu", True, True), (BF16, "relu2", False, False),
-     (BF16, "swiglu2.5", True, False), (INT8, "situ", True, True),
+     (BF16, "swiglustep1.5", True, False), (INT8, "situ", True, True),
      (E4M3, "gelu_tanh", False, True)],
     ids=str,
 )  # fmt: skip

@@ -48,6 +48,15 @@ struct ClampedSwiglu {
   }
 };
 
+// SwiGLU on clamped factors, as in Step-3.5.
+template <int kLimitThousandths>
+struct SwigluStep {
+  CUTE_DEVICE static float of(float gate, float up) {
+    constexpr float kLimit = kLimitThousandths / 1000.0;
+    return at_most(Silu::of(gate), kLimit) * within(up, kLimit);
+  }
+};
+
 // Kimi K3's SiTU-GLU: a SwiGLU whose linear factors are soft-capped.
 struct Situ {
   CUTE_DEVICE static float of(float gate, float up) {
