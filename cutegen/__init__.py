@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         grouped_blockwise_gemm,
         index_logits,
         index_topk,
+        kvcache_attention,
         latent_attention,
         marlin_gemm,
         marlin_moe_gemm,
@@ -85,6 +86,7 @@ __all__ = [
     "grouped_blockwise_gemm",
     "index_logits",
     "index_topk",
+    "kvcache_attention",
     "latent_attention",
     "load",
     "marlin_gemm",
@@ -109,7 +111,7 @@ __all__ = [
 _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
-    "append_latent gather_latent latent_attention sparse_attention "
+    "append_latent gather_latent kvcache_attention latent_attention sparse_attention "
     "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",

@@ -10,6 +10,7 @@ import cutegen
 
 BF16, FP16 = torch.bfloat16, torch.float16
 FP8_BOUND = 0.031  # on the error's relative norm: 1.5 times FlashAttention-3's in the benchmark
+COUNTS = "seqused_q", "seqused_k", "cache_leftpad"
 
 
 def bounds_of(lengths):
@@ -30,11 +31,27 @@ def ragged(q_lengths, k_lengths, **options):
 
 def visible(queries, keys, causal=False, window=None, chunk=None, device="cuda"):
     position = torch.arange(keys - queries, keys, device=device)[:, None]
-    key = torch.arange(keys, device=device)
+    return _sees(position, torch.arange(keys, device=device), causal, window, chunk)
+
+
+def _sees(position, key, causal=False, window=None, chunk=None):
     left, right = window or (-1, -1)
     seen = (key <= position) | (not causal)
     seen &= ((key >= position - left) | (left < 0)) & ((key <= position + right) | (right < 0))
     return seen & (key // chunk == position // chunk) if chunk else seen
+
+
+def visible_if_trimmed(queries, keys, seqused_q, seqused_k, cache_leftpad, **mask_bounds):
+    """Return what the queries of a padded batch see, on the CPU: [batch, 1, queries, keys]."""
+    if seqused_k is None:
+        return visible(queries, keys, **mask_bounds, device="cpu")
+    end, used, first = (
+        otherwise if x is None else x[:, None, None, None]
+        for x, otherwise in ((seqused_k, keys), (seqused_q, queries), (cache_leftpad, 0))
+    )
+    query, key = torch.arange(queries)[:, None], torch.arange(keys)
+    seen = _sees(query + end - first - used, key - first, **mask_bounds)
+    return seen & (key >= first) & (key < end) & (query < used)
 
 
 def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **mask_bounds):

@@ -133,6 +133,14 @@ class Call:
         seen = heads.visible(q.shape[1], k.shape[1])
         return cutegen.merge_attention(*first, *second)[0], _attended(q, k, v, seen), 0.02
 
+    def kvcache_attention(self):
+        q, k, v = self.heads(2 + self.size(1200))
+        first, end = sorted(self.draw.sample(range(k.shape[1] + 1), 2))
+        leftpad, lengths = (torch.full((len(q),), x, device="cuda") for x in (first, end))
+        result = cutegen.kvcache_attention(q, k, v, lengths, cache_leftpad=leftpad, causal=False)
+        seen = heads.visible(q.shape[1], end - first)
+        return result, _attended(q, k[:, first:end], v[:, first:end], seen), 0.02
+
     def pages(self, batch, keys, page):
         """Return a shuffled page table, and the slots of each request's keys."""
         table = torch.randperm(batch * keys // page, **self.options).view(batch, -1)
@@ -224,6 +232,7 @@ OPS = [
     Call.attention,
     Call.runner_and_merge_attention,
     Call.append_kv_and_paged_attention,
+    Call.kvcache_attention,
     Call.append_latent_and_latent_attention,
     Call.gather_latent_and_sparse_attention,
     Call.append_index_keys_and_index_topk,

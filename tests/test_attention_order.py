@@ -29,10 +29,14 @@ extern "C" void tokens_at(int* out, int level, int tokens, int tile_tokens) {
   const Span span = Batch{{}, {}, 1, 1, 1, tile_tokens, 1}.tokens_at(level, tokens);
   out[0] = span.begin, out[1] = span.end;
 }
+extern "C" void trimmed(int* out, const int* bounds, int rows, int used, int leftpad) {
+  const Span span = TrimmedSequences{{bounds, 1, rows}, {&used, 0}, {&leftpad, 0}}.of(0);
+  out[0] = span.begin, out[1] = span.end;
+}
 extern "C" void ranges(int* out, int right, int left, int chunk, int begin, int end, int keys,
-                       int box) {
+                       int box, int origin) {
   const MaskBounds<true> bounds{right, left, chunk};
-  const KeyBlocks blocks = KeyBlocks::of<16>(bounds, {begin, end}, keys, box);
+  const KeyBlocks blocks = KeyBlocks::of<16>(bounds, {begin, end}, keys, box, false, origin);
   *out++ = blocks.first_key, *out++ = blocks.count;
   *out++ = blocks.clear.begin, *out++ = blocks.clear.end;
   for (int position = begin; position < end; ++position) {
@@ -111,9 +115,10 @@ def test_nonsense_bounds_give_tiles_inside_the_tensor(host, bounds):
     st.tuples(st.integers(-1, 90), st.integers(-1, 90)),
     st.integers(0, 70),
     st.sampled_from([1, 4, 16]),
+    st.just(0) | st.integers(0, 40),
 )
 def test_a_tile_visits_the_blocks_that_it_sees_and_masks_those_that_it_must(
-    host, queries, keys, window, chunk, box
+    host, queries, keys, window, chunk, box, leftpad
 ):
     expected = heads.visible(queries, keys, window=window, chunk=chunk, device="cpu")
     left, right = (
@@ -121,12 +126,21 @@ def test_a_tile_visits_the_blocks_that_it_sees_and_masks_those_that_it_must(
     )
     for token in range(0, queries, 24):
         rows, position = expected[token : token + 24], token + keys - queries
-        host.ranges(BUFFER, right, left, chunk, position, position + len(rows), keys, box)
+        host.ranges(BUFFER, right, left, chunk, position, position + len(rows), keys, box, leftpad)
         first, count, *clear = BUFFER[:4]
         spans, key = torch.tensor(BUFFER[4 : 4 + 2 * len(rows)]).view(-1, 2), torch.arange(keys)
         assert torch.equal((key >= spans[:, :1]) & (key < spans[:, 1:]), rows)
         seen = rows.any(0).nonzero().flatten().tolist()
-        start = seen[0] // box * box if seen else keys
+        start = (leftpad + seen[0]) // box * box - leftpad if seen else keys
         assert (first, count) == (start, (seen[-1] - start) // 16 + 1 if seen else 1)
-        whole = [rows[:, first + 16 * i :][:, :16].sum() == 16 * len(rows) for i in range(count)]
+        blocks = (key - first) // 16
+        whole = [rows[:, blocks == i].sum() == 16 * len(rows) for i in range(count)]
         assert whole == [i in range(*clear) for i in range(count)]
+
+
+@given(*[st.integers(-(2**31), 2**31 - 1) | st.integers(0, 500)] * 4)
+def test_trimming_keeps_a_sequence_inside_its_rows(host, begin, end, used, leftpad):
+    host.trimmed(BUFFER, *as_arrays([[begin, end]]), 400, used, leftpad)
+    rows = range(400)[max(begin, 0) : max(end, 0)]
+    assert 0 <= BUFFER[0] <= BUFFER[1] <= 400
+    assert range(*BUFFER[:2]) == rows[max(leftpad, 0) : max(used, 0)]

@@ -5,6 +5,7 @@ from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
 from cutegen.ops.indexer import append_index_keys, index_logits, index_topk
+from cutegen.ops.kvcache import kvcache_attention
 from cutegen.ops.latent import latent_attention
 from cutegen.ops.latent_cache import append_latent, gather_latent
 from cutegen.ops.marlin import marlin_gemm, marlin_moe_gemm
@@ -29,6 +30,7 @@ __all__ = [
     "grouped_blockwise_gemm",
     "index_logits",
     "index_topk",
+    "kvcache_attention",
     "latent_attention",
     "marlin_gemm",
     "marlin_moe_gemm",

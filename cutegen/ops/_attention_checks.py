@@ -1,4 +1,4 @@
-"""Checks on the arguments of attention and paged_attention, none of which needs a GPU."""
+"""Checks on the arguments of the attention ops, none of which needs a GPU."""
 
 import math
 from numbers import Real
@@ -17,16 +17,17 @@ from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
 from cutegen.ops._signature import Output, Outputs
 
 INPUTS = (*TYPES_16_BIT, E4M3)
-# The arguments that both ops have, after their tensors.
+# The arguments that all the ops have, after their first tensors.
 OPTIONS_SCHEMA = (
     "int left, int right, int chunk, float? scale, float qk_factor, float v_factor, float softcap, "
     "bool return_lse, ScalarType? out_dtype, str? arch"
 )
+TRIM_SCHEMA = "Tensor? seqused_q=None, Tensor? cache_leftpad=None"
 UNPLANNED = ("return_lse", "out_dtype", "arch")
 
 
 class Keywords(TypedDict, total=False):
-    """The keywords that both ops take beside `return_lse`, for their typing overloads."""
+    """The keywords that all the ops take beside `return_lse`, for their typing overloads."""
 
     cu_seqlens_q: Tensor | None
     max_seqlen_q: int | None
@@ -45,10 +46,17 @@ class Keywords(TypedDict, total=False):
     out: Tensor | None
     block_indices: Tensor | None
     block_size: int | None
+    seqused_q: Tensor | None
+    cache_leftpad: Tensor | None
 
 
 class ContiguousKeywords(Keywords, total=False):
     cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None
+
+
+class UnpagedKeywords(Keywords, total=False):
+    cache_batch_idx: Tensor | None
 
 
 class Options(NamedTuple):
@@ -152,14 +160,46 @@ def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:
     return tokens
 
 
+def longest_if_trimmed(
+    max_seqlen_q: Any, seqused_q: Any, leftpad: Any, seqused_k: Any
+) -> int | None:
+    """Return `max_seqlen_q` for `attention`, whose plan needs it only for trimmed sequences."""
+    if seqused_q is None and leftpad is None and seqused_k is None:
+        return None
+    return longest(max_seqlen_q, None, sides=0)
+
+
 def check_contiguous(call: Any) -> Outputs:
     _check_operands(call)
-    return _check_others(call, call.k, call.v, paged=False)
+    _check_counts(call, "seqused_k")
+    return _check_others(call, call.k, call.v, cached=False)
 
 
 def check_paged(call: Any) -> Outputs:
-    _check_paged_operands(call)
-    return _check_others(call, call.k_cache, call.v_cache, paged=True)
+    _check_cached_operands(call, paged=True)
+    _check_counts(call, "kv_lens")
+    table = call.page_table
+    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
+    check.shape("page_table", table, (_sequences(call), table.shape[1]), "[batch, max_pages]")
+    return _check_others(call, call.k_cache, call.v_cache, cached=True)
+
+
+def check_unpaged(call: Any) -> Outputs:
+    _check_cached_operands(call, paged=False)
+    _check_counts(call, "cache_seqlens", "cache_batch_idx")
+    if call.cache_batch_idx is None:
+        shape = _sequences(call), *call.k_cache.shape[1:]
+        reason = "without cache_batch_idx, the cache must have q's batch size"
+        check.matches("k_cache", call.k_cache, shape, reason)
+    return _check_others(call, call.k_cache, call.v_cache, cached=True)
+
+
+def _check_counts(call: Any, *names: str) -> None:
+    """Check those of these tensors that are given, each of which has an integer per sequence."""
+    for name in names:
+        if (counts := getattr(call, name)) is not None:
+            check.dtype(name, counts.dtype, INDICES)
+            check.shape(name, counts, (_sequences(call),), "[batch]")
 
 
 def _sequences(call: Any) -> int:
@@ -168,7 +208,8 @@ def _sequences(call: Any) -> int:
     return count
 
 
-def _check_others(call: Any, k: Tensor, v: Tensor, paged: bool) -> Outputs:
+def _check_others(call: Any, k: Tensor, v: Tensor, cached: bool) -> Outputs:
+    _check_counts(call, "seqused_q", "cache_leftpad")
     q, out = call.q, call.out
     batch, heads, kv_heads = _sequences(call), q.shape[-2], k.shape[-2]
     for name in ("q_scale", "k_scale", "v_scale"):
@@ -184,7 +225,7 @@ def _check_others(call: Any, k: Tensor, v: Tensor, paged: bool) -> Outputs:
     if (mask := call.mask) is not None:
         check.dtype("mask", mask.dtype, [torch.bool])
         own = (1, 1, *mask.shape)[-2:]
-        if paged:
+        if cached:
             lengths = (q.shape[1], q.shape[1]) if q.dim() == 4 else own
             check.broadcasts("mask", mask, (batch, *lengths), "[batch, max_q, max_q]")
         else:
@@ -222,9 +263,8 @@ def _check_operands(call: Any) -> None:
     check_heads(q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1])
 
 
-def _check_paged_operands(call: Any) -> None:
-    q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
-    bounds, lengths = call.cu_seqlens_q, call.kv_lens
+def _check_cached_operands(call: Any, paged: bool) -> None:
+    q, k_cache, v_cache, bounds = call.q, call.k_cache, call.v_cache, call.cu_seqlens_q
     check.dtype("q", q.dtype, INPUTS)
     rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
     if bounds is not None:
@@ -234,12 +274,7 @@ def _check_paged_operands(call: Any) -> None:
     if q.dim() != rank:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
     _caches.check_dtype_for_queries("k_cache", k_cache.dtype, "q", q.dtype)
-    _caches.check_shapes(k_cache, v_cache)
+    _caches.check_shapes(k_cache, v_cache, paged)
     k_shape = *k_cache.shape[:3], q.shape[-1]
     check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")
     check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])
-    batch, table = _sequences(call), call.page_table
-    check.dtype("kv_lens", lengths.dtype, INDICES)
-    check.shape("kv_lens", lengths, (batch,), "[batch]")
-    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
-    check.shape("page_table", table, (batch, table.shape[1]), "[batch, max_pages]")

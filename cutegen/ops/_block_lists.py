@@ -1,4 +1,4 @@
-"""The torch ops behind `block_indices`, in attention and in paged_attention."""
+"""The torch ops behind `block_indices`, one for each attention op."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,7 @@ _LISTS_SCHEMA = (
 def arguments(
     block_indices: Any, block_size: Any, causal: bool, options: tuple[Any, ...], **excluded: Any
 ) -> tuple[Any, ...]:
-    """Return the ops' last arguments. `options` has the fields of `rules.Options`."""
+    """Return the arguments of _LISTS_SCHEMA. `options` has the fields of `rules.Options`."""
     if block_indices is None or block_size is None:
         raise ArgumentError("only one of block_indices and block_size is given; give both or none")
     for name, value in excluded.items():
@@ -62,7 +62,7 @@ def _check(check_dense: Callable[[Any], Outputs], keys: str, call: Any) -> Outpu
 CONTIGUOUS_OP = Op(
     "block_sparse_attention",
     "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    f"{_SCALES_SCHEMA}, {_LISTS_SCHEMA}",
+    f"{_SCALES_SCHEMA}, {_LISTS_SCHEMA}, {rules.TRIM_SCHEMA}, Tensor? seqused_k=None",
     outputs=["out", "lse"],
     check=partial(_check, rules.check_contiguous, "k"),
     plan=plan_blocks.plan_attention,
@@ -73,11 +73,22 @@ CONTIGUOUS_OP = Op(
 PAGED_OP = Op(
     "paged_block_sparse_attention",
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor? cu_seqlens_q, Tensor kv_lens, "
-    f"{_SCALES_SCHEMA}, Tensor page_table, {_LISTS_SCHEMA}",
+    f"{_SCALES_SCHEMA}, Tensor page_table, {_LISTS_SCHEMA}, {rules.TRIM_SCHEMA}",
     outputs=["out", "lse"],
     check=partial(_check, rules.check_paged, "k_cache"),
     plan=plan_blocks.plan_paged_attention,
     fixed=["k_cache", "v_cache", "sinks", "block_size"],
+    unplanned=rules.UNPLANNED,
+    fp8=["q", "k_cache", "v_cache"],
+)
+UNPAGED_OP = Op(
+    "kvcache_block_sparse_attention",
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor? cu_seqlens_q, Tensor cache_seqlens, "
+    f"{_SCALES_SCHEMA}, Tensor? cache_batch_idx, {_LISTS_SCHEMA}, {rules.TRIM_SCHEMA}",
+    outputs=["out", "lse"],
+    check=partial(_check, rules.check_unpaged, "k_cache"),
+    plan=plan_blocks.plan_kvcache_attention,
+    fixed=["sinks", "block_size"],
     unplanned=rules.UNPLANNED,
     fp8=["q", "k_cache", "v_cache"],
 )

@@ -25,8 +25,9 @@ def append_kv(
     *,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    paged: bool = True,
 ) -> None:
-    """Write new tokens' keys and values into a paged KV cache, divided by their scales.
+    """Write new tokens' keys and values into a KV cache, divided by their scales.
 
     The caches are written in place, and are never copied. An 8-bit cache is rounded to nearest and
     saturates. int8 has no NaN, and stores one as 0.
@@ -49,6 +50,8 @@ def append_kv(
             [kv_heads]. Give the same one to `paged_attention`. The default is 1, and FP8 keys
             allow no other.
         v_scale: The values' divisor, in the same forms as `k_scale`.
+        paged: False takes the caches of `kvcache_attention`, in which each request is one page of
+            any size.
 
     Raises:
         ArgumentError: A shape, dtype, device or scale breaks these rules, or a cache is not
@@ -62,12 +65,14 @@ def append_kv(
     """
     factors = rules.factor("k_scale", k_scale, True), rules.factor("v_scale", v_scale, True)
     scales = rules.tensors_among(k_scale, v_scale)
-    _OP(k_cache, v_cache, k, v, slots, *scales, *factors)
+    if paged is not True:
+        check.flag("paged", paged)
+    _OP(k_cache, v_cache, k, v, slots, *scales, *factors, paged)
 
 
 def _check(call: Any) -> Outputs:
     k, v, k_cache, v_cache, slots = call.k, call.v, call.k_cache, call.v_cache, call.slots
-    _caches.check_shapes(k_cache, v_cache)
+    _caches.check_shapes(k_cache, v_cache, call.paged)
     kv_heads = k_cache.shape[2]
     check_heads(kv_heads, kv_heads, k_cache.shape[3], v_cache.shape[3])
     check.dtype("k", k.dtype, [*FLOATS, E4M3])
@@ -111,10 +116,11 @@ def _check_quantized(call: Any) -> None:
 _OP = Op(
     "append_kv",
     "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor slots, Tensor? k_scale, "
-    "Tensor? v_scale, float k_factor, float v_factor",
+    "Tensor? v_scale, float k_factor, float v_factor, bool paged=True",
     outputs=[],
     check=_check,
     plan=plan_append,
     fixed=["k_cache", "v_cache", "k_scale", "v_scale"],
+    unplanned=["paged"],
     fp8=["k_cache", "v_cache", "k", "v"],
 )

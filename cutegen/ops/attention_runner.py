@@ -16,7 +16,9 @@ from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches, paged, prefill
 from cutegen.ops import _checks as check
+from cutegen.ops import kvcache as unpaged
 from cutegen.ops._attention_checks import Options
+from cutegen.ops._define import Op
 
 _OPTIONS = (
     "causal", "window", "chunk", "scale", "softcap", "q_scale", "k_scale", "v_scale", "return_lse",
@@ -48,6 +50,11 @@ class _Layer(NamedTuple):
     head_dim_v: int
     page_size: int | None
     varlen: bool | None
+    kvcache: bool
+
+    @property
+    def op(self) -> Op:
+        return unpaged.OP if self.kvcache else prefill.OP if self.page_size is None else paged.OP
 
     def check(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None) -> None:
         check.dtype("q", q.dtype, [self.dtype])
@@ -72,13 +79,13 @@ class _Layer(NamedTuple):
 @cache
 def _checked_op(layer: _Layer) -> Callable[..., Any]:
     """Return the op with the layer's checks, which runners with the same parameters share."""
-    if layer.page_size is None:
-        return prefill.OP.with_check(lambda x: layer.check(x.q, x.k, x.v, x.cu_seqlens_q))
-    return paged.OP.with_check(lambda x: layer.check(x.q, x.k_cache, x.v_cache, x.cu_seqlens_q))
+    if layer.op is prefill.OP:
+        return layer.op.with_check(lambda x: layer.check(x.q, x.k, x.v, x.cu_seqlens_q))
+    return layer.op.with_check(lambda x: layer.check(x.q, x.k_cache, x.v_cache, x.cu_seqlens_q))
 
 
 class AttentionRunner:
-    """A layer's `attention` or `paged_attention`, with its parameters fixed and checked once.
+    """A layer's attention op, with its parameters fixed and checked once.
 
     A runner gives the same bits as the op. It holds no tensors, so layers may share one.
 
@@ -88,12 +95,14 @@ class AttentionRunner:
         kv_heads: The number of KV heads, which divides `heads`.
         head_dim: The head dim of `q` and `k`, a multiple of 8 up to 512.
         head_dim_v: The head dim of `v`. The default is `head_dim`.
-        kv_dtype: The dtype of `k` and `v`. The default is `dtype`. With 16-bit queries, a paged
+        kv_dtype: The dtype of `k` and `v`. The default is `dtype`. With 16-bit queries, a
             cache may also be float8_e4m3fn or int8.
         page_size: 1, 2, 4, 8 or a multiple of 16. With it the runner calls `paged_attention`, so
             `k` and `v` are paged caches and `causal` is True by default.
         varlen: True requires `cu_seqlens_q` in every call, and False forbids it. None allows both.
         arch: The target, such as "sm90". The default is that of the settings, or else the GPU's.
+        kvcache: True makes the runner call `kvcache_attention`, so `k` and `v` are caches without
+            pages and `causal` is True by default. It excludes `page_size`.
         **options: The op's options that are not tensors: `causal`, `window`, `chunk`, `scale`,
             `softcap`, `return_lse`, `out_dtype`, `max_seqlen_q`, and `q_scale`, `k_scale` and
             `v_scale` as numbers.
@@ -101,7 +110,7 @@ class AttentionRunner:
     Raises:
         ArgumentError: A parameter breaks the op's rules, or an option is unknown or a tensor.
         UnsupportedError: The GPU or `arch` has no kernels, or `kv_dtype` differs from `dtype`
-            without `page_size`.
+            without `page_size` or `kvcache`.
 
     Examples:
         >>> runner = cutegen.AttentionRunner(
@@ -124,6 +133,7 @@ class AttentionRunner:
         page_size: int | None = None,
         varlen: bool | None = None,
         arch: str | None = None,
+        kvcache: bool = False,
         **options: Any,
     ) -> None:
         self._longest = options.pop("max_seqlen_q", None)
@@ -136,16 +146,21 @@ class AttentionRunner:
         self._kv_dtype = dtype if kv_dtype is None else kv_dtype
         self._page_size = None if page_size is None else as_int("page_size", page_size)
         check.dtype("dtype", dtype, rules.INPUTS)
-        if self._page_size is None:
-            if self._kv_dtype != dtype:
-                raise UnsupportedError(
-                    f"kv_dtype is {kv_dtype}; without page_size it must be dtype, {dtype}"
+        check.flag("kvcache", kvcache)
+        if self._page_size is not None:
+            if kvcache:
+                raise ArgumentError(
+                    f"page_size is {page_size}; with kvcache=True there are no pages"
                 )
-        else:
-            _caches.check_dtype_for_queries("kv_dtype", self._kv_dtype, "dtype", dtype)
             check_page_size(self._page_size)
+        if kvcache or self._page_size is not None:
+            _caches.check_dtype_for_queries("kv_dtype", self._kv_dtype, "dtype", dtype)
             options.setdefault("causal", True)
             self._longest = rules.longest(self._longest, None, sides=0)
+        elif self._kv_dtype != dtype:
+            raise UnsupportedError(
+                f"kv_dtype is {kv_dtype}; without page_size or kvcache it must be dtype, {dtype}"
+            )
         if varlen is not None:
             check.flag("varlen", varlen)
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -154,7 +169,12 @@ class AttentionRunner:
         check_heads(*sizes.values())
         self._options = Options(*rules.options(**options))._replace(arch=_target(arch))
         self._layer = _Layer(
-            dtype, self._kv_dtype, page_size=self._page_size, varlen=varlen, **sizes
+            dtype,
+            self._kv_dtype,
+            page_size=self._page_size,
+            varlen=varlen,
+            kvcache=kvcache,
+            **sizes,
         )
 
     @classmethod
@@ -199,19 +219,23 @@ class AttentionRunner:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         out: Tensor | None = None,
+        seqused_q: Tensor | None = None,
+        seqused_k: Tensor | None = None,
+        cache_leftpad: Tensor | None = None,
+        cache_seqlens: Tensor | None = None,
+        cache_batch_idx: Tensor | None = None,
     ) -> Any:
-        """Run `attention` on these tensors, or `paged_attention` if the runner has a `page_size`.
+        """Run `attention`, `paged_attention` or `kvcache_attention` on these tensors.
 
         Args:
             q: [batch, q_len, heads, head_dim], or [tokens, heads, head_dim] with `cu_seqlens_q`.
-            k: The keys, as in `attention`, or the cache [pages, page_size, kv_heads, head_dim].
+            k: The keys or their cache, shaped as the op takes them.
             v: The values or their cache, shaped like `k` with `head_dim_v`.
             page_table: [batch, max_pages] int32 or int64. Only a paged runner takes it, and must.
             kv_lens: [batch] int32 or int64, the new tokens included. It goes with `page_table`.
             cu_seqlens_q: [batch + 1] int32 or int64: the sequences' bounds in `q`.
-            cu_seqlens_k: [batch + 1] int32 or int64: their bounds in `k` and `v`, if not paged.
-            max_seqlen_q: The longest `q_len`, in place of the fixed one. Only a paged runner uses
-                it.
+            cu_seqlens_k: [batch + 1] int32 or int64: their bounds in `k` and `v`, if not cached.
+            max_seqlen_q: The longest `q_len`, in place of the fixed one.
             mask: A bool tensor, True for visible, shaped as the op takes it.
             alibi_slopes: [heads] or [batch, heads] ALiBi slopes.
             sinks: [heads] attention sinks.
@@ -220,6 +244,12 @@ class AttentionRunner:
             k_scale: A factor on `k`, in the same form, that multiplies the fixed `k_scale`.
             v_scale: A factor on `v`, in the same form, that multiplies the fixed `v_scale`.
             out: A tensor of the output's shape, to receive it.
+            seqused_q: [batch] int32 or int64: the queries in use.
+            seqused_k: [batch] int32 or int64: the end of the keys in use, if not cached.
+            cache_leftpad: [batch] int32 or int64: the keys of left padding.
+            cache_seqlens: [batch] int32 or int64: the slots in use. Only a runner with
+                `kvcache=True` takes it, and must.
+            cache_batch_idx: [batch] int32 or int64: each request's index in such a cache.
 
         Returns:
             The op's output, or the pair of that and the log-sum-exp if `return_lse` was fixed.
@@ -240,25 +270,36 @@ class AttentionRunner:
             torch.Size([1, 1, 8, 128])
         """
         scales, options = (q_scale, k_scale, v_scale, sinks), self._options
-        if self._page_size is None:
-            if page_table is not None or kv_lens is not None:
-                raise ArgumentError("page_table or kv_lens is given; the runner has no page_size")
-            op = prefill.OP
-            others: tuple[Any, ...] = cu_seqlens_k, *scales, mask, alibi_slopes, *options
-        else:
-            if page_table is None or kv_lens is None or cu_seqlens_k is not None:
-                raise ArgumentError(
-                    "the runner has a page_size, so page_table and kv_lens must be given, and "
-                    "cu_seqlens_k must not"
+        longest = self._longest if max_seqlen_q is None else max_seqlen_q
+        trim, is_paged = (seqused_q, cache_leftpad), self._page_size is not None
+        if not is_paged and (page_table is not None or kv_lens is not None):
+            raise ArgumentError("page_table or kv_lens is given; the runner has no page_size")
+        if not self._layer.kvcache and (cache_seqlens is not None or cache_batch_idx is not None):
+            raise ArgumentError(
+                "cache_seqlens or cache_batch_idx is given; the runner does not have kvcache=True"
+            )
+        if is_paged or self._layer.kvcache:
+            lengths, table = (kv_lens, page_table) if is_paged else (cache_seqlens, cache_batch_idx)
+            is_missing = lengths is None or (is_paged and table is None)
+            if is_missing or cu_seqlens_k is not None or seqused_k is not None:
+                needs = (
+                    "a page_size, so page_table and kv_lens"
+                    if is_paged
+                    else "kvcache=True, so cache_seqlens"
                 )
-            longest = self._longest if max_seqlen_q is None else max_seqlen_q
-            op, longest = paged.OP, rules.longest(longest, mask, sides=2)
-            others = kv_lens, *scales, page_table, mask, alibi_slopes, *options, longest
+                raise ArgumentError(
+                    f"the runner has {needs} must be given, and cu_seqlens_k and seqused_k must not"
+                )
+            last: tuple[Any, ...] = rules.longest(longest, mask, sides=2), *trim
+            others: tuple[Any, ...] = lengths, *scales, table, mask, alibi_slopes, *options, *last
+        else:
+            last = *trim, seqused_k, rules.longest_if_trimmed(longest, *trim, seqused_k)
+            others = cu_seqlens_k, *scales, mask, alibi_slopes, *options, *last
         arguments = out, q, k, v, cu_seqlens_q, *others
         if torch.compiler.is_compiling():  # Dynamo cannot trace the making of a checked op
             check.tensors(q=q, k=k, v=v)
             self._layer.check(q, k, v, cu_seqlens_q)
-            results = op(*arguments)
+            results = self._layer.op(*arguments)
         else:
             results = _checked_op(self._layer)(*arguments)
         return results if options.return_lse else results[0]

@@ -72,6 +72,8 @@ def paged_attention(
     out: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_size: int | None = None,
+    seqused_q: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute attention over a paged KV cache, which already holds the new tokens.
 
@@ -121,6 +123,10 @@ def paged_attention(
             order is free and a repeated block counts once. An entry of -1, or otherwise outside the
             request, is skipped. The lists exclude `window`, `chunk`, `mask` and `alibi_slopes`.
         block_size: The keys in a block. Give it together with `block_indices`.
+        seqused_q: [batch] int32 or int64: how many of each request's first queries are in use, as
+            in `attention`.
+        cache_leftpad: [batch] int32 or int64: how many of each request's first slots are padding.
+            `kv_lens` includes them, and positions and blocks count from their end.
 
     Returns:
         The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
@@ -152,12 +158,13 @@ def paged_attention(
             window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
         )  # fmt: skip
         results = block_lists.PAGED_OP(
-            out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, *lists
-        )
+            out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, *lists,
+            seqused_q, cache_leftpad,
+        )  # fmt: skip
     else:
         results = OP(
             out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,
-            alibi_slopes, *options, longest,
+            alibi_slopes, *options, longest, seqused_q, cache_leftpad,
         )  # fmt: skip
     return results if return_lse else results[0]  # type: ignore[return-value]
 
@@ -166,7 +173,8 @@ OP = Op(
     "paged_attention",
     "Tensor q, Tensor k_cache, Tensor v_cache, Tensor? cu_seqlens_q, Tensor kv_lens, "
     "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor page_table, "
-    f"Tensor? mask, Tensor? alibi_slopes, {rules.OPTIONS_SCHEMA}, SymInt? max_seqlen_q",
+    f"Tensor? mask, Tensor? alibi_slopes, {rules.OPTIONS_SCHEMA}, SymInt? max_seqlen_q, "
+    f"{rules.TRIM_SCHEMA}",
     outputs=["out", "lse"],
     check=rules.check_paged,
     plan=plan_paged_attention,

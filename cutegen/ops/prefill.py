@@ -65,12 +65,20 @@ def attention(
     out: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_size: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute `softmax(q @ k.T * scale) @ v` for each head, as FlashAttention's forward pass does.
 
     The op takes MHA, GQA and MQA, on batches of fixed or variable lengths. Causal masks, windows
     and chunks are aligned bottom-right: query `i` has position `i + kv_len - q_len`. All the masks
     that are given apply together.
+
+    `seqused_q`, `seqused_k` and `cache_leftpad` trim the padding off each sequence, and positions
+    count from what remains. The padding may hold NaN. A call with any of them, few queries and
+    over 128 keys runs on the split-KV decode kernel, unless `mask` differs among heads or queries,
+    or comes with `cache_leftpad`.
 
     Args:
         q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
@@ -82,14 +90,16 @@ def attention(
         cu_seqlens_q: [batch + 1] int32 or int64: each sequence's first row of `q`, then the last
             sequence's end. Give it together with `cu_seqlens_k`.
         cu_seqlens_k: [batch + 1] int32 or int64: the sequences' bounds in `k` and `v`.
-        max_seqlen_q: The longest `q_len`. The kernel finds its tiles on the device and does not
-            need it; it only serves to check that `mask` covers so many queries.
+        max_seqlen_q: The longest `q_len`. The kernels find their tiles on the device and do not
+            need it. It checks that `mask` covers so many queries, and a small one lets a trimmed
+            variable-length batch use the decode kernel.
         causal: Hide the keys past a query's position.
         window: A sliding window `(left, right)`: a query sees so many keys on either side of its
             position. -1 leaves a side unbounded.
         chunk: A query sees only the keys in its own chunk of so many positions.
         mask: A bool tensor, True for visible, that broadcasts to [batch, heads, max_q, max_kv]. It
-            is indexed within each sequence, and what lies past its edge is hidden.
+            is indexed within each sequence, left padding included, and what lies past its edge is
+            hidden.
         scale: The softmax scale. The default is `dim ** -0.5`.
         softcap: A positive number that replaces each score `s` with `softcap * tanh(s / softcap)`.
         alibi_slopes: [heads] or [batch, heads], in bfloat16, float16 or float32. Each score loses
@@ -106,6 +116,12 @@ def attention(
         out: A tensor of the output's shape, to receive it.
         block_indices: Lists of key blocks for each token and KV head, as in `paged_attention`.
         block_size: The keys in a block. Give it together with `block_indices`.
+        seqused_q: [batch] int32 or int64: how many of each sequence's first queries are in use. The
+            other rows keep their values in `out`, or are zero without it. Their log-sum-exp is
+            -inf.
+        seqused_k: [batch] int32 or int64: how many of each sequence's first keys are in use, left
+            padding included. Like the other counts, it is clamped to the sequence's rows.
+        cache_leftpad: [batch] int32 or int64: how many of each sequence's first keys are padding.
 
     Returns:
         The output, shaped like `q` with v's head dim. With `return_lse`, the result is the pair of
@@ -131,6 +147,13 @@ def attention(
         ... )
         >>> o.shape, lse.shape
         (torch.Size([128, 8, 128]), torch.Size([128, 8]))
+
+        In this padded batch, the second sequence has only 20 tokens.
+
+        >>> q, k, v = (x.unflatten(0, (2, 64)) for x in (q, k, v))
+        >>> used = torch.tensor([64, 20], device="cuda", dtype=torch.int32)
+        >>> cutegen.attention(q, k, v, seqused_q=used, seqused_k=used, causal=True).shape
+        torch.Size([2, 64, 8, 128])
     """
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
@@ -138,18 +161,20 @@ def attention(
     scales = rules.tensors_among(q_scale, k_scale, v_scale)
     if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
+    trim = seqused_q, cache_leftpad, seqused_k
     if block_indices is not None or block_size is not None:
         lists = block_lists.arguments(
             block_indices, block_size, causal, options,
             window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
         )  # fmt: skip
         results = block_lists.CONTIGUOUS_OP(
-            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, *lists
+            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, *lists, *trim
         )
     else:
         results = OP(
-            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options
-        )
+            out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options,
+            *trim, rules.longest_if_trimmed(max_seqlen_q, *trim),
+        )  # fmt: skip
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 
@@ -157,7 +182,8 @@ OP = Op(
     "attention",
     "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_scale, "
     "Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
-    f"{rules.OPTIONS_SCHEMA}",
+    f"{rules.OPTIONS_SCHEMA}, {rules.TRIM_SCHEMA}, Tensor? seqused_k=None, "
+    "SymInt? max_seqlen_q=None",
     outputs=["out", "lse"],
     check=rules.check_contiguous,
     plan=plan_attention,

@@ -7,8 +7,8 @@
 //
 // Spec
 //   arch=sm120 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=64 stages=2 warps=8 warp_rows=16
-//   resident_ctas=1 paired=False
+//   masked=False softcap=False alibi=False trimmed=False block_keys=64 stages=2 warps=8
+//   warp_rows=16 resident_ctas=1 paired=False
 //
 // Warps
 //    0-7  consumer      16 rows each (232 registers)
@@ -57,6 +57,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 128, kBlockKeys = 64;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 constexpr int kThreads = 384;
 constexpr int kKeyProducerWarp = 8;
@@ -123,7 +124,6 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 
 using BlockIterator = EveryBlock;
 using KvSource = ContiguousSource<kBlockKeys>;
-using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 
 // The key producer claims tiles, describes them in the work queue, and loads their Q and K. It claims a tile only when
 // it requests the previous tile's last K block, because an idle CTA cannot take a tile that was claimed early.
@@ -417,8 +417,10 @@ attention_sm120_bf16_d128_128x64x2_w8(
   BlockIterator block_iter;
   const KvSource key_source{k}, value_source{v};
   if (warp == kKeyProducerWarp) {
-    const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+    const Batch batch{
+        {q_bounds.data, q_bounds.stride[0], q_rows},
+        {k_bounds.data, k_bounds.stride[0], k_rows},
+        sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
     const TileScheduler scheduler{batch, mask_bounds, scales, pack_heads, {counters.data}, 1};
     pdl_wait();

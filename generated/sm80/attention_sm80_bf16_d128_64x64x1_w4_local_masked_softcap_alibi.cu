@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=True
-//   masked=True softcap=True alibi=True block_keys=64 stages=1 warps=4 warp_rows=16
-//   resident_ctas=2 paired=False
+//   masked=True softcap=True alibi=True trimmed=False block_keys=64 stages=1 warps=4
+//   warp_rows=16 resident_ctas=2 paired=False
 //
 // Warps
 //    0-3  worker        16 rows each, and a share of the copies
@@ -46,6 +46,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 64, kBlockKeys = 64;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = true;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kThreads = 128;
 
 using QBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
@@ -82,11 +83,10 @@ CUTE_DEVICE Work& work_at(SharedStorage& shared, int stage) {
 }
 
 using BlockIterator = PackedBlocks<kThreads / 32, BitsBuffer, MaskBounds<kLocal>>;
-using Claims = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 using QueryCopy = TileCopy<kTileRows, kThreads, Target::kPrefetchLines, QBuffer>;
 template <class Buffer>
 using Source = ContiguousRows<TileCopy<kBlockKeys, kThreads, Target::kPrefetchLines, Buffer>>;
-static_assert(sizeof(Claims::order) * 32 == OrderBuffer::kTileBytes);
+static_assert(sizeof(TileScheduler::order) * 32 == OrderBuffer::kTileBytes);
 
 // The kernel arguments that the consumers use.
 struct Problem {
@@ -256,8 +256,10 @@ attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi(
   const MaskBounds<kLocal> mask_bounds{right, left, chunk};
   const GqaPack pack{pack_heads, pack_inverse};
   const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks, softcap, slopes};
-  const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                    sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+  const Batch batch{
+      {q_bounds.data, q_bounds.stride[0], q_rows},
+      {k_bounds.data, k_bounds.stride[0], k_rows},
+      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
   const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
   const TileCounter counter{counters.data};
   const BooleanMask boolean_mask{mask, mask_queries, mask_keys, sequences, kv_heads * packs_per_kv_head * pack_heads};
@@ -282,10 +284,10 @@ attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi(
 
   // Warp 0 describes a tile, and then all warps start its first copies. Between tiles, the scheduler's state stays in
   // shared memory.
-  auto* order = reinterpret_cast<decltype(Claims::order)*>(shared.order.data) + lane_index();
+  auto* order = reinterpret_cast<decltype(TileScheduler::order)*>(shared.order.data) + lane_index();
   const auto open_tile = [&](Work& work, int index) __attribute__((always_inline)) {
     if (warp == 0) {
-      Claims claims{batch, mask_bounds, scales, pack_heads, counter, 1, bool(aligned_blocks), *order};
+      TileScheduler claims{batch, mask_bounds, scales, pack_heads, counter, 1, bool(aligned_blocks), *order};
       claims.describe(uniform(index), work);
       *order = claims.order;
     }

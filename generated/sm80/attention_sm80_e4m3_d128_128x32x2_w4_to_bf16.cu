@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=e4m3 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=32 stages=2 warps=4 warp_rows=32
-//   resident_ctas=2 paired=False
+//   masked=False softcap=False alibi=False trimmed=False block_keys=32 stages=2 warps=4
+//   warp_rows=32 resident_ctas=2 paired=False
 //
 // Warps
 //    0-3  worker        32 rows each, and a share of the copies
@@ -44,6 +44,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 128, kBlockKeys = 32;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kThreads = 128;
 
 using QBuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -76,11 +77,10 @@ CUTE_DEVICE Work& work_at(SharedStorage& shared, int stage) {
 }
 
 using BlockIterator = EveryBlockInLockstep;
-using Claims = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 using QueryCopy = TileCopy<kTileRows, kThreads, Target::kPrefetchLines, QBuffer>;
 template <class Buffer>
 using Source = ContiguousRows<TileCopy<kBlockKeys, kThreads, Target::kPrefetchLines, Buffer>>;
-static_assert(sizeof(Claims::order) * 32 == OrderBuffer::kTileBytes);
+static_assert(sizeof(TileScheduler::order) * 32 == OrderBuffer::kTileBytes);
 
 // The kernel arguments that the consumers use.
 struct Problem {
@@ -232,8 +232,10 @@ attention_sm80_e4m3_d128_128x32x2_w4_to_bf16(
   const MaskBounds<kLocal> mask_bounds{right};
   const GqaPack pack{pack_heads, pack_inverse};
   const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks};
-  const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                    sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+  const Batch batch{
+      {q_bounds.data, q_bounds.stride[0], q_rows},
+      {k_bounds.data, k_bounds.stride[0], k_rows},
+      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
   const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
   const TileCounter counter{counters.data};
   BlockIterator block_iter;
@@ -256,10 +258,10 @@ attention_sm80_e4m3_d128_128x32x2_w4_to_bf16(
 
   // Warp 0 describes a tile, and then all warps start its first copies. Between tiles, the scheduler's state stays in
   // shared memory.
-  auto* order = reinterpret_cast<decltype(Claims::order)*>(shared.order.data) + lane_index();
+  auto* order = reinterpret_cast<decltype(TileScheduler::order)*>(shared.order.data) + lane_index();
   const auto open_tile = [&](Work& work, int index) __attribute__((always_inline)) {
     if (warp == 0) {
-      Claims claims{batch, mask_bounds, scales, pack_heads, counter, 1, false, *order};
+      TileScheduler claims{batch, mask_bounds, scales, pack_heads, counter, 1, false, *order};
       claims.describe(uniform(index), work);
       *order = claims.order;
     }

@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False tile_keys=16 step_keys=64 stages=3 consumers=4
-//   producers=4 warp_rows=16
+//   masked=False softcap=False alibi=False trimmed=False tile_keys=16 step_keys=64 stages=3
+//   consumers=4 producers=4 warp_rows=16
 //
 // Warps
 //    0-3  consumer      16 rows each, on some of the keys
@@ -53,6 +53,8 @@ constexpr int kDim = 128, kValueDim = 128;  // smaller head dims are padded with
 constexpr int kTileKeys = 16, kStepKeys = 64, kItemRows = 64;
 constexpr int kWarpRows = 16, kOwnRows = kWarpRows / 4;  // per warp, and per thread
 constexpr bool kLocal = false;
+using Rows = Sequences;
+using Table = PageTable;
 constexpr int kThreads = 256;
 constexpr int kSchedulerWarp = 4;
 constexpr int kProducerWarp = 5;
@@ -130,17 +132,17 @@ struct PageProducer {
 
   SharedStorage& shared;
   const int warp;
-  const PageTable& table;
+  const Table& table;
   const Pool<T> k, v;
   StagesPipeline::State state = {};
 
-  CUTE_DEVICE Places look_up(const Split& split, int key) const {
+  CUTE_DEVICE Places look_up(const Table& pages, const Split& split, int key) const {
     Places found;
     CUTE_UNROLL
     for (int i = 0; i < kLookups; ++i) {
       const int own = key + (32 * i + lane_index()) % kKeys;
-      found.page[i] = table.page_of(split.sequence, own, split.keys);
-      found.slot[i] = table.size.slot_of(own);
+      found.page[i] = pages.page_of(split.sequence, own, split.keys);
+      found.slot[i] = pages.slot_of(own);
     }
     return found;
   }
@@ -163,8 +165,8 @@ struct PageProducer {
         const int column = (is_key ? atom_column : atom_column - kKeyAtomColumns) * KvBuffer::kColumns;
         const int columns = (is_key ? k.columns : v.columns) - column - own_column;
         const T* source =
-            (is_key ? pool_row(key_head, k.rows.stride, page, slot) : pool_row(value_head, v.rows.stride, page, slot)) +
-            column;
+            (is_key ? pool_row<Table>(key_head, k.rows.stride, page, slot)
+                    : pool_row<Table>(value_head, v.rows.stride, page, slot)) + column;
         const uint32_t target = cast_smem_ptr_to_uint(row + atom_column * kStepKeys * KvBuffer::kColumns);
         if constexpr (kHalfVectors) {
           Copy::copy(target, source, page < k.pages ? clamped(columns, 0, 16) : 0);
@@ -177,14 +179,14 @@ struct PageProducer {
 
   // Loads all of a split's stages. It calls `meanwhile` while the first page numbers are in flight.
   template <class Meanwhile>
-  CUTE_DEVICE void load(const Split& split, Meanwhile meanwhile) {
+  CUTE_DEVICE void load(const Table& pages, const Split& split, Meanwhile meanwhile) {
     int key = split.key + warp * kKeys;
-    Places next = look_up(split, key);
+    Places next = look_up(pages, split, key);
     meanwhile();
     CUTE_NO_UNROLL
     for (const int end = split.end(kStepKeys) + warp * kKeys; key < end; key += kStepKeys, state.advance()) {
       const Places places = next;
-      next = look_up(split, key + kStepKeys);
+      next = look_up(pages, split, key + kStepKeys);
       shared.stages.wait_empty(state);  // the consumers have read the stage's previous K and V
       if (sizeof(T) == 1 && (k.columns | v.columns) % 16) {
         copy<true>(split.kv_head, places);
@@ -201,18 +203,18 @@ struct PageProducer {
 // ready once that has launched its dependents, and pdl_wait only has to keep the next kernel behind both.
 //
 // A read that misses L2 queues behind all the keys in flight, so the small inputs are prefetched early.
-CUTE_DEVICE void load_splits(PageProducer producer, const Requests& requests, const MaskBounds<kLocal>& mask_bounds,
-                               Strided<const Element, 3> q, bool follows_prefill) {
+CUTE_DEVICE void load_splits(PageProducer producer, const RequestsOf<Rows>& requests,
+                             const MaskBounds<kLocal>& mask_bounds, Strided<const Element, 3> q, bool follows_prefill) {
   auto& shared = producer.shared;
   unsigned number = 0;  // the splits so far
-  const auto prefetch_inputs = [&](const Split& split) {
+  const auto prefetch_inputs = [&](const Table& pages, const Split& split) {
     if (lane_index() < min(split.rows, 32)) {
       const int token = split.token_of(lane_index(), requests.group);
       const Element* row =
           q.at(split.sequence, split.q_row + token, split.head_of(lane_index(), token, requests.group));
       for (int column = 0; column < producer.k.columns; column += 32) prefetch_to_l1(row + column);
     }
-    producer.table.prefetch_entries(split.sequence, {split.key, split.end(kStepKeys)});
+    pages.prefetch_entries(split.sequence, {split.key, split.end(kStepKeys)});
     if (split.sequence + 1 < requests.size) producer.table.prefetch_entries(split.sequence + 1, {0, 1});
   };
 
@@ -224,11 +226,12 @@ CUTE_DEVICE void load_splits(PageProducer producer, const Requests& requests, co
   pdl_launch_dependents();
   if (page < producer.table.size.index_of(requests.keys.rows)) prefetch_to_l1(entry);
 
-  using SplitScheduler = SplitKvScheduler<ThisWarp, kItemRows, kStepKeys, MaskBounds<kLocal>>;
+  using SplitScheduler = SplitKvScheduler<ThisWarp, kItemRows, kStepKeys, MaskBounds<kLocal>, Rows>;
   SplitScheduler{requests, mask_bounds}.walk(blockIdx.x, [&](const Split& split) {
-    producer.load(split, [&] {
+    const Table& pages = producer.table;
+    producer.load(pages, split, [&] {
       if (producer.warp == 0) push_work(shared, number, [&] { return split; });
-      if (producer.warp == 1 && number > 0) prefetch_inputs(split);
+      if (producer.warp == 1 && number > 0) prefetch_inputs(pages, split);
     });
     ++number;
   });
@@ -448,12 +451,13 @@ decode_sm80_bf16_d128_16x64x3_w4l4_paged_bf16(
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const MaskBounds<kLocal> mask_bounds{right};
-  const PageTable table{page_table, {page_size, page_inverse, page_shift}};
+  const Table table{page_table, {page_size, page_inverse, page_shift}};
   const Pool<KvBuffer::Element> keys{k, pages, key_dim}, values{v, pages, value_dim};
-  const Requests requests{{q_bounds.data, q_bounds.stride[0], q_rows},
-                          {k_bounds.data, k_bounds.stride[0], k_rows, true},
-                          sequences, head_group_shift, kv_heads >> head_group_shift, int(gridDim.x) >> head_group_shift,
-                          group, short_tokens, whole_steps, item_cost};
+  const RequestsOf<Rows> requests{
+      {q_bounds.data, q_bounds.stride[0], q_rows},
+      {k_bounds.data, k_bounds.stride[0], k_rows, true},
+      sequences, head_group_shift, kv_heads >> head_group_shift, int(gridDim.x) >> head_group_shift,
+      group, short_tokens, whole_steps, item_cost};
 
   if (warp == 0 && elect_one_sync()) shared.tiles.init(), shared.stages.init();
   publish_barriers(1);

@@ -10,7 +10,7 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=128 stages=3 warpgroups=2
+//   masked=False softcap=False alibi=False trimmed=False block_keys=128 stages=3 warpgroups=2
 //   queries=registers overlap=True
 //
 // Warps
@@ -61,6 +61,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 128, kBlockKeys = 128;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kWarpgroups = 2;
 constexpr bool kFp8 = false;
 constexpr int kDepth = 32 / sizeof(Element);  // the K dimension of one wgmma
@@ -130,7 +131,6 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 
 using BlockIterator = EveryBlock;
 using KvSource = ContiguousSource<kBlockKeys>;
-using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 
 // The key producer claims tiles, describes them in the work queue, and loads their Q and K. It claims a tile only when
 // it requests the previous tile's last K block, because an idle CTA cannot take a tile that was claimed early.
@@ -459,8 +459,10 @@ attention_sm90_bf16_d128_128x128x3_registers(
   BlockIterator block_iter;
   const KvSource key_source{k}, value_source{v};
   if (warp == kKeyProducerWarp) {
-    const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+    const Batch batch{
+        {q_bounds.data, q_bounds.stride[0], q_rows},
+        {k_bounds.data, k_bounds.stride[0], k_rows},
+        sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
     const TileScheduler scheduler{batch, mask_bounds, scales, pack_heads, {counters.data}, 1};
     pdl_wait();

@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=e4m3 out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=128 stages=3 warpgroups=2 queries=single
-//   overlap=True
+//   masked=False softcap=False alibi=False trimmed=False block_keys=128 stages=3 warpgroups=2
+//   queries=single overlap=True
 //
 // Warps
 //    0-7  consumer      16 rows each (216 registers)
@@ -64,6 +64,8 @@ using Cached = cutlass::float_e4m3_t;
 constexpr int kTileRows = 128, kBlockKeys = 128;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
+using Table = PageTable;
 constexpr int kWarpgroups = 2;
 constexpr bool kFp8 = false;
 constexpr int kDepth = 32 / sizeof(Element);  // the K dimension of one wgmma
@@ -134,8 +136,7 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 }
 
 using BlockIterator = EveryBlock;
-using KvSource = PagedSource<kBlockKeys, Cached>;
-using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
+using KvSource = PagedSource<kBlockKeys, Cached, Table>;
 
 // The key producer claims tiles, describes them in the work queue, and loads their Q and K. It claims a tile only when
 // it requests the previous tile's last K block, because an idle CTA cannot take a tile that was claimed early.
@@ -459,11 +460,13 @@ attention_sm90_bf16_d128_128x128x3_single_paged_e4m3(
   }
   cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
   BlockIterator block_iter;
-  const PageTable table{page_table, {page_size, page_inverse, page_shift}};
+  const Table table{page_table, {page_size, page_inverse, page_shift}};
   const KvSource key_source{k, table, box_keys}, value_source{v, table, box_keys};
   if (warp == kKeyProducerWarp) {
-    const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows, true},
-                      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys, short_tokens};
+    const Batch batch{
+        {q_bounds.data, q_bounds.stride[0], q_rows},
+        {k_bounds.data, k_bounds.stride[0], k_rows, true},
+        sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys, short_tokens};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
     const TileScheduler scheduler{batch, mask_bounds, scales, pack_heads, {counters.data}, box_keys};
     pdl_wait();

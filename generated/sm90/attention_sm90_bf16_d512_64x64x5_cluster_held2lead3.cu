@@ -11,7 +11,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=None out=bf16 dim=512 dim_v=512 local=False
-//   masked=False softcap=False alibi=False block_keys=64 stages=5 held_chunks=2 lead_chunks=3
+//   masked=False softcap=False alibi=False trimmed=False block_keys=64 stages=5 held_chunks=2
+//   lead_chunks=3
 //
 // Warps
 //    0-7  value         P V, with half of the columns in each warpgroup (176 registers)
@@ -68,6 +69,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 64, kBlockKeys = 64;
 constexpr int kValueDim = 512;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kChunkColumns = 128, kChunks = kValueDim / kChunkColumns;
 constexpr int kHeldChunks = 2;  // these chunks of Q stay in registers, since shared memory is the bottleneck
 constexpr int kLeadChunks = 3;  // these chunks of a QK GEMM are issued before the previous block's PV GEMM
@@ -155,7 +157,6 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 
 using BlockIterator = EveryBlock;
 using KvSource = ContiguousSource<kBlockKeys>;
-using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 
 // A chunk has two swizzle atom columns, and each CTA loads one of them for both.
 template <class Buffer>
@@ -577,8 +578,10 @@ attention_sm90_bf16_d512_64x64x5_cluster_held2lead3(
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     const KvSource key_source{k}, value_source{v};
     if (warp == kKeyProducerWarp) {
-      const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                        sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+      const Batch batch{
+          {q_bounds.data, q_bounds.stride[0], q_rows},
+          {k_bounds.data, k_bounds.stride[0], k_rows},
+          sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
       const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
       const TileScheduler scheduler{batch, mask_bounds, scales, pack_heads, {counters.data}, 1};
       pdl_wait();

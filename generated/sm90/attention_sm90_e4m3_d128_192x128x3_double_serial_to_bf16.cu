@@ -8,8 +8,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=e4m3 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False block_keys=128 stages=3 warpgroups=3 queries=double
-//   overlap=False
+//   masked=False softcap=False alibi=False trimmed=False block_keys=128 stages=3 warpgroups=3
+//   queries=double overlap=False
 //
 // Warps
 //   0-11  consumer      16 rows each (160 registers)
@@ -62,6 +62,7 @@ using Out = cutlass::bfloat16_t;
 constexpr int kTileRows = 192, kBlockKeys = 128;
 constexpr int kValueDim = 128;  // smaller head dims are padded with zeros
 constexpr bool kLocal = false;
+using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 constexpr int kWarpgroups = 3;
 constexpr bool kFp8 = true;
 constexpr int kDepth = 32 / sizeof(Element);  // the K dimension of one wgmma
@@ -139,7 +140,6 @@ CUTE_DEVICE void for_each_work(SharedStorage& shared, Visit visit) {
 
 using BlockIterator = EveryBlock;
 using KvSource = ContiguousSource<kBlockKeys>;
-using TileScheduler = Scheduler<kBlockKeys, MaskBounds<kLocal>>;
 
 // The key producer claims tiles, describes them in the work queue, and loads their Q and K. It claims a tile only when
 // it requests the previous tile's last K block, because an idle CTA cannot take a tile that was claimed early.
@@ -473,8 +473,10 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
   BlockIterator block_iter;
   const KvSource key_source{k}, value_source{v};
   if (warp == kKeyProducerWarp) {
-    const Batch batch{{q_bounds.data, q_bounds.stride[0], q_rows}, {k_bounds.data, k_bounds.stride[0], k_rows},
-                      sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
+    const Batch batch{
+        {q_bounds.data, q_bounds.stride[0], q_rows},
+        {k_bounds.data, k_bounds.stride[0], k_rows},
+        sequences, kv_heads, packs_per_kv_head, tile_tokens, section_keys};
     const Scales scales{score_scale, value_scale, q_scale, k_scale, v_scale};
     const TileScheduler scheduler{batch, mask_bounds, scales, pack_heads, {counters.data}, 1};
     pdl_wait();

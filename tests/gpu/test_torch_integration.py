@@ -122,6 +122,7 @@ def _calls_with_out(tokens):
         "grouped_blockwise_gemm": ((a, a_scale, b[None], b_scale[None]), {"offsets": offsets}),
         "attention": ((q, k, v), {}),
         "paged_attention": ((q, k, v, table, lengths), {}),
+        "kvcache_attention": ((q, k, v, lengths), {}),
         "merge_attention": ((*parts, *parts), {}),
         "marlin_gemm": ((x, cutegen.pack_weight(dense)), {}),
         "marlin_moe_gemm": (

@@ -9,6 +9,7 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec
 from cutegen.core.tile import Buffer, Tile
+from cutegen.emitters.attention.heads import TRIM_ARGUMENTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class BlockTableSpec(Spec):
     op = "block_table"
     template = "attention/block_table.cu.j2"
     most_blocks = 1024  # in one list
+    trimmed = True  # it takes used lengths and left padding
 
     @cached_property
     def roles(self) -> Roles:
@@ -27,12 +29,14 @@ class BlockTableSpec(Spec):
         return (
             Strided("block_indices", s32, 4, "[request, token, KV head, entry]"),
             Strided("q_bounds", s32, 1, "cu_seqlens_q; null in a padded batch"),
-            Strided("k_bounds", s32, 1, "kv_lens with a page table; else cu_seqlens_k or null"),
+            Strided("k_bounds", s32, 1, "cu_seqlens_k, or null"),
+            *TRIM_ARGUMENTS,
             Strided("page_table", s32, 2, "[request, column]; if null, a request is one page"),
             *(Strided(f"{x}_scale", f32, 2, "[request, KV head]; may be null") for x in "qkv"),
             Strided("table", s32, 3, "[KV head, token, column]: each piece's page", written=True),
             Strided("lengths", s32, 2, "[KV head, token]: a list's visible keys", written=True),
             Strided("bounds", s32, 1, "[tokens + 1]: each token's rows of q", written=True),
+            Strided("used", s32, 1, "[tokens]: 1 for a token in use, or else 0", written=True),
             Strided("scales", f32, 3, "[q k v, KV head, token]", written=True),
             Int32("wide_indices", "whether block_indices is int64"),
             Int32("entries", "the entries of a list"),

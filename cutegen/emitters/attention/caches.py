@@ -23,6 +23,11 @@ def check_in_place(k_cache: TensorInfo, v_cache: TensorInfo) -> None:
             )
 
 
+def reaches_slots(cache: TensorInfo) -> bool:
+    """Return whether the stride between keys fits in the 32 bits that a paged kernel has for it."""
+    return bool(cache.rows(3).strides[1] * cache.element_bytes < 1 << 32)
+
+
 def check_reach(k_cache: TensorInfo, v_cache: TensorInfo) -> None:
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         check_addressable(name, cache.shape)

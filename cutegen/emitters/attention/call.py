@@ -1,7 +1,9 @@
-"""One call of attention, on contiguous keys or on a paged cache, as its plan sees it."""
+"""One call of attention, on contiguous keys or on a cache, as its plan sees it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import TensorInfo
 
 
@@ -14,8 +16,11 @@ class AttentionCall:
     v: TensorInfo
     cu_seqlens_q: TensorInfo | None
     cu_seqlens_k: TensorInfo | None = None
-    kv_lens: TensorInfo | None = None
-    page_table: TensorInfo | None = None
+    seqused_q: TensorInfo | None = None
+    seqused_k: TensorInfo | None = None  # or a cache's lengths
+    cache_leftpad: TensorInfo | None = None
+    cache: Literal["paged", "unpaged"] | None = None
+    page_table: TensorInfo | None = None  # an unpaged cache may have one of a single column
     q_scale: TensorInfo | None
     k_scale: TensorInfo | None
     v_scale: TensorInfo | None
@@ -35,6 +40,19 @@ class AttentionCall:
     def sequences(self) -> int:
         bounds = self.cu_seqlens_q
         return self.q.shape[0] if bounds is None else bounds.shape[0] - 1
+
+    @property
+    def is_trimmed(self) -> bool:
+        """Whether the call needs the kernels that take used lengths and left padding."""
+        if self.cache == "unpaged" or self.seqused_q is not None or self.cache_leftpad is not None:
+            return True
+        return self.cache is None and self.seqused_k is not None
+
+    @property
+    def longest(self) -> int:
+        """The most queries that one sequence is expected to have."""
+        rows, hint = self.q.shape[-3], self.max_seqlen_q
+        return rows if self.cu_seqlens_q is None or hint is None else minimum(hint, rows)
 
     @property
     def tokens(self) -> int:

@@ -65,6 +65,11 @@ class DecodeSpec(HeadsSpec):
         return round_up(max(wanted - self.roles.launch_registers, 0), 16) // (self.warp_rows // 4)
 
     @property
+    def takes_key_masks(self) -> bool:
+        """Whether the mask may cover all keys, as `attention`'s does, and not just the new ones."""
+        return self.masked and self.trimmed
+
+    @property
     def row_floats(self) -> int:
         """The size of struct PartialRow, in floats."""
         return self.dim_v + 8
@@ -98,6 +103,7 @@ class DecodeSpec(HeadsSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         assert self.cache is not None
+        key_mask = Int32("is_key_mask", "whether the mask has one row, which covers all keys")
         return (
             Strided("q", self.dtype, 3, "[sequence, token, head]; columns are contiguous"),
             *(
@@ -116,6 +122,7 @@ class DecodeSpec(HeadsSpec):
                 "follows_prefill",
                 "whether this call's prefill kernel has already done the PDL wait",
             ),
+            *([key_mask] if self.takes_key_masks else []),
         )
 
     def _validate(self) -> None:

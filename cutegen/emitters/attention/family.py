@@ -57,7 +57,7 @@ def _explain_decode(options: ExplainOptions, machine: Machine) -> Explanation:
 
 
 def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
-    """Yield the kernels for contiguous keys, with and without a padding mask, and for pages."""
+    """Yield the kernels for contiguous keys, plain, trimmed or under a mask, and for pages."""
     problem = AttentionProblem(
         sequences=1,
         tokens=1,
@@ -71,10 +71,17 @@ def _layer_kernels(layer: "Attention", machine: Machine) -> Iterator[Spec]:
     )
     masked = replace(problem, features=layer.features._replace(masked=True))
     paged = replace(problem, cache=layer.cache, page_size=layer.page_size)
-    for whole in (problem, masked, paged):
+    trimmed = replace(problem, features=layer.features._replace(trimmed=True))
+    for whole in (problem, masked, trimmed, paged):
         for part in choose.launches(whole, machine).values():
             yield from _narrowest(choose.ranked(part, machine))
-    yield from _narrowest(choose_decode.ranked(paged, machine))
+    unpaged = replace(trimmed, cache=layer.dtype)
+    for cached in (
+        paged,
+        unpaged,
+        replace(unpaged, features=trimmed.features._replace(masked=True)),
+    ):
+        yield from _narrowest(choose_decode.ranked(cached, machine))
     yield AppendSpec(arch=machine.arch.name, dtype=layer.dtype, cache=layer.cache)
     yield MergeSpec(arch=machine.arch.name, dtype=layer.dtype)
     if layer.block_lists:  # contiguous keys then take the decode kernel too

@@ -9,8 +9,13 @@ from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
 from cutegen.emitters.attention.problem import WIDEST
 
 TYPES_8_BIT = (DataType.e4m3, DataType.s8)
-FEATURES = ("local", "masked", "softcap", "alibi")
+FEATURES = ("local", "masked", "softcap", "alibi", "trimmed")
 WORK_QUEUE_STAGES = 4  # the pipeline of mask blocks has as many
+TRIM_ARGUMENTS = (
+    Strided("q_used", DataType.s32, 1, "[sequences] the queries in use, or null for all"),
+    Strided("k_used", DataType.s32, 1, "[sequences] the end of the keys in use, or null for all"),
+    Strided("k_leftpad", DataType.s32, 1, "[sequences] the first key in use, or null for 0"),
+)
 
 
 def cache_types(dtype: DataType) -> tuple[DataType, ...]:
@@ -37,6 +42,7 @@ class HeadsSpec(Spec):
     masked: bool = False  # a boolean mask
     softcap: bool = False
     alibi: bool = False
+    trimmed: bool = False  # used lengths, left padding, or a cache without pages
 
     @property
     def paged(self) -> bool:
@@ -45,9 +51,10 @@ class HeadsSpec(Spec):
     def _shared_arguments(self) -> list[Argument]:
         """Return the arguments that follow Q, K and V in both prefill and decode."""
         f32, s32, rows = DataType.f32, DataType.s32, "[sequence, token, head]"
+        or_null = ", or null if sequence i has page i" if self.trimmed else ""
         optional: dict[str, list[Argument]] = {
             "paged": [
-                Strided("page_table", s32, 2, "[sequence, page]"),
+                Strided("page_table", s32, 2, f"[sequence, page]{or_null}"),
                 *PAGE_SIZE_ARGUMENTS,
                 Int32("short_tokens", "the largest q_len that the decode kernel takes"),
             ],
@@ -62,7 +69,9 @@ class HeadsSpec(Spec):
             ],
             "softcap": [Float32("softcap", "the largest magnitude of a score")],
             "alibi": [Strided("slopes", f32, 2, "[sequence, head]")],
+            "trimmed": list(TRIM_ARGUMENTS),
         }
+        has_lengths = self.paged and not self.trimmed
         bounds = "[sequences + 1] cumulative lengths, or null"
         most = "the rows of a padded sequence, or of the whole batch if it has bounds"
         return [
@@ -70,7 +79,7 @@ class HeadsSpec(Spec):
             Strided("lse", f32, 3, f"{rows}, or null", written=True),
             Strided("counters", DataType.u32, 1, "zero between launches", written=True),
             Strided("q_bounds", s32, 1, bounds),
-            Strided("k_bounds", s32, 1, "[sequences] lengths" if self.paged else bounds),
+            Strided("k_bounds", s32, 1, "[sequences] lengths" if has_lengths else bounds),
             *(Strided(f"{x}_scale", f32, 2, "[sequence, KV head], or null") for x in "qkv"),
             Strided("sinks", f32, 1, "[head], or null"),
             Int32("sequences", "the batch size"),

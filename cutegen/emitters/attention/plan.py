@@ -1,4 +1,4 @@
-"""The plans of attention and paged_attention."""
+"""The plans of attention, paged_attention and kvcache_attention."""
 
 import math
 from collections.abc import Callable
@@ -8,16 +8,25 @@ from typing import Any
 from cutegen._errors import ArgumentError
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
-from cutegen.core.plan import NULL, Planner
+from cutegen.core.plan import Planner
 from cutegen.core.symbolic import minimum, pin
-from cutegen.core.tensors import TensorInfo
+from cutegen.core.tensors import TensorInfo, check_addressable
 from cutegen.emitters.attention import caches, choose, choose_decode
+from cutegen.emitters.attention.arguments import (
+    cache_arguments,
+    decode_arguments,
+    layer_of,
+    shared_arguments,
+)
 from cutegen.emitters.attention.call import AttentionCall
-from cutegen.emitters.attention.problem import AttentionProblem, Features
+from cutegen.emitters.attention.problem import AttentionProblem
 
 LONGEST = 2**30 - 1024  # a position and a bound add up within 32 bits
 # Beyond so many tokens in all, and in one request, the decode kernel's choice no longer changes.
 _DECODE_LIMITS = (LONGEST, 64, 16)
+_UNSPLIT_KEYS = (
+    128  # so few contiguous keys are about one prefill block, which split-KV cannot help
+)
 
 
 def plan_attention(planner: Planner, **arguments: Any) -> None:
@@ -27,13 +36,52 @@ def plan_attention(planner: Planner, **arguments: Any) -> None:
     with_usable_tensors(planner, call, _launch_contiguous)
 
 
-def plan_paged_attention(
-    planner: Planner, *, k_cache: TensorInfo, v_cache: TensorInfo, **arguments: Any
-) -> None:
-    call = AttentionCall(k=k_cache, v=v_cache, **arguments)
-    check_length("q", call.q)
+def plan_paged_attention(planner: Planner, **arguments: Any) -> None:
+    with_usable_tensors(planner, paged_call(AttentionCall, **arguments), _launch_on_cache)
+
+
+def plan_kvcache_attention(planner: Planner, **arguments: Any) -> None:
+    with_usable_tensors(planner, unpaged_call(AttentionCall, **arguments), _launch_on_cache)
+
+
+def paged_call(
+    kind: type[AttentionCall],
+    *,
+    k_cache: TensorInfo,
+    v_cache: TensorInfo,
+    kv_lens: TensorInfo,
+    **arguments: Any,
+) -> AttentionCall:
+    """Return the call for paged_attention's arguments, after checking its sizes."""
+    check_length("q", arguments["q"])
     caches.check_reach(k_cache, v_cache)
-    with_usable_tensors(planner, call, _launch_paged)
+    return kind(k=k_cache, v=v_cache, seqused_k=kv_lens, cache="paged", **arguments)
+
+
+def unpaged_call(
+    kind: type[AttentionCall],
+    *,
+    k_cache: TensorInfo,
+    v_cache: TensorInfo,
+    cache_seqlens: TensorInfo,
+    cache_batch_idx: TensorInfo | None,
+    **arguments: Any,
+) -> AttentionCall:
+    """Return the call for kvcache_attention's arguments, after checking its sizes."""
+    check_length("q", arguments["q"])
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        check_addressable(name, cache.shape)
+        if not caches.reaches_slots(cache):
+            raise ArgumentError(
+                f"{name} has strides {list(cache.strides)}; the stride of its slots must be under "
+                "4 GiB"
+            )
+    rows = cache_batch_idx
+    table = rows and rows.view((*rows.shape, 1), (*rows.strides, 0))
+    return kind(
+        k=k_cache, v=v_cache, seqused_k=cache_seqlens, cache="unpaged", page_table=table,
+        **arguments,
+    )  # fmt: skip
 
 
 def check_length(name: str, tensor: TensorInfo) -> None:
@@ -61,7 +109,7 @@ def with_usable_tensors(
         return planner.dense_copy(tensor, DataType.f32)
 
     pin(call.q.shape[-2])  # a constant head count shortens the guards on strides below
-    if call.page_table is None:
+    if call.cache is None:
         call = replace(call, k=planner.with_aligned_rows(call.k))
         call = replace(call, v=planner.with_aligned_rows(call.v))
     else:
@@ -73,6 +121,11 @@ def with_usable_tensors(
         alibi_slopes=in_fp32(call.alibi_slopes),
     )
     is_new = call.out.address is None
+    if call.seqused_q is not None:  # no kernel writes the unused rows
+        if is_new:
+            planner.fill(call.out, 0)
+        if call.lse is not None:
+            planner.fill(call.lse, -math.inf)
     if is_new or (call.out.has_aligned_rows() and not call.out.overlaps(call.inputs)):
         launch(planner, call)
     else:
@@ -82,37 +135,82 @@ def with_usable_tensors(
 
 
 def _launch_contiguous(planner: Planner, call: AttentionCall) -> None:
+    """Run the prefill kernel, unless the keys are trimmed and the decode kernel can take them."""
+    keys = call.k.shape[-3]
+    if call.is_trimmed and keys > _UNSPLIT_KEYS and (cached := _as_unpaged(call)):
+        layer = layer_of(cached)
+        countable, short = planner.remember(_decode_bounds, layer, (call.sequences, keys))
+        # `longest` may be a wrong hint, so the kernel must be able to take every query.
+        if short and call.longest <= short and call.q.shape[-3] <= countable:
+            arguments = cache_arguments(cached, layer, keys, countable)
+            _launch_decode(planner, cached, layer, arguments, is_key_mask=True)
+            return
     layer = layer_of(call)
-    _launch_prefill(planner, call, layer, shared_arguments(call, layer, call.k.shape[-3]))
+    _launch_prefill(planner, call, layer, shared_arguments(call, layer, keys))
 
 
-def _launch_paged(planner: Planner, call: AttentionCall) -> None:
+def _as_unpaged(call: AttentionCall) -> AttentionCall | None:
+    """Return contiguous keys' call as one on a cache, if the decode kernel can read them so.
+
+    That kernel takes only a mask that all heads and queries share, and only with no left padding.
+    """
+    if not all(map(caches.reaches_slots, (call.k, call.v))):
+        return None
+    if call.mask is None:
+        return replace(call, cache="unpaged")
+    mask = call.mask.broadcast(4)
+    (batch, _, *sizes), (by_sequence, by_head, by_query, by_key) = mask.shape, mask.strides
+    if by_head or by_query or call.cache_leftpad is not None:
+        return None
+    return replace(call, cache="unpaged", mask=mask.view((batch, *sizes), (by_sequence, 0, by_key)))
+
+
+def _launch_on_cache(planner: Planner, call: AttentionCall) -> None:
     """Each kernel skips the other's requests. One that is known to have none is not launched."""
-    assert call.page_table is not None
-    layer, q_rows = layer_of(call), call.q.shape[-3]
-    table_shape = call.sequences, call.page_table.shape[1]
-    keys, countable, short = planner.remember(_decode_bounds, layer, table_shape)
+    layer, keys = layer_of(call), cache_keys(call)
+    if call.cache_leftpad is not None:  # a TMA box may start in the padding, which must be masked
+        layer = replace(layer, features=layer.features._replace(local=True))
+    countable, short = planner.remember(_decode_bounds, layer, (call.sequences, keys))
     if not countable:
-        raise ArgumentError(
-            f"page_table has shape {list(call.page_table.shape)}; over {layer.kv_heads} KV heads "
-            "that is more keys than one call can count, so narrow it or split the batch"
+        name, tensor = (
+            ("page_table", call.page_table) if call.cache == "paged" else ("k_cache", call.k)
         )
-    padded = call.cu_seqlens_q is None
-    longest = q_rows if padded or call.max_seqlen_q is None else minimum(call.max_seqlen_q, q_rows)
-    prefills = bool(planner.machine.batch_invariant or longest > short)
-    arguments = shared_arguments(call, layer, keys) | {
-        "page_table": call.page_table.broadcast(2),
-        **caches.page_divisor(layer.page_size),
-        "short_tokens": short if prefills else countable,
-    }
+        assert tensor is not None
+        raise ArgumentError(
+            f"{name} has shape {list(tensor.shape)}; over {layer.kv_heads} KV heads that is more "
+            "keys than one call can count, so narrow it or split the batch"
+        )
+    prefills = bool(planner.machine.batch_invariant or call.longest > short)
+    arguments = cache_arguments(call, layer, keys, short if prefills else countable)
     if prefills:
         _launch_prefill(planner, call, layer, arguments)
-    if short and not (prefills and padded):
-        planner.launch(
-            choose_decode_for(planner, layer, call.sequences, call.tokens, longest),
-            arguments | decode_arguments(call, layer) | {"follows_prefill": int(prefills)},
-            overlaps_previous=True,
-        )
+    are_alike = call.cu_seqlens_q is None and call.seqused_q is None
+    if short and not (prefills and are_alike):
+        _launch_decode(planner, call, layer, arguments, prefills)
+
+
+def cache_keys(call: AttentionCall) -> int:
+    """Return the most keys that a request can have, or all the keys of a variable-length batch."""
+    if call.cache != "paged":
+        return call.k.shape[-3]
+    assert call.page_table is not None
+    return minimum(call.page_table.shape[1] * call.k.shape[1], LONGEST)
+
+
+def _launch_decode(
+    planner: Planner,
+    call: AttentionCall,
+    layer: AttentionProblem,
+    arguments: dict[str, Any],
+    follows_prefill: bool = False,
+    is_key_mask: bool = False,
+) -> None:
+    planner.launch(
+        choose_decode_for(planner, layer, call.sequences, call.tokens, call.longest),
+        arguments | decode_arguments(call, layer) | {"follows_prefill": int(follows_prefill)},
+        optional={"is_key_mask": int(is_key_mask)},
+        overlaps_previous=True,
+    )
 
 
 def choose_decode_for(
@@ -122,22 +220,13 @@ def choose_decode_for(
     return planner.choose(choose_decode.choose, _problem, (layer,), sizes, limits=_DECODE_LIMITS)
 
 
-def decode_arguments(call: AttentionCall, layer: AttentionProblem) -> dict[str, Any]:
-    """Return the operands and their sizes, as the decode kernel takes them."""
-    return (
-        {"q": call.q.rows(3), "k": call.k.rows(3), "v": call.v.rows(3)}
-        | {"out": call.out.rows(3), "key_dim": layer.dim, "value_dim": layer.dim_v}
-        | {"pages": call.k.shape[0], "group": layer.heads // layer.kv_heads}
-    )
-
-
 def _decode_bounds(
-    machine: Machine, layer: AttentionProblem, sequences: int, max_pages: int
-) -> tuple[int, int, int]:
-    """Return a request's most keys, and the longest `q_len` that decode can and should take."""
-    batch, keys = _problem(layer, sequences, sequences), min(max_pages * layer.page_size, LONGEST)
+    machine: Machine, layer: AttentionProblem, sequences: int, keys: int
+) -> tuple[int, int]:
+    """Return the longest `q_len` that the decode kernel can take, and that it should take."""
+    batch = _problem(layer, sequences, sequences)
     countable = choose_decode.countable_tokens(batch, keys)
-    return keys, countable, min(choose_decode.short_tokens(batch, machine), countable)
+    return countable, min(choose_decode.short_tokens(batch, machine), countable)
 
 
 def _launch_prefill(
@@ -155,73 +244,7 @@ def _launch_prefill(
         )
 
 
-def layer_of(call: AttentionCall) -> AttentionProblem:
-    """Return the problem of a single token, which holds all that stays fixed for a layer."""
-    features = Features(
-        local=bool(call.left >= 0 or call.chunk > 0),
-        masked=call.mask is not None,
-        softcap=bool(call.softcap > 0),
-        alibi=call.alibi_slopes is not None,
-    )
-    paged = call.page_table is not None
-    return AttentionProblem(
-        sequences=1,
-        tokens=1,
-        heads=int(call.q.shape[-2]),
-        kv_heads=int(call.k.shape[-2]),
-        dim=int(call.q.shape[-1]),
-        dim_v=int(call.v.shape[-1]),
-        dtype=call.q.dtype,
-        out=call.out.dtype,
-        features=features,
-        cache=call.k.dtype if paged else None,
-        page_size=int(call.k.shape[1]) if paged else 1,
-    )
-
-
 def _problem(
     layer: AttentionProblem, sequences: int, tokens: int, longest: int | None = None
 ) -> AttentionProblem:
     return replace(layer, sequences=sequences, tokens=tokens, longest=longest)
-
-
-def shared_arguments(call: AttentionCall, layer: AttentionProblem, k_rows: int) -> dict[str, Any]:
-    """Return the arguments that the prefill and the decode kernel both take."""
-
-    def nullable(tensor: TensorInfo | None, rank: int) -> Any:
-        return NULL if tensor is None else tensor.broadcast(rank)
-
-    q_rows = call.q.shape[-3]
-    scale = layer.dim**-0.5 if call.scale is None else call.scale
-    arguments = {
-        "lse": nullable(call.lse, 3),
-        "q_bounds": nullable(call.cu_seqlens_q, 1),
-        "k_bounds": nullable(call.kv_lens or call.cu_seqlens_k, 1),
-        "q_scale": nullable(call.q_scale, 2),
-        "k_scale": nullable(call.k_scale, 2),
-        "v_scale": nullable(call.v_scale, 2),
-        "sinks": nullable(call.sinks, 1),
-        "slopes": call.alibi_slopes and call.alibi_slopes.broadcast(2),
-        "sequences": call.sequences,
-        "q_rows": q_rows,
-        "k_rows": k_rows,
-        "kv_heads": layer.kv_heads,
-        "right": q_rows if call.right < 0 else call.right,
-        "score_scale": scale * call.qk_factor,
-        "value_scale": call.v_factor,
-        "softcap": call.softcap if layer.features.softcap else None,
-    }
-    if layer.features.local:
-        arguments |= {"left": k_rows if call.left < 0 else call.left, "chunk": call.chunk}
-    if call.mask is not None:
-        mask = call.mask.broadcast(3 if layer.cache else 4)
-        if layer.cache:  # all heads share a paged call's mask
-            (batch, *sizes), (by_sequence, *strides) = mask.shape, mask.strides
-            mask = mask.view((batch, 1, *sizes), (by_sequence, 0, *strides))
-        queries, keys = mask.shape[-2:]
-        arguments |= {
-            "mask": mask,
-            "mask_queries": q_rows if queries == 1 else minimum(queries, q_rows),
-            "mask_keys": k_rows if keys == 1 else minimum(keys, k_rows),
-        }
-    return arguments

@@ -1,4 +1,4 @@
-"""The plans of attention and paged_attention with lists of key blocks.
+"""The plans of the attention ops with lists of key blocks.
 
 The decode kernel takes each token as a request of its own, with a page table that the block table
 kernel writes. Each KV head has its own lists, and so its own launch. The decode kernel's pages are
@@ -13,10 +13,17 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX, ceil_div
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
-from cutegen.core.plan import NULL, Planner
+from cutegen.core.plan import Planner
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import ALIGNMENT, TensorInfo
-from cutegen.emitters.attention import caches, choose_decode, plan
+from cutegen.emitters.attention import choose_decode, plan
+from cutegen.emitters.attention.arguments import (
+    cache_arguments,
+    decode_arguments,
+    layer_of,
+    length_arguments,
+    nullable,
+)
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.call import AttentionCall
 from cutegen.emitters.attention.plan import LONGEST
@@ -52,6 +59,7 @@ class _Tables(NamedTuple):
     table: TensorInfo
     lengths: TensorInfo
     bounds: TensorInfo
+    used: TensorInfo
     scales: TensorInfo
 
 
@@ -62,18 +70,17 @@ def plan_attention(planner: Planner, **arguments: Any) -> None:
     plan.with_usable_tensors(planner, call, _launch)
 
 
-def plan_paged_attention(
-    planner: Planner, *, k_cache: TensorInfo, v_cache: TensorInfo, **arguments: Any
-) -> None:
-    call = _Call(k=k_cache, v=v_cache, **arguments)
-    plan.check_length("q", call.q)
-    caches.check_reach(k_cache, v_cache)
-    plan.with_usable_tensors(planner, call, _launch)
+def plan_paged_attention(planner: Planner, **arguments: Any) -> None:
+    plan.with_usable_tensors(planner, plan.paged_call(_Call, **arguments), _launch)
+
+
+def plan_kvcache_attention(planner: Planner, **arguments: Any) -> None:
+    plan.with_usable_tensors(planner, plan.unpaged_call(_Call, **arguments), _launch)
 
 
 def _launch(planner: Planner, call: AttentionCall) -> None:
     assert isinstance(call, _Call)
-    pieces = _contiguous_pieces(planner, call) if call.page_table is None else _paged_pieces(call)
+    pieces = _paged_pieces(call) if call.cache == "paged" else _contiguous_pieces(planner, call)
     kv_heads, entries = int(call.k.shape[-2]), int(call.block_indices.shape[-1])
     columns = entries * call.block_size // pieces.k.shape[1]
     most = _most_tokens(call, kv_heads, entries, columns)
@@ -82,6 +89,7 @@ def _launch(planner: Planner, call: AttentionCall) -> None:
         planner.temporary("table", (kv_heads, rows, columns), DataType.s32),
         planner.temporary("lengths", (kv_heads, rows), DataType.s32),
         planner.temporary("bounds", (rows + 1,), DataType.s32),
+        planner.temporary("used", (rows,), DataType.s32),
         planner.temporary("scales", (3, kv_heads, rows), DataType.f32),
     )
     q, out = (
@@ -90,7 +98,7 @@ def _launch(planner: Planner, call: AttentionCall) -> None:
     )
     heads = [_head(replace(call, q=q, out=out), pieces, tables, x) for x in range(kv_heads)]
     # The workspace holds the rows of a work item, and here an item has only one token.
-    choice = plan.choose_decode_for(planner, plan.layer_of(heads[0]), rows, tokens=1, longest=1)
+    choice = plan.choose_decode_for(planner, layer_of(heads[0]), rows, tokens=1, longest=1)
     workspace = planner.temporary("workspace", (choice.workspace_floats,), DataType.f32)
     spec, shared = BlockTableSpec(arch=planner.machine.arch.name), _table_arguments(call, pieces)
     for first in range(0, int(ceil_div(call.tokens, most)) * most, most):
@@ -109,7 +117,7 @@ def _launch(planner: Planner, call: AttentionCall) -> None:
 def _most_tokens(call: _Call, kv_heads: int, entries: int, columns: int) -> int:
     """Return the tokens of a launch, whose tables must fit and whose steps int32 must count."""
     keys, group = entries * call.block_size, int(call.q.shape[-2]) // kv_heads
-    token_bytes = 4 * (kv_heads * (columns + 4) + 2)  # with the lengths, scales and bounds
+    token_bytes = 4 * (kv_heads * (columns + 4) + 3)  # with the other tables
     most = min(
         MOST_TOKENS, TABLE_BYTES // token_bytes, choose_decode.countable_requests(group, keys)
     )
@@ -123,14 +131,23 @@ def _most_tokens(call: _Call, kv_heads: int, entries: int, columns: int) -> int:
 
 def _paged_pieces(call: _Call) -> _Pieces:
     page_size = call.k.shape[1]
-    if call.block_size % page_size == 0:
-        return _Pieces(call.k, call.v, 1)
-    pieces = _from_any_slot(call.k, call.v, math.gcd(call.block_size, page_size))
+    if call.cache_leftpad is None:
+        size = math.gcd(call.block_size, page_size)
+        cause = (
+            f"block_size is {call.block_size}, which is no multiple of the page size {page_size}"
+        )
+    else:  # a block may start at any slot of a page
+        size, cause = 1, "block_indices is given with cache_leftpad"
+    return _Pieces(call.k, call.v, 1) if size == page_size else _in_place(call, size, cause)
+
+
+def _in_place(call: _Call, size: int, cause: str) -> _Pieces:
+    """Return a cache's pieces from any slot on, or refuse it, since a cache is never copied."""
+    pieces = _from_any_slot(call.k, call.v, size)
     if pieces is None:
         raise ArgumentError(
-            f"block_size is {call.block_size}, which is no multiple of the page size {page_size}; "
-            "then each cache's page stride must be the same multiple of its slot stride, and span "
-            f"fewer than 2^31 of them, but they are {list(call.k.strides[:2])} and "
+            f"{cause}; then each cache's page stride must be the same multiple of its slot stride, "
+            f"and span fewer than 2^31 of them, but they are {list(call.k.strides[:2])} and "
             f"{list(call.v.strides[:2])}"
         )
     return pieces
@@ -138,6 +155,10 @@ def _paged_pieces(call: _Call) -> _Pieces:
 
 def _contiguous_pieces(planner: Planner, call: _Call) -> _Pieces:
     """Take each request's keys, or all keys of a variable-length batch, as one page."""
+    if call.cache:
+        return _in_place(
+            call, call.block_size, "block_indices takes each request's cache as a page"
+        )
     pieces = _from_any_slot(call.k.unsqueezed(4), call.v.unsqueezed(4), call.block_size)
     if pieces is None:
         k, v = (planner.copy(planner.aligned_like(x), x).unsqueezed(4) for x in (call.k, call.v))
@@ -164,26 +185,21 @@ def _from_any_slot(k: TensorInfo, v: TensorInfo, size: int) -> _Pieces | None:
 
 
 def _table_arguments(call: _Call, pieces: _Pieces) -> dict[str, Any]:
-    def nullable(tensor: TensorInfo | None, rank: int) -> Any:
-        return NULL if tensor is None else tensor.broadcast(rank)
-
-    table, page_size = call.page_table, call.k.shape[-3]
     return {
         "block_indices": call.block_indices.broadcast(4),
-        "q_bounds": nullable(call.cu_seqlens_q, 1),
-        "k_bounds": nullable(call.kv_lens or call.cu_seqlens_k, 1),
-        "page_table": nullable(table, 2),
+        **length_arguments(call, trimmed=True),
+        "page_table": nullable(call.page_table, 2),
         **{f"{x}_scale": nullable(getattr(call, f"{x}_scale"), 2) for x in "qkv"},
         "wide_indices": int(call.block_indices.dtype == DataType.s64),
         "entries": call.block_indices.shape[-1],
         "block_size": call.block_size,
         "piece_size": pieces.k.shape[1],
-        "page_size": page_size,
-        "pages": call.sequences if table is None else call.k.shape[0],
+        "page_size": call.k.shape[-3],
+        "pages": call.k.shape[0] if call.cache else call.sequences,
         "page_step": pieces.page_step,
         "requests": call.sequences,
         "q_rows": call.q.shape[-3],
-        "k_rows": page_size if table is None else minimum(table.shape[1] * page_size, LONGEST),
+        "k_rows": plan.cache_keys(call),
         "kv_heads": call.k.shape[-2],
         "causal": int(call.causal),
     }
@@ -222,7 +238,11 @@ def _head(call: _Call, pieces: _Pieces, tables: _Tables, kv_head: int) -> _Call:
         v=_narrowed(pieces.v, 2, kv_head, 1),
         sinks=call.sinks and _narrowed(call.sinks, 0, kv_head * group, group),
         page_table=_selected(tables.table, kv_head),
-        kv_lens=_selected(tables.lengths, kv_head),
+        cache="paged",
+        cu_seqlens_k=None,
+        seqused_q=call.seqused_q and tables.used,
+        seqused_k=_selected(tables.lengths, kv_head),
+        cache_leftpad=None,
         q_scale=own_scale(0, call.q_scale),
         k_scale=own_scale(1, call.k_scale),
         v_scale=own_scale(2, call.v_scale),
@@ -232,11 +252,9 @@ def _head(call: _Call, pieces: _Pieces, tables: _Tables, kv_head: int) -> _Call:
 def _decode(
     planner: Planner, choice: Choice, head: _Call, keys: int, workspace: TensorInfo
 ) -> None:
-    assert head.page_table is not None
-    layer = plan.layer_of(head)
-    arguments = plan.shared_arguments(head, layer, keys) | plan.decode_arguments(head, layer)
-    arguments |= {"page_table": head.page_table, **caches.page_divisor(layer.page_size)}
-    arguments |= {"short_tokens": 1, "follows_prefill": 0, "workspace": workspace}
+    layer = layer_of(head)
+    arguments = cache_arguments(head, layer, keys, short_tokens=1) | decode_arguments(head, layer)
+    arguments |= {"follows_prefill": 0, "workspace": workspace}
     if planner.machine.batch_invariant:  # a list that is never split has one order of summation
         arguments["whole_steps"] = LONGEST
     planner.launch(choice, arguments)

@@ -7,7 +7,7 @@ from cutegen._errors import ArgumentError
 from cutegen.core.dtypes import DataType, short_name
 
 WIDEST = 512
-_LARGEST_PAGE = 2**30
+LARGEST_PAGE = 2**30  # a cache without pages counts as one such page for each request
 # The most output columns that fit in the registers of a warp with 16 rows.
 WARP_COLUMNS = 256
 # The most columns of an 8-bit V in one launch. FP8 needs two accumulators for each column, and
@@ -16,12 +16,13 @@ BYTE_VALUE_COLUMNS = 128
 
 
 class Features(NamedTuple):
-    """The options that change the work inside a tile, and so select a kernel."""
+    """The options that select a kernel, because they take instructions or registers."""
 
     local: bool = False
     masked: bool = False
     softcap: bool = False
     alibi: bool = False
+    trimmed: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
 
 
 def check_page_size(page_size: int) -> None:
-    if not 0 < page_size <= _LARGEST_PAGE or (page_size % 16 and 16 % page_size):
+    if not 0 < page_size <= LARGEST_PAGE or (page_size % 16 and 16 % page_size):
         raise ArgumentError(
             f"the page size is {page_size}; it must be 1, 2, 4, 8 or a multiple of 16 up to 2^30"
         )

@@ -17,8 +17,8 @@ from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
 from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec, warp_heights
-from cutegen.emitters.attention.heads import TYPES_8_BIT, cache_types
-from cutegen.emitters.attention.merge import MergeSpec
+from cutegen.emitters.attention.heads import FEATURES, TYPES_8_BIT, cache_types
+from cutegen.emitters.attention.merge import MergeSpec, StackMergeSpec, merged_types
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import Features
 
@@ -119,13 +119,14 @@ def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[D
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Yield every kernel that the ops can choose, skipping most that the pattern rules out."""
     for dtype in FLOATS.values():
-        yield MergeSpec(arch=arch.name, dtype=dtype)
+        for merge, out in itertools.product((MergeSpec, StackMergeSpec), merged_types(dtype)):
+            yield merge(arch=arch.name, dtype=dtype, out=out)
         yield from (
             AppendSpec(arch=arch.name, dtype=dtype, cache=x) for x in (*TYPES_16_BIT, *TYPES_8_BIT)
         )
     yield AppendSpec(arch=arch.name, dtype=DataType.e4m3, cache=DataType.e4m3)
     yield BlockTableSpec(arch=arch.name)
-    every = [Features(*flags) for flags in itertools.product((False, True), repeat=4)]
+    every = [Features(*flags) for flags in itertools.product((False, True), repeat=len(FEATURES))]
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
         caches = cache_types(dtype)
@@ -161,7 +162,7 @@ def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: 
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """Return prefill in bf16, in FP8 and with every feature, the merge, and the paged kernels.
+    """Return prefill in bf16, in FP8 and with every score option, the merge, and the paged kernels.
 
     A schedule whose CTAs work in clusters comes last.
     """
@@ -169,7 +170,7 @@ def samples(arch: Arch) -> list[Spec]:
     return [
         _usual(arch, DataType.bf16, 128),
         _usual(arch, DataType.e4m3, 128),
-        _usual(arch, DataType.bf16, 128, **dict.fromkeys(Features._fields, True)),
+        _usual(arch, DataType.bf16, 128, local=True, masked=True, softcap=True, alibi=True),
         MergeSpec(arch=arch.name, dtype=DataType.bf16),
         _usual(arch, DataType.bf16, 128, DataType.e4m3),
         _decode(arch, DataType.bf16, 128, DataType.bf16),
@@ -191,6 +192,8 @@ def catalog(arch: Arch) -> list[Spec]:
         _usual(arch, DataType.bf16, 128, local=True),
         _usual(arch, DataType.bf16, 256, local=True, softcap=True),
         _usual(arch, DataType.bf16, 128, masked=True),
+        _usual(arch, DataType.bf16, 128, trimmed=True),
+        StackMergeSpec(arch=arch.name, dtype=DataType.f32, out=DataType.bf16),
         *(MergeSpec(arch=arch.name, dtype=dtype) for dtype in FLOATS.values()),
     ]
     return list(dict.fromkeys([*plain, *samples(arch), *others, *_paged_catalog(arch)]))
@@ -212,6 +215,7 @@ def _paged_catalog(arch: Arch) -> Iterator[Spec]:
         yield derive_decode(arch, decode, e4m3, e4m3, bf16, warp_rows=rows)
     yield _decode(arch, bf16, 64, bf16, local=True)
     yield _decode(arch, bf16, 128, bf16, masked=True)
+    yield _decode(arch, bf16, 128, bf16, trimmed=True)
     yield BlockTableSpec(arch=arch.name)
     for dtype, kind in ((bf16, bf16), (f16, f16), (bf16, DataType.s8), (e4m3, e4m3)):
         yield AppendSpec(arch=arch.name, dtype=dtype, cache=kind)

@@ -27,13 +27,13 @@ CUTE_DEVICE void multicast_atom_column(const ContiguousSource<kKeys>& source, co
   }
 }
 
-template <int kKeys, class T>
-CUTE_DEVICE void multicast_atom_column(const PagedSource<kKeys, T>& source, const Work& work, int key, int pages,
+template <int kKeys, class T, class Table>
+CUTE_DEVICE void multicast_atom_column(const PagedSource<kKeys, T, Table>& source, const Work& work, int key, int pages,
                                        int column, T* target, uint64_t* barrier) {
   constexpr int kAtomColumns = 128 / sizeof(T);
   const int head = uniform(work.kv_head);
   key = uniform(key);
-  int slot = source.table.size.slot_of(key);
+  int slot = source.first_slot(work, key);
   CUTE_NO_UNROLL
   for (int row = 0, box = 0; row < kKeys; row += source.box_keys, ++box) {
     if (box == 32) pages = source.find(work, key + row), box = 0;

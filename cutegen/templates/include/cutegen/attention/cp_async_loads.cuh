@@ -113,12 +113,12 @@ struct ContiguousRows {
 };
 
 // K or V in a paged cache, with the interface of ContiguousRows.
-template <class Copy>
+template <class Copy, class Table = PageTable>
 struct PagedRows {
   using T = typename Copy::T;
   const Strided<const T, 4>& tensor;
   int columns;
-  const PageTable& table;
+  const Table& table;
   unsigned pages;
 
   CUTE_DEVICE void open(const Work&) const {}
@@ -130,17 +130,17 @@ struct PagedRows {
     static_assert(cute::ceil_div(Copy::kBlockRows, Copy::kPassRows) * kWarpRows <= 32);
     const unsigned lane = fresh_lane();
     const int looked_up = lane / kWarpRows * Copy::kPassRows + threadIdx.x / 32 * kWarpRows + lane % kWarpRows;
-    const int found = table.page_of(work.sequence, key + looked_up, min(work.keys, key + Copy::kBlockRows));
-    const int found_slot = table.size.slot_of(key + looked_up);
+    const auto& own = table.from(work.k_row);
+    const int found = own.page_of(work.sequence, key + looked_up, min(work.keys, key + Copy::kBlockRows));
+    const int found_slot = own.slot_of(key + looked_up);
     const T* head = tensor.at(0, 0, work.kv_head, 0) + Copy::own_column();
     int finder = lane / Copy::kRowThreads;
     Copy::run(buffer, stage, columns, [&](int row, const T*& source) {
       const unsigned page = __shfl_sync(~0u, found, finder);
       // Blocks of 128 keys leave no register for `found_slot`, so there each row divides for itself.
-      const unsigned slot =
-          Copy::kBlockRows < 128 ? __shfl_sync(~0u, found_slot, finder) : table.size.slot_of(key + row);
+      const unsigned slot = Copy::kBlockRows < 128 ? __shfl_sync(~0u, found_slot, finder) : own.slot_of(key + row);
       finder += kWarpRows;
-      source = pool_row(head, tensor.stride, page, slot);
+      source = pool_row<Table>(head, tensor.stride, page, slot);
       return page < pages && wanted(row);
     });
   }

@@ -14,6 +14,7 @@ struct BooleanMask {
   int queries, keys;                // whatever lies past these is masked
   int sequences, heads;
   bool new_keys_only = false;  // its keys count from the first query's position, and all earlier keys are visible
+  RowCounts leftpad = {};      // otherwise its keys include the sequence's left padding
 
   // Packs the keys from `key` on that lie within `visible`, which starts at 0 or later.
   template <int kWords>
@@ -60,7 +61,9 @@ struct BooleanMask {
 template <int kWords, class MaskBounds>
 CUTE_DEVICE void pack_row(const BooleanMask& mask, const MaskBounds& mask_bounds, GqaPack pack, const Work& work,
                           int row, int key, uint32_t (&words)[kWords]) {
-  const int token = pack.token_of(row), origin = mask.new_keys_only ? work.position - work.token : 0;
+  const int token = pack.token_of(row),
+            padding = mask.leftpad.counts ? clamped(mask.leftpad.of(work.sequence, 0), 0, mask.keys) : 0;
+  const int origin = mask.new_keys_only ? work.position - work.token : -padding;  // the key in the mask's first column
   const Span visible = mask_bounds.visible(work.position + token, work.keys);
   mask.read(work.sequence, work.head + pack.head_of(row), work.token + token, key - origin,
             {max(visible.begin - origin, 0), visible.end - origin}, words);

@@ -9,16 +9,25 @@ namespace cutegen {
 
 // A KV block is loaded as TMA boxes of `box_keys` keys, none of which crosses a page's end. TMA writes zeros for a page
 // that is out of range. An 8-bit atom column lands where the first of its two 16-bit atom columns belongs.
-template <int kBlockKeys, class Cached>
+template <int kBlockKeys, class Cached, class Table = PageTable>
 struct PagedSource {
   static constexpr int kKeys = kBlockKeys;
   const cute::TmaDescriptor& map;
-  const PageTable& table;
+  const Table& table;
   int box_keys;
 
   // Returns the pages of the next 32 boxes, one per lane.
   CUTE_DEVICE int find(const Work& work, int key) const {
-    return table.page_of(work.sequence, key + fresh_lane() * box_keys, min(work.keys, key + kKeys));
+    return table.from(work.k_row).page_of(work.sequence, key + fresh_lane() * box_keys, min(work.keys, key + kKeys));
+  }
+
+  // Returns the slot of a block's first key, which is the same in every lane.
+  CUTE_DEVICE int first_slot(const Work& work, int key) const {
+    if constexpr (cute::is_same_v<Table, PageTable>) {
+      return table.slot_of(key);
+    } else {
+      return table.from(uniform(work.k_row)).slot_of(key);
+    }
   }
 
   template <class Buffer>
@@ -32,7 +41,7 @@ struct PagedSource {
     static_assert(Buffer::kTileBytes == 128 * Buffer::kRows, "a box of one key must start on 128 bytes");
     const int head = uniform(work.kv_head);
     key = uniform(key);
-    int slot = table.size.slot_of(key);
+    int slot = first_slot(work, key);
     CUTE_NO_UNROLL
     for (int row = 0, box = 0; row < kKeys; row += box_keys, ++box) {
       if (box == 32) pages = find(work, key + row), box = 0;

@@ -13,8 +13,14 @@ CUTE_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.glo
 CUTE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 struct PageTable {
+  using PageBytes = uint32_t;  // the host checks that the page stride fits
+
   Strided<const int, 2> entries;  // [sequence, page]
   PageSize size;
+
+  // Returns the table as one sequence reads it. Here every sequence starts at its first slot.
+  CUTE_DEVICE const PageTable& from(int) const { return *this; }
+  CUTE_DEVICE int slot_of(int key) const { return size.slot_of(key); }
 
   // Returns a key's page, which may be out of range. Entries past a sequence's `keys` are not read, and give -1.
   CUTE_DEVICE int page_of(int sequence, int key, int keys) const {
@@ -28,11 +34,34 @@ struct PageTable {
   }
 };
 
+// The page table of trimmed sequences, whose keys start `origin` slots into their pages. In a cache without pages, a
+// sequence has one page of 2^30 slots. `entries` may then be null, and sequence i has page i.
+struct TrimmedPageTable {
+  using PageBytes = uint64_t;
+
+  Strided<const int, 2> entries;
+  PageSize size;
+  int origin = 0;
+
+  CUTE_DEVICE TrimmedPageTable from(int first_slot) const { return {entries, size, first_slot}; }
+  CUTE_DEVICE int slot_of(int key) const { return size.slot_of(origin + key); }
+
+  CUTE_DEVICE int page_of(int sequence, int key, int keys) const {
+    const int page = key < keys ? sequence : -1;
+    return key < keys && entries.data ? *entries.at(sequence, size.index_of(origin + key)) : page;
+  }
+
+  CUTE_DEVICE void prefetch_entries(int sequence, Span keys) const {
+    if (entries.data) PageTable{entries, size}.prefetch_entries(sequence, {origin + keys.begin, origin + keys.end});
+  }
+};
+
 // Returns one head's row in a page and slot, given that head's row in the pool's first slot. The host checks that the
-// page and slot strides, in bytes, fit in 32 bits.
-template <class T>
+// slot stride, in bytes, fits in 32 bits.
+template <class Table, class T>
 CUTE_DEVICE const T* pool_row(const T* head, const int64_t* strides, uint32_t page, uint32_t slot) {
-  const uint32_t page_bytes = strides[0] * sizeof(T), slot_bytes = strides[1] * sizeof(T);
+  const typename Table::PageBytes page_bytes = strides[0] * sizeof(T);
+  const uint32_t slot_bytes = strides[1] * sizeof(T);
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(head) + uint64_t(slot) * slot_bytes +
                                     uint64_t(page) * page_bytes);
 }

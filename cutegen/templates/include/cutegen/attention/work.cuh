@@ -42,10 +42,10 @@ struct Scales {
 };
 
 // A dynamic persistent tile scheduler, run by a whole warp. A CTA's first tile is its own index, and later ones come
-// from an atomic counter.
-template <int kBlockKeys, class MaskBounds>
+// from an atomic counter. With kPaddedPages, a paged cache may have left padding.
+template <int kBlockKeys, class MaskBounds, class Rows = Sequences, bool kPaddedPages = false>
 struct Scheduler {
-  const Batch& batch;
+  const BatchOf<Rows>& batch;
   const MaskBounds& mask_bounds;
   const Scales& scales;
   int pack_heads;
@@ -74,7 +74,7 @@ struct Scheduler {
     __syncwarp();  // the rest is read back from shared memory, so that it fits the producer's registers
     if (place.sequence >= 0 && lane_index() == 0) {
       work.blocks = KeyBlocks::of<kBlockKeys>(mask_bounds, {work.position, work.position + work.tokens}, work.keys,
-                                              box_keys, aligned_blocks);
+                                              box_keys, aligned_blocks, kPaddedPages ? work.k_row : 0);
       scales.find(work.sequence, work.kv_head, work.score_scale, work.value_scale);
     }
     __syncwarp();

@@ -30,6 +30,9 @@ struct MaskBounds {
 // The KV blocks of a tile of queries. They start at the first key that the tile sees, or at the start of that key's TMA
 // box in a paged cache. With `aligned` they start at a multiple of the block size, so that a query's keys fall into the
 // same blocks whichever tile it is in.
+//
+// Boxes are aligned within their pages, where `origin` slots of left padding precede the first key. The first block may
+// then start at a negative key, which only a kernel with kLocal masks.
 struct KeyBlocks {
   int first_key, count;
   int first_seen;
@@ -38,10 +41,11 @@ struct KeyBlocks {
   // A tile that sees no key gets one fully masked block past the end.
   template <int kBlockKeys, class MaskBounds>
   CUTEGEN_ANYWHERE static KeyBlocks of(const MaskBounds& mask_bounds, Span positions, int keys, int box_keys = 1,
-                                       bool aligned = false) {
+                                       bool aligned = false, int origin = 0) {
     const Span first = mask_bounds.visible(positions.begin, keys), last = mask_bounds.visible(positions.end - 1, keys);
     if (last.end <= first.begin) return {keys, 1, keys, {0, 0}};
-    const int start = aligned ? unsigned(first.begin) / kBlockKeys * kBlockKeys : first.begin & -box_keys;
+    const int slot = origin + first.begin;
+    const int start = int(aligned ? unsigned(slot) / kBlockKeys * kBlockKeys : slot & -box_keys) - origin;
     const auto blocks_before = [&](int key) { return key > start ? int(unsigned(key - start) / kBlockKeys) : 0; };
     const Span clear{blocks_before(last.begin + kBlockKeys - 1), blocks_before(first.end)};
     return {start, blocks_before(last.end - 1) + 1, first.begin, clear};

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "cutegen/scheduler/key_ranges.cuh"
+#include "cutegen/scheduler/trimmed.cuh"
 
 namespace cutegen {
 
-struct Batch {
-  Sequences queries, keys;
+template <class Rows>
+struct BatchOf {
+  Rows queries, keys;
   int size;
   int kv_heads;
   int packs_per_kv_head;  // GQA packing: a pack is the query heads that share a tile
@@ -21,6 +23,9 @@ struct Batch {
     return {level ? end - tile_tokens : 0, end};
   }
 };
+
+using Batch = BatchOf<Sequences>;
+using TrimmedBatch = BatchOf<TrimmedSequences>;
 
 struct TilePlace {
   int sequence;     // -1 past the last tile
@@ -39,7 +44,8 @@ struct LongestFirst {
   typename Warp::PerLane levels;
 
   // Returns the tile with this index. The indices of successive calls must increase.
-  CUTEGEN_ANYWHERE TilePlace locate(const Batch& batch, int index) {
+  template <class Rows>
+  CUTEGEN_ANYWHERE TilePlace locate(const BatchOf<Rows>& batch, int index) {
     const int packs = batch.kv_heads * batch.packs_per_kv_head;
     while (unsigned(index - first_index) / packs >= unsigned(pack_tiles)) {
       if (group_end == batch.size) return {-1, 0, 0};
@@ -71,7 +77,8 @@ struct LongestFirst {
     return Warp::sum([&](int lane) { return levels[lane] > level ? levels[lane] - level : 0; });
   }
 
-  CUTEGEN_ANYWHERE void open_group(const Batch& batch) {
+  template <class Rows>
+  CUTEGEN_ANYWHERE void open_group(const BatchOf<Rows>& batch) {
     const int first = group_end, most = clamped(batch.size - first, 1, 32);
     typename Warp::PerLane lengths;
     Warp::each([&](int lane) {

@@ -7,12 +7,13 @@
 // page are read at about the same time.
 #pragma once
 
-#include "cutegen/scheduler/ranges.cuh"
+#include "cutegen/scheduler/trimmed.cuh"
 
 namespace cutegen {
 
-struct Requests {
-  Sequences queries, keys;
+template <class Rows>
+struct RequestsOf {
+  Rows queries, keys;
   int size;
   int head_group_shift;                   // there are 2^head_group_shift head groups
   int head_group_heads, head_group_ctas;  // the KV heads and the CTAs of each
@@ -37,7 +38,13 @@ struct Requests {
   }
 };
 
-// One CTA's part of a work item.
+using Requests = RequestsOf<Sequences>;
+
+// Returns a request's KV length, which may still need clamping.
+CUTEGEN_ANYWHERE int length_of(const Sequences& keys, int sequence) { return keys.bounds[sequence * keys.stride]; }
+CUTEGEN_ANYWHERE int length_of(const TrimmedSequences& keys, int sequence) { return keys.of(sequence).size(); }
+
+// One CTA's part of a work item. Its keys count from the end of any left padding.
 struct Split {
   int steps;  // 0 marks the end of the work
   int key;    // the first key of the first step
@@ -56,9 +63,9 @@ struct Split {
   }
 };
 
-template <class Warp, int kItemRows, int kStepKeys, class MaskBounds>
+template <class Warp, int kItemRows, int kStepKeys, class MaskBounds, class Rows = Sequences>
 struct SplitKvScheduler {
-  const Requests& requests;
+  const RequestsOf<Rows>& requests;
   const MaskBounds& mask_bounds;
 
   struct Request {
@@ -68,7 +75,7 @@ struct SplitKvScheduler {
 
   // Describes a request. A request without keys still takes one step, to write its zeros.
   CUTEGEN_ANYWHERE Request request(int sequence) const {
-    const int length = requests.keys.bounds[sequence * requests.keys.stride];  // in flight beside the bounds
+    const int length = length_of(requests.keys, sequence);  // in flight beside the bounds
     const Span queries = requests.queries.of(sequence);
     const int keys = clamped(length, 0, requests.keys.rows),
               first = mask_bounds.visible(keys - queries.size(), keys).begin;

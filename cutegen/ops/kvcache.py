@@ -1,0 +1,166 @@
+"""cutegen.kvcache_attention"""
+
+from typing import TYPE_CHECKING, Literal, overload
+
+import torch
+from torch import Tensor
+
+from cutegen.emitters.attention.plan import plan_kvcache_attention
+from cutegen.ops import _attention_checks as rules
+from cutegen.ops import _block_lists as block_lists
+from cutegen.ops._define import Op
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@overload
+def kvcache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: "Unpack[rules.UnpagedKeywords]",
+) -> Tensor: ...
+@overload
+def kvcache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: "Unpack[rules.UnpagedKeywords]",
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def kvcache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    return_lse: bool,
+    **options: "Unpack[rules.UnpagedKeywords]",
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def kvcache_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    causal: bool = True,
+    window: tuple[int, int] | None = None,
+    chunk: int | None = None,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_scale: float | Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_size: int | None = None,
+    seqused_q: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Compute attention over a KV cache without pages, as `flash_attn_with_kvcache` does.
+
+    It is `paged_attention` with one run of slots for each request, and it chooses between the
+    split-KV decode kernel and the prefill kernel in the same way. The cache already holds the new
+    tokens, which `append_kv` writes with `paged=False`.
+
+    Args:
+        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; in bfloat16,
+            float16 or, if the cache is too, float8_e4m3fn. Head dims are multiples of 8 up to 512.
+        k_cache: [batch, slots, kv_heads, dim], in q's dtype, float8_e4m3fn or int8, with any number
+            of slots. Any strides will do that keep each head contiguous and on a multiple of 16
+            bytes, with under 4 GiB between slots. Unused slots may hold NaN.
+        v_cache: The value cache, with k_cache's dtype and shape, except that the head dim may
+            differ.
+        cache_seqlens: [batch] int32 or int64: each request's slots in use, with its left padding
+            and its new tokens. It is clamped to the cache's slots.
+        cu_seqlens_q: [batch + 1] int32 or int64: the requests' bounds in `q`.
+        max_seqlen_q: The longest `q_len` in a batch with `cu_seqlens_q`. Give it when decoding.
+        causal: Hide the keys past a query's position. As in `paged_attention`, it is on by default.
+        window: A sliding window `(left, right)`, as in `attention`.
+        chunk: A query sees only the keys in its own chunk of so many positions.
+        mask: A bool tensor, True for visible, that broadcasts to [batch, max_q, max_q]. It covers
+            only the new tokens, as in `paged_attention`.
+        scale: The softmax scale. The default is `dim ** -0.5`.
+        softcap: A positive number that replaces each score `s` with `softcap * tanh(s / softcap)`.
+        alibi_slopes: [heads] or [batch, heads] ALiBi slopes, as in `attention`.
+        sinks: [heads] attention sinks, as in `attention`.
+        q_scale: A factor on `q`: a number, or a float32 tensor that broadcasts to
+            [batch, kv_heads].
+        k_scale: A factor on the cached keys, in the same forms. Give the one that `append_kv` had.
+        v_scale: A factor on the cached values, in the same forms.
+        return_lse: Also return each row's natural log-sum-exp, sinks included.
+        out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or else q's,
+            or bfloat16 for FP8.
+        out: A tensor of the output's shape, to receive it.
+        block_indices: Lists of key blocks for each token and KV head, as in `paged_attention`.
+        block_size: The keys in a block. Give it together with `block_indices`.
+        seqused_q: [batch] int32 or int64: how many of each request's first queries are in use, as
+            in `attention`.
+        cache_leftpad: [batch] int32 or int64: how many of each request's first slots are padding.
+            Positions and blocks count from their end.
+        cache_batch_idx: [batch] int32 or int64: each request's index in the caches' first
+            dimension, which may then have any size. An index out of range reads as zeros.
+
+    Returns:
+        The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
+        pair of that and the float32 log-sum-exp, [batch, q_len, heads] or [tokens, heads]. A row
+        that sees no key is zero.
+
+    Raises:
+        ArgumentError: A shape, dtype, device or option breaks these rules, or a cache is not
+            aligned. A cache is never copied.
+
+    Examples:
+        Two requests, with 40 and 9 keys in a cache of 100 slots, each decode one token.
+
+        >>> q = torch.randn(2, 1, 8, 128, device="cuda", dtype=torch.bfloat16)
+        >>> k_cache, v_cache = torch.randn(2, 2, 100, 2, 128, device="cuda", dtype=torch.bfloat16)
+        >>> lengths = torch.tensor([40, 9], device="cuda", dtype=torch.int32)
+        >>> cutegen.kvcache_attention(q, k_cache, v_cache, lengths).shape
+        torch.Size([2, 1, 8, 128])
+    """
+    options = rules.options(
+        causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
+    )
+    scales = rules.tensors_among(q_scale, k_scale, v_scale)
+    longest = rules.longest(max_seqlen_q, mask, sides=2)
+    first = out, q, k_cache, v_cache, cu_seqlens_q, cache_seqlens, *scales, sinks, cache_batch_idx
+    if block_indices is not None or block_size is not None:
+        lists = block_lists.arguments(
+            block_indices, block_size, causal, options,
+            window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+        )  # fmt: skip
+        results = block_lists.UNPAGED_OP(*first, *lists, seqused_q, cache_leftpad)
+    else:
+        results = OP(*first, mask, alibi_slopes, *options, longest, seqused_q, cache_leftpad)
+    return results if return_lse else results[0]  # type: ignore[return-value]
+
+
+OP = Op(
+    "kvcache_attention",
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor? cu_seqlens_q, Tensor cache_seqlens, "
+    "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, Tensor? sinks, Tensor? cache_batch_idx, "
+    f"Tensor? mask, Tensor? alibi_slopes, {rules.OPTIONS_SCHEMA}, SymInt? max_seqlen_q, "
+    f"{rules.TRIM_SCHEMA}",
+    outputs=["out", "lse"],
+    check=rules.check_unpaged,
+    plan=plan_kvcache_attention,
+    fixed=["sinks"],
+    unplanned=rules.UNPLANNED,
+    fp8=["q", "k_cache", "v_cache"],
+)
