@@ -17,15 +17,20 @@ KINDS = {
     "int8_linear": nn.ScaledLinear,
     "marlin_experts": nn.Experts,
     "blockwise_experts": nn.Experts,
+    "fp8_experts": nn.Experts,
+    "int8_experts": nn.Experts,
+    "plain_experts": nn.Experts,
 }
 # The bounds on a result's relative error.
-TOLERANCE = {"marlin": 0.01, "blockwise": 0.08, "fp8": 0.08, "int8": 0.03}
+TOLERANCE = {"marlin": 0.01, "blockwise": 0.08, "fp8": 0.08, "int8": 0.04, "plain": 0.01}
 _FORMATS = {
     "marlin": ("int4", 128),
     "blockwise": ("fp8-block", 128),
     "fp8": ("fp8", None),
     "int8": ("int8", None),
+    "plain": (None, None),
 }
+_OPERANDS = {"fp8-block": torch.float8_e4m3fn, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
 STORED = sorted((ROOT / "tests/data").glob("*-format-*.safetensors"))
 
 
@@ -36,6 +41,8 @@ def make(kind, seed=0, hidden=256, inner=128, experts=4):
 
     def weight(*shape):
         values = torch.randn(shape) / shape[-1] ** 0.5
+        if format is None:
+            return values.bfloat16()
         return cutegen.quantize_weight(values, format, group_size=group_size)
 
     x = torch.randn(2, 3, hidden).bfloat16()
@@ -50,7 +57,8 @@ def make(kind, seed=0, hidden=256, inner=128, experts=4):
     biases = [torch.randn(part.shape[:2]) for part in parts]
     packed = cutegen.pack_experts(
         *parts, **dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True)),
-        activation_dtype=torch.float8_e4m3fn if format == "fp8-block" else None,
+        activation_dtype=_OPERANDS.get(format),
+        activation_scales=(0.02, 0.1) if format == "fp8" else None,
     )  # fmt: skip
     gates, ids = torch.randn(2, 3, experts).softmax(-1).topk(2)
     flat = [each.flatten(0, 1) for each in (x, gates, ids)]

@@ -58,6 +58,18 @@ def dry(monkeypatch):
     return taken
 
 
+def scaled_quantize(x, dtype, scale, amax_limit):
+    top = 127 if dtype == torch.int8 else 448
+    if scale is None:
+        scale = x.float().abs().amax(1, keepdim=True).clamp(1e-4, amax_limit) / top
+    scaled = (x.float() / scale).clamp(-top, top)
+    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale.expand(len(x), 1)
+
+
+def scaled_gemm(a, a_scale, b, b_scale, bias, out_dtype):
+    return torch.nn.functional.linear(a.float() * a_scale, b.float() * b_scale, bias).to(out_dtype)
+
+
 def plain_ops(monkeypatch):
     """cutegen.nn computes with plain torch, from the weights that it was given to pack."""
     sources = {}
@@ -73,7 +85,7 @@ def plain_ops(monkeypatch):
         monkeypatch.setattr(module, name, pack)
 
     def address(packed):
-        return next(x for x in packed.state_dict().values() if x.dtype == torch.uint8).data_ptr()
+        return list(packed.state_dict().values())[1].data_ptr()  # the tensor after the header
 
     def marlin_gemm(x, weight, bias, activation_dtype):
         dequantized = sources[address(weight)][0][0].dequantize()
@@ -83,9 +95,6 @@ def plain_ops(monkeypatch):
         scales = b_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
         weight = b.float() * scales[: b.shape[0], : b.shape[1]]
         return torch.nn.functional.linear(x.float(), weight, bias).to(out_dtype)
-
-    def scaled_gemm(x, b, b_scale, bias, out_dtype):
-        return torch.nn.functional.linear(x.float(), b.float() * b_scale, bias).to(out_dtype)
 
     def fused_moe(x, experts, gates, ids, activation, expert_map, **options):
         unpacked, given, _ = sources[address(experts)]
@@ -113,6 +122,6 @@ def plain_ops(monkeypatch):
     for op in (marlin_gemm, blockwise_gemm, fused_moe):
         monkeypatch.setattr(_layers, op.__name__, op)
     monkeypatch.setattr(_layers, "quantize_fp8", lambda x, power_of_two: (x,))
-    monkeypatch.setattr(_scaled_linear, "scaled_quantize", lambda x, dtype, **scales: (x,))
+    monkeypatch.setattr(_scaled_linear, "scaled_quantize", lambda x, dtype, **scales: (x, 1))
     monkeypatch.setattr(_scaled_linear, "scaled_gemm", scaled_gemm)
     monkeypatch.setattr(_hf_attention, "attention", attention)

@@ -183,10 +183,12 @@ def test_llama4s_text_model(top_k, tmp_path, monkeypatch):
         assert again.model.layers[1].feed_forward.experts.router_weight_on_input
 
 
-def test_llama4s_experts_in_floats_stay_transformers_own(tmp_path, monkeypatch):
+@pytest.mark.parametrize("skip", [(), ["*.experts"]])
+def test_llama4s_experts_in_floats_run_on_fused_moe_unless_skipped(skip, tmp_path, monkeypatch):
     stand_ins.plain_ops(monkeypatch)
     (model := multimodal("llama4", LLAMA4)).save_pretrained(tmp_path)
-    assert_same_logits(load(tmp_path, dtype=torch.float16), model)
+    assert_same_logits(loaded := load(tmp_path, dtype=torch.float16, skip=skip), model)
+    assert any(isinstance(x, nn.Experts) for x in loaded.modules()) == (not skip)
 
 
 def test_llama4s_stacks_in_floats_are_quantized_on_request(tmp_path, monkeypatch):

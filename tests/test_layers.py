@@ -12,13 +12,13 @@ from safetensors.torch import load_file, load_model, save_file, save_model
 import cutegen
 from cutegen import nn
 from cutegen.emitters.marlin import packing
-from cutegen.quant import blockwise, row_scaled
+from cutegen.quant import blockwise, row_major
 
 each_kind = pytest.mark.parametrize("kind", layers.KINDS)
 VERSIONS = {
     "marlin": range(2, packing.VERSION + 1),
     "blockwise": range(1, blockwise.VERSION + 1),
-    **dict.fromkeys(("fp8", "int8"), range(1, row_scaled.VERSION + 1)),
+    **dict.fromkeys(("fp8", "int8", "plain"), range(1, row_major.VERSION + 1)),
 }
 
 
@@ -71,9 +71,13 @@ def test_a_state_that_does_not_fit_changes_nothing_unless_it_is_assigned(kind):
 def test_casts_keep_the_format_and_moves_take_every_tensor(kind):
     layer = layers.make(kind)[0]
     before = copy.deepcopy(layer)
-    same(layer.half().to(torch.bfloat16).double().type(torch.half), before)
+    layer.half().to(torch.bfloat16).double().type(torch.half)
+    if kind == "plain_experts":
+        assert layer.up_values.dtype == layer.down_values.dtype == torch.half
+        layer.to(torch.bfloat16).load_state_dict(before.state_dict())
+    same(layer, before)
     assert all(buffer.is_meta for buffer in layer.to("meta", torch.half).buffers())
-    layer.to_empty(device="cpu").load_state_dict(before.state_dict())
+    layer.to_empty(device="cpu").bfloat16().load_state_dict(before.state_dict())
     same(layer, before)
 
 
@@ -123,7 +127,10 @@ def test_bad_arguments():
         (lambda: nn.ScaledLinear(int8, input_scale=torch.zeros(1)), "input_scale is 0"),
         (lambda: nn.ScaledLinear(int8, amax_limit=-1), "amax_limit is -1"),
         (lambda: nn.ScaledLinear(int8, input_scale=1, amax_limit=1), "must be None"),
-        (lambda: nn.ScaledLinear.from_state_dict(nn.BlockwiseLinear(fp8).state_dict()), "header"),
+        (
+            lambda: nn.ScaledLinear.from_state_dict(nn.BlockwiseLinear(fp8).state_dict()),
+            "QuantizedWeight",
+        ),
         (lambda: nn.MarlinLinear(torch.ones(8, 8)), "must be a QuantizedWeight"),
         (lambda: nn.MarlinLinear(int4, torch.ones(23)), r"bias has shape \[23\]"),
         (lambda: nn.MarlinLinear(fp8, activation_dtype=torch.int8), "int4"),

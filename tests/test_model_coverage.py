@@ -81,8 +81,8 @@ def test_what_has_no_kernel_is_named(tmp_path, changes, named):
     assert request(tmp_path, MOE | changes).survey.uncovered == named
 
 
-def test_unquantized_experts_are_named(tmp_path):
-    assert request(tmp_path, MOE, format=None).survey.uncovered == ["unquantized experts"]
+def test_a_model_in_floats_is_covered(tmp_path):
+    assert request(tmp_path, MOE, format=None).survey.uncovered == []
     assert request(tmp_path, DENSE, format=None).survey.uncovered == []
 
 
@@ -166,6 +166,7 @@ def test_loaded_experts_take_only_listed_kernels(dry, tmp_path, changes, project
         ({"model_type": "deepseek_v4", "swiglu_limit": 7.5}, "swiglu7.5"),
         ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "silu"),
         ({"swiglu_limits": [0, 7], "swiglu_limits_shared": [16, 16]}, "silu"),
+        ({"model_type": "step3p5", "swiglu_limits": [7, 0]}, "swiglustep7"),
         ({"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu"}, "relu2"),
         ({"model_type": "minimax_m3_vl_text", "hidden_act": "silu"}, "swigluoai"),
         ({"per_layer_config": {"0": {"hidden_act": "gelu"}}}, "gelu"),

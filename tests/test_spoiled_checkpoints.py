@@ -136,7 +136,7 @@ def whole_model(path):
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Experts):
             found[name] = probe_experts(layer)
-        elif isinstance(layer, nn.MarlinLinear | nn.BlockwiseLinear):
+        elif isinstance(layer, nn.MarlinLinear | nn.BlockwiseLinear | nn.ScaledLinear):
             found[name] = layer(torch.eye(SIZE).bfloat16())
     return found
 

@@ -204,7 +204,7 @@ def test_stacks_in_floats_are_quantized_on_request(inputs_first, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["numbered", "stacked", "inputs_first"])
-def test_experts_in_floats_stay_on_transformers_module(layout, tmp_path):
+def test_experts_in_floats_beside_quantized_layers(layout, tmp_path):
     folder = writers.quantized("modelopt").drop(EXPERTS)
     gate, up, down = torch.randn(3, writers.EXPERT_COUNT, SIZE, SIZE).bfloat16()
     stacks = {"gate_up_proj": torch.cat([gate, up], 1), "down_proj": down}
@@ -215,7 +215,8 @@ def test_experts_in_floats_stay_on_transformers_module(layout, tmp_path):
         for name, stack in stacks.items():
             folder.tensors[f"{EXPERTS}.{name}"] = stack if layout == "stacked" else stack.mT
     model = nn.from_pretrained(folder.write(tmp_path), device="cpu")
-    torch.testing.assert_close(dict(model.get_submodule(EXPERTS).state_dict()), stacks)
+    for layer in (model.get_submodule(EXPERTS), nn.Checkpoint(tmp_path).experts(EXPERTS)):
+        torch.testing.assert_close([layer.up_values, layer.down_values], list(stacks.values()))
     assert isinstance(model.get_submodule(writers.Q_PROJ), nn.MarlinLinear)
     extra = f"{EXPERTS}.1.up_proj.bias" if layout == "numbered" else f"{EXPERTS}.down_proj_bias"
     folder.tensors[extra] = torch.rand(SIZE)

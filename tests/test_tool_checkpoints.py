@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tool_checkpoints import CASES, IDS
 
 from cutegen import CheckpointError, nn
 from cutegen.cli.options import Request
+from cutegen.nn import _scaled_linear
 from cutegen.nn._packed_module import PackedModule
 
 DATA = Path(__file__).parent / "data" / "tools"
@@ -24,18 +26,41 @@ if more := os.environ.get("CUTEGEN_TEST_CHECKPOINTS"):
 ATTENTION = "model.layers.0.self_attn"
 
 
+def distance(logits, folder):
+    """Return the relative error of some logits, less each token's mean, which no softmax sees."""
+    both = logits.float().cpu(), torch.from_numpy(np.load(folder / "logits.npy")).float()
+    ours, expected = (x - x.mean(-1, keepdim=True) for x in both)
+    return float((ours - expected).norm() / expected.norm())
+
+
+def rounding_limit(folder):
+    """Return the bound on the logits' error where the layers round their activations as asked."""
+    if (folder / "rounded.npy").exists():  # The tool's own error with 8-bit activations is known.
+        return 1.5 * distance(torch.from_numpy(np.load(folder / "rounded.npy")), folder)
+    is_rounded = re.search("w4a8|w4afp8|(?<!mx)fp8|fbgemm|mixed", folder.name)
+    return 0.12 if is_rounded else 0.015
+
+
 def error(folder, device):
     model = nn.from_pretrained(folder, device=device, dtype=torch.float16)
     assert any(isinstance(x, PackedModule) for x in model.modules())
-    logits = model(IDS.to(device)).logits.float().cpu()
-    expected = torch.from_numpy(np.load(folder / "logits.npy")).float()
-    return float((logits - expected).norm() / expected.norm())
+    return distance(model(IDS.to(device)).logits, folder)
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_model_has_its_tools_logits(folder, monkeypatch):
     stand_ins.plain_ops(monkeypatch)
     assert error(folder, "cpu") < 0.01
+
+
+@pytest.mark.parametrize(
+    "folder", [x for x in FOLDERS if (x / "rounded.npy").exists()], ids=lambda folder: folder.name
+)
+def test_w8a8_linear_layers_round_no_worse_than_their_tool(folder, monkeypatch):
+    stand_ins.plain_ops(monkeypatch)
+    monkeypatch.setattr(_scaled_linear, "scaled_quantize", stand_ins.scaled_quantize)
+    monkeypatch.setattr(_scaled_linear, "scaled_gemm", stand_ins.scaled_gemm)
+    assert error(folder, "cpu") < rounding_limit(folder)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,8 +6,9 @@
 Run it in an environment that has nvidia-modelopt 0.49, auto-round 0.16, llmcompressor 0.15 and
 autoawq 0.2.9. The first form takes tiny random models, and the second a Llama for every case that
 suits one. Each folder also gets `logits.npy`: the logits for IDS, from the weights as the tool
-dequantizes them and with activations that are not quantized. `test_tool_checkpoints.py` compares
-those, and reads the folders under CUTEGEN_TEST_CHECKPOINTS too.
+dequantizes them and with activations that are not quantized. Where the tool simulates 8-bit
+activations on a CPU, `rounded.npy` has its logits with those. `test_tool_checkpoints.py` compares
+them, and reads the folders under CUTEGEN_TEST_CHECKPOINTS too.
 """
 
 import copy
@@ -31,7 +32,7 @@ _SIZES = {
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.1,
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
 }  # fmt: skip
-_KEPT = "config.json", "hf_quant_config.json", "model.safetensors", "logits.npy"
+_KEPT = "config.json", "hf_quant_config.json", "model.safetensors", "logits.npy", "rounded.npy"
 _MOE = {"num_local_experts": 2, "num_experts_per_tok": 2}
 _BLOCKS = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 1, "head_dim": 128}
 
@@ -45,6 +46,11 @@ def tiny(model_type="llama", **changes):
             torch.nn.init.normal_(bias, std=0.1)
     model.save_pretrained(folder := tempfile.mkdtemp())
     return folder
+
+
+def _save_rounded(folder, logits):
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "rounded.npy", logits.half().numpy())
 
 
 def _with_weights(model, weights):
@@ -72,6 +78,8 @@ def modelopt(model, folder, preset, *overrides, cache=False):
     if cache:
         config["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
     mtq.quantize(model, config, lambda model: model(IDS))
+    if preset in ("FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG") and not cache:
+        _save_rounded(folder, model(IDS).logits)
     export_hf_checkpoint(model, export_dir=folder)
     stored, weights = load_file(folder / "model.safetensors"), {}
     for name in (x for x in stored if x.endswith("weight_scale")):
@@ -104,10 +112,11 @@ def _modelopt_values(codes, scale, global_scale):
         scale = scale[:, 0, :, 0]
     else:
         kind, options = qtensor.FP8QTensor, {}
+        scale = scale[:, None] if scale.shape == codes.shape[:1] == shape[:-1] else scale
     return kind(shape, torch.float32, codes).dequantize(torch.float32, scale=scale, **options)
 
 
-def auto_round(model, folder, **options):
+def auto_round(model, folder, format="auto_round", **options):
     from auto_round import AutoRound
 
     def tool():
@@ -117,13 +126,15 @@ def auto_round(model, folder, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
     rounded, layers = tool().quantize()  # Saving packs the layers at once, so it is a second run.
     weights = {f"{x}.weight": rounded.get_submodule(x).weight.float() for x in layers}
-    tool().quantize_and_save(place := tempfile.mkdtemp(), format="auto_round")
+    tool().quantize_and_save(place := tempfile.mkdtemp(), format=format)
     shutil.copytree(next(Path(place).rglob("config.json")).parent, folder, dirs_exist_ok=True)
     return _with_weights(model, weights)
 
 
-def llm_compressor(model, folder, preset, transform=None, **options):
+def llm_compressor(model, folder, preset, transform=None, inputs=None, **options):
+    """`inputs` has changes to the preset's settings for activations."""
     from compressed_tensors.quantization import preset_name_to_scheme
+    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers import quantization
     from llmcompressor.modifiers import transform as transforms
@@ -131,12 +142,23 @@ def llm_compressor(model, folder, preset, transform=None, **options):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     if scheme.weights.group_size:
         scheme.weights.group_size = 32
+    if inputs:
+        settings = scheme.input_activations
+        scheme.input_activations = type(settings)(**settings.model_dump() | inputs)
     recipe = [getattr(transforms, transform)(**options)] if transform else []
     recipe.append(
-        quantization.QuantizationModifier(config_groups={"a": scheme}, ignore=["lm_head"])
+        quantization.QuantizationModifier(
+            config_groups={"a": scheme}, ignore=["lm_head", "re:.*mlp.gate$"]
+        )
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
-    oneshot(model=model, recipe=recipe, pipeline="datafree", processor=tokenizer)
+    data = {"pipeline": "datafree"}
+    if scheme.input_activations and not scheme.input_activations.dynamic:
+        samples = {"input_ids": IDS.tolist(), "attention_mask": torch.ones_like(IDS).tolist()}
+        data = {"pipeline": "basic", "dataset": Dataset.from_dict(samples)}
+    oneshot(model=model, recipe=recipe, processor=tokenizer, **data)
+    if preset in ("FP8", "FP8_DYNAMIC", "W8A8"):
+        _save_rounded(folder, model(IDS).logits)
     layers = {
         x: x.quantization_scheme for x in model.modules() if hasattr(x, "quantization_scheme")
     }
@@ -179,17 +201,18 @@ def auto_awq(model, folder):
     return logits
 
 
-def fp8_stacks(model, folder):
-    """transformers' own FP8 quantizer, on its stacks of experts."""
+def transformers_fp8(model, folder, layers, method="fp8", **settings):
+    """transformers' own FP8 quantizer, on the weights that have `layers` in their names."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-    config = transformers.FineGrainedFP8Config(scale_fmt="ue8m0")
+    config = transformers.FineGrainedFP8Config(**settings)
+    config.quant_method = method
     quantizer, tensors, weights = (
         SimpleNamespace(quantization_config=config),
         model.state_dict(),
         {},
     )
-    for name in [x for x in tensors if ".experts." in x]:
+    for name in [x for x in tensors if layers in x]:
         tensors |= Fp8Quantize(quantizer).convert({name: tensors[name]})
         parts = tensors[name], tensors[f"{name}_scale_inv"]
         weights[name] = Fp8Dequantize(quantizer)._dequantize_one(*parts).float()
@@ -206,9 +229,15 @@ def fbgemm(model, folder):
         return (weight / scale[:, None]).to(torch.float8_e4m3fn), scale
 
     fbgemm_fp8.quantize_fp8_per_row, tensors, weights = per_row, model.state_dict(), {}
-    for name in [x for x in tensors if x.endswith("_proj.weight")]:
-        tensors |= fbgemm_fp8.FbgemmFp8Quantize(None).convert({name: [tensors[name]]}, model)
-        weights[name] = tensors[name].float() * tensors[f"{name}_scale"]
+    converted = copy.deepcopy(model)  # The quantizer goes by the class of a stack's module.
+    for experts in (x for name, x in converted.named_modules() if name.endswith(".experts")):
+        experts.__class__ = fbgemm_fp8.FbgemmFp8Llama4TextExperts
+    for name in [x for x in tensors if x.endswith(("_proj.weight", "_proj"))]:
+        tensors |= fbgemm_fp8.FbgemmFp8Quantize(None).convert({name: [tensors[name]]}, converted)
+        scale = tensors[f"{name}_scale"]
+        weights[name] = tensors[name].float() * (
+            scale.flatten(1)[:, None] if scale.ndim == 3 else scale
+        )
     _save(model, folder, tensors, transformers.FbgemmFp8Config())
     return _with_weights(model, weights)
 
@@ -226,6 +255,10 @@ def _save(model, folder, tensors, settings):
 _OWN_BITS = {"model.layers.0.mlp.up_proj": {"bits": 8}, "q_proj": {"bits": 16}}
 _SPIN = {"rotations": ["R1", "R2", "R3", "R4"], "transform_block_size": 32}
 _QUIP = {"rotations": ["v", "u"], "transform_type": "random-hadamard"}
+_SAMPLES = {"dataset": [IDS], "nsamples": 1, "seqlen": IDS.shape[1], "batch_size": 1}
+_STATIC = {"strategy": "tensor", "dynamic": False, "observer": "minmax"}
+_MX_BLOCKS = {"weight_block_size": (1, 32), "scale_fmt": "ue8m0"}
+_SMALL_MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 32, **_MOE}
 _GPT_OSS = {"model_type": "gpt_oss", "intermediate_size": 32, **_MOE}
 _LLAMA4 = {
     "model_type": "llama4_text",
@@ -241,6 +274,9 @@ CASES = {
     "modelopt_mxfp4": (partial(modelopt, preset="MXFP4_DEFAULT_CFG"), {}),
     "modelopt_w4a8_mxfp4": (partial(modelopt, preset="W4A8_MXFP4_FP8_CFG"), {}),
     "modelopt_mxfp8": (partial(modelopt, preset="MXFP8_DEFAULT_CFG"), {}),
+    "modelopt_fp8": (partial(modelopt, preset="FP8_DEFAULT_CFG"), {}),
+    "modelopt_fp8_channel": (partial(modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"), {}),
+    "modelopt_w4a16_mxfp4": (partial(modelopt, preset="MXFP4_MLP_WEIGHT_ONLY_CFG"), {}),
     "modelopt_fp8_with_cache": (partial(modelopt, preset="FP8_DEFAULT_CFG", cache=True), {}),
     "modelopt_mixed": (
         lambda *x: modelopt(*x, "W4A16_NVFP4_CFG", ("*self_attn", "FP8_DEFAULT_CFG")),
@@ -252,9 +288,36 @@ CASES = {
     "auto_round_gptq": (partial(auto_round, group_size=32, layer_config=_OWN_BITS), {}),
     "auto_round_awq": (partial(auto_round, group_size=64, sym=False), {}),
     "auto_round_mxfp4": (partial(auto_round, scheme="MXFP4"), {}),
+    "auto_round_nvfp4": (partial(auto_round, scheme="NVFP4", **_SAMPLES), {}),
+    "auto_round_mxfp8": (partial(auto_round, scheme="MXFP8"), {}),
+    "auto_round_gptqmodel": (
+        partial(auto_round, format="auto_round:gptqmodel", group_size=32, sym=False),
+        {},
+    ),
     "compressed_w4a8": (partial(llm_compressor, preset="W4A8"), {}),
     "compressed_w4afp8": (partial(llm_compressor, preset="W4AFP8"), {}),
     "compressed_w8a8": (partial(llm_compressor, preset="W8A8"), {}),
+    "compressed_w8a8_static": (partial(llm_compressor, preset="W8A8", inputs=_STATIC), {}),
+    "compressed_w8a8_asymmetric": (
+        partial(llm_compressor, preset="W8A8", inputs=_STATIC | {"symmetric": False}),
+        {},
+    ),
+    "compressed_w8a8_experts": (partial(llm_compressor, preset="W8A8"), _SMALL_MOE),
+    "compressed_fp8": (partial(llm_compressor, preset="FP8_DYNAMIC"), {}),
+    "compressed_fp8_static_experts": (partial(llm_compressor, preset="FP8"), _SMALL_MOE),
+    "compressed_mxfp8": (partial(llm_compressor, preset="MXFP8"), {}),
+    "compressed_mxfp4_fp8": (partial(llm_compressor, preset="MXFP4XFP8"), {}),
+    "compressed_random_matrix": (
+        partial(
+            llm_compressor,
+            preset="W4A16",
+            transform="QuIPModifier",
+            rotations=["v"],
+            transform_type="random-matrix",
+            transform_block_size=4,
+        ),
+        {},
+    ),
     "compressed_quip": (
         partial(llm_compressor, preset="W4A16", transform="QuIPModifier", **_QUIP),
         {},
@@ -264,7 +327,19 @@ CASES = {
         {"num_hidden_layers": 2},
     ),
     "awq_act_scales": (auto_awq, {"model_type": "starcoder2"}),
-    "transformers_fp8_stacks": (fp8_stacks, _QWEN_MOE),
+    "transformers_fp8_stacks": (
+        partial(transformers_fp8, layers=".experts.", scale_fmt="ue8m0"),
+        _QWEN_MOE,
+    ),
+    "transformers_fp8_tensor": (
+        partial(transformers_fp8, layers="_proj.w", weight_block_size=None),
+        {},
+    ),
+    "transformers_mxfp8": (
+        partial(transformers_fp8, layers="_proj.w", method="mxfp8", **_MX_BLOCKS),
+        {},
+    ),
+    "transformers_fbgemm_stacks": (fbgemm, _LLAMA4),
     "transformers_fbgemm": (fbgemm, {}),
 }
 

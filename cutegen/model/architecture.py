@@ -50,6 +50,8 @@ def survey(config: Config, deployment: Deployment) -> Survey:
     check_page_size(deployment.page_size)
     dtype = deployment.dtype or dtype_of(config)
     formats = [x for x in (*schemes.read(config), deployment.scheme) if x]
+    floats = not deployment.scheme and schemes.may_keep_experts_in_floats(config)
+    expert_formats = [*formats, schemes.PLAIN] if floats else formats
     usual = blocks.overrides(config.text) or [{}]
     overrides = {repr(x): x for x in (*usual, *layer_overrides(config.text).values())}
     found: list[Layer | str] = []
@@ -60,7 +62,7 @@ def survey(config: Config, deployment: Deployment) -> Survey:
         found += latent.layers(text, deployment.tp, dtype, *cache)
         found += _linears(text, deployment.tp, formats, dtype)
         if feed_forward.has_experts(text):
-            found += _experts(text, deployment, formats, dtype)
+            found += _experts(text, deployment, expert_formats, dtype)
     distinct = list(dict.fromkeys(found))
     return Survey(
         layers=[x for x in distinct if not isinstance(x, str)],
@@ -101,8 +103,6 @@ def _linears(text: Section, tp: int, formats: list[Scheme], dtype: DataType) -> 
 def _experts(
     text: Section, deployment: Deployment, formats: list[Scheme], dtype: DataType
 ) -> Iterator[Layer | str]:
-    if not formats:
-        yield "unquantized experts"
     tp, ep = (1, deployment.tp) if deployment.expert_parallel else (deployment.tp, 1)
     gated = feed_forward.is_gated(text)
     for activation in expert_math.activations(text):

@@ -37,6 +37,7 @@ _SWIGLUOAI_FAMILIES = ("gpt_oss", "minimax_m3", "openai_privacy_filter")
 _SILU_FAMILIES = ("aria", "lfm2_moe", "glm5_next", "hy_v4")
 _CLAMPED_FAMILIES = ("deepseek_v4", "deepseek_ref", "glm5_next", "hy_v4")
 _USUAL_LIMIT = 10.0  # their default
+_STEP_FAMILIES = ("step3p5", "step3p7")
 _UNSUPPORTED_FAMILIES = {
     "ergo": "a norm on each expert's output",
     "muse_spark": "a norm on each expert's output",
@@ -135,6 +136,8 @@ def _of_view(text: Section, index: int) -> str | Obstacle:
                 return Obstacle(key, f"swigluoai at a {key} other than {fixed:g}")
     elif text.has("swiglu_alpha"):
         return Obstacle("swiglu_alpha", f"a swiglu_alpha on {named}")
+    if named == "silu" and in_family(text, *_STEP_FAMILIES) and text.has("swiglu_limits"):
+        return _step_swiglu(text, index)
     is_clamped = named == "silu" and in_family(text, *_CLAMPED_FAMILIES)
     for key in _LIMIT_KEYS:  # other families clamp at other places
         is_known = key == "swiglu_limit" and (named == "swigluoai" or is_clamped)
@@ -144,6 +147,18 @@ def _of_view(text: Section, index: int) -> str | Obstacle:
         limit = text.number("swiglu_limit", default=_USUAL_LIMIT)
         return with_limit(limit) or Obstacle("swiglu_limit", f"a SwiGLU clamped at {limit}")
     return named
+
+
+def _step_swiglu(text: Section, index: int) -> str | Obstacle:
+    """Step-3.5 has a limit for each layer, and leaves out those of its last, unclamped layers."""
+    for key in _LIMIT_KEYS:
+        if key != "swiglu_limits" and _clamps(text, key, index):
+            return Obstacle(key, "a clamped SwiGLU")
+    limit = next(iter(text.items("swiglu_limits")[index:]), None)
+    if limit in (None, 0, math.inf):
+        return "silu"
+    name = with_limit(limit, "swiglustep") if isinstance(limit, int | float) else None
+    return name or Obstacle("swiglu_limits", f"a SwiGLU clamped at {limit}")
 
 
 def _named(text: Section) -> str | Obstacle:

@@ -123,10 +123,6 @@ def experts_are_blockwise(up: Scheme, down: Scheme, hidden: int) -> bool:
     return up.blocks and down.blocks and hidden % 16 == 0
 
 
-def experts_w8a8_dtype(up: Scheme, down: Scheme, hidden: int) -> DataType | None:
-    return w8a8_dtype(up, down) if hidden % 16 == 0 else None
-
-
 @dataclass(frozen=True)
 class Experts(Layer):
     """One rank's share of an MoE layer."""
@@ -165,7 +161,7 @@ class Experts(Layer):
     @property
     def w8a8_dtype(self) -> DataType | None:
         """The operands' dtype, if the layer is W8A8 with scales for each channel and token."""
-        return experts_w8a8_dtype(self.up.scheme, self.down.scheme, self.up.k)
+        return w8a8_dtype(self.up.scheme, self.down.scheme)
 
     @property
     def static(self) -> bool:

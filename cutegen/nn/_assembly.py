@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutegen.model.layers import Weight, experts_are_blockwise, w4a8_dtype
-from cutegen.model.schemes import Scheme
+from cutegen.core.dtypes import DataType
+from cutegen.model.layers import Weight, experts_are_blockwise, w4a8_dtype, w8a8_dtype
+from cutegen.model.schemes import PLAIN, Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
 from cutegen.nn._scaled_linear import ScaledLinear
 from cutegen.ops._checks import TYPES_8_BIT
@@ -16,6 +17,7 @@ from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize
 from cutegen.quant.stacks import stack
 
 Linear = MarlinLinear | BlockwiseLinear | ScaledLinear
+_TORCH_DTYPES: dict[DataType | None, torch.dtype] = {x: dtype for dtype, x in TYPES_8_BIT.items()}
 
 
 class Matrix(NamedTuple):
@@ -41,16 +43,35 @@ class Matrix(NamedTuple):
         return self._replace(scheme=replace(self.scheme, blocks=False, activation_dtype=None))
 
 
+class FloatMatrix(NamedTuple):
+    """A stack of experts' weights in 16 bits, with their biases."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scheme: Scheme = PLAIN
+
+
+AnyMatrix = Matrix | FloatMatrix
+
+
 class ExpertMatrices(NamedTuple):
     """One rank's experts, stacked."""
 
-    gate: Matrix | None
-    up: Matrix
-    down: Matrix
+    gate: AnyMatrix | None
+    up: AnyMatrix
+    down: AnyMatrix
     total: int  # the global expert count
+    layers: tuple[list[str], list[str]]  # the names of the stored gate/up and down layers
 
-    def packed(self, intermediate: range) -> PackedExperts:
-        return experts(self.gate, self.up, self.down, intermediate)
+    def packed(self, input_scales: tuple[float, float] | None = None) -> PackedExperts:
+        return experts(self.gate, self.up, self.down, input_scales)
+
+    def weight_only(self) -> "ExpertMatrices":
+        gate, up, down = (
+            x.weight_only() if isinstance(x, Matrix) else x for x in (self.gate, self.up, self.down)
+        )
+        assert up is not None and down is not None
+        return self._replace(gate=gate, up=up, down=down)
 
     @property
     def power_of_two(self) -> bool:
@@ -66,7 +87,7 @@ class ExpertMatrices(NamedTuple):
 
 def activation_dtype(*schemes: Scheme) -> torch.dtype | None:
     """Return the `activation_dtype` of layers whose checkpoint asks for W4A8."""
-    return next((dtype for dtype, own in TYPES_8_BIT.items() if own == w4a8_dtype(*schemes)), None)
+    return _TORCH_DTYPES.get(w4a8_dtype(*schemes))
 
 
 def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
@@ -76,9 +97,12 @@ def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
     return Matrix(weight, bias, scheme)
 
 
-def stacked(matrices: Sequence[Matrix]) -> Matrix:
+def stacked(matrices: Sequence[AnyMatrix]) -> AnyMatrix:
     weights, biases, schemes = zip(*matrices, strict=True)
-    return Matrix(stack(weights), None if biases[0] is None else torch.stack(biases), schemes[0])
+    bias = None if biases[0] is None else torch.stack(biases)
+    if schemes[0] == PLAIN:
+        return FloatMatrix(torch.stack(weights), bias)
+    return Matrix(stack(weights), bias, schemes[0])
 
 
 def linear(matrix: Matrix, rows: range, columns: range, input_scale: float | None = None) -> Linear:
@@ -92,12 +116,19 @@ def linear(matrix: Matrix, rows: range, columns: range, input_scale: float | Non
     return MarlinLinear(weight, bias, activation_dtype=activation_dtype(scheme))
 
 
-def experts(gate: Matrix | None, up: Matrix, down: Matrix, intermediate: range) -> PackedExperts:
-    gate = gate.shard(-2, intermediate) if gate else None
-    up, down = up.shard(-2, intermediate), down.shard(-1, intermediate)
-    blockwise = experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1])
+def experts(
+    gate: AnyMatrix | None,
+    up: AnyMatrix,
+    down: AnyMatrix,
+    input_scales: tuple[float, float] | None = None,
+) -> PackedExperts:
+    """Pack a layer's experts. `input_scales` are the static ones of a W8A8 layer."""
+    options: dict[str, Any] = {}
+    if experts_are_blockwise(up.scheme, down.scheme, up.weight.shape[-1]):
+        options = {"activation_dtype": torch.float8_e4m3fn}
+    elif dtype := _TORCH_DTYPES.get(w8a8_dtype(up.scheme, down.scheme)):
+        options = {"activation_dtype": dtype, "activation_scales": input_scales or "token"}
     return pack_experts(
         gate.weight if gate else None, up.weight, down.weight,
-        gate_bias=gate.bias if gate else None, up_bias=up.bias, down_bias=down.bias,
-        activation_dtype=torch.float8_e4m3fn if blockwise else None,
+        gate_bias=gate.bias if gate else None, up_bias=up.bias, down_bias=down.bias, **options,
     )  # fmt: skip

@@ -17,7 +17,8 @@ from cutegen.nn import _assembly as assembly
 from cutegen.nn import _stored, _stored_experts
 from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import ExpertMatrices, Linear, Matrix
-from cutegen.nn._expert_shards import from_members, from_stacks
+from cutegen.nn._expert_shards import Reader, from_members, from_stacks
+from cutegen.nn._float_shards import StoredFloats, gather_floats
 from cutegen.nn._layers import Experts
 from cutegen.nn._ranks import ONLY_RANK, Rank
 from cutegen.nn._shards import StoredMatrix, gather
@@ -48,7 +49,7 @@ class Checkpoint(StoredScales):
         folder: The folder, as transformers or a quantization tool saved it.
         device: Where the layers are packed and kept. A GPU packs much faster.
         format: Quantize the layers that are stored in floats to this format, as `quantize_weight`
-            does. Without it they are refused.
+            does. Without it, experts stay in 16 bits and linear layers are refused.
         group_size: Columns that share a scale, for `format`.
         zero_point: Quantize asymmetrically, for `format`.
         quantize_activations: False keeps the activations in 16 bits where the checkpoint asks for
@@ -182,6 +183,7 @@ class Checkpoint(StoredScales):
         split: str | None = None,
         rank: int = 0,
         world_size: int = 1,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> Experts:
         """Return an MoE layer's experts, or one rank's shard of them.
@@ -193,7 +195,11 @@ class Checkpoint(StoredScales):
             rank: This rank's index.
             world_size: The number of ranks. It must divide the intermediate size, but not the
                 number of experts: the first ranks each take one of those left over.
+            dtype: bfloat16 or float16, for experts that stay in floats. Their input must have it.
+                The default is the stored dtype, or bfloat16 if that is neither.
             **options: Keywords for `Experts`. By default they follow the config.
+                `activation_dtype=None` keeps 16-bit activations for W4A8 and W8A8 experts, other
+                than those with FP8 block scales.
 
         Raises:
             ArgumentError: `split`, `rank`, `world_size` or an option is illegal.
@@ -208,7 +214,11 @@ class Checkpoint(StoredScales):
             2
         """
         own = Rank.checked(split, ("inner", "experts"), rank, world_size)
-        matrices, text = self._expert_matrices(name, own), self._config.text
+        if dtype is not None:
+            check.dtype("dtype", dtype, check.TYPES_16_BIT)
+        matrices, text = self._expert_matrices(name, own, dtype), self._config.text
+        if options.get("activation_dtype", True) is None and not matrices.up.scheme.blocks:
+            matrices = matrices.weight_only()
         _stored_experts.check_count(text, name, matrices.total)
         if "activation" not in options:
             options["activation"] = architecture.activation_of(text, name)
@@ -220,12 +230,18 @@ class Checkpoint(StoredScales):
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
         options.setdefault("power_of_two", matrices.power_of_two)
         options.setdefault("activation_dtype", matrices.activation_dtype)
-        return Experts(matrices.packed(range(matrices.up.weight.shape[1])), **options)
+        return Experts(matrices.packed(self._static_scales(matrices)), **options)
 
-    def _expert_matrices(self, name: str, own: Rank = ONLY_RANK) -> ExpertMatrices:
+    def _expert_matrices(
+        self, name: str, own: Rank = ONLY_RANK, dtype: torch.dtype | None = None
+    ) -> ExpertMatrices:
+        reader = Reader(self._stored_matrix, gather)
+        if self._fallback is None and not self.is_quantized(name):
+            opener = functools.partial(StoredFloats, self._tensors, self._transforms)
+            reader = Reader(opener, functools.partial(gather_floats, dtype=dtype))
         if _stored_experts.are_stacked(self._tensors, name):
-            return from_stacks(self._tensors, name, own, self._stored_matrix, self._config.text)
-        return from_members(self._tensors, name, own, self._stored_matrix)
+            return from_stacks(self._tensors, name, own, reader, self._config.text)
+        return from_members(self._tensors, name, own, reader)
 
     def _stored_matrix(self, name: str, transformed: bool = False) -> StoredMatrix:
         layer = LayerTensors(self._tensors, name)

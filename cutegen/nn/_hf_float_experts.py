@@ -1,4 +1,4 @@
-"""Experts that a checkpoint leaves in floats, which stay on transformers' own module."""
+"""Experts that a checkpoint leaves in floats, as transformers' own module holds them."""
 
 from typing import Any
 

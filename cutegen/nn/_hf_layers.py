@@ -11,7 +11,7 @@ from torch.nn import Module
 from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
-from cutegen.model.schemes import Scheme
+from cutegen.model.schemes import PLAIN, Scheme
 from cutegen.nn import _assembly as assembly
 from cutegen.nn._hf_extras import extras_of, take_over_hooks
 from cutegen.nn._layers import Experts
@@ -104,20 +104,32 @@ def _quantized(module: Any, scheme: Scheme) -> Module:
         )
     if isinstance(module, torch.nn.Linear):
         matrix = assembly.quantized(module.weight, module.bias, scheme)
-        return assembly.linear(matrix, *map(range, module.weight.shape))
+        return assembly.linear(matrix, range(module.out_features), range(module.in_features))
+    return packed_experts(module, scheme)
 
-    def matrix_of(name: str, rows: slice = slice(None)) -> assembly.Matrix:
+
+def packed_experts(module: Any, scheme: Scheme) -> ModelExperts:
+    """Return cutegen's layer for transformers' experts. With PLAIN they stay in 16 bits."""
+
+    def matrix_of(name: str, rows: slice = slice(None)) -> assembly.AnyMatrix:
         values = getattr(module, name)
         bias = getattr(module, f"{name}_bias")[:, rows] if module.has_bias else None
         oriented = values.mT if module.is_transposed else values
+        if scheme == PLAIN:
+            return assembly.FloatMatrix(oriented[:, rows].detach(), bias)
         return assembly.quantized(oriented[:, rows], bias, scheme)
 
     activation, down = activation_of(module), matrix_of("down_proj")
     intermediate = down.weight.shape[-1]
     gate_up = _gate_up_rows(module, intermediate) if module.has_gate else ()
     gate, up = [matrix_of("gate_up_proj", rows) for rows in gate_up] or (None, matrix_of("up_proj"))
-    packed = assembly.experts(gate, up, down, range(intermediate))
-    return ModelExperts(packed, activation=activation)
+    packed, on_input = assembly.experts(gate, up, down), weighs_input(module)
+    return ModelExperts(packed, activation=activation, router_weight_on_input=on_input)
+
+
+def weighs_input(module: Module) -> bool:
+    """Only Llama 4's experts have this mark. Their forward method is their own, but it is known."""
+    return bool(getattr(module, "router_weight_on_input", False))
 
 
 def _gate_up_rows(module: Any, intermediate: int) -> tuple[slice, slice]:
@@ -140,7 +152,8 @@ def activation_of(module: Any) -> str:
     names = list(ACTIVATIONS)
     if module.has_gate:
         limits = (getattr(module, key, None) for key in ("limit", "swiglu_limit"))
-        names += [activations.with_limit(x) or "silu" for x in limits if isinstance(x, int | float)]
+        for limit in (x for x in limits if isinstance(x, int | float)):
+            names += [activations.with_limit(limit, x) or "silu" for x in ("swiglu", "swiglustep")]
     for name in (x for x in names if activations.exists(x, module.has_gate)):
         ours = activate(name, gate if module.has_gate else None, up)
         if torch.allclose(ours, theirs, rtol=1e-5, atol=1e-5):

@@ -1,5 +1,6 @@
 """Loading a transformers model from a quantized checkpoint, straight onto cutegen's layers."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Sequence
@@ -9,16 +10,25 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from cutegen._errors import CheckpointError
+from cutegen._errors import ArgumentError, CheckpointError
 from cutegen.core.dtypes import DataType
 from cutegen.model import architecture
+from cutegen.model.schemes import PLAIN
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors
 from cutegen.nn import _hf_transforms
 from cutegen.nn._checkpoint import Checkpoint, check_device
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._hf_extras import extras_of
-from cutegen.nn._hf_layers import SKIPPED, ModelExperts, activation_of, layers_of, matches
+from cutegen.nn._hf_layers import (
+    SKIPPED,
+    ModelExperts,
+    activation_of,
+    layers_of,
+    matches,
+    packed_experts,
+    weighs_input,
+)
 from cutegen.nn._hf_names import StoredNames
 from cutegen.nn._hub import folder_of
 from cutegen.ops import _checks as check
@@ -54,8 +64,9 @@ def from_pretrained(
         format: Also quantize the layers that are stored in floats, as `replace_layers` does.
         group_size: Columns that share a scale, for `format`.
         zero_point: Quantize asymmetrically, for `format`.
-        skip: Wildcards for the names of layers that `format` leaves in floats. The default has the
-            output layer and the routers.
+        skip: Wildcards for the names of layers that `format` leaves in floats, and of experts in
+            floats that stay on transformers' own module. The default has the output layer and the
+            routers.
         revision: The branch, tag or commit of a Hub id.
         cache_dir: Where downloads are kept. The default is Hugging Face's cache.
         token: The access token for a private or gated repository. The default is the saved one.
@@ -89,7 +100,7 @@ def from_pretrained(
     if model.config.model_type == "llama4_text":
         llama4 = importlib.import_module("cutegen.nn._hf_llama4")
         for name in llama4.experts_of(model):
-            if checkpoint.is_quantized(names.layer(name)) or (format and not matches(name, skip)):
+            if checkpoint.is_quantized(names.layer(name)) or not matches(name, skip):
                 llama4.prepare(model, name)
     for name, module in layers_of(model):
         stored = names.layer(name)
@@ -109,8 +120,20 @@ def from_pretrained(
         model.get_buffer(name).copy_(values)
     for name, layer in made.items():
         model.set_submodule(name, layer)
+    _pack_float_experts(model, skip)
     _hf_transforms.apply(model, checkpoint._transforms, names)
     return model.eval().requires_grad_(False)
+
+
+def _pack_float_experts(model: Any, skip: Sequence[str]) -> None:
+    """Run the experts that are still in floats on `fused_moe`, where it has their arithmetic."""
+    for name in [name for name, x in layers_of(model) if not isinstance(x, torch.nn.Linear)]:
+        module = model.get_submodule(name)
+        if weighs_input(module):
+            model.set_submodule(name, packed_experts(module, PLAIN))
+        elif not (matches(name, skip) or extras_of(module)):
+            with contextlib.suppress(ArgumentError):  # transformers' own module then stays
+                model.set_submodule(name, packed_experts(module, PLAIN))
 
 
 def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
@@ -122,15 +145,14 @@ def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Modu
 
 
 def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
-    # Only Llama 4's experts have this mark. Their forward method is their own, but it is known.
-    on_input = getattr(module, "router_weight_on_input", False)
+    on_input = weighs_input(module)
     if not on_input and (extras := extras_of(module)):
         raise CheckpointError(
             f"{checkpoint._tensors.folder}: {name} has {extras}, which cutegen's experts would "
             "drop; load the model with transformers"
         )
     activation, matrices = activation_of(module), checkpoint._expert_matrices(stored)
-    gate, up, down, _ = matrices
+    gate, up, down = matrices.gate, matrices.up, matrices.down
     wanted = module.down_proj.mT if module.is_transposed else module.down_proj
     stored_tensors.check_shape(checkpoint, f"{name}.down_proj", wanted.shape, down.weight.shape)
     if module.has_gate != (gate is not None):
@@ -140,7 +162,7 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
         )
     for matrix in filter(None, (gate, up, down)):
         stored_tensors.check_bias(checkpoint, stored, module.has_bias, matrix.bias)
-    packed = matrices.packed(range(up.weight.shape[1]))
+    packed = matrices.packed(checkpoint._static_scales(matrices))
     return ModelExperts(
         packed,
         activation=activation,

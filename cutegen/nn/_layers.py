@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from cutegen._errors import ArgumentError
-from cutegen.nn._packed_module import PackedModule, Weight
+from cutegen.nn._packed_module import PackedModule
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops import blockwise_gemm, fused_moe, marlin_gemm, quantize_fp8
@@ -15,16 +15,20 @@ from cutegen.ops.marlin import check_activations, token_type
 from cutegen.ops.moe import check_power_of_two
 from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
 from cutegen.quant.blockwise import BlockwiseWeight
-from cutegen.quant.row_scaled import RowScaledWeight
+from cutegen.quant.packed import AnyWeight
+from cutegen.quant.row_major import FORMATS, RowMajorWeight
 
 
-def _shape(weight: Weight) -> tuple[int, ...]:
-    return weight.shape if isinstance(weight, PackedWeight) else tuple(weight.codes.shape)
+def _shape(weight: AnyWeight) -> tuple[int, ...]:
+    if isinstance(weight, PackedWeight):
+        return weight.shape
+    return tuple((weight.values if isinstance(weight, RowMajorWeight) else weight.codes).shape)
 
 
-def _format(weight: Weight) -> str:
-    if isinstance(weight, RowScaledWeight):
-        return "int8" if weight.dtype == torch.int8 else "fp8"
+def _format(weight: AnyWeight) -> str:
+    if isinstance(weight, RowMajorWeight):
+        name = FORMATS.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
+        return name if weight.input_scale is None else f"{name}-static"
     return str(weight._parts.header.packing) if isinstance(weight, PackedWeight) else "fp8-block"
 
 
@@ -49,7 +53,7 @@ class LinearLayer(PackedModule):
 
     @classmethod
     def _of(
-        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+        cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
     ) -> Self:
         return cls(*weights, **others, **options)
 
@@ -194,7 +198,8 @@ class BlockwiseLinear(LinearLayer):
 class Experts(PackedModule):
     """The experts of an MoE layer, without the router. It runs `fused_moe`.
 
-    `.to()` moves its buffers, and a cast such as `.half()` leaves them as they are.
+    `.to()` moves its buffers. A cast such as `.half()` converts 16-bit experts to the other 16-bit
+    dtype, and leaves quantized ones as they are.
 
     Args:
         experts: The result of `pack_experts`, whose weights the layer shares.
@@ -202,7 +207,7 @@ class Experts(PackedModule):
         expert_map: For expert parallelism, [global experts]: each one's local index, or -1.
         router_weight_on_input: Apply the router's weights to the experts' input, not their output.
         activation_dtype: `torch.int8` or `torch.float8_e4m3fn` runs 4-bit experts as W4A8.
-        power_of_two: For FP8 experts, round the activations' scales up to powers of two.
+        power_of_two: With FP8 blocks, round the activations' scales up to powers of two.
 
     Raises:
         ArgumentError: An option has an illegal value, or does not suit the experts' format.
@@ -251,7 +256,7 @@ class Experts(PackedModule):
 
     @classmethod
     def _of(
-        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+        cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
     ) -> Self:
         packed = PackedExperts(weights[0], weights[1], others["up_bias"], others["down_bias"])
         return cls(packed, **{"expert_map": others["expert_map"], **options})
@@ -285,7 +290,7 @@ class Experts(PackedModule):
         gates, ids = (torch.atleast_2d(each).flatten(0, -2) for each in (topk_weights, topk_ids))
         experts = PackedExperts(up, down, self.up_bias, self.down_bias)
         return fused_moe(
-            checked_rows(x, _shape(up)[-1]), experts, gates, ids,
+            checked_rows(x, _shape(down)[1]), experts, gates, ids,
             activation=self.activation, expert_map=self.expert_map,
             router_weight_on_input=self.router_weight_on_input,
             activation_dtype=self.activation_dtype, power_of_two=self.power_of_two,

@@ -9,11 +9,10 @@ from typing_extensions import Self
 
 from cutegen._errors import ArgumentError
 from cutegen.nn import _hf_saving
+from cutegen.ops._checks import TYPES_16_BIT
 from cutegen.quant.blockwise import BlockwiseWeight
-from cutegen.quant.packed import PackedWeight, Parts, outline, under
-from cutegen.quant.row_scaled import RowScaledWeight
+from cutegen.quant.packed import AnyWeight, PackedWeight, Parts, open_weight, outline, under
 
-Weight = PackedWeight | BlockwiseWeight | RowScaledWeight
 _PARTS = Parts._fields[1:]
 
 
@@ -55,20 +54,16 @@ class PackedModule(torch.nn.Module):
             >>> cutegen.nn.MarlinLinear.from_state_dict(state)
             MarlinLinear(in_features=256, out_features=64, bias=False, format=int4g128)
         """
-        weights = [cls._open(under(state, prefix)) for prefix in cls._prefixes]
+        weights = [open_weight(under(state, prefix)) for prefix in cls._prefixes]
         return cls._of(weights, {name: state.get(name) for name in cls._others}, options)
 
     @classmethod
-    def _open(cls, state: Mapping[str, Tensor]) -> Weight:
-        return (BlockwiseWeight if "codes" in state else PackedWeight).from_state_dict(state)
-
-    @classmethod
     def _of(
-        cls, weights: list[Weight], others: dict[str, Tensor | None], options: dict[str, Any]
+        cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
     ) -> Self:
         raise NotImplementedError
 
-    def _hold(self, weights: list[Weight], **others: Tensor | None) -> None:
+    def _hold(self, weights: list[AnyWeight], **others: Tensor | None) -> None:
         self._outlines: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._kinds = {}
         for prefix, weight in zip(self._prefixes, weights, strict=True):
@@ -92,11 +87,12 @@ class PackedModule(torch.nn.Module):
         return PackedWeight(Parts(text, *[getattr(self, prefix + x) for x in _PARTS]), shape=shape)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Move the buffers but keep their dtypes, which the format fixes, when a model is cast."""
+        """Move the buffers. The format fixes their dtypes, so a cast changes only 16-bit ones."""
 
         def move(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+            is_legal = moved.dtype == tensor.dtype or {moved.dtype, tensor.dtype} <= {*TYPES_16_BIT}
+            return moved if is_legal else tensor.to(moved.device)
 
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
         return self

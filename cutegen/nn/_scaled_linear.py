@@ -1,6 +1,6 @@
 """The W8A8 linear layer with scales for each channel and token."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,9 +8,12 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen.nn._layers import LinearLayer, checked_bias, checked_rows
 from cutegen.ops import scaled_gemm, scaled_quantize
+from cutegen.ops._checks import E4M3
 from cutegen.ops.scaled import positive_number
-from cutegen.quant import QuantizedWeight
-from cutegen.quant.row_scaled import RowScaledWeight
+from cutegen.quant import QuantizedWeight, row_major
+from cutegen.quant.row_major import RowMajorWeight
+from cutegen.quant.staging import own_codes
+from cutegen.quant.weight import check_type
 
 
 class ScaledLinear(LinearLayer):
@@ -34,10 +37,9 @@ class ScaledLinear(LinearLayer):
     Examples:
         >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "fp8", group_size=None)
         >>> cutegen.nn.ScaledLinear(weight, input_scale=0.01)
-        ScaledLinear(in_features=256, out_features=64, bias=False, format=fp8, static=True)
+        ScaledLinear(in_features=256, out_features=64, bias=False, format=fp8-static)
     """
 
-    _others = ("bias", "input_scale")
     input_scale: Tensor | None
 
     def __init__(
@@ -49,22 +51,19 @@ class ScaledLinear(LinearLayer):
         amax_limit: float | None = None,
     ) -> None:
         super().__init__()
-        if input_scale is not None and amax_limit is not None:
+        packed = weight if isinstance(weight, RowMajorWeight) else _pack(weight)
+        experts, n, k = packed.values.shape
+        if experts != 1 or packed.scales is None or n % 8 or k % 16:
+            raise ArgumentError(
+                f"weight is {packed}; it must be one 8-bit matrix whose N is a multiple of 8 and K "
+                "of 16. MarlinLinear takes any N and K"
+            )
+        if input_scale is not None:
+            packed = replace(packed, input_scale=_static_scale(input_scale))
+        if packed.input_scale is not None and amax_limit is not None:
             raise ArgumentError(f"amax_limit is {amax_limit}; with input_scale it must be None")
         self.amax_limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
-        packed = weight if isinstance(weight, RowScaledWeight) else RowScaledWeight.of(weight)
-        n, k = packed.codes.shape
-        if n % 8 or k % 16:
-            raise ArgumentError(
-                f"weight has shape {[n, k]}; N must be a multiple of 8 and K of 16. MarlinLinear "
-                "takes any N and K"
-            )
-        static = None if input_scale is None else _static_scale(input_scale)
-        self._hold([packed], bias=checked_bias("bias", bias, (n,)), input_scale=static)
-
-    @classmethod
-    def _open(cls, state: Mapping[str, Tensor]) -> RowScaledWeight:
-        return RowScaledWeight.from_state_dict(state)
+        self._hold([packed], bias=checked_bias("bias", bias, (n,)))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
@@ -83,14 +82,21 @@ class ScaledLinear(LinearLayer):
             torch.Size([2, 5, 64])
         """
         weight = self._weight()
-        rows, dtype = checked_rows(x, weight.codes.shape[1]), weight.dtype
+        rows, dtype = checked_rows(x, weight.values.shape[2]), weight.dtype
         a = scaled_quantize(rows, dtype, scale=self.input_scale, amax_limit=self.amax_limit)
-        b = weight.codes.view(dtype), weight.scales
+        b = weight.values[0].view(dtype), weight.scales.T
         y = scaled_gemm(*a, *b, bias=self.bias, out_dtype=x.dtype)
         return y.view(*x.shape[:-1], y.shape[1])
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, static={self.input_scale is not None}"
+
+def _pack(weight: QuantizedWeight) -> RowMajorWeight:
+    check_type("weight", weight)
+    row_major.check_codes("weight", weight, torch.int8 if weight.format == "int8" else E4M3)
+    codes = own_codes(weight).view(-1, *weight.shape[-2:])
+    if weight.format == "int8":
+        codes = codes.bitwise_xor_(128).view(torch.int8)
+    scales = weight.scales.detach().to(torch.float32, copy=True)
+    return RowMajorWeight(codes, scales.reshape(codes.shape[:2]))
 
 
 def _static_scale(scale: Tensor | float) -> Tensor:

@@ -26,7 +26,7 @@ def weight(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
         return QuantizedWeight.from_mxfp4(layer.need("blocks"), layer.need("scales"))
     if scheme.code.startswith("int"):
         return _packed_integers(layer, scheme)
-    result = _fp8(layer, scheme) if scheme.code == "fp8" else _fp4(layer, scheme)
+    result = _fp8(layer, scheme) if scheme.code == "fp8" else _block_scaled(layer, scheme)
     if scheme.storage == "compressed-tensors":
         _check_placeholders(layer, result)
     return result
@@ -118,8 +118,10 @@ def _fp8(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     return QuantizedWeight.from_fp8(codes, scale, group_size=scheme.group)
 
 
-def _fp4(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+def _block_scaled(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     parts = layer.need("weight_packed", "weight"), layer.need(*SCALES)
+    if scheme.code == "mxfp8":
+        return QuantizedWeight.from_mxfp8(parts[0], _exponents(layer, parts[1]))
     if scheme.code == "mxfp4":
         return QuantizedWeight.from_mxfp4(parts[0], _exponents(layer, parts[1]))
     if scheme.storage == "modelopt":
@@ -134,7 +136,7 @@ def _exponents(layer: LayerTensors, scales: Tensor) -> Tensor:
     exponents = scales.float().to(E8M0)
     if not torch.equal(exponents.float(), scales.float()):
         raise CheckpointError(
-            f"{layer.where} has scales that are not powers of two, as MXFP4's are"
+            f"{layer.where} has scales that are not powers of two, as those of MX formats are"
         )
     return exponents
 

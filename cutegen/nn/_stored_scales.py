@@ -10,6 +10,7 @@ from cutegen._errors import CheckpointError
 from cutegen.model import schemes
 from cutegen.model.config import Config
 from cutegen.model.layers import w8a8_dtype
+from cutegen.nn._assembly import ExpertMatrices
 from cutegen.nn._stored import floats
 from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
@@ -94,6 +95,12 @@ class StoredScales:
         self._refuse_offsets([f"{name}.input_zero_point"])
         scale = self._scale(found)
         return scale.reciprocal() if found.endswith(_INPUT_DIVISOR) else scale
+
+    def _static_scales(self, experts: ExpertMatrices) -> tuple[float, float] | None:
+        """Return the static scales of the inputs of the experts' two GEMMs, if both have one."""
+        both = experts.up.scheme, experts.down.scheme
+        up, down = map(self._static_scale, experts.layers, both)
+        return (up, down) if up and down else None
 
     def _static_scale(self, names: Iterable[str], scheme: schemes.Scheme) -> float | None:
         """Return the static scale of W8A8 layers that share one quantizer, as experts do.

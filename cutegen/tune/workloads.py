@@ -16,7 +16,7 @@ from cutegen.model.layers import Weight
 from cutegen.model.schemes import BLOCKWISE, Scheme
 from cutegen.nn import BlockwiseLinear, Experts
 from cutegen.nn import _assembly as assembly
-from cutegen.nn._assembly import Matrix
+from cutegen.nn._assembly import AnyMatrix, FloatMatrix, Matrix
 from cutegen.ops import blockwise_gemm, quantize_fp8
 from cutegen.ops._activations import activate
 from cutegen.ops._checks import E4M3, FLOATS
@@ -26,6 +26,7 @@ _TORCH = {ours: theirs for theirs, ours in FLOATS.items()}
 _DIFFERENT_EXPERTS = 5  # further experts are copies of these
 # Bounds on a row's relative error: several times that of rounding, far below a wrong tile's.
 _ROUNDING, _8_BIT_ROUNDING = 0.02, 0.12
+_STATIC_SCALES = 32 / 448, 32 / 448  # for FP8; no one scale would keep int8 within the bound
 
 
 class Trial(NamedTuple):
@@ -45,8 +46,9 @@ def _matrix(scheme: Scheme, n: int, k: int, bias: bool = False) -> Matrix:
     return assembly.quantized(_normal(n, k) / k**0.5, _normal(n) if bias else None, scheme)
 
 
-def _reference_linear(x: Tensor, matrix: Matrix) -> Tensor:
-    y = x.float() @ matrix.weight.dequantize().T
+def _reference_linear(x: Tensor, matrix: AnyMatrix) -> Tensor:
+    weight = matrix.weight.dequantize() if isinstance(matrix, Matrix) else matrix.weight.float()
+    y = x.float() @ weight.T
     return y if matrix.bias is None else y + matrix.bias
 
 
@@ -104,18 +106,29 @@ def linear(layer: layers.Linear) -> Workload:
     return trial
 
 
-def experts(layer: layers.Experts) -> Workload:
+def _expert(layer: layers.Experts) -> list[AnyMatrix]:
+    """Return this rank's shard of one expert's gate, up and down weights."""
     hidden, intermediate = layer.up.k, _columns(layer.down)
     shapes = (intermediate.stop, hidden), (intermediate.stop, hidden), (hidden, intermediate.stop)
-    kinds = [
-        [_matrix(layer.up.scheme, *shape, layer.bias) for shape in shapes]
-        for _ in range(_DIFFERENT_EXPERTS)
-    ]
+    if layer.plain:
+        return [
+            FloatMatrix(
+                _normal(n, k, dtype=layer.dtype) / k**0.5, _normal(n) if layer.bias else None
+            )
+            for n, k in shapes
+        ]
+    whole = [_matrix(layer.up.scheme, *shape, layer.bias) for shape in shapes]
+    return [x.shard(dim, intermediate) for x, dim in zip(whole, (-2, -2, -1), strict=True)]
+
+
+def experts(layer: layers.Experts) -> Workload:
+    kinds = [_expert(layer) for _ in range(_DIFFERENT_EXPERTS)]
     every = list(itertools.islice(itertools.cycle(kinds), layer.count))
     gate, up, down = (assembly.stacked(each) for each in zip(*every, strict=True))
+    static = _STATIC_SCALES if layer.static and layer.w8a8_dtype == DataType.e4m3 else None
     numbers = torch.arange(layer.global_count)
     module = Experts(
-        assembly.experts(gate if layer.gated else None, up, down, intermediate),
+        assembly.experts(gate if layer.gated else None, up, down, static),
         activation=layer.activation,
         expert_map=numbers.where(numbers < layer.count, -1) if layer.mapped else None,
         router_weight_on_input=layer.on_input,
@@ -125,7 +138,7 @@ def experts(layer: layers.Experts) -> Workload:
     modules = _copies(module)
 
     def trial(tokens: int) -> Trial:
-        x = _normal(tokens, hidden, dtype=layer.dtype)
+        x = _normal(tokens, layer.up.k, dtype=layer.dtype)
         routes = [
             _normal(tokens, layer.global_count, dtype=DataType.f32).softmax(-1).topk(layer.top_k)
             for _ in range(max(len(modules), min(layer.count // tokens, 32)))
@@ -139,18 +152,16 @@ def experts(layer: layers.Experts) -> Workload:
 
 
 def _reference_moe(
-    layer: layers.Experts, kinds: list[list[Matrix]], x: Tensor, gates: Tensor, ids: Tensor
+    layer: layers.Experts, kinds: list[list[AnyMatrix]], x: Tensor, gates: Tensor, ids: Tensor
 ) -> Tensor:
-    total, intermediate = torch.zeros(x.shape, device=x.device), _columns(layer.down)
+    total = torch.zeros(x.shape, device=x.device)
     for kind, (gate, up, down) in enumerate(kinds):
         tokens, slots = ((ids < layer.count) & (ids % len(kinds) == kind)).nonzero(as_tuple=True)
         weights = gates[tokens, slots, None]
         rows = x[tokens] * (weights if layer.on_input else 1)
-        gated = _reference_linear(rows, gate.shard(-2, intermediate)) if layer.gated else None
-        hidden = activate(
-            layer.activation, gated, _reference_linear(rows, up.shard(-2, intermediate))
-        )
-        y = _reference_linear(hidden, down.shard(-1, intermediate))
+        gated = _reference_linear(rows, gate) if layer.gated else None
+        hidden = activate(layer.activation, gated, _reference_linear(rows, up))
+        y = _reference_linear(hidden, down)
         total.index_add_(0, tokens, y * (1 if layer.on_input else weights))
     return total
 

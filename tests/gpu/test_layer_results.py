@@ -5,6 +5,7 @@ import pytest
 import torch
 import weights
 
+import cutegen
 from cutegen import nn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_target]
@@ -37,3 +38,15 @@ def test_every_marlin_format(format, force_marlin):
     force_marlin()
     weight, x = weights.exact(format, 72, 384), torch.randn(2, 5, 384, device="cuda").bfloat16()
     layers.assert_close("marlin", nn.MarlinLinear(weight)(x), x.float() @ weight.dequantize().T)
+
+
+@pytest.mark.parametrize(("format", "top"), [("fp8", 448), ("int8", 127)])
+def test_a_static_scale_or_a_bound_on_dynamic_ones_clips_the_input(format, top):
+    weight = cutegen.quantize_weight(torch.randn(72, 400, device="cuda"), format, group_size=None)
+    x = torch.randn(33, 400, device="cuda").bfloat16()
+    x[1] /= 8  # This token stays under the bound, and gets a scale of its own.
+    expected = x.float().clamp(-1, 1) @ weight.dequantize().T
+    for options in ({"input_scale": 1 / top}, {"amax_limit": 1}):
+        layers.assert_close(format, nn.ScaledLinear(weight, **options)(x), expected)
+    scales = cutegen.scaled_quantize(x, amax_limit=1)[1]
+    torch.testing.assert_close(scales, x.float().abs().amax(1, keepdim=True).clamp(max=1) / 448)

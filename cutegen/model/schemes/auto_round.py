@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin.packing import BITS, FIXED_GROUPS
 from cutegen.model.config import Section
 from cutegen.model.schemes import harmless
@@ -16,7 +17,13 @@ from cutegen.model.schemes.scheme import (
 
 _LAYER_KEYS = "bits", "group_size", "sym", "data_type"
 _PACKING = "packing_format", "backend"  # older versions write the second
-_FLOAT_CODES = {"mx_fp": "mxfp4", "mx_fp4": "mxfp4", "nv_fp": "nvfp4", "nv_fp4": "nvfp4"}
+_FLOAT_CODES = {
+    "mx_fp": "mxfp4",
+    "mx_fp4": "mxfp4",
+    "mx_fp8": "mxfp8",
+    "nv_fp": "nvfp4",
+    "nv_fp4": "nvfp4",
+}
 _INTEGERS = "int", "int_sym", "int_asym"
 # What follows "auto_round:" names the library whose layout the tensors have, or only a kernel.
 _INTEGER_STORAGE = {
@@ -56,10 +63,14 @@ def _scheme(section: Section) -> Scheme:
         key = section.has(*_PACKING) or _PACKING[0]
         section.refuse(key, f"cutegen does not read that packing of {data_type} weights")
     if code := _FLOAT_CODES.get(data_type):
+        code = "mxfp8" if data_type == "mx_fp" and section.values.get("bits") == 8 else code
         read_bits(section, ("bits",), (BITS[code],))
         section.require("group_size", FIXED_GROUPS[code])
         section.require("sym", True)
-        return Scheme(code, FIXED_GROUPS[code], storage="compressed-tensors")
+        rounded = DataType.e4m3 if section.values.get("act_bits") == 8 else None
+        return Scheme(
+            code, FIXED_GROUPS[code], storage="compressed-tensors", activation_dtype=rounded
+        )
     storage = _INTEGER_STORAGE[library]
     bits = read_bits(section, ("bits",), (4,) if storage == "awq" else (4, 8))
     zero_point = not section.flag("sym", default=True)

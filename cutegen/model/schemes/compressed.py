@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from cutegen.core.dtypes import DataType
-from cutegen.emitters.marlin.packing import BLOCK, FIXED_GROUPS
+from cutegen.emitters.marlin.packing import BITS, BLOCK, FIXED_GROUPS
 from cutegen.model.config import Section
 from cutegen.model.schemes import harmless, transforms
 from cutegen.model.schemes.scheme import (
@@ -26,7 +26,8 @@ _STORAGE = "compressed-tensors"
 _FORMATS = {
     "int4": ("pack-quantized", "int-quantized", "naive-quantized"),
     "int8": ("pack-quantized", "int-quantized", "naive-quantized"),
-    "fp8": ("float-quantized", "naive-quantized", "mxfp8-quantized", "dense"),
+    "fp8": ("float-quantized", "naive-quantized", "dense"),
+    "mxfp8": ("mxfp8-quantized", "float-quantized", "naive-quantized", "dense"),
     "mxfp4": ("mxfp4-pack-quantized",),
     "nvfp4": ("nvfp4-pack-quantized",),
 }
@@ -71,6 +72,8 @@ def _group_scheme(group: Section, section: Section) -> Scheme | None:
     if not group.has("weights"):
         return None
     scheme = _weights_scheme(group.section("weights"))
+    if (scheme.code, scheme.group) == ("fp8", FIXED_GROUPS["mxfp8"]) and _is_mx(group, section):
+        scheme = replace(scheme, code="mxfp8")
     formats: tuple[str, ...] = _FORMATS[scheme.code]
     if group.has("format"):
         group.word("format", among=formats)
@@ -80,6 +83,13 @@ def _group_scheme(group: Section, section: Section) -> Scheme | None:
         section.word("format", among=(*formats, "mixed-precision"), default=formats[0])
     dtype = _activation_dtype(group)
     return replace(scheme, activation_dtype=dtype, static=bool(dtype) and _is_static(group))
+
+
+def _is_mx(group: Section, section: Section) -> bool:
+    """Whether a group's scales are exponent bytes. Older writers say so only in the format."""
+    format = (group if group.has("format") else section).word("format", default="")
+    dtype = group.section("weights").word("scale_dtype", default="")
+    return format == "mxfp8-quantized" or dtype.endswith(("uint8", "float8_e8m0fnu"))
 
 
 def _is_static(group: Section) -> bool:
@@ -138,7 +148,7 @@ def _weights_scheme(weights: Section) -> Scheme:
     if strategy == "block":
         require_square_blocks(weights, "block_structure")
         return Scheme("fp8", BLOCK, blocks=True, storage=_STORAGE)
-    codes = {size: code for code, size in FIXED_GROUPS.items()}
+    codes = {size: code for code, size in FIXED_GROUPS.items() if BITS[code] == 4}
     if bits == 4 and group not in codes:
         weights.refuse("group_size", "for FP4 it must be 16 or 32")
     return Scheme(codes[group or 0] if bits == 4 else "fp8", group, storage=_STORAGE)

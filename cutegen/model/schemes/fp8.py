@@ -1,4 +1,4 @@
-"""The settings of transformers' own methods: "fp8", "fbgemm_fp8", and gpt-oss's "mxfp4"."""
+"""The settings of the methods that transformers has itself: FP8, MXFP8, FBGEMM and MXFP4."""
 
 import math
 import re
@@ -61,6 +61,21 @@ def _scheme(section: Section) -> Scheme:
         activation_dtype=None if blocks or is_weight_only else DataType.e4m3,
         static=inputs == "static" and not blocks,
     )
+
+
+def read_mxfp8(section: Section) -> list[Rule]:
+    if section.has("quant_algo"):
+        return modelopt.read_modelopt(section)
+    section.allow_only(
+        "activation_scheme", "expert_dtype", "fmt", "scale_fmt", "weight_block_size",
+        *harmless.FOR_EVERY_METHOD,
+    )  # fmt: skip
+    section.require("weight_block_size", [1, FIXED_GROUPS["mxfp8"]])
+    section.require("expert_dtype", "fp8")
+    section.word("fmt", among=_E4M3, default="e4m3")
+    section.word("activation_scheme", among=("dynamic",), default="dynamic")
+    section.word("scale_fmt", among=("float", "ue8m0"), default="ue8m0")
+    return [Rule(Scheme("mxfp8", FIXED_GROUPS["mxfp8"], storage="fp8"), EVERY_LAYER)]
 
 
 def read_fbgemm(section: Section) -> list[Rule]:

@@ -23,7 +23,7 @@ _ALGORITHMS = {
     "fp8_per_channel_per_token": _W8A8,
     "w8a16_fp8": _FP8,
     "fp8_pb_wo": replace(_FP8, group=BLOCK, blocks=True),
-    "mxfp8": replace(_FP8, group=_MXFP4.group),
+    "mxfp8": Scheme("mxfp8", FIXED_GROUPS["mxfp8"], storage="modelopt"),
 }
 _MIXED = "mixed_precision"
 _LAYER_KEYS = "quant_algo", "group_size", "has_zero_point", "pre_quant_scale"

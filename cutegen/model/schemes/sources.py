@@ -9,7 +9,7 @@ from cutegen.model.config import Config, Section
 from cutegen.model.schemes import transforms
 from cutegen.model.schemes.auto_round import read_auto_round
 from cutegen.model.schemes.compressed import read_compressed
-from cutegen.model.schemes.fp8 import read_fbgemm, read_fp8, read_mxfp4
+from cutegen.model.schemes.fp8 import read_fbgemm, read_fp8, read_mxfp4, read_mxfp8
 from cutegen.model.schemes.gptq import read_awq, read_gptq
 from cutegen.model.schemes.modelopt import read_modelopt
 from cutegen.model.schemes.scheme import Rule, Scheme
@@ -21,6 +21,7 @@ _METHODS: dict[str, Callable[[Section], list[Rule]]] = {
     **dict.fromkeys(("auto-round", "auto_round", "intel/auto-round"), read_auto_round),
     **dict.fromkeys(("compressed-tensors", "compressed_tensors", "sparseml"), read_compressed),
     **dict.fromkeys(("fp8", "deepseek_v4_fp8"), read_fp8),
+    "mxfp8": read_mxfp8,
     "fbgemm_fp8": read_fbgemm,
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), read_mxfp4),
     **dict.fromkeys(
