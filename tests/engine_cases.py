@@ -1,6 +1,7 @@
 """The models, formats, engine settings and requests on which the plug-in is compared with vLLM."""
 
 import random
+import re
 from dataclasses import dataclass, field
 
 from engine_checkpoints import LAYERS, LONGEST, VOCABULARY
@@ -31,7 +32,8 @@ class Case:
     def stock_limit(self):
         """The largest mean error that rounding explains. A misread checkpoint gives about 1."""
         # On Hopper, stock also rounds the activations of MXFP4 linear layers to FP8.
-        return 0.25 if self.fp8_cache or self.format in ("fp8", "ct_fp8", "ct_mxfp4") else 0.05
+        is_rounded = re.search("fp8|ct_int8|ct_mxfp4|fbgemm|a8", self.format or "")
+        return 0.25 if self.fp8_cache or is_rounded else 0.05
 
     @property
     def served(self):
@@ -67,6 +69,14 @@ CASES = {
     "qwen3_moe-ct_mxfp4": Case("qwen3_moe", "ct_mxfp4", EAGER),
     "qwen3_moe-ct_nvfp4": Case("qwen3_moe", "ct_nvfp4", EAGER),
     "qwen3_moe-modelopt_nvfp4": Case("qwen3_moe", "modelopt_nvfp4"),
+    "llama-modelopt_fp8_channel": Case("llama", "modelopt_fp8_channel", EAGER),
+    "llama-ct_int8_static": Case("llama", "ct_int8_static", EAGER),
+    "llama-ct_fp8_static": Case("llama", "ct_fp8_static", COMPILED),
+    "qwen3_moe-modelopt_fp8": Case("qwen3_moe", "modelopt_fp8", EAGER),
+    "qwen3_moe-ct_int8": Case("qwen3_moe", "ct_int8"),
+    "qwen3_moe-ct_mxfp8": Case("qwen3_moe", "ct_mxfp8", EAGER),
+    "qwen3_moe-ct_mxfp4_fp8": Case("qwen3_moe", "ct_mxfp4_fp8", EAGER),
+    "qwen3_moe-plain": Case("qwen3_moe", None),
     "gpt_oss-mxfp4": Case("gpt_oss", "mxfp4"),
     "llama-ct_w4a16-fp8_cache": Case("llama", "ct_w4a16", fp8_cache=True),
     "llama-awq-fp16": Case("llama", "awq", dtype="float16"),

@@ -93,6 +93,32 @@ def fp8_tensor(weight, peak):
     return {"weight": codes, "weight_scale": scale}, codes.float() * scale
 
 
+def fp8_channel(weight, peak, shape=(-1, 1)):
+    scales = (weight.abs().amax(1, keepdim=True) / 448).bfloat16().float()
+    codes = (weight / scales).clamp(-448, 448).to(E4M3)
+    return {"weight": codes, "weight_scale": scales.view(shape)}, codes.float() * scales
+
+
+def int8(weight, peak, per_tensor=False):
+    largest = weight.abs().max()[None] if per_tensor else weight.abs().amax(1, keepdim=True)
+    scales = (largest / 127).bfloat16().float()
+    codes = (weight / scales).round().clamp(-127, 127)
+    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * scales
+
+
+def mxfp8(weight, peak):
+    groups = weight.unflatten(-1, (-1, 32))
+    exponents = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    codes = (groups / 2**exponents).to(E4M3)
+    parts = {"weight": codes.flatten(-2), "weight_scale": (exponents.squeeze(-1) + 127).byte()}
+    return parts, (codes.float() * 2**exponents).flatten(-2)
+
+
+def calibrated(scale, quantize, weight, peak):
+    parts, values = quantize(weight, peak)
+    return parts | {"input_scale": torch.tensor(scale)}, values
+
+
 def without(suffix, quantize, weight, peak):
     parts, values = quantize(weight, peak)
     return {name: x for name, x in parts.items() if name != suffix}, values
@@ -154,7 +180,68 @@ _DENSE_MODELOPT = _MODELOPT | {"ignore": ["lm_head"]}  # vLLM would find "mlp.ga
 _W4A16_NVFP4 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
 _MIXED_LAYERS = [f"self_attn.{x}_proj" for x in "qkvo"] + ["mlp.experts"]
 _weight_only_nvfp4 = partial(without, "input_scale", partial(nvfp4, modelopt=True))
+_FP8 = {"quant_method": "fp8", "ignored_layers": UNQUANTIZED}
+_FP8_TOKENS = _scheme("float", 8, "token", dynamic=True)
+_INT8_TOKENS = _scheme("int", 8, "token", dynamic=True)
+_MX = {"group_size": 32, "scale_dtype": "torch.uint8"}
+_static_fp8 = partial(calibrated, 64 / 448, fp8_tensor)
 FORMATS = {
+    "fp8_dynamic": Format(_FP8 | {"activation_scheme": "dynamic"}, fp8_tensor),
+    "fp8_static": Format(_FP8 | {"activation_scheme": "static"}, _static_fp8),
+    "fbgemm": Format(
+        {
+            "quant_method": "fbgemm_fp8",
+            "activation_scale_ub": 1200.0,
+            "modules_to_not_convert": UNQUANTIZED,
+        },
+        fp8_channel,
+    ),
+    "modelopt_fp8": Format(_MODELOPT | {"quant_algo": "FP8"}, _static_fp8),
+    "modelopt_fp8_channel": Format(
+        _DENSE_MODELOPT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        partial(fp8_channel, shape=[-1]),
+    ),
+    "modelopt_mxfp8": Format(_MODELOPT | {"quant_algo": "MXFP8"}, mxfp8),
+    "ct_fp8_channel": Format(
+        _compressed("float-quantized", _scheme("float", 8, "channel"), _FP8_TOKENS), fp8_channel
+    ),
+    "ct_fp8_static": Format(
+        _compressed("float-quantized", *[_scheme("float", 8, "tensor")] * 2), _static_fp8
+    ),
+    "ct_int8": Format(
+        _compressed("int-quantized", _scheme("int", 8, "channel"), _INT8_TOKENS), int8
+    ),
+    "ct_int8_static": Format(
+        _compressed("int-quantized", *[_scheme("int", 8, "tensor")] * 2),
+        partial(calibrated, 12 / 127, partial(int8, per_tensor=True)),
+    ),
+    "ct_mxfp8": Format(
+        _compressed(
+            "mxfp8-quantized",
+            _scheme("float", 8, "group", **_MX),
+            _scheme("float", 8, "group", dynamic=True, **_MX),
+        ),
+        mxfp8,
+    ),
+    "ct_mxfp4_fp8": Format(
+        _compressed(
+            "mxfp4-pack-quantized",
+            _scheme("float", 4, "group", **_MX),
+            _scheme("float", 8, "group", dynamic=True, **_MX),
+        ),
+        mxfp4,
+    ),
+    "auto_round_mxfp4": Format(
+        _AUTO_ROUND
+        | {
+            "group_size": 32,
+            "data_type": "mx_fp",
+            "sym": True,
+            "act_bits": 4,
+            "packing_format": "auto_round:llm_compressor",
+        },
+        mxfp4,
+    ),
     "fp8": Format(
         {
             "quant_method": "fp8",

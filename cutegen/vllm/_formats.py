@@ -4,13 +4,23 @@ Until vLLM repacks them for its own kernels, the parameters are laid out as in t
 this rank's shard cut out and the projections of a fused layer side by side.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.model_executor.layers.quantization import (
+    auto_awq,
+    auto_gptq,
+    fbgemm_fp8,
+    fp8,
+    modelopt,
+    mxfp4,
+)
 from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsLinearMethod,
@@ -19,46 +29,50 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_w4a4_mxfp4,
     compressed_tensors_moe_w4a4_nvfp4,
     compressed_tensors_moe_w4a8_fp8,
+    compressed_tensors_moe_w4a8_mxfp4,
     compressed_tensors_moe_w8a8_fp8,
+    compressed_tensors_moe_w8a8_int8,
+    compressed_tensors_moe_w8a8_mxfp8,
     compressed_tensors_moe_wna16,
 )
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import (
+    CompressedTensorsLinearTransformMethod,
+)
 from vllm.model_executor.layers.quantization.inc.inc_linear import INCLinearMethod
+from vllm.model_executor.layers.quantization.inc.schemes import (
+    inc_mxfp4_linear,
+    inc_mxfp4_moe,
+    inc_mxfp8_linear,
+    inc_mxfp8_moe,
+)
 from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Method
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8DynamicTokenSym,
     kFp8Static128BlockSym,
+    kFp8StaticChannelSym,
     kFp8StaticTensorSym,
+    kMxfp8Static,
     kNvfp4Static,
 )
-from vllm.platforms import current_platform
 
 from cutegen import QuantizedWeight
+from cutegen.vllm import _formats_8bit as eight
+from cutegen.vllm._format import Format, Tensors, require_no_block_scaled_mma
 from cutegen.vllm._report import Declined
 
-Tensors = Mapping[str, Tensor]
 
+def holder(layer: Any) -> Any:
+    """Return the object whose `quant_method` multiplies by the weight.
 
-@dataclass(frozen=True)
-class Format:
-    """How a quantization method stores a weight. Names leave out the experts' "w13_" and "w2_"."""
-
-    label: str
-    read: Callable[[Tensors], QuantizedWeight]
-    names: tuple[str, ...]  # the parameters that `read` takes; for FP8 blocks, codes and scales
-    unused: tuple[str, ...] = ()  # parameters that vLLM's own kernels for this GPU ignore too
-    channel_dim: int = 1  # the dimension of the output channels in the experts' parameters
-    global_scale: str | None = None  # a parameter with one value for each fused projection
-    fp8_blocks: bool = False  # the layer runs as W8A8
-    power_of_two: bool = False  # the activations' scales are powers of two
-    activation_dtype: torch.dtype | None = None  # the layer runs as W4A8
-
-    def require_known(self, names: set[str]) -> None:
-        if unknown := sorted(names - {*self.names, *self.unused, "bias"}):
-            raise Declined(f"cutegen would ignore its tensor {unknown[0]}")
+    It is the layer, or the wrapper in which vLLM applies a checkpoint's Hadamard transforms.
+    """
+    method = layer.quant_method
+    return method if type(method) is CompressedTensorsLinearTransformMethod else layer
 
 
 def of(layer: Any) -> Format:
     """Return the format of a linear or MoE layer's weights."""
-    method = layer.quant_method
+    method = holder(layer).quant_method
     if type(method) is CompressedTensorsLinearMethod:
         method = layer.scheme
     elif type(method) is INCLinearMethod:  # AutoRound's integer layers wrap a GPTQ or AWQ method
@@ -70,45 +84,13 @@ def of(layer: Any) -> Format:
     raise Declined("it is not quantized" if "Unquantized" in name else f"cutegen lacks {name}")
 
 
-def _fp8_blocks(block: Any, scale: str, power_of_two: bool = False) -> Format:
-    if block is None:
-        raise Declined("cutegen has no W8A8 kernel for FP8 scales per tensor or per channel")
-    if list(block) != [128, 128]:
-        raise Declined(f"its FP8 blocks are {block[0]} x {block[1]}, and cutegen's 128 x 128")
-    return Format(
-        "FP8 blocks, W8A8",
-        lambda tensors: QuantizedWeight.from_fp8(tensors["weight"], tensors[scale], group_size=128),
-        ("weight", scale),
-        fp8_blocks=True,
-        power_of_two=power_of_two,
-    )
-
-
-def _fp8(method: Any, layer: Any) -> Format:
-    # vLLM divides the experts' blocks further when a shard's edge falls inside one.
-    block = getattr(method, "scale_block_size", method.weight_block_size)
-    return _fp8_blocks(block, "weight_scale_inv", method.quant_config.scale_fmt == "ue8m0")
-
-
-def _compressed_fp8(method: Any, layer: Any) -> Format:
-    return _fp8_blocks(method.weight_block_size, "weight_scale")
-
-
-def _fp8_weight_only(layer: Any, per_tensor: bool) -> Format:
-    def read(tensors: Tensors) -> QuantizedWeight:
-        scale = tensors["weight_scale"]
-        if per_tensor:  # each fused projection has its own
-            widths = torch.tensor(layer.logical_widths, device=scale.device)
-            scale = scale.repeat_interleave(widths)
-        return QuantizedWeight.from_fp8(tensors["weight"], scale)
-
-    return Format("FP8, W8A16", read, ("weight", "weight_scale"), unused=("input_scale",))
-
-
-def _compressed_fp8_weight_only(method: Any, layer: Any) -> Format:
-    if method.weight_block_size not in (None, [128, 128]):
-        raise Declined(f"its FP8 blocks are {method.weight_block_size}, and cutegen's 128 x 128")
-    return _fp8_weight_only(layer, per_tensor=method.strategy == "tensor")
+def _plain_experts(method: Any, layer: Any) -> Format:
+    moe = layer.moe_config
+    stored = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
+    if stored != (moe.hidden_dim, moe.intermediate_size_per_partition):
+        raise Declined("vLLM has padded its weights for a kernel of its own")
+    label = f"{str(layer.w13_weight.dtype).removeprefix('torch.')}, not quantized"
+    return Format(label, lambda tensors: tensors["weight"], ("weight",), gemm="plain")
 
 
 def _gptq(method: Any, layer: Any) -> Format:
@@ -195,20 +177,19 @@ def _packed_integers(method: Any, bits: int) -> Format:
     )
 
 
-def _require_no_fp4_tensor_cores() -> None:
-    if current_platform.has_device_capability(100):
-        raise Declined("this GPU has FP4 tensor cores, which only vLLM's kernels use")
-
-
 def _mxfp4(method: Any, layer: Any) -> Format:
-    _require_no_fp4_tensor_cores()
-    is_packed = isinstance(method, mxfp4.PackedMxfp4MoEMethod | schemes.CompressedTensorsW4A4Mxfp4)
+    require_no_block_scaled_mma()
+    is_packed = hasattr(layer, "weight_packed") or hasattr(layer, "w13_weight_packed")
     codes = "weight_packed" if is_packed else "weight"
     return Format(
         "MXFP4, W4A16",
         lambda tensors: QuantizedWeight.from_mxfp4(tensors[codes], tensors["weight_scale"]),
         (codes, "weight_scale"),
     )
+
+
+def _mxfp4_w4a8(method: Any, layer: Any) -> Format:
+    return replace(_mxfp4(method, layer), label="MXFP4, W4A8 in FP8", activation_dtype=eight.E4M3)
 
 
 def _nvfp4(codes: str, global_scale: str, input_scale: str, divides: bool) -> Format:
@@ -220,7 +201,7 @@ def _nvfp4(codes: str, global_scale: str, input_scale: str, divides: bool) -> Fo
             tensors[codes], tensors["weight_scale"], 1 / factor if divides else factor
         )
 
-    _require_no_fp4_tensor_cores()
+    require_no_block_scaled_mma()
     names = codes, "weight_scale", global_scale
     return Format("NVFP4, W4A16", read, names, unused=(input_scale,), global_scale=global_scale)
 
@@ -236,18 +217,30 @@ def _modelopt_nvfp4(method: Any, layer: Any) -> Format:
 
 
 def _modelopt_linear(method: Any, layer: Any) -> Format:
-    if method.spec.weight == kFp8Static128BlockSym:
-        return _fp8_blocks([128, 128], "weight_scale")
-    if (method.spec.weight, method.spec.activation) == (kFp8StaticTensorSym, None):
-        return _fp8_weight_only(layer, per_tensor=True)
-    if method.spec.weight != kNvfp4Static:
-        raise Declined("cutegen takes only NVFP4, FP8_PB_WO and W8A16_FP8 among ModelOpt's formats")
+    weight, activation = method.spec.weight, method.spec.activation
+    if weight == kFp8Static128BlockSym:
+        return eight.blocks([128, 128], "weight_scale")
+    if weight in (kFp8StaticTensorSym, kFp8StaticChannelSym):
+        if activation is None:
+            return eight.weight_only(layer)
+        if activation in (kFp8StaticTensorSym, kFp8DynamicTokenSym):
+            return eight.scaled(layer, eight.E4M3, static=activation == kFp8StaticTensorSym)
+    if weight == kMxfp8Static:
+        return eight.mxfp8(method, layer)
+    if weight != kNvfp4Static:
+        raise Declined("cutegen takes only FP8, MXFP8 and NVFP4 among ModelOpt's formats")
     return _modelopt_nvfp4(method, layer)
 
 
 _METHODS: dict[type, Callable[[Any, Any], Format]] = {
-    fp8.Fp8LinearMethod: _fp8,
-    fp8.Fp8MoEMethod: _fp8,
+    UnquantizedFusedMoEMethod: _plain_experts,
+    fp8.Fp8LinearMethod: eight.fp8,
+    fp8.Fp8MoEMethod: eight.fp8,
+    fbgemm_fp8.FBGEMMFp8LinearMethod: eight.fbgemm,
+    inc_mxfp4_linear.INCMxfp4LinearMethod: _mxfp4,
+    inc_mxfp4_moe.INCMxfp4MoEMethod: _mxfp4,
+    inc_mxfp8_linear.INCMxfp8LinearScheme: eight.mxfp8,
+    inc_mxfp8_moe.INCMxfp8MoEMethod: eight.mxfp8,
     auto_gptq.AutoGPTQLinearMethod: _gptq,
     auto_gptq.AutoGPTQMoEMethod: _gptq,
     auto_awq.AutoAWQLinearMethod: _awq,
@@ -259,14 +252,22 @@ _METHODS: dict[type, Callable[[Any, Any], Format]] = {
     mxfp4.PackedMxfp4MoEMethod: _mxfp4,
     modelopt.ModelOptLinearMethod: _modelopt_linear,
     modelopt.ModelOptNvFp4FusedMoE: _modelopt_nvfp4,
-    schemes.CompressedTensorsW8A8Fp8: _compressed_fp8,
-    schemes.CompressedTensorsW8A16Fp8: _compressed_fp8_weight_only,
+    modelopt.ModelOptFp8MoEMethod: eight.modelopt_experts,
+    modelopt.ModelOptMxFp8FusedMoE: eight.mxfp8,
+    schemes.CompressedTensorsW8A8Fp8: eight.compressed_fp8,
+    schemes.CompressedTensorsW8A8Int8: eight.compressed_int8,
+    schemes.CompressedTensorsW8A8Mxfp8: eight.mxfp8,
+    schemes.CompressedTensorsW8A16Fp8: eight.compressed_fp8_weight_only,
+    schemes.CompressedTensorsW4A8Mxfp4: _mxfp4_w4a8,
     schemes.CompressedTensorsWNA16: _compressed_integers,
     schemes.CompressedTensorsW4A8Fp8: _compressed_w4a8_fp8,
     schemes.CompressedTensorsWNA8Int: _compressed_w4a8_int8,
     schemes.CompressedTensorsW4A4Mxfp4: _mxfp4,
     schemes.CompressedTensorsW4A4Fp4: _compressed_nvfp4,
-    compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod: _compressed_fp8,
+    compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod: eight.compressed_fp8,
+    compressed_tensors_moe_w8a8_int8.CompressedTensorsW8A8Int8MoEMethod: eight.int8_experts,
+    compressed_tensors_moe_w8a8_mxfp8.CompressedTensorsW8A8Mxfp8MoEMethod: eight.mxfp8,
+    compressed_tensors_moe_w4a8_mxfp4.CompressedTensorsW4A8Mxfp4MoEMethod: _mxfp4_w4a8,
     compressed_tensors_moe_w4a8_fp8.CompressedTensorsW4A8Fp8MoEMethod: _compressed_w4a8_fp8,
     compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod: _compressed_integers,
     compressed_tensors_moe_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod: _mxfp4,

@@ -1,4 +1,4 @@
-"""Linear layers: FP8 blocks on `blockwise_gemm`, and weight-only formats on `marlin_gemm`."""
+"""Linear layers: W8A8 on `blockwise_gemm` or `scaled_gemm`, and the rest on `marlin_gemm`."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -11,28 +11,35 @@ from vllm.model_executor.layers.fusion.quant_activation import (
     get_input_quant_key,
 )
 from vllm.model_executor.layers.linear import LinearMethodBase
-from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
+    kFp8DynamicTokenSym,
+    kFp8StaticTensorSym,
+    kInt8DynamicTokenSym,
+)
 
 import cutegen
 from cutegen.generator import plan
 from cutegen.vllm import _formats, _private, _served
-from cutegen.vllm._formats import Format, Tensors
+from cutegen.vllm._format import Format, Tensors
+from cutegen.vllm._formats_8bit import INPUT_SCALE, channel_scales
 
 
 def convert(layer: Any) -> "CutegenLinear":
     """Make a linear layer run on cutegen. If that raises, the layer is as it was."""
     format, tensors = _formats.of(layer), _served.parameters(layer)
     format.require_known(set(tensors))
-    kind = CutegenFp8Linear if format.fp8_blocks else CutegenMarlinLinear
-    method = kind(layer, format, tensors)
+    kinds = {"blockwise": CutegenFp8Linear, "scaled": CutegenScaledLinear}
+    method = kinds.get(format.gemm, CutegenMarlinLinear)(layer, format, tensors)
     plan(method.call_with, 1)  # raises what a real call would
 
-    if not format.fp8_blocks:
+    if format.gemm == "marlin":
         _served.release(layer, set(tensors) - {"bias"})
-    has_vllms_scales = format.fp8_blocks and not format.power_of_two
-    if not has_vllms_scales or get_input_quant_key(layer) != kFp8Dynamic128Sym:
+    if method.input_scale is not None:  # a kernel that quantizes the layer's input reads it there
+        layer.input_scale = torch.nn.Parameter(method.input_scale, requires_grad=False)
+    if get_input_quant_key(layer) != method.input_key:
         _private.refuse_quantized_input(layer)
-    layer.quant_method = method
+    _formats.holder(layer).quant_method = method
     if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
         layer.scheme = None
     return method
@@ -42,6 +49,8 @@ class CutegenLinear(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]
     """Takes the place of a linear layer's quantization method, once its weights are loaded."""
 
     signature: Hashable
+    input_key: Any = None  # how the preceding kernel may have quantized the input
+    input_scale: Tensor | None = None  # the static scale, if there is one
 
     def __init__(self, layer: Any, format: Format, columns: int) -> None:
         self.detail, self.columns, self.dtype = format.label, columns, layer.params_dtype
@@ -54,10 +63,12 @@ class CutegenLinear(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]
     def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
         """`bias` is the layer's own, or None where another rank or the caller adds it."""
         bias = None if bias is None else self.bias
-        if isinstance(x, QuantizedActivation) or x.dim() == 2:
+        is_quantized = isinstance(x, QuantizedActivation)
+        shape = x.orig_shape if is_quantized else x.shape
+        if len(shape) == 2:
             return self.multiply(x, bias)
-        y = self.multiply(x.reshape(-1, self.columns), bias)
-        return y.view(*x.shape[:-1], y.shape[-1])
+        y = self.multiply(x.flatten() if is_quantized else x.reshape(-1, self.columns), bias)
+        return y.view(*shape[:-1], y.shape[-1])
 
     def call_with(self, tokens: int) -> None:
         x = _served.meta(tokens, self.columns, dtype=self.dtype)
@@ -77,6 +88,7 @@ class CutegenFp8Linear(CutegenLinear):
         scales = scales.flatten(1)  # ModelOpt's are [N / 128, 1, K / 128, 1]
         super().__init__(layer, format, codes.shape[1])
         self.codes, self.scales, self.power_of_two = codes, scales.float(), format.power_of_two
+        self.input_key = None if self.power_of_two else kFp8Dynamic128Sym
         self.signature = self.dtype, self.power_of_two, _served.outline([codes, self.bias])
 
     def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
@@ -87,6 +99,32 @@ class CutegenFp8Linear(CutegenLinear):
         return cutegen.blockwise_gemm(
             a, a_scale, self.codes, self.scales, bias=bias, out_dtype=dtype
         )
+
+
+class CutegenScaledLinear(CutegenLinear):
+    """Reads vLLM's codes where they are. Fused projections keep their own scales, where vLLM would
+    round them again to the largest."""
+
+    def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
+        self.codes, self.scales = tensors["weight"], channel_scales(layer, tensors)
+        super().__init__(layer, format, self.codes.shape[1])
+        self.amax_limit, is_fp8 = format.amax_limit, self.codes.dtype != torch.int8
+        if INPUT_SCALE in format.names:
+            self.input_scale = tensors[INPUT_SCALE].float().max()
+            self.input_key = kFp8StaticTensorSym if is_fp8 else None
+        elif self.amax_limit is None:
+            self.input_key = kFp8DynamicTokenSym if is_fp8 else kInt8DynamicTokenSym
+        self.signature = self.dtype, _served.outline([self.codes, self.bias, self.input_scale])
+
+    def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
+        if isinstance(x, QuantizedActivation):  # the preceding kernel has quantized it
+            a, a_scale, dtype = x.data, x.scale, x.orig_dtype
+        else:
+            a, a_scale = cutegen.scaled_quantize(
+                x, self.codes.dtype, scale=self.input_scale, amax_limit=self.amax_limit
+            )
+            dtype = x.dtype
+        return cutegen.scaled_gemm(a, a_scale, self.codes, self.scales, bias=bias, out_dtype=dtype)
 
 
 class CutegenMarlinLinear(CutegenLinear):

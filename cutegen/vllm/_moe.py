@@ -18,7 +18,8 @@ from cutegen import PackedExperts, QuantizedWeight
 from cutegen.generator import plan
 from cutegen.vllm import _formats, _private, _served
 from cutegen.vllm._experts import CutegenBatchedExperts, CutegenExperts
-from cutegen.vllm._formats import Format, Tensors
+from cutegen.vllm._format import Format, Tensors
+from cutegen.vllm._formats_8bit import INPUT_SCALE
 from cutegen.vllm._report import Declined
 from cutegen.vllm._served import meta
 
@@ -32,11 +33,17 @@ _ACTIVATIONS = {
     "gelu_no_mul": "gelu",
     "gelu_tanh": "gelu_tanh",
     "gelu_tanh_no_mul": "gelu_tanh",
+    "relu2": "relu2",
+    "situ": "situ",
+    "swiglustep": "swiglustep7",
     "relu2_no_mul": "relu2",
     "swigluoai": "swigluoai",
     "swigluoai_uninterleave": "swigluoai",
 }
+# With a limit these become clamped SwiGLUs, whose names in cutegen end in that limit.
+_CLAMPED = {"silu": "swiglu", "swigluoai_uninterleave": "swiglu", "swiglustep": "swiglustep"}
 _GPT_OSS_SWIGLU = (7.0, 1.702, 1.0)  # the limit, alpha and beta that cutegen's "swigluoai" has
+_SITU_CAPS = (4.0, 25.0)  # the soft caps of gate and up that cutegen's "situ" has
 _OWN_LAYOUTS = ("deepep_v2", "moonep", "mori_epv1", "mori_epv2")
 
 
@@ -45,7 +52,7 @@ def convert(layer: Any) -> "CutegenMoE":
     format = _formats.of(layer)
     _check_layer(layer)
     options = {"activation": _activation(layer), "power_of_two": format.power_of_two}
-    options["activation_dtype"] = format.activation_dtype
+    options["activation_dtype"] = format.activation_dtype if format.gemm == "marlin" else None
     gate_up, down = (_tensors(layer, format, prefix) for prefix in _PREFIXES)
     method = CutegenMoE(layer, format, _pack(layer, format, gate_up, down), options)
     plan(method.call_with, 1)  # raises what a real call would
@@ -74,13 +81,22 @@ def _check_layer(layer: Any) -> None:
 def _activation(layer: Any) -> str:
     name, config = layer.activation.value, layer.moe_config
     constants = config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta
+    caps = config.activation_situ_beta, config.activation_situ_linear_beta
+    if name not in _ACTIVATIONS:
+        raise Declined(f"cutegen lacks the activation {name}")
+    if name == "situ" and caps != _SITU_CAPS:
+        raise Declined(f"cutegen lacks situ with the soft caps {caps}")
+
+    def constants_are(*usual: float | None) -> bool:
+        return all(x in (None, y) for x, y in zip(constants, usual, strict=True))
+
+    limit = config.swiglu_limit
+    if name in _CLAMPED and limit and constants_are(limit, 1.0, 0.0):
+        return f"{_CLAMPED[name]}{float(limit)!r}".removesuffix(".0")
     if name == "swigluoai_uninterleave":
         is_known = constants == _GPT_OSS_SWIGLU
     else:
-        usual = _GPT_OSS_SWIGLU if name == "swigluoai" else (None, 1.0, 0.0)
-        is_known = all(x in (None, y) for x, y in zip(constants, usual, strict=True))
-    if name not in _ACTIVATIONS:
-        raise Declined(f"cutegen lacks the activation {name}")
+        is_known = constants_are(*_GPT_OSS_SWIGLU if name == "swigluoai" else (None, 1.0, 0.0))
     if not is_known:
         raise Declined(f"cutegen lacks {name} with the limit, alpha and beta {constants}")
     return _ACTIVATIONS[name]
@@ -97,7 +113,8 @@ def _tensors(layer: Any, format: Format, prefix: str) -> Tensors:
 
 
 def _pack(layer: Any, format: Format, gate_up: Tensors, down: Tensors) -> PackedExperts:
-    gate: QuantizedWeight | None = None
+    gate, quantizing = None, _quantizing(format, gate_up, down)
+    gate_up = {name: tensor for name, tensor in gate_up.items() if name != INPUT_SCALE}
     gate_bias, up_bias = None, gate_up.get("bias")
     if layer.activation.value == "swigluoai":  # gate and up channels alternate, as in gpt-oss
         gate, up = _deinterleaved(format, gate_up)
@@ -116,8 +133,18 @@ def _pack(layer: Any, format: Format, gate_up: Tensors, down: Tensors) -> Packed
         gate_bias=gate_bias,
         up_bias=up_bias,
         down_bias=down.get("bias"),
-        activation_dtype=torch.float8_e4m3fn if format.fp8_blocks else None,
+        **quantizing,
     )
+
+
+def _quantizing(format: Format, gate_up: Tensors, down: Tensors) -> dict[str, Any]:
+    """Return the keywords of `pack_experts` that say how W8A8 experts quantize their inputs."""
+    if format.gemm != "scaled":
+        return {"activation_dtype": format.activation_dtype if format.gemm == "blockwise" else None}
+    scales: Any = "token"
+    if INPUT_SCALE in format.names:  # As in vLLM, all experts share the largest.
+        scales = gate_up[INPUT_SCALE].max(), down[INPUT_SCALE].max()
+    return {"activation_dtype": format.activation_dtype, "activation_scales": scales}
 
 
 def _half(format: Format, gate_up: Tensors, index: int) -> Tensors:
@@ -127,13 +154,18 @@ def _half(format: Format, gate_up: Tensors, index: int) -> Tensors:
     }
 
 
-def _deinterleaved(format: Format, gate_up: Tensors) -> list[QuantizedWeight]:
+def _deinterleaved(format: Format, gate_up: Tensors) -> list[Any]:
     if format.global_scale is not None:
         scales = gate_up[format.global_scale]
         if not torch.equal(scales[:, 0], scales[:, 1]):
             raise Declined("its interleaved gate and up weights have different global scales")
         gate_up = {**gate_up, format.global_scale: scales[:, 0]}
+    if format.gemm == "scaled" and gate_up["weight_scale"].dim() == 2:  # gate's scale, then up's
+        per_row = gate_up["weight_scale"].repeat(1, gate_up["weight"].shape[1] // 2)
+        gate_up = {**gate_up, "weight_scale": per_row}
     both = format.read(gate_up)
+    if format.gemm == "plain":
+        return [both[:, 0::2], both[:, 1::2]]
     return [
         QuantizedWeight(
             both.format,

@@ -160,6 +160,7 @@ def expert_routing_tables(layer: Any) -> Any:
 
 
 def replace_moe_method(layer: Any, method: Any) -> None:
+    layer._modules.pop("quant_method", None)  # The method of unquantized experts is a module.
     layer._replace_quant_method(method)
 
 

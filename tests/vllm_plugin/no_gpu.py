@@ -8,6 +8,7 @@ import sys
 from types import ModuleType
 
 import heads
+import stand_ins
 import torch
 import weights
 
@@ -15,6 +16,13 @@ import cutegen
 
 E4M3 = torch.float8_e4m3fn
 _CUDA_LIBRARIES = ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa3_C")
+_ACTIVATIONS = (
+    "silu_and_mul",
+    "silu_and_mul_with_clamp",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "situ_and_mul",
+)
 _CAPABILITY_QUERIES = {
     "cutlass_group_gemm_supported": True,
     "cutlass_scaled_mm_supports_block_fp8": True,
@@ -29,10 +37,11 @@ def install_platform():
         sys.modules[name] = ModuleType(name)
     for query, answer in _CAPABILITY_QUERIES.items():
         setattr(torch.ops._C, query, lambda capability, answer=answer: answer)
-    for activation in ("silu_and_mul", "gelu_tanh_and_mul"):  # layers look them up and never call
+    for activation in _ACTIVATIONS:  # layers look them up and never call
         setattr(torch.ops._C, activation, None)
     torch.ops._moe_C.topk_softmax = _topk_softmax
     torch.ops._C.silu_and_mul_per_block_quant = _silu_and_mul_per_block_quant
+    torch.ops._C.silu_and_mul_quant = _silu_and_mul_quant
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
@@ -68,6 +77,11 @@ def _silu_and_mul_per_block_quant(out, input, scales, **_):
     out.copy_(quantized[0]), scales.copy_(quantized[1])
 
 
+def _silu_and_mul_quant(out, input, scale):
+    gate, up = input.float().chunk(2, -1)
+    out.copy_(stand_ins.scaled_quantize(torch.nn.functional.silu(gate) * up, E4M3, scale, None)[0])
+
+
 def _skip_vllms_repacking():
     """A quantized layer that stays with vLLM cannot run here, and repacking it needs a GPU."""
     from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -75,13 +89,16 @@ def _skip_vllms_repacking():
     from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
     from vllm.model_executor.model_loader import base_loader
 
+    from cutegen.vllm import _formats
+
     def process(model, *rest):
         for layer in model.modules():
             has_weights = isinstance(layer, LinearBase | RoutedExperts)
             if has_weights and isinstance(layer.quant_method, DequantLinearMethod):
                 continue  # it runs in 16 bits
-            if has_weights and type(layer.quant_method).__module__.startswith("vllm."):
-                layer.quant_method.process_weights_after_loading = lambda layer: None
+            method = _formats.holder(layer).quant_method if has_weights else None
+            if type(method).__module__.startswith("vllm."):
+                method.process_weights_after_loading = lambda layer: None
             if hasattr(layer, "is_mla_kv_b_proj") and layer.weight.dtype == E4M3:
                 layer.quant_method.apply = _vllms_fp8_linear
         real(model, *rest)
@@ -188,12 +205,18 @@ def install_ops(monkeypatch, launched, more_ops):
             launched.update(cutegen.generator.plan(real, *args, **kwargs).kernels)
             return plain(*args, **kwargs)
 
-        real = getattr(cutegen, plain.__name__[1:])
-        monkeypatch.setattr(cutegen, plain.__name__[1:], op)
+        real = getattr(cutegen, plain.__name__.lstrip("_"))
+        monkeypatch.setattr(cutegen, plain.__name__.lstrip("_"), op)
 
     for name in ("pack_weight", "pack_experts"):
         remember_the_source(name)
     for plain in (_quantize_fp8, _blockwise_gemm, _marlin_gemm, _fused_moe):
         replace(plain)
-    for plain in (_append_kv, _paged_attention, *more_ops):
+    for plain in (
+        stand_ins.scaled_quantize,
+        stand_ins.scaled_gemm,
+        _append_kv,
+        _paged_attention,
+        *more_ops,
+    ):
         replace(plain)

@@ -96,15 +96,35 @@ def test_a_weight_that_cannot_be_packed_leaves_its_layer_as_it_was(checkpoint, l
     assert type(layer.quant_method).__module__.startswith("vllm.") and layer.qweight.numel()
 
 
-def test_fp8_scales_per_tensor_stay_with_vllm(checkpoint, load, tmp_path):
-    def per_tensor(config):
-        del config["quantization_config"]["weight_block_size"]
+@pytest.mark.parametrize("format", ["ct_int8", "ct_int8_static"])
+def test_int8_activations_with_zero_points_stay_with_vllm(format, checkpoint, load, tmp_path):
+    def asymmetric(config):
+        group = config["quantization_config"]["config_groups"]["group_0"]
+        group["input_activations"]["symmetric"] = False
 
-    loaded = load(
-        edited(checkpoint("qwen3_moe", "fp8")[0], tmp_path, per_tensor), load_format="dummy"
-    )
-    assert not loaded.served("linear") + loaded.served("moe")
-    assert all("per tensor" in reason for reason in loaded.reasons("moe"))
+    loaded = load(edited(checkpoint("llama", format)[0], tmp_path, asymmetric), load_format="dummy")
+    assert not loaded.served("linear")
+    assert all("zero points" in reason for reason in loaded.reasons("linear"))
+
+
+@pytest.mark.parametrize("format", ["fp8_static", "fbgemm"])
+def test_a_static_scale_or_a_bound_on_dynamic_ones_clips_the_input(format, checkpoint, load):
+    loaded = load(checkpoint("llama", format)[0], allow_deprecated_quantization=True)
+    layer, limit = loaded.model.model.layers[0].self_attn.qkv_proj, {"fbgemm": 1200}.get(format, 64)
+    x = (limit * torch.randn(9, 512, device=DEVICE)).bfloat16()
+    with loaded.running():
+        assert torch.equal(layer(x), layer(x.clamp(-limit, limit)))
+        assert not torch.equal(layer(x), layer(x.clamp(-0.75 * limit, 0.75 * limit)))
+
+
+def test_all_experts_take_the_largest_static_scales(checkpoint, load, tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.0.mlp.experts.5.up_proj.input_scale"].fill_(0.5)
+        tensors["model.layers.0.mlp.experts.9.down_proj.input_scale"].fill_(0.25)
+
+    loaded = load(edited(checkpoint("qwen3_moe", "modelopt_fp8")[0], tmp_path, tensors=enlarge))
+    state = loaded.model.get_submodule(loaded.served("moe")[0]).quant_method.experts.state_dict()
+    assert [state[f"{x}.input_scale"].item() for x in ("up", "down")] == [0.5, 0.25]
 
 
 def test_a_ue8m0_checkpoint_gets_power_of_two_activation_scales(checkpoint, load, tmp_path):

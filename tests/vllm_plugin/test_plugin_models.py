@@ -12,6 +12,11 @@ from cutegen.ops import _checks
 
 # Chunked prefill, mixed batches, decoding, and the verification of drafts.
 SCHEDULE = [[100, 30, 1], [1, 90, 5], [1, 1, 1], [4, 4, 4]]
+TRACED = {
+    "fp8": ["quantize_fp8", "blockwise_gemm"],
+    "gptq": ["marlin_gemm"],
+    "ct_int8": ["scaled_quantize", "scaled_gemm"],
+}
 
 
 def error(loaded, reference, **cache):
@@ -66,7 +71,7 @@ def test_the_layers_keep_no_second_copy_of_a_weight(format, checkpoint, load):
             assert not held
 
 
-@pytest.mark.parametrize("format", ["fp8", "gptq"])
+@pytest.mark.parametrize("format", TRACED)
 def test_a_linear_layer_traces_once_for_all_token_counts(format, checkpoint, load, monkeypatch):
     """vLLM compiles one graph and drops its guards, so nothing may depend on the count."""
     layer = load(checkpoint("llama", format)[0]).model.model.layers[0].mlp.down_proj
@@ -83,8 +88,7 @@ def test_a_linear_layer_traces_once_for_all_token_counts(format, checkpoint, loa
         torch.compile(layer, fullgraph=True, backend=keep)(x)
     (graph,) = graphs
     ops = [str(node.target) for node in graph.graph.nodes if "cutegen" in str(node.target)]
-    expected = ["quantize_fp8", "blockwise_gemm"] if format == "fp8" else ["marlin_gemm"]
-    assert [op.split(".")[1] for op in ops] == expected
+    assert [op.split(".")[1] for op in ops] == TRACED[format]
 
 
 def test_reloading_the_weights_is_refused(checkpoint, load):

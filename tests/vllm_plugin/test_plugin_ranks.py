@@ -20,7 +20,7 @@ def assert_close(parts, exact, format):
     """A token whose router logits tie in bf16 may take another expert, so a few may be far off."""
     errors = (sum(parts) - exact).norm(dim=1) / exact.norm(dim=1)
     assert sum(parts).isfinite().all()
-    assert errors.quantile(0.9) < (0.12 if "fp8" in format else 0.03)
+    assert errors.quantile(0.9) < (0.12 if "fp8" in str(format) else 0.03)
     assert all(part.norm() > 0.1 * exact.norm() for part in parts)
 
 
@@ -44,6 +44,9 @@ def share_of_mlp(loaded, reference, launched):
     [
         ("llama", "fp8", 2),
         ("llama", "ct_w4a16_asym", 2),
+        ("llama", "fp8_static", 2),
+        ("qwen3_moe", "ct_fp8_channel", 4),
+        ("qwen3_moe", None, 2),
         ("qwen3_moe", "fp8", 2),
         ("qwen3_moe", "gptq", 2),
         ("qwen3_moe", "gptq", 4),  # the shards cut the experts' groups in two
@@ -61,7 +64,7 @@ def test_tensor_parallel_mlps_add_up(model_type, format, ranks, checkpoint, load
     assert_close(parts, whole_mlp(reference), format)
 
 
-@pytest.mark.parametrize(("format", "ranks"), [("fp8", 2), ("gptq", 4)])
+@pytest.mark.parametrize(("format", "ranks"), [("fp8", 2), ("gptq", 4), ("fp8_static", 4)])
 def test_tensor_parallel_attention_adds_up(format, ranks, checkpoint, load):
     """With four ranks there are more ranks than KV heads, so vLLM repeats those."""
     folder, reference = checkpoint("qwen3_moe", format)
