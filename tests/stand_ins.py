@@ -104,13 +104,14 @@ def plain_ops(monkeypatch):
         return weights.layer(x, unpacked, gates, ids, *math).to(x.dtype)
 
     def attention(q, k, v, scale, softcap, sinks, mask=None, **mask_bounds):
+        counts = {name: mask_bounds.pop(name, None) for name in heads.COUNTS}
         if (lists := mask_bounds.pop("block_indices", None)) is not None:
             blocks = torch.arange(k.shape[1]) // mask_bounds.pop("block_size")
             mask = (lists[..., None] == blocks).any(3).transpose(1, 2)
             mask = mask.repeat_interleave(q.shape[2] // lists.shape[2], 1)
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).float() for x in (k, v))
         scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k) * scale
-        seen = heads.visible(q.shape[1], k.shape[1], **mask_bounds, device="cpu")
+        seen = heads.visible_if_trimmed(q.shape[1], k.shape[1], **counts, **mask_bounds)
         scores = scores.masked_fill(~(seen if mask is None else seen & mask), -torch.inf)
         total = scores.logsumexp(-1, keepdim=True)
         total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
