@@ -1,7 +1,8 @@
 """attn_implementation="cutegen", for transformers."""
 
 import importlib
-from functools import partial
+import inspect
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from cutegen.nn._hf_arguments import refuse_unknown
 from cutegen.ops import attention
 
 NAME = "cutegen"
+# A decoding step with so few rows and so many keys is worth making a tensor of lengths for, since
+# that selects the split-KV kernel.
+_DECODE_ROWS, _SPLIT_KEYS = 64, 1024
 
 
 def transformers(module: str = "") -> Any:
@@ -41,11 +45,12 @@ def register_attention() -> None:
     """
     masking = transformers("masking_utils")
     is_foreign = torch.compiler.assume_constant_result(_has_own_attention)
+    reads_masks = torch.compiler.assume_constant_result(lambda kind: _reads_masks(kind))
 
     def mask(**arguments: Any) -> Tensor | None:
         if is_foreign(kind := getattr(arguments.get("config"), "model_type", "")):
             raise _refusal(kind)
-        return masks.make(masking, **arguments)
+        return masks.make(masking, reads_masks(kind), **arguments)
 
     transformers().AttentionInterface.register(NAME, _attend)
     transformers().AttentionMaskInterface.register(NAME, mask)
@@ -56,17 +61,38 @@ def check_attention(model_type: str) -> None:
         raise _refusal(model_type)
 
 
-def _has_own_attention(model_type: str) -> bool:
-    """Return whether a model bypasses the attention interface, and would misread our masks."""
+def _model_class(model_type: str) -> type | None:
     library = transformers()
     if model_type not in library.CONFIG_MAPPING:
-        return False
+        return None
     config = library.CONFIG_MAPPING[model_type]
     for models in (library.MODEL_FOR_CAUSAL_LM_MAPPING, library.MODEL_MAPPING):
         if isinstance(model := models.get(config, None), type):
-            is_open = getattr(model, "_can_set_attn_implementation", lambda: True)()
-            return not is_open or _is_eager_only(model)
-    return False
+            return model
+    return None
+
+
+def _has_own_attention(model_type: str) -> bool:
+    """Return whether a model bypasses the attention interface, and would misread our masks."""
+    if (model := _model_class(model_type)) is None:
+        return False
+    is_open = getattr(model, "_can_set_attn_implementation", lambda: True)()
+    return not is_open or _is_eager_only(model)
+
+
+@cache
+def _reads_masks(model_type: str) -> bool:
+    """Return whether a model may demand a full mask, to work on it outside of attention.
+
+    The mask function cannot tell that demand from a static cache's, so only the source shows it.
+    """
+    if (model := _model_class(model_type)) is None:
+        return True
+    try:
+        source = inspect.getsource(importlib.import_module(model.__module__))
+    except OSError:
+        return True
+    return "allow_is_causal_skip" in source
 
 
 def _is_eager_only(model: type) -> bool:
@@ -120,6 +146,7 @@ def _attend(
     attend = partial(attention, q, scale=scaling, softcap=softcap or None, sinks=s_aux)
     if block_indices is not None:
         size = blocks.block_size(module)
+        mask, bounds = masks.without_lengths(mask, bounds, queries, keys)
         slots = others.get("cache_position") if attention_mask is None else None
         blocks.refuse_padding(block_indices, mask, slots, others.get("position_ids"))
         is_plain = mask is None and not overlays and bounds == {"causal": True}
@@ -134,4 +161,8 @@ def _attend(
             overlays.append(torch.arange(keys, device=slots.device) <= slots[:, None])
     for overlay in overlays:
         mask = overlay.to(query.device) if mask is None else mask & overlay.to(mask.device)
+    is_decoding = queries * heads <= _DECODE_ROWS * key.shape[1] and keys >= _SPLIT_KEYS
+    is_shared = mask is None or mask.shape[1:3] == (1, 1)
+    if is_decoding and is_shared and "seqused_k" not in bounds:
+        bounds["seqused_k"] = torch.full((batch,), keys, dtype=torch.int32, device=key.device)
     return attend(k, v, mask=mask, **bounds), None

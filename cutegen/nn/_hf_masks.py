@@ -1,15 +1,21 @@
 """The masks of transformers: making them, and translating them for `cutegen.attention`.
 
-A plain causal batch needs no [queries, keys] mask, because the kernel applies `causal` and `window`
-itself. The mask function then returns None or a *compact mask*: the padding, as a boolean tensor of
-[batch, window, 1, 1, keys]. Not every model tells its attention function of the sliding window, so
-the window travels in that shape, which `.to()` and `.clone()` preserve. A window of 1 stands for no
-window, and 0 keys for no padding. No other mask in transformers has five dimensions.
+A causal batch needs no [queries, keys] mask, because the kernel applies `causal`, `window` and the
+sequences' lengths itself. The mask function then returns None or a *compact mask*, which has five
+dimensions as no other mask in transformers has. Not every model tells its attention function of the
+sliding window, so the window travels in that shape, which `.to()` and `.clone()` preserve. A window
+of 1 stands for no window.
+
+    [batch, window, 1, 1, 0]           no padding
+    [batch, window, 1, 1, keys]        bool padding that has holes
+    [batch, window, 2 or 3, 1, keys]   int32 values of _LENGTHS, repeated along the other dimensions
+
+The last form has 1 in place of `keys` if it has a window, since `generate` makes it contiguous.
 """
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +25,36 @@ from cutegen._errors import ArgumentError, UnsupportedError
 
 _COMPACT_DIMS = 5
 _HIDDEN = torch.finfo(torch.float16).min  # Additive masks hide a key with their dtype's minimum.
+_LENGTHS = ("cache_leftpad", "seqused_k", "seqused_q")
+
+
+class _Keys(NamedTuple):
+    """The keys that a mask covers."""
+
+    batch: int
+    size: int
+    end: int | Tensor  # the keys up to the last query's own; a static cache has more
+    window: int | None
+    device: torch.device | str
+
+    @property
+    def is_full(self) -> bool:
+        return not isinstance(self.end, Tensor) and self.end == self.size
+
+    def padding(self, attention_mask: Tensor, first_key: int) -> Tensor:
+        """Return [batch, keys], true for the keys that are neither padding nor unused."""
+        own = attention_mask[:, first_key : first_key + self.size].bool()
+        own = functional.pad(own, (0, self.size - own.shape[1])).expand(self.batch, -1)
+        return own & (torch.arange(self.size, device=own.device) < self.end)
+
+    def shaped(self, rows: Tensor, columns: int) -> Tensor:
+        """Return [batch, rows, 1 or columns] as a compact mask."""
+        return rows[:, None, :, None].expand(-1, self.window or 1, -1, -1, columns)
 
 
 def make(
     masking: Any,
+    reads_masks: bool,
     *,
     batch_size: int,
     q_length: int,
@@ -40,7 +72,11 @@ def make(
     dtype: torch.dtype | None = None,  # Only additive masks have a use for it.
     **others: Any,
 ) -> Tensor | None:
-    """Return None, a compact mask or a full one. `masking` is transformers.masking_utils."""
+    """Return None, a compact mask or a full one.
+
+    `masking` is transformers.masking_utils. `reads_masks` says that the model may ask for a full
+    mask in order to work on it.
+    """
     if unknown := [name for name, value in others.items() if value is not None]:
         raise UnsupportedError(
             f"cutegen's mask function was given {', '.join(unknown)}, which it cannot apply; "
@@ -49,20 +85,24 @@ def make(
     if attention_mask is not None and attention_mask.dim() == _COMPACT_DIMS:
         return attention_mask  # For a static cache, generate makes the mask ahead of the model.
     pattern = mask_function or masking.causal_mask_function
+    window = local_size if local_size and local_size < kv_length else None
+    keys = _Keys(batch_size, kv_length, q_offset + q_length - kv_offset, window, device)
+    if reads_masks:  # for a static cache, generate makes the mask without asking the model
+        may_skip = allow_is_causal_skip and keys.is_full
+    else:  # transformers allows no skip when a static cache decodes, since SDPA could not apply it
+        may_skip = allow_is_causal_skip or q_length == 1
     if (
-        allow_is_causal_skip
-        and not torch.compiler.is_compiling()
-        # The kernel aligns masks bottom-right, but a static cache has unused keys last.
-        and not isinstance(q_offset, Tensor)
-        and q_offset + q_length == kv_offset + kv_length
+        may_skip
+        and _can_inspect(attention_mask, local_size)
         and _is_causal(masking, pattern, local_size)
     ):
-        window = local_size if local_size and local_size < kv_length else None
-        compact = _compact(attention_mask, window, batch_size, kv_length, kv_offset, device)
-        # Some layers pass the config's window to attention even where their mask has none.
-        claimed = getattr(config, "sliding_window", None)
-        is_needed = window or compact.numel() or (isinstance(claimed, int) and claimed < kv_length)
-        return compact if is_needed else None
+        padding = None if attention_mask is None else keys.padding(attention_mask, kv_offset)
+        compact = _compact(keys, padding, q_length, is_static=not allow_is_causal_skip)
+        if compact is not None:
+            # Some layers pass the config's window to attention even where their mask has none.
+            claimed = getattr(config, "sliding_window", None)
+            is_claimed = isinstance(claimed, int) and claimed < kv_length
+            return compact if window or compact.numel() or is_claimed else None
     full: Tensor | None = masking.sdpa_mask(
         batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset,
         kv_offset=kv_offset, mask_function=pattern, attention_mask=attention_mask,
@@ -91,20 +131,36 @@ def _same(first: Any, second: Any) -> bool:
     return isinstance(first, int) and first == second
 
 
-def _compact(
-    padding: Tensor | None,
-    window: int | None,
-    batch: int,
-    keys: int,
-    first_key: int,
-    device: torch.device | str,
-) -> Tensor:
+def _can_inspect(padding: Tensor | None, window: int | None) -> bool:
+    """Return whether the padding may be read on the host, and a window's closure looked into."""
+    if torch.compiler.is_compiling():
+        return padding is None and window is None
+    return padding is None or not (padding.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _compact(keys: _Keys, padding: Tensor | None, queries: int, is_static: bool) -> Tensor | None:
+    """Return a compact mask if one fits. With padding, this takes one host synchronization.
+
+    With `is_static`, a full cache keeps the form that it had while it filled, for a compiled graph.
+    """
+    has_holes = has_left = has_right = False
     if padding is not None:
-        padding = padding[:, first_key : first_key + keys].bool()
-        padding = functional.pad(padding, (0, keys - padding.shape[1]))
-    if padding is None or padding.all():
-        padding = torch.empty(batch, 0, dtype=torch.bool, device=device)
-    return padding[:, None, None, None].expand(-1, window or 1, -1, -1, -1)
+        first = padding.byte().argmax(1)
+        last = (padding * torch.arange(1, keys.size + 1, device=padding.device)).amax(1)
+        found = torch.stack([last - first != padding.sum(1), first > 0, last < keys.end])
+        has_holes, has_left, has_right = found.any(1).tolist()
+    if padding is not None and has_holes:
+        # The kernel aligns masks bottom-right, but a static cache has unused keys last.
+        return keys.shaped(padding[:, None], keys.size) if keys.is_full else None
+    if keys.is_full and not (has_left or has_right or is_static):
+        return keys.shaped(torch.empty(keys.batch, 1, 0, dtype=torch.bool, device=keys.device), 0)
+    if padding is None:
+        first = torch.zeros(keys.batch, dtype=torch.int32, device=keys.device)
+        last = first + keys.end
+    lengths = [first, last]
+    if has_right:  # dropping as many queries as keys leaves the others' positions as they were
+        lengths.append(queries - (keys.end - last))
+    return keys.shaped(torch.stack(lengths, 1).int()[..., None], 1 if keys.window else keys.size)
 
 
 def translate(
@@ -114,7 +170,7 @@ def translate(
     causal: bool,
     sliding_window: int | tuple[int, int] | None,
 ) -> tuple[Tensor | None, dict[str, Any]]:
-    """Return the op's boolean `mask`, and its `causal` and `window` arguments.
+    """Return the op's boolean `mask`, and its arguments for `causal`, `window` and the lengths.
 
     A full or compact mask is complete, as in eager attention. Any other leaves the rest to
     `causal` and `sliding_window`, as in FlashAttention.
@@ -123,9 +179,14 @@ def translate(
         return None, _bounds(causal, sliding_window, keys)
     if not isinstance(mask, Tensor):
         raise ArgumentError(f"attention_mask is a {type(mask).__name__}; it must be a tensor")
-    if mask.dim() == _COMPACT_DIMS and mask.shape[2:] in ((1, 1, 0), (1, 1, keys)):
-        window = mask.shape[1] if mask.shape[1] > 1 else None
-        return mask[:, 0].bool() if mask.shape[-1] else None, _bounds(True, window, keys)
+    if mask.dim() == _COMPACT_DIMS:
+        window, form = mask.shape[1] if mask.shape[1] > 1 else None, mask.shape[2:]
+        if form in ((1, 1, 0), (1, 1, keys)):
+            return mask[:, 0].bool() if mask.shape[-1] else None, _bounds(True, window, keys)
+        columns = 1 if window else keys
+        if form in ((2, 1, columns), (3, 1, columns)) and mask.dtype == torch.int32:
+            lengths = dict(zip(_LENGTHS, mask[:, 0, :, 0, 0].unbind(1), strict=False))
+            return None, _bounds(True, window, keys) | lengths
     if mask.dim() == 4 and (mask.shape[-1] == 1 or mask.shape[-1] >= keys):
         return _boolean(mask[..., :keys]), {}
     if mask.shape in ((1, keys), (batch, keys)) and not mask.is_floating_point():
@@ -134,6 +195,20 @@ def translate(
         f"attention_mask has shape {list(mask.shape)} and dtype {mask.dtype}; expected "
         f"[batch, heads, queries, {keys}], or padding as [{batch}, {keys}] of bools or integers"
     )
+
+
+def without_lengths(
+    mask: Tensor | None, bounds: dict[str, Any], queries: int, keys: int
+) -> tuple[Tensor | None, dict[str, Any]]:
+    """Return `translate`'s result with any lengths written out as a full boolean mask."""
+    if "seqused_k" not in bounds:
+        return mask, bounds
+    first, last = (bounds[name][:, None, None, None] for name in _LENGTHS[:2])
+    used = bounds["seqused_q"][:, None, None, None] if "seqused_q" in bounds else queries
+    key = torch.arange(keys, device=last.device)
+    position = torch.arange(queries, device=last.device)[:, None] + last - used
+    visible = (key >= first) & (key < last) & (key <= position)
+    return visible & (key >= position - bounds["window"][0]) if "window" in bounds else visible, {}
 
 
 def _bounds(causal: bool, window: int | tuple[int, int] | None, keys: int) -> dict[str, Any]:
