@@ -32,7 +32,7 @@ def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
 
 
 def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
-    if layer.weight.blockwise:
+    if not layer.weight.marlin:
         return
     variant = MarlinVariant(bias=layer.bias_dtype, activation_dtype=layer.weight.activation_dtype)
     for packing in layer.weight.packings():
