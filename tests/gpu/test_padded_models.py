@@ -1,6 +1,5 @@
 """transformers' padded batches, with enough keys for the split-KV decode kernel."""
 
-import copy
 import warnings
 
 import models
@@ -21,7 +20,7 @@ def make(window=None, **changes):
 
 
 def check_generate(model, inputs, **options):
-    """Each step's logits are those that eager attention gives for the same tokens."""
+    """Each step's logits are those that eager attention gives in fp32 for the same tokens."""
     reference = models.rounded(model, [], None)
     done = model.generate(
         **inputs, max_new_tokens=STEPS, do_sample=False, output_logits=True,
@@ -29,14 +28,9 @@ def check_generate(model, inputs, **options):
     )  # fmt: skip
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, STEPS), value=1)
     whole = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    plain, expected = [
-        x(done.sequences, **whole).logits[:, LENGTH - 1 : -1]
-        for x in (copy.deepcopy(reference).bfloat16(), reference)
-    ]
-    ours, eager = (
-        (x - expected).norm() / expected.norm() for x in (torch.stack(done.logits, 1), plain)
-    )
-    assert ours <= 2 * eager < 0.1
+    expected = reference(done.sequences, **whole).logits[:, LENGTH - 1 : -1]
+    errors = (torch.stack(done.logits, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < 0.03  # rounding the rest of the model to bf16 gives 0.01
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
