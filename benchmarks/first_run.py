@@ -137,6 +137,19 @@ def run_append_index_keys() -> None:
     show(f"append_index_keys {M} x 128", stored, keys.float(), 2**-5, speed)
 
 
+def run_rope_index_queries() -> None:
+    def make() -> list[torch.Tensor]:
+        q = torch.randn(M, 64, 128, dtype=torch.bfloat16, device="cuda")
+        half_turn = torch.tensor([[-1.0] * 64 + [0.0] * 64], device="cuda")
+        return [q, torch.ones_like(q[..., 0]), q.new_zeros(M, dtype=torch.int32), half_turn]
+
+    first = make()
+    (codes, scales), nbytes = cutegen.rope_index_queries(*first), first[0].nbytes * 3 // 2
+    speed = bandwidth(cutegen.rope_index_queries, timing.rotation(first, make, nbytes), nbytes)
+    rotated = codes.float() * scales[..., None]
+    show(f"rope_index_queries {M} x 64 x 128", rotated, -first[0].float(), 2**-5, speed)
+
+
 def logits_trial(tokens: int, count: int) -> Trial:
     q = torch.randn(tokens, 64, 128, device="cuda").to(torch.float8_e4m3fn)
     keys = torch.randn(count, 128, device="cuda").to(torch.float8_e4m3fn)
@@ -204,6 +217,7 @@ def main() -> None:
         run_trial("index_logits, 256 x 8192 keys", partial(logits_trial, 256, 8192))
         run_topk(128, 32768)
         run_append_index_keys()
+        run_rope_index_queries()
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         moe_align,
         paged_attention,
         quantize_fp8,
+        rope_index_queries,
         scaled_gemm,
         scaled_quantize,
         sparse_attention,
@@ -100,6 +101,7 @@ __all__ = [
     "paged_attention",
     "quantize_fp8",
     "quantize_weight",
+    "rope_index_queries",
     "scaled_gemm",
     "scaled_quantize",
     "sparse_attention",
@@ -112,6 +114,7 @@ _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "append_latent gather_latent kvcache_attention latent_attention sparse_attention "
+    "rope_index_queries "
     "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",

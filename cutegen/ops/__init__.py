@@ -4,6 +4,7 @@ from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
+from cutegen.ops.index_queries import rope_index_queries
 from cutegen.ops.indexer import append_index_keys, index_logits, index_topk
 from cutegen.ops.kvcache import kvcache_attention
 from cutegen.ops.latent import latent_attention
@@ -38,6 +39,7 @@ __all__ = [
     "moe_align",
     "paged_attention",
     "quantize_fp8",
+    "rope_index_queries",
     "scaled_gemm",
     "scaled_quantize",
     "sparse_attention",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import cutegen
 from cutegen.generator import plan_range
 from cutegen.vllm import _attention, _latent, _private, _served, _sparse
 from cutegen.vllm._latent import PAGE_STEP
@@ -137,8 +138,10 @@ class ServedSparse(ServedLatent):
             ends=_indices(tokens),
             most=None,
         )
-        q = meta(tokens, heads, dim, dtype=torch.float8_e4m3fn)
-        weights = meta(tokens, heads, dtype=torch.float32)
+        inputs = self._new(tokens, heads, dim), self._new(tokens, heads), _indices(tokens)
+        table = self._new(length, self._rope)
+        for cos_sin in (table, table.float()):  # the model has not made its tables yet
+            q, weights = cutegen.rope_index_queries(*inputs, cos_sin)
         cache = meta(2, page_size, dim + 4, dtype=torch.uint8)
         chosen = self._layer.topk_indices_buffer = _indices(tokens, top_k)
         _sparse.choose_keys(q, weights, cache, keys, chosen)

@@ -124,6 +124,33 @@ def replace_indexer(indexer: Any, backend: type, run: Callable[..., None]) -> No
     _wrap(attention, "sparse_attn_indexer", choose)
 
 
+def replace_query_rope(rope: Callable[..., Any]) -> None:
+    """Let `rope` prepare the queries of vLLM's DeepSeek-V3.2 model, in layers with an indexer.
+
+    It takes the arguments of `cutegen.rope_index_queries` and returns its results, which are also
+    those of vLLM's function. If it returns None, vLLM's function runs.
+    """
+    from vllm.models.deepseek_v32 import attention
+
+    def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        positions, latent_q, latent_table, q, table, _, _, weights, dim_scale, head_scale = args
+        results = None
+        if kwargs["has_indexer"] and not kwargs["quantize_mqa"]:
+            results = rope(
+                q,
+                weights,
+                positions,
+                table,
+                scale=dim_scale * head_scale,
+                interleaved=kwargs["index_rope_interleave"],
+                latent_q=latent_q,
+                latent_cos_sin=latent_table,
+            )
+        return results or original(*args, **kwargs)
+
+    _wrap(attention, "fused_q", prepare)
+
+
 def declare_variable(name: str, key: str) -> None:
     """Make vLLM pass an environment variable to Ray's workers, and add `key` to its cache keys.
 

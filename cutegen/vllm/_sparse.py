@@ -1,8 +1,9 @@
 """The back ends for sparse latent attention (DSA) and its indexer, as in DeepSeek-V3.2 and GLM-5.
 
-The model's own kernel writes both caches while it normalizes and rotates the keys. `index_topk`
-then fills the model's top-k buffer with slots, where vLLM's indexer puts positions, and
-`sparse_attention` reads them as they are. That needs one page table for all layers' caches.
+The model's own kernel writes both caches while it normalizes and rotates the keys. After
+`rope_index_queries`, `index_topk` fills the model's top-k buffer with slots, where vLLM's indexer
+puts positions, and `sparse_attention` reads them as they are. That needs one page table for all
+layers' caches.
 """
 
 from dataclasses import dataclass
@@ -221,6 +222,17 @@ def take_indexer(layer: Any) -> None:
             choose_keys(q, weights, cache, batches[name].keys, out)
 
     _private.replace_indexer(layer.indexer, CutegenIndexerBackend, run)
+    _private.replace_query_rope(_rope_queries)
+
+
+def _rope_queries(
+    q: Tensor, weights: Tensor, positions: Tensor, table: Tensor, **options: Any
+) -> tuple[Tensor, ...] | None:
+    """Return None for a model whose two RoPE tables differ in more than their angles."""
+    other = options["latent_cos_sin"]
+    if (other.shape, other.dtype, weights.dtype) != (table.shape, table.dtype, q.dtype):
+        return None
+    return cutegen.rope_index_queries(q, weights, positions, table, **options)
 
 
 def choose_keys(q: Tensor, weights: Tensor, cache: Tensor, keys: VisibleKeys, out: Tensor) -> None:

@@ -73,6 +73,14 @@ def _prepare_queries(positions, rope, angles, q, index_angles, _, __, weights, *
     return codes.view(q.shape), weights * scales * factors[0] * factors[1], rope
 
 
+def _rope_index_queries(q, weights, positions, cos_sin, *, scale, interleaved, **latent):
+    codes, scales = _quantize_fp8(
+        _rotated(q, cos_sin[positions], interleaved).flatten(1), power_of_two=True
+    )
+    rope = _rotated(latent["latent_q"], latent["latent_cos_sin"][positions]).to(q.dtype)
+    return codes.view(q.shape), weights * scales * scale, rope
+
+
 def _index_topk(q, weights, cache, ends, k, *, page_table, cu_seqlens_q, max_keys, out, **_):
     bounds = torch.arange(len(q) + 1) if cu_seqlens_q is None else cu_seqlens_q
     slots = (page_table[..., None] * cache.shape[1] + torch.arange(cache.shape[1])).flatten(1)
@@ -95,4 +103,4 @@ def _sparse_attention(q, cache, indices, *, scale, counts, v_dim, **options):
     return torch.cat(rows).to(q.dtype)
 
 
-OPS = [_index_topk, _sparse_attention]
+OPS = [_rope_index_queries, _index_topk, _sparse_attention]

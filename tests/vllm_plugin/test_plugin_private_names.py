@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from checkout import ROOT
+from loaded_model import DEVICE
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 from vllm.model_executor.layers.fusion.quant_activation import get_input_quant_key
@@ -120,6 +121,20 @@ def test_replace_indexer(load_case, monkeypatch):
     (q, weights, cache, buffer), other = seen
     assert (q.shape, weights.shape, other) == ((5, 64, 128), (5, 64), "vLLM's")
     assert cache is first.k_cache.kv_cache and buffer is loaded.model.model.topk_indices_buffer
+
+
+def test_replace_query_rope(load_case):
+    loaded, seen = load_case("deepseek_v32-fp8")[0], []
+    _private.replace_query_rope(lambda *given, **options: seen.append((given, options)))
+    with loaded.running():
+        loaded.model(*torch.zeros(2, 5, dtype=torch.int64, device=DEVICE))
+    layer, ((q, weights, positions, table), options) = loaded.attention[0], seen[0]
+    assert (q.shape, weights.shape, positions.shape) == ((5, 64, 128), (5, 64), (5,))
+    assert options["latent_q"].shape == (5, layer.num_heads, 64) and not options["interleaved"]
+    assert options["scale"] == pytest.approx((64 * 128) ** -0.5)
+    assert table is layer.indexer_rope_emb.cos_sin_cache
+    assert options["latent_cos_sin"] is layer.rotary_emb.cos_sin_cache
+    assert cutegen.vllm._sparse._rope_queries(q, weights, positions, table, **options) is not None
 
 
 def test_declare_variable(monkeypatch):

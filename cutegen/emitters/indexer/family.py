@@ -9,6 +9,7 @@ from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import FLOATS, DataType
 from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
+from cutegen.emitters.indexer import queries
 from cutegen.emitters.indexer.append import AppendKeysSpec
 from cutegen.emitters.indexer.logits import DIMS, HEAD_CLASSES, logits_spec
 from cutegen.emitters.indexer.topk import TopKSpec
@@ -21,7 +22,8 @@ _FLAGS = (False, True)
 
 def _with_helpers(arch: Arch, logits: list[Spec], dtypes: list[DataType]) -> list[Spec]:
     appends = [AppendKeysSpec(arch=arch.name, dtype=dtype) for dtype in dtypes]
-    return [*dict.fromkeys(logits), TopKSpec(arch=arch.name), *appends]
+    ropes = [spec for x in dtypes if x != DataType.f32 for spec in queries.specs(arch.name, x)]
+    return [*dict.fromkeys(logits), TopKSpec(arch=arch.name), *appends, *ropes]
 
 
 def _variants(arch: Arch, pattern: str = "*") -> list[Spec]:
@@ -35,7 +37,7 @@ def _catalog(arch: Arch) -> list[Spec]:
 
 
 def _samples(arch: Arch) -> list[Spec]:
-    return _with_helpers(arch, [logits_spec(arch, 64, False)], [DataType.bf16])
+    return _with_helpers(arch, [logits_spec(arch, 64, False)], [DataType.bf16])[:-1]
 
 
 def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
