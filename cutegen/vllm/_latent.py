@@ -258,7 +258,8 @@ class CutegenLatentAttention(MLAAttentionImpl):  # type: ignore[misc]
     def _expanded(self, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """Return each head's K and V. All heads share `rope`, which is [tokens, 1, columns]."""
         width = self.qk_nope_head_dim
-        heads = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        # For strided rows, vLLM's FP8 layer would compile a Triton quantizer while it serves.
+        heads = self.kv_b_proj(latent.contiguous())[0].view(len(latent), self.num_heads, -1)
         k = heads.new_empty(len(latent), self.num_heads, width + rope.shape[-1])
         k[..., :width], k[..., width:] = heads[..., :width], rope
         return k, heads[..., width:]
