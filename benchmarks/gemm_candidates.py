@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import cutegen
-from benchmarks import command, fitting, gemm, held_out
+from benchmarks import command, fitting, gemm, gemm_sweep, held_out
 from benchmarks.case import HELD_OUT
 from cutegen.archs import SM90
 from cutegen.core.choice import Choice, Machine
@@ -16,11 +16,10 @@ from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.jit import kernels
 from cutegen.tune import timing
 
-WEIGHTS = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048), (576, 7168), (4096, 7168),
-           (32768, 512), (6144, 4096), (28672, 4096), (1024, 1024))  # fmt: skip
-TOKENS = (1, 16, 32, 48, 64, 96, 128, 160, 256, 384, 512, 1024, 2048, 3000, 4096)
-PROBLEMS = [f"{m},{n},{k}" for n, k in WEIGHTS for m in TOKENS]
+_BOARD = [(m, n, k) for n, k in gemm.WEIGHTS for m in gemm.TOKENS]
+PROBLEMS = [f"{m},{n},{k}" for m, n, k in _BOARD + gemm_sweep.shapes(seed=1, count=300)]
 PROBLEMS += [f"{HELD_OUT}{m},{n},{k}" for n, k in held_out.WEIGHTS for m in held_out.TOKENS]
+_TABLES = configs.PERSISTENT, configs.LAST_WAVE, configs.SPLIT_K
 _MACHINE = Machine(SM90, SM90.sm_count)
 
 
@@ -50,7 +49,7 @@ def time_launches(name: str) -> dict[str, float]:
 
 
 def scores(costs: WgmmaCosts, name: str) -> dict[str, float]:
-    with fitting.using(costs, configs.PERSISTENT, configs.SPLIT_K):
+    with fitting.using(costs, *_TABLES):
         choices = ranked(GemmProblem(*_sizes(name)), _MACHINE)
     return {str(choice): choice.score for choice in choices}
 
@@ -58,7 +57,7 @@ def scores(costs: WgmmaCosts, name: str) -> dict[str, float]:
 def chosen(costs: WgmmaCosts, name: str) -> str:
     shortlist.cache_clear()  # a weight's shortlist depends on the constants
     try:
-        with fitting.using(costs, configs.PERSISTENT, configs.SPLIT_K):
+        with fitting.using(costs, *_TABLES):
             return str(choose(GemmProblem(*_sizes(name)), _MACHINE))
     finally:
         shortlist.cache_clear()

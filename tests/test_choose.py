@@ -38,7 +38,13 @@ def test_every_launch_meets_the_kernels_assumptions(problem, machine):
         assert ctas <= machine.sm_count or not machine.shared
         if isinstance(spec, PersistentSpec):
             rows = -(-problem.m // (spec.tile_m * cluster))
-            assert ctas <= min(rows * columns * cluster, machine.sm_count)
+            splits = choice.launch.get("k_splits", 1)
+            assert ctas <= min(rows * columns * cluster * splits, machine.sm_count)
+            assert splits <= -(-problem.k // 128)
+            assert splits == 1 or not machine.batch_invariant
+            slots = choice.launch.get("split_tiles", 0) * cluster * splits
+            assert choice.workspace_floats == slots * spec.tile_m * spec.tile_n
+            assert slots <= 2 * machine.sm_count
             assert 1 <= choice.launch["group_m"] <= rows
         else:
             tiles = -(-problem.m // spec.tile_m) * columns
@@ -47,9 +53,15 @@ def test_every_launch_meets_the_kernels_assumptions(problem, machine):
             assert cluster == 1 or not machine.batch_invariant
 
 
-@pytest.mark.parametrize(("n", "k"), [(2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048)])
-def test_all_token_counts_need_at_most_eight_kernels(n, k):
-    assert len({choose(GemmProblem(m, n, k), H100).spec for m in range(1, 16385)}) <= 8
+@pytest.mark.parametrize(
+    ("n", "k"), [(2112, 7168), (24576, 1536), (7168, 2048), (3584, 18944), (576, 7168)]
+)
+def test_eight_kernels_serve_all_token_counts_with_little_loss(n, k):
+    every = [GemmProblem(m, n, k) for m in (*range(1, 300), *range(300, 16385, 50))]
+    chosen = [choose(problem, H100) for problem in every]
+    assert len({choice.spec for choice in chosen}) <= 8
+    losses = (x.score / ranked(p, H100)[0].score for x, p in zip(chosen, every, strict=True))
+    assert max(losses) < 1.07
 
 
 def test_decoding_splits_k_and_prefill_does_not():

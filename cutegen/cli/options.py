@@ -203,7 +203,7 @@ class Request:
         for machine in self._machines() if self.describes_layers else ():
             specs += (spec for layer in layers for spec in layer.kernels(machine))
             for m, problem in self.gemms():
-                specs += dense.kernels(problem.n, problem.k, problem.epilogue, machine, m)
+                specs += dense.kernels(problem.n, problem.k, problem.variant, machine, m)
         return list(dict.fromkeys(specs))
 
     def _machines(self) -> list[Machine]:

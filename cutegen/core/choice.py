@@ -10,7 +10,7 @@ from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED, TunedConfigs
 
 PORTABLE_CLUSTER = 8  # CTAs; every whole GPU that has clusters runs those of this size
-_GRID = "ctas", "cluster_ctas", "least_blocks", "tile_rows"
+_GRID = "ctas", "cluster_ctas", "least_blocks", "k_splits", "tile_rows"
 
 
 @dataclass(frozen=True)

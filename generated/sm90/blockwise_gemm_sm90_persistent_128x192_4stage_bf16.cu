@@ -94,7 +94,7 @@ using Order = RasterOrder<kTileM, kTileN>;
 //
 // TMA is slow to fill rows past the edge with zeros, so the last tile of A has its own descriptor, whose box ends at
 // the edge. The stage's other rows keep stale data, which only reaches results that are never stored.
-CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, BlockRange blocks, int m, const TmaDescriptor& a,
+CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blocks, int m, const TmaDescriptor& a,
                             const TmaDescriptor& a_tail, const TmaDescriptor& b) {
   constexpr int kTokens = ABuffer::kRows;
   const int ctas = StagesPipeline::kMulticast ? cluster_shape().x : 1;
@@ -104,6 +104,7 @@ CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, BlockRang
   StagesPipeline::State state;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
+    const BlockRange blocks = order.blocks(index, k_blocks);
     const int absent = min(max(origin.m + kTokens - m, 0), kTokens);
     const TmaDescriptor& tokens = absent ? a_tail : a;
     if (index == order.first) {
@@ -174,12 +175,13 @@ struct TileScales {
 };
 
 // The scale producer, run by one warp. It takes any strides, so the scales never need a transposing pass.
-CUTE_DEVICE void load_scales(SharedStorage& shared, const Order& order, BlockRange blocks,
+CUTE_DEVICE void load_scales(SharedStorage& shared, const Order& order, int k_blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
                              int m, int n) {
   const auto copy_all = [&](auto run) {
     StagesPipeline::State state;
     for (int index = order.first; index < order.count(); index += order.step) {
+      const BlockRange blocks = order.blocks(index, k_blocks);
       TileScales<decltype(run)::value> scales(shared, a_scale, b_scale, order.origin(index), blocks.begin, m, n);
       if (index == order.first) pdl_wait();
       scales.copy(state, blocks.end - blocks.begin);
@@ -323,7 +325,7 @@ blockwise_gemm_sm90_persistent_128x192_4stage_bf16(
     const int group_m) {  // the rows of clusters in a raster group (GROUP_M)
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
-  const Order order(m, n, group_m, cluster_shape().x, blockIdx.x, gridDim.x);  // every CTA has at least one tile
+  const Order order(m, n, group_m, cluster_shape().x, blockIdx.x, gridDim.x);
 
   if (warp == kTileProducerWarp && elect_one_sync()) shared.stages.init(order.ctas);
   publish_barriers(order.ctas);  // both CTAs' barriers are ready before either signals the other's
@@ -331,9 +333,9 @@ blockwise_gemm_sm90_persistent_128x192_4stage_bf16(
   if (warp >= kTileProducerWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == kTileProducerWarp) {
-      if (elect_one_sync()) load_tiles(shared, order, {0, k_blocks}, m, a, a_tail, b);
+      if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b);
     } else if (warp == kScaleProducerWarp) {
-      load_scales(shared, order, {0, k_blocks}, a_scale, b_scale, m, n);
+      load_scales(shared, order, k_blocks, a_scale, b_scale, m, n);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

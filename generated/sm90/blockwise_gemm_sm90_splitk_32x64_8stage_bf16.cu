@@ -92,7 +92,7 @@ using Mma = decltype(make_tiled_mma(SM90::GMMA::MMA_64x32x32_F32E4M3E4M3_SS_TN<>
 //
 // TMA is slow to fill rows past the edge with zeros, so the last tile of A has its own descriptor, whose box ends at
 // the edge. The stage's other rows keep stale data, which only reaches results that are never stored.
-CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, BlockRange blocks, int m, const TmaDescriptor& a,
+CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blocks, int m, const TmaDescriptor& a,
                             const TmaDescriptor& a_tail, const TmaDescriptor& b) {
   constexpr int kTokens = ABuffer::kRows;
   const int ctas = StagesPipeline::kMulticast ? cluster_shape().x : 1;
@@ -102,6 +102,7 @@ CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, BlockRang
   StagesPipeline::State state;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin origin = order.origin(index);
+    const BlockRange blocks = order.blocks(index, k_blocks);
     const int absent = min(max(origin.m + kTokens - m, 0), kTokens);
     const TmaDescriptor& tokens = absent ? a_tail : a;
     if (index == order.first) {
@@ -172,12 +173,13 @@ struct TileScales {
 };
 
 // The scale producer, run by one warp. It takes any strides, so the scales never need a transposing pass.
-CUTE_DEVICE void load_scales(SharedStorage& shared, const Order& order, BlockRange blocks,
+CUTE_DEVICE void load_scales(SharedStorage& shared, const Order& order, int k_blocks,
                              Strided<const float, 2> a_scale, Strided<const float, 2> b_scale,
                              int m, int n) {
   const auto copy_all = [&](auto run) {
     StagesPipeline::State state;
     for (int index = order.first; index < order.count(); index += order.step) {
+      const BlockRange blocks = order.blocks(index, k_blocks);
       TileScales<decltype(run)::value> scales(shared, a_scale, b_scale, order.origin(index), blocks.begin, m, n);
       if (index == order.first) pdl_wait();
       scales.copy(state, blocks.end - blocks.begin);
@@ -257,7 +259,7 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Order order(m, n, cluster_shape().x, blockIdx.x, gridDim.x);
-  const BlockRange blocks = order.blocks(k_blocks);
+  const BlockRange blocks = order.blocks(order.first, k_blocks);
   const auto cluster_reduce = [&] {
     return Reduce{shared.inbox, shared.delivered[warp], warp, order.rank, order.splits};
   };
@@ -268,9 +270,9 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
 
   if (warp >= kTileProducerWarp) {
     if (warp == kTileProducerWarp) {
-      if (elect_one_sync()) load_tiles(shared, order, blocks, m, a, a_tail, b);
+      if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b);
     } else if (warp == kScaleProducerWarp) {
-      load_scales(shared, order, blocks, a_scale, b_scale, m, n);
+      load_scales(shared, order, k_blocks, a_scale, b_scale, m, n);
     }
   } else {
     pdl_wait();

@@ -9,6 +9,7 @@ from cutegen.emitters.attention import choose as attention
 from cutegen.emitters.attention.problem import AttentionProblem
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.choose import ranked
+from cutegen.emitters.gemm.last_wave import LastWaveSpec
 from cutegen.emitters.gemm.problem import GemmProblem, GroupedProblem
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
@@ -61,9 +62,12 @@ def forced():
 def force(forced):
     """Make blockwise_gemm use one tile config, and optionally one cluster size or K split."""
 
-    def use(layout, splits=None):
+    def use(layout, splits=None, cluster_ctas=1):
         def choose(problem, machine):
-            spec = variants.derive(machine.arch, layout, problem.epilogue, machine.debug)
+            spec = variants.derive(machine.arch, layout, problem.variant, machine.debug)
+            if isinstance(spec, LastWaveSpec) and splits:
+                grid = list(spec.grids(problem, machine))[:cluster_ctas][-1]
+                return spec.launch(problem, machine, grid, min(splits, -(-problem.k // 128)))
             return _divided(ranked(problem, machine, [spec]), problem.k, splits)
 
         forced(GemmProblem, choose)

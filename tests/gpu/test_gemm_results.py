@@ -15,6 +15,7 @@ from operands import (
 )  # fmt: skip
 
 import cutegen
+from cutegen.emitters.gemm.last_wave import LastWaveSpec
 from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.split_k import SplitKSpec
 from cutegen.emitters.gemm.variants import entries
@@ -28,9 +29,14 @@ def splitting(arch):
     return [layout for layout in entries(arch) if layout.schedule is not PersistentSpec]
 
 
+def last_wave(arch):
+    return [layout for layout in entries(arch) if layout.schedule is LastWaveSpec]
+
+
 def widest(arch):
-    """With the first of those that divide K."""
-    return list(dict.fromkeys([*entries(arch)[:3], splitting(arch)[0]]))
+    """Return the widest tiles, and the first config that splits K in a cluster or by stream-K."""
+    dividing = [layout for layout in splitting(arch) if layout not in last_wave(arch)]
+    return list(dict.fromkeys([*entries(arch)[:3], dividing[0]]))
 
 
 each_layout = pytest.mark.layouts.with_args(entries)
@@ -88,6 +94,25 @@ def test_every_split_of_k_is_exact(force, layout, splits):
         (layout.config.tile_m + 5, 200, 1424),
     ]:
         check_in_frames(m, n, k)
+
+
+@pytest.mark.layouts.with_args(last_wave)
+@pytest.mark.parametrize("cluster_ctas", [1, 2])
+def test_a_split_last_wave_is_exact_and_repeats_its_bits(force, layout, cluster_ctas):
+    for splits, sm_count in [(2, 132), (3, 14), (5, 10), (8, 6)]:
+        force(layout, splits, cluster_ctas)
+        with cutegen.configure(sm_count=sm_count):
+            check_in_frames(601, 1416, 1168)
+            operands = random(300, 904, 2048)
+            first, *others = (cutegen.blockwise_gemm(*operands) for _ in range(20))
+        assert all(same_bits(first, other) for other in others)
+
+
+@pytest.mark.layouts.with_args(lambda arch: last_wave(arch)[:1])
+def test_a_split_tile_has_its_addends_once(force, layout):
+    force(layout, 3)
+    check_in_frames(300, 584, 1168, BF16, bias_dtype=BF16)
+    check_in_frames(300, 584, 1168, FP32, accumulate=True)
 
 
 @pytest.mark.layouts.with_args(widest)

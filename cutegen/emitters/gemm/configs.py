@@ -40,11 +40,18 @@ class WgmmaCosts:
     block_us: Mapping[tuple[int, int], float]  # one K block of a (tile_m, tile_n) tile on one SM
     store_us: Mapping[tuple[int, int], float]  # storing such a tile and starting the next
     last_store_us: float  # extra time per element of the last tile, whose stores nothing overlaps
+    last_column_us: float  # and per column of that tile
     persistent_start_us: float
+    restart_us: float  # the latency of a tile's first load, beyond the previous tile's stores
     pair_us: float  # extra time to start in clusters of two
     pair_slowdown: float  # the factor on a tile whose CTA must keep in step with its peer CTA
+    stream_k_slowdown: float  # the factor on the stream-K kernel, which overlaps no store
+    handover_us: float  # counting a finished stream-K split
+    partial_write_us: float  # per element of a split that goes to the workspace
+    partial_read_us: float  # per element of each split that the last CTA adds
     split_k_start_us: float
     late_start_us: float  # extra time if the SMs have no room for the next kernel's prologue
+    uneven_filling: float  # the share of its spare CTA slots that the busiest SM fills
     reduce_us: float  # the cluster reduction, per halving of K
     split_slowdown: float  # the factor on memory time when CTAs read only parts of rows
     latency_us: float  # a load's latency, which a pipeline spreads over its stages
@@ -52,39 +59,44 @@ class WgmmaCosts:
     l2_rate: float
     memory_rate: float
     overlap: float  # the bounds combine as a norm of this order; infinity would be their maximum
-    idle_power: float  # the time grows as (busy SMs / all SMs) to this power, as the clock drops
     cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
 
 
 # Fitted on an H100 80GB HBM3 by `python -m benchmarks.gemm_candidates`.
 _SM90_COSTS = WgmmaCosts(
     block_us={
-        (8, 64): 0.048, (16, 64): 0.059, (32, 64): 0.084, (64, 64): 0.11,
-        (128, 64): 0.192, (128, 96): 0.264, (128, 128): 0.345, (128, 144): 0.395,
-        (128, 160): 0.428, (128, 176): 0.48, (128, 192): 0.496, (128, 224): 0.633,
-        (128, 256): 0.663,
+        (8, 64): 0.0753, (16, 64): 0.0916, (32, 64): 0.121, (64, 64): 0.154,
+        (128, 64): 0.213, (128, 96): 0.277, (128, 128): 0.311, (128, 144): 0.379,
+        (128, 160): 0.396, (128, 176): 0.465, (128, 192): 0.458, (128, 224): 0.587,
+        (128, 256): 0.603,
     },
     store_us={
-        (8, 64): 0.032, (16, 64): 0.038, (32, 64): 0.169, (64, 64): 0.772,
-        (128, 64): 0.275, (128, 96): 0.451, (128, 128): 0.591, (128, 144): 0.788,
-        (128, 160): 0.832, (128, 176): 0.747, (128, 192): 0.688, (128, 224): 0.971,
-        (128, 256): 0.885,
+        (8, 64): 0.263, (16, 64): 0.252, (32, 64): 0.507, (64, 64): 1.197,
+        (128, 64): 0.37, (128, 96): 0.478, (128, 128): 0.751, (128, 144): 0.864,
+        (128, 160): 1.101, (128, 176): 1.067, (128, 192): 1.64, (128, 224): 1.85,
+        (128, 256): 2.13,
     },
-    last_store_us=5.02e-05,
-    persistent_start_us=1.47,
-    pair_us=0.102,
-    pair_slowdown=1.082,
-    split_k_start_us=1.67,
-    late_start_us=0.384,
-    reduce_us=0.0875,
-    split_slowdown=1.036,
-    latency_us=0.349,
-    sm_rate=1.56e5,
-    l2_rate=1.27e7,
-    memory_rate=2.98e6,
-    overlap=2.78,
-    idle_power=0.071,
-    cluster_packing=0.739,
+    last_store_us=3e-05,
+    last_column_us=0.00615,
+    persistent_start_us=1.67,
+    restart_us=1.25,
+    pair_us=0.13,
+    pair_slowdown=1.052,
+    stream_k_slowdown=1.023,
+    handover_us=1.41,
+    partial_write_us=0.000162,
+    partial_read_us=3.03e-05,
+    split_k_start_us=1.68,
+    late_start_us=0.658,
+    uneven_filling=0.728,
+    reduce_us=0.0747,
+    split_slowdown=1.046,
+    latency_us=0.218,
+    sm_rate=1.17e5,
+    l2_rate=1.43e7,
+    memory_rate=2.96e6,
+    overlap=2.53,
+    cluster_packing=0.799,
 )  # fmt: skip
 
 PERSISTENT = {
@@ -94,6 +106,17 @@ PERSISTENT = {
             PersistentConfig(tile_n=256, sub_tile_n=128),
             PersistentConfig(tile_n=224, sub_tile_n=112),
             *(PersistentConfig(tile_n=n, sub_tile_n=n) for n in (176, 160, 144, 128, 96, 64)),
+        ),
+        _SM90_COSTS,
+    ),
+}
+
+LAST_WAVE = {
+    "sm90": GemmTable(
+        (
+            PersistentConfig(tile_n=128, sub_tile_n=128),
+            PersistentConfig(tile_n=256, sub_tile_n=128),
+            PersistentConfig(tile_n=64, sub_tile_n=64),
         ),
         _SM90_COSTS,
     ),

@@ -30,7 +30,8 @@ def _explain_scaled(operand: DataType, options: ExplainOptions, machine: Machine
 
 def _explained(options: ExplainOptions, variant: DenseVariant, machine: Machine) -> Explanation:
     problem = GemmProblem(options.m, options.n, options.k, variant)
-    return Explanation(problem, choose.ranked(problem, machine))
+    shortlist = choose.shortlist(problem.n, problem.k, variant, machine)
+    return Explanation(problem, choose.ranked(problem, machine), eligible=shortlist)
 
 
 def _linear_kernels(layer: "Linear", machine: Machine) -> list[Spec]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
@@ -27,6 +28,15 @@ from cutegen.emitters.gemm.spec import (
 )
 
 
+class TileGrid(NamedTuple):
+    """A problem's tiles, counted in the tiles of whole clusters."""
+
+    cluster_ctas: int
+    rows: int
+    tiles: int
+    room: int  # the clusters that the GPU runs at once
+
+
 @DENSE.register(configs.PERSISTENT)
 @dataclass(frozen=True, kw_only=True)
 class PersistentSpec(GemmSpec):
@@ -38,6 +48,7 @@ class PersistentSpec(GemmSpec):
     template = "gemm/persistent.cu.j2"
     needs = (Feature.WGMMA,)
     warpgroups = 2
+    splits_last_wave = False
 
     tile_m: int = warpgroups * WGMMA_M
     sub_tile_n: int
@@ -133,34 +144,52 @@ class PersistentSpec(GemmSpec):
         return [*self.pipeline.buffers, self.staging, self.pipeline]
 
     def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
-        yield self._launch(problem, machine, cluster_ctas=1)
-        if problem.m > self.tile_m and machine.runs_cluster(2):
-            yield self._launch(problem, machine, cluster_ctas=2)
+        for grid in self.grids(problem, machine):
+            clusters = min(grid.tiles, grid.room)
+            waves = ceil_div(grid.tiles, clusters)
+            yield self._scored(problem, machine, grid, clusters, waves)
 
-    def _launch(self, problem: GemmProblem, machine: Machine, cluster_ctas: int) -> Choice:
-        m, n, k = problem.m, problem.n, problem.k
+    def grids(self, problem: GemmProblem, machine: Machine) -> Iterator[TileGrid]:
+        may_pair = problem.m > self.tile_m and machine.runs_cluster(2)
+        for ctas in (1, 2) if may_pair else (1,):
+            rows = ceil_div(problem.m, self.tile_m * ctas)
+            tiles = rows * ceil_div(problem.n, self.tile_n)
+            yield TileGrid(ctas, rows, tiles, machine.sm_count // ctas)
+
+    def _restart_us(self, k: int, block_us: float) -> float:
+        """Return the wait for a tile's first block, which an unrolled pipeline loads into stage 0.
+
+        If the previous tile ended just after that stage, few blocks are left to hide the load.
+        """
+        if not self.pipeline.unrolled:
+            return 0
+        later_blocks = (ceil_div(k, BLOCK) - 1) % self.stages
+        return max(configs.PERSISTENT[self.arch].costs.restart_us - later_blocks * block_us, 0)
+
+    def _scored(
+        self,
+        problem: GemmProblem,
+        machine: Machine,
+        grid: TileGrid,
+        clusters: int,
+        waves: float,
+        extra_us: float = 0,
+    ) -> Choice:
+        """Score a launch whose busiest CTA computes `waves` tiles and spends `extra_us` besides."""
         costs, tile = configs.PERSISTENT[self.arch].costs, (self.tile_m, self.tile_n)
-        rows, columns = ceil_div(m, self.tile_m * cluster_ctas), ceil_div(n, self.tile_n)
-        clusters = min(rows * columns, machine.sm_count // cluster_ctas)
-        waves = ceil_div(rows * columns, clusters)
-        busy = rows * columns * cluster_ctas / (waves * machine.sm_count)
-        block_us = costs.block_us[tile] * busy**costs.idle_power
-        tile_us = ceil_div(k, BLOCK) * block_us + costs.store_us[tile]
-        last_store_us = min(m, self.tile_m) * self.tile_n * costs.last_store_us
-        start_us = costs.persistent_start_us + last_store_us
-        if cluster_ctas > 1:
-            start_us, tile_us = start_us + costs.pair_us, tile_us * costs.pair_slowdown
+        block_us = costs.block_us[tile] * (costs.stream_k_slowdown if self.splits_last_wave else 1)
+        between_us = costs.store_us[tile] + self._restart_us(problem.k, block_us)
+        sm_us = waves * ceil_div(problem.k, BLOCK) * block_us + (math.ceil(waves) - 1) * between_us
+        rows = min(problem.m, self.tile_m)
+        last_store_us = self.tile_n * (costs.last_column_us + rows * costs.last_store_us)
+        start_us = costs.persistent_start_us + last_store_us + extra_us
+        if grid.cluster_ctas > 1:
+            start_us, sm_us = start_us + costs.pair_us, sm_us * costs.pair_slowdown
         launch = {
-            "ctas": clusters * cluster_ctas,
-            "cluster_ctas": cluster_ctas,
-            "group_m": min(rows, RASTER_GROUP_TOKENS // (self.tile_m * cluster_ctas)),
+            "ctas": clusters * grid.cluster_ctas,
+            "cluster_ctas": grid.cluster_ctas,
+            "group_m": min(grid.rows, RASTER_GROUP_TOKENS // (self.tile_m * grid.cluster_ctas)),
         }
         return cost.scored(
-            self,
-            launch,
-            problem,
-            costs,
-            start_us=start_us,
-            sm_us=waves * tile_us,
-            weight_reads=rows,
+            self, launch, problem, costs, start_us=start_us, sm_us=sm_us, weight_reads=grid.rows
         )

@@ -20,7 +20,7 @@ from cutegen.emitters.gemm.problem import (
 )
 from cutegen.emitters.gemm.spec import BLOCK
 
-_GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked"}
+_GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked", "psum_m": "psum"}
 
 
 def plan_gemm(
@@ -95,8 +95,8 @@ def _plan_dense(
         planner.copy(out, result)
 
 
-def _dense_problem(n: int, k: int, epilogue: DenseVariant, m: int) -> GemmProblem:
-    return GemmProblem(m, n, k, epilogue)
+def _dense_problem(n: int, k: int, variant: DenseVariant, m: int) -> GemmProblem:
+    return GemmProblem(m, n, k, variant)
 
 
 def _as_tma_matrix(matrix: TensorInfo) -> TensorInfo | None:

@@ -37,7 +37,7 @@ class GemmProblem:
     m: int
     n: int
     k: int
-    epilogue: DenseVariant = Epilogue()  # noqa: RUF009 (immutable)
+    variant: DenseVariant = Epilogue()  # noqa: RUF009 (immutable)
 
     def __post_init__(self) -> None:
         for name, multiple in (("m", 1), ("n", 8), ("k", 16)):
@@ -47,7 +47,7 @@ class GemmProblem:
             object.__setattr__(self, name, size)
 
     def __str__(self) -> str:
-        variant = self.epilogue
+        variant = self.variant
         op = "blockwise_gemm"
         if isinstance(variant, ScaledVariant):
             op = f"scaled_gemm {short_name(variant.operand)}"

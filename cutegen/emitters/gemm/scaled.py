@@ -76,6 +76,8 @@ class ScaledSpec(GemmSpec):
 @SCALED.register(configs.PERSISTENT)
 @dataclass(frozen=True, kw_only=True)
 class ScaledPersistentSpec(ScaledSpec, PersistentSpec):
+    template = "gemm/scaled.cu.j2"
+
     @property
     def mma_n(self) -> int:
         """int32 sums are exact and need no promotion, so one wgmma covers the whole tile."""

@@ -18,6 +18,10 @@ from cutegen.emitters.gemm import configs, cost
 from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.emitters.gemm.spec import BLOCK, DENSE, SIZES, GemmSpec
 
+# A margin against the largest clusters where they share both SMs and weights. On an H100 such a
+# launch was never the fastest, and at 96 x 576 x 7168 it took 1.5 us longer than the model says.
+_CROWDED_CLUSTERS_US = 1.0
+
 
 @DENSE.register(configs.SPLIT_K)
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +98,17 @@ class SplitKSpec(GemmSpec):
         part_us = blocks * block_us + costs.store_us[tile]
         chain_us = math.ceil(parts / min(ctas, room)) * part_us
         part_bytes = blocks * BLOCK * (min(problem.m, self.tile_m) + self.tile_n)
-        intake_us = math.ceil(parts / sms) * part_bytes / costs.sm_rate
+        sharing: float = math.ceil(parts / sms)
+        if 2 * ctas > room:  # CTAs take slots as the predecessor frees them, which is uneven
+            sharing += costs.uneven_filling * max(self.resident_ctas - sharing, 0)
+        intake_us = sharing * part_bytes / costs.sm_rate
         sm_us = together((chain_us, intake_us), costs.overlap)
 
         crowded = min(1.0, max(0.0, 2 * ctas - room) / min(ctas, room))
         start_us = costs.split_k_start_us + costs.late_start_us * crowded
         start_us += math.prod(tile) * costs.last_store_us + costs.reduce_us * math.log2(splits)
+        if splits == SPLITS[-1] and rows > 1 and ctas > machine.sm_count:
+            start_us += _CROWDED_CLUSTERS_US
         sm_us += (math.ceil(ctas / room) - 1) * start_us  # each later wave pays the start again
         return cost.scored(
             self,

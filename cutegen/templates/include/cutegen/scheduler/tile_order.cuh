@@ -53,6 +53,8 @@ struct RasterOrder {
     const int column = group_index % 2 ? columns - 1 - along : along;
     return {(row * ctas + rank) * kTileM, column * kTileN};
   }
+
+  CUTEGEN_ANYWHERE BlockRange blocks(int, int k_blocks) const { return {0, k_blocks}; }
 };
 
 // A split-K scheduler: the `splits` CTAs of a cluster take the same tile and divide K as evenly as they can.
@@ -75,7 +77,7 @@ struct SplitOrder {
     return {int(index % rows) * kTileM, int(index / rows) * kTileN};
   }
 
-  CUTEGEN_ANYWHERE BlockRange blocks(unsigned k_blocks) const { return share_of_blocks(k_blocks, rank, splits); }
+  CUTEGEN_ANYWHERE BlockRange blocks(int, unsigned k_blocks) const { return share_of_blocks(k_blocks, rank, splits); }
 };
 
 }  // namespace cutegen

@@ -7,7 +7,8 @@
 
 namespace cutegen {
 
-template <int kThreads>
+// A thread has up to kLoads loads of 16 bytes in flight.
+template <int kThreads, int kLoads = 8>
 struct StreamKReduce {
   float* workspace;  // [slot, piece, sub-tile, thread, 4]
   unsigned* counters;
@@ -18,15 +19,18 @@ struct StreamKReduce {
   CUTE_DEVICE bool complete(TileSplit part, float (&acc)[kSubTiles][kValues], int pieces) const {
     constexpr int kVectors = kSubTiles * kValues / 4, kSlot = kVectors * kThreads;
     // The loads of kGroup vectors of kParts splits are in flight together.
-    constexpr int kGroup = kVectors % 8 ? kVectors / kSubTiles : 8, kParts = kGroup < 8 ? 8 / kGroup : 1;
+    constexpr int kGroup = kVectors % kLoads ? kVectors / kSubTiles : kLoads;
+    constexpr int kParts = kGroup < kLoads ? kLoads / kGroup : 1;
     if (part.parts == 1) return true;
     float4* slots = reinterpret_cast<float4*>(workspace) + part.first_slot * kSlot + threadIdx.x;
     const auto acc_of = [&](int vector) { return &acc[vector % kSubTiles][vector / kSubTiles * 4]; };
+    // The first addition commutes, so either of its terms can stay in registers without changing the result.
+    const int kept = part.own < 2 ? part.own : -1;
     CUTE_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
       float* sum = acc_of(vector);
       if (vector / kSubTiles < pieces) slots[part.own * kSlot + vector * kThreads] = {sum[0], sum[1], sum[2], sum[3]};
-      sum[0] = sum[1] = sum[2] = sum[3] = 0;
+      if (kept < 0) sum[0] = sum[1] = sum[2] = sum[3] = 0;
     }
     if (!Team<kThreads>::arrives_last(counters + part.counter, part.parts)) return false;
     CUTE_UNROLL
@@ -37,7 +41,9 @@ struct StreamKReduce {
         for (int i = 0; i < kGroup * kParts; ++i) {
           const int vector = first + i % kGroup, other = done + i / kGroup;
           float4 share{};
-          if (vector / kSubTiles < pieces && other < part.parts) share = slots[other * kSlot + vector * kThreads];
+          if (vector / kSubTiles < pieces && other < part.parts && other != kept) {
+            share = slots[other * kSlot + vector * kThreads];
+          }
           float* sum = acc_of(vector);
           sum[0] += share.x, sum[1] += share.y, sum[2] += share.z, sum[3] += share.w;
         }
