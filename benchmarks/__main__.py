@@ -24,6 +24,7 @@ from benchmarks import (
     latent,
     moe,
     overheads,
+    plain_moe,
     prefill,
     report,
     w8a8,
@@ -37,7 +38,20 @@ from cutegen.tune import timing
 
 CASES = {
     name: make
-    for family in (gemm, grouped, prefill, decode, moe, fp8_moe, int4, w8a8, latent, index, wide)
+    for family in (
+        gemm,
+        grouped,
+        prefill,
+        decode,
+        moe,
+        fp8_moe,
+        plain_moe,
+        int4,
+        w8a8,
+        latent,
+        index,
+        wide,
+    )
     for name, make in family.cases().items()
 }
 OTHER_CASES = held_out.cases()  # they run only when asked for

@@ -7,7 +7,18 @@ from functools import partial
 
 import torch
 
-from benchmarks import decode, fp8_moe, gemm, grouped, index, latent, moe, prefill
+from benchmarks import (
+    decode,
+    fp8_moe,
+    gemm,
+    gemm_sweep,
+    grouped,
+    index,
+    latent,
+    moe,
+    plain_moe,
+    prefill,
+)
 from benchmarks.case import HELD_OUT, Cases
 from cutegen._numbers import ceil_div
 
@@ -86,7 +97,7 @@ def cases() -> Cases:
     found: Cases = {}
     for m, (n, k) in itertools.product(TOKENS, WEIGHTS):
         found[f"gemm/m{m}-n{n}-k{k}"] = partial(gemm.trial, m, n, k)
-    found |= _grouped()
+    found |= gemm_sweep.cases() | _grouped()
     for length in PROMPTS:
         found[f"prefill/h64kv8-s{length}-causal"] = partial(
             prefill.trial, [length], HEADS, (128, 128), True
@@ -99,5 +110,7 @@ def cases() -> Cases:
         found[f"moe/qwen3-235b-t{tokens}"] = partial(moe.trial, MODEL, tokens)
     for tokens in TOKENS:
         found[f"fp8-layer/qwen3-235b-t{tokens}"] = partial(fp8_moe.trial, MODEL, tokens)
+    for tokens in TOKENS:
+        found[f"bf16-layer/qwen3-235b-t{tokens}"] = partial(plain_moe.trial, MODEL, tokens)
     found |= _latent() | _sparse() | _index()
     return {HELD_OUT + name: make for name, make in found.items()}

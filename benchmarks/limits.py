@@ -14,8 +14,10 @@ CARDS = {"NVIDIA H100 80GB HBM3": Limits(3108, 806, 1494)}
 # An FP8 cache under bf16 queries is upcast, so `decode` and `paged` are not among them.
 _BYTE_PRODUCTS = (
     "gemm/*",
+    "gemm-sweep/*",
     "grouped/*",
     "fp8-layer/*",
+    "w8a8-layer/*",
     "prefill/*-fp8",
     "dense-int4-*",
     "index/*",

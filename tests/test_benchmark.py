@@ -65,7 +65,7 @@ def test_held_out_cases_are_a_family_apart():
     assert selected(["held-out/*"]) == list(OTHER_CASES)
     assert Counter(name.split("/")[1] for name in OTHER_CASES) == {
         "gemm": 12, "grouped": 6, "prefill": 3, "decode": 6, "moe": 3, "fp8-layer": 3,
-        "latent": 6, "sparse": 8, "index": 5,
+        "latent": 6, "sparse": 8, "index": 5, "bf16-layer": 3, "gemm-sweep": 60,
     }  # fmt: skip
     assert (min(held_out.lengths(3)), max(held_out.lengths(200))) == (100, 8000)
     assert [sum(held_out.counts(tokens)) for tokens in held_out.TOKENS] == [56, 1600, 24000]
@@ -79,8 +79,9 @@ def test_every_pattern_must_match():
 def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
-        "Left out, because vLLM 0.36 is not installed: fp8-layer, int4, w8a8, latent, sparse, "
-        "index, held-out/fp8-layer, held-out/latent, held-out/sparse, held-out/index"
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, bf16-layer, int4, w8a8, latent, "
+        "sparse, index, held-out/fp8-layer, held-out/bf16-layer, held-out/latent, held-out/sparse, "
+        "held-out/index"
     ]
     newer, (note,) = plan(["*"], "0.36")
     assert note.startswith("Left out, because vLLM 0.26 is not installed: gemm, grouped, ")

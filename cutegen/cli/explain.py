@@ -12,6 +12,7 @@ from cutegen.core.choice import Choice
 from cutegen.core.registry import Explainer, ExplainOptions
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
+from cutegen.emitters.moe.align import MAX_EXPERTS
 
 
 def _explainers() -> dict[str, Explainer]:
@@ -47,6 +48,8 @@ def explain(
         int | None, count_option(help="A latent key's columns. [default: 576, or the format's]")
     ] = None,
     cache_format: o.CacheFormat = None,
+    experts: Annotated[int, count_option(most=MAX_EXPERTS, help="An MoE layer's experts.")] = 128,
+    top_k: Annotated[int, count_option(most=MAX_EXPERTS, help="The experts of a token.")] = 8,
 ) -> None:
     """Show a problem's candidates and scores, and the best one's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
@@ -76,6 +79,8 @@ def explain(
         q_len=q_len,
         latent_dim=latent_dim,
         cache_format=cache_format,
+        experts=experts,
+        top_k=top_k,
     )
     explanation = explainers[subject](options, machine)
     problem, choices = explanation.problem, explanation.choices

@@ -86,6 +86,8 @@ class ExplainOptions:
     q_len: int = 1
     latent_dim: int | None = None
     cache_format: str | None = None
+    experts: int = 128
+    top_k: int = 8
 
 
 @dataclass(frozen=True)
