@@ -98,6 +98,7 @@ FORMATS = {
     "mxfp4": Format({"quant_method": "mxfp4"}, _mxfp4),
     "bf16": Format(None, lambda n, k: {".weight": torch.randn(n, k, dtype=torch.bfloat16)}),
 }
+FORMATS["plain"] = FORMATS["bf16"]  # Its experts stay in 16 bits.
 
 
 def write(folder: Path, format: str, experts: int, linear: tuple[int, int] | None) -> None:
@@ -139,6 +140,8 @@ def _load(folder: Path, format: str, split: str) -> Load:
     checkpoint = cutegen.nn.Checkpoint(folder, format=None if quantized else "int4")
     # The first load brings in torch's code, which would otherwise count as resident memory.
     checkpoint.linear("small", split="inputs", rank=RANK, world_size=RANKS)
+    if format == "plain" and split in ("inner", "experts"):
+        checkpoint = cutegen.nn.Checkpoint(folder)
     Path("/proc/self/clear_refs").write_text("5")  # This restarts the high-water mark.
     before, start = _status_bytes("VmRSS"), time.process_time()
     name = "experts" if split in ("inner", "experts") else "linear"

@@ -13,6 +13,7 @@ them, and reads the folders under CUTEGEN_TEST_CHECKPOINTS too.
 
 import copy
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -53,11 +54,21 @@ def _save_rounded(folder, logits):
     np.save(folder / "rounded.npy", logits.half().numpy())
 
 
+def _parameter(model, name):
+    """Return the weight of this stored name, which may be one expert's part of a stack."""
+    if not (found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)_proj\.weight", name)):
+        return model.get_parameter(name)
+    experts, index = model.get_submodule(found[1]), int(found[2])
+    if found[3] == "down":
+        return experts.down_proj[index]
+    return experts.gate_up_proj[index].chunk(2)[found[3] == "up"]
+
+
 def _with_weights(model, weights):
     """Return the logits with these weights, each of which must be near the one it replaces."""
     model = model.float()
     for name, values in weights.items():
-        original = model.get_parameter(name)
+        original = _parameter(model, name)
         assert (values - original).norm() < 0.2 * original.norm(), name
         original.copy_(values)
     return model(IDS).logits
@@ -283,6 +294,7 @@ CASES = {
         {},
     ),
     "modelopt_nvfp4_stacks": (partial(modelopt, preset="W4A16_NVFP4_CFG"), _GPT_OSS),
+    "modelopt_fp8_experts": (partial(modelopt, preset="FP8_DEFAULT_CFG"), _SMALL_MOE),
     "modelopt_fp8_stacks": (partial(modelopt, preset="FP8_DEFAULT_CFG"), _GPT_OSS),
     "modelopt_llama4_stacks": (partial(modelopt, preset="W4A16_NVFP4_CFG"), _LLAMA4),
     "auto_round_gptq": (partial(auto_round, group_size=32, layer_config=_OWN_BITS), {}),

@@ -20,7 +20,7 @@ from cutegen.quant.tiles import tile_codes, tile_rows
 from cutegen.quant.weight import stacked
 
 # Each tile of a [K, N] tensor would pass over all its pages, so it is read in a few bands of tiles.
-_BANDS, _BAND_TILES = 4, 8
+_BANDS, _BAND_TILES = 8, 2
 
 
 class StoredMatrix:

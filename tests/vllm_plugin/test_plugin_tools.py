@@ -10,7 +10,7 @@ NAMES = [
     "compressed_fp8_static_experts", "compressed_mxfp4_fp8", "compressed_mxfp8", "compressed_quip",
     "compressed_w8a8", "compressed_w8a8_experts", "compressed_w8a8_static", "modelopt_fp8",
     "modelopt_fp8_channel", "modelopt_fp8_with_cache", "modelopt_mixed", "modelopt_mxfp8",
-    "modelopt_w4a16_nvfp4", "transformers_fbgemm",
+    "modelopt_fp8_experts", "modelopt_w4a16_nvfp4", "transformers_fbgemm",
 ]  # fmt: skip
 _ONLY_BF16 = ("modelopt_mxfp8",)
 
