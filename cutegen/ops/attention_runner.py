@@ -50,7 +50,7 @@ class _Layer(NamedTuple):
     head_dim_v: int
     page_size: int | None
     varlen: bool | None
-    kvcache: bool
+    kvcache: bool = False  # the default lets an earlier release's pickles open
 
     @property
     def op(self) -> Op:
