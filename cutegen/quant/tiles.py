@@ -10,11 +10,14 @@ from cutegen.emitters.marlin.packing import BLOCK
 
 _CPU_TILE_CODES = 1 << 19  # A tile and its intermediates stay in the processor's cache.
 _GPU_TILES = 32  # A GPU pays for each launch, so it takes a weight in few tiles.
+_GPU_LEAST_CODES = 1 << 20  # At 2^24, a 15 MB int4 shard peaked at five times its size on an H200.
 
 
 def tile_codes(device: torch.device, all_codes: int) -> int:
     """Return how many of a weight's codes to work on at once."""
-    return _CPU_TILE_CODES if device.type == "cpu" else max(all_codes // _GPU_TILES, 1 << 24)
+    if device.type == "cpu":
+        return _CPU_TILE_CODES
+    return max(all_codes // _GPU_TILES, _GPU_LEAST_CODES)
 
 
 def tile_rows(codes: int, columns: int, unit: int = BLOCK) -> int:

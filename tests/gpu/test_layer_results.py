@@ -6,6 +6,7 @@ import torch
 import weights
 
 import cutegen
+from benchmarks import loading
 from cutegen import nn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.own_target]
@@ -50,3 +51,17 @@ def test_a_static_scale_or_a_bound_on_dynamic_ones_clips_the_input(format, top):
         layers.assert_close(format, nn.ScaledLinear(weight, **options)(x), expected)
     scales = cutegen.scaled_quantize(x, amax_limit=1)[1]
     torch.testing.assert_close(scales, x.float().abs().amax(1, keepdim=True).clamp(max=1) / 448)
+
+
+@pytest.mark.parametrize("format", ["awq", "w8a8"])
+def test_a_linear_shard_peaks_within_twice_what_it_keeps(format, tmp_path):
+    loading.write(tmp_path, format, 1, loading.LINEAR)
+    on_gpu, on_cpu = (nn.Checkpoint(tmp_path, device=x) for x in ("cuda", "cpu"))
+    for split in ("outputs", "inputs"):
+        torch.cuda.reset_peak_memory_stats()
+        before, own = torch.cuda.memory_allocated(), {"split": split, "rank": 3, "world_size": 8}
+        state = on_gpu.linear("linear", **own).state_dict()
+        peak = torch.cuda.max_memory_allocated() - before
+        assert peak <= 2 * sum(x.nbytes for x in state.values())
+        expected = on_cpu.linear("linear", **own).state_dict()
+        torch.testing.assert_close(state, expected, check_device=False)
