@@ -1,5 +1,7 @@
 """Experts that a checkpoint leaves in floats run on fused_moe, beside any quantized layers."""
 
+import copy
+
 import models
 import pytest
 import stand_ins
@@ -83,6 +85,27 @@ def test_a_model_mixes_quantized_and_plain_layers_on_its_listed_kernels(dry, tmp
     assert set(dry) <= set(Request(model=tmp_path).select())
     kept = nn.from_pretrained(tmp_path, device="cpu", skip=["*.experts"]).get_submodule(EXPERTS)
     assert torch.equal(kept.down_proj, folder.tensors[f"{EXPERTS}.down_proj"])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3_moe", {"moe_intermediate_size": 40}), ("gpt_oss", {})]
+)
+def test_a_model_keeps_transformers_state_and_saves_as_usual(name, changes, tmp_path):
+    original = models.make(name, **changes)
+    original.save_pretrained(tmp_path / "first")
+    model = nn.from_pretrained(tmp_path / "first", device="cpu")
+    experts, state = model.get_submodule(EXPERTS), original.state_dict()
+    assert isinstance(experts, nn.Experts)
+    assert torch.equal(experts.gate_up_proj, state[f"{EXPERTS}.gate_up_proj"])
+    torch.testing.assert_close(copy.deepcopy(model).state_dict(), state, rtol=0, atol=0)
+    address, state = experts.up_values.data_ptr(), {key: -x for key, x in state.items()}
+    model.load_state_dict(state)
+    assert experts.up_values.data_ptr() == address
+    model.save_pretrained(tmp_path / "second")
+    again = type(original).from_pretrained(tmp_path / "second")
+    torch.testing.assert_close(again.state_dict(), state, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="down_proj has shape"):
+        model.load_state_dict(state | {f"{EXPERTS}.down_proj": torch.ones(1)})
 
 
 def test_experts_with_an_activation_that_no_kernel_has_stay_with_transformers(tmp_path):

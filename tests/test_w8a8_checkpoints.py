@@ -96,6 +96,7 @@ def test_every_rank_takes_only_listed_kernels(format, tp, split, dry, tmp_path):
                 linear(x[:, : linear.in_features])
     listed = Request(model=tmp_path, tp=tp, expert_parallel=split == "experts").select()
     assert "scaled_gemm" in {spec.op for spec in dry}
+    assert "marlin_gemm" not in {spec.op for spec in listed}
     assert set(dry) <= set(listed)
 
 

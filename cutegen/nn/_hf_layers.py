@@ -17,6 +17,7 @@ from cutegen.nn._hf_extras import extras_of, take_over_hooks
 from cutegen.nn._layers import Experts
 from cutegen.ops import _checks as check
 from cutegen.ops._activations import activate
+from cutegen.quant import PackedExperts
 
 # The output layer and the routers, which quantizers leave alone.
 SKIPPED = ("lm_head", "*.lm_head", "*.gate", "*.gate.*", "*_gate", "*router*")
@@ -105,11 +106,12 @@ def _quantized(module: Any, scheme: Scheme) -> Module:
     if isinstance(module, torch.nn.Linear):
         matrix = assembly.quantized(module.weight, module.bias, scheme)
         return assembly.linear(matrix, range(module.out_features), range(module.in_features))
-    return packed_experts(module, scheme)
+    activation = activation_of(module)
+    return ModelExperts(packed_experts(module, scheme), activation=activation)
 
 
-def packed_experts(module: Any, scheme: Scheme) -> ModelExperts:
-    """Return cutegen's layer for transformers' experts. With PLAIN they stay in 16 bits."""
+def packed_experts(module: Any, scheme: Scheme) -> PackedExperts:
+    """Pack the weights of transformers' experts. With PLAIN they stay in 16 bits."""
 
     def matrix_of(name: str, rows: slice = slice(None)) -> assembly.AnyMatrix:
         values = getattr(module, name)
@@ -119,12 +121,11 @@ def packed_experts(module: Any, scheme: Scheme) -> ModelExperts:
             return assembly.FloatMatrix(oriented[:, rows].detach(), bias)
         return assembly.quantized(oriented[:, rows], bias, scheme)
 
-    activation, down = activation_of(module), matrix_of("down_proj")
+    down = matrix_of("down_proj")
     intermediate = down.weight.shape[-1]
     gate_up = _gate_up_rows(module, intermediate) if module.has_gate else ()
     gate, up = [matrix_of("gate_up_proj", rows) for rows in gate_up] or (None, matrix_of("up_proj"))
-    packed, on_input = assembly.experts(gate, up, down), weighs_input(module)
-    return ModelExperts(packed, activation=activation, router_weight_on_input=on_input)
+    return assembly.experts(gate, up, down)
 
 
 def weighs_input(module: Module) -> bool:

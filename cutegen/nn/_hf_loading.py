@@ -1,6 +1,5 @@
 """Loading a transformers model from a quantized checkpoint, straight onto cutegen's layers."""
 
-import contextlib
 import importlib
 import os
 from collections.abc import Sequence
@@ -10,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from cutegen._errors import ArgumentError, CheckpointError
+from cutegen._errors import CheckpointError
 from cutegen.core.dtypes import DataType
 from cutegen.model import architecture
-from cutegen.model.schemes import PLAIN
 from cutegen.nn import _assembly as assembly
 from cutegen.nn import _hf_tensors as stored_tensors
 from cutegen.nn import _hf_transforms
@@ -26,10 +24,10 @@ from cutegen.nn._hf_layers import (
     activation_of,
     layers_of,
     matches,
-    packed_experts,
     weighs_input,
 )
 from cutegen.nn._hf_names import StoredNames
+from cutegen.nn._hf_plain_experts import replace_plain_experts
 from cutegen.nn._hub import folder_of
 from cutegen.ops import _checks as check
 
@@ -120,20 +118,9 @@ def from_pretrained(
         model.get_buffer(name).copy_(values)
     for name, layer in made.items():
         model.set_submodule(name, layer)
-    _pack_float_experts(model, skip)
+    replace_plain_experts(model, skip)
     _hf_transforms.apply(model, checkpoint._transforms, names)
     return model.eval().requires_grad_(False)
-
-
-def _pack_float_experts(model: Any, skip: Sequence[str]) -> None:
-    """Run the experts that are still in floats on `fused_moe`, where it has their arithmetic."""
-    for name in [name for name, x in layers_of(model) if not isinstance(x, torch.nn.Linear)]:
-        module = model.get_submodule(name)
-        if weighs_input(module):
-            model.set_submodule(name, packed_experts(module, PLAIN))
-        elif not (matches(name, skip) or extras_of(module)):
-            with contextlib.suppress(ArgumentError):  # transformers' own module then stays
-                model.set_submodule(name, packed_experts(module, PLAIN))
 
 
 def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:

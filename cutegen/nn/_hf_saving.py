@@ -29,7 +29,8 @@ def guard(packed_layer: type) -> None:
 def _checked(save: Callable[..., Any], packed_layer: type) -> Callable[..., Any]:
     @functools.wraps(save)
     def checked(model: Any, *arguments: Any, **options: Any) -> Any:
-        packed = [name for name, x in model.named_modules() if isinstance(x, packed_layer)]
+        ours = (x for x in model.named_modules() if isinstance(x[1], packed_layer))
+        packed = [name for name, layer in ours if layer._has_packed_state]
         if (state := options.get("state_dict")) is not None:  # The caller may have kept floats.
             packed = packed if any(key.endswith("header") for key in state) else []
         if packed:

@@ -24,6 +24,7 @@ class PackedModule(torch.nn.Module):
 
     _prefixes: ClassVar[tuple[str, ...]] = ("",)
     _others: ClassVar[tuple[str, ...]] = ("bias",)
+    _has_packed_state: ClassVar[bool] = True  # whether only cutegen can read the state
     # The class and the tensors' names of each weight that Marlin does not read, by its prefix.
     _kinds: dict[str, tuple[type, tuple[str, ...]]]
 
