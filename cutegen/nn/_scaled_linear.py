@@ -36,8 +36,9 @@ class ScaledLinear(LinearLayer):
 
     Examples:
         >>> weight = cutegen.quantize_weight(torch.randn(64, 256), "fp8", group_size=None)
-        >>> cutegen.nn.ScaledLinear(weight, input_scale=0.01)
-        ScaledLinear(in_features=256, out_features=64, bias=False, format=fp8-static)
+        >>> layer = cutegen.nn.ScaledLinear(weight, input_scale=0.01)
+        >>> layer.in_features, layer.out_features
+        (256, 64)
     """
 
     input_scale: Tensor | None
