@@ -34,11 +34,9 @@ class PlainExperts(ModelExperts):
     _has_packed_state = False
 
     def __init__(self, module: Any) -> None:
-        options = {
-            "activation": activation_of(module),
-            "router_weight_on_input": weighs_input(module),
-        }
-        super().__init__(packed_experts(module, PLAIN), **options)
+        activation, on_input = activation_of(module), weighs_input(module)
+        packed = packed_experts(module, PLAIN)
+        super().__init__(packed, activation=activation, router_weight_on_input=on_input)
         self._marks = {mark: getattr(module, mark) for mark in _MARKS}
         self._intermediate = module.down_proj.shape[1 if module.is_transposed else 2]
         matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
