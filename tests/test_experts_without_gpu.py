@@ -9,7 +9,11 @@ from tracing import meta, on_meta, traced
 
 import cutegen
 from cutegen.archs import ARCHS
+from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
+from cutegen.emitters.moe import choose, variants
+from cutegen.emitters.moe.problem import ExpertProblem, ExpertVariant
 
 BF16, F16, E4M3, INT8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8
 FORMATS = {E4M3: "fp8", INT8: "int8"}
@@ -164,3 +168,40 @@ def test_the_layer_traces_as_one_graph_for_any_batch(operand):
         x, gates = meta(tokens, 40), meta(tokens, 2)
         assert compiled(x, gates, gates.int()).shape == (tokens, 40)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("arch", ARCHS.values(), ids=list(ARCHS))
+def test_every_tile_config_is_chosen_and_no_grid_exceeds_a_limit_on_sms(arch):
+    for blockwise in {False, variants.takes_block_scales(arch)}:
+        variant, chosen = ExpertVariant(DataType.e4m3, blockwise=blockwise), set()
+        for tokens in (1, 16, 128, 512, 1024, 16384):
+            for machine in (Machine(arch, arch.sm_count), Machine(arch, 3, shared=True)):
+                layer = [ExpertProblem(128, 128, 8 * tokens, 1536, 2048, variant)]
+                choice = choose.choose(choose.with_block_rows(layer, machine, None)[0], machine)
+                assert 0 < choice.launch["ctas"] <= machine.room(choice.spec.resident_ctas)
+                chosen.add(choice.spec)
+        assert chosen == set(variants.specs(arch, variant))
+
+
+def test_any_one_tile_config_serves_every_token_count():
+    machine = Machine(ARCHS["sm90"], 132)
+    for spec in variants.specs(machine.arch, ExpertVariant()):
+        for rows in (1, 257, 100_000):
+            layer = [ExpertProblem(4, 64, rows, 512, 512, ExpertVariant())]
+            (problem,) = choose.with_block_rows(layer, machine, [spec])
+            assert choose.choose(problem, machine, [spec]).spec == spec
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("experts -m 1 --out-dtype fp16", 0, "Chosen: expert_gemm_sm90_fp16_16x64"),
+        ("experts_int8 -m 4096 --experts 8 --top-k 2", 0, "Chosen: expert_gemm_sm90_int8_bf16_128"),
+        ("experts_fp8 --arch sm89", 0, "activation_producer"),
+        ("experts -m 0", 1, "m is 0"),
+        ("experts --out-dtype fp32", 1, "must be 16-bit"),
+    ],
+)
+def test_explain(cli, line, status, words):
+    code, text = cli("explain", *line.split())
+    assert code == status and words in text

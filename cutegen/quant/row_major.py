@@ -125,7 +125,8 @@ def _padded(parts: Sequence[Tensor], rows: int, fill: int = 0) -> Tensor:
         (experts, len(parts), rows, *(round_up(size, PADDING) for size in columns)), fill
     )
     for index, part in enumerate(parts):
-        padded[(slice(None), index, slice(used_rows), *map(slice, columns))] = part.detach()
+        corner = [slice(size) for size in (used_rows, *columns)]
+        padded.select(1, index)[(slice(None), *corner)] = part.detach()
     return padded.flatten(1, 2)
 
 

@@ -43,7 +43,9 @@ def pack(operand, layer, **options):
 def rounded(operand, scale, rows):
     """The rows after quantization under a static scale, or with None under each one's own."""
     limit, rows = RANGES[operand], rows.float()
-    scale = scale or rows.abs().amax(1, keepdim=True).clamp(min=1e-4) / limit
+    # torch divides by a number through its reciprocal, which would break ties differently.
+    largest = rows.abs().amax(1, keepdim=True).clamp(min=1e-4)
+    scale = torch.full_like(largest, scale) if scale else largest / torch.full_like(largest, limit)
     codes = (rows / scale).clamp(-limit - (operand == INT8), limit)
     return (codes.round() if operand == INT8 else codes.to(E4M3)).double() * scale
 
@@ -58,7 +60,9 @@ def check(result, operand, x, layer, gates, ids, scales=(None, None), **options)
         for step in (None, lambda rows: rounded(operand, scales[1], rows.to(x.dtype)))
     )
     assert (result - exact).norm() <= 1.15 * (quantized - exact).norm()
-    assert ((result - quantized).norm(dim=1) <= 0.02 * quantized.norm(dim=1)).all()
+    # The tensor cores' error can move a row's largest FP8 input by one code, which is 6% or more.
+    bound = 0.07 if operand == E4M3 else 0.02
+    assert ((result - quantized).norm(dim=1) <= bound * quantized.norm(dim=1)).all()
 
 
 @pytest.fixture(params=range(3), ids="config{}".format)
@@ -100,6 +104,27 @@ def test_every_tile_height_and_odd_sizes(operand):
         with cutegen.override(sm_count=7):
             result = cutegen.fused_moe(x, packed, gates, ids)
         check(result, operand, x, layer, gates, ids)
+
+
+@pytest.mark.usefixtures("each_config")
+def test_small_integers_are_exact_in_fp8():
+    """`down` is a scaled identity, so the result shows the first GEMM's sums and their codes."""
+
+    def integers(low, high, *shape):
+        return torch.randint(low, high, shape, device="cuda").float()
+
+    matrices = integers(-1, 2, 8, 384, 384), torch.eye(384, device="cuda").expand(8, -1, -1)
+    layer = [None] + [
+        cutegen.QuantizedWeight("fp8", x.to(E4M3), integers(-3, 0, 8, 384, 1).exp2(), None, None)
+        for x in matrices
+    ]
+    x, ids = integers(-2, 3, 1100, 384), weights.routes(1100, 8, 1)[1]
+    packed, gates = pack(E4M3, layer, activation_scales=(0.5, 4)), torch.ones_like(ids).float()
+    result = cutegen.fused_moe(x.bfloat16(), packed, gates, ids, activation="relu2")
+    expected = weights.layer(
+        x, layer, gates, ids, torch.float64, "relu2", between=lambda y: rounded(E4M3, 4, y.to(BF16))
+    )
+    assert torch.equal(result.double(), expected)
 
 
 @pytest.mark.parametrize("tokens", [2, 900])

@@ -77,6 +77,17 @@ def test_activations_biases_and_odd_widths(tokens, activation, gated, on_input):
     check(result, x, layer, gates, ids, activation=activation, biases=biases, on_input=on_input)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_few_and_many_tokens_give_the_same_bits_at_odd_widths(gated):
+    """On sm90, the small batches run on the MoE GEMM and the whole one on the grouped GEMM."""
+    gate, up, down = fp8_experts(hidden=400, inner=328)
+    packed, (x, gates, ids) = pack((gate if gated else None, up, down)), moe_inputs(900, hidden=400)
+    whole = cutegen.fused_moe(x, packed, gates, ids)
+    for count in (2, 90, 310):
+        some = cutegen.fused_moe(x[:count], packed, gates[:count], ids[:count])
+        assert same_bits(some, whole[:count])
+
+
 def test_shards_that_cut_scale_blocks_sum_to_the_whole():
     (gate, up, down), (x, gates, ids) = fp8_experts(inner=512), moe_inputs(70)
     cuts = [(0, 80), (80, 272), (272, 512)]
@@ -106,7 +117,7 @@ def test_a_thousand_experts_and_many_routes():
 def test_a_tokens_bits_do_not_depend_on_its_batch():
     packed, (x, gates, ids) = pack(fp8_experts()), moe_inputs(1200)
     whole = cutegen.fused_moe(x, packed, gates, ids)
-    for count in (1200, 100, 1):
+    for count in (1200, 300, 100, 1):
         some = torch.randperm(1200, device="cuda")[:count]
         assert same_bits(cutegen.fused_moe(x[some], packed, gates[some], ids[some]), whole[some])
     assert cutegen.fused_moe(x[:0], packed, gates[:0], ids[:0]).shape == (0, 512)

@@ -3,17 +3,23 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cutegen._numbers import ceil_div
-from cutegen.core.choice import Choice, Machine, first_among, launch_for, tuned
+from cutegen.core.choice import Choice, Machine, first_among, launch_for, together, tuned
 from cutegen.core.dtypes import byte_size
 from cutegen.core.spec import Spec
-from cutegen.emitters.moe.expert_gemm import MOST_UNSORTED_ROWS, ExpertGemmSpec
+from cutegen.emitters.moe.configs import COSTS
+from cutegen.emitters.moe.expert_gemm import MOST_UNSORTED_ROWS, WIDTH_STEP, ExpertGemmSpec
 from cutegen.emitters.moe.problem import ExpertProblem
 from cutegen.emitters.moe.variants import specs
 
 _RUN_BYTES = 96 << 10  # a run with so many bytes of weights hides the claim of the next
-_RASTER_GROUP_TOKENS = 2048
+_RASTER_GROUP_BLOCKS = 16
+# A launch with more bytes of weights for each SM leaves half of the SM to the next kernel. A
+# shorter one gains more from the loads that a second CTA keeps in flight.
+_LONG_BYTES = 3 << 20
+_OVERLAP = 4  # the bounds combine as a norm of this order
 
 
 def choose(
@@ -48,20 +54,58 @@ def with_block_rows(
     return min(([replace(x, block_rows=size) for x in problems] for size in sizes), key=score)
 
 
+def _expected_blocks(mean: float, height: int) -> tuple[float, float]:
+    """Return an expert's chance to have any token, and its expected number of blocks.
+
+    Under uniform routing, its token count is Poisson-distributed around `mean`.
+    """
+    active = -math.expm1(-mean)
+    if mean > 4 * height:
+        return active, mean / height + 0.5
+    overflows = (math.erfc((j * height + 0.5 - mean) / math.sqrt(2 * mean)) for j in range(1, 7))
+    return active, active + sum(overflows) / 2
+
+
 def scored(spec: ExpertGemmSpec, problem: ExpertProblem, machine: Machine) -> Choice:
+    """Score a kernel in microseconds. Memory, L2 and the SMs bound it, and overlap imperfectly."""
+    costs, n, row_bytes = COSTS[spec.arch], problem.n, problem.k * byte_size(spec.operand)
     mean = problem.rows / problem.global_experts
-    ideal = 16 if mean <= 4 else 32 if mean <= 20 else 128
-    score = abs(math.log2(spec.tile_m / ideal)) + (problem.block_rows not in (0, spec.tile_m))
-    columns = ceil_div(problem.n, spec.tile_n)
+    active, blocks = _expected_blocks(mean, problem.block_rows or spec.tile_m)
+    tokens, tiles = mean / blocks, problem.experts * blocks * ceil_div(n, spec.tile_n)
+    is_fast = spec.is_8_bit and (spec.is_integer or not spec.upcasts)
+    multiply_us = 2 * spec.tile_n * (tokens + WIDTH_STEP / 2) * problem.k / costs.multiply_rate
+    tile_bytes = (spec.tile_n + tokens) * row_bytes
+    tile_us = max(multiply_us / (2 if is_fast else 1), tile_bytes / costs.sm_rate)
+    weight_bytes = problem.experts * active * n * row_bytes
+    bounds = {
+        "sm": tiles / machine.sm_count * tile_us,
+        "l2": tiles * tile_bytes / costs.l2_rate,
+        "memory": weight_bytes / costs.memory_rate,
+    }
+    # The last tiles leave most SMs idle.
+    score = costs.start_us + together(bounds.values(), _OVERLAP) + tile_us / 2
+    launch = _launch(spec, problem, machine, tiles, is_reread=blocks > 1.1 * active)
+    return Choice(spec, launch_for(spec, launch), score, bounds | {"tail": tile_us / 2})
+
+
+def _launch(
+    spec: ExpertGemmSpec, problem: ExpertProblem, machine: Machine, tiles: float, is_reread: bool
+) -> dict[str, Any]:
     tile_bytes = spec.tile_n * problem.k * byte_size(spec.operand)
-    runs = ceil_div(columns, ceil_div(_RUN_BYTES, tile_bytes))
-    blocks = problem.rows // spec.tile_m + min(problem.experts, problem.rows)
-    launch = {
-        "ctas": min(machine.room(1 if spec.on_wgmma else spec.resident_ctas), blocks * runs),
+    is_long = spec.on_wgmma and tiles * tile_bytes > _LONG_BYTES * machine.sm_count
+    ctas = machine.room(1 if is_long else spec.resident_ctas)
+    columns = ceil_div(problem.n, spec.tile_n)
+    run_tiles = min(ceil_div(_RUN_BYTES, tile_bytes), max(int(tiles / (2 * ctas)), 1))
+    runs = ceil_div(columns, run_tiles)
+    height = problem.block_rows or spec.tile_m
+    most_blocks = min(problem.rows // height + problem.experts, problem.rows)
+    return {
+        "ctas": min(ctas, most_blocks * runs),
         "cluster_ctas": 1,
         "run_tiles": ceil_div(columns, runs),
-        "group_m": _RASTER_GROUP_TOKENS // spec.tile_m if mean > 0.7 * spec.tile_m else 1,
-        "single_use": int(mean <= 0.7 * spec.tile_m),
+        "group_m": _RASTER_GROUP_BLOCKS if is_reread else 1,
+        # TMA fetches 256 bytes of a row into L2. A shallower stage would lose the second half, and
+        # a bf16 layer of Qwen3-30B at 1,024 tokens would take 488 us instead of 454 on an H100.
+        "single_use": int(spec.atoms > 1 and not is_reread),
         "weights_box": (1, spec.tile_n // 16, 2, 8) if spec.gated else (1, spec.tile_n),
     }
-    return Choice(spec, launch_for(spec, launch), score)

@@ -55,6 +55,7 @@ class ExpertGemmSpec(Spec):
     tile_n: int
     sub_tiles: int
     atoms: int
+    gather_warps: int
     resident_ctas: int
     stages: int
 
@@ -80,6 +81,12 @@ class ExpertGemmSpec(Spec):
         return self.operand is DataType.e4m3
 
     @property
+    def upcasts(self) -> bool:
+        """Whether FP8 operands go through fp16 MMAs."""
+        has_fp8 = self.on_wgmma or Feature.FP8_MMA_SYNC in self.target.features
+        return self.is_promoted and not has_fp8
+
+    @property
     def has_row_scales(self) -> bool:
         return self.is_8_bit and not self.blockwise
 
@@ -103,7 +110,7 @@ class ExpertGemmSpec(Spec):
     @property
     def partial_registers(self) -> int:
         """The registers that a thread has for the FP8 wgmmas in flight."""
-        return 80 if self.resident_ctas == 1 else 32
+        return 64 if self.resident_ctas == 1 else 32
 
     @property
     def atom_columns(self) -> int:
@@ -112,14 +119,19 @@ class ExpertGemmSpec(Spec):
     @cached_property
     def roles(self) -> Roles:
         consumers = self.tile_n // (MMA_M * self.sub_tiles)
-        many, few = (224, 56) if self.on_wgmma and consumers > WARPGROUP_WARPS else (None, None)
-        weight_warps, activation_warps, by = (1, 2, "TMA") if self.by_tma else (2, 1, "cp.async")
+        weight_warps, gather_warps = (1, self.gather_warps) if self.by_tma else (2, 1)
+        spare = -(weight_warps + gather_warps + 1) % WARPGROUP_WARPS
+        many, few = None, None
+        if self.on_wgmma and consumers > WARPGROUP_WARPS:
+            many, few = (216, 40) if spare else (224, 56)
         duty = f"each multiplies and stores {MMA_M * self.sub_tiles} weight rows"
+        by = "TMA" if self.by_tma else "cp.async"
         members = (
             Role("consumer", consumers, duty, many),
             Role("weight_producer", weight_warps, f"loads the weights by {by}", few),
-            Role("activation_producer", activation_warps, "gathers the tokens by cp.async", few),
+            Role("activation_producer", gather_warps, "gathers the tokens by cp.async", few),
             Role("scheduler", 1, "claims runs of tiles and lists their assignments", few),
+            *([Role("spare", spare, "complete the warpgroup", few)] if spare else []),
         )
         return Roles(members, self.resident_ctas)
 
@@ -139,7 +151,7 @@ class ExpertGemmSpec(Spec):
                 staged("token_scales", Tile(f32, self.atoms, self.tile_m), "by K block and token"),
                 staged("weight_scales", Tile(f32, self.atoms, 4), "two for each K block"),
             ]
-        consumer, weight_producer, copier, _ = self.roles.members
+        consumer, weight_producer, copier = self.roles.members[:3]
         if self.by_tma:
             return Pipeline("stages", (weights,), tuple(gathered), copier, (consumer,))
         both = Role("producer", weight_producer.warps + copier.warps, copier.duty)
@@ -192,6 +204,7 @@ class ExpertGemmSpec(Spec):
             out=(*TYPES_16_BIT, DataType.f32) if self.is_8_bit else (self.operand,),
             tile_m=range(WIDTH_STEP, 257, WIDTH_STEP),
             sub_tiles=(1, 2),
+            gather_warps=(2, 4),
             tile_n=[warps * MMA_M * self.sub_tiles for warps in (4, 8)],
         )
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
@@ -204,7 +217,7 @@ class ExpertGemmSpec(Spec):
         return [*variant.words(), tile, f"{self.stages}stage"]
 
     def _regions(self) -> list[Region]:
-        *readers, scheduler = self.roles.members
+        *readers, scheduler = self.roles.members[:4]
         lists = 2 if self.blockwise else 4 if self.is_8_bit else 3
         descriptor = Tile(DataType.s32, 1, 4 + lists * self.tile_m)
         work = Buffer("work", descriptor, _WORK_QUEUE_STAGES, "a run of tiles and its assignments")

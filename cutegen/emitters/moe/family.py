@@ -2,21 +2,25 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
+from cutegen._errors import ArgumentError
+from cutegen._numbers import as_int
 from cutegen.archs import Arch
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import TYPES_16_BIT, DataType
-from cutegen.core.registry import Family
+from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import grouped_variants
 from cutegen.emitters.gemm.problem import GroupedVariant
 from cutegen.emitters.marlin import variants as marlin
 from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
-from cutegen.emitters.moe import variants
+from cutegen.emitters.moe import choose, variants
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM
+from cutegen.emitters.moe.problem import ExpertProblem, ExpertVariant
 from cutegen.emitters.moe.reduce import SumSpec
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 from cutegen.emitters.quantize.per_token import PerTokenSpec
@@ -116,10 +120,27 @@ MOE = Family(
     layer_kernels={"experts": _layer_kernels},
 )
 
+
+def _explain(operand: DataType | None, options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain a down GEMM, whose rows are the assignments of `m` tokens."""
+    if options.accumulate or options.out not in TYPES_16_BIT:
+        raise ArgumentError("an expert layer has no --accumulate, and --out-dtype must be 16-bit")
+    m, n, k = (as_int(name, getattr(options, name), minimum=1) for name in ("m", "n", "k"))
+    variant = ExpertVariant(operand or options.out, options.out)
+    problem = ExpertProblem(options.experts, options.experts, m * options.top_k, n, k, variant)
+    (blocked,) = choose.with_block_rows([problem], machine, None)
+    return Explanation(blocked, choose.ranked(blocked, machine))
+
+
 EXPERT_GEMMS = Family(
     name="expert_gemm",
     schedules=[EXPERT_GEMM],
     catalog=variants.catalog,
     samples=variants.samples,
     variants=variants.variants,
+    explain={
+        "experts": partial(_explain, None),
+        "experts_fp8": partial(_explain, DataType.e4m3),
+        "experts_int8": partial(_explain, DataType.s8),
+    },
 )

@@ -6,7 +6,7 @@ from typing import Any
 from cutegen._numbers import ceil_div, round_up
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import Planner
-from cutegen.core.tensors import TensorInfo, dense_strides
+from cutegen.core.tensors import TensorInfo
 from cutegen.emitters.gemm import choose_grouped
 from cutegen.emitters.gemm.plan import launch_grouped
 from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
@@ -16,7 +16,8 @@ from cutegen.emitters.moe.call import ExpertWeight, LayerCall
 from cutegen.emitters.moe.variants import takes_block_scales
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 
-MOST_GATHERED_TOKENS = 0  # per expert
+# With more tokens for each expert, the grouped GEMM's regular tiles are faster than swap-AB ones.
+_MOST_GATHERED_TOKENS = 80
 
 
 def plan_fp8_layer(
@@ -44,7 +45,7 @@ def _gathers(planner: Planner, call: LayerCall, up: TensorInfo, down: TensorInfo
     has_bias = call.up_bias is not None or call.down_bias is not None
     if not takes_block_scales(planner.machine.arch, has_bias, call.router_weight_on_input):
         return False
-    return bool(call.assignments <= MOST_GATHERED_TOKENS * call.global_experts(up.shape[0]))
+    return bool(call.assignments <= _MOST_GATHERED_TOKENS * call.global_experts(up.shape[0]))
 
 
 def _launch_fp8_layer(
@@ -57,7 +58,7 @@ def _launch_fp8_layer(
     """Launch the grouped GEMMs. Each intermediate has its rows sorted by expert, unpadded."""
     (experts, hidden, intermediate_size), rows = down[0].shape, call.assignments
     weights = planner.flattened(call.topk_weights, DataType.f32)
-    up_bias, down_bias = (_in_dense_fp32(planner, x) for x in (call.up_bias, call.down_bias))
+    up_bias, down_bias = (steps.in_dense_fp32(planner, x) for x in (call.up_bias, call.down_bias))
     places = planner.temporary("places", (rows,), DataType.s32)
     offsets = planner.temporary("offsets", (experts + 1,), DataType.s32)
     assignments = steps.assignments_of(planner, call.topk_ids, call.expert_map)
@@ -96,12 +97,6 @@ def _grouped_problem(
 ) -> GroupedProblem:
     (experts, n, k), rows = shape, tokens * top_k
     return GroupedProblem(experts, rows * experts // global_experts, rows, n, k, variant)
-
-
-def _in_dense_fp32(planner: Planner, bias: TensorInfo | None) -> TensorInfo | None:
-    if bias is None or (bias.dtype == DataType.f32 and bias.strides == dense_strides(bias.shape)):
-        return bias
-    return planner.dense_copy(bias, DataType.f32)
 
 
 def _quantized_rows(planner: Planner, rows: int, columns: int) -> tuple[TensorInfo, TensorInfo]:

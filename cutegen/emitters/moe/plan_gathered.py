@@ -57,6 +57,7 @@ def launch_layer(
         choose.choose, _blocked_problems, (problems, call.top_k), call.tokens, call.top_k
     )
     weights = planner.flattened(call.topk_weights, DataType.f32)
+    up_bias, down_bias = (steps.in_dense_fp32(planner, x) for x in (call.up_bias, call.down_bias))
     assignments = steps.assignments_of(planner, call.topk_ids, call.expert_map)
     routing = assignments | {"experts": experts, "rows": rows}
     if call.expert_map is None:
@@ -69,8 +70,8 @@ def launch_layer(
     intermediate, parts = _results(planner, problems, rows)
     on_input = weights if call.router_weight_on_input else None
     gemms = (
-        (_Input(call.x, call.top_k, on_input, is_first=True), up, call.up_bias, intermediate),
-        (_Input(intermediate), down, call.down_bias, parts),
+        (_Input(call.x, call.top_k, on_input, is_first=True), up, up_bias, intermediate),
+        (_Input(intermediate), down, down_bias, parts),
     )
     for problem, choice, (x, weight, bias, out) in zip(problems, choices, gemms, strict=True):
         if problem.variant.operand in TYPES_8_BIT:
@@ -175,8 +176,6 @@ def _multiply(
     spec, rows = choice.spec, _in_vectors(planner, x.values, ALIGNMENT // x.values.element_bytes)
     assert isinstance(spec, ExpertGemmSpec)
     n, k = weight.values.shape[1], int(rows.shape[1])
-    if bias is not None and bias.dtype != DataType.f32:
-        bias = planner.dense_copy(bias, DataType.f32)
     gate_rows = BLOCK if spec.blockwise else n // 2
     planner.launch(
         choice,

@@ -9,7 +9,7 @@ from cutegen._numbers import ceil_div
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import Planner
 from cutegen.core.symbolic import maximum, minimum
-from cutegen.core.tensors import TensorInfo, check_addressable
+from cutegen.core.tensors import TensorInfo, check_addressable, dense_strides
 from cutegen.emitters.marlin import plan as marlin
 from cutegen.emitters.marlin.problem import sorted_slots
 from cutegen.emitters.moe.align import AlignSpec
@@ -94,3 +94,9 @@ def sort_into_blocks(
     grain = math.gcd(block_rows, _WIDTH_STEP)
     sort(planner, assignments, experts, tables | {"grain": grain, "slots": slots})
     return tables | {"most_blocks": minimum(slots // block_rows, rows)}  # no block is empty
+
+
+def in_dense_fp32(planner: Planner, bias: TensorInfo | None) -> TensorInfo | None:
+    if bias is None or (bias.dtype == DataType.f32 and bias.strides == dense_strides(bias.shape)):
+        return bias
+    return planner.dense_copy(bias, DataType.f32)

@@ -78,10 +78,11 @@ def layer_kernels(
 
 
 def _layers(arch: Arch, pattern: str) -> Iterator[tuple[ExpertVariant, ExpertVariant]]:
-    for dtype, form in itertools.product(TYPES_16_BIT, activations.forms(pattern)):
-        yield from (layer_variants(dtype, operand, *form) for operand in (dtype, *TYPES_8_BIT))
+    for dtype, (activation, gated) in itertools.product(TYPES_16_BIT, activations.forms(pattern)):
+        for operand in (dtype, *TYPES_8_BIT):
+            yield layer_variants(dtype, operand, activation, gated)
         if takes_block_scales(arch):
-            yield layer_variants(dtype, DataType.e4m3, *form, blockwise=True)
+            yield layer_variants(dtype, DataType.e4m3, activation, gated, blockwise=True)
 
 
 def quantizers(arch: Arch) -> list[ExpertQuantizeSpec]:
