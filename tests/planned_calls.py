@@ -52,6 +52,16 @@ def experts(format, hidden=512, biased=False):
     )
 
 
+@cache
+def row_major(static, hidden=512):
+    """Return bf16 experts, or int8 ones with static activation scales."""
+    up, down = (torch.ones(8, *size, dtype=BF16) for size in ((40, hidden), (hidden, 40)))
+    if not static:
+        return cutegen.pack_experts(up, up, down, up_bias=torch.ones(8, 40))
+    up, down = (cutegen.quantize_weight(x, "int8", group_size=None) for x in (up, down))
+    return cutegen.pack_experts(up, up, down, activation_dtype=torch.int8, activation_scales=(1, 2))
+
+
 def gemm_calls(m):
     op, a = cutegen.blockwise_gemm, fp8(m, 2048)
     b, bias = fp8(2112, 2048, block_rows=128), new(2112)
@@ -92,6 +102,9 @@ def marlin_calls(m):
         options = {"expert_map": expert_map, "router_weight_on_input": True, "out": x}
         layer = experts(format, biased=True)
         yield f"{format} mapped", partial(op, x, layer, gates.half(), ids, **options)
+    for static in (False, True):
+        yield f"row-major {static}", partial(op, x, row_major(static), gates, ids, **options)
+    yield "row-major odd", partial(op, x[:, 1:], row_major(True, 511), gates.half(), ids)
     yield "int8 layer", partial(op, x, experts("int4"), gates, ids, activation_dtype=torch.int8)
 
 

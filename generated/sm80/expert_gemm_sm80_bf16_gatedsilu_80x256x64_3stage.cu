@@ -11,7 +11,7 @@
 //
 // Spec
 //   arch=sm80 debug=False operand=bf16 out=bf16 activation=silu gated=True blockwise=False
-//   tile_m=80 tile_n=256 sub_tiles=2 atoms=1 resident_ctas=1 stages=3
+//   tile_m=80 tile_n=256 sub_tiles=2 atoms=1 gather_warps=2 resident_ctas=1 stages=3
 //
 // Warps
 //    0-7  consumer      each multiplies and stores 32 weight rows
@@ -117,11 +117,11 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 142544, 8));
 
 // A run of tiles side by side, which share one expert and its tokens.
 struct alignas(16) ExpertWork {
-  int expert;                  // -1 after the last run
+  int expert;  // -1 after the last run
   int tokens;
-  int begin, end;              // weight rows, in the order of the stages
-  int sources[kTileM];         // each token's row of x
-  int targets[kTileM];         // each token's row of out
+  int begin, end;       // weight rows, in the order of the stages
+  int sources[kTileM];  // each token's row of x
+  int targets[kTileM];  // each token's row of out
   float router_weights[kTileM];  // 1 unless they apply to the input
 
   CUTE_DEVICE bool is_end() const { return expert < 0; }
@@ -257,7 +257,8 @@ CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const Element, 2> w
           CUTE_UNROLL
           for (int group = 0; group < kTileN / 8; ++group) {
             if (8 * group + own_row < shape.n - column) {
-              CpAsync<16, Target::kPrefetchLines>::copy_or_zero(target + (atom * kTileN + 8 * group) * kAtomBytes, source, k < shape.k);
+              const uint32_t swizzled = target + (atom * kTileN + 8 * group) * kAtomBytes;
+              CpAsync<16, Target::kPrefetchLines>::copy_or_zero(swizzled, source, k < shape.k);
             }
             source += (shape.offset(group + 1) - shape.offset(group)) * weights.stride[1];
             asm("" : "+l"(source));  // the compiler would otherwise keep every group's offset in registers
@@ -272,8 +273,7 @@ CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const Element, 2> w
 
 // The activation producer gathers the tokens' rows, 16 bytes per thread. Columns past K become zeros. The stage's other
 // rows keep stale data, which only reaches results that are never stored.
-CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element, 1> x, 
-                                    WeightShape shape) {
+CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element, 1> x, WeightShape shape) {
   constexpr int kCopiers = 32, kPassRows = kCopiers / 8, kPasses = kTileM / kPassRows;
   const int thread = threadIdx.x - 32 * kActivationProducerWarp, own_row = thread / 8;
   const int own_column = thread % 8 * (kAtomColumns / 8), k_steps = shape.k_steps();
@@ -298,7 +298,8 @@ CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element
             if (row % 32 == 0 && row >= tokens) break;
             const Element* source = columns.row(sources[pass]);
             if (row < tokens - own_row) {
-              CpAsync<16, false>::copy_or_zero((target ^ row % 8 * 16) + (atom * kTileM + row) * kAtomBytes, source, k < shape.k);
+              const uint32_t swizzled = (target ^ row % 8 * 16) + (atom * kTileM + row) * kAtomBytes;
+              CpAsync<16, false>::copy_or_zero(swizzled, source, k < shape.k);
             }
           }
         }
@@ -309,7 +310,7 @@ CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element
   cp_async_drain();
 }
 
-// A warp has 2 * kSubTiles adjacent groups of 8 stage rows, and group g is half g / kSubTiles of sub-tile g % kSubTiles.
+// A warp has kRowGroups adjacent groups of 8 stage rows, and group g is half g / kSubTiles of sub-tile g % kSubTiles.
 // A sub-tile's value 4 j + 2 h + c belongs to row lane / 4 of half h, and to token 8 j + 2 (lane % 4) + c.
 constexpr int kRowGroups = 2 * kSubTiles;
 using Accumulators = Sum[kSubTiles][kTileM / 2];
@@ -458,17 +459,17 @@ expert_gemm_sm80_bf16_gatedsilu_80x256x64_3stage(
       pdl_launch_dependents();
       const Scheduler scheduler{shared, {counters.data}, router_weights, fan_out, n, run_tiles, group_m};
       if (sorted_ids.data) {
-        scheduler.run(SortedBlocks{ {sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts} });
+        scheduler.run(SortedBlocks{{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts}});
       } else {
         const Sort sort{shared.keys.data, shared.leaders.data, shared.counts.data, rows};
         const int blocks = expert_map.data ? sort.build(MappedChoices{topk_ids, expert_map, all_experts, experts})
                                            : sort.build(Choices{topk_ids, experts});
         scheduler.run(WarpSortedBlocks{sort, blocks});
       }
-    } else if (warp >= kActivationProducerWarp) {
+    } else if (warp >= kActivationProducerWarp && warp < kSchedulerWarp) {
       pdl_wait();
       gather_activations(shared, x, shape);
-    } else {
+    } else if (warp < kActivationProducerWarp) {
       load_weights(shared, weights, shape);
     }
     return;

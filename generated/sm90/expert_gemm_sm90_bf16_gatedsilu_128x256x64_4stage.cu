@@ -11,13 +11,14 @@
 //
 // Spec
 //   arch=sm90 debug=False operand=bf16 out=bf16 activation=silu gated=True blockwise=False
-//   tile_m=128 tile_n=256 sub_tiles=2 atoms=1 resident_ctas=1 stages=4
+//   tile_m=128 tile_n=256 sub_tiles=2 atoms=1 gather_warps=4 resident_ctas=1 stages=4
 //
 // Warps
-//    0-7  consumer      each multiplies and stores 32 weight rows (224 registers)
-//      8  weight_producer loads the weights by TMA (56 registers)
-//   9-10  activation_producer gathers the tokens by cp.async (56 registers)
-//     11  scheduler     claims runs of tiles and lists their assignments (56 registers)
+//    0-7  consumer      each multiplies and stores 32 weight rows (216 registers)
+//      8  weight_producer loads the weights by TMA (40 registers)
+//   9-12  activation_producer gathers the tokens by cp.async (40 registers)
+//     13  scheduler     claims runs of tiles and lists their assignments (40 registers)
+//  14-15  spare         complete the warpgroup (40 registers)
 //
 // Shared memory: 211880 bytes (offset, size, name)
 //       0  131072  weights     4 x [256, 64] bf16, 128 B swizzle: 256 rows in each swizzle atom column
@@ -69,10 +70,10 @@ constexpr int kAtoms = 1, kAtomBytes = 128;  // a stage is kAtoms swizzle atom c
 constexpr int kAtomColumns = kAtomBytes / sizeof(Element);
 constexpr int kSubTiles = 2;  // a warp's m16 row tiles
 constexpr int kProjections = 2;  // the weight rows that make one output channel
-constexpr int kThreads = 384;
+constexpr int kThreads = 512;
 constexpr int kWeightProducerWarp = 8;
 constexpr int kActivationProducerWarp = 9;
-constexpr int kSchedulerWarp = 11;
+constexpr int kSchedulerWarp = 13;
 constexpr bool kBoundedWaits = false;
 
 using WeightsBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
@@ -91,9 +92,9 @@ using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<388>, Int<3>>, Stride<Int<388>, Int<1>, Int<388>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
-using StagesPipeline = Pipeline<4, 32768, 65, 8>;
+using StagesPipeline = Pipeline<4, 32768, 129, 8>;
 static_assert(StagesPipeline::kTmaBytes == WeightsBuffer::kTileBytes);
-using TilesPipeline = Pipeline<3, 0, 32, 11>;
+using TilesPipeline = Pipeline<3, 0, 32, 13>;
 
 struct SharedStorage {
   alignas(1024) WeightsBuffer weights;
@@ -120,11 +121,11 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 211872, 8));
 
 // A run of tiles side by side, which share one expert and its tokens.
 struct alignas(16) ExpertWork {
-  int expert;                  // -1 after the last run
+  int expert;  // -1 after the last run
   int tokens;
-  int begin, end;              // weight rows, in the order of the stages
-  int sources[kTileM];         // each token's row of x
-  int targets[kTileM];         // each token's row of out
+  int begin, end;       // weight rows, in the order of the stages
+  int sources[kTileM];  // each token's row of x
+  int targets[kTileM];  // each token's row of out
   float router_weights[kTileM];  // 1 unless they apply to the input
 
   CUTE_DEVICE bool is_end() const { return expert < 0; }
@@ -266,9 +267,8 @@ CUTE_DEVICE void load_weights(SharedStorage& shared, const TmaDescriptor& weight
 
 // The activation producer gathers the tokens' rows, 16 bytes per thread. Columns past K become zeros. The stage's other
 // rows keep stale data, which only reaches results that are never stored.
-CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element, 1> x, 
-                                    WeightShape shape) {
-  constexpr int kCopiers = 64, kPassRows = kCopiers / 8, kPasses = kTileM / kPassRows;
+CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element, 1> x, WeightShape shape) {
+  constexpr int kCopiers = 128, kPassRows = kCopiers / 8, kPasses = kTileM / kPassRows;
   const int thread = threadIdx.x - 32 * kActivationProducerWarp, own_row = thread / 8;
   const int own_column = thread % 8 * (kAtomColumns / 8), k_steps = shape.k_steps();
   StagesPipeline::State state;
@@ -292,7 +292,8 @@ CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element
             if (row % 32 == 0 && row >= tokens) break;
             const Element* source = columns.row(sources[pass]);
             if (row < tokens - own_row) {
-              CpAsync<16, false>::copy_or_zero((target ^ row % 8 * 16) + (atom * kTileM + row) * kAtomBytes, source, k < shape.k);
+              const uint32_t swizzled = (target ^ row % 8 * 16) + (atom * kTileM + row) * kAtomBytes;
+              CpAsync<16, false>::copy_or_zero(swizzled, source, k < shape.k);
             }
           }
         }
@@ -303,7 +304,7 @@ CUTE_DEVICE void gather_activations(SharedStorage& shared, Strided<const Element
   cp_async_drain();
 }
 
-// A warp has 2 * kSubTiles adjacent groups of 8 stage rows, and group g is half g / kSubTiles of sub-tile g % kSubTiles.
+// A warp has kRowGroups adjacent groups of 8 stage rows, and group g is half g / kSubTiles of sub-tile g % kSubTiles.
 // A sub-tile's value 4 j + 2 h + c belongs to row lane / 4 of half h, and to token 8 j + 2 (lane % 4) + c.
 constexpr int kRowGroups = 2 * kSubTiles;
 using Accumulators = Sum[kSubTiles][kTileM / 2];
@@ -477,30 +478,30 @@ expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage(
   publish_barriers(1);
 
   if (warp >= kWeightProducerWarp) {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
+    cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == kSchedulerWarp) {
       // With `only_x_pending`, an earlier kernel of the same call has waited for the routing and the weights.
       if (!only_x_pending) pdl_wait();
       pdl_launch_dependents();
       const Scheduler scheduler{shared, {counters.data}, router_weights, fan_out, n, run_tiles, group_m};
       if (sorted_ids.data) {
-        scheduler.run(SortedBlocks{ {sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts} });
+        scheduler.run(SortedBlocks{{sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts}});
       } else {
         const Sort sort{shared.keys.data, shared.leaders.data, shared.counts.data, rows};
         const int blocks = expert_map.data ? sort.build(MappedChoices{topk_ids, expert_map, all_experts, experts})
                                            : sort.build(Choices{topk_ids, experts});
         scheduler.run(WarpSortedBlocks{sort, blocks});
       }
-    } else if (warp >= kActivationProducerWarp) {
+    } else if (warp >= kActivationProducerWarp && warp < kSchedulerWarp) {
       pdl_wait();
       gather_activations(shared, x, shape);
-    } else {
+    } else if (warp < kActivationProducerWarp) {
       load_weights(shared, weights, shape, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL);
     }
     return;
   }
 
-  cutlass::arch::warpgroup_reg_alloc<224>();
+  cutlass::arch::warpgroup_reg_alloc<216>();
   // A consumer's stores follow its wait for the activations, and so the activation producer's pdl_wait.
   StagesPipeline::State state;
   for_each_work(shared, [&](const ExpertWork& work) __attribute__((always_inline)) {

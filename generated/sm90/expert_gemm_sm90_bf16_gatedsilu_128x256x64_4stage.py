@@ -3,7 +3,7 @@
 from cutegen.runtime import launch as runtime
 
 NAME = "expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage"
-THREADS = 384
+THREADS = 512
 SHARED_BYTES = 211880
 
 

@@ -16,9 +16,10 @@ from cutegen.emitters.moe.variants import specs
 
 _RUN_BYTES = 96 << 10  # a run with so many bytes of weights hides the claim of the next
 _RASTER_GROUP_BLOCKS = 16
-# A launch with more bytes of weights for each SM leaves half of the SM to the next kernel. A
-# shorter one gains more from the loads that a second CTA keeps in flight.
+# A 16-bit launch with more bytes of weights for each SM leaves half of the SM to the next kernel.
+# Any other gains more from the loads that a second CTA keeps in flight.
 _LONG_BYTES = 3 << 20
+_REREAD_MISSES = 0.15  # the share of weights that an expert's later blocks no longer find in L2
 _OVERLAP = 4  # the bounds combine as a norm of this order
 
 
@@ -76,7 +77,7 @@ def scored(spec: ExpertGemmSpec, problem: ExpertProblem, machine: Machine) -> Ch
     multiply_us = 2 * spec.tile_n * (tokens + WIDTH_STEP / 2) * problem.k / costs.multiply_rate
     tile_bytes = (spec.tile_n + tokens) * row_bytes
     tile_us = max(multiply_us / (2 if is_fast else 1), tile_bytes / costs.sm_rate)
-    weight_bytes = problem.experts * active * n * row_bytes
+    weight_bytes = problem.experts * (active + _REREAD_MISSES * (blocks - active)) * n * row_bytes
     bounds = {
         "sm": tiles / machine.sm_count * tile_us,
         "l2": tiles * tile_bytes / costs.l2_rate,
@@ -92,8 +93,9 @@ def _launch(
     spec: ExpertGemmSpec, problem: ExpertProblem, machine: Machine, tiles: float, is_reread: bool
 ) -> dict[str, Any]:
     tile_bytes = spec.tile_n * problem.k * byte_size(spec.operand)
-    is_long = spec.on_wgmma and tiles * tile_bytes > _LONG_BYTES * machine.sm_count
-    ctas = machine.room(1 if is_long else spec.resident_ctas)
+    is_long = tiles * tile_bytes > _LONG_BYTES * machine.sm_count
+    leaves_room = is_long and spec.on_wgmma and not spec.is_8_bit
+    ctas = machine.room(1 if leaves_room else spec.resident_ctas)
     columns = ceil_div(problem.n, spec.tile_n)
     run_tiles = min(ceil_div(_RUN_BYTES, tile_bytes), max(int(tiles / (2 * ctas)), 1))
     runs = ceil_div(columns, run_tiles)

@@ -16,8 +16,9 @@ from cutegen.emitters.moe.call import ExpertWeight, LayerCall
 from cutegen.emitters.moe.variants import takes_block_scales
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 
-# With more tokens for each expert, the grouped GEMM's regular tiles are faster than swap-AB ones.
-_MOST_GATHERED_TOKENS = 80
+# The most tokens for each expert at which the MoE GEMM is faster than the grouped GEMM. It saves
+# the scattered copies of x, but stores the activation's results in fp32, so wide experts gain less.
+_MOST_GATHERED_TOKENS, _MOST_GATHERED_TOKENS_IF_WIDE = 80, 2
 
 
 def plan_fp8_layer(
@@ -32,7 +33,7 @@ def plan_fp8_layer(
 ) -> None:
     up, down = (up_codes, up_scales), (down_codes, down_scales)
     call = LayerCall(**arguments)
-    if _gathers(planner, call, up_codes, down_codes):
+    if _gathers(planner, call, down_codes):
         weights = ExpertWeight(*up), ExpertWeight(*down)
         launch = partial(plan_gathered.launch_layer, planner, *weights, power_of_two=power_of_two)
     else:
@@ -40,12 +41,14 @@ def plan_fp8_layer(
     steps.plan_layer(planner, call, launch)
 
 
-def _gathers(planner: Planner, call: LayerCall, up: TensorInfo, down: TensorInfo) -> bool:
+def _gathers(planner: Planner, call: LayerCall, down: TensorInfo) -> bool:
     """Whether the layer runs on the MoE GEMM instead of the grouped GEMM. Their bits are equal."""
     has_bias = call.up_bias is not None or call.down_bias is not None
     if not takes_block_scales(planner.machine.arch, has_bias, call.router_weight_on_input):
         return False
-    return bool(call.assignments <= _MOST_GATHERED_TOKENS * call.global_experts(up.shape[0]))
+    experts, hidden, intermediate_size = down.shape
+    most = _MOST_GATHERED_TOKENS_IF_WIDE if intermediate_size > hidden else _MOST_GATHERED_TOKENS
+    return bool(call.assignments <= most * call.global_experts(experts))
 
 
 def _launch_fp8_layer(

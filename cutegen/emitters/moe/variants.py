@@ -111,16 +111,20 @@ def samples(arch: Arch) -> list[Spec]:
 
 
 def catalog(arch: Arch) -> list[Spec]:
-    """Return each tile config of a bf16 gate/up GEMM, and one kernel for each other operand."""
-    fp8, int8 = ExpertVariant(DataType.e4m3), ExpertVariant(DataType.s8)
+    """Return each tile config and operand once, and a whole bf16 and blockwise FP8 layer."""
+    bf16, e4m3 = DataType.bf16, DataType.e4m3
+    up, down = layer_variants(bf16, bf16, "silu", gated=True)
+    int8 = ExpertVariant(DataType.s8)
     found: list[Spec] = [
-        *specs(arch, ExpertVariant(activation="silu", gated=True)),
+        *specs(arch, up),
+        specs(arch, down)[0],
         specs(arch, ExpertVariant(DataType.f16, DataType.f16))[-1],
-        specs(arch, fp8)[0],
+        specs(arch, ExpertVariant(e4m3))[0],
         specs(arch, int8)[-1],
-        quantizer(arch, DataType.bf16, int8),
+        quantizer(arch, bf16, int8),
     ]
     if takes_block_scales(arch):
-        up, _ = layer_variants(DataType.bf16, DataType.e4m3, "silu", gated=True, blockwise=True)
-        found += [specs(arch, up)[0], quantizer(arch, DataType.f32, up)]
+        up, down = layer_variants(bf16, e4m3, "silu", gated=True, blockwise=True)
+        found += [quantizer(arch, bf16, up), specs(arch, up)[1]]
+        found += [quantizer(arch, up.out, down), specs(arch, down)[1]]
     return found
