@@ -172,6 +172,23 @@ def paged_kernels(arch):
     yield from attention.variants(arch, "append_kv*")
 
 
+def trimmed_kernels(arch):
+    """List the main kernels of gpu/test_trimmed.py and gpu/test_merge.py."""
+    plain, local = Features(trimmed=True), Features(local=True, trimmed=True)
+    for dtype, dim, features in [
+        (BF16, 128, plain),
+        (BF16, 128, local),
+        (BF16, 128, Features(masked=True, trimmed=True)),
+        (F16, 64, EVERYTHING._replace(trimmed=True)),
+    ]:
+        for cache in (None, dtype):
+            entry = attention.covering(arch, dtype, dim, dim, cache)[0]
+            yield attention.derive(arch, entry, dtype, dtype, features, False, cache)
+        entry = attention.covering_decode(arch, dtype, dim, dim)[0]
+        yield attention.derive_decode(arch, entry, dtype, dtype, dtype, features)
+    yield from catalog.matching(arch, ["merge_attention_*_to_bf16", "merge_attention_*stack_bf16"])
+
+
 def wide_kernels(arch):
     """List the kernels of gpu/test_head_dim_512.py, which include the benchmark's."""
     plain = Features()
@@ -309,7 +326,7 @@ def narrowest(entries):
 def kernels(arch):
     families = paged_kernels, attention_kernels, wide_kernels, listed_kernels, latent_kernels
     families += indexer_kernels, marlin_kernels, byte_kernels, gemm_kernels, grouped_kernels
-    families += (model_kernels,)
+    families += model_kernels, trimmed_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 
