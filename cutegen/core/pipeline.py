@@ -20,7 +20,7 @@ class Pipeline:
     copier: Role | None  # the producer, which may also change what TMA has loaded
     consumers: tuple[Role, ...]  # each warp arrives once, in every CTA that loads for it
     multicast: bool = False  # whether a cluster's CTAs fill each other's stages
-    unrolled: bool = False  # each tile starts at stage 0, and its K loop is unrolled
+    unrolled: bool = False  # the K loop is unrolled over the stages
     by_warps: bool = False  # the copier's warps arrive as the consumers' do, with no `by_tma`
     bulk_copies: bool = False  # the copier also issues bulk copies, and announces their bytes
     async_copies: bool = False  # with `by_warps`, each thread also arrives after its cp.async

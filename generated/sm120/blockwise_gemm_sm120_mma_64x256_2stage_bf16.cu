@@ -177,7 +177,6 @@ struct TileScales {
     const uint32_t token_slot = cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
     const uint32_t span_slot = cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
     const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
-    state.begin_run();
     state.repeat(blocks, [&] {
       shared.stages.wait_empty(state);  // the consumers have read the stage's previous scales
       const float* source = token;

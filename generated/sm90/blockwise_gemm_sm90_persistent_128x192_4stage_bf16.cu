@@ -113,7 +113,6 @@ CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blo
       pdl_launch_dependents();
     }
     int k = blocks.begin * kBlock;
-    state.begin_run();
     state.repeat(blocks.end - blocks.begin, [&] {
       shared.stages.wait_empty(state);  // every consumer that this load writes to has released the stage
       uint64_t* full = shared.stages.expect_tma(state, absent * kBlock);
@@ -154,7 +153,6 @@ struct TileScales {
     const uint32_t token_slot = cast_smem_ptr_to_uint(shared.a_scale.box(0, kRun * lane));
     const uint32_t span_slot = cast_smem_ptr_to_uint(shared.b_scale.box(0, lane));
     const int64_t token_step = kRun == 1 ? 32 * a_scale.stride[0] : 32 * kRun;
-    state.begin_run();
     state.repeat(blocks, [&] {
       shared.stages.wait_empty(state);  // the consumers have read the stage's previous scales
       const float* source = token;
@@ -276,7 +274,6 @@ CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageState& state, int k_b
     }
   };
 
-  state.begin_run();
   await_block();
   state.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
   multiply(false_type{});

@@ -117,7 +117,6 @@ CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blo
       pdl_launch_dependents();
     }
     int k = blocks.begin * kBlock;
-    state.begin_run();
     state.repeat(blocks.end - blocks.begin, [&] {
       shared.stages.wait_empty(state);  // every consumer that this load writes to has released the stage
       uint64_t* full = shared.stages.expect_tma(state, absent * kBlock);

@@ -42,7 +42,6 @@ class WgmmaCosts:
     last_store_us: float  # extra time per element of the last tile, whose stores nothing overlaps
     last_column_us: float  # and per column of that tile
     persistent_start_us: float
-    restart_us: float  # the latency of a tile's first load, beyond the previous tile's stores
     pair_us: float  # extra time to start in clusters of two
     pair_slowdown: float  # the factor on a tile whose CTA must keep in step with its peer CTA
     stream_k_slowdown: float  # the factor on the stream-K kernel, which overlaps no store
@@ -62,41 +61,41 @@ class WgmmaCosts:
     cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
 
 
-# Fitted on an H100 80GB HBM3 by `python -m benchmarks.gemm_candidates`.
+# Fitted on an H100 80GB HBM3, and for many tokens also on an H200, by
+# `python -m benchmarks.gemm_candidates`.
 _SM90_COSTS = WgmmaCosts(
     block_us={
-        (8, 64): 0.0753, (16, 64): 0.0916, (32, 64): 0.121, (64, 64): 0.154,
-        (128, 64): 0.213, (128, 96): 0.277, (128, 128): 0.311, (128, 144): 0.379,
-        (128, 160): 0.396, (128, 176): 0.465, (128, 192): 0.458, (128, 224): 0.587,
-        (128, 256): 0.603,
+        (8, 64): 0.0799, (16, 64): 0.0968, (32, 64): 0.126, (64, 64): 0.16,
+        (128, 64): 0.222, (128, 96): 0.285, (128, 128): 0.328, (128, 144): 0.394,
+        (128, 160): 0.416, (128, 176): 0.479, (128, 192): 0.483, (128, 224): 0.615,
+        (128, 256): 0.629,
     },
     store_us={
-        (8, 64): 0.263, (16, 64): 0.252, (32, 64): 0.507, (64, 64): 1.197,
-        (128, 64): 0.37, (128, 96): 0.478, (128, 128): 0.751, (128, 144): 0.864,
-        (128, 160): 1.101, (128, 176): 1.067, (128, 192): 1.64, (128, 224): 1.85,
-        (128, 256): 2.13,
+        (8, 64): 0.306, (16, 64): 0.297, (32, 64): 0.551, (64, 64): 1.26,
+        (128, 64): 0.35, (128, 96): 0.683, (128, 128): 0.838, (128, 144): 1.22,
+        (128, 160): 1.178, (128, 176): 1.33, (128, 192): 1.39, (128, 224): 1.78,
+        (128, 256): 2.14,
     },
-    last_store_us=3e-05,
-    last_column_us=0.00615,
+    last_store_us=3.21e-05,
+    last_column_us=0.00629,
     persistent_start_us=1.67,
-    restart_us=1.25,
-    pair_us=0.13,
-    pair_slowdown=1.052,
-    stream_k_slowdown=1.023,
-    handover_us=1.41,
-    partial_write_us=0.000162,
-    partial_read_us=3.03e-05,
-    split_k_start_us=1.68,
-    late_start_us=0.658,
-    uneven_filling=0.728,
-    reduce_us=0.0747,
+    pair_us=0.0826,
+    pair_slowdown=1.047,
+    stream_k_slowdown=1.031,
+    handover_us=1.67,
+    partial_write_us=0.000146,
+    partial_read_us=3.06e-05,
+    split_k_start_us=1.69,
+    late_start_us=0.692,
+    uneven_filling=0.773,
+    reduce_us=0.0964,
     split_slowdown=1.046,
-    latency_us=0.218,
-    sm_rate=1.17e5,
-    l2_rate=1.43e7,
-    memory_rate=2.96e6,
-    overlap=2.53,
-    cluster_packing=0.799,
+    latency_us=0.205,
+    sm_rate=1.09e5,
+    l2_rate=1.61e7,
+    memory_rate=2.95e6,
+    overlap=2.6,
+    cluster_packing=0.844,
 )  # fmt: skip
 
 PERSISTENT = {

@@ -99,7 +99,7 @@ class PersistentSpec(GemmSpec):
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        # Narrow tiles wait for memory, so their deep pipelines must never skip a stage.
+        # Narrow tiles wait for memory, and gain nothing from unrolling their deep pipelines.
         return self._pipeline(self.scale_span, multicast=True, unrolled=self.tile_n >= BLOCK)
 
     @cached_property
@@ -156,16 +156,6 @@ class PersistentSpec(GemmSpec):
             tiles = rows * ceil_div(problem.n, self.tile_n)
             yield TileGrid(ctas, rows, tiles, machine.sm_count // ctas)
 
-    def _restart_us(self, k: int, block_us: float) -> float:
-        """Return the wait for a tile's first block, which an unrolled pipeline loads into stage 0.
-
-        If the previous tile ended just after that stage, few blocks are left to hide the load.
-        """
-        if not self.pipeline.unrolled:
-            return 0
-        later_blocks = (ceil_div(k, BLOCK) - 1) % self.stages
-        return max(configs.PERSISTENT[self.arch].costs.restart_us - later_blocks * block_us, 0)
-
     def _scored(
         self,
         problem: GemmProblem,
@@ -178,8 +168,8 @@ class PersistentSpec(GemmSpec):
         """Score a launch whose busiest CTA computes `waves` tiles and spends `extra_us` besides."""
         costs, tile = configs.PERSISTENT[self.arch].costs, (self.tile_m, self.tile_n)
         block_us = costs.block_us[tile] * (costs.stream_k_slowdown if self.splits_last_wave else 1)
-        between_us = costs.store_us[tile] + self._restart_us(problem.k, block_us)
-        sm_us = waves * ceil_div(problem.k, BLOCK) * block_us + (math.ceil(waves) - 1) * between_us
+        sm_us = waves * ceil_div(problem.k, BLOCK) * block_us
+        sm_us += (math.ceil(waves) - 1) * costs.store_us[tile]
         rows = min(problem.m, self.tile_m)
         last_store_us = self.tile_n * (costs.last_column_us + rows * costs.last_store_us)
         start_us = costs.persistent_start_us + last_store_us + extra_us

@@ -7,30 +7,32 @@
 
 namespace cutegen {
 
-// A role's stage and phase in a pipeline. Work comes in runs, such as the K blocks of one tile.
+// A role's stage and phase in a pipeline.
 //
-// With kUnrolled, every run starts at stage 0 and its loop is unrolled over the stages, which makes every address in it
-// a constant. That pays where each instruction competes with the tensor cores. A run may end at any stage, so each
-// stage then keeps its own phase bit.
+// With kUnrolled, `repeat` is unrolled over the stages, which makes every address in its loop a constant. That pays
+// where each instruction competes with the tensor cores.
 template <int kStages, bool kUnrolled>
 struct PipelineState {
   int stage = 0;
   uint32_t phases = 0;
 
-  CUTE_DEVICE int phase() const { return kUnrolled ? phases >> stage & 1 : phases; }
+  CUTE_DEVICE int phase() const { return phases; }
 
   CUTE_DEVICE void advance() {
-    phases ^= kUnrolled ? 1u << stage : stage == kStages - 1;
+    phases ^= stage == kStages - 1;
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
 
-  CUTE_DEVICE void begin_run() {
-    if constexpr (kUnrolled) stage = 0;
-  }
-
-  // Calls `step` for the first `count` stages of a run. Each call must advance the state once.
+  // Calls `step` for the next `count` stages. Each call must advance the state once.
   template <class Step>
   CUTE_DEVICE void repeat(int count, Step step) {
+    if constexpr (kUnrolled) {  // the unrolled loop starts at stage 0
+      CUTE_NO_UNROLL
+      for (; stage != 0; --count) {
+        if (count <= 0) return;
+        step();
+      }
+    }
     CUTE_NO_UNROLL
     while (true) {
       CUTE_UNROLL
