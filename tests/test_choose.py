@@ -56,12 +56,12 @@ def test_every_launch_meets_the_kernels_assumptions(problem, machine):
 @pytest.mark.parametrize(
     ("n", "k"), [(2112, 7168), (24576, 1536), (7168, 2048), (3584, 18944), (576, 7168)]
 )
-def test_eight_kernels_serve_all_token_counts_with_little_loss(n, k):
+def test_a_few_kernels_serve_all_token_counts_with_little_loss(n, k):
     every = [GemmProblem(m, n, k) for m in (*range(1, 300), *range(300, 16385, 50))]
     chosen = [choose(problem, H100) for problem in every]
-    assert len({choice.spec for choice in chosen}) <= 8
+    assert len({choice.spec for choice in chosen}) <= 12
     losses = (x.score / ranked(p, H100)[0].score for x, p in zip(chosen, every, strict=True))
-    assert max(losses) < 1.07
+    assert max(losses) < 1.05
 
 
 def test_decoding_splits_k_and_prefill_does_not():

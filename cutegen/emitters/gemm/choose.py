@@ -10,7 +10,8 @@ from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.problem import DenseVariant, GemmProblem
 from cutegen.emitters.gemm.spec import GemmSpec
 
-MAX_KERNELS = 8  # for one weight, over every M
+FEW_KERNELS = 8  # one weight gets so many for every M, unless that would lose too much
+MOST_LOSS = 1.03  # the modeled time of a weight's kernels over that of the best, at any M
 # The token counts that a weight's kernels are picked for: every count of tiles up to 8,192 tokens.
 _PROBES = (1, *range(8, 65, 8), *range(80, 257, 16), *range(384, 8193, 128), 12288, 16384)
 
@@ -60,11 +61,11 @@ def ranked(
 def shortlist(n: int, k: int, variant: DenseVariant, machine: Machine) -> tuple[GemmSpec, ...]:
     """Return the few kernels that serve one weight at every M, which bounds JIT compilation.
 
-    The list starts with every kernel that wins at some M. Until MAX_KERNELS remain, the kernel is
-    dropped whose absence leaves the least loss at the worst M, and then the least in total.
+    The list starts with every kernel that wins at some M. The kernel whose absence loses least at
+    the worst M, and then in total, is dropped until FEW_KERNELS remain or MOST_LOSS is reached.
     """
     specs = _specs(variant, machine)
-    if len(specs) <= MAX_KERNELS:
+    if len(specs) <= FEW_KERNELS:
         return tuple(specs)
 
     def losses_at(m: int) -> list[float]:
@@ -80,8 +81,11 @@ def shortlist(n: int, k: int, variant: DenseVariant, machine: Machine) -> tuple[
         each = [min(row[i] for i in kept if i != dropped) for row in losses]
         return max(each), sum(each)
 
-    while len(kept) > MAX_KERNELS:
-        kept.remove(min(kept, key=loss_without))
+    while len(kept) > FEW_KERNELS:
+        dropped = min(kept, key=loss_without)
+        if loss_without(dropped)[0] > MOST_LOSS:
+            break
+        kept.remove(dropped)
     return tuple(specs[i] for i in kept)
 
 
