@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import round_up
+from cutegen._numbers import ceil_div, round_up
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import Planner
@@ -19,6 +19,7 @@ from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.quantize.per_token import PerTokenSpec
 
 VECTOR = 8  # 16-bit elements; the kernels move rows 16 bytes at a time
+_MOST_WARP_COLUMNS = 1024  # one warp quantizes a row of up to this many
 
 
 def plan_gemm(
@@ -202,8 +203,10 @@ def _quantized(
     out = planner.temporary("quantized", (rows, round_up(k_offset + columns, 16)), dtype)
     scale = planner.temporary("scale", (rows,), DataType.f32)
     spec = PerTokenSpec(arch=planner.machine.arch.name, source=x.dtype, out=dtype)
+    by_warps = int(columns) <= _MOST_WARP_COLUMNS
     planner.launch(
-        planner.first_of(spec, ctas=rows),
-        {"x": x, "out": out, "scale": scale, "columns": columns, "k_offset": k_offset},
+        planner.first_of(spec, ctas=ceil_div(rows, spec.roles.warps) if by_warps else rows),
+        {"x": x, "out": out, "scale": scale, "rows": rows, "columns": columns}
+        | {"by_warps": int(by_warps), "k_offset": k_offset},
     )
     return out, scale

@@ -27,7 +27,7 @@ class PerTokenSpec(Spec):
 
     @cached_property
     def roles(self) -> Roles:
-        return Roles((Role("worker", 4, "the CTA has one token"),))
+        return Roles((Role("worker", 4, "a warp or the whole CTA takes a token"),))
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -35,6 +35,8 @@ class PerTokenSpec(Spec):
             Strided("x", self.source, 2, "[tokens, columns]"),
             Strided("out", self.out, 2, "[tokens, k_offset + columns], padded to 16", written=True),
             Strided("scale", DataType.f32, 1, "[tokens]", written=True),
+            Int32("rows", "the tokens"),
+            Int32("by_warps", "whether each warp has its own token"),
             Int32("columns", "the columns of x, a multiple of 8"),
             Int32("k_offset", "the K offset: zeros before the first column, a multiple of 8"),
         )
