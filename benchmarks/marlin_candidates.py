@@ -3,8 +3,10 @@
 An expert layer is timed whole, since its down GEMM starts while the gate/up GEMM still runs.
 """
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
@@ -15,19 +17,44 @@ from cutegen.archs import SM90
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin import choose, configs, variants
-from cutegen.emitters.marlin.configs import WgmmaMarlinCosts
+from cutegen.emitters.marlin.configs import TmaMarlinCosts, WgmmaMarlinCosts
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.jit import kernels
 from cutegen.tune import timing
 
 TOKENS = (1, 2, 4, 8, 16, 48, 128, 384, 1024, 3000)
 MODELS = moe.MODELS | {"olmoe": moe.Model(64, 8, 2048, 1024), "qwen3-235b": held_out.MODEL}
+WEIGHTS = "6144x4096 4096x14336 28672x4096 8192x8192 2048x2048 1280x5120 7168x1024 3584x18944"
+DENSE_TOKENS = (1, 24, 48, 96, 160, 256, 450, 1024, 2500)
 PROBLEMS = [
     *(f"{model},{tokens}" for model in list(MODELS)[:-1] for tokens in TOKENS),
-    *(f"{size},{tokens}" for size in (4096, 8192) for tokens in TOKENS[:1] + TOKENS[4:]),
+    *(f"{weight},{tokens}" for weight in WEIGHTS.split() for tokens in DENSE_TOKENS),
     *(f"{HELD_OUT}qwen3-235b,{tokens}" for tokens in held_out.TOKENS),
-]  # a number stands for one square weight
+    *(
+        f"{HELD_OUT}{weight},{tokens}"
+        for weight in ("10240x5120", "5120x8192", "5120x25600")
+        for tokens in (7, 70, 200, 700, 3000)
+    ),
+]  # a dense weight is named NxK
 _MACHINE = Machine(SM90, SM90.sm_count)
+
+
+@dataclasses.dataclass
+class Costs:
+    """The gathering schedule's constants for routed and dense rows, and the TMA schedule's."""
+
+    routed: dict[str, float]
+    dense: dict[str, float]
+    tma: dict[str, float]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with (
+            fitting.using(WgmmaMarlinCosts(**self.routed), configs.WGMMA),
+            fitting.using(WgmmaMarlinCosts(**self.dense), configs.DENSE_WGMMA),
+            fitting.using(TmaMarlinCosts(**self.tma), configs.TMA),
+        ):
+            yield
 
 
 class _Plan(NamedTuple):
@@ -48,8 +75,9 @@ def _plans(name: str) -> list[_Plan]:
     """Return every way to run the problem, cheapest first."""
     weights, tokens = _parts(name)
     problem = partial(MarlinProblem, dtype=DataType.bf16, packing=variants.INT4)
-    if weights.isdigit():
-        choices = choose.ranked(problem(tokens, int(weights), int(weights)), _MACHINE)
+    if weights not in MODELS:
+        n, k = map(int, weights.split("x"))
+        choices = choose.ranked(problem(tokens, n, k), _MACHINE)
         return [_Plan(0, [choice], choice.score) for choice in choices]
     experts, top_k, hidden, inner = MODELS[weights]
     half = partial(problem, tokens * top_k, experts=experts)
@@ -65,13 +93,13 @@ def _plans(name: str) -> list[_Plan]:
     return sorted(plans, key=lambda plan: plan.score)
 
 
-def scores(costs: WgmmaMarlinCosts, name: str) -> dict[str, float]:
-    with fitting.using(costs, configs.WGMMA):
+def scores(costs: Costs, name: str) -> dict[str, float]:
+    with costs.in_use():
         return {str(plan): plan.score for plan in _plans(name)}
 
 
-def cheapest(costs: WgmmaMarlinCosts, name: str) -> str:
-    with fitting.using(costs, configs.WGMMA):
+def cheapest(costs: Costs, name: str) -> str:
+    with costs.in_use():
         return str(_plans(name)[0])
 
 
@@ -98,8 +126,9 @@ def _plausible(plans: list[_Plan]) -> list[_Plan]:
 
 def time_plans(name: str) -> dict[str, float]:
     weights, tokens = _parts(name)
-    if weights.isdigit():
-        make = partial(moe.dense_trial, tokens, int(weights))
+    if weights not in MODELS:
+        n, k = map(int, weights.split("x"))
+        make = partial(moe.dense_trial, tokens, n, k)
     else:
         make = partial(moe.trial, MODELS[weights], tokens, with_baselines=False)
     trials = timing.rotation(first := make(), make, first.moved_bytes)
@@ -111,6 +140,10 @@ def time_plans(name: str) -> dict[str, float]:
     return {label: us / len(calls) for label, us in times.items()}
 
 
+_TABLES = configs.WGMMA, configs.DENSE_WGMMA, configs.TMA
+MODEL = fitting.Model(
+    Costs(*(dataclasses.asdict(tables["sm90"].costs) for tables in _TABLES)), scores, cheapest
+)
+
 if __name__ == "__main__":
-    model = fitting.Model(configs.WGMMA["sm90"].costs, scores, cheapest)
-    command.run(partial(fitting.main, __doc__, model, PROBLEMS, time_plans))
+    command.run(partial(fitting.main, __doc__, MODEL, PROBLEMS, time_plans))

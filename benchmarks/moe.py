@@ -180,15 +180,18 @@ def trial(model: Model, tokens: int, format: str = "int4", with_baselines: bool 
     )
 
 
-def dense_trial(m: int, size: int, activations: torch.dtype | None = None) -> Trial:
-    weight, x = random_weight("int4", size, size), torch.randn(m, size, dtype=_BF16, device="cuda")
+def dense_trial(
+    m: int, n: int, k: int | None = None, activations: torch.dtype | None = None
+) -> Trial:
+    k = k or n
+    weight, x = random_weight("int4", n, k), torch.randn(m, k, dtype=_BF16, device="cuda")
     packed = cutegen.pack_weight(weight)
     return Trial(
         {OURS: partial(cutegen.marlin_gemm, x, packed, activation_dtype=activations)},
         lambda: x.double() @ weight.dequantize().double().T,
         TOLERANCE if activations is None else 4e-2,  # the reference does not quantize x
-        2 * m * size * size,
-        packed.nbytes + 2 * x.nbytes,
+        2 * m * n * k,
+        packed.nbytes + 2 * m * (n + k),
     )
 
 
@@ -200,5 +203,7 @@ def cases() -> Cases:
             found |= {f"{family}/{name}-t{t}": partial(trial, model, t, format) for t in TOKENS}
     for suffix, kind in (("", None), ("-int8", torch.int8), ("-fp8", torch.float8_e4m3fn)):
         for m in (1, 16, 128, 4096):
-            found[f"dense-int4{suffix}/m{m}-n8192-k8192"] = partial(dense_trial, m, 8192, kind)
+            found[f"dense-int4{suffix}/m{m}-n8192-k8192"] = partial(
+                dense_trial, m, 8192, 8192, kind
+            )
     return found

@@ -22,7 +22,7 @@ from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 BF16, E4M3 = DataType.bf16, DataType.e4m3
 TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 16384)
 WEIGHTS = [(576, 7168), (2112, 7168), (4096, 4096), (5120, 8192), (7168, 2048), (7168, 16384),
-           (10240, 5120), (24576, 1536), (28672, 4096)]  # fmt: skip
+           (10240, 5120), (24576, 1536), (28672, 4096), (896, 20096)]  # fmt: skip
 GEMMS = [(m, n, k) for m in TOKENS for n, k in WEIGHTS]
 HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 128), (256, 256),
          (512, 256), (512, 512)]  # fmt: skip
@@ -51,9 +51,14 @@ def test_grouped_gemm(machine):
 
 
 def test_marlin(machine):
-    kind = BF16, marlin_variants.INT4, MarlinVariant()
-    specs = marlin_variants.specs(machine.arch, *kind)
-    assert unchosen(specs, marlin, (MarlinProblem(*x, *kind) for x in GEMMS), machine) == []
+    """The widest tiles that gather rows are left with the calls that TMA cannot serve, as W4A8."""
+    arch, chosen, gemms = machine.arch, set(), [*GEMMS, (1, 4096, 14336)]
+    for variant in (MarlinVariant(), MarlinVariant(activation_dtype=E4M3)):
+        kind = BF16, marlin_variants.INT4, variant
+        specs = {marlin.choose(MarlinProblem(*x, *kind), machine).spec for x in gemms}
+        entries = marlin_variants.entries(arch, *kind[1:])
+        chosen |= {x for x in entries if marlin_variants.derive(arch, x, *kind) in specs}
+    assert chosen == set(marlin_variants.entries(arch))
 
 
 def heads_problems(entries, dtype, cache):

@@ -15,6 +15,7 @@ from cutegen.emitters import catalog
 from cutegen.emitters.marlin import choose, variants
 from cutegen.emitters.marlin.packing import Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
+from cutegen.emitters.marlin.tma import TmaMarlinSpec
 from cutegen.emitters.marlin.variants import INT4
 
 GATED = MarlinVariant(activation="silu", gated=True)
@@ -44,6 +45,45 @@ def test_every_launch_meets_the_kernels_assumptions(rows, n, k, experts, block_r
             assert splits <= -(-problem.k // 128)
             assert choice.spec.splits_k
             assert not machine.batch_invariant
+
+
+@given(
+    st.integers(1, 300) | st.integers(1, 100_000),
+    st.integers(1, 4000),
+    st.integers(1, 4000),
+    st.builds(Machine, st.just(SM90), st.integers(1, 300), st.booleans(), st.booleans()),
+)
+def test_every_tma_launch_meets_the_kernels_assumptions(rows, n, k, machine):
+    problem = MarlinProblem(rows, 8 * n, 8 * k, DataType.bf16, INT4)
+    choices = [x for x in choose.ranked(problem, machine) if isinstance(x.spec, TmaMarlinSpec)]
+    assert choices
+    for choice in choices:
+        spec, least = choice.spec, choice.launch["least_blocks"]
+        ctas, size, height = (choice.launch[x] for x in ("ctas", "cluster_ctas", "tile_rows"))
+        assert 0 < choice.score < float("inf")
+        assert 0 < 2 * ctas <= min(2 * machine.sm_count, spec.counter_words)
+        assert ctas % size == 0 == height % 32
+        assert height <= spec.tile_m
+        assert not (least and machine.batch_invariant)
+        # Each cluster starts one split, and each tile of the last wave may start one more.
+        tiles = -(-rows // height) * -(-problem.n // (spec.tile_n * size))
+        slots = bool(least) * (ctas + min(tiles * size, ctas))
+        assert choice.workspace_floats == slots * spec.tile_m * spec.tile_n
+
+
+@pytest.mark.parametrize(
+    ("packing", "variant", "uses_tma"),
+    [
+        ("int4g128", MarlinVariant(bias=DataType.f32), True),
+        ("mxfp8", MarlinVariant(), True),
+        ("int4g1", MarlinVariant(), False),
+        ("int4channelzfloat", MarlinVariant(), False),
+        ("int4g128", MarlinVariant(activation_dtype=DataType.s8), False),
+    ],
+)
+def test_many_tokens_come_by_tma_where_they_can(packing, variant, uses_tma):
+    problem = MarlinProblem(4096, 4096, 4096, DataType.bf16, Packing.parse(packing), variant)
+    assert isinstance(choose.choose(problem, Machine(SM90, 132)).spec, TmaMarlinSpec) == uses_tma
 
 
 @pytest.mark.parametrize(("tokens", "block_rows"), [(1, 0), (8192, 144)])

@@ -294,29 +294,47 @@ CUTE_DEVICE bool next_is_due(BlockRange blocks, int block) {
   return block == max(blocks.end - kClaimAhead, blocks.begin);
 }
 
-// The weight producer loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped;
-// their stale data only reaches results that are never stored.
-CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n,
-                              L2Hint hint, bool only_x_pending) {
-  constexpr int kTileSubTiles = WeightsBuffer::kRows, kBytes = WeightsBuffer::kColumns;
-  StagesPipeline::State state;
-  for_each_tile(shared, [&](TileHead tile, int) {
-    pdl_launch_dependents();
+// Loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped; their stale data only
+// reaches results that are never stored.
+struct WeightLoader {
+  SharedStorage& shared;
+  Strided<const uint8_t, 3> packed;
+  BlockRange blocks;
+  int n;
+  L2Hint hint;
+
+  CUTE_DEVICE const uint8_t* source(TileHead tile, int block) const {
+    return packed.at(tile.expert, tile.channel / kSubTileChannels, block);
+  }
+
+  // A whole warp calls this once the stage is empty.
+  CUTE_DEVICE void load(TileHead tile, const uint8_t* source, int block, StagesPipeline::State state) const {
+    constexpr int kTileSubTiles = WeightsBuffer::kRows, kBytes = WeightsBuffer::kColumns;
     const int subtiles = min((n - tile.channel + kSubTileChannels - 1) / kSubTileChannels, kTileSubTiles);
-    const uint8_t* source = packed.at(tile.expert, tile.channel / kSubTileChannels, blocks.begin);
-    CUTE_NO_UNROLL
-    for (int block = blocks.begin; block < blocks.end; ++block, source += packed.stride[2], state.advance()) {
-      shared.stages.wait_empty(state);  // the consumers have read the stage's previous weights
-      if (elect_one_sync()) {
-        if (next_is_due(blocks, block)) shared.ending[0].arrive();
-        uint64_t* full = shared.stages.expect_tma(state, (kTileSubTiles - subtiles) * kBytes);
-        CUTE_UNROLL
-        for (int subtile = 0; subtile < kTileSubTiles; ++subtile) {
-          uint8_t* target = shared.weights.box(state.stage, subtile);
-          if (subtile < subtiles) bulk_load(target, source + subtile * packed.stride[1], kBytes, full, hint);
-        }
+    if (elect_one_sync()) {
+      if (next_is_due(blocks, block)) shared.ending[0].arrive();
+      uint64_t* full = shared.stages.expect_tma(state, (kTileSubTiles - subtiles) * kBytes);
+      CUTE_UNROLL
+      for (int subtile = 0; subtile < kTileSubTiles; ++subtile) {
+        uint8_t* target = shared.weights.box(state.stage, subtile);
+        if (subtile < subtiles) bulk_load(target, source + subtile * packed.stride[1], kBytes, full, hint);
       }
-      __syncwarp();
+    }
+    __syncwarp();
+  }
+};
+
+// The weight producer.
+CUTE_DEVICE void load_weights(const WeightLoader& loader, bool only_x_pending) {
+  StagesPipeline::State state;
+  for_each_tile(loader.shared, [&](TileHead tile, int) {
+    pdl_launch_dependents();
+    const uint8_t* source = loader.source(tile, loader.blocks.begin);
+    CUTE_NO_UNROLL
+    for (int block = loader.blocks.begin; block < loader.blocks.end; ++block, state.advance()) {
+      loader.shared.stages.wait_empty(state);  // the consumers have read the stage's previous weights
+      loader.load(tile, source, block, state);
+      source += loader.packed.stride[2];
     }
   }, only_x_pending);
 }
@@ -441,11 +459,13 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
 
   if (warp < kSchedulerWarp) cluster_reduce().init();
   if (warp == kSchedulerWarp && elect_one_sync()) shared.ending[0].init(1), shared.tiles.init();
-  if (warp == kWeightProducerWarp && elect_one_sync()) shared.stages.init();
+  if (warp == kActivationProducerWarp && elect_one_sync()) shared.stages.init();
   publish_barriers(splits);  // every barrier is ready, including those of peer CTAs
 
   if (warp >= kSchedulerWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
+    const WeightLoader loader{shared, packed, blocks, n, hint};
     if (warp == kSchedulerWarp) {
       const DirectRouting<Choices> routing{Choices{topk_ids, experts}, rows, fan_out};
       const auto to_row = [](int, int, int) {};
@@ -453,8 +473,7 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
       const TileCounter counter{};
       schedule_tiles(writer, routing, n, blocks.end - blocks.begin, group_m, counter, only_x_pending, to_row);
     } else if (warp == kWeightProducerWarp) {
-      const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
-      load_weights(shared, packed, blocks, n, hint, only_x_pending);
+      load_weights(loader, only_x_pending);
     } else if (warp >= kActivationProducerWarp) {
       load_activations(shared, x, [&](int) { return blocks; }, k, k_offset);
     }

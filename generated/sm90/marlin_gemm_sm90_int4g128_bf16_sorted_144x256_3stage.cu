@@ -14,9 +14,8 @@
 // Warps
 //    0-7  consumer      dequantize, multiply and store (224 registers)
 //      8  scheduler     finds each tile's expert and rows (56 registers)
-//      9  weight_producer producer: one thread loads weights by bulk copies (56 registers)
-//     10  epilogue      epilogue warp: stores the output's rows (56 registers)
-//     11  activation_producer producer: gathers the rows of x by cp.async (56 registers)
+//      9  epilogue      epilogue warp: stores the output's rows (56 registers)
+//  10-11  activation_producer producer: gathers the rows of x by cp.async; one thread also loads weights (56 registers)
 //
 // Shared memory: 222440 bytes (offset, size, name)
 //       0  110592  tokens      3 x [288, 64] bf16, 128 B swizzle: activations, in two halves of a K block
@@ -31,8 +30,8 @@
 //  222392      48  staged      3 full and 3 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
-//   stages      3   53760   16896  weight_producer, activation_producer -> consumer
-//   tiles       4    2576       0  scheduler -> consumer, weight_producer, epilogue, activation_producer
+//   stages      3   53760   16896  activation_producer -> consumer
+//   tiles       4    2576       0  scheduler -> consumer, epilogue, activation_producer
 //   staged      3   16896       0  consumer -> epilogue
 
 #include <cute/tensor.hpp>
@@ -66,9 +65,8 @@ constexpr int kBatches = kBlock / 16 / kBatchSteps;
 constexpr int kConsumerRegisters = 224, kProducerRegisters = 56;
 constexpr int kThreads = 384;
 constexpr int kSchedulerWarp = 8;
-constexpr int kWeightProducerWarp = 9;
-constexpr int kEpilogueWarp = 10;
-constexpr int kActivationProducerWarp = 11;
+constexpr int kEpilogueWarp = 9;
+constexpr int kActivationProducerWarp = 10;
 constexpr bool kBoundedWaits = false;
 
 using TokensBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
@@ -85,7 +83,7 @@ using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<4>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
-using StagesPipeline = Pipeline<3, 16896, 33, 8>;
+using StagesPipeline = Pipeline<3, 16896, 65, 8>;
 static_assert(StagesPipeline::kTmaBytes == WeightsBuffer::kTileBytes);
 using TilesPipeline = Pipeline<4, 0, 32, 11>;
 using StagedPipeline = Pipeline<3, 0, 8, 1, kFilledByWarps>;
@@ -207,9 +205,11 @@ struct TileWriter {
 
 // The activation producer warps gather a tile's rows of x by cp.async. Eight lanes copy a row, 128 bytes at a time, and
 // a pass takes 8 rows. Columns outside x become zeros. Unused rows keep stale data, whose results are never stored.
-template <class T, class Blocks>
-CUTE_DEVICE void load_activations(SharedStorage& shared, Strided<const T, 2> x, Blocks blocks_of, int k, int k_offset) {
-  constexpr int kWarps = 1;
+// They call `load_weights(tile, block, state)` for each stage once it is empty.
+template <class T, class Blocks, class LoadWeights>
+CUTE_DEVICE void load_activations(SharedStorage& shared, Strided<const T, 2> x, Blocks blocks_of, int k, int k_offset,
+                                  LoadWeights load_weights) {
+  constexpr int kWarps = 2;
   using Tokens = TokensBuffer;
   using Copy = CpAsync<16, Target::kPrefetchLines>;
   constexpr int kSpans = kBlock / Tokens::kColumns, kPasses = kTileM / 8;
@@ -251,6 +251,7 @@ CUTE_DEVICE void load_activations(SharedStorage& shared, Strided<const T, 2> x, 
     CUTE_NO_UNROLL
     for (int block = blocks.begin; block < blocks.end; ++block, column += kBlock, state.advance()) {
       shared.stages.wait_empty(state);  // the MMAs are done with the stage's previous activations
+      load_weights(tile, block, state);
       block * kBlock >= k_offset && (block + 1) * kBlock <= k_offset + k
           ? copy_block(false_type{})
           : copy_block(true_type{});
@@ -294,32 +295,35 @@ CUTE_DEVICE bool next_is_due(BlockRange blocks, int block) {
   return block == max(blocks.end - kClaimAhead, blocks.begin);
 }
 
-// The weight producer loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped;
-// their stale data only reaches results that are never stored.
-CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const uint8_t, 3> packed, BlockRange blocks, int n,
-                              L2Hint hint, bool only_x_pending) {
-  constexpr int kTileSubTiles = WeightsBuffer::kRows, kBytes = WeightsBuffer::kColumns;
-  StagesPipeline::State state;
-  for_each_tile(shared, [&](TileHead tile, int) {
-    pdl_launch_dependents();
+// Loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped; their stale data only
+// reaches results that are never stored.
+struct WeightLoader {
+  SharedStorage& shared;
+  Strided<const uint8_t, 3> packed;
+  BlockRange blocks;
+  int n;
+  L2Hint hint;
+
+  CUTE_DEVICE const uint8_t* source(TileHead tile, int block) const {
+    return packed.at(tile.expert, tile.channel / kSubTileChannels, block);
+  }
+
+  // A whole warp calls this once the stage is empty.
+  CUTE_DEVICE void load(TileHead tile, const uint8_t* source, int block, StagesPipeline::State state) const {
+    constexpr int kTileSubTiles = WeightsBuffer::kRows, kBytes = WeightsBuffer::kColumns;
     const int subtiles = min((n - tile.channel + kSubTileChannels - 1) / kSubTileChannels, kTileSubTiles);
-    const uint8_t* source = packed.at(tile.expert, tile.channel / kSubTileChannels, blocks.begin);
-    CUTE_NO_UNROLL
-    for (int block = blocks.begin; block < blocks.end; ++block, source += packed.stride[2], state.advance()) {
-      shared.stages.wait_empty(state);  // the consumers have read the stage's previous weights
-      if (elect_one_sync()) {
-        if (next_is_due(blocks, block)) shared.ending[0].arrive();
-        uint64_t* full = shared.stages.expect_tma(state, (kTileSubTiles - subtiles) * kBytes);
-        CUTE_UNROLL
-        for (int subtile = 0; subtile < kTileSubTiles; ++subtile) {
-          uint8_t* target = shared.weights.box(state.stage, subtile);
-          if (subtile < subtiles) bulk_load(target, source + subtile * packed.stride[1], kBytes, full, hint);
-        }
+    if (elect_one_sync()) {
+      if (next_is_due(blocks, block)) shared.ending[0].arrive();
+      uint64_t* full = shared.stages.expect_tma(state, (kTileSubTiles - subtiles) * kBytes);
+      CUTE_UNROLL
+      for (int subtile = 0; subtile < kTileSubTiles; ++subtile) {
+        uint8_t* target = shared.weights.box(state.stage, subtile);
+        if (subtile < subtiles) bulk_load(target, source + subtile * packed.stride[1], kBytes, full, hint);
       }
-      __syncwarp();
     }
-  }, only_x_pending);
-}
+    __syncwarp();
+  }
+};
 
 template <int kWidth>
 struct Wgmma;
@@ -483,11 +487,13 @@ marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
 
   if (warp == kEpilogueWarp && elect_one_sync()) shared.staged.init();
   if (warp == kSchedulerWarp && elect_one_sync()) shared.ending[0].init(1), shared.tiles.init();
-  if (warp == kWeightProducerWarp && elect_one_sync()) shared.stages.init();
+  if (warp == kActivationProducerWarp && elect_one_sync()) shared.stages.init();
   publish_barriers(splits);  // every barrier is ready, including those of peer CTAs
 
   if (warp >= kSchedulerWarp) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
+    const WeightLoader loader{shared, packed, blocks, n, hint};
     if (warp == kSchedulerWarp) {
       const SortedRouting routing{
           sorted_ids, block_experts, padded_rows, most_blocks, block_rows, rows, experts, fan_out};
@@ -495,13 +501,14 @@ marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
       const TileWriter<decltype(x), decltype(out)> writer{shared, x, out};
       const TileCounter counter{counters.data};
       schedule_tiles(writer, routing, n, blocks.end - blocks.begin, group_m, counter, only_x_pending, to_row);
-    } else if (warp == kWeightProducerWarp) {
-      const L2Hint hint = single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
-      load_weights(shared, packed, blocks, n, hint, only_x_pending);
     } else if (warp == kEpilogueWarp) {
       store_tiles(shared, n);
     } else if (warp >= kActivationProducerWarp) {
-      load_activations(shared, x, [&](int) { return blocks; }, k, k_offset);
+      load_activations(shared, x, [&](int) { return blocks; }, k, k_offset, [&](TileHead tile, int block, StageState state) {
+        if (warp != kActivationProducerWarp) return;
+        if (block == blocks.begin) pdl_launch_dependents();
+        loader.load(tile, loader.source(tile, block), block, state);
+      });
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

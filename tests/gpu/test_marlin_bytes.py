@@ -9,7 +9,9 @@ from promises import assert_traceable
 from weights import moe_inputs
 
 import cutegen
-from cutegen.emitters.marlin.variants import entries
+from cutegen.core.dtypes import DataType
+from cutegen.emitters.marlin.problem import MarlinVariant
+from cutegen.emitters.marlin.variants import INT4, entries
 
 pytestmark = pytest.mark.gpu
 
@@ -19,8 +21,12 @@ PAIRS = [*((name, kind) for name in INT4S for kind in RANGES), ("mxfp4", E4M3)]
 both_types = pytest.mark.parametrize("kind", RANGES, ids=str)
 
 
+def layouts(arch):
+    return entries(arch, INT4, MarlinVariant(activation_dtype=DataType.e4m3))
+
+
 def tallest(arch):
-    return max(entries(arch), key=lambda layout: layout.config.widths[-1])
+    return max(layouts(arch), key=lambda layout: layout.config.widths[-1])
 
 
 def rounded(x, kind):
@@ -46,8 +52,18 @@ def test_each_format_is_exact(force_marlin, target, name, kind):
     check_exact(weights.exact(name, 328, 1000), 240, kind)
 
 
+def test_mxfp4_is_exact_over_28_binades_of_scales(force_marlin, target):
+    force_marlin(tallest(target))
+    weight = weights.exact("mxfp4", 64, 256)
+    steps = torch.arange(weight.scales.numel(), device="cuda").view_as(weight.scales) % 29
+    weight.scales.copy_(140 - steps)
+    x = 7 * torch.eye(256, dtype=torch.bfloat16, device="cuda")
+    result = cutegen.marlin_gemm(x, cutegen.pack_weight(weight), activation_dtype=E4M3)
+    assert torch.equal(result.float(), 7 * weight.dequantize().T)
+
+
 @both_types
-@pytest.mark.layouts.with_args(entries)
+@pytest.mark.layouts.with_args(layouts)
 def test_each_layout_and_width_is_exact(force_marlin, target, layout, kind):
     for splits in (1, 4) if weights.splits_k(target, layout) else (1,):
         force_marlin(layout, splits)

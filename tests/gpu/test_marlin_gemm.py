@@ -1,5 +1,7 @@
 """marlin_gemm and marlin_moe_gemm, in every format and layout."""
 
+import itertools
+
 import pytest
 import torch
 import weights
@@ -8,6 +10,8 @@ from weights import splits_k
 
 import cutegen
 from cutegen.archs.arch import Feature
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.tma import TmaMarlinSpec
 from cutegen.emitters.marlin.variants import entries
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +24,9 @@ ORDERED = ["int4g128", "int4g32zint", "int8g32zint", "int8g64zfloat", "mxfp4", "
 
 
 each_layout = pytest.mark.layouts.with_args(entries)
+each_tma_layout = pytest.mark.layouts.with_args(
+    lambda arch: [x for x in entries(arch) if x.schedule is TmaMarlinSpec]
+)
 
 
 def integers(*shape, dtype=BF16):
@@ -74,7 +81,9 @@ def test_bf16_weights_are_exact_over_the_scales_whole_range(force_marlin, name, 
     assert torch.equal(out.float(), weight.dequantize().T)
 
 
-@pytest.mark.layouts.with_args(lambda arch: [x for x in entries(arch) if splits_k(arch, x)])
+@pytest.mark.layouts.with_args(
+    lambda arch: [x for x in entries(arch) if splits_k(arch, x) and x.schedule is not TmaMarlinSpec]
+)
 @pytest.mark.parametrize("splits", [2, 4, 8])
 def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
     force_marlin(layout, splits)
@@ -85,6 +94,34 @@ def test_every_split_of_k_is_exact(force_marlin, target, layout, splits):
     ):  # stream-K ranges also follow whole tiles, and cross from one to the next
         with cutegen.configure(sm_count=7):
             check_exact(weights.exact("int4g128", 1416, 1416), 150)
+
+
+@each_tma_layout
+@pytest.mark.parametrize("sm_count", [5, 14, 100])
+def test_stream_k_on_tma_tiles_is_exact_and_repeatable(force_marlin, layout, sm_count):
+    """An odd count of tile columns leaves a cluster's second CTA outside the output."""
+    shard = weights.exact("int4g128", 1160, 1664).shard(1, 72, 1600)
+    packed = cutegen.pack_weight(weights.normal("int4", 1160, 1528))
+    for splits, m in itertools.product((2, 5), (3, layout.config.widths[-1] + 9)):
+        force_marlin(layout, splits)
+        with cutegen.configure(sm_count=sm_count):
+            check_exact(shard, m)
+            x = torch.randn(m, 1528, device="cuda").bfloat16()
+            first = cutegen.marlin_gemm(x, packed)
+            assert all(same_bits(cutegen.marlin_gemm(x, packed), first) for _ in range(20))
+
+
+@each_tma_layout
+@pytest.mark.parametrize("name", ["int8g32zint", "nvfp4"])
+def test_tma_tiles_give_the_other_schedules_bits(force_marlin, layout, name):
+    packed = cutegen.pack_weight(weights.exact(name, 328, 1000))
+    x, bias = torch.randn(300, 1000, device="cuda").half(), torch.randn(328, device="cuda").half()
+    views = x, x[:1].expand(300, -1)
+    force_marlin()
+    expected = [cutegen.marlin_gemm(view, packed, bias=bias) for view in views]
+    force_marlin(layout)
+    for view, other in zip(views, expected, strict=True):
+        assert same_bits(cutegen.marlin_gemm(view, packed, bias=bias), other)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -140,7 +177,7 @@ def test_each_column_of_a_shard_in_activation_order_finds_its_group(force_marlin
         assert torch.equal(out.float(), weight.dequantize().T)
 
 
-@each_layout
+@pytest.mark.layouts.with_args(lambda arch: entries(arch, Packing.parse("int4g1zint")))
 def test_every_layout_looks_groups_up(force_marlin, target, layout):
     force_marlin(layout, 2 if splits_k(target, layout) else 1)
     check_exact(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cutegen.core.choice import Choice, Machine, first_among, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.marlin import variants
-from cutegen.emitters.marlin.problem import MarlinProblem, routed
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
 from cutegen.emitters.marlin.spec import SCHEDULES
 
 
@@ -33,12 +33,13 @@ def layer_launches(
 
     The first size is 0, which stands for direct routing. The others are the tiles' heights.
     """
+    entries = variants.entries(machine.arch, variant=MarlinVariant("sorted"))
     heights = {
         entry.schedule.fit_config(entry.config, gemm.packing, gemm.variant).widths[-1]
         for gemm in gemms
-        for entry in variants.entries(machine.arch)
+        for entry in entries
     }
-    sort_us = min(table.costs.sort_us for _, table in SCHEDULES.on(machine.arch))
+    sort_us = SCHEDULES.table(entries[0].schedule, machine.arch).costs.sort_us
     for size in (0, *sorted(heights)):
         launches = [ranked(routed(gemm, size, local_experts), machine) for gemm in gemms]
         yield size, sort_us if size else 0, launches

@@ -1,6 +1,6 @@
 """The Marlin schedules' tile configs and cost constants, by schedule and target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from cutegen.emitters.mma_costs import MMA_COSTS
@@ -20,7 +20,7 @@ class MarlinConfig:
 @dataclass(frozen=True)
 class MarlinTable(Generic[CostsT]):
     configs: tuple[MarlinConfig, ...]
-    costs: CostsT  # every kind has `sort_us`
+    costs: CostsT  # those of a schedule that takes routed rows have `sort_us`
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ WGMMA = {
             MarlinConfig(widths=(8, 16, 24, 32), sub_tiles=1, resident_ctas=2),
             MarlinConfig(widths=(16, 24, 32, 40, 48, 64), sub_tiles=2, resident_ctas=1),
         ),
-        # Fitted on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`. Its problems
-        # do not determine late_start_us and wave_us, so those are estimates.
+        # Fitted to expert layers on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`.
+        # Its problems do not determine late_start_us and wave_us, so those are estimates.
         WgmmaMarlinCosts(
             dequantize_us=0.0974,
             multiply_us=0.00212,
@@ -80,6 +80,77 @@ WGMMA = {
             l2_rate=7.11e6,
             memory_rate=2.95e6,
             overlap=3.15,
+        ),
+    ),
+}
+
+# A dense layer's launches compete with the TMA schedule's, so the two sets of constants below are
+# fitted together. That was done on an H200, and `memory_rate` was then set to the H100's.
+DENSE_WGMMA = {
+    "sm90": MarlinTable(
+        WGMMA["sm90"].configs,
+        replace(
+            WGMMA["sm90"].costs,
+            dequantize_us=0.123,
+            multiply_us=0.00246,
+            alone=1.19,
+            paired=0.993,
+            rounding=0.994,
+            cluster_packing=0.925,
+            latency_us=0.0419,
+            tile_us=0.885,
+            store_us=0.00241,
+            start_us=2.4,
+            reduce_us=0.1,
+            l2_rate=11.3e6,
+            overlap=2.42,
+        ),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class TmaMarlinCosts:
+    """The TMA schedule's constants. Those that `WgmmaMarlinCosts` also has mean the same."""
+
+    dequantize_us: float
+    multiply_us: float
+    tile_us: float
+    store_us: float
+    start_us: float
+    fixup_us: float  # the latency of the stream-K fix-up
+    write_us: float  # writing a split's 64 channels of one token to the workspace
+    read_us: float  # reading them back
+    straddling: float  # the further splits that a tile seems to have if ranges span two tiles
+    power: float  # the least time at the power limit, as a share of all SMs' busy times together
+    burst_us: float  # how much sooner than that a launch can end
+    l2_rate: float
+    memory_rate: float
+    overlap: float
+
+
+TMA = {
+    "sm90": MarlinTable(
+        (
+            MarlinConfig(widths=(32, 64, 96, 128), sub_tiles=1, resident_ctas=1),
+            MarlinConfig(widths=(64, 128, 160, 192, 224, 256), sub_tiles=1, resident_ctas=1),
+            MarlinConfig(widths=(16, 32), sub_tiles=2, resident_ctas=1),
+        ),
+        TmaMarlinCosts(
+            dequantize_us=0.126,
+            multiply_us=0.00225,
+            tile_us=0.461,
+            store_us=0.00119,
+            start_us=2.48,
+            fixup_us=1.99,
+            write_us=0.000221,
+            read_us=0.00329,
+            straddling=2.39,
+            power=0.00171,
+            burst_us=2.88,
+            l2_rate=51.9e6,
+            memory_rate=2.95e6,
+            overlap=1.94,
         ),
     ),
 }

@@ -23,4 +23,5 @@ def single_use(problem: MarlinProblem, row_blocks: float) -> bool:
 
 def dequantize_work(packing: Packing) -> float:
     """Return the work of dequantizing a format, relative to int4."""
-    return (1 if packing.bits == 4 else 1.5) * (2 if packing.lookup else 1)
+    plain = 1.5 if packing.bits == 8 else 1 if packing.code == "int4" else 1.3
+    return plain * (2 if packing.lookup else 1)

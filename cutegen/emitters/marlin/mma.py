@@ -22,6 +22,7 @@ from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 @dataclass(frozen=True, kw_only=True)
 class MmaMarlinSpec(MarlinSpec):
     template = "marlin/mma.cu.j2"
+    merges_producers = False
     counter_words = stream_k.MOST_CTAS
 
     @cached_property

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from typing_extensions import Self
+
 from cutegen._numbers import round_up
 from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.core.arguments import Argument, Int32, Strided
@@ -14,7 +16,7 @@ from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_nam
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
-from cutegen.core.spec import Spec, require
+from cutegen.core.spec import Spec, require, with_max_stages
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
 from cutegen.emitters.marlin.configs import MarlinConfig, MarlinTable
@@ -23,7 +25,7 @@ from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")
-_WORK_QUEUE_STAGES = 4
+WORK_QUEUE_STAGES = 4
 
 
 def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
@@ -95,6 +97,11 @@ class MarlinSpec(Spec):
     activation_dtype: DataType | None = None  # an 8-bit dtype, with a scale for each token
 
     @classmethod
+    def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
+        """Whether the schedule has kernels for this packing and variant."""
+        return True
+
+    @classmethod
     def fit_config(
         cls, config: MarlinConfig, packing: Packing, variant: MarlinVariant
     ) -> MarlinConfig:
@@ -110,6 +117,10 @@ class MarlinSpec(Spec):
     def direct_configs(cls, configs: Sequence[MarlinConfig]) -> list[MarlinConfig]:
         """Return the configs that suit direct routing, whose tiles have one row."""
         return [min(configs, key=lambda config: config.widths[-1])]
+
+    def with_max_stages(self, budget: int) -> Self:
+        """Return the spec with as many stages as fit in `budget` bytes."""
+        return with_max_stages(self, self.pipeline, budget)
 
     @abstractmethod
     def launches(self, problem: MarlinProblem, machine: Machine) -> Iterator[Choice]:
@@ -146,24 +157,25 @@ class MarlinSpec(Spec):
 
     def _roles(
         self,
-        weight_duty: str,
+        weight_duty: str | None,
         consumer: int | None,
         producer: int | None,
         epilogue_warp: bool = False,
     ) -> Roles:
+        """Return the roles. With no `weight_duty`, an activation producer loads the weights too."""
         warps = self.warpgroups * WARPGROUP_WARPS
-        epilogue = Role("epilogue", 1, "epilogue warp: stores the output's rows", producer)
+        others = [Role("scheduler", 1, "finds each tile's expert and rows", producer)]
+        duty = "producer: gathers the rows of x by cp.async"
+        if weight_duty:
+            others.append(Role("weight_producer", 1, f"producer: {weight_duty}", producer))
+        else:
+            duty += "; one thread also loads weights"
+        if epilogue_warp:
+            others.append(Role("epilogue", 1, "epilogue warp: stores the output's rows", producer))
         members = (
             Role("consumer", warps, "dequantize, multiply and store", consumer),
-            Role("scheduler", 1, "finds each tile's expert and rows", producer),
-            Role("weight_producer", 1, f"producer: {weight_duty}", producer),
-            *([epilogue] if epilogue_warp else []),
-            Role(
-                "activation_producer",
-                1 if epilogue_warp else 2,
-                "producer: gathers the rows of x by cp.async",
-                producer,
-            ),
+            *others,
+            Role("activation_producer", WARPGROUP_WARPS - len(others), duty, producer),
         )
         return Roles(members, self.resident_ctas)
 
@@ -175,7 +187,7 @@ class MarlinSpec(Spec):
         """Return the pipeline of tile descriptors. `more` has (name, dtype, count, purpose)."""
 
         def each(name: str, dtype: DataType, count: int, purpose: str) -> Buffer:
-            return Buffer(name, Tile(dtype, 1, count), _WORK_QUEUE_STAGES, purpose)
+            return Buffer(name, Tile(dtype, 1, count), WORK_QUEUE_STAGES, purpose)
 
         listed = round_up(self.tile_m, WARP_THREADS)
         sources = Tile(DataType.s64, 8, listed // 8)
@@ -184,7 +196,7 @@ class MarlinSpec(Spec):
             Buffer(
                 "sources",
                 sources,
-                _WORK_QUEUE_STAGES,
+                WORK_QUEUE_STAGES,
                 "addresses of x's rows, as [row % 8, row / 8]",
             ),
             each("targets", DataType.s64, listed, "addresses of out's rows, or -1"),

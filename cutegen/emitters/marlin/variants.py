@@ -10,7 +10,7 @@ from cutegen.archs import Arch
 from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType, short_name
 from cutegen.core.registry import Entry
 from cutegen.core.smem import SharedMemoryError
-from cutegen.core.spec import Spec, may_name, with_max_stages
+from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import activations, names
 from cutegen.emitters.marlin.configs import MarlinConfig
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
@@ -19,18 +19,21 @@ from cutegen.emitters.marlin.reorder import ReorderSpec
 from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec, activation_dtypes
 
 INT4 = Packing("int4", 128)
+_DENSE = MarlinVariant()
 
 MarlinEntry = Entry[MarlinSpec, MarlinConfig]
 
 
-def entries(arch: Arch, routing: str = "dense") -> list[MarlinEntry]:
-    """Return the tile configs of every schedule that has a table for the target."""
+def entries(
+    arch: Arch, packing: Packing = INT4, variant: MarlinVariant = _DENSE
+) -> list[MarlinEntry]:
+    """Return the tile configs of every schedule that serves this kind of call on the target."""
+    is_direct = variant.routing == "direct"
     return [
         Entry(schedule, config)
         for schedule, table in SCHEDULES.on(arch)
-        for config in (
-            schedule.direct_configs(table.configs) if routing == "direct" else table.configs
-        )
+        if schedule.serves(packing, variant)
+        for config in (schedule.direct_configs(table.configs) if is_direct else table.configs)
     ]
 
 
@@ -54,7 +57,7 @@ def derive(
         if (smaller := _with_fewer_tokens(arch, entry)) is None:
             raise
         return derive(arch, smaller, dtype, packing, variant, debug)
-    return with_max_stages(least, least.pipeline, arch.shared_budget(config.resident_ctas))
+    return least.with_max_stages(arch.shared_budget(config.resident_ctas))
 
 
 def _with_fewer_tokens(arch: Arch, entry: MarlinEntry) -> MarlinEntry | None:
@@ -74,7 +77,7 @@ def _with_fewer_tokens(arch: Arch, entry: MarlinEntry) -> MarlinEntry | None:
 def specs(
     arch: Arch, dtype: DataType, packing: Packing, variant: MarlinVariant, debug: bool = False
 ) -> list[MarlinSpec]:
-    listed = entries(arch, variant.routing)
+    listed = entries(arch, packing, variant)
     return list(dict.fromkeys(derive(arch, x, dtype, packing, variant, debug) for x in listed))
 
 
@@ -139,13 +142,14 @@ def _sized_like(arch: Arch, packing: Packing, variant: MarlinVariant) -> list[Ma
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """Return a narrow tile under direct routing, and a wide one under sorted routing."""
+    """Return a narrow tile under direct routing, a wide sorted one, and any dense-only schedule."""
     gate_up = MarlinVariant("direct", activation="silu", gated=True)
     narrow = specs(arch, DataType.bf16, INT4, gate_up)[0]
     wide = next(
         s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.sub_tiles > 1
     )
-    return [narrow, wide]
+    dense = (s for s in specs(arch, DataType.bf16, INT4, _DENSE) if type(s) is not type(wide))
+    return [narrow, wide, *itertools.islice(dense, 1)]
 
 
 def catalog(arch: Arch) -> list[Spec]:

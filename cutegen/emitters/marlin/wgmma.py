@@ -27,7 +27,11 @@ from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 class WgmmaMarlinSpec(MarlinSpec):
     template = "marlin/wgmma.cu.j2"
     needs = (Feature.WGMMA,)
-    partial_width = 64  # the widest wgmma on 8-bit activations
+
+    @property
+    def folds_scales(self) -> bool:
+        """Whether MXFP4's scales go into the 8-bit weights, by a table in shared memory."""
+        return self.activation_dtype is not None and self.packing.code == "mxfp4"
 
     @classmethod
     def fit_config(
@@ -67,18 +71,23 @@ class WgmmaMarlinSpec(MarlinSpec):
         return 4 if self.sub_tiles == 1 and self.packing.bits == 4 else 2
 
     @property
-    def wgmma_widths(self) -> list[int]:
-        most = self.partial_width if self.activation_dtype else self.tile_m
-        return sorted({part for w in self.widths for part in (min(w, most), w - most) if part > 0})
+    def merges_producers(self) -> bool:
+        """Whether a gathering warp also loads the weights, which leaves room for a second one.
+
+        One warp gathers a K block of 144 rows in 1.35 us on an H200, and their MMAs take less.
+        """
+        return self.tile_m > 64 and not self.packing.lookup
 
     @property
     def extended_wgmma(self) -> bool:
-        return not set(self.wgmma_widths) <= set(BASIC_WGMMA_WIDTHS)
+        return not set(self.widths) <= set(BASIC_WGMMA_WIDTHS)
 
     @cached_property
     def roles(self) -> Roles:
         consumer, producer = (224, 56) if self.resident_ctas == 1 else (96, 48)
-        duty = "one thread loads weights by bulk copies"
+        if self.activation_dtype and self.tile_m > 64:  # for the partial accumulators
+            consumer, producer = 232, 40
+        duty = None if self.merges_producers else "one thread loads weights by bulk copies"
         return self._roles(duty, consumer, producer, epilogue_warp=not self.splits_k)
 
     @cached_property
@@ -113,6 +122,9 @@ class WgmmaMarlinSpec(MarlinSpec):
         tiles = self._work_queue()
         regions: list[Region] = [*self.pipeline.buffers, *tiles.buffers, self.pipeline, tiles]
         regions.append(Barriers("ending", 1, "the weights' producer is near a tile's end"))
+        if self.folds_scales:
+            table = Tile(DataType.u8, 256, 8)
+            regions.append(Buffer("magnitudes", table, 1, "FP4's magnitudes under each scale"))
         if self.splits_k:
             return [*regions, *reduction_regions(self.tile_m, self.roles["consumer"])]
         return [*regions, *self.staged.buffers, self.staged]
@@ -139,7 +151,8 @@ class WgmmaMarlinSpec(MarlinSpec):
     def _launch(
         self, problem: MarlinProblem, machine: Machine, ctas: int, splits: int, tile_rows: int
     ) -> Choice:
-        costs, resident = configs.WGMMA[self.arch].costs, self.resident_ctas
+        tables = configs.DENSE_WGMMA if self.routing == "dense" else configs.WGMMA
+        costs, resident = tables[self.arch].costs, self.resident_ctas
         blocks, columns = max(problem.blocks(tile_rows)[0], 1), ceil_div(problem.n, self.tile_n)
         k_blocks = ceil_div(ceil_div(problem.k, BLOCK), splits)
         rows = min(problem.rows / blocks, self.tile_m)
