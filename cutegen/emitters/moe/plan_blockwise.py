@@ -1,9 +1,11 @@
 """The plan of the expert layer on FP8 weights with 128 x 128 scales."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from cutegen._numbers import ceil_div, round_up
+from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import Planner
 from cutegen.core.tensors import TensorInfo
@@ -13,7 +15,8 @@ from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.moe import plan_gathered, steps
 from cutegen.emitters.moe.call import ExpertWeight, LayerCall
-from cutegen.emitters.moe.variants import takes_block_scales
+from cutegen.emitters.moe.problem import ExpertProblem, ExpertVariant
+from cutegen.emitters.moe.variants import specs, takes_block_scales
 from cutegen.emitters.quantize.blockwise import QuantizeSpec
 
 # The most tokens for each expert at which the MoE GEMM is faster than the grouped GEMM. It saves
@@ -48,7 +51,28 @@ def _gathers(planner: Planner, call: LayerCall, down: TensorInfo) -> bool:
         return False
     experts, hidden, intermediate_size = down.shape
     most = _MOST_GATHERED_TOKENS_IF_WIDE if intermediate_size > hidden else _MOST_GATHERED_TOKENS
-    return bool(call.assignments <= most * call.global_experts(experts))
+    global_experts = call.global_experts(experts)
+    if call.assignments > most * global_experts:
+        return False
+    if not planner.machine.tuned_configs.labels:
+        return True
+    layer = down.shape, global_experts, call.x.dtype, call.top_k
+    return not planner.remember(_is_tuned_as_grouped, layer, (call.tokens,))[0]
+
+
+def _is_tuned_as_grouped(machine: Machine, layer: Any, tokens: int) -> tuple[int]:
+    """Whether the tuning file has the down GEMM only as a grouped GEMM, which it then stays."""
+    shape, global_experts, dtype, top_k = layer
+    variant = GroupedVariant("offsets", dtype)
+    grouped = _grouped_problem(shape, global_experts, variant, top_k, tokens)
+    gathered = ExpertProblem(
+        grouped.groups, global_experts, grouped.most_rows, grouped.n, grouped.k,
+        ExpertVariant(DataType.e4m3, dtype, blockwise=True),
+    )  # fmt: skip
+    labels = machine.tuned_configs.labels
+    sizes = (0, *(spec.tile_m for spec in specs(machine.arch, gathered.variant)))
+    is_retuned = any(str(replace(gathered, block_rows=size)) in labels for size in sizes)
+    return (int(str(grouped) in labels and not is_retuned),)
 
 
 def _launch_fp8_layer(
