@@ -27,6 +27,7 @@ from benchmarks import (
     plain_moe,
     prefill,
     report,
+    w4a8,
     w8a8,
     wide,
 )
@@ -36,24 +37,9 @@ from cutegen.jit import tuning
 from cutegen.runtime import compiler
 from cutegen.tune import timing
 
-CASES = {
-    name: make
-    for family in (
-        gemm,
-        grouped,
-        prefill,
-        decode,
-        moe,
-        fp8_moe,
-        plain_moe,
-        int4,
-        w8a8,
-        latent,
-        index,
-        wide,
-    )
-    for name, make in family.cases().items()
-}
+_FAMILIES = (gemm, grouped, prefill, decode, moe, fp8_moe, plain_moe, w4a8, int4, w8a8, latent,
+             index, wide)  # fmt: skip
+CASES = {name: make for x in _FAMILIES for name, make in x.cases().items()}
 OTHER_CASES = held_out.cases()  # they run only when asked for
 
 

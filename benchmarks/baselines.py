@@ -18,7 +18,16 @@ from cutegen import _settings
 
 OLDER_VLLM = "0.26"  # The benchmark loads its libraries, and never starts the package.
 NEWER_VLLM = "0.36"  # The benchmark calls its Python functions.
-_NEWER_FAMILIES = ("fp8-layer", "bf16-layer", "int4", "w8a8", "latent", "sparse", "index")
+_NEWER_FAMILIES = (
+    "fp8-layer",
+    "bf16-layer",
+    "w4a8-layer",
+    "int4",
+    "w8a8",
+    "latent",
+    "sparse",
+    "index",
+)
 
 
 def release_for(name: str) -> str:

@@ -17,6 +17,7 @@ _BYTE_PRODUCTS = (
     "gemm-sweep/*",
     "grouped/*",
     "fp8-layer/*",
+    "w4a8-layer/*",
     "w8a8-layer/*",
     "prefill/*-fp8",
     "dense-int4-*",

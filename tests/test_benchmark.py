@@ -79,9 +79,9 @@ def test_every_pattern_must_match():
 def test_a_run_times_the_families_whose_baselines_are_installed():
     older, notes = plan(["*"], "0.26")
     assert notes == [
-        "Left out, because vLLM 0.36 is not installed: fp8-layer, bf16-layer, int4, w8a8, latent, "
-        "sparse, index, held-out/fp8-layer, held-out/bf16-layer, held-out/latent, held-out/sparse, "
-        "held-out/index"
+        "Left out, because vLLM 0.36 is not installed: fp8-layer, bf16-layer, w4a8-layer, int4, "
+        "w8a8, latent, sparse, index, held-out/fp8-layer, held-out/bf16-layer, held-out/latent, "
+        "held-out/sparse, held-out/index"
     ]
     newer, (note,) = plan(["*"], "0.36")
     assert note.startswith("Left out, because vLLM 0.26 is not installed: gemm, grouped, ")
