@@ -78,7 +78,8 @@ def plain_ops(monkeypatch):
         def pack(*unpacked, **options):
             kept = copy.deepcopy(unpacked)  # Packing frees or overwrites a loader's codes.
             packed = original(*unpacked, **options)
-            sources[address(packed)] = kept, options, packed
+            if packed.device.type != "meta":
+                sources[address(packed)] = kept, options, packed
             return packed
 
         original = getattr(module, name)
@@ -97,8 +98,13 @@ def plain_ops(monkeypatch):
         return torch.nn.functional.linear(x.float(), weight, bias).to(out_dtype)
 
     def fused_moe(x, experts, gates, ids, activation, expert_map, **options):
-        unpacked, given, _ = sources[address(experts)]
-        biases = [given[f"{name}_bias"] for name in ("gate", "up", "down")]
+        if address(experts) in sources:
+            unpacked, given, _ = sources[address(experts)]
+            biases = [given[f"{name}_bias"] for name in ("gate", "up", "down")]
+        else:  # A loader's gated 16-bit experts, which are packed as they are stored.
+            unpacked = [*experts._up.values.chunk(2, 1), experts._down.values]
+            up_biases = [None] * 2 if experts._up_bias is None else experts._up_bias.chunk(2, 1)
+            biases = [*up_biases, experts._down_bias]
         ids = ids if expert_map is None else expert_map[ids]
         math = torch.float32, activation, biases, options["router_weight_on_input"]
         return weights.layer(x, unpacked, gates, ids, *math).to(x.dtype)

@@ -13,7 +13,8 @@ from cutegen.model.schemes import PLAIN, Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
 from cutegen.nn._scaled_linear import ScaledLinear
 from cutegen.ops._checks import TYPES_8_BIT
-from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight
+from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight, row_major
+from cutegen.quant.row_major import RowMajorWeight
 from cutegen.quant.stacks import stack
 
 Linear = MarlinLinear | BlockwiseLinear | ScaledLinear
@@ -64,7 +65,10 @@ class ExpertMatrices(NamedTuple):
     layers: tuple[list[str], list[str]]  # the names of the stored gate/up and down layers
 
     def packed(self, input_scales: tuple[float, float] | None = None) -> PackedExperts:
-        return experts(self.gate, self.up, self.down, input_scales)
+        gate, up, down = self.gate, self.up, self.down
+        if isinstance(down, FloatMatrix) and down.weight.shape[2] % row_major.PADDING == 0:
+            return _adopting_down([x for x in (gate, up) if isinstance(x, FloatMatrix)], down)
+        return experts(gate, up, down, input_scales)
 
     def weight_only(self) -> "ExpertMatrices":
         gate, up, down = (
@@ -83,6 +87,17 @@ class ExpertMatrices(NamedTuple):
     @property
     def activation_dtype(self) -> torch.dtype | None:
         return activation_dtype(self.up.scheme, self.down.scheme)
+
+
+def _adopting_down(gate_up: Sequence[FloatMatrix], down: FloatMatrix) -> PackedExperts:
+    """Pack a loader's 16-bit experts. Down is already packed, and a copy would double the peak."""
+    *gate, up, outline = (x.weight.to("meta") for x in (*gate_up, down))
+    pack_experts(gate[0] if gate else None, up, outline)  # This checks the shapes and dtypes.
+    values, bias = row_major.stacked_rows([x.weight for x in gate_up]), None
+    if any(x.bias is not None for x in gate_up):
+        zeros = values.new_zeros(up.shape[:2], dtype=torch.float32)
+        bias = row_major.stacked_rows([zeros if x.bias is None else x.bias for x in gate_up])
+    return PackedExperts(RowMajorWeight(values), RowMajorWeight(down.weight), bias, down.bias)
 
 
 def activation_dtype(*schemes: Scheme) -> torch.dtype | None:
