@@ -248,7 +248,7 @@ def test_experts_that_do_not_fit_together_are_refused():
             r"down has shape \[2, 256, 384\] on cpu; it must have \[2, 384, 256\]",
         ),
         ({"gate": weight("int4g64")}, "must share format and groups"),
-        ({"up": torch.ones(2)}, "up is of type Tensor"),
+        ({"up": torch.ones(2)}, "up is of type torch.float32"),
         ({"up_bias": torch.ones(256)}, r"up_bias has shape \[256\]"),
         ({"gate": None, "gate_bias": torch.ones(2, 256)}, "gate is None"),
         ({"up": weight(shape=(1025, 1, 256))}, "at most 1024"),

@@ -69,6 +69,13 @@ def test_every_width_of_every_layout_is_exact(force_marlin, layout):
     check_exact(weight, 531)
 
 
+def test_the_tallest_gathering_tile_loads_a_table_of_zero_points(force_marlin, target):
+    weight = weights.exact("int4channelzfloat", 328, 392)
+    layouts = entries(target, Packing.parse("int4channelzfloat"))
+    force_marlin(max(layouts, key=lambda layout: layout.config.widths[-1]))
+    check_exact(weight, 300)
+
+
 @pytest.mark.parametrize("name", ["int4g128", "int4channel", "int4g32zint", "int4g64zfloat"])
 @pytest.mark.parametrize("largest", [-90, 0, 90])
 def test_bf16_weights_are_exact_over_the_scales_whole_range(force_marlin, name, largest):
@@ -134,6 +141,13 @@ def test_error_is_at_most_twice_plain_torchs(format, dtype):
         plain = torch.nn.functional.linear(x, matrix.to(dtype), bias)
         expected = x.double() @ matrix.double().T + bias
         weights.assert_as_good_as_torch(cutegen.marlin_gemm(x, packed, bias=bias), plain, expected)
+
+
+def test_mxfp8_experts_are_as_good_as_torchs():
+    layer, (x, gates, ids) = weights.experts_of("mxfp8"), weights.moe_inputs(700)
+    result = cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids)
+    plain, expected = (weights.layer(x, layer, gates, ids, t) for t in (BF16, torch.float64))
+    weights.assert_as_good_as_torch(result, plain, expected)
 
 
 def test_nvfp4_does_not_overflow_fp16(force_marlin):
