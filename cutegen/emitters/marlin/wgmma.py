@@ -163,7 +163,10 @@ class WgmmaMarlinSpec(MarlinSpec):
         mean = blocks * columns * splits / sms
         per_sm = max(mean + costs.rounding * (math.ceil(mean) - mean), 1)  # on the busiest SM
         sharing = min(resident, math.ceil(mean))
-        start_us = costs.start_us + costs.wave_us * max(ctas / machine.room(resident) - 1, 0)
+        waves = ctas / machine.room(resident)  # under routing, many of these CTAs exit at once
+        if self.routing == "dense":
+            waves = math.ceil(ctas / (sms * resident))
+        start_us = costs.start_us + costs.wave_us * max(waves - 1, 0)
         if problem.variant.routing != "dense" and not problem.variant.activation:
             # The down GEMM starts on the SMs that the gate/up GEMM leaves early, and fills them.
             sharing, per_sm = resident, max(per_sm, resident)
