@@ -85,7 +85,8 @@ WGMMA = {
 }
 
 # A dense layer's launches compete with the TMA schedule's, so the two sets of constants below are
-# fitted together. That was done on an H200, and `memory_rate` was then set to the H100's.
+# fitted together. That was done on an H200, and `memory_rate` was then set to the H100's. The
+# problems do not determine crowded_us, so that is an estimate.
 DENSE_WGMMA = {
     "sm90": MarlinTable(
         WGMMA["sm90"].configs,
