@@ -85,8 +85,7 @@ WGMMA = {
 }
 
 # A dense layer's launches compete with the TMA schedule's, so the two sets of constants below are
-# fitted together. That was done on an H200, and `memory_rate` was then set to the H100's. The
-# problems do not determine crowded_us, so that is an estimate.
+# fitted together. That was done on an H200, and `memory_rate` was then set to the H100's.
 DENSE_WGMMA = {
     "sm90": MarlinTable(
         WGMMA["sm90"].configs,
@@ -121,7 +120,6 @@ class TmaMarlinCosts:
     store_us: float
     start_us: float
     fixup_us: float  # the latency of the stream-K fix-up
-    crowded_us: float  # the delay when the next launch has to wait for the SMs that do the fix-up
     write_us: float  # writing a split's 64 channels of one token to the workspace
     read_us: float  # reading them back
     straddling: float  # the further splits that a tile seems to have if ranges span two tiles
@@ -145,8 +143,7 @@ TMA = {
             tile_us=0.566,
             store_us=0.00112,
             start_us=2.44,
-            fixup_us=1.3,
-            crowded_us=0.702,
+            fixup_us=1.9,
             write_us=0.000116,
             read_us=0.00324,
             straddling=2.35,

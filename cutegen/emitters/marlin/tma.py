@@ -138,19 +138,13 @@ class TmaMarlinSpec(MarlinSpec):
             for size in sizes:
                 room = min(machine.sm_count, self.counter_words // self.warpgroups) // size
                 tiles = row_blocks * ceil_div(columns, size)
-                yield self._launch(problem, machine.sm_count, height, size, min(tiles, room), 0)
+                yield self._launch(problem, height, size, min(tiles, room), 0)
                 for least in _ranges(tiles % room, room, k_blocks) if splits else ():
                     clusters = min(ceil_div(tiles * k_blocks, least), room)
-                    yield self._launch(problem, machine.sm_count, height, size, clusters, least)
+                    yield self._launch(problem, height, size, clusters, least)
 
     def _launch(
-        self,
-        problem: MarlinProblem,
-        sm_count: int,
-        height: int,
-        size: int,
-        clusters: int,
-        least: int,
+        self, problem: MarlinProblem, height: int, size: int, clusters: int, least: int
     ) -> Choice:
         """Score `clusters` of `size` CTAs, whose stream-K ranges have `least` K blocks."""
         costs, sub_tiles = configs.TMA[self.arch].costs, self.tile_n // SUB_TILE_CHANNELS
@@ -171,8 +165,6 @@ class TmaMarlinSpec(MarlinSpec):
         if least:  # The last CTA reads every split, and a range that spans two tiles adds one.
             parts = k_blocks / least + bool(k_blocks % least) * costs.straddling
             start_us += costs.fixup_us + sub_tiles * rows * (costs.write_us + costs.read_us * parts)
-            # The SMs that do the fix-up finish last. A next layer like this one may need them too.
-            start_us += costs.crowded_us if (clusters + tiles) * size > sm_count else 0
 
         weight_bytes = cost.weight_bytes(problem)
         moved_bytes = weight_bytes + 2 * problem.rows * (problem.n + problem.k)
@@ -201,10 +193,6 @@ class TmaMarlinSpec(MarlinSpec):
 def _ranges(tiles: int, clusters: int, k_blocks: int) -> list[int]:
     """Return the lengths of the stream-K ranges worth trying on a last wave of so many tiles."""
     even = max(ceil_div(tiles * k_blocks, clusters), 2)
-    most_parts = clusters // max(tiles, 1)
-    lengths = {
-        even,
-        *(ceil_div(k_blocks, x) for x in (*_PARTS, most_parts, max(most_parts - 1, 1))),
-    }
+    lengths = {even, *(ceil_div(k_blocks, parts) for parts in (*_PARTS, clusters // max(tiles, 1)))}
     shortest = max(even, k_blocks // (2 * _PARTS[-1]))
     return sorted(x for x in lengths if tiles and shortest <= x < k_blocks)
