@@ -68,7 +68,7 @@ def trial(m: int, n: int, k: int) -> Trial:
         calls["deepgemm"], calls["deepgemm-pdl"] = partial(deepgemm, False), partial(deepgemm, True)
     if baselines.on_hopper() and baselines.vllm_library("_C_stable_libtorch"):
         calls["cutlass"] = cutlass
-    if baselines.on_hopper() and m % 4 == 0:
+    if baselines.on_hopper() and m % 4 == 0 and k % 512 == 0:  # it reads scales four at a time
         calls["cublas"] = partial(
             torch._scaled_mm, a, b.T, unpadded, b_scale.T, out_dtype=out.dtype
         )
