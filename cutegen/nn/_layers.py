@@ -1,5 +1,6 @@
 """Linear and MoE layers. They take bf16 or fp16 with any leading dimensions, and return it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -260,6 +261,11 @@ class Experts(PackedModule):
     ) -> Self:
         packed = PackedExperts(weights[0], weights[1], others["up_bias"], others["down_bias"])
         return cls(packed, **{"expert_map": others["expert_map"], **options})
+
+    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> "Experts | None":
+        other = Experts.from_state_dict(state)
+        sizes = [_shape(layer._weight("down_"))[:2] for layer in (self, other)]
+        return other if tuple(sizes[0]) == tuple(sizes[1]) else None
 
     @property
     def num_experts(self) -> int:

@@ -12,6 +12,7 @@ from cutegen.nn import _hf_saving
 from cutegen.ops._checks import TYPES_16_BIT
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import AnyWeight, PackedWeight, Parts, open_weight, outline, under
+from cutegen.quant.row_major import RowMajorWeight
 
 _PARTS = Parts._fields[1:]
 
@@ -105,6 +106,36 @@ class PackedModule(torch.nn.Module):
             destination[f"{prefix}{own}header"] = self._weight(own).state_dict()["header"]
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> "PackedModule | None":
+        """Return the Marlin layer that a state holds, if it has this layer's sizes."""
+        return None
+
+    def _takes_marlin_state(self, state: Mapping[str, Tensor]) -> bool:
+        """Become a Marlin layer if this one is W8A8 and the state has 8-bit weights for Marlin.
+
+        Version 0.1.0 ran W8A8 checkpoints that way. Its states hold no activation scales, so they
+        go on with 16-bit activations.
+        """
+        own = self._weight(self._prefixes[0])
+        if not isinstance(own, RowMajorWeight) or own.scales is None:
+            return False
+        stored = open_weight(under(state, self._prefixes[0]))
+        if not isinstance(stored, PackedWeight) or not stored._parts.text.startswith(
+            ("fp8", "int8")
+        ):
+            return False
+        if (other := self._as_marlin_layer(state)) is None or state.keys() - other.state_dict():
+            return False
+        buffers = {
+            k: x if x is None else x.to(own.device, copy=True) for k, x in other._buffers.items()
+        }
+        if not isinstance(self, type(other)):
+            self.__class__ = type(other)  # the parent module holds this object
+        vars(self).update(
+            _buffers=buffers, _outlines=other._outlines, _kinds={}, activation_dtype=None
+        )
+        return True
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -120,6 +151,8 @@ class PackedModule(torch.nn.Module):
             missing_keys += [prefix + name for name in own]
             return
         try:
+            if self._takes_marlin_state(given):
+                return
             other = self.from_state_dict(given)
         except ArgumentError as error:
             error_msgs.append(f"{prefix}*: {error}")

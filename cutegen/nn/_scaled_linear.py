@@ -1,12 +1,13 @@
 """The W8A8 linear layer with scales for each channel and token."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen.nn._layers import LinearLayer, checked_bias, checked_rows
+from cutegen.nn._layers import LinearLayer, MarlinLinear, checked_bias, checked_rows
 from cutegen.ops import scaled_gemm, scaled_quantize
 from cutegen.ops._checks import E4M3
 from cutegen.ops.scaled import positive_number
@@ -65,6 +66,11 @@ class ScaledLinear(LinearLayer):
             raise ArgumentError(f"amax_limit is {amax_limit}; with input_scale it must be None")
         self.amax_limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
         self._hold([packed], bias=checked_bias("bias", bias, (n,)))
+
+    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> MarlinLinear | None:
+        other = MarlinLinear.from_state_dict(state)
+        fits = (other.out_features, other.in_features) == (self.out_features, self.in_features)
+        return other if fits else None
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
