@@ -12,7 +12,7 @@ from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
 from cutegen.archs.arch import Feature
-from cutegen.emitters.moe import plan
+from cutegen.emitters.moe import steps
 from cutegen.jit import kernels
 
 pytestmark = pytest.mark.gpu
@@ -64,8 +64,8 @@ def test_the_layers_own_sort_fills_an_experts_blocks_alike(monkeypatch):
     def sort_as_the_layer_does(planner, assignments, experts, outputs):
         sort(planner, assignments, experts, outputs | {"grain": 16})
 
-    sort = plan._sort
-    monkeypatch.setattr(plan, "_sort", sort_as_the_layer_does)
+    sort = steps.sort
+    monkeypatch.setattr(steps, "sort", sort_as_the_layer_does)
     heights = [[96, 91], [], [144], [80, 65], [3], [128, 128, 128, 128], [144] * 9 + [1]]
     ids = torch.cat([torch.full((sum(each),), e) for e, each in enumerate(heights)])
     ids = ids[torch.randperm(len(ids))].cuda()
