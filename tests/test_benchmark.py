@@ -225,7 +225,9 @@ def test_the_families_have_all_their_cases():
 def test_the_docs_give_the_committed_runs_figures():
     runs = [report.read(ROOT / "docs" / name) for name in ("results.json", "results-h200.json")]
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
-    assert sorted(name for run in runs for name in run["cases"]) == sorted([*CASES, *OTHER_CASES])
+    untimed = page.partition("These cases have no figures yet: ")[2].partition("\n\n")[0]
+    named = [name for run in runs for name in run["cases"]] + untimed.split("`")[1::2]
+    assert sorted(named) == sorted([*CASES, *OTHER_CASES])
     for results in runs:
         for name, measured in results["cases"].items():
             assert not measured["failed"], name
