@@ -20,7 +20,7 @@ from cutegen.jit import build as _build
 from cutegen.jit import kernels
 from cutegen.runtime import compiler, driver
 
-SPECS = catalog.samples(SM90)[1:3]
+SPECS = catalog.samples(SM90)[2:4]
 COMMAND = "cutegen build --arch sm90 --out somewhere"
 
 
@@ -70,7 +70,7 @@ def test_a_damaged_bundle_loads_nothing_and_can_be_rebuilt(folder, pattern, dama
 
 
 def test_an_interrupted_rebuild_leaves_the_old_bundle(folder, monkeypatch):
-    others = catalog.samples(SM90)[3:4]
+    others = catalog.samples(SM90)[4:5]
     binaries, replace = _build.compile_all(others, SM90), os.replace
 
     def fail_at_manifest(draft, path):

@@ -21,7 +21,7 @@ from cutegen.runtime.artifact import Binary
 
 each_target = pytest.mark.parametrize("arch", archs.ARCHS.values(), ids=list(archs.ARCHS))
 TARGET = build.target_of(SM90)
-PERSISTENT, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:5]
+PERSISTENT, _, SPLIT_K, QUANTIZE, _, MARLIN = catalog.samples(SM90)[:6]
 ATTENTION, FP8_ATTENTION = attention.samples(SM90)[:2]
 DECODE, GROUPED = attention.samples(SM90)[5], catalog.samples(SM90)[-1]
 

@@ -20,9 +20,9 @@ from cutegen.emitters.marlin import variants as marlin_variants
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 
 BF16, E4M3 = DataType.bf16, DataType.e4m3
-TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 16384)
+TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 5120, 16384)
 WEIGHTS = [(576, 7168), (2112, 7168), (4096, 4096), (5120, 8192), (7168, 2048), (7168, 16384),
-           (10240, 5120), (24576, 1536), (28672, 4096), (896, 20096)]  # fmt: skip
+           (10240, 5120), (22784, 9344), (24576, 1536), (28672, 4096), (896, 20096)]  # fmt: skip
 GEMMS = [(m, n, k) for m in TOKENS for n, k in WEIGHTS]
 HEADS = [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 128), (256, 256),
          (512, 256), (512, 512)]  # fmt: skip
