@@ -132,8 +132,9 @@ def test_a_ue8m0_checkpoint_gets_power_of_two_activation_scales(checkpoint, load
         config["quantization_config"]["scale_fmt"] = "ue8m0"
 
     loaded = load(edited(checkpoint("qwen3_moe", "fp8")[0], tmp_path, ue8m0))
-    quantizers = [name for name in loaded.preloaded if name.startswith("quantize_fp8")]
-    assert len(quantizers) == 2 and all("pow2" in name for name in quantizers)
+    quantizers = [name for name in loaded.preloaded if "quantize" in name]
+    assert {name.partition("_sm")[0] for name in quantizers} == {"quantize_fp8", "moe_quantize"}
+    assert all("pow2" in name for name in quantizers)
 
 
 def test_fused_nvfp4_projections_keep_their_own_global_scales(checkpoint, load, tmp_path):
