@@ -9,8 +9,8 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen.nn._layers import LinearLayer, MarlinLinear, checked_bias, checked_rows
 from cutegen.ops import scaled_gemm, scaled_quantize
+from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
-from cutegen.ops.scaled import positive_number
 from cutegen.quant import QuantizedWeight, row_major
 from cutegen.quant.row_major import RowMajorWeight
 from cutegen.quant.staging import own_codes
@@ -64,7 +64,9 @@ class ScaledLinear(LinearLayer):
             packed = replace(packed, input_scale=_static_scale(input_scale))
         if packed.input_scale is not None and amax_limit is not None:
             raise ArgumentError(f"amax_limit is {amax_limit}; with input_scale it must be None")
-        self.amax_limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+        self.amax_limit = (
+            None if amax_limit is None else host_factor("amax_limit", amax_limit, positive=True)
+        )
         self._hold([packed], bias=checked_bias("bias", bias, (n,)))
 
     def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> MarlinLinear | None:
@@ -113,4 +115,6 @@ def _static_scale(scale: Tensor | float) -> Tensor:
                 f"input_scale is {scale.dtype} {list(scale.shape)}; it must have one float"
             )
         scale = scale.item()
-    return torch.tensor([positive_number("input_scale", scale)], dtype=torch.float32, device="cpu")
+    return torch.tensor(
+        [host_factor("input_scale", scale, positive=True)], dtype=torch.float32, device="cpu"
+    )

@@ -141,6 +141,13 @@ def factor(name: str, scale: Any, positive: bool = False) -> float:
     return 1.0 if scale is None or isinstance(scale, Tensor) else _number(name, scale, positive)
 
 
+def host_factor(name: str, scale: Any, positive: bool = False) -> float:
+    """Return a factor for which the op has no tensor argument."""
+    if isinstance(scale, Tensor):
+        raise ArgumentTypeError(f"{name} is a tensor; it must be a number")
+    return factor(name, scale, positive)
+
+
 def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:
     """Return `max_seqlen_q` as an integer, after checking that the mask covers it.
 

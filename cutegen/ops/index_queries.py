@@ -5,11 +5,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._errors import ArgumentError
 from cutegen.emitters.indexer.queries import plan_index_queries
 from cutegen.ops import _checks as check
 from cutegen.ops import _index_checks as rules
-from cutegen.ops._attention_checks import factor
+from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3, INDICES, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
@@ -65,10 +65,8 @@ def rope_index_queries(
         (torch.float8_e4m3fn, torch.Size([5, 64]))
     """
     check.flag("interleaved", interleaved)
-    if isinstance(scale, Tensor):
-        raise ArgumentTypeError("scale is a tensor; it must be a number")
     tensors = q, weights, positions, cos_sin, latent_q, latent_cos_sin
-    results = _OP(out, *tensors, factor("scale", scale), interleaved)
+    results = _OP(out, *tensors, host_factor("scale", scale), interleaved)
     return cast("tuple[Tensor, ...]", results[: 2 if latent_q is None else 3])
 
 

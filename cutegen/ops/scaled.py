@@ -10,7 +10,7 @@ from cutegen._tensor_checks import dense
 from cutegen.emitters.gemm.plan import plan_scaled_gemm
 from cutegen.emitters.quantize.scaled import plan_scaled_quantize
 from cutegen.ops import _checks as check
-from cutegen.ops._attention_checks import factor, tensors_among
+from cutegen.ops._attention_checks import factor, host_factor, tensors_among
 from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
@@ -115,15 +115,9 @@ def scaled_quantize(
     dense("x", x)
     (given,) = tensors_among(scale)
     number = None if scale is None or given is not None else factor("scale", scale, positive=True)
-    limit = None if amax_limit is None else positive_number("amax_limit", amax_limit)
+    limit = None if amax_limit is None else host_factor("amax_limit", amax_limit, positive=True)
     results = _QUANTIZE(out, x, given, number, per_tensor, dtype, limit)
     return cast("tuple[Tensor, Tensor]", results)
-
-
-def positive_number(name: str, value: object) -> float:
-    if isinstance(value, Tensor):
-        raise ArgumentTypeError(f"{name} is a tensor; it must be a number")
-    return factor(name, value, positive=True)
 
 
 def _check_scale(name: str, scale: Tensor | None, rows: int, meaning: str) -> None:

@@ -99,7 +99,7 @@ class PersistentSpec(GemmSpec):
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        # Narrow tiles wait for memory, and gain nothing from unrolling their deep pipelines.
+        # Narrow tiles wait for memory rather than for instructions, so their loops stay rolled.
         return self._pipeline(self.scale_span, multicast=True, unrolled=self.tile_n >= BLOCK)
 
     @cached_property
