@@ -44,6 +44,7 @@ CONFIGS = {
     "gptq_v2_int4": gptq(checkpoint_format="gptq_v2"),
     "mxfp4_flat": compressed(**GROUPS, type="float"),
     "mxfp4_gpt_oss": {"quant_method": "mxfp4"},
+    "mxfp8_compressed": compressed(**FP8, **GROUPS, scale_dtype="torch.uint8"),
     "nvfp4_compressed": compressed(type="float", strategy="tensor_group", group_size=16),
     "nvfp4_modelopt": {"quant_algo": "NVFP4"},
 }
@@ -52,6 +53,7 @@ RENAMED = {
     "fp8": {"scale": ".weight_scale"},
     "mxfp4_flat": {"blocks": ".weight_packed", "scales": ".weight_scale"},
     "mxfp4": {"blocks": "_blocks", "scales": "_scales"},
+    "mxfp8": {"codes": ".weight", "scales": ".weight_scale"},
     "nvfp4_compressed": {
         "packed": ".weight_packed",
         "block_scales": ".weight_scale",
