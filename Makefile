@@ -27,7 +27,7 @@ SAMPLED := sm80 sm90 sm120
 TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
 CLANG_FORMAT := from clang_format import clang_format as main; main()
-HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh)
+HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh cutegen/templates/include/cutegen/*/*.h)
 
 .PHONY: run generate build test test-vllm lint docs bench clean
 

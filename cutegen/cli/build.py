@@ -47,6 +47,9 @@ def generate(
         bool,
         typer.Option("--sample", help="One kernel per schedule, in place of those in the folder."),
     ] = False,
+    launcher: Annotated[
+        bool, typer.Option("--launcher", help="Add a C++ header that launches each kernel.")
+    ] = False,
 ) -> None:
     """Write kernels' CUDA sources, their Python bindings and the headers that they include."""
     if sample and (request.patterns or request.describes_layers):
@@ -54,8 +57,9 @@ def generate(
     for part, selected in [(part, part.select()) for part in request.each_target()]:
         specs = catalog.samples(part.machine.arch) if sample else selected
         folder = request.folder(part, out, Path("build", "generated"))
-        _build.generate(specs, folder, prune=sample, headers=not sample)
-        print(f"wrote the sources and bindings of {len(specs)} kernels to {folder}")
+        _build.generate(specs, folder, prune=sample, headers=not sample, launchers=launcher)
+        files = "sources, bindings and launchers" if launcher else "sources and bindings"
+        print(f"wrote the {files} of {len(specs)} kernels to {folder}")
     request.print_uncovered()
 
 

@@ -1,5 +1,6 @@
 """Rendering a spec's templates."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,18 @@ def emit(spec: Spec) -> Source:
         kernel = environment.from_string(spec.template_text)
     return Source(
         name=spec.name,
-        cuda=kernel.render(spec=spec),
+        cuda=_in_namespace(spec, kernel.render(spec=spec)),
         binding=environment.get_template("binding.py.j2").render(spec=spec),
         include_dir=INCLUDE_DIR,
         shared_bytes=spec.shared.nbytes,
     )
+
+
+def _in_namespace(spec: Spec, cuda: str) -> str:
+    """Give all that follows the last #include a namespace, so that kernels can share a file."""
+    end = max((line.end() for line in re.finditer(r"^#include .*\n", cuda, re.M)), default=0)
+    template = _environment().get_template("common/namespace.cu.j2")
+    return template.render(spec=spec, head=cuda[:end], body=cuda[end:].strip("\n"))
 
 
 def _cute_tuple(values: tuple[int, ...], kind: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from cutegen._errors import StorageError
 from cutegen._version import __version__
 from cutegen.archs import Chip
+from cutegen.core.launcher import render_launcher
 from cutegen.core.render import INCLUDE_DIR, emit
 from cutegen.core.spec import Spec
 from cutegen.runtime import bundle, compiler, files, parallel
@@ -31,27 +32,32 @@ def release() -> str:
     return f"{__version__}+{digest.hexdigest()[:12]}"
 
 
-def generate(specs: Sequence[Spec], folder: Path, *, prune: bool, headers: bool) -> list[Path]:
+def generate(
+    specs: Sequence[Spec], folder: Path, *, prune: bool, headers: bool, launchers: bool = False
+) -> list[Path]:
     """Write each kernel's source and binding. `prune` removes all other generated kernels there."""
     files.require_folder(folder)
     contents = {}
     for source in map(emit, specs):
         contents[folder / f"{source.name}.cu"] = source.cuda
         contents[folder / f"{source.name}.py"] = source.binding
+    for spec in specs if launchers else ():
+        contents[folder / f"{spec.name}.h"] = render_launcher(spec).text
     for path in contents:
         if path.exists() and not _is_generated(path):
             raise StorageError(
                 f"{path} was not written by cutegen; move it or choose another folder"
             )
     if headers:
-        for path in sorted(INCLUDE_DIR.rglob("*.cuh")):
+        host_headers = INCLUDE_DIR.rglob("*.h") if launchers else ()
+        for path in sorted([*INCLUDE_DIR.rglob("*.cuh"), *host_headers]):
             contents[folder / path.relative_to(INCLUDE_DIR)] = path.read_text(encoding="utf-8")
     with files.writing(folder):
         for path, text in contents.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             files.publish(path, text.encode())
-        for path in (*folder.glob("*.cu"), *folder.glob("*.py")) if prune else ():
-            if path not in contents and _is_generated(path):
+        for path in list(folder.iterdir()) if prune else ():
+            if path.suffix in (".cu", ".py", ".h") and path not in contents and _is_generated(path):
                 path.unlink()
     return list(contents)
 

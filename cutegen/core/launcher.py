@@ -1,0 +1,116 @@
+"""Rendering a kernel's C++ launcher.
+
+The part that packs the arguments and launches follows from the spec's argument list, as the Python
+binding does. The part that checks a caller's tensors and works out those arguments is the op's
+template under templates/launchers/, which takes its constants from the op's emitter.
+"""
+
+import importlib
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from cutegen.core.arguments import Float32, Int32, Strided
+from cutegen.core.dtypes import DataType
+from cutegen.core.plan import argument_names
+from cutegen.core.render import TEMPLATE_DIR, _environment
+from cutegen.core.spec import Spec
+
+# They come from CUDA's own headers, so that a launcher compiles without CUTLASS and without nvcc.
+_ELEMENTS = {
+    DataType.bf16: "__nv_bfloat16",
+    DataType.f16: "__half",
+    DataType.f32: "float",
+    DataType.e4m3: "__nv_fp8_e4m3",
+    DataType.s8: "int8_t",
+    DataType.u8: "uint8_t",
+    DataType.u16: "uint16_t",
+    DataType.s32: "int32_t",
+    DataType.u32: "uint32_t",
+    DataType.s64: "int64_t",
+}
+_ASSIGNMENT = re.compile(r"^ *p\.(\w+) = .*\n", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A member of a launcher's `Arguments`."""
+
+    name: str
+    type: str
+    about: str
+    form: str | None = None  # a tensor's dimensions, as in "[M, K]"; an option has none
+    default: str | None = None
+    is_optional: bool = False
+    is_written: bool = False
+    in_place: bool = False  # it is written, and may share memory with the inputs
+
+
+class Launcher:
+    """Collects what a template declares. Each method returns "", so a template can print it."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.fields: list[Field] = []
+        self._assigned = {"counters", "cluster_ctas"}
+
+    def input(self, name: str, dtype: Any, form: str, about: str = "", **flags: bool) -> str:
+        """Declare a tensor. `dtype` is a `DataType`, or the spelling of any other element."""
+        return self._tensor(
+            name, f"Tensor<const {_ELEMENTS.get(dtype, dtype)}>", form, about, flags
+        )
+
+    def output(self, name: str, dtype: Any, form: str, about: str = "", **flags: bool) -> str:
+        kind = f"Tensor<{_ELEMENTS.get(dtype, dtype)}>"
+        return self._tensor(name, kind, form, about, flags | {"is_written": True})
+
+    def indices(self, name: str, form: str, about: str = "", **flags: bool) -> str:
+        return self._tensor(name, "Indices", form, about, flags)
+
+    def option(self, name: str, kind: str, default: str | None, about: str) -> str:
+        self.fields.append(Field(name, kind, about, default=default))
+        return ""
+
+    def _tensor(self, name: str, kind: str, form: str, about: str, flags: dict[str, Any]) -> str:
+        self.fields.append(Field(name, kind, about, form, **flags))
+        return ""
+
+    def taken(self, code: str) -> str:
+        """Drop each line `p.name = ...` whose parameter only the op's other kernels have."""
+        names = set.union(*argument_names(self.spec))
+        self._assigned.update(_ASSIGNMENT.findall(code))
+        return _ASSIGNMENT.sub(lambda line: line[0] if line[1] in names else "", code)
+
+    def others(self) -> list[Strided | Int32 | Float32]:
+        """Declare and return the arguments that the template leaves to the caller."""
+        others = [
+            x
+            for x in self.spec.arguments
+            if isinstance(x, Int32 | Float32) or (isinstance(x, Strided) and not x.view_of)
+            if x.name not in self._assigned
+        ]
+        for x in others:
+            if isinstance(x, Strided):
+                declare = self.output if x.written else self.input
+                declare(x.name, x.dtype, f"of rank {x.rank}", x.about)
+            else:
+                self.option(x.name, "int64_t" if isinstance(x, Int32) else "double", "0", x.about)
+        return others
+
+
+def _emitter(name: str) -> ModuleType:
+    return importlib.import_module(f"cutegen.emitters.{name}")
+
+
+class Header(NamedTuple):
+    text: str
+    fields: list[Field]
+
+
+def render_launcher(spec: Spec) -> Header:
+    template, launcher = f"launchers/{spec.op}.h.j2", Launcher(spec)
+    if not (TEMPLATE_DIR / template).exists():
+        template = "launchers/launcher.h.j2"
+    names = {"spec": spec, "it": launcher, "emitter": _emitter, "DataType": DataType}
+    return Header(_environment().get_template(template).render(names), launcher.fields)
