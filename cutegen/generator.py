@@ -1,4 +1,7 @@
-"""Planning calls and building their kernels without a GPU. The names in `__all__` are public."""
+"""Variants as Python functions, and planning and building kernels without a GPU.
+
+The names in `__all__` are public.
+"""
 
 import os
 import shlex
@@ -21,9 +24,42 @@ from cutegen.jit import build as building
 from cutegen.jit import kernels as loading
 from cutegen.ops import _define
 from cutegen.ops._observe import Observer
+from cutegen.ops.functions import (
+    epilogue,
+    erf,
+    exp,
+    log,
+    mask_mod,
+    maximum,
+    minimum,
+    score_mod,
+    sigmoid,
+    sqrt,
+    tanh,
+    where,
+)
 from cutegen.runtime import bundle, files
 
-__all__ = ["Plan", "build", "plan", "plan_range", "preload", "source"]
+__all__ = [
+    "Plan",
+    "build",
+    "epilogue",
+    "erf",
+    "exp",
+    "log",
+    "mask_mod",
+    "maximum",
+    "minimum",
+    "plan",
+    "plan_range",
+    "preload",
+    "score_mod",
+    "sigmoid",
+    "source",
+    "sqrt",
+    "tanh",
+    "where",
+]
 
 _planned_specs: dict[str, Spec] = {}  # finding a name's spec among all variants is slow
 

@@ -50,16 +50,23 @@ def forward_only(op: Any) -> Callable[..., Any]:
                     f"{names[0]} is written and a tensor requires grad, but cutegen's ops are "
                     "forward only; call them under torch.no_grad()"
                 )
-            return _NoBackward.apply(below_autograd, *arguments)  # type: ignore[no-untyped-call]
+            inputs = [x for value in arguments for x in _items(value)]
+            return _NoBackward.apply(lambda: below_autograd(*arguments), *inputs)  # type: ignore[no-untyped-call]
         mark_written(arguments[:written])
         return below_autograd(*arguments)
 
     return kernel
 
 
+def _items(argument: Any) -> list[Any]:
+    """Autograd does not look into a list of tensors."""
+    return argument if isinstance(argument, list) else [argument]
+
+
 def _refuse_tangents(names: Sequence[str], arguments: Sequence[Any]) -> None:
     for name, value in zip(names, arguments, strict=False):
-        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        tensors = (x for x in _items(value) if isinstance(x, Tensor))
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise ArgumentError(
                 f"{name} has a forward-mode tangent, but cutegen's ops have no derivatives"
             )
@@ -69,7 +76,7 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in arguments]
-        return run(*arguments)
+        return run()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -40,6 +40,7 @@ class Op:
             that must then be given.
         without_out, with_out: The arguments that only the other torch op has, and their values in
             the one without `out` and in the one with it.
+        register: Whether to define the torch ops. Without them it serves only to make a `TracedOp`.
     """
 
     def __init__(
@@ -57,7 +58,21 @@ class Op:
         packed: Mapping[str, str] | None = None,
         without_out: Mapping[str, Any] | None = None,
         with_out: Mapping[str, Any] | None = None,
+        register: bool = True,
     ) -> None:
+        self.schema = schema
+        self.options: dict[str, Any] = {
+            "outputs": outputs,
+            "check": check,
+            "plan": plan,
+            "as_public": as_public,
+            "fixed": fixed,
+            "unplanned": unplanned,
+            "fp8": fp8,
+            "packed": packed,
+            "without_out": without_out,
+            "with_out": with_out,
+        }
         self._has_out = "out" in outputs
         declared = [Parameter(text) for text in schema.split(", ")]
         parameters = (_OUT, *declared) if self._has_out else tuple(declared)
@@ -75,8 +90,9 @@ class Op:
         self._packed = {
             self._names.index(each): self._names.index(by) for each, by in (packed or {}).items()
         }
-        self._plain = self._register(name, outputs, {"out": None, **(without_out or {})})
-        if self._has_out:
+        if register:
+            self._plain = self._register(name, outputs, {"out": None, **(without_out or {})})
+        if register and self._has_out:
             self._with_out = self._register(f"{name}_out", outputs[1:], with_out or {})
 
     def __call__(self, *arguments: Any) -> Results:
@@ -130,11 +146,17 @@ class Op:
         if observing:
             observing.plan(signature, arguments)
             return self._empty_results(arguments, self.signature.checked(arguments), "meta")
+        return self._call_torch(arguments)
+
+    def _call_torch(self, arguments: Sequence[Any]) -> Results:
         out = arguments[0] if self._has_out else None
         op, indices = self._plain if out is None else self._with_out
         results = op(*[arguments[index] for index in indices])
         others = results if isinstance(results, tuple) else () if results is None else (results,)
         return others if out is None else (out, *others)
+
+    def _run(self, arguments: Sequence[Any]) -> Results:
+        return self._dispatched.run(arguments)
 
     def _fake(self, arguments: Sequence[Any]) -> Results:
         outputs = self.signature.checked(arguments)
@@ -183,7 +205,7 @@ class Op:
 
         op = library.register(
             f"{name}({', '.join(texts)}) -> {returns}",
-            kernel_of(self._dispatched.run),
+            kernel_of(self._run),
             kernel_of(self._fake),
         )
         # The dispatcher leaves out trailing arguments that have their defaults.

@@ -1,7 +1,7 @@
 """Registering ops with torch, and the private parts of torch that make an eager call cheap."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ _autograd.define_no_backward(_LIBRARY)
 _empty_strided_cuda: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 _TensorGuards: Any = vars(torch._C._dynamo.guards)["TensorGuards"]
 _PLAIN = (Tensor, torch.nn.Parameter)
+F = TypeVar("F")
 
 # Gives a device's raw stream handle, without building a torch.cuda.Stream. CPU builds lack it.
 current_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", lambda _: 0)
@@ -32,6 +33,12 @@ def is_watched() -> bool:
         or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
+
+
+def constant_when_compiling(function: F) -> F:
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_plain(tensor: Any) -> bool:
@@ -105,6 +112,12 @@ def _resolving_negation(op: Any) -> Callable[..., Any]:
                 raise ArgumentError(
                     f"{declared.name} is a lazily negated view, which a kernel cannot write to"
                 )
-        return op(*(x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments))
+        return op(*map(_resolved, arguments))
 
     return kernel
+
+
+def _resolved(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return list(map(_resolved, argument))
+    return argument.resolve_neg() if isinstance(argument, Tensor) else argument

@@ -41,7 +41,7 @@ class Parameter(NamedTuple):
 
     @property
     def is_tensor(self) -> bool:
-        return self.type.startswith("Tensor")
+        return self.type.startswith("Tensor") and not self.type.endswith("[]")
 
     @property
     def is_number(self) -> bool:

@@ -17,4 +17,15 @@ CUTE_DEVICE float fast_tanh(float x) {
   return x;
 }
 
+// Unlike fminf and fmaxf, these keep a NaN.
+CUTE_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+CUTE_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 }  // namespace cutegen
