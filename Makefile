@@ -1,6 +1,6 @@
 # make            compile one kernel per op and, given a GPU, run it
 # make generate   write the catalog's sources and bindings, and refresh the sample in generated/
-# make build      compile the catalog into a bundle
+# make build      compile the catalog into a bundle; for sm90, also the CuTe DSL kernels
 # make docs       build the manual and the API reference into build/docs
 # make test-vllm  test the vLLM plug-in against vLLM's own classes, with or without a GPU
 # make test, lint, bench, clean
@@ -27,6 +27,7 @@ SAMPLED := sm80 sm90 sm120
 TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
 CLANG_FORMAT := from clang_format import clang_format as main; main()
+HAS_DSL := from cutegen.runtime import dsl_compiler; dsl_compiler.find()
 HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh cutegen/templates/include/cutegen/*/*.h)
 
 .PHONY: run generate build test test-vllm lint docs bench clean
@@ -40,10 +41,16 @@ ifeq ($(OUT)$(ARGS),)
 	for arch in $(SAMPLED); do \
 	  $(PYTHON) -m cutegen generate --arch $$arch --sample --out generated/$$arch || exit; \
 	done
+	$(PYTHON) -m cutegen generate --language dsl --sample --out generated/dsl
 endif
 
 build: $(READY)
 	$(PYTHON) -m cutegen build --arch $(ARCH) $(TO_OUT) $(ARGS)
+ifeq ($(filter-out sm90 all,$(ARCH))$(filter-out --strict,$(ARGS)),)
+	@if $(PYTHON) -c "$(HAS_DSL)" 2>/dev/null; then \
+	  $(PYTHON) -m cutegen build --add --language dsl --arch $(ARCH) $(TO_OUT) $(ARGS); \
+	else echo "the bundle has no CuTe DSL kernels; they need: pip install 'cutegen[dsl]'"; fi
+endif
 
 test: $(READY)
 	$(PYTHON) -m pytest $(ARGS)

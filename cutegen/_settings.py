@@ -12,8 +12,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from cutegen import archs
-from cutegen._errors import ArgumentTypeError
+from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
+
+LANGUAGES = ("cpp", "dsl")
 
 
 class Settings(NamedTuple):
@@ -22,6 +24,7 @@ class Settings(NamedTuple):
     sm_count: int | None = None
     debug: bool = False
     largest_cluster: int | None = None  # set by the ops, on a stream of a green context
+    language: str = "cpp"
 
 
 class _Unchanged:
@@ -52,6 +55,7 @@ def override(
     batch_invariant: bool = _UNCHANGED,
     sm_count: int | None = _UNCHANGED,
     debug: bool = _UNCHANGED,
+    language: str = _UNCHANGED,
 ) -> "_Override":
     """Return a context manager that changes settings for one thread or task, within its block.
 
@@ -65,6 +69,8 @@ def override(
         sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
         debug: Use kernels in which a barrier wait of five seconds fails a device assertion that
             names the barrier. It starts as False.
+        language: "cpp" for the CuTe C++ kernels, which it starts as, or "dsl" for the CuTe DSL
+            ones. A GEMM or attention call that has no DSL kernel then raises UnsupportedError.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -73,7 +79,7 @@ def override(
         >>> with cutegen.override(batch_invariant=True, sm_count=100):
         ...     pass  # ops that are called here use these settings
     """
-    return _Override(_checked(arch, batch_invariant, sm_count, debug))
+    return _Override(_checked(arch, batch_invariant, sm_count, debug, language))
 
 
 def configure(
@@ -82,6 +88,7 @@ def configure(
     batch_invariant: bool = _UNCHANGED,
     sm_count: int | None = _UNCHANGED,
     debug: bool = _UNCHANGED,
+    language: str = _UNCHANGED,
 ) -> "_Override":
     """Change settings for the whole process. Settings that are left out keep their values.
 
@@ -95,6 +102,8 @@ def configure(
         sm_count: The most SMs that a GEMM or attention may occupy. None takes them all.
         debug: Use kernels in which a barrier wait of five seconds fails a device assertion that
             names the barrier. It starts as False.
+        language: "cpp" for the CuTe C++ kernels, which it starts as, or "dsl" for the CuTe DSL
+            ones. A GEMM or attention call that has no DSL kernel then raises UnsupportedError.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -104,10 +113,10 @@ def configure(
     """
     caller = sys._getframe().f_back
     withhold = caller is not None and _may_enter_result(caller.f_code, caller.f_lasti)
-    return _Configuration(_checked(arch, batch_invariant, sm_count, debug), withhold)
+    return _Configuration(_checked(arch, batch_invariant, sm_count, debug, language), withhold)
 
 
-def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any) -> _Changes:
+def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any, language: Any) -> _Changes:
     changes: dict[str, Any] = {}
     if arch is not _UNCHANGED:
         changes["arch"] = None if arch is None else archs.get(arch).name
@@ -118,7 +127,16 @@ def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any) -> _Cha
             if not isinstance(value, bool):
                 raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
             changes[name] = value
+    if language is not _UNCHANGED:
+        changes["language"] = checked_language("language", language)
     return tuple(changes.items())
+
+
+def checked_language(argument: str, value: object) -> str:
+    if not isinstance(value, str) or value not in LANGUAGES:
+        error = ArgumentError if isinstance(value, str) else ArgumentTypeError
+        raise error(f"{argument} is {value!r}; it must be one of {', '.join(LANGUAGES)}")
+    return value
 
 
 class _Override(contextlib.ContextDecorator):

@@ -143,13 +143,13 @@ def plan_range(
 
 
 def source(kernel: str) -> str:
-    """Return a kernel's CUDA source.
+    """Return a kernel's source, in CuTe C++ or, if its name ends in "_dsl", in CuTe DSL.
 
     Args:
         kernel: Its name, as `plan` or `cutegen list --all` gives it.
 
     Returns:
-        The text of its .cu file. `cutegen generate` also writes the headers that it includes.
+        The text of its file. `cutegen generate` also writes the headers that C++ includes.
 
     Raises:
         ArgumentError: No kernel has this name.
@@ -271,6 +271,7 @@ def _picker(chip_name: str | None) -> Picker:
             shared=sm_count < chip.sm_count,
             batch_invariant=settings.batch_invariant,
             debug=settings.debug,
+            language=settings.language,
         )
     return _shared_picker(machine, machine.tuned_configs)
 

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import stand_ins
@@ -9,6 +10,7 @@ from checkout import ROOT
 from hypothesis import settings
 
 from cutegen import archs
+from cutegen.core import dsl
 from cutegen.jit import kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -44,6 +46,8 @@ def pytest_generate_tests(metafunc):
     """A GPU test runs for each target, and with a `layouts` mark for each that the mark gives."""
     if "target" not in metafunc.fixturenames:
         return
+    if metafunc.definition.get_closest_marker("also_in_dsl"):
+        metafunc.parametrize("language", ["cpp", "dsl"], indirect=True)
     asked = [archs.get(name) for name in metafunc.config.getoption("target") or ()]
     targets = asked or _runnable() or [archs.SM90]
     if mark := metafunc.definition.get_closest_marker("layouts"):
@@ -56,7 +60,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", targets, ids=lambda arch: arch.name, indirect=True)
 
 
+def _has_kernels(item):
+    """Whether a test's language has kernels for its target and its other parameters."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("language") != "dsl" or not (mark := item.get_closest_marker("also_in_dsl")):
+        return True
+    when = mark.kwargs.get("when", lambda parameters: True)
+    return parameters["target"].name == dsl.TARGET and when(SimpleNamespace(**parameters))
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = filter(_has_kernels, items)
+
     def target_of(item):
         return item.callspec.params["target"] if "target" in item.fixturenames else None
 

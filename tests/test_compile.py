@@ -171,12 +171,13 @@ def test_the_committed_samples_have_every_schedule():
     assert schedules(SAMPLED) == schedules(archs.ARCHS.values())
 
 
-@pytest.mark.parametrize("arch", SAMPLED, ids=lambda arch: arch.name)
-def test_the_committed_sample_is_current(tmp_path, arch):
-    build.generate(catalog.samples(arch), tmp_path, prune=True, headers=False)
+@pytest.mark.parametrize("name", [*(arch.name for arch in SAMPLED), "dsl"])
+def test_the_committed_sample_is_current(tmp_path, name):
+    specs = catalog.samples(SM90, "dsl") if name == "dsl" else catalog.samples(archs.get(name))
+    build.generate(specs, tmp_path, prune=True, headers=False)
     fresh, committed = (
         {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
-        for folder in (tmp_path, ROOT / "generated" / arch.name)
+        for folder in (tmp_path, ROOT / "generated" / name)
     )
     assert committed == fresh, "run `make generate`"
 

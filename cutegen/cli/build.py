@@ -21,6 +21,9 @@ from cutegen.jit import build as _build
 from cutegen.runtime import bundle
 from cutegen.runtime.artifact import Report
 
+# fused_moe runs these C++ kernels around its two DSL GEMMs, so a bundle for it needs them too.
+_EXPERT_LAYER_HELPERS = ("moe_align_*", "moe_sum_*")
+
 
 @o.taking_request()
 def list_kernels(
@@ -51,14 +54,20 @@ def generate(
         bool, typer.Option("--launcher", help="Add a C++ header that launches each kernel.")
     ] = False,
 ) -> None:
-    """Write kernels' CUDA sources, their Python bindings and the headers that they include."""
+    """Write kernels' CUDA sources, their Python bindings and the headers that they include.
+
+    With --language dsl, each kernel is one Python file that needs only nvidia-cutlass-dsl.
+    """
     if sample and (request.patterns or request.describes_layers):
         raise ArgumentError("--sample chooses the kernels itself, so it takes no other choice")
     for part, selected in [(part, part.select()) for part in request.each_target()]:
-        specs = catalog.samples(part.machine.arch) if sample else selected
+        specs = catalog.samples(part.machine.arch, part.language) if sample else selected
+        if launcher and any(spec.language == "dsl" for spec in specs):
+            raise ArgumentError("--launcher is for C++ kernels; a DSL kernel has its own `launch`")
         folder = request.folder(part, out, Path("build", "generated"))
         _build.generate(specs, folder, prune=sample, headers=not sample, launchers=launcher)
         files = "sources, bindings and launchers" if launcher else "sources and bindings"
+        files = "sources" if part.language == "dsl" else files
         print(f"wrote the {files} of {len(specs)} kernels to {folder}")
     request.print_uncovered()
 
@@ -134,6 +143,8 @@ def _order(request: o.Request, folder: Path, add: bool, rebuild: bool) -> _Order
     chip = request.chip
     chooses = bool(request.patterns or request.describes_layers) or not rebuild
     specs = request.select() if chooses else []
+    if request.language == "dsl" and any(spec.op == "marlin_gemm" for spec in specs):
+        specs += catalog.matching(request.machine.arch, _EXPERT_LAYER_HELPERS)
     bundle.require_replaceable(folder)
     if add:
         bundle.require_extensible(folder, _build.release(), chip.name)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 import shlex
 import sys
@@ -12,9 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cutegen import archs
+from cutegen import _settings, archs
 from cutegen._errors import ArgumentError
 from cutegen.cli.values import MOST_UNITS, count_option, path_option, sizes
+from cutegen.core import dsl
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, parse_float, short_name
 from cutegen.core.spec import Spec
@@ -113,6 +115,9 @@ class Request:
         False
     )
     cache_format: CacheFormat = None
+    language: Annotated[
+        str, typer.Option(help=f"cpp for CuTe C++, or dsl for CuTe DSL, on {dsl.TARGET}.")
+    ] = "cpp"
 
     @property
     def chip(self) -> archs.Chip:
@@ -177,6 +182,8 @@ class Request:
         """Return one request per target. With `all`, each keeps the patterns that it matches."""
         if self.arch != "all":
             return [self]
+        if self.language == "dsl":
+            return [replace(self, arch=dsl.TARGET)]
         patterns = self.patterns or []
         own = {
             name: [x for x in patterns if catalog.search(arch, x, everything)]
@@ -197,14 +204,22 @@ class Request:
 
     def select(self, everything: bool = False) -> list[Spec]:
         if not self.patterns and not self.describes_layers:
-            return catalog.catalog(self.machine.arch)
-        specs = catalog.matching(self.machine.arch, self.patterns or (), everything)
+            return catalog.catalog(self.machine.arch, self.language)
+        specs = catalog.matching(self.machine.arch, self.patterns or (), everything, self.language)
+        if self.language == "dsl":
+            return list(dict.fromkeys([*specs, *self._dsl_gemms()]))
         layers = self.layers()
         for machine in self._machines() if self.describes_layers else ():
             specs += (spec for layer in layers for spec in layer.kernels(machine))
             for m, problem in self.gemms():
                 specs += dense.kernels(problem.n, problem.k, problem.variant, machine, m)
         return list(dict.fromkeys(specs))
+
+    def _dsl_gemms(self) -> Iterator[Spec]:
+        """Yield each --gemm's choice at its M, or with no M all that it could choose."""
+        for m, problem in self.gemms():
+            twins = (dsl.twin(choice.spec) for choice in dense.ranked(problem, self.machine))
+            yield from itertools.islice(filter(None, twins), 1 if m else None)
 
     def _machines(self) -> list[Machine]:
         """Return the untuned machine, and one for each card in the tuning file."""
@@ -257,6 +272,13 @@ class Request:
         for name in (given := self._given()):
             if name in _NEEDS and not given.keys() & _NEEDS[name]:
                 raise ArgumentError(f"{_flag(name)} needs {' or '.join(map(_flag, _NEEDS[name]))}")
+        if _settings.checked_language("--language", self.language) == "dsl":
+            if self.model:
+                raise ArgumentError(
+                    "--language dsl excludes --model, since decoding is only in C++"
+                )
+            if self.arch != "all" and self.machine.arch.name != dsl.TARGET:
+                raise ArgumentError(f"--arch is {self.arch}; --language dsl needs {dsl.TARGET}")
         return self
 
 

@@ -24,6 +24,7 @@ class Machine:
     debug: bool = False
     tuned_configs: TunedConfigs = field(default=UNTUNED, compare=False)
     largest_cluster: int = PORTABLE_CLUSTER  # in CTAs; a green context may hold only smaller ones
+    language: str = "cpp"
 
     def room(self, resident_ctas: int) -> int:
         """Return the most CTAs that a launch should have, if `resident_ctas` fit on an SM."""

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from cutegen.core import dsl
 from cutegen.core.choice import Choice, Chooser, Machine
 from cutegen.core.spec import Spec
 
@@ -149,16 +150,24 @@ class Picker:
 
     def __init__(self, machine: Machine, always_exact: bool = False, ahead: bool = False) -> None:
         """With `always_exact`, no size is rounded up. With `ahead`, tables hold proposals."""
-        self.machine, self._always_exact, self._ahead = machine, always_exact, ahead
+        self.machine, self._always_exact = machine, always_exact
+        self._ahead = ahead and machine.language == "cpp"  # a proposal is always a C++ kernel
         self._tables: dict[Hashable, Table] = {}
         self._memos: dict[Hashable, Callable[..., Any]] = {}
 
     def pick(self, problem: object, choose: Chooser) -> Choice:
-        return _propose(problem, choose)
+        return _propose(problem, self._in_language(problem, choose))
 
     def available(self) -> Container[Spec] | None:
-        """Return the kernels that a plan should keep to, or None if it can have any."""
+        """Return the specs that a cost model should keep to, or None if it can have any."""
+        among = self._obtainable()
+        return dsl.Usable(among) if self.machine.language == "dsl" else among
+
+    def _obtainable(self) -> Container[Spec] | None:
         return None
+
+    def _in_language(self, problem: object, choose: Chooser) -> Chooser:
+        return dsl.chooser(problem, choose) if self.machine.language == "dsl" else choose
 
     def table(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from cutegen.archs.arch import Feature
-from cutegen.core import arguments, dtypes
+from cutegen.core import arguments, dsl, dtypes, expr_dsl
 from cutegen.core.spec import Spec
 from cutegen.runtime.artifact import Source
 
@@ -17,18 +17,22 @@ INCLUDE_DIR = TEMPLATE_DIR / "include"
 
 
 def emit(spec: Spec) -> Source:
-    """Render a spec's CUDA source and its Python binding."""
+    """Render a spec's kernel and its Python binding."""
     environment = _environment()
     if spec.template_text is None:
         kernel = environment.get_template(spec.template)
     else:
         kernel = environment.from_string(spec.template_text)
+    text = kernel.render(spec=spec)
     return Source(
         name=spec.name,
-        cuda=_in_namespace(spec, kernel.render(spec=spec)),
+        cuda=_in_namespace(spec, text) if spec.language == "cpp" else text,
         binding=environment.get_template("binding.py.j2").render(spec=spec),
         include_dir=INCLUDE_DIR,
         shared_bytes=spec.shared.nbytes,
+        language=spec.language,
+        entry_point=spec.entry_point,
+        parameter_bytes=tuple(map(dsl.parameter_bytes, spec.arguments)),
     )
 
 
@@ -63,6 +67,8 @@ def _environment() -> jinja2.Environment:
         cpp_type=dtypes.cpp_name,
         cpp_value=_cpp_value,
         cute_tuple=_cute_tuple,
+        dsl_statements=expr_dsl.Printed,
+        dsl_type=dsl.type_name,
         parameters=arguments.parameters,
         split_lines=str.splitlines,
         tensor_of=arguments.tensor_of,

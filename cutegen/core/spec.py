@@ -26,6 +26,7 @@ class Spec(ABC):
     template: ClassVar[str]  # a path under cutegen/templates, or a name for `template_text`
     template_text: ClassVar[str | None] = None  # lets a family outside the package bring its own
     needs: ClassVar[tuple[Feature, ...]] = ()
+    language: ClassVar[str] = "cpp"  # or "dsl", for a twin from core/dsl.py
 
     arch: str
     debug: bool = field(default=False)  # every barrier wait has a timeout
@@ -46,9 +47,14 @@ class Spec(ABC):
 
     @cached_property
     def name(self) -> str:
-        """The kernel's entry point. Specs that share a name render the same source."""
+        """The kernel's name. Specs that share a name render the same source."""
         words = [self.op, self.arch, *self._name_words(), *(["debug"] if self.debug else [])]
-        return "_".join(words)
+        return "_".join(words if self.language == "cpp" else [*words, self.language])
+
+    @property
+    def entry_point(self) -> str:
+        """The kernel's symbol in its cubin. The DSL numbers the kernels of a launch function."""
+        return self.name if self.language == "cpp" else f"{self.name}_0"
 
     @property
     def target(self) -> archs.Arch:

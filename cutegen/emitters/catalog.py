@@ -1,13 +1,13 @@
 """The kernels of all families, by target and by name."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
-from cutegen.core import registry
+from cutegen.core import dsl, registry
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention.family import ATTENTION
@@ -18,6 +18,7 @@ from cutegen.emitters.marlin.family import MARLIN
 from cutegen.emitters.moe.family import EXPERT_GEMMS, MOE
 from cutegen.emitters.quantize.family import QUANTIZE
 
+_DSL = "_dsl"  # ends the name of a DSL kernel
 _ATTENTION = INDEXER, ATTENTION, LATENT_ATTENTION
 _MORE_GEMMS = SCALED_GEMM, EXPERT_GEMMS, GROUPED_GEMM
 for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, *_MORE_GEMMS):
@@ -29,18 +30,25 @@ def families(arch: Arch | None = None) -> list[Family]:
     return [x for x in registry.FAMILIES.values() if arch is None or x.supports(arch)]
 
 
-def catalog(arch: Arch) -> list[Spec]:
+def catalog(arch: Arch, language: str = "cpp") -> list[Spec]:
     """Return kernels that cover every schedule, tile config and element type at least once."""
-    return [spec for family in families(arch) for spec in family.catalog(arch)]
+    return _in(language, (spec for family in families(arch) for spec in family.catalog(arch)))
 
 
-def samples(arch: Arch) -> list[Spec]:
+def samples(arch: Arch, language: str = "cpp") -> list[Spec]:
     """Return about one kernel per schedule, for reading."""
-    return [spec for family in families(arch) for spec in family.samples(arch)]
+    return _in(language, (spec for family in families(arch) for spec in family.samples(arch)))
+
+
+def _in(language: str, specs: Iterable[Spec]) -> list[Spec]:
+    """Return the C++ specs themselves, or the DSL twins of those that have one."""
+    return list(specs if language == "cpp" else filter(None, map(dsl.twin, specs)))
 
 
 def _variants(arch: Arch, pattern: str) -> list[Spec]:
     """Return the matching variants. A family avoids making those that the pattern rules out."""
+    if pattern.endswith(_DSL):
+        return _in("dsl", _variants(arch, pattern.removesuffix(_DSL)))
     specs = (spec for family in families(arch) for spec in family.variants(arch, pattern))
     return [s for s in specs if fnmatchcase(s.name, pattern) and s.debug == ("debug" in pattern)]
 
@@ -53,19 +61,27 @@ def named(name: str) -> Spec:
     raise ArgumentError(f"no kernel is named {name!r}; `cutegen list --all` shows them")
 
 
-def search(arch: Arch, pattern: str, everything: bool = False) -> list[Spec]:
-    """Return the matches in the catalog. If it has none, or with `everything`, search all."""
-    listed = [] if everything else [s for s in catalog(arch) if fnmatchcase(s.name, pattern)]
-    return listed or _variants(arch, pattern)
+def search(arch: Arch, pattern: str, everything: bool = False, language: str = "cpp") -> list[Spec]:
+    """Return the matches in the catalog. If it has none, or with `everything`, search all.
+
+    In the DSL, a pattern may leave out the names' last word. With that word it needs no language.
+    """
+    if language == "dsl" and not pattern.endswith(_DSL):
+        pattern += _DSL
+    known = [] if everything else catalog(arch, "dsl" if pattern.endswith(_DSL) else "cpp")
+    return [s for s in known if fnmatchcase(s.name, pattern)] or _variants(arch, pattern)
 
 
-def matching(arch: Arch, patterns: Sequence[str], everything: bool = False) -> list[Spec]:
+def matching(
+    arch: Arch, patterns: Sequence[str], everything: bool = False, language: str = "cpp"
+) -> list[Spec]:
     """Return the kernels that match any pattern. A pattern with no match is an error."""
     found: list[Spec] = []
     for pattern in patterns:
-        if not (specs := search(arch, pattern, everything)):
+        if not (specs := search(arch, pattern, everything, language)):
+            listing = "cutegen list --all" + (" --language dsl" if language == "dsl" else "")
             raise ArgumentError(
-                f"no {arch.name} kernel matches {pattern!r}; `cutegen list --all` shows them"
+                f"no {arch.name} kernel matches {pattern!r}; `{listing}` shows them"
             )
         found += specs
     return list(dict.fromkeys(found))

@@ -12,13 +12,14 @@ from typing import Any
 
 from cutegen import _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
+from cutegen.core import dsl
 from cutegen.core.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
 from cutegen.core.picker import Picker
 from cutegen.core.render import emit
 from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED
 from cutegen.jit import build, tuning
-from cutegen.runtime import bundle, cache, compiler, driver, files
+from cutegen.runtime import bundle, cache, driver, dsl_compiler, files
 
 Rule = Callable[[Any, Machine], Choice | None]
 _PRINT_VARIABLE = "CUTEGEN_PRINT_CONFIGS"
@@ -103,7 +104,7 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
     tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
-    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster)
+    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster, settings.language)
 
 
 class _DevicePicker(Picker):
@@ -116,7 +117,9 @@ class _DevicePicker(Picker):
 
     def pick(self, problem: object, choose: Chooser) -> Choice:
         choice = self._forced and self._forced(problem, self.machine)
-        choice = choice or _obtain(choose, self._device_index)[0]
+        if choice and self.machine.language == "dsl":
+            choice = dsl.translated(problem, choice)
+        choice = choice or _obtain(self._in_language(problem, choose), self._device_index)[0]
         if _settings.switched_on(_PRINT_VARIABLE):
             line = f"cutegen: {problem}: {choice}"
             if line not in _printed:
@@ -124,8 +127,8 @@ class _DevicePicker(Picker):
                 print(line, file=sys.stderr, flush=True)
         return choice
 
-    def available(self) -> Container[Spec] | None:
-        return None if can_compile() else at_hand(self._device_index)
+    def _obtainable(self) -> Container[Spec] | None:
+        return None if can_compile(self.machine.language) else at_hand(self._device_index)
 
 
 def picker(device_index: int, settings: _settings.Settings) -> Picker:
@@ -161,9 +164,10 @@ def preload(specs: Sequence[Spec], device_index: int) -> list[Spec]:
     """Load the kernels, compiling in parallel, and return those that would need a compiler."""
     for arch in {spec.arch for spec in specs}:
         machine(device_index, _settings.Settings(arch=arch))  # refuses what the GPU cannot run
-    if can_compile():
-        ready = at_hand(device_index)
-        build.compile_all([spec for spec in specs if spec not in ready], _chip(device_index))
+    ready = at_hand(device_index)
+    compilable = {x for x in {spec.language for spec in specs} if can_compile(x)}
+    due = [spec for spec in specs if spec.language in compilable and spec not in ready]
+    build.compile_all(due, _chip(device_index))
     missing = []
     for spec in specs:
         try:
@@ -174,9 +178,9 @@ def preload(specs: Sequence[Spec], device_index: int) -> list[Spec]:
     return missing
 
 
-def can_compile() -> bool:
+def can_compile(language: str = "cpp") -> bool:
     try:
-        return not _settings.switched_on("CUTEGEN_NO_JIT") and bool(compiler.find())
+        return not _settings.switched_on("CUTEGEN_NO_JIT") and bool(build.compiler_for(language))
     except CompilerNotFoundError:
         return False
 
@@ -227,7 +231,7 @@ def _load(spec: Spec, device_index: int) -> _Loaded:
     kernel = bundled[0] if bundled else _compile(spec, device_index)
     namespace: dict[str, Any] = {"__name__": f"cutegen.generated.{spec.name}"}
     exec(compile(kernel.binding, f"<{spec.name}.py>", "exec"), namespace)
-    function = driver.load(kernel.cubin, spec.name, namespace["SHARED_BYTES"], device_index)
+    function = driver.load(kernel.cubin, spec.entry_point, namespace["SHARED_BYTES"], device_index)
     with _lock:
         return _loaded.setdefault((spec, device_index), _Loaded(function, namespace["Binding"]))
 
@@ -236,9 +240,12 @@ def _compile(spec: Spec, device_index: int) -> bundle.Kernel:
     source = emit(spec)
     chip = _chip(device_index)
     fetch = cache.lookup if _settings.switched_on("CUTEGEN_NO_JIT") else cache.get
-    found, target = compiler.find(), build.target_of(chip)
-    found.warn_of_miscompile(target)
-    binary = fetch(found, source, target)
+    target = build.target_of(chip)
+    binary = dsl_compiler.cached_without_dsl(source, target) if spec.language == "dsl" else None
+    if binary is None:
+        found = build.compiler_for(spec.language)
+        found.warn_of_miscompile(target)
+        binary = fetch(found, source, target)
     if binary is None:
         raise CompilerNotFoundError("CUTEGEN_NO_JIT is set")
     return bundle.Kernel(spec.name, chip.name, binary.cubin, source.binding)

@@ -9,11 +9,15 @@ from pathlib import Path
 class Source:
     """One generated kernel."""
 
-    name: str  # the entry point
-    cuda: str
+    name: str
+    cuda: str  # the kernel itself, in CuTe C++ or in the DSL
     binding: str
     include_dir: Path  # the headers that `cuda` names in quotes
     shared_bytes: int  # dynamic shared memory, which the compiler's report cannot know
+    language: str = "cpp"
+    # What a DSL kernel's binding assumes of its cubin: its symbol, and its parameters' sizes.
+    entry_point: str = ""
+    parameter_bytes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

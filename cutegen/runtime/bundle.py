@@ -47,13 +47,14 @@ def write(
         with filelock.FileLock(folder / ".lock"):
             require_replaceable(folder)
             old = require_extensible(folder, release, arch) if add else {}
+            compilers = f"{old.get('compiler', '')}, {compiler}".split(", ")
             superseded = manifest.own_files(folder)
             content = {
                 "format": manifest.FORMAT,
                 "format_version": manifest.FORMAT_VERSION,
                 "release": release,
                 "arch": arch,
-                "compiler": compiler,
+                "compiler": ", ".join(dict.fromkeys(filter(None, compilers))),
                 "command": " && ".join(x for x in (str(old.get("command", "")), command) if x),
                 "kernels": old.get("kernels", {})
                 | {source.name: _store(folder, source, binary) for source, binary in built},
@@ -119,11 +120,12 @@ def _advice(folder: Path) -> str:
 
 
 def _store(folder: Path, source: Source, binary: Binary) -> dict[str, Any]:
-    contents = {"cubin": binary.cubin, "cu": source.cuda.encode(), "py": source.binding.encode()}
+    text = "dsl" if source.language == "dsl" else "cu"
+    contents = {"cubin": binary.cubin, text: source.cuda.encode(), "py": source.binding.encode()}
     stored = {}
     for kind, content in contents.items():
         digest = hashlib.sha256(content).hexdigest()
-        path = folder / f"{source.name}-{digest[:8]}.{kind}"
+        path = folder / f"{source.name}-{digest[:8]}.{'py' if kind == 'dsl' else kind}"
         files.remove_drafts(path)
         files.publish(path, content)
         stored[kind] = {"name": path.name, "sha256": digest}

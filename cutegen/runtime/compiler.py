@@ -66,8 +66,24 @@ class Compiler(ABC):
         """Return the major and minor version and the build number, which tells updates apart."""
         return self.version
 
+    def precompiling(self, folder: Path) -> "Compiler":
+        """Return a compiler for many kernels, which may keep precompiled headers in `folder`."""
+        return self
+
+    @abstractmethod
+    def flags(self, target: Target) -> list[str]: ...
+
+    @abstractmethod
     def key(self, source: Source, target: Target) -> str:
         """Return a digest of everything that decides the cubin, and of nothing else."""
+
+    @abstractmethod
+    def compile(self, source: Source, target: Target) -> Binary: ...
+
+
+@dataclass(frozen=True)
+class _CppCompiler(Compiler):
+    def key(self, source: Source, target: Target) -> str:
         included = headers.digest(source.cuda, source.include_dir, self.include_dirs)
         parts = [self._identity(), self.flags(target), included, source.name, source.cuda]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -80,15 +96,8 @@ class Compiler(ABC):
             raise CompileError(f"{self} could not compile {source.name} for {target.code}:\n{log}")
         return Binary(cubin, log)
 
-    def precompiling(self, folder: Path) -> "Compiler":
-        """Return a compiler for many kernels, which may keep precompiled headers in `folder`."""
-        return self
-
     def _identity(self) -> str:
         return str(self)
-
-    @abstractmethod
-    def flags(self, target: Target) -> list[str]: ...
 
     @abstractmethod
     def _run(self, source: Source, flags: list[str]) -> tuple[bytes | None, str]:
@@ -96,7 +105,7 @@ class Compiler(ABC):
 
 
 @dataclass(frozen=True)
-class Nvrtc(Compiler):
+class Nvrtc(_CppCompiler):
     name = "nvrtc"
     header_dir: Path | None = None
 
@@ -160,7 +169,7 @@ class Nvrtc(Compiler):
 
 
 @dataclass(frozen=True)
-class Nvcc(Compiler):
+class Nvcc(_CppCompiler):
     name = "nvcc"
 
     @classmethod

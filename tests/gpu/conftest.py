@@ -33,6 +33,14 @@ def target(request):
     cutegen.configure(arch=None)
 
 
+@pytest.fixture(autouse=True)
+def language(request):
+    """Set the language of a test that is marked `also_in_dsl`."""
+    cutegen.configure(language=(name := getattr(request, "param", "cpp")))
+    yield name
+    cutegen.configure(language="cpp")
+
+
 def _divided(choices, k, splits):
     """Return the first launch with so many CTAs in a cluster, or in a tile's stream-K split."""
     if splits is None:

@@ -20,6 +20,7 @@ import cutegen
 pytestmark = pytest.mark.gpu
 
 both_widths = pytest.mark.parametrize("dtype", [BF16, E4M3], ids=["bf16", "fp8"])
+sixteen_bits_in_dsl = pytest.mark.also_in_dsl(when=lambda x: x.dtype != E4M3)
 
 
 def poison(*views):
@@ -29,6 +30,7 @@ def poison(*views):
 
 @both_widths
 @pytest.mark.usefixtures("each_tile_height")
+@sixteen_bits_in_dsl
 def test_other_sequences_and_padding_may_hold_nan(dtype):
     (q, k, v), _ = ragged([600], [900], dtype=dtype)
     bounds = {"cu_seqlens_q": bounds_of([50, 200, 30]), "cu_seqlens_k": bounds_of([70, 333, 5])}
@@ -39,6 +41,7 @@ def test_other_sequences_and_padding_may_hold_nan(dtype):
     assert (out[280:] == 7).all()
 
 
+@pytest.mark.also_in_dsl
 def test_keys_left_of_the_window_may_hold_nan():
     q, k, v = padded(2, 70, 1000)
     expected = cutegen.attention(q, k, v, window=(99, 0))
@@ -57,6 +60,7 @@ def test_keys_that_a_mask_hides_from_all_may_hold_nan(dtype):
     assert same_bits(cutegen.attention(q, k, v, mask=mask), expected)
 
 
+@pytest.mark.also_in_dsl
 def test_views_run_without_a_copy():
     fused = torch.randn(2, 300, 8, 128, device="cuda").bfloat16()
     packed_kv = torch.randn(2, 300, 2, 2, 128, device="cuda").bfloat16()
@@ -115,6 +119,7 @@ def test_nonsense_in_the_bounds_stays_inside_the_tensors():
     assert out.isfinite().all()
 
 
+@pytest.mark.also_in_dsl
 def test_offsets_are_64_bit():
     tensors = padded(1, 5, 5, kv_heads=4)
     pool = torch.empty(9 << 29, dtype=BF16, device="cuda")
@@ -128,6 +133,7 @@ def test_offsets_are_64_bit():
 
 
 @both_widths
+@sixteen_bits_in_dsl
 def test_the_same_bits_again_and_in_any_batch(dtype):
     lengths = [1 + i * i * 97 % 700 for i in range(70)]
     (q, k, v), bounds = ragged(lengths, lengths, dtype=dtype)
@@ -143,6 +149,7 @@ def test_the_same_bits_again_and_in_any_batch(dtype):
     assert same_bits(alone[0], whole[rows])
 
 
+@pytest.mark.also_in_dsl
 def test_one_graph_serves_any_lengths():
     tensors, bounds = ragged([8192, 1, 0, 300], [8192, 1, 0, 300], heads=2, kv_heads=1)
     graph = torch.cuda.CUDAGraph()
@@ -157,6 +164,7 @@ def test_one_graph_serves_any_lengths():
 
 
 @pytest.mark.parametrize("graphs", [False, True], ids=["streams", "graphs"])
+@pytest.mark.also_in_dsl
 def test_launches_that_overlap_share_no_counter(graphs):
     tensors = padded(4, 1000, 1000)
     with cutegen.configure(sm_count=20):
@@ -200,6 +208,7 @@ def test_waits_for_a_predecessor_that_signals_early():
         assert same_bits(cutegen.merge_attention(*parts)[0], expected)
 
 
+@pytest.mark.also_in_dsl
 def test_the_runner_gives_attentions_bits():
     fixed = {"causal": True, "window": (64, 0), "return_lse": True, "v_scale": 2.0}
     runner = cutegen.AttentionRunner(dtype=BF16, heads=4, kv_heads=2, head_dim=128, **fixed)
@@ -227,6 +236,7 @@ def test_a_runners_target_holds_through_the_dispatcher(target, compiled):
     assert name.startswith(f"attention_{target.name}_")
 
 
+@pytest.mark.also_in_dsl
 def test_opcheck_and_torch_compile():
     q, k, v = padded(2, 100, 200)
     runner = cutegen.AttentionRunner(dtype=BF16, heads=4, kv_heads=2, head_dim=128, causal=True)

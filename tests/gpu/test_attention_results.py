@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 Q_LENGTHS, K_LENGTHS = [300, 1, 0, 129, 517, 64, 40], [300, 700, 9, 128, 200, 0, 1100]
 EVERYTHING = {"causal": True, "window": (200, 0), "chunk": 384, "softcap": 3.0}
 both_widths = pytest.mark.parametrize("dtype", [BF16, E4M3], ids=["bf16", "fp8"])
+sixteen_bits_in_dsl = pytest.mark.also_in_dsl(when=lambda x: x.dtype != E4M3)
 
 
 def random_mask(*shape):
@@ -26,6 +27,7 @@ def random_mask(*shape):
 
 @both_widths
 @pytest.mark.parametrize("first", [8, 72, 136, 200])
+@sixteen_bits_in_dsl
 def test_every_head_dim(dtype, first):
     for dim in range(first, first + 64, 8):
         tensors, bounds = ragged([300, 70], [333, 200], dim=dim, dtype=dtype)
@@ -37,6 +39,7 @@ def test_every_head_dim(dtype, first):
     "dims", [(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 )
 @pytest.mark.usefixtures("each_tile_height")
+@sixteen_bits_in_dsl
 def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
     sizes = {"dim": dims[0], "dim_v": dims[1], "dtype": dtype}
     tensors, bounds = ragged(Q_LENGTHS, K_LENGTHS, **sizes)
@@ -49,6 +52,7 @@ def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.usefixtures("each_tile_height")
+@pytest.mark.also_in_dsl
 def test_scores_that_keep_growing_or_shrinking(dtype):
     q, k, v = padded(1, 200, 1500, dtype=dtype)
     ramp = torch.linspace(0.1, 12, 1500, device="cuda").to(dtype)[:, None, None]
@@ -59,6 +63,7 @@ def test_scores_that_keep_growing_or_shrinking(dtype):
 @pytest.mark.parametrize("group", [1, 3, 5, 6, 7, 16, 48, 71, 256])
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.usefixtures("each_tile_height")
+@pytest.mark.also_in_dsl
 def test_any_heads_per_kv_head_with_sinks(group, dim):
     tensors, bounds = ragged([150, 3], [150, 260], heads=2 * group, dim=dim)
     check(*tensors, **bounds, causal=True, sinks=3 * torch.randn(2 * group, device="cuda"))
@@ -79,6 +84,7 @@ def test_any_heads_per_kv_head_with_sinks(group, dim):
     ids=str,
 )
 @pytest.mark.usefixtures("each_tile_height")
+@pytest.mark.also_in_dsl
 def test_each_row_sees_exactly_its_mask_bounds(mask_bounds):
     """With Q = K = 0 and V one-hot by position, a row of the result is its visible set."""
     for queries, keys in ((4, 700), (700, 700), (500, 130)):
@@ -123,6 +129,7 @@ def test_every_feature_at_once(dtype, dim):
         check(*tensors, **bounds, **options, **EVERYTHING)
 
 
+@pytest.mark.also_in_dsl
 def test_soft_cap_and_alibi_alone():
     check(*padded(2, 300, 400, dim=256), causal=True, window=(250, 0), softcap=5.0, scale=0.5)
     check(*padded(2, 300, 400), alibi_slopes=2.0 ** -torch.arange(2, 10, 2, device="cuda"))
@@ -130,6 +137,7 @@ def test_soft_cap_and_alibi_alone():
 
 @both_widths
 @pytest.mark.usefixtures("each_tile_height")
+@sixteen_bits_in_dsl
 def test_scales_as_numbers_and_tensors(dtype):
     tensors = padded(3, 150, 300, dtype=dtype)
     scales = torch.tensor([[0.5, 2], [0, -1], [1.25, 0.25]], device="cuda")
@@ -137,6 +145,7 @@ def test_scales_as_numbers_and_tensors(dtype):
     check(*tensors, q_scale=scales[0, 0], k_scale=scales[:, :1], v_scale=4.0, scale=-0.0625)
 
 
+@pytest.mark.also_in_dsl
 def test_output_types():
     tensors = padded(1, 130, 200, dim=104)
     wide = cutegen.attention(*tensors, out_dtype=torch.float32)
@@ -144,6 +153,7 @@ def test_output_types():
     assert same_bits(wide.bfloat16(), check(*tensors))
 
 
+@pytest.mark.also_in_dsl
 def test_rows_with_no_key():
     tensors, bounds = ragged([2, 3, 0, 1, 8], [5, 0, 4, 7, 3])
     out, lse = cutegen.attention(*tensors, **bounds, causal=True, return_lse=True)
@@ -155,12 +165,14 @@ def test_rows_with_no_key():
 
 
 @both_widths
+@sixteen_bits_in_dsl
 def test_rows_whose_scores_are_all_negative_beside_rows_whose_are_not(dtype):
     q, k, v = (x.float() for x in padded(1, 200, 700))
     q[:, ::3] -= 1
     check(*(x.to(dtype) for x in (q, k + 2, v)), scale=0.2)
 
 
+@pytest.mark.also_in_dsl
 def test_very_negative_scores_give_the_mean():
     q, k, v = padded(1, 5, 256, kv_heads=4, dim=64)
     v = v.mul(4).round()
@@ -179,6 +191,7 @@ def test_fp8_error_does_not_grow_with_length(keys):
     assert (cutegen.attention(q, k, biased) - expected).norm() <= 4e-3 * expected.norm()
 
 
+@pytest.mark.also_in_dsl
 def test_128k_tokens_with_no_temporary_memory():
     q, k, v = padded(1, 131072, 131072, heads=2, kv_heads=1)
     reset_peak_memory()
@@ -190,6 +203,7 @@ def test_128k_tokens_with_no_temporary_memory():
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 128), (FP16, 104), (torch.float32, 128)])
+@pytest.mark.also_in_dsl
 def test_merging_two_parts_gives_the_whole(dtype, dim):
     q, k, v = padded(2, 77, 500, dim=dim, dtype=FP16 if dtype == FP16 else BF16)
     sinks, options = torch.randn(4, device="cuda"), {"return_lse": True, "out_dtype": dtype}

@@ -40,6 +40,7 @@ def widest(arch):
 
 
 each_layout = pytest.mark.layouts.with_args(entries)
+persistent_in_dsl = pytest.mark.also_in_dsl(when=lambda x: x.layout.schedule is PersistentSpec)
 
 
 def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
@@ -63,6 +64,7 @@ def check_in_frames(m, n, k, dtype=BF16, bias_dtype=None, accumulate=False):
 
 
 @each_layout
+@persistent_in_dsl
 def test_every_layout_is_exact_at_ragged_edges(force, layout):
     force(layout)
     for m, n, k in [
@@ -76,6 +78,7 @@ def test_every_layout_is_exact_at_ragged_edges(force, layout):
 
 
 @each_layout
+@persistent_in_dsl
 def test_every_layout_walks_many_tiles_on_few_sms(force, layout):
     for splits in (1,) if layout.schedule is SplitKSpec else (1, 2):
         force(layout, splits)
@@ -122,6 +125,7 @@ def test_a_split_tile_has_its_addends_once(force, layout):
      (BF16, None, True), (FP32, None, True), (FP16, FP32, True)],
     ids=str,
 )  # fmt: skip
+@persistent_in_dsl
 def test_epilogues_round_once(force, layout, dtype, bias_dtype, accumulate):
     force(layout)
     check_in_frames(37, 584, 1168, dtype, bias_dtype, accumulate)
@@ -130,6 +134,7 @@ def test_epilogues_round_once(force, layout, dtype, bias_dtype, accumulate):
 
 
 @pytest.mark.parametrize("m", [1, 300])
+@pytest.mark.also_in_dsl
 def test_scales_are_true_fp32(m):
     a, b = (torch.ones(rows, 128, device="cuda").to(E4M3) for rows in (m, 128))
     a_scale, b_scale = (torch.full((rows, 1), 0.75, device="cuda") for rows in (m, 1))
@@ -141,6 +146,7 @@ def test_scales_are_true_fp32(m):
 @pytest.mark.parametrize("m", [0, 1, 3, 83, 1024])
 @pytest.mark.parametrize("n", [576, 2112])
 @pytest.mark.parametrize("k", [576, 7168])
+@pytest.mark.also_in_dsl
 def test_random_inputs_match_fp64_element_by_element(m, n, k):
     a, a_scale, b, b_scale = operands = random(m, n, k)
     out, expected = cutegen.blockwise_gemm(*operands), product(*operands)
@@ -153,6 +159,7 @@ def test_random_inputs_match_fp64_element_by_element(m, n, k):
 
 
 @pytest.mark.parametrize("m", [8, 512])
+@pytest.mark.also_in_dsl
 def test_error_does_not_grow_with_k(m):
     """Positive terms make wgmma's truncation add up, unless blocks are summed in fp32."""
     for k in (512, 32768):
@@ -163,6 +170,7 @@ def test_error_does_not_grow_with_k(m):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(5, 2112, 7168), (128, 2112, 2048), (2000, 4096, 1024)])
+@pytest.mark.also_in_dsl
 def test_alternating_inputs_are_exact_every_time(m, n, k):
     inputs = [exact(m, n, k, seed=seed) for seed in (1, 2)]
     expected = [product(*operands).to(BF16) for operands in inputs]
@@ -177,6 +185,7 @@ def test_alternating_inputs_are_exact_every_time(m, n, k):
 
 
 @pytest.mark.parametrize("m", [1, 83, 1030])
+@pytest.mark.also_in_dsl
 def test_scale_layouts_give_the_same_bits(m):
     a, a_scale, b, b_scale = random(m, 2112, 576)
     expected = cutegen.blockwise_gemm(a, a_scale, b, b_scale)
@@ -187,6 +196,7 @@ def test_scale_layouts_give_the_same_bits(m):
     assert same_bits(broadcast, cutegen.blockwise_gemm(a, one.contiguous(), b, b_scale))
 
 
+@pytest.mark.also_in_dsl
 def test_a_nan_stays_in_its_token():
     a, a_scale, b, b_scale = exact(40, 576, 576)
     expected = product(a, a_scale, b, b_scale).to(BF16)
@@ -196,6 +206,7 @@ def test_a_nan_stays_in_its_token():
     assert torch.equal(out[:39], expected[:39])
 
 
+@pytest.mark.also_in_dsl
 def test_every_byte_is_exact_on_both_sides_and_a_tokens_nan_survives():
     codes = torch.arange(256, dtype=torch.uint8, device="cuda")
     spread = torch.zeros(256, 128, dtype=torch.uint8, device="cuda")
@@ -223,6 +234,7 @@ def test_empty_products_leave_the_addends():
 
 
 @pytest.mark.layouts.with_args(lambda arch: [widest(arch)[0], widest(arch)[-1]])
+@persistent_in_dsl
 def test_offsets_are_64_bit(force, layout):
     force(layout)
     operands = exact(24, 24, 256)

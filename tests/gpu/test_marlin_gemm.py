@@ -233,8 +233,32 @@ def test_a_symmetric_gptq_checkpoint_ignores_its_zero_points():
     assert torch.equal(out, (nibbles.reshape(256, 64) - 8).to(BF16))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "block_size"),
+    [("int4g128", BF16, 128), ("int4g128", BF16, 64), ("int4g32zint", BF16, 64),
+     ("int4g64zfloat", BF16, 64), ("int4channel", BF16, 64), ("int4g16", FP16, 64),
+     ("int4channelzint", FP16, 64), ("int4g64zfloat", FP16, 64)],
+    ids=str,
+)  # fmt: skip
+@pytest.mark.also_in_dsl
+def test_moe_gemm_is_exact_for_experts_of_every_height(name, dtype, block_size):
+    heights = [*range(3, block_size, 8), block_size, 0, block_size + 1]
+    ids = torch.cat([torch.full((height, 1), expert) for expert, height in enumerate(heights)])
+    ids = ids[torch.randperm(len(ids))].cuda()
+    weight, x = weights.exact(name, len(heights), 328, 416), integers(len(ids), 416, dtype=dtype)
+    routing = cutegen.moe_align(ids, len(heights), block_size)
+    out, buffer = framed(torch.full((len(ids), 328), torch.nan, dtype=dtype, device="cuda"))
+    cutegen.marlin_moe_gemm(
+        framed(x)[0], cutegen.pack_weight(weight), *routing, block_size=block_size, top_k=1, out=out
+    )
+    products = x.double() @ weight.dequantize().double().mT  # [expert, row, channel]
+    assert torch.equal(out, products[ids[:, 0], torch.arange(len(ids))].to(dtype))
+    assert frame_is_intact(buffer)
+
+
 @pytest.mark.parametrize("block_size", [8, 48, 128])
 @pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.also_in_dsl(when=lambda x: not x.act_order)
 def test_moe_gemm_with_router_weights_and_bias(block_size, act_order):
     g_idx = weights.shuffled_groups(5, 384, group=128) if act_order else None
     weight = weights.exact("int4g128", 5, 264, 384, g_idx=g_idx)
@@ -249,6 +273,7 @@ def test_moe_gemm_with_router_weights_and_bias(block_size, act_order):
     assert torch.equal(out, (products * (gates * (ids >= 0))[..., None]).flatten(0, 1).to(BF16))
 
 
+@pytest.mark.also_in_dsl
 def test_nonsense_in_the_routing_tables_stays_inside_the_tensors():
     packed, x = cutegen.pack_weight(weights.exact("int4g128", 3, 64, 256)), integers(4, 256)
     out, buffer = framed(torch.zeros(8, 64, dtype=BF16, device="cuda"))

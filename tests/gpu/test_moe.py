@@ -81,6 +81,7 @@ def test_the_layers_own_sort_fills_an_experts_blocks_alike(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40, 150, 1500])
+@pytest.mark.also_in_dsl
 def test_the_layer_at_any_token_count(tokens):
     layer, (x, gates, ids) = experts_of(), moe_inputs(tokens)
     packed = cutegen.pack_experts(*layer)
@@ -91,6 +92,7 @@ def test_the_layer_at_any_token_count(tokens):
 
 @pytest.mark.parametrize("sm_count", [1, 7])
 @pytest.mark.parametrize("tokens", [40, 1500])
+@pytest.mark.also_in_dsl
 def test_few_ctas_take_many_uneven_tiles_long_and_short(tokens, sm_count):
     layer, (x, gates, ids) = experts_of(hidden=2048), moe_inputs(tokens, hidden=2048)
     packed, ids[::2, 0] = cutegen.pack_experts(*layer), 3
@@ -105,8 +107,10 @@ def test_few_ctas_take_many_uneven_tiles_long_and_short(tokens, sm_count):
     ("format", "dtype", "activation", "gated", "on_input"),
     [("mxfp4", BF16, "swigluoai", True, False), ("int8", torch.float16, "gelu", True, True),
      ("int4", BF16, "relu2", False, False), ("mxfp4", BF16, "swiglu2.5", True, False),
-     ("mxfp4", BF16, "situ", True, False), ("mxfp4", BF16, "gelu_tanh", True, False)],
+     ("mxfp4", BF16, "situ", True, False), ("mxfp4", BF16, "gelu_tanh", True, False),
+     ("int4", torch.float16, "gelu", True, True), ("int4", BF16, "swigluoai", True, False)],
 )  # fmt: skip
+@pytest.mark.also_in_dsl(when=lambda x: x.format == "int4")
 def test_activations_and_biases_at_odd_widths(tokens, format, dtype, activation, gated, on_input):
     layer, (x, gates, ids) = (
         experts_of(format, hidden=360, inner=203),
@@ -133,6 +137,7 @@ def test_nvfp4_gate_and_up_keep_their_own_global_scales():
 
 @both_routings
 @pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.also_in_dsl(when=lambda x: not x.act_order)
 def test_a_tensor_parallel_shard_that_cuts_groups(tokens, act_order):
     layer, (x, gates, ids) = experts_of(inner=640), moe_inputs(tokens)
     if act_order:
@@ -154,6 +159,7 @@ def test_a_shard_whose_blocks_hold_more_groups_than_one_window():
 
 
 @pytest.mark.parametrize("repeats", [1, 100])
+@pytest.mark.also_in_dsl
 def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
     packed, x = cutegen.pack_experts(*experts_of()), moe_inputs(1)[0].expand(repeats, -1)
     expert_map = torch.tensor([-1, 5, -1, 0], device="cuda")
@@ -174,6 +180,7 @@ def test_routes_to_nowhere_and_twice_to_one_expert(repeats):
             assert not nothing.any()
 
 
+@pytest.mark.also_in_dsl
 def test_a_thousand_experts():
     layer, (x, gates, ids) = (
         experts_of(experts=1024, hidden=256, inner=256),
@@ -182,6 +189,7 @@ def test_a_thousand_experts():
     check(cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids), x, layer, gates, ids)
 
 
+@pytest.mark.also_in_dsl
 def test_the_same_bits_again_and_with_batch_invariance_per_token(target):
     packed, (x, gates, ids) = (
         cutegen.pack_experts(*experts_of(hidden=2048)),
@@ -225,6 +233,7 @@ def test_threads_share_a_stream():
     assert_threads_may_share_a_stream(lambda: settings.copy().run(*layer))
 
 
+@pytest.mark.also_in_dsl
 def test_one_layer_on_two_streams():
     packed, calls = cutegen.pack_experts(*experts_of()), [moe_inputs(1), moe_inputs(4096)]
     expected = [cutegen.fused_moe(x, packed, *routes) for x, *routes in calls]
@@ -239,6 +248,7 @@ def test_one_layer_on_two_streams():
 
 
 @both_routings
+@pytest.mark.also_in_dsl
 def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
     packed, (x, gates, ids), graph = (
         cutegen.pack_experts(*experts_of()),
@@ -256,6 +266,7 @@ def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
 
 
 @both_routings
+@pytest.mark.also_in_dsl
 def test_waits_for_a_predecessor_that_signals_early(tokens):
     packed, (x, gates, ids) = cutegen.pack_experts(*experts_of()), moe_inputs(tokens)
     expected = cutegen.fused_moe(x, packed, gates, ids)

@@ -58,6 +58,7 @@ def test_runs_on_the_current_stream_without_waiting_for_it(shape):
 
 
 @each_schedule
+@pytest.mark.also_in_dsl
 def test_two_graphs_replay_at_once_on_new_inputs(shape):
     inputs = [exact(*shape, seed=seed) for seed in (1, 2)]
     graphs, outputs, streams = [], [], [torch.cuda.Stream(), torch.cuda.Stream()]
@@ -104,6 +105,7 @@ def test_threads_on_their_own_streams_repeat_the_same_bits(shape):
 
 
 @pytest.mark.parametrize(("n", "k"), [(2112, 7168), (7168, 2048)])
+@pytest.mark.also_in_dsl
 def test_batch_invariance(n, k):
     a, a_scale, b, b_scale = random(4096, n, k)
     with cutegen.configure(batch_invariant=True):
@@ -116,6 +118,7 @@ def test_batch_invariance(n, k):
 
 @each_schedule
 @pytest.mark.parametrize("late", ["a", "a_scale", "b", "b_scale", "bias", "out"])
+@pytest.mark.also_in_dsl
 def test_gemm_waits_for_a_predecessor_that_signals_early(shape, late):
     tensors = dict(zip(("a", "a_scale", "b", "b_scale"), exact(*shape), strict=True))
     expected = (product(**tensors) + 3).half()

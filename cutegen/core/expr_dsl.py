@@ -1,0 +1,99 @@
+"""Printing a functor's nodes as CuTe DSL. dsl/functor.j2 puts them in a function."""
+
+import math
+from collections import Counter
+
+from cutegen.core.expr import Functor, Node
+
+_TYPES = {"bool": "cutlass.Boolean", "int": "Int32", "float": "Float32"}
+_OPERATORS = {
+    "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_FROM_DSL = ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow")
+_LEAVES = ("input", "const", "number", "size")
+# The functions of dsl/functor.j2 that call others.
+_CALLS = {
+    "int_index": ["int_bound"],
+    "int_mod": ["int_floordiv"],
+    "float_floordiv": ["float_mod", "float_div"],
+    "float_sin": ["within_half_turn"],
+    "float_cos": ["within_half_turn"],
+}
+
+
+def _literal(node: Node) -> str:
+    value = node.value
+    if node.type != "float":
+        return f"{_TYPES[node.type]}({value})"
+    return f"Float32({value!r})" if math.isfinite(value) else f'Float32(float("{value}"))'
+
+
+class Printed:
+    """A functor's statements.
+
+    Attributes:
+        row_lines: What the elements of a row share.
+        element_lines: What each element computes on the way to `result`.
+        helpers: The names of the functions that they call, which the template defines.
+    """
+
+    def __init__(self, functor: Functor) -> None:
+        self._functor = functor
+        self.row_lines: list[str] = []
+        self.element_lines: list[str] = []
+        self.helpers: set[str] = set()
+        self._codes: list[str] = []
+        counts: Counter[str] = Counter()
+        for node in functor.nodes:
+            code = self._expression(node)
+            if node.op not in _LEAVES:
+                name = f"{node.type[0]}{counts[node.type]}"
+                counts[node.type] += 1
+                (self.row_lines if node.per_row else self.element_lines).append(f"{name} = {code}")
+                code = name
+            self._codes.append(code)
+        self.result = self._codes[-1]
+
+    def _argument(self, parameter: str) -> str:
+        return f"problem.{self._functor.argument_name(parameter)}"
+
+    def _expression(self, node: Node) -> str:
+        match node.op:
+            case "input":
+                return str(node.value)
+            case "const":
+                return _literal(node)
+            case "number":
+                number = self._argument(node.value)
+                return f"({number} != 0)" if node.type == "bool" else number
+            case "size":
+                return f"{self._argument(node.value[0])}_size{node.value[1]}"
+        operands = [self._codes[x] for x in node.operands]
+        if node.op == "load":
+            element = f"{self._argument(node.value)}[{', '.join(operands) or 0}]"
+            return f"{element} != 0" if node.type == "bool" else f"{_TYPES[node.type]}({element})"
+        return self._operation(node, operands, self._functor.nodes[node.operands[-1]].type)
+
+    def _operation(self, node: Node, operands: list[str], operand_type: str) -> str:
+        op, first = node.op, operands[0]
+        if op == "where":
+            return f"select({', '.join(operands)}, {_TYPES[node.type]})"
+        if operand_type == "bool" and op not in ("and", "or", "xor"):
+            if op == "invert":
+                return f"cutlass.not_({first})"
+            # The DSL's Boolean is a signed bit, so True would compare as less than False.
+            operands, operand_type = [f"select({x}, 1, 0)" for x in operands], "int"
+            first = operands[0]
+        if op in _OPERATORS:
+            return f"{first} {_OPERATORS[op]} {operands[1]}"
+        if op in ("neg", "invert"):
+            return f"{'-' if op == 'neg' else '~'}{first}"
+        if op == "cast" and (operand_type, node.type) != ("float", "int"):
+            return f"{first} != 0" if node.type == "bool" else f"{_TYPES[node.type]}({first})"
+        if op in _FROM_DSL:
+            return f"cute.math.{op}({', '.join(operands)})"
+        name = op if op.startswith("fast_") else f"{operand_type}_{op}"
+        self.helpers |= {name, *_CALLS.get(name, ())}
+        call = f"{name}({', '.join(operands)})"
+        return f"{call} != 0" if node.type == "bool" else call
