@@ -27,6 +27,7 @@ from benchmarks import (
     plain_moe,
     prefill,
     report,
+    variants,
     w4a8,
     w8a8,
     wide,
@@ -38,7 +39,7 @@ from cutegen.runtime import compiler
 from cutegen.tune import timing
 
 _FAMILIES = (gemm, grouped, prefill, decode, moe, fp8_moe, plain_moe, w4a8, int4, w8a8, latent,
-             index, wide)  # fmt: skip
+             index, wide, variants)  # fmt: skip
 CASES = {name: make for x in _FAMILIES for name, make in x.cases().items()}
 OTHER_CASES = held_out.cases()  # they run only when asked for
 

@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from cutegen.jit.kernels import load
     from cutegen.ops import (
         AttentionRunner,
+        BlockMask,
         append_index_keys,
         append_kv,
         append_latent,
         attention,
         blockwise_gemm,
+        create_block_mask,
         fused_moe,
         gather_latent,
         grouped_blockwise_gemm,
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArgumentError",
     "AttentionRunner",
+    "BlockMask",
     "BundleError",
     "CheckpointError",
     "CompileError",
@@ -81,6 +84,7 @@ __all__ = [
     "attention",
     "blockwise_gemm",
     "configure",
+    "create_block_mask",
     "fused_moe",
     "gather_latent",
     "generator",
@@ -114,7 +118,7 @@ _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "append_latent gather_latent kvcache_attention latent_attention sparse_attention "
-    "rope_index_queries "
+    "BlockMask create_block_mask rope_index_queries "
     "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",

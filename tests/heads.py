@@ -1,6 +1,8 @@
 """Inputs for attention, and what it should give."""
 
+import inspect
 import itertools
+from functools import partial
 
 import torch
 from operands import E4M3
@@ -54,7 +56,29 @@ def visible_if_trimmed(queries, keys, seqused_q, seqused_k, cache_leftpad, **mas
     return seen & (key >= first) & (key < end) & (query < used)
 
 
-def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, **mask_bounds):
+def _call(function, args, *inputs):
+    """Call a score_mod or a mask_mod on tensors, with those of `args` that it takes."""
+    names = inspect.signature(function).parameters
+    return function(*inputs, **{name: x for name, x in (args or {}).items() if name in names})
+
+
+def _modified(scores, index, score_mod=None, mask_mod=None, mod_args=None):
+    """Apply the functions to the [heads, queries, keys] scores of a sequence."""
+    if not scores.numel():
+        return scores
+    heads, queries, keys = scores.shape
+    head, q_pos, kv_pos = (torch.arange(size, device=scores.device) for size in scores.shape)
+    place = head.new_tensor(index), head.view(heads, 1, 1), q_pos[:, None] + keys - queries, kv_pos
+    if score_mod:
+        scores = _call(score_mod, mod_args, scores, *place)
+    if mask_mod:
+        scores = scores.masked_fill(~_call(mask_mod, mod_args, *place), -torch.inf)
+    return scores
+
+
+def _sequence(
+    q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None, modify=None, **mask_bounds
+):
     """One sequence in plain torch, with both GEMMs in `dtype`."""
     (queries, heads, dim), keys = q.shape, len(k)
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
@@ -65,6 +89,8 @@ def _sequence(q, k, v, dtype, mask, slopes, sinks=None, scale=None, softcap=None
     if slopes is not None:
         position, key = (torch.arange(a, keys, device="cuda") for a in (keys - queries, 0))
         scores -= slopes[:, None, None] * (position[:, None] - key).abs()
+    if modify:
+        scores = modify(scores)
     seen = visible(queries, keys, **mask_bounds) & (True if mask is None else mask)
     scores = scores.masked_fill(~seen, -torch.inf)
     lse = scores.logsumexp(-1)
@@ -86,6 +112,7 @@ def reference(q, k, v, dtype=torch.float64, cu_seqlens_q=None, cu_seqlens_k=None
     batch, heads, kv_heads = len(sequences), q.shape[-2], k.shape[-2]
     mask, slopes = options.pop("mask", None), options.pop("alibi_slopes", None)
     scales = [torch.as_tensor(options.pop(f"{x}_scale", 1.0)).cuda() for x in "qkv"]
+    mods = {x: options.pop(x) for x in ("score_mod", "mask_mod", "mod_args") if x in options}
     results = []
     for index, parts in enumerate(sequences):
         scaled = [
@@ -98,7 +125,8 @@ def reference(q, k, v, dtype=torch.float64, cu_seqlens_q=None, cu_seqlens_k=None
             own_mask = own_mask[:, : len(parts[0]), : len(parts[1])]
         if slopes is not None:
             own_slopes = slopes.expand(batch, heads)[index]
-        results.append(_sequence(*scaled, dtype, own_mask, own_slopes, **options))
+        modify = partial(_modified, index=index, **mods) if mods else None
+        results.append(_sequence(*scaled, dtype, own_mask, own_slopes, modify=modify, **options))
     join = torch.stack if cu_seqlens_q is None else torch.cat
     return [join(parts) for parts in zip(*results, strict=True)]
 
@@ -119,5 +147,7 @@ def compare(out, lse, q, k, v, **options):
         assert ((out - expected).norm(dim=-1) <= 4 * FP8_BOUND * expected.norm(dim=-1)).all()
     else:
         assert_as_good_as_torch(out, reference(q, k, v, q.dtype, **options)[0], expected)
-    slack = 2e-2 if q.dtype == E4M3 or options.get("softcap") else 1e-4
+    # tanh.approx has a relative error of 2^-11.
+    has_tanh = options.get("softcap") or "cap" in options.get("mod_args", ())
+    slack = 2e-2 if q.dtype == E4M3 or has_tanh else 1e-4
     torch.testing.assert_close(lse.double(), expected_lse, atol=slack, rtol=1e-5)

@@ -19,6 +19,7 @@ PUBLIC = public_names.everything()
 EXPORTED = public_names.exported()
 # These come from a function, and users do not call their constructors.
 NOT_CONSTRUCTED = (
+    "cutegen.BlockMask",
     "cutegen.PackedWeight",
     "cutegen.PackedExperts",
     "cutegen.generator.Plan",

@@ -2,6 +2,7 @@
 
 from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
+from cutegen.ops.block_mask import BlockMask, create_block_mask
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
 from cutegen.ops.index_queries import rope_index_queries
@@ -21,11 +22,13 @@ from cutegen.ops.topk import topk_indices
 
 __all__ = [
     "AttentionRunner",
+    "BlockMask",
     "append_index_keys",
     "append_kv",
     "append_latent",
     "attention",
     "blockwise_gemm",
+    "create_block_mask",
     "fused_moe",
     "gather_latent",
     "grouped_blockwise_gemm",

@@ -1,6 +1,7 @@
 """Checks on the arguments of the attention ops, none of which needs a GPU."""
 
 import math
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
@@ -15,6 +16,7 @@ from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
 from cutegen.ops._signature import Output, Outputs
+from cutegen.ops.block_mask import BlockMask
 
 INPUTS = (*TYPES_16_BIT, E4M3)
 # The arguments that all the ops have, after their first tensors.
@@ -48,6 +50,10 @@ class Keywords(TypedDict, total=False):
     block_size: int | None
     seqused_q: Tensor | None
     cache_leftpad: Tensor | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    mod_args: Mapping[str, Any] | None
+    block_mask: BlockMask | None
 
 
 class ContiguousKeywords(Keywords, total=False):

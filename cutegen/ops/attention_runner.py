@@ -1,6 +1,6 @@
 """cutegen.AttentionRunner"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen._numbers import as_int
+from cutegen.core.expr import MASK_MOD, SCORE_MOD
 from cutegen.emitters.attention.problem import check_heads, check_page_size
 from cutegen.jit import kernels
 from cutegen.ops import _attention_checks as rules
@@ -18,7 +19,10 @@ from cutegen.ops import _caches, paged, prefill
 from cutegen.ops import _checks as check
 from cutegen.ops import kvcache as unpaged
 from cutegen.ops._attention_checks import Options
+from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
+from cutegen.ops._functions import describe
+from cutegen.ops.block_mask import BlockMask
 
 _OPTIONS = (
     "causal", "window", "chunk", "scale", "softcap", "q_scale", "k_scale", "v_scale", "return_lse",
@@ -55,6 +59,12 @@ class _Layer(NamedTuple):
     @property
     def op(self) -> Op:
         return unpaged.OP if self.kvcache else prefill.OP if self.page_size is None else paged.OP
+
+    @property
+    def with_mods(self) -> WithMods:
+        if self.kvcache:
+            return unpaged.WITH_MODS
+        return prefill.WITH_MODS if self.page_size is None else paged.WITH_MODS
 
     def check(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None) -> None:
         check.dtype("q", q.dtype, [self.dtype])
@@ -104,8 +114,8 @@ class AttentionRunner:
         kvcache: True makes the runner call `kvcache_attention`, so `k` and `v` are caches without
             pages and `causal` is True by default. It excludes `page_size`.
         **options: The op's options that are not tensors: `causal`, `window`, `chunk`, `scale`,
-            `softcap`, `return_lse`, `out_dtype`, `max_seqlen_q`, and `q_scale`, `k_scale` and
-            `v_scale` as numbers.
+            `softcap`, `return_lse`, `out_dtype`, `max_seqlen_q`, `score_mod`, `mask_mod`, and
+            `q_scale`, `k_scale` and `v_scale` as numbers.
 
     Raises:
         ArgumentError: A parameter breaks the op's rules, or an option is unknown or a tensor.
@@ -120,6 +130,8 @@ class AttentionRunner:
         >>> runner(q, k, v).shape
         torch.Size([1, 64, 8, 128])
     """
+
+    _functions: tuple[Any, ...] = None, None  # the default lets an earlier release's pickles open
 
     def __init__(
         self,
@@ -137,11 +149,12 @@ class AttentionRunner:
         **options: Any,
     ) -> None:
         self._longest = options.pop("max_seqlen_q", None)
+        self._functions = _pop_functions(options)
         for name, value in options.items():
             if name not in _OPTIONS or isinstance(value, Tensor):
                 raise ArgumentTypeError(
                     f"{name} cannot be fixed; tensors are given to each call, and the options are "
-                    f"{', '.join(_OPTIONS)}"
+                    f"{', '.join(_OPTIONS)}, score_mod, mask_mod"
                 )
         self._kv_dtype = dtype if kv_dtype is None else kv_dtype
         self._page_size = None if page_size is None else as_int("page_size", page_size)
@@ -224,6 +237,8 @@ class AttentionRunner:
         cache_leftpad: Tensor | None = None,
         cache_seqlens: Tensor | None = None,
         cache_batch_idx: Tensor | None = None,
+        mod_args: Mapping[str, Any] | None = None,
+        block_mask: BlockMask | None = None,
     ) -> Any:
         """Run `attention`, `paged_attention` or `kvcache_attention` on these tensors.
 
@@ -250,6 +265,8 @@ class AttentionRunner:
             cache_seqlens: [batch] int32 or int64: the slots in use. Only a runner with
                 `kvcache=True` takes it, and must.
             cache_batch_idx: [batch] int32 or int64: each request's index in such a cache.
+            mod_args: The tensors and numbers for the fixed `score_mod` and `mask_mod`.
+            block_mask: A `mask_mod` with its arguments and its table, from `create_block_mask`.
 
         Returns:
             The op's output, or the pair of that and the log-sum-exp if `return_lse` was fixed.
@@ -296,13 +313,28 @@ class AttentionRunner:
             last = *trim, seqused_k, rules.longest_if_trimmed(longest, *trim, seqused_k)
             others = cu_seqlens_k, *scales, mask, alibi_slopes, *options, *last
         arguments = out, q, k, v, cu_seqlens_q, *others
-        if torch.compiler.is_compiling():  # Dynamo cannot trace the making of a checked op
+        score_mod, mask_mod = self._functions
+        is_plain = (
+            score_mod is None and mask_mod is None and mod_args is None and block_mask is None
+        )
+        # Dynamo cannot trace the making of a checked op.
+        if not is_plain or torch.compiler.is_compiling():
             check.tensors(q=q, k=k, v=v)
             self._layer.check(q, k, v, cu_seqlens_q)
-            results = self._layer.op(*arguments)
+            mods, layer = (score_mod, mask_mod, mod_args, block_mask), self._layer
+            results = layer.op(*arguments) if is_plain else layer.with_mods(mods, arguments)
         else:
             results = _checked_op(self._layer)(*arguments)
         return results if options.return_lse else results[0]
+
+
+def _pop_functions(options: dict[str, Any]) -> tuple[Any, ...]:
+    """Take out the score_mod and the mask_mod, and refuse one that cannot be traced."""
+    functions = {hook: options.pop(hook.name, None) for hook in (SCORE_MOD, MASK_MOD)}
+    for hook, function in functions.items():
+        if function is not None:
+            describe(function, hook)
+    return tuple(functions.values())
 
 
 def _target(name: str | None) -> str | None:

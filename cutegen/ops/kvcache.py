@@ -1,6 +1,7 @@
 """cutegen.kvcache_attention"""
 
-from typing import TYPE_CHECKING, Literal, overload
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from cutegen.emitters.attention.plan import plan_kvcache_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _block_lists as block_lists
+from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
+from cutegen.ops.block_mask import BlockMask
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,6 +74,10 @@ def kvcache_attention(
     seqused_q: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    mod_args: Mapping[str, Any] | None = None,
+    block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute attention over a KV cache without pages, as `flash_attn_with_kvcache` does.
 
@@ -115,6 +122,13 @@ def kvcache_attention(
             Positions and blocks count from their end.
         cache_batch_idx: [batch] int32 or int64: each request's index in the caches' first
             dimension, which may then have any size. An index out of range reads as zeros.
+        score_mod: `score_mod(score, batch, head, q_pos, kv_pos)`, as in `attention`. `batch` is the
+            request's index, and `kv_pos` a key's place in its request, whatever slot holds it. A
+            token that decodes has `q_pos = kv_len - 1`.
+        mask_mod: `mask_mod(batch, head, q_pos, kv_pos)`, as in `attention`. It covers all keys, and
+            applies together with `causal`, so give `causal=False` to let it show later ones.
+        mod_args: The tensors and numbers for the two functions' keyword-only parameters.
+        block_mask: A `mask_mod` with its arguments and its table, from `create_block_mask`.
 
     Returns:
         The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
@@ -144,10 +158,15 @@ def kvcache_attention(
         lists = block_lists.arguments(
             block_indices, block_size, causal, options,
             window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+            score_mod=score_mod, mask_mod=mask_mod, mod_args=mod_args, block_mask=block_mask,
         )  # fmt: skip
         results = block_lists.UNPAGED_OP(*first, *lists, seqused_q, cache_leftpad)
     else:
-        results = OP(*first, mask, alibi_slopes, *options, longest, seqused_q, cache_leftpad)
+        arguments = *first, mask, alibi_slopes, *options, longest, seqused_q, cache_leftpad
+        if score_mod is None and mask_mod is None and mod_args is None and block_mask is None:
+            results = OP(*arguments)
+        else:
+            results = WITH_MODS((score_mod, mask_mod, mod_args, block_mask), arguments)
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 
@@ -164,3 +183,4 @@ OP = Op(
     unplanned=rules.UNPLANNED,
     fp8=["q", "k_cache", "v_cache"],
 )
+WITH_MODS = WithMods(OP, "kvcache_attention_traced")

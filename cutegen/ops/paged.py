@@ -1,6 +1,7 @@
 """cutegen.paged_attention"""
 
-from typing import TYPE_CHECKING, Literal, overload
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from cutegen.emitters.attention.plan import plan_paged_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _block_lists as block_lists
+from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
+from cutegen.ops.block_mask import BlockMask
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,6 +77,10 @@ def paged_attention(
     block_size: int | None = None,
     seqused_q: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    mod_args: Mapping[str, Any] | None = None,
+    block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute attention over a paged KV cache, which already holds the new tokens.
 
@@ -121,12 +128,20 @@ def paged_attention(
             may be 1, for a list that all heads share. Block `b` is a request's keys from
             `b * block_size` on, and a query sees only those of its blocks that `causal` allows. The
             order is free and a repeated block counts once. An entry of -1, or otherwise outside the
-            request, is skipped. The lists exclude `window`, `chunk`, `mask` and `alibi_slopes`.
+            request, is skipped. The lists exclude `window`, `chunk`, `mask`, `alibi_slopes`,
+            `score_mod` and `mask_mod`.
         block_size: The keys in a block. Give it together with `block_indices`.
         seqused_q: [batch] int32 or int64: how many of each request's first queries are in use, as
             in `attention`.
         cache_leftpad: [batch] int32 or int64: how many of each request's first slots are padding.
             `kv_lens` includes them, and positions and blocks count from their end.
+        score_mod: `score_mod(score, batch, head, q_pos, kv_pos)`, as in `attention`. `batch` is the
+            request's index, and `kv_pos` a key's place in its request, whatever slot holds it. A
+            token that decodes has `q_pos = kv_len - 1`.
+        mask_mod: `mask_mod(batch, head, q_pos, kv_pos)`, as in `attention`. It covers all keys, and
+            applies together with `causal`, so give `causal=False` to let it show later ones.
+        mod_args: The tensors and numbers for the two functions' keyword-only parameters.
+        block_mask: A `mask_mod` with its arguments and its table, from `create_block_mask`.
 
     Returns:
         The output, shaped like `q` with v_cache's head dim. With `return_lse`, the result is the
@@ -156,16 +171,21 @@ def paged_attention(
         lists = block_lists.arguments(
             block_indices, block_size, causal, options,
             window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+            score_mod=score_mod, mask_mod=mask_mod, mod_args=mod_args, block_mask=block_mask,
         )  # fmt: skip
         results = block_lists.PAGED_OP(
             out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, *lists,
             seqused_q, cache_leftpad,
         )  # fmt: skip
     else:
-        results = OP(
+        arguments = (
             out, q, k_cache, v_cache, cu_seqlens_q, kv_lens, *scales, sinks, page_table, mask,
             alibi_slopes, *options, longest, seqused_q, cache_leftpad,
         )  # fmt: skip
+        if score_mod is None and mask_mod is None and mod_args is None and block_mask is None:
+            results = OP(*arguments)
+        else:
+            results = WITH_MODS((score_mod, mask_mod, mod_args, block_mask), arguments)
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 
@@ -182,3 +202,4 @@ OP = Op(
     unplanned=rules.UNPLANNED,
     fp8=["q", "k_cache", "v_cache"],
 )
+WITH_MODS = WithMods(OP, "paged_attention_traced")

@@ -1,6 +1,7 @@
 """cutegen.attention"""
 
-from typing import TYPE_CHECKING, Literal, overload
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from cutegen.emitters.attention.plan import plan_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _block_lists as block_lists
+from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
+from cutegen.ops.block_mask import BlockMask
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -68,6 +71,10 @@ def attention(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    mod_args: Mapping[str, Any] | None = None,
+    block_mask: BlockMask | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute `softmax(q @ k.T * scale) @ v` for each head, as FlashAttention's forward pass does.
 
@@ -122,6 +129,18 @@ def attention(
         seqused_k: [batch] int32 or int64: how many of each sequence's first keys are in use, left
             padding included. Like the other counts, it is clamped to the sequence's rows.
         cache_leftpad: [batch] int32 or int64: how many of each sequence's first keys are padding.
+        score_mod: `score_mod(score, batch, head, q_pos, kv_pos)` returns a new score, as in
+            FlexAttention. It is traced and compiled into the kernel. `score` has had `scale`,
+            `softcap` and `alibi_slopes` applied, and `head` is the query head. `batch` is the
+            sequence's index, also in a variable-length batch, and positions count within the
+            sequence: query `i` has `q_pos = i + kv_len - q_len`, which may be negative.
+        mask_mod: `mask_mod(batch, head, q_pos, kv_pos)` returns True for a visible key. Blocks
+            that it hides are skipped, and a key that it hides from all of a sequence's queries may
+            hold NaN. It excludes `mask`.
+        mod_args: The tensors and numbers for the two functions' keyword-only parameters. They are
+            run-time values, so new ones compile nothing. A load's indices are clamped.
+        block_mask: A `mask_mod` with its arguments and its table of blocks, which
+            `create_block_mask` has built for these shapes and lengths.
 
     Returns:
         The output, shaped like `q` with v's head dim. With `return_lse`, the result is the pair of
@@ -130,7 +149,8 @@ def attention(
         not written.
 
     Raises:
-        ArgumentError: A shape, dtype, device or option breaks these rules.
+        ArgumentError: A shape, dtype, device or option breaks these rules, or a function cannot be
+            traced.
 
     Examples:
         >>> q = torch.randn(2, 64, 8, 128, device="cuda", dtype=torch.bfloat16)
@@ -154,6 +174,13 @@ def attention(
         >>> used = torch.tensor([64, 20], device="cuda", dtype=torch.int32)
         >>> cutegen.attention(q, k, v, seqused_q=used, seqused_k=used, causal=True).shape
         torch.Size([2, 64, 8, 128])
+
+        A `mask_mod` lets every query see a prefix, and is causal after it.
+
+        >>> def prefix_lm(batch, head, q_pos, kv_pos, *, prefix):
+        ...     return (kv_pos < prefix) | (kv_pos <= q_pos)
+        >>> cutegen.attention(q, k, v, mask_mod=prefix_lm, mod_args={"prefix": 20}).shape
+        torch.Size([2, 64, 8, 128])
     """
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
@@ -166,15 +193,20 @@ def attention(
         lists = block_lists.arguments(
             block_indices, block_size, causal, options,
             window=window, chunk=chunk, mask=mask, alibi_slopes=alibi_slopes,
+            score_mod=score_mod, mask_mod=mask_mod, mod_args=mod_args, block_mask=block_mask,
         )  # fmt: skip
         results = block_lists.CONTIGUOUS_OP(
             out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, *lists, *trim
         )
     else:
-        results = OP(
+        arguments = (
             out, q, k, v, cu_seqlens_q, cu_seqlens_k, *scales, sinks, mask, alibi_slopes, *options,
             *trim, rules.longest_if_trimmed(max_seqlen_q, *trim),
         )  # fmt: skip
+        if score_mod is None and mask_mod is None and mod_args is None and block_mask is None:
+            results = OP(*arguments)
+        else:
+            results = WITH_MODS((score_mod, mask_mod, mod_args, block_mask), arguments)
     return results if return_lse else results[0]  # type: ignore[return-value]
 
 
@@ -191,3 +223,4 @@ OP = Op(
     unplanned=rules.UNPLANNED,
     fp8=["q", "k", "v"],
 )
+WITH_MODS = WithMods(OP, "attention_traced")

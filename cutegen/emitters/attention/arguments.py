@@ -6,6 +6,7 @@ from cutegen.core.plan import NULL
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import TensorInfo
 from cutegen.emitters.attention import caches
+from cutegen.emitters.attention.block_mask import MaskSizes
 from cutegen.emitters.attention.call import AttentionCall
 from cutegen.emitters.attention.problem import LARGEST_PAGE, AttentionProblem, Features
 
@@ -18,6 +19,8 @@ def layer_of(call: AttentionCall) -> AttentionProblem:
         softcap=bool(call.softcap > 0),
         alibi=call.alibi_slopes is not None,
         trimmed=call.is_trimmed,
+        score_mod=call.score_mod.functor if call.score_mod else None,
+        mask_mod=call.mask_mod.functor if call.mask_mod else None,
     )
     page_size = int(call.k.shape[1]) if call.cache == "paged" else LARGEST_PAGE
     return AttentionProblem(
@@ -48,6 +51,12 @@ def length_arguments(call: AttentionCall, trimmed: bool) -> dict[str, Any]:
     elif call.cache:
         tensors["k_bounds"] = call.seqused_k
     return {name: nullable(tensor, 1) for name, tensor in tensors.items()}
+
+
+def mask_sizes(call: AttentionCall, keys: int) -> MaskSizes:
+    *_, q_rows, heads, _ = call.q.shape
+    varlen = call.cu_seqlens_q is not None
+    return MaskSizes(call.sequences, q_rows, keys, heads, call.k.shape[-2], varlen)
 
 
 def shared_arguments(call: AttentionCall, layer: AttentionProblem, k_rows: int) -> dict[str, Any]:
@@ -84,6 +93,10 @@ def shared_arguments(call: AttentionCall, layer: AttentionProblem, k_rows: int) 
             "mask_queries": q_rows if queries == 1 else minimum(queries, q_rows),
             "mask_keys": k_rows if keys == 1 else minimum(keys, k_rows),
         }
+    if call.block_mask is not None:
+        arguments |= mask_sizes(call, k_rows).table_arguments(call.block_mask)
+    for function in call.functions:
+        arguments |= function.arguments()
     return arguments
 
 

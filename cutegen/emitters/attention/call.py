@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from cutegen.core.expr import Bound
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import TensorInfo
 
@@ -10,7 +11,7 @@ from cutegen.core.tensors import TensorInfo
 @dataclass(frozen=True, kw_only=True, eq=False)
 class AttentionCall:
     out: TensorInfo
-    lse: TensorInfo | None
+    lse: TensorInfo | None = None
     q: TensorInfo
     k: TensorInfo  # or the cache
     v: TensorInfo
@@ -21,20 +22,23 @@ class AttentionCall:
     cache_leftpad: TensorInfo | None = None
     cache: Literal["paged", "unpaged"] | None = None
     page_table: TensorInfo | None = None  # an unpaged cache may have one of a single column
-    q_scale: TensorInfo | None
-    k_scale: TensorInfo | None
-    v_scale: TensorInfo | None
-    sinks: TensorInfo | None
-    mask: TensorInfo | None
-    alibi_slopes: TensorInfo | None
-    left: int  # the keys that a query sees before its own position; -1 is unbounded
-    right: int
-    chunk: int  # 0 is none
-    scale: float | None
-    qk_factor: float  # the scales of Q and K that were given as numbers
-    v_factor: float
-    softcap: float  # 0 is none
+    q_scale: TensorInfo | None = None
+    k_scale: TensorInfo | None = None
+    v_scale: TensorInfo | None = None
+    sinks: TensorInfo | None = None
+    mask: TensorInfo | None = None
+    alibi_slopes: TensorInfo | None = None
+    left: int = -1  # the keys that a query sees before its own position; -1 is unbounded
+    right: int = -1
+    chunk: int = 0  # 0 is none
+    scale: float | None = None
+    qk_factor: float = 1.0  # the scales of Q and K that were given as numbers
+    v_factor: float = 1.0
+    softcap: float = 0.0  # 0 is none
     max_seqlen_q: int | None = None
+    score_mod: Bound | None = None
+    mask_mod: Bound | None = None
+    block_mask: TensorInfo | None = None  # the mask_mod's table, if it has been built
 
     @property
     def sequences(self) -> int:
@@ -63,3 +67,7 @@ class AttentionCall:
     def inputs(self) -> list[TensorInfo]:
         tensors = (x for name, x in vars(self).items() if name not in ("out", "lse"))
         return [x for x in tensors if isinstance(x, TensorInfo)]
+
+    @property
+    def functions(self) -> list[Bound]:
+        return [x for x in (self.score_mod, self.mask_mod) if x]

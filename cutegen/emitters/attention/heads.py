@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
+from cutegen.core.expr import Functor
 from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
 from cutegen.emitters.attention.problem import WIDEST
@@ -15,6 +16,10 @@ TRIM_ARGUMENTS = (
     Strided("q_used", DataType.s32, 1, "[sequences] the queries in use, or null for all"),
     Strided("k_used", DataType.s32, 1, "[sequences] the end of the keys in use, or null for all"),
     Strided("k_leftpad", DataType.s32, 1, "[sequences] the first key in use, or null for 0"),
+)
+BLOCK_MASK_SIZES = (
+    Int32("mask_columns", "the columns of 64 keys in a row of the block mask"),
+    Int32("sequence_rows", "the block mask's rows for each sequence; 0 if they share their rows"),
 )
 
 
@@ -43,6 +48,12 @@ class HeadsSpec(Spec):
     softcap: bool = False
     alibi: bool = False
     trimmed: bool = False  # used lengths, left padding, or a cache without pages
+    score_mod: Functor | None = None
+    mask_mod: Functor | None = None
+
+    @property
+    def functors(self) -> list[Functor]:
+        return [x for x in (self.score_mod, self.mask_mod) if x]
 
     @property
     def paged(self) -> bool:
@@ -70,6 +81,7 @@ class HeadsSpec(Spec):
             "softcap": [Float32("softcap", "the largest magnitude of a score")],
             "alibi": [Strided("slopes", f32, 2, "[sequence, head]")],
             "trimmed": list(TRIM_ARGUMENTS),
+            "mask_mod": [Strided("block_mask", s32, 2, "[KV head, row]"), *BLOCK_MASK_SIZES],
         }
         has_lengths = self.paged and not self.trimmed
         bounds = "[sequences + 1] cumulative lengths, or null"
@@ -91,6 +103,7 @@ class HeadsSpec(Spec):
             Float32("score_scale", "the softmax scale, times Q's and K's if they are numbers"),
             Float32("value_scale", "V's scale, if it is a number"),
             *(each for name, group in optional.items() if getattr(self, name) for each in group),
+            *(each for functor in self.functors for each in functor.arguments),
         ]
 
     def _validate_heads(self, step: int) -> None:
@@ -100,6 +113,7 @@ class HeadsSpec(Spec):
             f"dtype is {self.dtype} and cache is {self.cache}; a paged cache takes bf16 or fp16 "
             "queries, and must have their dtype, e4m3 or int8, or else both must be e4m3",
         )
+        require(not (self.masked and self.mask_mod), "masked is True; it excludes a mask_mod")
         for name, width in (("dim", self.dim), ("dim_v", self.dim_v)):
             require(
                 width % step == 0 and width <= WIDEST,
@@ -113,5 +127,6 @@ class HeadsSpec(Spec):
             *config_words,
             *([f"paged_{short_name(self.cache)}"] if self.cache else []),
             *(name for name in FEATURES if getattr(self, name)),
+            *(functor.word for functor in self.functors),
             *([f"to_{short_name(self.out)}"] if self.out != self.dtype else []),
         ]

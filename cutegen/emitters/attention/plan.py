@@ -8,14 +8,17 @@ from typing import Any
 from cutegen._errors import ArgumentError
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import Bound
 from cutegen.core.plan import Planner
 from cutegen.core.symbolic import minimum, pin
 from cutegen.core.tensors import TensorInfo, check_addressable
-from cutegen.emitters.attention import caches, choose, choose_decode
+from cutegen.emitters.attention import block_mask, caches, choose, choose_decode
 from cutegen.emitters.attention.arguments import (
     cache_arguments,
     decode_arguments,
     layer_of,
+    length_arguments,
+    mask_sizes,
     shared_arguments,
 )
 from cutegen.emitters.attention.call import AttentionCall
@@ -42,6 +45,47 @@ def plan_paged_attention(planner: Planner, **arguments: Any) -> None:
 
 def plan_kvcache_attention(planner: Planner, **arguments: Any) -> None:
     with_usable_tensors(planner, unpaged_call(AttentionCall, **arguments), _launch_on_cache)
+
+
+def plan_block_mask(
+    planner: Planner,
+    *,
+    table: TensorInfo,
+    mask_mod: Bound,
+    page_table: TensorInfo | None,
+    kv_lens: TensorInfo | None,
+    **tensors: Any,
+) -> None:
+    q, k = tensors["q"], tensors["k"]
+    check_length("q", q)
+    if kv_lens is None:
+        check_length("k", k)
+    else:
+        tensors["seqused_k"] = kv_lens
+    cache: Any = "paged" if page_table else None  # an unpaged cache has its sizes where keys do
+    call = AttentionCall(out=q, v=k, cache=cache, page_table=page_table, **tensors)
+    planner.fill(table, 0)  # the kernel leaves out whatever lies past a sequence's end
+    if call.sequences and not any(0 in x.shape for x in call.inputs):
+        _fill_block_mask(planner, call, table, mask_mod)
+
+
+def _fill_block_mask(
+    planner: Planner, call: AttentionCall, table: TensorInfo, mask_mod: Bound
+) -> None:
+    sizes, lengths = mask_sizes(call, cache_keys(call)), length_arguments(call, trimmed=True)
+    block_mask.launch(planner, table, mask_mod, sizes, lengths)
+
+
+def _with_block_mask(planner: Planner, call: AttentionCall) -> AttentionCall:
+    """Build the table of a call's mask_mod, unless the caller has."""
+    if call.mask_mod is None or call.block_mask is not None:
+        return call
+    functor = call.mask_mod.functor
+    by_sequence = functor.uses("batch") or call.is_trimmed or call.cache is not None
+    shape = mask_sizes(call, cache_keys(call)).table_shape(by_sequence, functor.uses("head"))
+    table = planner.temporary("block_mask", shape, DataType.s32)
+    _fill_block_mask(planner, call, table, call.mask_mod)
+    return replace(call, block_mask=table)
 
 
 def paged_call(
@@ -121,12 +165,14 @@ def with_usable_tensors(
         alibi_slopes=in_fp32(call.alibi_slopes),
     )
     is_new = call.out.address is None
+    inputs = [*call.inputs, *(x for function in call.functions for x in function.tensors)]
     if call.seqused_q is not None:  # no kernel writes the unused rows
         if is_new:
             planner.fill(call.out, 0)
         if call.lse is not None:
             planner.fill(call.lse, -math.inf)
-    if is_new or (call.out.has_aligned_rows() and not call.out.overlaps(call.inputs)):
+    call = _with_block_mask(planner, call)
+    if is_new or (call.out.has_aligned_rows() and not call.out.overlaps(inputs)):
         launch(planner, call)
     else:
         result = planner.dense_copy(call.out)  # rows outside every sequence keep their values

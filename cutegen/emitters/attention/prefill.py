@@ -9,6 +9,7 @@ from typing import Any
 from cutegen._numbers import round_up
 from cutegen.core.arguments import Argument, AtomMap, Int32
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size
+from cutegen.core.expr import Functor
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -16,12 +17,13 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
+from cutegen.emitters.attention.folding import FoldedScore, fold
 from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
 from cutegen.emitters.attention.problem import WARP_COLUMNS, Features
 
 INPUT_TYPES = (*TYPES_16_BIT, DataType.e4m3)
 MASK_WORD_KEYS = 32  # the keys in a word of the packed boolean mask
-WORK = Tile(DataType.s32, 1, 17)  # the size of struct Work
+_DESCRIPTOR_WORDS = {"Work": 17, "MaskedWork": 62}  # the sizes of these structs
 _ALIGNED_BLOCKS = "whether key blocks start at multiples of their size, for batch invariance"
 
 
@@ -68,6 +70,30 @@ class PrefillSpec(HeadsSpec):
     @property
     @abstractmethod
     def tile_rows(self) -> int: ...
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether the softmax scale is applied ahead of the softmax, together with an option."""
+        return bool(self.softcap or self.alibi or self.score_mod)
+
+    @cached_property
+    def folded_score(self) -> FoldedScore:
+        assert self.score_mod is not None
+        return fold(self.score_mod)
+
+    @property
+    def printed_functors(self) -> list[Functor]:
+        """The functors in the kernel's `Problem`, in their order."""
+        return [x for x in (*(self.folded_score if self.score_mod else ()), self.mask_mod) if x]
+
+    @property
+    def descriptor(self) -> str:
+        """The C++ type of a tile's descriptor."""
+        return "MaskedWork" if self.mask_mod else "Work"
+
+    def _work_queue(self, slots: int) -> Buffer:
+        tile = Tile(DataType.s32, 1, _DESCRIPTOR_WORDS[self.descriptor])
+        return Buffer("work", tile, slots, "a tile descriptor")
 
     @property
     def _shapes(self) -> tuple[str, str, str]:
@@ -172,11 +198,7 @@ class TmaPrefillSpec(PrefillSpec):
             return Pipeline(name, (), (buffer,), roles[writer], readers)
 
         pipelines = [
-            written_by(
-                "key_producer",
-                "tiles",
-                Buffer("work", WORK, WORK_QUEUE_STAGES, "a tile descriptor"),
-            ),
+            written_by("key_producer", "tiles", self._work_queue(WORK_QUEUE_STAGES)),
             Pipeline("queries", (q,), (), None, consumer),
         ]
         if self.upcasts:

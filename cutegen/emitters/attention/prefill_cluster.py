@@ -13,7 +13,7 @@ from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import ClusterPrefillConfig
 from cutegen.emitters.attention.heads import WORK_QUEUE_STAGES
-from cutegen.emitters.attention.prefill import PREFILL, WORK, TmaPrefillSpec, atom_tiles
+from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec, atom_tiles
 from cutegen.emitters.attention.problem import WIDEST, Features
 
 _HANDOFF_STAGES = 2
@@ -75,7 +75,7 @@ class ClusterPrefillSpec(TmaPrefillSpec):
     def pipelines(self) -> tuple[Pipeline, ...]:
         value, score, key_producer, value_producer, _ = self.roles.members
         q, k, v = self._operands
-        work = Buffer("work", WORK, WORK_QUEUE_STAGES, "a tile descriptor")
+        work = self._work_queue(WORK_QUEUE_STAGES)
         probs = Tile(self.dtype, self.tile_rows, self.block_keys)
         factors = Tile(DataType.f32, 1, self.tile_rows)
         handed = (

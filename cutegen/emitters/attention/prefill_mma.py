@@ -15,7 +15,6 @@ from cutegen.emitters.attention.configs import MmaPrefillConfig
 from cutegen.emitters.attention.prefill import (
     MASK_WORD_KEYS,
     PREFILL,
-    WORK,
     PrefillSpec,
     TmaPrefillSpec,
     atom_tiles,
@@ -45,7 +44,7 @@ class MmaPrefillSpec(PrefillSpec):
             return replace(config, warp_rows=16, block_keys=keys, stages=stages)
         if config.warp_rows * config.block_keys <= 1024:
             return config
-        if features.softcap or features.alibi:
+        if features.softcap or features.alibi or features.score_mod or features.mask_mod:
             return replace(config, block_keys=config.block_keys // 2)
         if cache and config.stages == 1:  # looking up pages while P is in registers would spill
             return replace(config, block_keys=config.block_keys // 2, stages=2)
@@ -133,6 +132,6 @@ class MmaCpAsyncPrefillSpec(MmaPrefillSpec):
                 else []
             ),
             Buffer("order", order, 1, "the tile scheduler's state"),
-            Buffer("work", WORK, 2, "a tile descriptor"),
+            self._work_queue(2),
             *([Buffer("bits", bits, 2, "a block of the mask")] if self.masked else []),
         ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cutegen._errors import ArgumentError
 from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.expr import Functor
 
 WIDEST = 512
 LARGEST_PAGE = 2**30  # a cache without pages counts as one such page for each request
@@ -23,6 +24,14 @@ class Features(NamedTuple):
     softcap: bool = False
     alibi: bool = False
     trimmed: bool = False
+    score_mod: Functor | None = None
+    mask_mod: Functor | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The names of the options that are on."""
+        named = self._asdict().items()
+        return [x.word if isinstance(x, Functor) else name for name, x in named if x]
 
 
 @dataclass(frozen=True)
@@ -45,10 +54,9 @@ class AttentionProblem:
             f"sequences={self.sequences} tokens={self.tokens} heads={self.heads}/{self.kv_heads} "
             f"dim={self.dim}/{self.dim_v}"
         )
-        features = [name for name, on in self.features._asdict().items() if on]
         if self.cache:
             sizes += f" cache={short_name(self.cache)} page_size={self.page_size}"
-        return " ".join(["attention", short_name(self.dtype), sizes, *features])
+        return " ".join(["attention", short_name(self.dtype), sizes, *self.features.words])
 
 
 def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:

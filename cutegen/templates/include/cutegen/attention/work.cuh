@@ -84,7 +84,7 @@ struct Scheduler {
 // The block iterator for kernels with no custom mask. Every role iterates over a tile's KV blocks from the last to the
 // first, and calls `leave` after each.
 struct EveryBlock {
-  CUTE_DEVICE int before(int block) const { return block - 1; }
+  CUTE_DEVICE int before(const Work&, int block) const { return block - 1; }
   CUTE_DEVICE void leave() const {}
 
   // Returns whether any query of the tile may see this key of the current block, which starts at `first`.
@@ -105,7 +105,7 @@ template <int kBlockKeys, class BlockIterator, class Visit>
 CUTE_DEVICE void for_each_block(const Work& work, BlockIterator& block_iter, Visit visit) {
   CUTE_NO_UNROLL
   for (int block = work.blocks.count; block > 0; block_iter.leave()) {
-    block = block_iter.before(block);
+    block = block_iter.before(work, block);
     visit(work.blocks.first_key + block * kBlockKeys, block == 0);
   }
 }
