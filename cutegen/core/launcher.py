@@ -7,12 +7,13 @@ template under templates/launchers/, which takes its constants from the op's emi
 
 import importlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from cutegen.core.arguments import Float32, Int32, Strided
+from cutegen._errors import UnsupportedError
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import Functor, Kind
 from cutegen.core.plan import argument_names
 from cutegen.core.render import TEMPLATE_DIR, _environment
 from cutegen.core.spec import Spec
@@ -53,7 +54,6 @@ class Launcher:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.fields: list[Field] = []
-        self._assigned = {"counters", "cluster_ctas"}
 
     def input(self, name: str, dtype: Any, form: str, about: str = "", **flags: bool) -> str:
         """Declare a tensor. `dtype` is a `DataType`, or the spelling of any other element."""
@@ -76,27 +76,30 @@ class Launcher:
         self.fields.append(Field(name, kind, about, form, **flags))
         return ""
 
+    def has(self, name: str) -> bool:
+        """Whether the kernel has this argument."""
+        return any(name in names for names in argument_names(self.spec))
+
     def taken(self, code: str) -> str:
         """Drop each line `p.name = ...` whose parameter only the op's other kernels have."""
-        names = set.union(*argument_names(self.spec))
-        self._assigned.update(_ASSIGNMENT.findall(code))
-        return _ASSIGNMENT.sub(lambda line: line[0] if line[1] in names else "", code)
+        return _ASSIGNMENT.sub(lambda line: line[0] if self.has(line[1]) else "", code)
 
-    def others(self) -> list[Strided | Int32 | Float32]:
-        """Declare and return the arguments that the template leaves to the caller."""
-        others = [
-            x
-            for x in self.spec.arguments
-            if isinstance(x, Int32 | Float32) or (isinstance(x, Strided) and not x.view_of)
-            if x.name not in self._assigned
-        ]
-        for x in others:
-            if isinstance(x, Strided):
-                declare = self.output if x.written else self.input
-                declare(x.name, x.dtype, f"of rank {x.rank}", x.about)
-            else:
-                self.option(x.name, "int64_t" if isinstance(x, Int32) else "double", "0", x.about)
-        return others
+    def function_parameters(self) -> list[tuple[str, Kind]]:
+        """Declare the extra arguments of the user's functions, and return their names and kinds."""
+        found = []
+        values = (getattr(self.spec, member.name) for member in fields(self.spec))
+        for functor in (x for x in values if isinstance(x, Functor)):
+            for parameter, kind in functor.parameters:
+                name = functor.argument_name(parameter)
+                about = f"the {functor.hook.name}'s {parameter}"
+                if kind.rank is None:
+                    number = {"float": "double", "int": "int64_t", "bool": "bool"}[kind.type]
+                    self.option(name, f"std::optional<{number}>", None, f"{about}; required")
+                else:
+                    element = "bool" if kind.is_bool else kind.dtype
+                    self.input(name, element, f"of rank {kind.rank}", about)
+                found.append((name, kind))
+        return found
 
 
 def _emitter(name: str) -> ModuleType:
@@ -109,8 +112,13 @@ class Header(NamedTuple):
 
 
 def render_launcher(spec: Spec) -> Header:
+    """Return a kernel's header. It is refused unless it sets every argument of the kernel."""
     template, launcher = f"launchers/{spec.op}.h.j2", Launcher(spec)
     if not (TEMPLATE_DIR / template).exists():
-        template = "launchers/launcher.h.j2"
+        raise UnsupportedError(f"{spec.op} has no C++ launcher")
     names = {"spec": spec, "it": launcher, "emitter": _emitter, "DataType": DataType}
-    return Header(_environment().get_template(template).render(names), launcher.fields)
+    text = _environment().get_template(template).render(names)
+    assigned = {"counters", "cluster_ctas", *re.findall(r"\bp\.(\w+) = ", text)}
+    if missing := sorted(set.union(*argument_names(spec)) - assigned):
+        raise UnsupportedError(f"the C++ launcher of {spec.name} sets no {', '.join(missing)}")
+    return Header(text, launcher.fields)

@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <limits>
 #include <numeric>
+#include <tuple>
 #include <type_traits>
 
 #include "cutegen/host/errors.h"
@@ -73,6 +74,11 @@ struct PageDivisor {
       : size(page_size), shift(30 + bit_length(page_size - 1)), inverse(ceil_div(Int(1) << shift, page_size)) {}
 };
 
+// Returns the length of moe_align's sorted ids. As in vLLM, it is enough for any routing.
+constexpr Int sorted_slots(Int assignments, Int experts, Int block_size) {
+  return assignments < experts ? assignments * block_size : assignments + experts * (block_size - 1);
+}
+
 inline void require_between(const char* name, Int value, Int least, Int most) {
   require(least <= value && value <= most, name, " is ", value, "; it must be from ", least, " to ", most);
 }
@@ -83,6 +89,20 @@ inline void require_multiple(const char* name, Int value, Int unit) {
 
 inline void require_positive(const char* name, double value) {
   require(value > 0 && std::isfinite(value), name, " is ", value, "; it must be finite and positive");
+}
+
+inline void require_page_size(Int size) {
+  require(0 < size && size <= 1 << 30 && (size % 16 == 0 || 16 % size == 0), "the page size is ", size,
+          "; it must be 1, 2, 4, 8 or a multiple of 16 up to 2^30");
+}
+
+inline void require_heads(Int heads, Int kv_heads, Int dim, Int widest, Int dim_v, Int widest_v) {
+  require(kv_heads > 0 && heads % kv_heads == 0, "there are ", heads, " query heads and ", kv_heads,
+          " KV heads; the former must be a multiple of the latter");
+  require_between("the head dim", dim, 8, widest);
+  require_multiple("the head dim", dim, 8);
+  require_between("V's head dim", dim_v, 8, widest_v);
+  require_multiple("V's head dim", dim_v, 8);
 }
 
 }  // namespace cutegen::host::detail

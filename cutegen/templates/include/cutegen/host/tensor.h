@@ -36,8 +36,12 @@ class Sizes {
   int rank() const { return rank_; }
   const int64_t* begin() const { return values_; }
   const int64_t* end() const { return values_ + rank_; }
-  int64_t operator[](int dim) const { return values_[dim < 0 ? rank_ + dim : dim]; }
-  int64_t& operator[](int dim) { return values_[dim < 0 ? rank_ + dim : dim]; }
+  // A dimension that does not exist reads as 0, so that a launcher can name the shape that it expected.
+  int64_t operator[](int dim) const { return has(dim) ? values_[dim < 0 ? rank_ + dim : dim] : 0; }
+  int64_t& operator[](int dim) {
+    detail::require(has(dim), "a tensor of rank ", rank_, " has no dimension ", dim);
+    return values_[dim < 0 ? rank_ + dim : dim];
+  }
   bool operator==(const Sizes& other) const { return std::equal(begin(), end(), other.begin(), other.end()); }
 
   friend std::ostream& operator<<(std::ostream& stream, const Sizes& sizes) {
@@ -47,6 +51,8 @@ class Sizes {
   }
 
  private:
+  bool has(int dim) const { return -rank_ <= dim && dim < rank_; }
+
   int rank_ = 0;
   int64_t values_[kMostRank] = {};
 };

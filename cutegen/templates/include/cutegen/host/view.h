@@ -142,6 +142,10 @@ struct View {
     require_layout(!is_given || has_aligned_rows(), "its rows must be contiguous and start on multiples of 16 bytes");
   }
 
+  void require_contiguous_rows() const {
+    require_layout(!is_given || strides[-1] == 1 || shape[-1] <= 1, "its last dimension must be contiguous");
+  }
+
   void require_dense() const {
     const bool is_dense = broadcast(0).strides == view(shape, dense_strides(shape)).broadcast(0).strides;
     require_layout(is_dense && address % kAlignment == 0, "it must be contiguous and start on 16 bytes");
