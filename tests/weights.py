@@ -62,6 +62,8 @@ def stored(version, device="cpu"):
 
 
 def activate(name, gate, up):
+    if callable(name):
+        return name(up) if gate is None else name(gate, up)
     if name == "swigluoai":
         gate = gate.clamp(max=7)
         return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)

@@ -5,6 +5,7 @@ its arguments are known. The result is a `Functor`, which core/expr_cpp.py print
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,6 +69,14 @@ ACTIVATION = Hook(
     "float",
     {1: "(x)", 2: "(gate, up)"},
 )
+
+
+_WORD = re.compile(r"_(score|mask|epilogue|(gated)?activation)[0-9a-f]{12}(_|$)")
+
+
+def has_function(kernel: str) -> bool:
+    """Whether a kernel's name has a function's digest, from which no spec can be made."""
+    return _WORD.search(kernel) is not None
 
 
 class Kind(NamedTuple):
@@ -159,6 +168,29 @@ class Bound:
     @property
     def tensors(self) -> list[TensorInfo]:
         return [x for x in self.values.values() if isinstance(x, TensorInfo)]
+
+    def hazards(self, out: TensorInfo) -> list[TensorInfo]:
+        """Return the tensors that an epilogue's `out` must not overlap.
+
+        A tensor may be `out` itself if each element of it is read only for its own result.
+        """
+        nodes = self.functor.nodes
+
+        def is_own(load: Node) -> bool:
+            indices = [nodes[nodes[x].operands[0]] for x in load.operands]
+            return [(x.op, x.value) for x in indices] == [("input", "m"), ("input", "n")]
+
+        return [
+            x
+            for name, x in self.values.items()
+            if isinstance(x, TensorInfo)
+            and not (
+                all(is_own(node) for node in nodes if (node.op, node.value) == ("load", name))
+                and x.element_bytes == out.element_bytes
+                and x.rank == out.rank
+                and x.is_same_view(out)
+            )
+        ]
 
     def arguments(self) -> dict[str, Any]:
         """Return the values of `functor.arguments`, for a launch."""

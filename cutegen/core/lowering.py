@@ -12,7 +12,7 @@ from typing import Any
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX
-from cutegen.core.expr import Functor, Hook, Kind, Node, Parameter, Type
+from cutegen.core.expr import ACTIVATION, Functor, Hook, Kind, Node, Parameter, Type
 from cutegen.core.steps import Function, Origin, Step, located, reachable
 
 _ORDER: tuple[Type, ...] = ("bool", "int", "float")
@@ -43,6 +43,10 @@ def lower(function: Function, hook: Hook, kinds: Mapping[str, Kind]) -> Functor:
         for step in function.steps:
             places.append(tree.step(step, [places[x] for x in step.operands]))
         result = tree.result(places[-1])
+        if (
+            hook is ACTIVATION and function.inputs == 1
+        ):  # as for "silu", the gated form is f(gate) * up
+            result = tree.step(Step("mul"), [result, tree.step(Step("input", value=1), [])])
     except ArgumentError as error:
         origin = origins[min(len(places), len(origins) - 1)]
         raise ArgumentError(located(origin, f"in {hook.name}, {error}")) from None
@@ -52,7 +56,7 @@ def lower(function: Function, hook: Hook, kinds: Mapping[str, Kind]) -> Functor:
     return Functor(hook, tuple(Parameter(name, kinds[name]) for name in sorted(used)), nodes)
 
 
-def _as_float32(value: float) -> float:
+def as_float32(value: float) -> float:
     try:
         return float(struct.unpack("f", struct.pack("f", value))[0])
     except OverflowError:
@@ -129,7 +133,7 @@ class _Tree:
         return self.nodes[x].value if self.nodes[x].op == "const" else None
 
     def _const(self, value: Any, type_: Type = "float") -> int:
-        convert: Any = {"bool": bool, "int": int, "float": _as_float32}[type_]
+        convert: Any = {"bool": bool, "int": int, "float": as_float32}[type_]
         return self._node("const", type_, value=convert(value))
 
     def _cast(self, x: int, type_: Type) -> int:

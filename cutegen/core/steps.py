@@ -40,6 +40,11 @@ class Function:
 _traced: dict[str, Function] = {}  # the latest with each text, which knows its lines
 
 
+def is_text(value: object) -> bool:
+    """Whether a value looks like a function's text, and not like a name."""
+    return isinstance(value, str) and value.startswith("[")
+
+
 def parse(text: str) -> Function:
     """Undo `Function.text`. The text may come from a graph that another process exported."""
     if text in _traced:

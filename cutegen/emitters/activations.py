@@ -2,7 +2,11 @@
 
 import re
 
+from cutegen.core.arguments import Argument
+from cutegen.core.expr import Functor
 from cutegen.core.spec import require
+
+Activation = str | Functor  # a built-in one's name, or the caller's own
 
 # "swiglu10" stands for a SwiGLU with any limit, which the name's number gives.
 ACTIVATIONS = ("silu", "gelu", "swigluoai", "relu2", "gelu_tanh", "situ", "swiglu10")
@@ -35,9 +39,9 @@ def is_known(activation: object) -> bool:
     return activation in ACTIVATIONS or (isinstance(activation, str) and bool(limit_of(activation)))
 
 
-def exists(activation: str | None, gated: bool) -> bool:
+def exists(activation: Activation | None, gated: bool) -> bool:
     """Whether an activation can be gated or ungated as asked. None stands for no activation."""
-    return gated or activation in _WITHOUT_GATE
+    return gated or isinstance(activation, Functor) or activation in _WITHOUT_GATE
 
 
 def forms(pattern: str = "") -> list[tuple[str, bool]]:
@@ -50,7 +54,9 @@ def forms(pattern: str = "") -> list[tuple[str, bool]]:
     return [(name, gated) for name in names for gated in (False, True) if exists(name, gated)]
 
 
-def require_form(activation: str | None, gated: bool) -> None:
+def require_form(activation: Activation | None, gated: bool) -> None:
+    if isinstance(activation, Functor):
+        return
     is_legal = is_known(activation) or (activation is None and not gated)
     require(is_legal, f"activation is {activation}; it must be {KNOWN}")
     require(exists(activation, gated), f"{activation} needs a gate")
@@ -64,8 +70,26 @@ def functor(activation: str) -> str:
     return activation.title().replace("_", "")
 
 
-def name_words(activation: str | None, gated: bool) -> list[str]:
+class Activated:
+    """What the templates need of a spec that has an `activation` field."""
+
+    activation: Activation | None
+
+    @property
+    def functor(self) -> str:
+        """The C++ type of a built-in activation."""
+        return functor(str(self.activation or ""))
+
+    @property
+    def traced_activation(self) -> Functor | None:
+        return self.activation if isinstance(self.activation, Functor) else None
+
+    def _activation_arguments(self) -> tuple[Argument, ...]:
+        return self.traced_activation.arguments if self.traced_activation else ()
+
+
+def name_words(activation: Activation | None, gated: bool) -> list[str]:
     if not activation:
         return []
-    word = activation.replace("_", "").replace(".", "p")
+    word = str(activation).replace("_", "").replace(".", "p")
     return [f"gated{word}" if gated else word]

@@ -105,7 +105,7 @@ class TracedOp(Op):
     """The form of an op that takes users' functions.
 
     The op's `plan` also gets a `Bound` or None for each hook, under the hook's name, and its
-    `check` sees each function's text or None there.
+    `check` sees each function's text or None there. An argument with a hook's name is left out.
 
     Args:
         op: The op without functions.
@@ -116,7 +116,8 @@ class TracedOp(Op):
 
     def __init__(self, op: Op, name: str, hooks: Sequence[Hook], args_name: str) -> None:
         self.hooks, self.args_name, self.options = tuple(hooks), args_name, op.options
-        declared = [text.partition("=")[0] for text in op.schema.split(", ")]
+        taken = [hook.name for hook in hooks]
+        declared = [x.partition("=")[0] for x in op.schema.split(", ") if x.split()[1] not in taken]
         self.head = ", ".join([*declared, *(f"str? {hook.name}" for hook in hooks)])
         lists = "str arg_names, Tensor[] arg_tensors, Scalar[] arg_numbers"
         self._variants: dict[Any, _Variant] = {}

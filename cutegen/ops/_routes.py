@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
+from cutegen.core import steps
 from cutegen.emitters import activations
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.ops import _checks as check
@@ -28,11 +29,13 @@ def check_layer(call: Any, experts: int, up_n: int, gated: bool) -> Outputs:
     check.dtype("topk_weights", call.topk_weights.dtype, FLOATS)
     check.shape("topk_weights", call.topk_weights, ids.shape, "[tokens, top_k]")
     check.output(call.out, x, x.shape, "[tokens, hidden]")
-    check_activation(call.activation)
-    if not activations.exists(call.activation, gated):
-        raise ArgumentError(
-            f"activation is {call.activation!r}, but the experts were packed without a gate"
-        )
+    if steps.is_text(call.activation):
+        needs_gate, given = steps.parse(call.activation).inputs == 2, "a function of (gate, up)"
+    else:
+        check_activation(call.activation)
+        needs_gate, given = not activations.exists(call.activation, False), repr(call.activation)
+    if needs_gate and not gated:
+        raise ArgumentError(f"activation is {given}, but the experts were packed without a gate")
     return {"out": Output(tuple(x.shape), x.dtype)}
 
 

@@ -1,16 +1,19 @@
 """cutegen.blockwise_gemm"""
 
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
+from cutegen.core.expr import EPILOGUE
 from cutegen.emitters.gemm.plan import plan_gemm
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS
 from cutegen.ops._define import Op
+from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
 
 
@@ -24,6 +27,8 @@ def blockwise_gemm(
     out_dtype: torch.dtype | None = None,
     accumulate: bool = False,
     out: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Multiply FP8 matrices with block scales: `(a * a_scale) @ (b * b_scale).T + bias`.
 
@@ -42,13 +47,17 @@ def blockwise_gemm(
         accumulate: Add the result to what `out` holds.
         out: [M, N], to receive the result. It is written through a copy unless its rows are
             contiguous and start on 16 bytes.
+        epilogue: A function `(value)` or `(value, row, column)`, which the kernel applies to each
+            float32 result after the bias. See `cutegen.generator.epilogue`.
+        epilogue_args: The tensors and numbers for the epilogue's keyword-only parameters. One of
+            them may be `out`.
 
     Returns:
         The [M, N] result, accumulated in float32 and rounded once. It is `out` if that is given.
 
     Raises:
         ArgumentError: A shape, dtype or device breaks these rules, the rows of `b` are not aligned,
-            or `accumulate` is set without `out`.
+            `accumulate` is set without `out` or with an epilogue, or the epilogue cannot be traced.
 
     Examples:
         >>> a, a_scale = cutegen.quantize_fp8(torch.randn(16, 512, device="cuda"))
@@ -67,7 +76,10 @@ def blockwise_gemm(
         if isinstance(out, Tensor):
             check.agrees(out_dtype, out)
     out_dtype = out_dtype or torch.bfloat16
-    return cast(Tensor, _OP(out, a, a_scale, b, b_scale, bias, out_dtype, accumulate)[0])
+    if epilogue is None and epilogue_args is None:
+        return cast(Tensor, _OP(out, a, a_scale, b, b_scale, bias, out_dtype, accumulate)[0])
+    arguments = out, a, a_scale, b, b_scale, bias, out_dtype, accumulate
+    return cast(Tensor, _TRACED((epilogue,), epilogue_args, *arguments)[0])
 
 
 def check_matrices(a: Tensor, b: Tensor) -> None:
@@ -97,6 +109,11 @@ def _check(call: Any) -> Outputs:
     check.matrix("a", call.a, [E4M3], "[M, K]")
     check.matrix("b", call.b, [E4M3], "[N, K]")
     check_operands(call.a, call.a_scale, call.b, call.b_scale)
+    if getattr(call, "epilogue", None) is not None and call.accumulate:
+        raise ArgumentError(
+            "accumulate is True, which excludes an epilogue; give out in epilogue_args, and add "
+            "its element in the epilogue"
+        )
     return check_result(call)
 
 
@@ -127,3 +144,4 @@ _OP = Op(
     without_out={"accumulate": False},
     with_out={"out_dtype": None},
 )
+_TRACED = TracedOp(_OP, "blockwise_gemm_traced", [EPILOGUE], "epilogue_args")

@@ -1,5 +1,6 @@
 """cutegen.marlin_gemm and cutegen.marlin_moe_gemm"""
 
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import EPILOGUE
 from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
 from cutegen.emitters.marlin.spec import check_activation_dtype
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
 from cutegen.ops._define import Op
+from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
 
@@ -32,6 +35,8 @@ def marlin_gemm(
     bias: Tensor | None = None,
     activation_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Multiply 16-bit activations by a quantized weight: `x @ weight.T + bias`.
 
@@ -46,13 +51,17 @@ def marlin_gemm(
             groups of 32 or more, without float zero points; FP8 also takes MXFP4. An act-order
             shard of K is refused.
         out: [M, N] in the dtype of `x`, to receive the result.
+        epilogue: A function `(value)` or `(value, row, column)`, which the kernel applies to each
+            float32 result after the bias. See `cutegen.generator.epilogue`.
+        epilogue_args: The tensors and numbers for the epilogue's keyword-only parameters. One of
+            them may be `out`.
 
     Returns:
         The [M, N] result, in the dtype of `x`. It is `out` if that is given.
 
     Raises:
-        ArgumentError: `weight` is not a packed matrix or does not suit `activation_dtype`, or a
-            shape, dtype or device breaks these rules.
+        ArgumentError: `weight` is not a packed matrix or does not suit `activation_dtype`, a
+            shape, dtype or device breaks these rules, or the epilogue cannot be traced.
 
     Examples:
         >>> weight = cutegen.quantize_weight(torch.randn(256, 512, device="cuda"), "int4")
@@ -64,7 +73,10 @@ def marlin_gemm(
     if len(weight.shape) != 2:
         raise ArgumentError(f"weight has shape {list(weight.shape)}; it must be [N, K]")
     check_activations(activation_dtype)
-    return cast(Tensor, _DENSE(out, x, *weight._parts, bias, activation_dtype)[0])
+    if epilogue is None and epilogue_args is None:
+        return cast(Tensor, _DENSE(out, x, *weight._parts, bias, activation_dtype)[0])
+    arguments = out, x, *weight._parts, bias, activation_dtype
+    return cast(Tensor, _TRACED((epilogue,), epilogue_args, *arguments)[0])
 
 
 def marlin_moe_gemm(
@@ -207,6 +219,7 @@ _DENSE = Op(
     fixed=[*weight_names(), "bias"],
     as_public=_with_weight,
 )
+_TRACED = TracedOp(_DENSE, "marlin_gemm_traced", [EPILOGUE], "epilogue_args")
 _ROUTED = Op(
     "marlin_moe_gemm",
     f"{_OPERANDS}, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_past_padded, "

@@ -1,6 +1,6 @@
 """cutegen.moe_align and cutegen.fused_moe"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int, round_up
+from cutegen.core.expr import ACTIVATION
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.marlin.problem import sorted_slots
 from cutegen.emitters.moe.call import ExpertWeight
@@ -18,6 +19,7 @@ from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
+from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.marlin import (
     ACTIVATION_SCHEMA,
@@ -74,12 +76,13 @@ def fused_moe(
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
-    activation: str = "silu",
+    activation: str | Callable[..., Any] = "silu",
     expert_map: Tensor | None = None,
     router_weight_on_input: bool = False,
     activation_dtype: torch.dtype | None = None,
     power_of_two: bool = False,
     out: Tensor | None = None,
+    activation_args: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Run a mixture-of-experts layer after its router: the weighted sum of each token's experts.
 
@@ -96,7 +99,9 @@ def fused_moe(
             These need a gate: gpt-oss's "swigluoai", Kimi K3's "situ" with soft caps of 4 and 25,
             and "swiglu" followed by a limit, as in DeepSeek-V4's "swiglu10", which is
             `silu(min(gate, limit)) * clamp(up, -limit, limit)`. Step-3.5's "swiglustep7", also with
-            any limit, has `min(silu(gate), limit)` as its first factor.
+            any limit, has `min(silu(gate), limit)` as its first factor. It may also be a function
+            `(x)` or `(gate, up)`; see `cutegen.generator.epilogue`. With weight-only quantization,
+            that function must give 0 for inputs of 0.
         expert_map: [global experts] int32 or int64: each expert's index among the packed ones, or
             -1, for expert parallelism.
         router_weight_on_input: Apply the router weight to an expert's input instead of its output.
@@ -106,13 +111,14 @@ def fused_moe(
         power_of_two: Round the activations' scales up to powers of two, as a checkpoint with
             `scale_fmt: ue8m0` asks. Only FP8 experts with block scales take it.
         out: [tokens, hidden] in the dtype of `x`, to receive the result. It may be `x`.
+        activation_args: The tensors and numbers for the function's keyword-only parameters.
 
     Returns:
         The [tokens, hidden] result, in the dtype of `x`. It is `out` if that is given.
 
     Raises:
-        ArgumentError: `experts` is not from `pack_experts`, an option does not suit the experts, or
-            a shape, dtype or device breaks these rules.
+        ArgumentError: `experts` is not from `pack_experts`, an option does not suit the experts, a
+            shape, dtype or device breaks these rules, or the activation cannot be traced.
 
     Examples:
         >>> def quantized(n, k):
@@ -126,14 +132,29 @@ def fused_moe(
     """
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)
-    routes.check_activation(activation)
     check_power_of_two(power_of_two, experts)
-    up, down, biases = experts._up, experts._down, (experts._up_bias, experts._down_bias)
-    layer = *biases, topk_weights, topk_ids, expert_map, activation, router_weight_on_input
+    op, weights, options = _layer_of(experts, activation_dtype, power_of_two)
+    routing = experts._up_bias, experts._down_bias, topk_weights, topk_ids, expert_map
+    if callable(activation):
+        arguments = out, x, *weights, *routing, router_weight_on_input, *options
+        return cast(Tensor, _TRACED[op]((activation,), activation_args, *arguments)[0])
+    routes.check_activation(activation)
+    if activation_args is not None and activation_args != {}:
+        raise ArgumentError(
+            f"activation_args is given, but activation is {activation!r}; only a function takes it"
+        )
+    results = _LAYERS[op](out, x, *weights, *routing, activation, router_weight_on_input, *options)
+    return cast(Tensor, results[0])
+
+
+def _layer_of(
+    experts: PackedExperts, activation_dtype: torch.dtype | None, power_of_two: bool
+) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
+    """Return the name of the op for these experts, its weights and its last arguments."""
+    up, down = experts._up, experts._down
     if isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
         check_activations(activation_dtype)
-        parts = *up._parts, *down._parts
-        return cast(Tensor, _MARLIN_LAYER(out, x, *parts, *layer, activation_dtype)[0])
+        return "fused_moe", (*up._parts, *down._parts), (activation_dtype,)
     if isinstance(up, RowMajorWeight) and isinstance(down, RowMajorWeight):
         if activation_dtype is not None and (up.scales is None or activation_dtype != up.dtype):
             raise ArgumentError(
@@ -141,11 +162,10 @@ def fused_moe(
                 "be None, or for W8A8 experts their own dtype"
             )
         tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
-        return cast(Tensor, _ROW_MAJOR_LAYER(out, x, *tensors, *layer)[0])
+        return "fused_moe_row_major", tensors, ()
     assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
     check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
-    weights = up.codes, up.scales, down.codes, down.scales
-    return cast(Tensor, _FP8_LAYER(out, x, *weights, *layer, power_of_two)[0])
+    return "fused_moe_fp8", (up.codes, up.scales, down.codes, down.scales), (power_of_two,)
 
 
 def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
@@ -255,3 +275,12 @@ _ROW_MAJOR_LAYER = Op(
         *routes.FIXED,
     ],
 )
+_LAYERS = {
+    "fused_moe": _MARLIN_LAYER,
+    "fused_moe_fp8": _FP8_LAYER,
+    "fused_moe_row_major": _ROW_MAJOR_LAYER,
+}
+_TRACED = {
+    name: TracedOp(op, f"{name}_traced", [ACTIVATION], "activation_args")
+    for name, op in _LAYERS.items()
+}

@@ -1,5 +1,6 @@
 """cutegen.scaled_gemm and cutegen.scaled_quantize"""
 
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -7,12 +8,14 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._tensor_checks import dense
+from cutegen.core.expr import EPILOGUE
 from cutegen.emitters.gemm.plan import plan_scaled_gemm
 from cutegen.emitters.quantize.scaled import plan_scaled_quantize
 from cutegen.ops import _checks as check
 from cutegen.ops._attention_checks import factor, host_factor, tensors_among
 from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT
 from cutegen.ops._define import Op
+from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.gemm import check_matrices, check_result
 
@@ -28,6 +31,8 @@ def scaled_gemm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """Multiply FP8 or int8 matrices with row scales: `(a * a_scale) @ (b * b_scale).T + bias`.
 
@@ -45,13 +50,17 @@ def scaled_gemm(
         out_dtype: bfloat16, float16 or float32. The default is the dtype of `out`, or bfloat16.
         out: [M, N], to receive the result. It is written through a copy unless its rows are
             contiguous and start on 16 bytes.
+        epilogue: A function `(value)` or `(value, row, column)`, which the kernel applies to each
+            float32 result after the bias. See `cutegen.generator.epilogue`.
+        epilogue_args: The tensors and numbers for the epilogue's keyword-only parameters. One of
+            them may be `out`.
 
     Returns:
         The [M, N] result, accumulated in float32 or int32. It is `out` if that is given.
 
     Raises:
         ArgumentError: A shape, dtype or device breaks these rules, the rows of `b` are not aligned,
-            or int8 operands have a K of 131,072 or more.
+            int8 operands have a K of 131,072 or more, or the epilogue cannot be traced.
 
     Examples:
         >>> a, a_scale = cutegen.scaled_quantize(torch.randn(16, 512, device="cuda"))
@@ -69,7 +78,11 @@ def scaled_gemm(
         raise ArgumentTypeError(f"{name} is None; it must be a number or a tensor")
     scales = tensors_among(a_scale, b_scale)
     number = factor("a_scale", a_scale) * factor("b_scale", b_scale)
-    return cast(Tensor, _GEMM(out, a, b, *scales, bias, number, out_dtype or torch.bfloat16)[0])
+    out_dtype = out_dtype or torch.bfloat16
+    if epilogue is None and epilogue_args is None:
+        return cast(Tensor, _GEMM(out, a, b, *scales, bias, number, out_dtype)[0])
+    arguments = out, a, b, *scales, bias, number, out_dtype
+    return cast(Tensor, _TRACED((epilogue,), epilogue_args, *arguments)[0])
 
 
 def scaled_quantize(
@@ -180,6 +193,7 @@ _GEMM = Op(
     fp8=["a", "b"],
     with_out={"out_dtype": None},
 )
+_TRACED = TracedOp(_GEMM, "scaled_gemm_traced", [EPILOGUE], "epilogue_args")
 _QUANTIZE = Op(
     "scaled_quantize",
     "Tensor x, Tensor? static_scale, float? number, bool per_tensor, ScalarType dtype, "

@@ -28,12 +28,14 @@ _SHAPES = "[matrices, m, k]", "[groups, n, k]"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedSpec(GemmSpec):
+class GroupedSpec(GemmSpec, activations.Activated):
     op = "grouped_gemm"
     counter_words = 2
 
     grouping: str
-    activation: str | None = None  # with an activation, the result is quantized to FP8 again
+    activation: activations.Activation | None = (
+        None  # with one, the result is quantized to FP8 again
+    )
     gated: bool = False
     power_of_two: bool = False  # round the scales of that quantized result up to powers of two
 
@@ -60,11 +62,8 @@ class GroupedSpec(GemmSpec):
             Int32("n", "weight rows"),
             Int32("k_blocks", "ceil(k / 128)"),
             Int32("group_m", "the rows of tiles in a raster group (GROUP_M)"),
+            *self._activation_arguments(),
         )
-
-    @property
-    def functor(self) -> str:
-        return activations.functor(self.activation or "")
 
     def _validate_groups(self) -> None:
         self._require_among(
@@ -73,6 +72,7 @@ class GroupedSpec(GemmSpec):
             out=(DataType.e4m3,) if self.activation else TYPES_16_BIT,
             bias=(None, DataType.f32),
             accumulate=(False,),
+            epilogue=(None,),
             power_of_two=(False, True) if self.activation else (False,),
         )
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")

@@ -76,6 +76,7 @@ class MmaGemmSpec(GemmSpec):
             *([] if self.by_tma else [Int32("k", "the columns of A and B")]),
             Int32("group_m", "the rows of tiles in a raster group (GROUP_M)"),
             *stream_k.ARGUMENTS,
+            *self._epilogue_arguments(),
         )
 
     def _validate(self) -> None:

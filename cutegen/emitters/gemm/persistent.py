@@ -70,7 +70,8 @@ class PersistentSpec(GemmSpec):
     @property
     def stores_early(self) -> bool:
         """Whether registers allow storing one N sub-tile while the next one's MMA runs."""
-        return self.sub_tiles > 1 and self.out != DataType.f32 and not self.accumulate
+        is_plain = self.out != DataType.f32 and not (self.accumulate or self.epilogue)
+        return self.sub_tiles > 1 and is_plain
 
     @property
     def scale_span(self) -> int:
@@ -120,6 +121,7 @@ class PersistentSpec(GemmSpec):
             *([previous] if self.accumulate else []),
             *SIZES,
             Int32("group_m", "the rows of clusters in a raster group (GROUP_M)"),
+            *self._epilogue_arguments(),
         )
 
     def _validate(self) -> None:

@@ -6,6 +6,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import Bound
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
@@ -33,9 +34,23 @@ def plan_gemm(
     b_scale: TensorInfo,
     bias: TensorInfo | None,
     accumulate: bool,
+    epilogue: Bound | None = None,
 ) -> None:
-    variant = Epilogue(out.dtype, bias and bias.dtype, accumulate)
-    _plan_dense(planner, variant, out, a, b, {"a_scale": a_scale, "b_scale": b_scale, "bias": bias})
+    variant = Epilogue(out.dtype, bias and bias.dtype, accumulate, epilogue and epilogue.functor)
+    if epilogue and out.numel and a.shape[1] == 0:
+        a, b = _zero_operands(planner, a, b)
+        a_scale, b_scale = (_zeros(planner, x, 1) for x in (a_scale, b_scale))
+    factors = {"a_scale": a_scale, "b_scale": b_scale, "bias": bias}
+    _plan_dense(planner, variant, out, a, b, factors, epilogue)
+
+
+def _zeros(planner: Planner, like: TensorInfo, columns: int) -> TensorInfo:
+    return planner.fill(planner.temporary("zeros", (like.shape[0], columns), like.dtype), 0)
+
+
+def _zero_operands(planner: Planner, a: TensorInfo, b: TensorInfo) -> tuple[TensorInfo, TensorInfo]:
+    """Return stand-ins for operands with K = 0, since only a kernel can apply an epilogue."""
+    return _zeros(planner, a, ALIGNMENT), _zeros(planner, b, ALIGNMENT)
 
 
 def plan_scaled_gemm(
@@ -48,13 +63,16 @@ def plan_scaled_gemm(
     b_scale: TensorInfo | None,
     bias: TensorInfo | None,
     factor: float,
+    epilogue: Bound | None = None,
 ) -> None:
     def by_row(scale: TensorInfo | None) -> Any:
         return NULL if scale is None else scale.leading(min(scale.rank, 1)).broadcast(1)
 
     factors = {"a_scale": by_row(a_scale), "b_scale": by_row(b_scale), "factor": factor}
-    variant = ScaledVariant(a.dtype, out.dtype, bias and bias.dtype)
-    _plan_dense(planner, variant, out, a, b, factors | {"bias": bias})
+    variant = ScaledVariant(a.dtype, out.dtype, bias and bias.dtype, epilogue and epilogue.functor)
+    if epilogue and out.numel and a.shape[1] == 0:
+        a, b = _zero_operands(planner, a, b)
+    _plan_dense(planner, variant, out, a, b, factors | {"bias": bias}, epilogue)
 
 
 def _plan_dense(
@@ -64,6 +82,7 @@ def _plan_dense(
     a: TensorInfo,
     b: TensorInfo,
     factors: dict[str, Any],
+    epilogue: Bound | None,
 ) -> None:
     """Plan either dense GEMM. `factors` are the kernel's scales and bias."""
     m, (n, k), bias = a.shape[0], b.shape, factors["bias"]
@@ -81,13 +100,14 @@ def _plan_dense(
     activations = _as_tma_matrix(a) or planner.dense_copy(a)
     result = _as_tma_matrix(out)
     inputs = activations, b, *(x for x in factors.values() if isinstance(x, TensorInfo))
+    inputs += tuple(epilogue.hazards(out) if epilogue else ())
     if result is None or result.overlaps(inputs):
         result = planner.temporary("out", (m, n), out.dtype)
         if variant.accumulate:
             planner.copy(result, out)
     planner.launch(
         planner.choose(choose.choose, _dense_problem, (n, k, variant), (m,)),
-        {"a": activations, "b": weight, **factors}
+        {"a": activations, "b": weight, **factors, **(epilogue.arguments() if epilogue else {})}
         | {"out": result, "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK)},
         optional={"k": k},
     )
@@ -164,6 +184,7 @@ def launch_grouped(
     out: TensorInfo,
     bias: TensorInfo | None = None,
     out_scale: TensorInfo | None = None,
+    activation: Bound | None = None,
 ) -> None:
     """Add the grouped GEMM's launch. The rows of `a` and `out` must start on 16 bytes."""
     if not b.has_aligned_rows():
@@ -176,6 +197,7 @@ def launch_grouped(
         choice,
         {"a": a, "a_scale": a_scale.unsqueezed(3), "b": b, "b_scale": b_scale, "counts": counts}
         | {"out": out, "bias": bias, "out_scale": out_scale}
+        | (activation.arguments() if activation else {})
         | {"groups": groups, "m": a.shape[1], "n": n, "k_blocks": ceil_div(k, BLOCK)},
         optional={"a_part": a, "out_map": out, "k": k},
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.expr import Functor
 from cutegen.emitters import activations
 
 
@@ -15,6 +16,7 @@ class Epilogue(NamedTuple):
     out: DataType = DataType.bf16
     bias: DataType | None = None
     accumulate: bool = False
+    epilogue: Functor | None = None
 
 
 class ScaledVariant(NamedTuple):
@@ -23,6 +25,7 @@ class ScaledVariant(NamedTuple):
     operand: DataType
     out: DataType = DataType.bf16
     bias: DataType | None = None
+    epilogue: Functor | None = None
 
     @property
     def accumulate(self) -> bool:
@@ -54,6 +57,7 @@ class GemmProblem:
         words = [f"{op} m={self.m} n={self.n} k={self.k} out={short_name(variant.out)}"]
         words += [f"bias={short_name(variant.bias)}"] if variant.bias else []
         words += ["accumulate"] if variant.accumulate else []
+        words += [variant.epilogue.word] if variant.epilogue else []
         return " ".join(words)
 
 
@@ -63,7 +67,7 @@ class GroupedVariant(NamedTuple):
     grouping: str
     out: DataType = DataType.bf16
     bias: DataType | None = None
-    activation: str | None = None
+    activation: activations.Activation | None = None
     gated: bool = False
     power_of_two: bool = False
 

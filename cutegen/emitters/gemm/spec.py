@@ -13,6 +13,7 @@ from cutegen.archs.arch import WARPGROUP_WARPS, WGMMA_M
 from cutegen.core.arguments import Argument, Int32, Strided, TensorMap
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import DataType, require_float, short_name
+from cutegen.core.expr import Functor
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role
@@ -40,6 +41,7 @@ class GemmSpec(Spec):
     out: DataType = DataType.bf16
     bias: DataType | None = None
     accumulate: bool = False
+    epilogue: Functor | None = None
 
     @classmethod
     def from_config(
@@ -112,6 +114,7 @@ class GemmSpec(Spec):
         if self.bias is not None:
             require_float("bias", self.bias)
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
+        require(not (self.accumulate and self.epilogue), "accumulate excludes an epilogue")
 
     def _input_arguments(self) -> list[Argument]:
         a, b = (buffer.tile for buffer in self.pipeline.by_tma)
@@ -129,10 +132,14 @@ class GemmSpec(Spec):
             *([] if self.bias is None else [Strided("bias", self.bias, 1, "[n]")]),
         ]
 
+    def _epilogue_arguments(self) -> tuple[Argument, ...]:
+        return self.epilogue.arguments if self.epilogue else ()
+
     def _epilogue_words(self) -> list[str]:
         bias = [f"{short_name(self.bias)}bias"] if self.bias is not None else []
         accumulate = ["acc"] if self.accumulate else []
-        return [f"{self.stages}stage", short_name(self.out), *bias, *accumulate]
+        epilogue = [self.epilogue.word] if self.epilogue else []
+        return [f"{self.stages}stage", short_name(self.out), *bias, *accumulate, *epilogue]
 
 
 DENSE: Schedules[GemmSpec, GemmTable[Any]] = Schedules(GemmSpec.op)

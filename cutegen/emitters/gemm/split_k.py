@@ -53,7 +53,7 @@ class SplitKSpec(GemmSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         out = Strided("out", self.out, 2, "[m, n]", written=True)
-        return (*self._input_arguments(), out, *SIZES)
+        return (*self._input_arguments(), out, *SIZES, *self._epilogue_arguments())
 
     def _validate(self) -> None:
         super()._validate()

@@ -9,6 +9,7 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import Bound
 from cutegen.core.plan import Planner
 from cutegen.core.symbolic import maximum, minimum
 from cutegen.core.tensors import TensorInfo, check_addressable, dense_strides
@@ -29,17 +30,33 @@ def plan_gemm(
     x: TensorInfo,
     bias: TensorInfo | None,
     activation_dtype: DataType | None,
+    epilogue: Bound | None = None,
     **parts: Any,
 ) -> None:
     weight, rows = PackedInfo.take(parts), x.shape[0]
     check_addressable("x", x.shape)
     if rows == 0:
         return
-    variant = MarlinVariant(bias=bias and bias.dtype, activation_dtype=activation_dtype)
+    variant = MarlinVariant(
+        bias=bias and bias.dtype,
+        activation_dtype=activation_dtype,
+        epilogue=epilogue and epilogue.functor,
+    )
     choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
-    with writing_vectors(planner, out, (x, bias)) as result:
+    with writing_vectors(
+        planner, out, (x, bias, *(epilogue.hazards(out) if epilogue else ()))
+    ) as result:
         routing = Routing("dense", rows)
-        launch(planner, choice, x, weight, routing, result, bias=bias and bias.unsqueezed(2))
+        launch(
+            planner,
+            choice,
+            x,
+            weight,
+            routing,
+            result,
+            bias=bias and bias.unsqueezed(2),
+            function=epilogue,
+        )
 
 
 def plan_routed_gemm(
@@ -124,6 +141,7 @@ def launch(
     bias: TensorInfo | None = None,
     router_weights: TensorInfo | None = None,
     only_x_pending: bool = False,
+    function: Bound | None = None,
 ) -> None:
     """Add one GEMM, after the kernels that permute or quantize its activations.
 
@@ -131,6 +149,7 @@ def launch(
         out: Its rows are whole vectors, with the channels rounded up to 8.
         bias: [E, N].
         only_x_pending: This plan's last launch makes x, and has found all else ready.
+        function: The caller's epilogue or activation.
     """
     spec: Any = choice.spec
     n, k_offset = weight.header.n, weight.header.k_offset
@@ -164,6 +183,7 @@ def launch(
         arguments["visits"] = weight.visits.leading(2)
         arguments |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
     arguments |= routing.kernel_arguments(weight.experts)
+    arguments |= function.arguments() if function else {}
     planner.launch(choice, arguments, optional={"only_x_pending": int(only_x_pending)})
 
 

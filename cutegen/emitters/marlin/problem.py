@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from cutegen._numbers import ceil_div
 from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.expr import Functor
+from cutegen.emitters.activations import Activation
 from cutegen.emitters.marlin.packing import Packing
 
 # The words that tuning files use for a field, where the two differ.
@@ -21,9 +23,10 @@ class MarlinVariant(NamedTuple):
     mapped: bool = False
     bias: DataType | None = None
     row_weight: str | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     gated: bool = False
     activation_dtype: DataType | None = None
+    epilogue: Functor | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
+from cutegen.core.expr import Functor
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -76,7 +77,7 @@ def choice_arguments(mapped: bool) -> list[Argument]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MarlinSpec(Spec):
+class MarlinSpec(Spec, activations.Activated):
     """A swap-AB GEMM: dequantized weights are the MMA's M side, and tokens are its N side."""
 
     op = "marlin_gemm"
@@ -92,9 +93,10 @@ class MarlinSpec(Spec):
     mapped: bool = False  # direct routing goes through an expert map
     bias: DataType | None = None
     row_weight: str | None = None  # whether a router weight scales the input or the output
-    activation: str | None = None
+    activation: activations.Activation | None = None
     gated: bool = False  # even channels are the gate projection, and odd ones the up projection
     activation_dtype: DataType | None = None  # an 8-bit dtype, with a scale for each token
+    epilogue: Functor | None = None
 
     @classmethod
     def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
@@ -208,6 +210,8 @@ class MarlinSpec(Spec):
             )
         if self.activation_dtype:
             buffers.append(each("token_scales", DataType.f32, self.tile_m, "each row's scale"))
+        if self.epilogue:
+            buffers.append(each("first_rows", DataType.s32, 4, "a tile's first row of out"))
         readers = tuple(role for role in self.roles.members if role.name != "scheduler")
         return Pipeline("tiles", (), tuple(buffers), self.roles["scheduler"], readers)
 
@@ -242,11 +246,9 @@ class MarlinSpec(Spec):
             Int32("k", "columns of x, a multiple of 8"),
             Int32("k_offset", "the K offset: packed columns before x's first, a multiple of 8"),
             Int32("group_m", "the row blocks in a raster group (GROUP_M)"),
+            *self._activation_arguments(),
+            *(self.epilogue.arguments if self.epilogue else ()),
         )
-
-    @property
-    def functor(self) -> str:
-        return activations.functor(self.activation or "")
 
     def _validate(self) -> None:
         self._require_among(
@@ -264,6 +266,8 @@ class MarlinSpec(Spec):
         require(
             self.routing == "direct" or not self.mapped, "only direct routing takes an expert map"
         )
+        is_dense = self.routing == "dense" and not self.activation
+        require(is_dense or not self.epilogue, "only a dense layer takes an epilogue")
         require(self.stages >= 2, f"stages is {self.stages}; a pipeline needs at least 2")
         require(
             list(self.widths) == sorted(set(self.widths)) and not any(w % 8 for w in self.widths),
@@ -288,6 +292,7 @@ class MarlinSpec(Spec):
             self.activation_dtype and f"{short_name(self.activation_dtype)}tokens",
             self.row_weight and f"weighted{self.row_weight}",
             *activations.name_words(self.activation, self.gated),
+            self.epilogue and self.epilogue.word,
         ]
         return [word for word in words if word]
 

@@ -40,7 +40,8 @@ class TmaMarlinSpec(MarlinSpec):
     @classmethod
     def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
         """TMA cannot gather rows, so only dense layers qualify, and those with no scale table."""
-        return variant == MarlinVariant(bias=variant.bias) and not packing.row_bytes
+        dense = MarlinVariant(bias=variant.bias, epilogue=variant.epilogue)
+        return variant == dense and not packing.row_bytes
 
     def with_max_stages(self, budget: int) -> Self:
         """Deepen both pipelines, by two stages of activations for each one of weights."""

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cutegen.core.expr import Bound
 from cutegen.core.tensors import TensorInfo
+from cutegen.emitters.activations import Activation
 
 
 class ExpertWeight(NamedTuple):
@@ -23,8 +25,17 @@ class LayerCall:
     topk_weights: TensorInfo
     topk_ids: TensorInfo
     expert_map: TensorInfo | None
-    activation: str
+    activation: str | Bound
     router_weight_on_input: bool
+
+    @property
+    def function(self) -> Bound | None:
+        """The caller's own activation, with its arguments."""
+        return None if isinstance(self.activation, str) else self.activation
+
+    @property
+    def kernel_activation(self) -> Activation:
+        return self.activation if isinstance(self.activation, str) else self.activation.functor
 
     @property
     def tokens(self) -> int:

@@ -38,7 +38,7 @@ EXPERT_GEMM: Schedules["ExpertGemmSpec", tuple[configs.ExpertConfig, ...]] = Sch
 
 @EXPERT_GEMM.register(configs.CONFIGS)
 @dataclass(frozen=True, kw_only=True)
-class ExpertGemmSpec(Spec):
+class ExpertGemmSpec(Spec, activations.Activated):
     """Routing, biases and router weights are run-time options, so they need no kernels."""
 
     op = EXPERT_GEMM.op
@@ -48,7 +48,7 @@ class ExpertGemmSpec(Spec):
 
     operand: DataType
     out: DataType
-    activation: str | None
+    activation: activations.Activation | None
     gated: bool
     blockwise: bool
     tile_m: int
@@ -94,10 +94,6 @@ class ExpertGemmSpec(Spec):
     def title(self) -> str:
         scales = " and 128 x 128 scales" if self.blockwise else " and scales for rows"
         return f"{short_name(self.operand)} operands{scales if self.is_8_bit else ''}"
-
-    @property
-    def functor(self) -> str:
-        return activations.functor(self.activation or "")
 
     @property
     def widths(self) -> range:
@@ -170,6 +166,7 @@ class ExpertGemmSpec(Spec):
             Int32("group_m", "the blocks in a raster group (GROUP_M)"),
             *([Int32("single_use", "whether the weights leave L2 first")] if self.by_tma else []),
             Int32("only_x_pending", "whether the routing and the weights are ready at launch"),
+            *self._activation_arguments(),
         )
 
     def _operand_arguments(self) -> list[Argument]:

@@ -47,7 +47,7 @@ def plan_marlin_layer(
 ) -> None:
     up, down = PackedInfo.take(arguments, "up_"), PackedInfo.take(arguments, "down_")
     launch = partial(_launch_marlin_layer, planner, up, down, activation_dtype)
-    steps.plan_layer(planner, LayerCall(**arguments), launch)
+    steps.plan_layer(planner, LayerCall(**arguments), launch, pads_down_with_zeros=False)
 
 
 def _launch_marlin_layer(
@@ -62,7 +62,7 @@ def _launch_marlin_layer(
     plain = MarlinVariant(mapped=call.expert_map is not None, activation_dtype=activation_dtype)
     activated = plain._replace(
         row_weight="input" if on_input else None,
-        activation=call.activation,
+        activation=call.kernel_activation,
         gated=up.header.n > down.header.k,
     )
     problems = tuple(
@@ -88,7 +88,7 @@ def _launch_marlin_layer(
     intermediate = planner.temporary("intermediate", (rows, down.header.k), x.dtype)
     marlin.launch(
         planner, up_choice, x, up, routing, intermediate,
-        bias=call.up_bias, router_weights=weights if on_input else None,
+        bias=call.up_bias, router_weights=weights if on_input else None, function=call.function,
     )  # fmt: skip
     parts = planner.temporary("parts", (rows, round_up(down.header.n, marlin.VECTOR)), x.dtype)
     marlin.launch(

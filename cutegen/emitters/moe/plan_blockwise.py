@@ -107,8 +107,18 @@ def _launch_fp8_layer(
     quantized = _scatter(planner, call, places, weights, power_of_two)
     codes, scales = _quantized_rows(planner, rows, intermediate_size)
     gated = up[0].shape[1] > intermediate_size
-    activated = GroupedVariant("offsets", DataType.e4m3, None, call.activation, gated, power_of_two)
-    multiply(activated, quantized, up, out=codes, bias=up_bias, out_scale=scales)
+    activated = GroupedVariant(
+        "offsets", DataType.e4m3, None, call.kernel_activation, gated, power_of_two
+    )
+    multiply(
+        activated,
+        quantized,
+        up,
+        out=codes,
+        bias=up_bias,
+        out_scale=scales,
+        activation=call.function,
+    )
     parts = planner.temporary("parts", (rows, hidden), call.x.dtype)
     plain = GroupedVariant("offsets", call.x.dtype)
     multiply(plain, (codes, scales), down, out=parts, bias=down_bias)

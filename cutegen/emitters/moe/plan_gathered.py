@@ -69,16 +69,23 @@ def launch_layer(
 
     intermediate, parts = _results(planner, problems, rows)
     on_input = weights if call.router_weight_on_input else None
+    up_arguments = routing | (call.function.arguments() if call.function else {})
     gemms = (
-        (_Input(call.x, call.top_k, on_input, is_first=True), up, up_bias, intermediate),
-        (_Input(intermediate), down, down_bias, parts),
+        (
+            _Input(call.x, call.top_k, on_input, is_first=True),
+            up,
+            up_bias,
+            intermediate,
+            up_arguments,
+        ),
+        (_Input(intermediate), down, down_bias, parts, routing),
     )
-    for problem, choice, (x, weight, bias, out) in zip(problems, choices, gemms, strict=True):
+    for problem, choice, (x, weight, *others) in zip(problems, choices, gemms, strict=True):
         if problem.variant.operand in TYPES_8_BIT:
             arch, source = planner.machine.arch, x.values.dtype
             spec = variants.quantizer(arch, source, problem.variant, power_of_two)
             x = _quantized(planner, spec, x, weight.input_scale)
-        _multiply(planner, choice, x, weight, bias, out, routing)
+        _multiply(planner, choice, x, weight, *others)
     steps.add_up(planner, call, parts, weights, assignments | {"experts": experts})
 
 
@@ -88,7 +95,7 @@ def _problems(call: LayerCall, up: ExpertWeight, down: ExpertWeight) -> tuple[Ex
     operand = DataType.e4m3 if up.values.dtype == DataType.u8 else up.values.dtype
     blockwise = up.scales is not None and up.scales.rank == 3
     first, second = variants.layer_variants(
-        call.x.dtype, operand, call.activation, n > intermediate_size, blockwise
+        call.x.dtype, operand, call.kernel_activation, n > intermediate_size, blockwise
     )
     counts = experts, call.global_experts(experts), 0
     return (
@@ -171,7 +178,7 @@ def _multiply(
     weight: ExpertWeight,
     bias: TensorInfo | None,
     out: TensorInfo,
-    routing: dict[str, Any],
+    arguments: dict[str, Any],
 ) -> None:
     spec, rows = choice.spec, _in_vectors(planner, x.values, ALIGNMENT // x.values.element_bytes)
     assert isinstance(spec, ExpertGemmSpec)
@@ -182,7 +189,7 @@ def _multiply(
         {"weights": _weight_view(spec, weight.values, k, gate_rows), "weight_scale": weight.scales}
         | {"x": rows.leading(1), "x_scale": x.scales and x.scales.leading(1), "out": out.leading(1)}
         | {"n": n, "k": k, "fan_out": x.fan_out, "only_x_pending": int(not x.is_first)}
-        | routing,
+        | arguments,
         optional={"bias": bias or NULL, "router_weights": x.router_weights or NULL}
         | {"gate_rows": gate_rows},
     )

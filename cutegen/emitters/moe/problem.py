@@ -12,7 +12,7 @@ class ExpertVariant(NamedTuple):
 
     operand: DataType = DataType.bf16
     out: DataType = DataType.bf16
-    activation: str | None = None
+    activation: activations.Activation | None = None
     gated: bool = False
     blockwise: bool = False
 

@@ -5,8 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
+from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
+from cutegen.core.expr import Bound
+from cutegen.core.expr_value import value_at
 from cutegen.core.plan import Planner
 from cutegen.core.symbolic import maximum, minimum
 from cutegen.core.tensors import TensorInfo, check_addressable, dense_strides
@@ -69,7 +73,33 @@ def add_up(
     )
 
 
-def plan_layer(planner: Planner, call: LayerCall, launch: Callable[[LayerCall], None]) -> None:
+def _check_padding(planner: Planner, activation: Bound, pads_down_with_zeros: bool) -> None:
+    """Packing pads the intermediate size with channels whose gate and up are 0."""
+    numbers = {k: x for k, x in activation.values.items() if not isinstance(x, TensorInfo)}
+    fixed = activation.functor, tuple(numbers)
+    is_zero, is_finite = planner.remember(_at_zero, fixed, tuple(numbers.values()))
+    if not (is_finite if pads_down_with_zeros else is_zero):
+        rule = "finite" if pads_down_with_zeros else "0, whatever its tensors hold,"
+        raise ArgumentError(
+            f"activation must be {rule} where its inputs are 0, because these experts may be "
+            "padded with such channels"
+        )
+
+
+def _at_zero(machine: Machine, fixed: Any, *numbers: Any) -> tuple[int, int]:
+    functor, names = fixed
+    value = value_at(functor, 0.0, dict(zip(names, numbers, strict=True)))
+    return int(value == 0), int(value is None or math.isfinite(value))
+
+
+def plan_layer(
+    planner: Planner,
+    call: LayerCall,
+    launch: Callable[[LayerCall], None],
+    pads_down_with_zeros: bool = True,
+) -> None:
+    if call.function:
+        _check_padding(planner, call.function, pads_down_with_zeros)
     check_addressable("topk_ids", (2 * call.assignments,))
     if call.assignments == 0:
         planner.fill(call.out, 0)

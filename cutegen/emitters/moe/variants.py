@@ -40,7 +40,11 @@ def specs(arch: Arch, variant: ExpertVariant, debug: bool = False) -> list[Exper
 
 
 def layer_variants(
-    dtype: DataType, operand: DataType, activation: str, gated: bool, blockwise: bool = False
+    dtype: DataType,
+    operand: DataType,
+    activation: activations.Activation,
+    gated: bool,
+    blockwise: bool = False,
 ) -> tuple[ExpertVariant, ExpertVariant]:
     """Return the variants of a layer's gate/up and down GEMMs.
 
