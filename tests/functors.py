@@ -29,6 +29,8 @@ float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 float rsqrtf(float x) { return 1 / sqrtf(x); }
 float __fdividef(float a, float b) { return a * (1 / b); }
 float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
+#define asm(...)
+#define __builtin_assume(...)
 #define __log2f log2f
 #define __sinf sinf
 #define __cosf cosf

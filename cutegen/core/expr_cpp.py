@@ -161,5 +161,6 @@ class Printed:
             (shared if self._nodes[x].per_row and not node.per_row else own).append(term)
         pointer = " + ".join([f"{tensor}.data", *shared])
         if shared:
+            pointer = f"scalar::settled({pointer})"
             pointer = self._hoist(f"const {cpp_name(kind.dtype)}*", pointer, "", node, "row")
         return f"{node.type}({pointer}[{' + '.join(own) or 0}])"

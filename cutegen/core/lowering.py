@@ -173,8 +173,18 @@ class _Tree:
             if self._type(x) != "int":
                 raise ArgumentError(f"{name} has an index of type {self._type(x)}; write x.int()")
             op = "bound" if self._is_natural(x) else "index"
-            safe.append(self._node(op, "int", x, self._size(name, dim)))
+            size = self._size(name, dim)
+            safe.append(x if self._is_clamped(x, size) else self._node(op, "int", x, size))
         return self._node("number" if kind.rank is None else "load", kind.type, *safe, value=name)
+
+    def _is_clamped(self, x: int, size: int) -> bool:
+        """Whether an index is `clamp(i, 0, size - 1)`, which needs no second clamp."""
+        if self.nodes[x].op != "min":
+            return False
+        low, last = (self.nodes[each] for each in self.nodes[x].operands)
+        if (low.op, last.op) != ("max", "sub") or last.operands[0] != size:
+            return False
+        return bool(self._constant(low.operands[1]) == 0 and self._constant(last.operands[1]) == 1)
 
     def _is_natural(self, x: int, depth: int = 4) -> bool:
         """Whether an index is known not to count from the end. Its clamp is safe either way."""
@@ -245,7 +255,7 @@ class _Tree:
         return self._node("pow", "float", base, exponent)
 
     def _of_float(self, op: str, x: int) -> int:
-        fast = ("exp", "exp2", *(("log", "log2", "tanh") if self._hook.approximate else ()))
+        fast = ("exp", "exp2", *(("log", "log2", "tanh") if self._hook.approximate else ("erf",)))
         if x not in self._rounded or op not in fast:
             return self._node(op, "float", x)
         if op == "exp":
