@@ -48,6 +48,7 @@ nav:
   - Using cutegen:
       - vllm.md
       - ops.md
+      - functions.md
       - models.md
       - checkpoints.md
       - formats.md

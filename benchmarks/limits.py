@@ -20,6 +20,7 @@ _BYTE_PRODUCTS = (
     "w4a8-layer/*",
     "w8a8-layer/*",
     "prefill/*-fp8",
+    "epilogue/*-fp8",
     "dense-int4-*",
     "index/*",
     "w8a8/*",

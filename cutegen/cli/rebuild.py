@@ -7,6 +7,7 @@ from pathlib import Path
 from cutegen import archs
 from cutegen._errors import ArgumentError, BundleError, CutegenError
 from cutegen.cli.options import Request
+from cutegen.core.expr import has_function
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
 from cutegen.jit import build
@@ -36,6 +37,12 @@ def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
                 repeated += Request.of_command(words, chip.name).select()
             except CutegenError as error:
                 print(f"warning: a recorded command no longer runs: {error}", file=sys.stderr)
-    if gone := [name for name in remains.kernels if name not in specs]:
+    if traced := list(filter(has_function, remains.kernels)):
+        print(
+            f"warning: only cutegen.generator.build makes {', '.join(traced)}, from the Python "
+            "function in each; the new bundle lacks them",
+            file=sys.stderr,
+        )
+    if gone := [name for name in remains.kernels if name not in (*specs, *traced)]:
         print(f"warning: this release has no kernel named {', '.join(gone)}", file=sys.stderr)
     return list(dict.fromkeys([*specs.values(), *repeated])), remains.command

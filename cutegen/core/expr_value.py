@@ -12,7 +12,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in "neg abs add sub mul floordiv mod xor".split()},  # noqa: SIM905
     **{op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne")},
     **{op: getattr(math, op) for op in "exp log log2 tanh erf sqrt sin cos floor ceil pow".split()},  # noqa: SIM905
-    "and": operator.and_, "or": operator.or_, "div": operator.truediv, "cast": lambda x: x,
+    "and": operator.and_,
+    "or": operator.or_,
+    "div": operator.truediv,
+    "cast": lambda x: x,
     "min": lambda a, b: a if math.isnan(a) or a < b else b,
     "max": lambda a, b: a if math.isnan(a) or a > b else b,
     "invert": lambda x: not x if isinstance(x, bool) else ~x,
@@ -23,8 +26,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _TYPES: dict[str, Callable[[Any], Any]] = {"bool": bool, "int": int, "float": as_float32}
 
 
-def value_at(functor: Functor, inputs: float, numbers: Mapping[str, Any]) -> float | None:
-    """Return the result if every input equals `inputs`, or None if it cannot be known.
+def value_at(
+    functor: Functor, inputs: Mapping[str, Any], numbers: Mapping[str, Any]
+) -> float | None:
+    """Return the result for these inputs and numbers, or None if it cannot be known.
 
     An unknown value counts as finite, and an operation outside its domain gives NaN.
     """
@@ -39,10 +44,14 @@ def value_at(functor: Functor, inputs: float, numbers: Mapping[str, Any]) -> flo
     return result
 
 
-def _value(node: Node, operands: list[Any], inputs: float, numbers: Mapping[str, Any]) -> Any:
+def _value(
+    node: Node, operands: list[Any], inputs: Mapping[str, Any], numbers: Mapping[str, Any]
+) -> Any:
     op = node.op.removeprefix("fast_")
-    if op in ("input", "const", "number"):
-        return inputs if op == "input" else node.value if op == "const" else numbers[node.value]
+    if op == "const":
+        return node.value
+    if op in ("input", "number"):
+        return (inputs if op == "input" else numbers)[node.value]
     if op == "where":
         condition, a, b = operands
         return (a if a == b else None) if condition is None else a if condition else b

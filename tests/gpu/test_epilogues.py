@@ -1,10 +1,12 @@
 """A user's epilogue in the dense GEMMs, and a user's activation for experts."""
 
+import re
 from functools import partial
 
 import pytest
 import torch
 import weights
+from checkout import ROOT
 from gpu import test_expert_gemm as row_major
 from late_writer import write_late
 from operands import (
@@ -26,6 +28,7 @@ from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.problem import ScaledVariant
 from cutegen.emitters.gemm.scaled import OPERANDS
 from cutegen.emitters.marlin import variants as marlin_variants
+from examples import epilogue as example
 
 pytestmark = pytest.mark.gpu
 
@@ -290,3 +293,42 @@ def test_the_functions_tensors_may_come_from_a_predecessor_that_signals_early(op
     expected = call(other)
     write_late(residual, other)
     assert same_bits(call(residual), expected)
+
+
+SERVE = """
+import sys, torch, cutegen
+from examples.epilogue import gelu_and_residual
+weight = cutegen.pack_weight(cutegen.quantize_weight(torch.eye(128), "int4")).to(sys.argv[2])
+x = torch.ones(40, 128, dtype=torch.bfloat16, device=sys.argv[2])
+def call(m):
+    args = {"residual": x[:m]}
+    return cutegen.marlin_gemm(x[:m], weight, epilogue=gelu_and_residual, epilogue_args=args)
+if sys.argv[2] == "cpu":
+    needs = cutegen.generator.plan_range(call, range(1, 41), arch=sys.argv[3])
+    cutegen.generator.build(needs.kernels, sys.argv[1])
+else:
+    cutegen.load(sys.argv[1])
+    print(max(float((call(m) - 1.8413).abs().max()) for m in (1, 40)))
+"""
+
+
+@pytest.mark.own_target
+def test_a_bundle_serves_an_epilogue_with_no_compiler(python, target, tmp_path):
+    script, bundle = f"import sys; sys.path.insert(0, {str(ROOT)!r})" + SERVE, tmp_path / "bundle"
+    built = python("-c", script, bundle, "cpu", target.name, CUDA_VISIBLE_DEVICES="")
+    assert built.returncode == 0, built.stderr
+    done = python(
+        "-c", script, bundle, "cuda", CUTEGEN_NO_JIT=1, CUTEGEN_CACHE_DIR=tmp_path / "empty"
+    )
+    assert done.returncode == 0 and float(done.stdout) < 0.02, done.stderr
+
+
+def test_the_example(capsys):
+    example.main()
+    errors = re.findall(r": (\S+) from fp64", capsys.readouterr().out)
+    assert len(errors) == 3 and all(float(error) < 4e-3 for error in errors)
+
+
+def test_a_tensor_on_the_cpu_is_named():
+    with pytest.raises(cutegen.ArgumentError, match=r"epilogue_args\['residual'\] is on cpu"):
+        calls()["marlin_gemm"](torch.ones(5, 256))

@@ -47,7 +47,7 @@ def plan_marlin_layer(
 ) -> None:
     up, down = PackedInfo.take(arguments, "up_"), PackedInfo.take(arguments, "down_")
     launch = partial(_launch_marlin_layer, planner, up, down, activation_dtype)
-    steps.plan_layer(planner, LayerCall(**arguments), launch, pads_down_with_zeros=False)
+    steps.plan_layer(planner, LayerCall(**arguments), launch)
 
 
 def _launch_marlin_layer(
@@ -65,6 +65,8 @@ def _launch_marlin_layer(
         activation=call.kernel_activation,
         gated=up.header.n > down.header.k,
     )
+    if call.function:
+        steps.check_padding(planner, call.function, activated.gated, must_be_zero=True)
     problems = tuple(
         weight.problem(
             x.dtype, variant._replace(bias=bias and bias.dtype), call.global_experts(experts)

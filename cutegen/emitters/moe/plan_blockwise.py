@@ -107,6 +107,8 @@ def _launch_fp8_layer(
     quantized = _scatter(planner, call, places, weights, power_of_two)
     codes, scales = _quantized_rows(planner, rows, intermediate_size)
     gated = up[0].shape[1] > intermediate_size
+    if call.function:
+        steps.check_padding(planner, call.function, gated, must_be_zero=False)
     activated = GroupedVariant(
         "offsets", DataType.e4m3, None, call.kernel_activation, gated, power_of_two
     )

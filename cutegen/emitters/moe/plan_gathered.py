@@ -53,6 +53,8 @@ def launch_layer(
 ) -> None:
     experts, rows = down.values.shape[0], call.assignments
     problems = _problems(call, up, down)
+    if call.function:
+        steps.check_padding(planner, call.function, problems[0].variant.gated, must_be_zero=False)
     block_rows, choices = planner.choose_together(
         choose.choose, _blocked_problems, (problems, call.top_k), call.tokens, call.top_k
     )

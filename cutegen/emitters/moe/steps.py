@@ -73,13 +73,16 @@ def add_up(
     )
 
 
-def _check_padding(planner: Planner, activation: Bound, pads_down_with_zeros: bool) -> None:
-    """Packing pads the intermediate size with channels whose gate and up are 0."""
+def check_padding(planner: Planner, activation: Bound, gated: bool, must_be_zero: bool) -> None:
+    """Check an activation's result in the channels that packing adds, whose gate and up are 0.
+
+    The down weight has zeros for them, or with `must_be_zero` any values.
+    """
     numbers = {k: x for k, x in activation.values.items() if not isinstance(x, TensorInfo)}
-    fixed = activation.functor, tuple(numbers)
+    fixed = activation.functor, gated, tuple(numbers)
     is_zero, is_finite = planner.remember(_at_zero, fixed, tuple(numbers.values()))
-    if not (is_finite if pads_down_with_zeros else is_zero):
-        rule = "finite" if pads_down_with_zeros else "0, whatever its tensors hold,"
+    if not (is_zero if must_be_zero else is_finite):
+        rule = "0, whatever its tensors hold," if must_be_zero else "finite"
         raise ArgumentError(
             f"activation must be {rule} where its inputs are 0, because these experts may be "
             "padded with such channels"
@@ -87,19 +90,13 @@ def _check_padding(planner: Planner, activation: Bound, pads_down_with_zeros: bo
 
 
 def _at_zero(machine: Machine, fixed: Any, *numbers: Any) -> tuple[int, int]:
-    functor, names = fixed
-    value = value_at(functor, 0.0, dict(zip(names, numbers, strict=True)))
+    functor, gated, names = fixed
+    inputs = {"x": 0.0, "up": 0.0 if gated else 1.0}
+    value = value_at(functor, inputs, dict(zip(names, numbers, strict=True)))
     return int(value == 0), int(value is None or math.isfinite(value))
 
 
-def plan_layer(
-    planner: Planner,
-    call: LayerCall,
-    launch: Callable[[LayerCall], None],
-    pads_down_with_zeros: bool = True,
-) -> None:
-    if call.function:
-        _check_padding(planner, call.function, pads_down_with_zeros)
+def plan_layer(planner: Planner, call: LayerCall, launch: Callable[[LayerCall], None]) -> None:
     check_addressable("topk_ids", (2 * call.assignments,))
     if call.assignments == 0:
         planner.fill(call.out, 0)
