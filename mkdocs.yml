@@ -56,6 +56,7 @@ nav:
       - targets.md
       - deployment.md
       - generator.md
+      - cpp.md
       - benchmarks.md
       - migrating.md
   - API reference:

@@ -174,3 +174,5 @@ def test_a_bundle_holds_a_functions_kernel_and_a_rebuild_says_that_it_cannot(
     assert generator.build(names, tmp_path) == names == cutegen.load(tmp_path)
     status, said = cli("build", "--rebuild", "--arch", "sm90", "--out", tmp_path)
     assert status == 0 and f"cutegen.generator.build makes {names[0]}" in said
+    status, said = cli("build", "--out", tmp_path, names[0])
+    assert status and "holds a Python function" in said

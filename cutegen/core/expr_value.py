@@ -8,10 +8,12 @@ from typing import Any
 from cutegen.core.expr import Functor, Node
 from cutegen.core.lowering import as_float32
 
+_OPERATORS = "neg", "abs", "add", "sub", "mul", "floordiv", "mod", "xor"
+_COMPARISONS = "lt", "le", "gt", "ge", "eq", "ne"
+_MATH = "exp", "log", "log2", "tanh", "erf", "sqrt", "sin", "cos", "floor", "ceil", "pow"
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in "neg abs add sub mul floordiv mod xor".split()},  # noqa: SIM905
-    **{op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne")},
-    **{op: getattr(math, op) for op in "exp log log2 tanh erf sqrt sin cos floor ceil pow".split()},  # noqa: SIM905
+    **{op: getattr(operator, op) for op in (*_OPERATORS, *_COMPARISONS)},
+    **{op: getattr(math, op) for op in _MATH},
     "and": operator.and_,
     "or": operator.or_,
     "div": operator.truediv,

@@ -28,7 +28,8 @@ _NUMBER = (
 )
 _CAPTURED = (
     "the function uses a tensor that is not one of its parameters. Add a keyword-only parameter, "
-    "as in `def f(..., *, table)`, and give it in mod_args, epilogue_args or activation_args"
+    "as in `def f(..., *, table)`, and give it in mod_args, epilogue_args or activation_args. "
+    "Write a constant as a Python number"
 )
 
 
@@ -56,7 +57,7 @@ class Recording:
                 raise ArgumentError("the function uses a value that was kept from another trace")
             return operand._index
         if isinstance(operand, numbers.Real):
-            plain = int if isinstance(operand, numbers.Integral) else float
+            plain: Any = int if isinstance(operand, numbers.Integral) else float
             constant = operand if isinstance(operand, bool) else plain(operand)
             return self.add("const", value=constant)._index
         if hasattr(operand, "shape"):
@@ -209,7 +210,7 @@ def parameters_of(function: Callable[..., Any], hook: Hook) -> tuple[int, dict[s
     if any(x.kind == x.VAR_POSITIONAL for x in declared):
         inputs = min((count for count in hook.forms if count >= inputs), default=inputs)
     fixed = function.keywords if isinstance(function, functools.partial) else {}
-    parameters = {}
+    parameters: dict[str, Any] = {}
     for x in declared:
         if x.kind == x.KEYWORD_ONLY and x.name not in fixed:
             if isinstance(x.default, int | float):

@@ -8,6 +8,7 @@ from cutegen import archs
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.core import dsl, registry
+from cutegen.core.expr import has_function
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention.family import ATTENTION
@@ -53,8 +54,17 @@ def _variants(arch: Arch, pattern: str) -> list[Spec]:
     return [s for s in specs if fnmatchcase(s.name, pattern) and s.debug == ("debug" in pattern)]
 
 
+def _refuse_function(name: str) -> None:
+    if has_function(name):
+        raise ArgumentError(
+            f"{name} holds a Python function, which its name does not give; call "
+            "cutegen.generator.plan, and then source or build in the same process"
+        )
+
+
 def named(name: str) -> Spec:
     """Return the named kernel, which may be any that an op can choose, in the catalog or not."""
+    _refuse_function(name)
     for arch in archs.ARCHS.values():
         if arch.name in name.split("_") and (found := _variants(arch, glob.escape(name))):
             return found[0]
@@ -78,6 +88,7 @@ def matching(
     """Return the kernels that match any pattern. A pattern with no match is an error."""
     found: list[Spec] = []
     for pattern in patterns:
+        _refuse_function(pattern)
         if not (specs := search(arch, pattern, everything, language)):
             listing = "cutegen list --all" + (" --language dsl" if language == "dsl" else "")
             raise ArgumentError(

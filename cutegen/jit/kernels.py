@@ -14,6 +14,7 @@ from cutegen import _settings, archs
 from cutegen._errors import CompilerNotFoundError, UnsupportedError
 from cutegen.core import dsl
 from cutegen.core.choice import PORTABLE_CLUSTER, Choice, Chooser, Machine
+from cutegen.core.expr import has_function
 from cutegen.core.picker import Picker
 from cutegen.core.render import emit
 from cutegen.core.spec import Spec
@@ -217,6 +218,11 @@ def _obtain(choose: Chooser, device_index: int) -> tuple[Choice, _Loaded]:
 
 
 def _remedy(spec: Spec, device_index: int) -> str:
+    if has_function(spec.name):
+        return (
+            "`cutegen.generator.build` on the kernels that `cutegen.generator.plan` gives for the "
+            f"call, among which is {spec.name}; then load that bundle"
+        )
     for kernel, folder in reversed(_bundled_for(device_index).values()):
         words = "--add", "--arch", kernel.chip, "--out", str(folder), spec.name
         return f"`cutegen build {shlex.join(words)}`; then load that bundle again"

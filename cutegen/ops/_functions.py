@@ -123,7 +123,7 @@ class TracedOp(Op):
         self._variants: dict[Any, _Variant] = {}
         super().__init__(name, f"{self.head}, {lists}", **op.options)
 
-    def __call__(self, functions: Sequence[Any], args: Any, *arguments: Any) -> Results:  # type: ignore[override]
+    def __call__(self, functions: Sequence[Any], args: Any, *arguments: Any) -> Results:
         """Call the op with a function or None for each hook, and their arguments or None."""
         texts, given = self._gather(functions, args)
         names = ",".join(given)
@@ -233,7 +233,11 @@ class _Variant(Op):
             if not isinstance(type_ := self._types[name], str):
                 check.dtype(self._labels[slot], type_, _DTYPES)
             declared.append(f"{type_ if isinstance(type_, str) else 'Tensor'} {slot}")
-        own = {"check": self._check, "plan": self._plan, "as_public": self._as_public}
+        own: dict[str, Any] = {
+            "check": self._check,
+            "plan": self._plan,
+            "as_public": self._as_public,
+        }
         super().__init__("", ", ".join(declared), register=False, **op.options | own)
 
     def _call_torch(self, arguments: Sequence[Any]) -> Results:

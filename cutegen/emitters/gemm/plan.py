@@ -36,7 +36,9 @@ def plan_gemm(
     accumulate: bool,
     epilogue: Bound | None = None,
 ) -> None:
-    variant = Epilogue(out.dtype, bias and bias.dtype, accumulate, epilogue and epilogue.functor)
+    variant = Epilogue(
+        out.dtype, bias and bias.dtype, accumulate, epilogue.functor if epilogue else None
+    )
     if epilogue and out.numel and a.shape[1] == 0:
         a, b = _zero_operands(planner, a, b)
         a_scale, b_scale = (_zeros(planner, x, 1) for x in (a_scale, b_scale))
@@ -69,7 +71,9 @@ def plan_scaled_gemm(
         return NULL if scale is None else scale.leading(min(scale.rank, 1)).broadcast(1)
 
     factors = {"a_scale": by_row(a_scale), "b_scale": by_row(b_scale), "factor": factor}
-    variant = ScaledVariant(a.dtype, out.dtype, bias and bias.dtype, epilogue and epilogue.functor)
+    variant = ScaledVariant(
+        a.dtype, out.dtype, bias and bias.dtype, epilogue.functor if epilogue else None
+    )
     if epilogue and out.numel and a.shape[1] == 0:
         a, b = _zero_operands(planner, a, b)
     _plan_dense(planner, variant, out, a, b, factors | {"bias": bias}, epilogue)

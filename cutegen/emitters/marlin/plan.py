@@ -40,7 +40,7 @@ def plan_gemm(
     variant = MarlinVariant(
         bias=bias and bias.dtype,
         activation_dtype=activation_dtype,
-        epilogue=epilogue and epilogue.functor,
+        epilogue=epilogue.functor if epilogue else None,
     )
     choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
     with writing_vectors(

@@ -82,12 +82,13 @@ def launch_layer(
         ),
         (_Input(intermediate), down, down_bias, parts, routing),
     )
-    for problem, choice, (x, weight, *others) in zip(problems, choices, gemms, strict=True):
+    for problem, choice, gemm in zip(problems, choices, gemms, strict=True):
+        x, weight, bias, out, arguments = gemm
         if problem.variant.operand in TYPES_8_BIT:
             arch, source = planner.machine.arch, x.values.dtype
             spec = variants.quantizer(arch, source, problem.variant, power_of_two)
             x = _quantized(planner, spec, x, weight.input_scale)
-        _multiply(planner, choice, x, weight, *others)
+        _multiply(planner, choice, x, weight, bias, out, arguments)
     steps.add_up(planner, call, parts, weights, assignments | {"experts": experts})
 
 
