@@ -126,7 +126,7 @@ def write(folder: Path, format: str, experts: int, linear: tuple[int, int] | Non
 
 class Load(NamedTuple):
     kept_bytes: int
-    peak_bytes: int  # the rise in resident memory, which counts the files' mapped pages
+    peak_bytes: int  # the rise in resident memory
     seconds: float
 
 
@@ -174,14 +174,14 @@ def repacking(format: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the experts, and N")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the experts, and N")
     parser.add_argument("--splits", nargs="+", choices=SPLITS, default=SPLITS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for format in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
-            scale = arguments.scale
-            write(Path(folder), format, scale * EXPERTS, (scale * LINEAR[0], LINEAR[1]))
+            experts, n = (round(arguments.scale * size) for size in (EXPERTS, LINEAR[0]))
+            write(Path(folder), format, experts, (n, LINEAR[1]))
             for split in arguments.splits:
                 loads = [load(Path(folder), format, split) for _ in range(3)]
                 kept, peak = loads[0].kept_bytes, max(x.peak_bytes for x in loads)

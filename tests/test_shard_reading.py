@@ -1,7 +1,9 @@
 """A rank reads only its part of a layer, and gets what it would from the whole one."""
 
 import math
+import os
 import re
+from random import Random
 
 import pytest
 import test_checkpoint_folders as folders
@@ -41,7 +43,7 @@ FORMATS = {name: each for name, each in writers.FORMATS.items() if name != "gpt_
 def several_tiles(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(writers, "SIZE", SIZE)
-    monkeypatch.setattr(tiles, "_CPU_TILE_CODES", 1)
+    monkeypatch.setattr(tiles, "_CPU_TILE_CODES", 3 << 13)
 
 
 @pytest.fixture
@@ -292,6 +294,35 @@ def test_a_tensor_is_read_exactly_whatever_its_size(dtype, tmp_path):
         values = checkpoint.tensor(name)
         assert (values.shape, values.dtype) == (shape, dtype)
         assert torch.equal(values.view(-1).view(torch.uint8), octets[name])
+
+
+@pytest.mark.parametrize("shape", [(40, 50), (5, 3000), (3, 9, 20000), (4, 300, 30)])
+def test_any_slice_of_a_tensor_is_read_exactly(shape, tmp_path):
+    values, random = torch.randn(shape), Random(0)
+    folder = writers.Folder({}, {"first": torch.ones(3), "values": values}).write(tmp_path)
+    tensors = nn.Checkpoint(folder)._tensors
+    for _ in range(60):
+        bounds = (sorted(random.sample(range(size + 1), 2)) for size in shape)
+        index = [random.choice([slice(None), slice(*each)]) for each in bounds]
+        assert torch.equal(tensors.read("values", index), values[tuple(index)])
+
+
+def test_a_file_that_shrinks_after_it_is_opened_is_an_error(tmp_path):
+    folder = writers.Folder({}, {"values": torch.ones(1 << 16)}).write(tmp_path)
+    checkpoint = nn.Checkpoint(folder)
+    (file,) = folder.glob("*.safetensors")
+    assert checkpoint.tensor("values").all()
+    os.truncate(file, 1 << 16)
+    with pytest.raises(CheckpointError, match="has become shorter since it was opened"):
+        checkpoint.tensor("values")
+
+
+@pytest.mark.parametrize("format", ["gptq", "w8a8"])
+def test_a_small_shard_adds_little_to_twice_what_is_kept(format, tmp_path):
+    loading.write(tmp_path, format, 1, (4096, 4096))
+    for split in ("outputs", "inputs"):
+        kept, peak, _ = loading.load(tmp_path, format, split)
+        assert peak <= 2 * kept + 2 * loading.MEGABYTE
 
 
 @pytest.mark.parametrize("format", loading.FORMATS)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cutegen._errors import CheckpointError
 from cutegen.model.config import Section
-from cutegen.nn._mapped_file import MappedFile
+from cutegen.nn._tensor_file import TensorFile
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
@@ -32,7 +32,7 @@ class Tensors:
     def __init__(self, config: Section, device: torch.device) -> None:
         self.folder, self.device = config.path.parent, device
         self._opened: dict[str, Any] = {}
-        self._mapped: dict[str, MappedFile] = {}
+        self._readers: dict[str, TensorFile] = {}
         self._dtypes: dict[str, torch.dtype] = {}  # by safetensors' name
         self._outlines: dict[str, Tensor] = {}
         self._holders = defaultdict[str, list[str]](list)  # the files whose headers have a name
@@ -65,7 +65,7 @@ class Tensors:
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
         """Return a copy of `tensor[index]` on the device, and read nothing else of it."""
         outline = self.outline(name)
-        return self._mapped[self._file_of(name)].read(name, outline, index, self.device)
+        return self._readers[self._file_of(name)].read(name, outline, index, self.device)
 
     def outline(self, name: str) -> Tensor:
         """Return a tensor on the meta device, with a stored one's shape and dtype."""
@@ -153,7 +153,7 @@ class Tensors:
         if file not in self._opened:
             try:
                 opened = safe_open(self.folder / file, "pt")
-                self._mapped[file], self._opened[file] = MappedFile(self.folder / file), opened
+                self._readers[file], self._opened[file] = TensorFile(self.folder / file), opened
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {self.folder / file}: {error}") from error
         return self._opened[file]

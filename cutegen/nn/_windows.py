@@ -24,7 +24,7 @@ _SCALES = "scales", *_stored.SCALES
 _ZEROS = "qzeros", "weight_zero_point"
 _ORDERS = "g_idx", "weight_g_idx"
 _MXFP4_GROUP = 32
-_FLOAT_ROWS = 32  # Quantizing makes several fp32 copies of a tile, so its tiles may be lower.
+_LEAST_ROWS = 16  # of a tile: whole words of codes and zero points. Only FP8 has taller blocks.
 
 
 class CannotCut(Exception):
@@ -131,7 +131,8 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     column_unit = math.lcm(BLOCK, group or 1) if group or layer.is_quantized() else k
     k_major = axes[0] != Axis("n", 1)
     misshapen = {names[x] for x in (*_SCALES, *_ZEROS) if x in names} - set(found)
-    units = BLOCK if layer.is_quantized() or scheme.blocks else _FLOAT_ROWS, column_unit
+    has_blocks = scheme.blocks or (layer.is_quantized() and scheme.code == "fp8")
+    units = BLOCK if has_blocks else _LEAST_ROWS, column_unit
     return Layout(n, k, *units, k_major, found, misshapen, plain, names.get("weight_shape", ""))
 
 

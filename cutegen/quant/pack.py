@@ -115,6 +115,7 @@ def _fill(
         place = tile.experts, slice(start, ceil_div(count * tile.rows.stop, SUB_TILE_CHANNELS))
         put_codes(blocks[place], parts, columns.source[tile.experts], order, packing)
         put_scales(records[place], parts, packing)
+        del parts  # or two tiles would be unpacked at once
 
 
 def _reading_order(

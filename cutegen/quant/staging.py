@@ -50,7 +50,10 @@ class StagedWeight(QuantizedWeight):
     def _unpacked(self, stored: Tensor) -> Tensor:
         if BITS[self.format] == 8:
             return stored
-        return torch.cat([stored & 0xF, stored >> 4], -1)[..., : self._columns]
+        halves = stored.new_empty(*stored.shape[:-1], 2, stored.shape[-1])
+        torch.bitwise_and(stored, 0xF, out=halves[..., 0, :])
+        torch.bitwise_right_shift(stored, 4, out=halves[..., 1, :])
+        return halves.flatten(-2)[..., : self._columns]
 
 
 def release(weights: Sequence[QuantizedWeight]) -> None:

@@ -6,22 +6,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen.emitters.marlin.packing import BLOCK
+from cutegen.emitters.marlin.packing import SUB_TILE_CHANNELS
 
 _CPU_TILE_CODES = 1 << 19  # A tile and its intermediates stay in the processor's cache.
-_GPU_TILES = 32  # A GPU pays for each launch, so it takes a weight in few tiles.
+_CPU_LEAST_CODES = 1 << 16  # Below this, Python's time for each tile would dominate.
+_TILES = 32  # Intermediates take up to 8 bytes for a code, so a tile is a small part of its weight.
 _GPU_LEAST_CODES = 1 << 20  # At 2^24, a 15 MB int4 shard peaked at five times its size on an H200.
 
 
 def tile_codes(device: torch.device, all_codes: int) -> int:
     """Return how many of a weight's codes to work on at once."""
     if device.type == "cpu":
-        return _CPU_TILE_CODES
-    return max(all_codes // _GPU_TILES, _GPU_LEAST_CODES)
+        return min(max(all_codes // _TILES, _CPU_LEAST_CODES), _CPU_TILE_CODES)
+    return max(all_codes // _TILES, _GPU_LEAST_CODES)
 
 
-def tile_rows(codes: int, columns: int, unit: int = BLOCK) -> int:
-    """Return a tile's height, in whole units. No format's scale covers more than 128 rows."""
+def tile_rows(codes: int, columns: int, unit: int = SUB_TILE_CHANNELS) -> int:
+    """Return a tile's height, in whole units."""
     return max(codes // (columns * unit), 1) * unit
 
 
