@@ -70,7 +70,9 @@ class _Layer:
         self.x = At(values["out"], (rows, columns), 1)
         self.x_scale = At(values["scale"], (rows, blocks(columns) if spec.blockwise else 1), 4)
         pending = values["only_x_pending"]
-        return {"x": x, "out": self.x, "scale": self.x_scale, "only_x_pending": pending}
+        return {"x": x, "out": self.x, "scale": self.x_scale, "only_x_pending": pending} | {
+            "amax_limit": values.get("amax_limit")
+        }
 
     def _scales(self, address, columns):
         return At(address, (self.rows, columns // 128), 4, (1, -(-self.rows // 4) * 4))
@@ -111,7 +113,8 @@ def row_major_layer(random):
         scales = None if dtype == BF16 else new(layer.experts, n, dtype=F32)
         arguments += [weights := new(layer.experts, n, k, dtype=dtype), scales, None]
         layer.weights.append({"weights": weights, "weight_scale": scales})
-    return (yield from layer.run(moe._ROW_MAJOR_LAYER, *arguments))
+    amax_limit = None if dtype == BF16 else maybe(random, 1200.0)
+    return (yield from layer.run(moe._ROW_MAJOR_LAYER, *arguments, last=[amax_limit]))
 
 
 def blockwise_layer(random):

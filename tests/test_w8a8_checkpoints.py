@@ -1,10 +1,14 @@
 """W8A8 checkpoints load onto the W8A8 kernels, with their calibrated scales."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 import writers
 from writers import E4M3, EXPERT_COUNT, EXPERTS, Q_PROJ, SIZE, compressed, group
 
+import cutegen
 from cutegen import CheckpointError, nn
 from cutegen.cli.options import Request
 
@@ -78,11 +82,11 @@ def test_layers_hold_the_stored_values_and_scales(format, tmp_path):
         scales = linear.input_scale, experts.up_input_scale, experts.down_input_scale
         # The experts share the largest of their scales, which are the last expert's.
         assert [x and 64 * x.item() for x in scales] == ([1, 9, 10] if static else [None] * 3)
-        assert linear.amax_limit == (1200 if format == "fbgemm" else None)
+        assert linear.amax_limit == experts.amax_limit == (1200 if format == "fbgemm" else None)
 
 
 @pytest.mark.parametrize(("tp", "split"), [(1, "inner"), (2, "inner"), (2, "experts")])
-@pytest.mark.parametrize("format", ["fp8_static", "compressed_int8"])
+@pytest.mark.parametrize("format", ["fp8_static", "compressed_int8", "fbgemm"])
 def test_every_rank_takes_only_listed_kernels(format, tp, split, dry, tmp_path):
     checkpoint = nn.Checkpoint(model(*FORMATS[format][:2]).write(tmp_path))
     for rank in range(tp):
@@ -98,6 +102,34 @@ def test_every_rank_takes_only_listed_kernels(format, tp, split, dry, tmp_path):
     assert "scaled_gemm" in {spec.op for spec in dry}
     assert "marlin_gemm" not in {spec.op for spec in listed}
     assert set(dry) <= set(listed)
+    limits = {
+        x.get("amax_limit")
+        for spec, x in zip(dry, dry.launches, strict=True)
+        if spec.op == "moe_quantize"
+    }
+    assert limits == {1200 if format == "fbgemm" else None}
+
+
+def test_only_experts_with_a_scale_per_token_take_a_bound(dry, tmp_path):
+    checkpoint = nn.Checkpoint(model(*FORMATS["fbgemm"][:2]).write(tmp_path))
+    assert checkpoint.experts(EXPERTS, activation_dtype=None).amax_limit is None
+    assert nn.Checkpoint(tmp_path, quantize_activations=False).experts(EXPERTS).amax_limit is None
+    plain = torch.ones(2, 128, 128).bfloat16()
+    codes = [cutegen.quantize_weight(plain, "int8", group_size=None)] * 3
+    pack = partial(cutegen.pack_experts, *codes, activation_dtype=torch.int8)
+    others = (
+        pack(activation_scales=(1, 1)),
+        cutegen.pack_experts(*codes),
+        cutegen.pack_experts(*[plain] * 3),
+    )
+    refusals = [(x, 5.0, "needs W8A8 experts") for x in others]
+    refusals += [(pack(), limit, "finite and positive") for limit in (0, -1, math.inf, math.nan)]
+    routing = torch.ones(128, 1), torch.zeros(128, 1).int()
+    for experts, limit, message in refusals:
+        with pytest.raises(cutegen.ArgumentError, match=message):
+            nn.Experts(experts, amax_limit=limit)
+        with pytest.raises(cutegen.ArgumentError, match=message):
+            cutegen.fused_moe(plain[0], experts, *routing, amax_limit=limit)
 
 
 def test_shards_hold_their_part_and_those_too_narrow_run_on_marlin(tmp_path):

@@ -85,6 +85,12 @@ class ExpertMatrices(NamedTuple):
         return blockwise and up.scheme.power_of_two
 
     @property
+    def amax_limit(self) -> float | None:
+        """The most that a token's scale covers, if the layer runs as W8A8."""
+        up, down = self.up.scheme, self.down.scheme
+        return up.amax_limit if w8a8_dtype(up, down) else None
+
+    @property
     def activation_dtype(self) -> torch.dtype | None:
         return activation_dtype(self.up.scheme, self.down.scheme)
 

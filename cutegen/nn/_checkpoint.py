@@ -230,6 +230,7 @@ class Checkpoint(StoredScales):
             options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
         options.setdefault("power_of_two", matrices.power_of_two)
         options.setdefault("activation_dtype", matrices.activation_dtype)
+        options.setdefault("amax_limit", matrices.amax_limit)
         return Experts(matrices.packed(self._static_scales(matrices)), **options)
 
     def _expert_matrices(

@@ -156,6 +156,7 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
         router_weight_on_input=on_input,
         power_of_two=matrices.power_of_two,
         activation_dtype=matrices.activation_dtype,
+        amax_limit=matrices.amax_limit,
     )
 
 

@@ -1,6 +1,5 @@
 """Linear and MoE layers. They take bf16 or fp16 with any leading dimensions, and return it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops import blockwise_gemm, fused_moe, marlin_gemm, quantize_fp8
 from cutegen.ops.marlin import check_activations, token_type
-from cutegen.ops.moe import check_power_of_two
+from cutegen.ops.moe import check_power_of_two, checked_amax_limit
 from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import AnyWeight
@@ -57,6 +56,9 @@ class LinearLayer(PackedModule):
         cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
     ) -> Self:
         return cls(*weights, **others, **options)
+
+    def _sizes(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
 
     @property
     def out_features(self) -> int:
@@ -209,6 +211,7 @@ class Experts(PackedModule):
         router_weight_on_input: Apply the router's weights to the experts' input, not their output.
         activation_dtype: `torch.int8` or `torch.float8_e4m3fn` runs 4-bit experts as W4A8.
         power_of_two: With FP8 blocks, round the activations' scales up to powers of two.
+        amax_limit: With W8A8 and a scale per token, a bound on the magnitude that a scale covers.
 
     Raises:
         ArgumentError: An option has an illegal value, or does not suit the experts' format.
@@ -221,10 +224,12 @@ class Experts(PackedModule):
 
     _prefixes = ("up_", "down_")
     _others = ("up_bias", "down_bias", "expert_map")
+    _w8a8_options = ("activation_dtype", "amax_limit")
     up_bias: Tensor | None
     down_bias: Tensor | None
     expert_map: Tensor | None
     power_of_two = False  # a layer that was pickled without this attribute takes the default
+    amax_limit: float | None = None
 
     def __init__(
         self,
@@ -235,6 +240,7 @@ class Experts(PackedModule):
         router_weight_on_input: bool = False,
         activation_dtype: torch.dtype | None = None,
         power_of_two: bool = False,
+        amax_limit: float | None = None,
     ) -> None:
         super().__init__()
         check.instance("experts", experts, PackedExperts, "pack_experts")
@@ -248,6 +254,7 @@ class Experts(PackedModule):
         self.activation, self.activation_dtype = activation, activation_dtype
         self.router_weight_on_input = router_weight_on_input
         up, down = experts._up, experts._down
+        self.amax_limit = None if amax_limit is None else checked_amax_limit(amax_limit, up, down)
         self._hold(
             [up, down],
             up_bias=checked_bias("up_bias", experts._up_bias, _shape(up)[:2]),
@@ -262,10 +269,8 @@ class Experts(PackedModule):
         packed = PackedExperts(weights[0], weights[1], others["up_bias"], others["down_bias"])
         return cls(packed, **{"expert_map": others["expert_map"], **options})
 
-    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> "Experts | None":
-        other = Experts.from_state_dict(state)
-        sizes = [_shape(layer._weight("down_"))[:2] for layer in (self, other)]
-        return other if tuple(sizes[0]) == tuple(sizes[1]) else None
+    def _sizes(self) -> tuple[int, ...]:
+        return _shape(self._weight("down_"))[:2]
 
     @property
     def num_experts(self) -> int:
@@ -300,6 +305,7 @@ class Experts(PackedModule):
             activation=self.activation, expert_map=self.expert_map,
             router_weight_on_input=self.router_weight_on_input,
             activation_dtype=self.activation_dtype, power_of_two=self.power_of_two,
+            amax_limit=self.amax_limit,
         ).view(x.shape)  # fmt: skip
 
     def extra_repr(self) -> str:

@@ -17,6 +17,14 @@ from cutegen.quant.row_major import RowMajorWeight
 _PARTS = Parts._fields[1:]
 
 
+def is_w8a16(weight: AnyWeight) -> bool:
+    """Whether a weight has 8 bits and is packed for Marlin, which keeps activations in 16.
+
+    Version 0.1.0 stored W8A8 checkpoints so, and without their activations' scales.
+    """
+    return isinstance(weight, PackedWeight) and weight._parts.header.packing.code in ("fp8", "int8")
+
+
 class PackedModule(torch.nn.Module):
     """A module whose state has each packed weight's tensors under a prefix, and its other buffers.
 
@@ -25,6 +33,7 @@ class PackedModule(torch.nn.Module):
 
     _prefixes: ClassVar[tuple[str, ...]] = ("",)
     _others: ClassVar[tuple[str, ...]] = ("bias",)
+    _w8a8_options: ClassVar[tuple[str, ...]] = ()  # they are None with 16-bit activations
     _has_packed_state: ClassVar[bool] = True  # whether only cutegen can read the state
     # The class and the tensors' names of each weight that Marlin does not read, by its prefix.
     _kinds: dict[str, tuple[type, tuple[str, ...]]]
@@ -106,35 +115,21 @@ class PackedModule(torch.nn.Module):
             destination[f"{prefix}{own}header"] = self._weight(own).state_dict()["header"]
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> "PackedModule | None":
-        """Return the Marlin layer that a state holds, if it has this layer's sizes."""
-        return None
+    def _sizes(self) -> tuple[int, ...]:
+        """Return the sizes that the rest of a model depends on, whatever the weights' format."""
+        raise NotImplementedError
 
-    def _takes_marlin_state(self, state: Mapping[str, Tensor]) -> bool:
-        """Become a Marlin layer if this one is W8A8 and the state has 8-bit weights for Marlin.
+    def _was_stored_as(self, other: "PackedModule") -> bool:
+        """Whether this is a W8A8 layer, and `other` is what version 0.1.0 made of such a one."""
+        own, stored = (layer._weight(self._prefixes[0]) for layer in (self, other))
+        is_w8a8 = isinstance(own, RowMajorWeight) and own.scales is not None
+        return is_w8a8 and is_w8a16(stored) and self._sizes() == other._sizes()
 
-        Version 0.1.0 ran W8A8 checkpoints that way. Its states hold no activation scales, so they
-        go on with 16-bit activations.
-        """
-        own = self._weight(self._prefixes[0])
-        if not isinstance(own, RowMajorWeight) or own.scales is None:
-            return False
-        stored = open_weight(under(state, self._prefixes[0]))
-        if not isinstance(stored, PackedWeight) or not stored._parts.text.startswith(
-            ("fp8", "int8")
-        ):
-            return False
-        if (other := self._as_marlin_layer(state)) is None or state.keys() - other.state_dict():
-            return False
-        buffers = {
-            k: x if x is None else x.to(own.device, copy=True) for k, x in other._buffers.items()
-        }
-        if not isinstance(self, type(other)):
-            self.__class__ = type(other)  # the parent module holds this object
-        vars(self).update(
-            _buffers=buffers, _outlines=other._outlines, _kinds={}, activation_dtype=None
-        )
-        return True
+    def _adopt(self, other: "PackedModule") -> None:
+        """Take another layer's buffers in the place of this one's."""
+        self._buffers, self._outlines, self._kinds = other._buffers, other._outlines, other._kinds
+        if is_w8a16(self._weight(self._prefixes[0])):
+            vars(self).update(dict.fromkeys(self._w8a8_options))
 
     def _load_from_state_dict(
         self,
@@ -151,8 +146,6 @@ class PackedModule(torch.nn.Module):
             missing_keys += [prefix + name for name in own]
             return
         try:
-            if self._takes_marlin_state(given):
-                return
             other = self.from_state_dict(given)
         except ArgumentError as error:
             error_msgs.append(f"{prefix}*: {error}")
@@ -160,8 +153,10 @@ class PackedModule(torch.nn.Module):
         fresh = other.state_dict()
         unexpected_keys += [prefix + name for name in given if name not in fresh]
         if local_metadata.get("assign_to_params_buffers"):
-            self._buffers, self._outlines = other._buffers, other._outlines
-            self._kinds = other._kinds
+            self._adopt(other)
+        elif self._was_stored_as(other):
+            device = self._weight(self._prefixes[0]).device
+            self._adopt(other._apply(lambda tensor: tensor.to(device, copy=True)))
         elif outline(fresh) != outline(own):
             error_msgs.append(
                 f"{prefix}* holds {other!r}, which is not packed just like {self!r}; "

@@ -1,17 +1,20 @@
 """The W8A8 linear layer with scales for each channel and token."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from cutegen._errors import ArgumentError
 from cutegen.nn._layers import LinearLayer, MarlinLinear, checked_bias, checked_rows
-from cutegen.ops import scaled_gemm, scaled_quantize
+from cutegen.nn._packed_module import is_w8a16
+from cutegen.ops import marlin_gemm, scaled_gemm, scaled_quantize
 from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
 from cutegen.quant import QuantizedWeight, row_major
+from cutegen.quant.packed import AnyWeight
 from cutegen.quant.row_major import RowMajorWeight
 from cutegen.quant.staging import own_codes
 from cutegen.quant.weight import check_type
@@ -42,6 +45,9 @@ class ScaledLinear(LinearLayer):
         (256, 64)
     """
 
+    _w8a8_options = ("amax_limit",)
+    values: Tensor
+    scales: Tensor
     input_scale: Tensor | None
 
     def __init__(
@@ -69,10 +75,20 @@ class ScaledLinear(LinearLayer):
         )
         self._hold([packed], bias=checked_bias("bias", bias, (n,)))
 
-    def _as_marlin_layer(self, state: Mapping[str, Tensor]) -> MarlinLinear | None:
-        other = MarlinLinear.from_state_dict(state)
-        fits = (other.out_features, other.in_features) == (self.out_features, self.in_features)
-        return other if fits else None
+    @classmethod
+    def _of(
+        cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
+    ) -> Self:
+        if not is_w8a16(weights[0]):
+            return super()._of(weights, others, options)
+        if given := [name for name, value in options.items() if value is not None]:
+            raise ArgumentError(
+                f"{given[0]} is given, but the state runs with 16-bit activations; it must be None"
+            )
+        layer = cls.__new__(cls)
+        LinearLayer.__init__(layer)
+        layer._adopt(MarlinLinear._of(weights, others, {}))
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
         """Return `x @ weight.T + bias`, as [..., N] in the dtype of `x`.
@@ -91,10 +107,13 @@ class ScaledLinear(LinearLayer):
             torch.Size([2, 5, 64])
         """
         weight = self._weight()
-        rows, dtype = checked_rows(x, weight.values.shape[2]), weight.dtype
-        a = scaled_quantize(rows, dtype, scale=self.input_scale, amax_limit=self.amax_limit)
-        b = weight.values[0].view(dtype), weight.scales.T
-        y = scaled_gemm(*a, *b, bias=self.bias, out_dtype=x.dtype)
+        if isinstance(weight, RowMajorWeight):
+            rows, dtype = checked_rows(x, weight.values.shape[2]), weight.dtype
+            a = scaled_quantize(rows, dtype, scale=self.input_scale, amax_limit=self.amax_limit)
+            b = self.values[0].view(dtype), self.scales.T
+            y = scaled_gemm(*a, *b, bias=self.bias, out_dtype=x.dtype)
+        else:  # a state from version 0.1.0
+            y = marlin_gemm(checked_rows(x, weight.shape[1]), weight, bias=self.bias)
         return y.view(*x.shape[:-1], y.shape[1])
 
 

@@ -17,6 +17,7 @@ from cutegen.emitters.moe.plan_blockwise import plan_fp8_layer
 from cutegen.emitters.moe.plan_gathered import plan_row_major_layer
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
+from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._functions import TracedOp
@@ -30,7 +31,7 @@ from cutegen.ops.marlin import (
     weight_names,
 )
 from cutegen.quant.blockwise import BlockwiseWeight
-from cutegen.quant.packed import PackedExperts, PackedWeight
+from cutegen.quant.packed import AnyWeight, PackedExperts, PackedWeight
 from cutegen.quant.row_major import PADDING, RowMajorWeight
 
 
@@ -83,6 +84,7 @@ def fused_moe(
     power_of_two: bool = False,
     out: Tensor | None = None,
     activation_args: Mapping[str, Any] | None = None,
+    amax_limit: float | None = None,
 ) -> Tensor:
     """Run a mixture-of-experts layer after its router: the weighted sum of each token's experts.
 
@@ -112,6 +114,8 @@ def fused_moe(
             `scale_fmt: ue8m0` asks. Only FP8 experts with block scales take it.
         out: [tokens, hidden] in the dtype of `x`, to receive the result. It may be `x`.
         activation_args: The tensors and numbers for the function's keyword-only parameters.
+        amax_limit: A positive bound on the `amax` of each dynamic scale in both GEMMs, as FBGEMM's
+            `scale_ub`. Larger values saturate. Only W8A8 experts with a scale per token take it.
 
     Returns:
         The [tokens, hidden] result, in the dtype of `x`. It is `out` if that is given.
@@ -133,7 +137,9 @@ def fused_moe(
     check.instance("experts", experts, PackedExperts, "pack_experts")
     check.flag("router_weight_on_input", router_weight_on_input)
     check_power_of_two(power_of_two, experts)
-    op, weights, options = _layer_of(experts, activation_dtype, power_of_two)
+    if amax_limit is not None:
+        amax_limit = checked_amax_limit(amax_limit, experts._up, experts._down)
+    op, weights, options = _layer_of(experts, activation_dtype, power_of_two, amax_limit)
     routing = experts._up_bias, experts._down_bias, topk_weights, topk_ids, expert_map
     if callable(activation):
         arguments = out, x, *weights, *routing, router_weight_on_input, *options
@@ -148,7 +154,10 @@ def fused_moe(
 
 
 def _layer_of(
-    experts: PackedExperts, activation_dtype: torch.dtype | None, power_of_two: bool
+    experts: PackedExperts,
+    activation_dtype: torch.dtype | None,
+    power_of_two: bool,
+    amax_limit: float | None,
 ) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
     """Return the name of the op for these experts, its weights and its last arguments."""
     up, down = experts._up, experts._down
@@ -162,7 +171,7 @@ def _layer_of(
                 "be None, or for W8A8 experts their own dtype"
             )
         tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
-        return "fused_moe_row_major", tensors, ()
+        return "fused_moe_row_major", tensors, (amax_limit,)
     assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
     check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
     return "fused_moe_fp8", (up.codes, up.scales, down.codes, down.scales), (power_of_two,)
@@ -175,6 +184,21 @@ def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
             "power_of_two is True, which needs experts with block scales that were packed with "
             "activation_dtype=torch.float8_e4m3fn"
         )
+
+
+def checked_amax_limit(amax_limit: Any, *weights: AnyWeight) -> float:
+    limit = host_factor("amax_limit", amax_limit, positive=True)
+    _require_token_scales(limit, *weights)
+    return limit
+
+
+def _require_token_scales(amax_limit: float, *weights: AnyWeight) -> None:
+    for x in weights:
+        if not isinstance(x, RowMajorWeight) or x.scales is None or x.input_scale is not None:
+            raise ArgumentError(
+                f"amax_limit is {amax_limit}, which needs W8A8 experts that were packed with "
+                'activation_scales="token"'
+            )
 
 
 def _check_align(call: Any) -> Outputs:
@@ -223,6 +247,10 @@ def _check_row_major_layer(call: Any) -> Outputs:
         raise ArgumentError(
             f"experts is inconsistent: gate/up is {up.dtype} and down is {down.dtype}"
         )
+    if call.amax_limit is not None:
+        _require_token_scales(call.amax_limit, up, down)
+        if not call.amax_limit > 0:
+            raise ArgumentError(f"amax_limit is {call.amax_limit}; it must be positive")
     outputs = _check_layer(call, (experts, n, hidden), down.values.shape)
     if up.scales is None and call.x.dtype != up.dtype:
         raise ArgumentError(f"x is {call.x.dtype}; it must have the experts' dtype, {up.dtype}")
@@ -266,7 +294,7 @@ _FP8_LAYER = Op(
 _ROW_MAJOR_LAYER = Op(
     "fused_moe_row_major",
     "Tensor x, Tensor up_values, Tensor? up_scales, Tensor? up_input_scale, Tensor down_values, "
-    f"Tensor? down_scales, Tensor? down_input_scale, {routes.SCHEMA}",
+    f"Tensor? down_scales, Tensor? down_input_scale, {routes.SCHEMA}, float? amax_limit=None",
     outputs=["out"],
     check=_check_row_major_layer,
     plan=plan_row_major_layer,

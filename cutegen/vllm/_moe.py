@@ -52,6 +52,7 @@ def convert(layer: Any) -> "CutegenMoE":
     format = _formats.of(layer)
     _check_layer(layer)
     options = {"activation": _activation(layer), "power_of_two": format.power_of_two}
+    options["amax_limit"] = format.amax_limit
     options["activation_dtype"] = format.activation_dtype if format.gemm == "marlin" else None
     gate_up, down = (_tensors(layer, format, prefix) for prefix in _PREFIXES)
     method = CutegenMoE(layer, format, _pack(layer, format, gate_up, down), options)

@@ -40,11 +40,11 @@ def pack(operand, layer, **options):
     return cutegen.pack_experts(*layer, activation_dtype=dtype, **options)
 
 
-def rounded(operand, scale, rows):
+def rounded(operand, scale, rows, amax_limit=None):
     """The rows after quantization under a static scale, or with None under each one's own."""
     limit, rows = RANGES[operand], rows.float()
     # torch divides by a number through its reciprocal, which would break ties differently.
-    largest = rows.abs().amax(1, keepdim=True).clamp(min=1e-4)
+    largest = rows.abs().amax(1, keepdim=True).clamp(1e-4, amax_limit)
     scale = torch.full_like(largest, scale) if scale else largest / torch.full_like(largest, limit)
     codes = (rows / scale).clamp(-limit - (operand == INT8), limit)
     return (codes.round() if operand == INT8 else codes.to(E4M3)).double() * scale
@@ -158,6 +158,33 @@ def test_static_scales_saturate_and_follow_the_router_weight_on_the_input(operan
         ones, gates = torch.ones_like(gates), torch.full_like(gates, 0.25)
         result = cutegen.fused_moe(4 * x, packed, gates, ids, router_weight_on_input=True)
         assert same_bits(result, cutegen.fused_moe(x, packed, ones, ids))
+
+
+@pytest.mark.parametrize("operand", [E4M3, INT8], ids=str)
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_a_bound_saturates_outliers_in_both_gemms(operand, tokens):
+    layer, (x, gates, ids) = layer_of(operand), moe_inputs(tokens)
+    x[::2, 5::7] *= 40
+    run = partial(cutegen.fused_moe, experts=pack(operand, layer), topk_ids=ids)
+    result, free = run(x, topk_weights=gates, amax_limit=6), run(x, topk_weights=gates)
+
+    def reference(up_limit, down_limit):
+        rows = rounded(operand, None, x, up_limit)
+        return weights.layer(
+            rows, layer, gates, ids, torch.float64,
+            between=lambda rows: rounded(operand, None, rows.to(x.dtype), down_limit),
+        )  # fmt: skip
+
+    def error(expected):
+        return (result - expected).norm() / expected.norm()
+
+    assert error(reference(6, 6)) < 0.02
+    assert min(error(reference(6, None)), error(reference(None, 6))) > 0.06
+    assert same_bits(run(x, topk_weights=gates, amax_limit=1e30), free)
+    # The bound applies to the weighted input.
+    quarters = {"topk_weights": torch.full_like(gates, 0.25), "router_weight_on_input": True}
+    unweighted = run(x, topk_weights=torch.ones_like(gates), amax_limit=6)
+    assert same_bits(run(4 * x, **quarters, amax_limit=6), unweighted)
 
 
 @pytest.mark.parametrize("operand", [E4M3, INT8], ids=str)

@@ -74,7 +74,8 @@ def _gathered_kernels(
 ) -> Iterator[Spec]:
     yield from _routing_kernels(layer, arch, places=False)
     gemms = variants.layer_variants(layer.dtype, operand, layer.activation, layer.gated, blockwise)
-    yield from variants.layer_kernels(arch, *gemms, blockwise and layer.up.scheme.power_of_two)
+    power_of_two, limit = layer.up.scheme.power_of_two, layer.up.scheme.amax_limit
+    yield from variants.layer_kernels(arch, *gemms, blockwise and power_of_two, limit is not None)
 
 
 def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:

@@ -36,12 +36,13 @@ class _Input:
     is_first: bool = False  # no kernel of this call has waited for the routing and the weights
 
 
-def plan_row_major_layer(planner: Planner, **arguments: Any) -> None:
+def plan_row_major_layer(planner: Planner, *, amax_limit: float | None, **arguments: Any) -> None:
     up, down = (
         ExpertWeight(*[arguments.pop(prefix + name) for name in ExpertWeight._fields])
         for prefix in ("up_", "down_")
     )
-    steps.plan_layer(planner, LayerCall(**arguments), partial(launch_layer, planner, up, down))
+    launch = partial(launch_layer, planner, up, down, amax_limit=amax_limit)
+    steps.plan_layer(planner, LayerCall(**arguments), launch)
 
 
 def launch_layer(
@@ -50,6 +51,7 @@ def launch_layer(
     down: ExpertWeight,
     call: LayerCall,
     power_of_two: bool = False,
+    amax_limit: float | None = None,
 ) -> None:
     experts, rows = down.values.shape[0], call.assignments
     problems = _problems(call, up, down)
@@ -71,23 +73,18 @@ def launch_layer(
 
     intermediate, parts = _results(planner, problems, rows)
     on_input = weights if call.router_weight_on_input else None
+    first_input = _Input(call.x, call.top_k, on_input, is_first=True)
     up_arguments = routing | (call.function.arguments() if call.function else {})
     gemms = (
-        (
-            _Input(call.x, call.top_k, on_input, is_first=True),
-            up,
-            up_bias,
-            intermediate,
-            up_arguments,
-        ),
+        (first_input, up, up_bias, intermediate, up_arguments),
         (_Input(intermediate), down, down_bias, parts, routing),
     )
     for problem, choice, gemm in zip(problems, choices, gemms, strict=True):
         x, weight, bias, out, arguments = gemm
         if problem.variant.operand in TYPES_8_BIT:
-            arch, source = planner.machine.arch, x.values.dtype
-            spec = variants.quantizer(arch, source, problem.variant, power_of_two)
-            x = _quantized(planner, spec, x, weight.input_scale)
+            arch, source, bounded = planner.machine.arch, x.values.dtype, amax_limit is not None
+            spec = variants.quantizer(arch, source, problem.variant, power_of_two, bounded)
+            x = _quantized(planner, spec, x, weight.input_scale, amax_limit)
         _multiply(planner, choice, x, weight, bias, out, arguments)
     steps.add_up(planner, call, parts, weights, assignments | {"experts": experts})
 
@@ -146,13 +143,17 @@ def _in_vectors(planner: Planner, x: TensorInfo, multiple: int) -> TensorInfo:
 
 
 def _quantized(
-    planner: Planner, spec: ExpertQuantizeSpec, x: _Input, static_scale: TensorInfo | None
+    planner: Planner,
+    spec: ExpertQuantizeSpec,
+    x: _Input,
+    static_scale: TensorInfo | None,
+    amax_limit: float | None,
 ) -> _Input:
     source = _in_vectors(planner, x.values, ALIGNMENT)
     rows, columns, fan_out = source.shape[0], int(source.shape[1]), x.fan_out
     arguments: dict[str, Any] = {"router_weights": NULL, "fan_out": 1}
-    if static_scale is not None and x.router_weights is not None:
-        # A static scale was calibrated on weighted inputs, so each assignment gets its own row.
+    if (static_scale is not None or spec.bounded) and x.router_weights is not None:
+        # A static scale or a bound applies to weighted inputs, so each assignment gets its own row.
         arguments = {"router_weights": x.router_weights, "fan_out": fan_out}
         x, rows = replace(x, fan_out=1, router_weights=None), rows * fan_out
     codes = planner.temporary("codes", (rows, columns), spec.out)
@@ -168,7 +169,7 @@ def _quantized(
     planner.launch(
         planner.first_of(spec, ctas=ctas),
         {"x": source.leading(1), "out": codes.leading(1), "scale": scales.leading(1), **arguments}
-        | {"rows": rows, "columns": columns}
+        | {"rows": rows, "columns": columns, "amax_limit": amax_limit}
         | {"only_x_pending": int(not x.is_first)},
     )
     return replace(x, values=codes, scales=scales, is_first=False)

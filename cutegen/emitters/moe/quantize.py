@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from cutegen.core.arguments import Argument, Int32, Strided
+from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
@@ -23,6 +23,7 @@ class ExpertQuantizeSpec(Spec):
     out: DataType
     blockwise: bool = False
     power_of_two: bool = False
+    bounded: bool = False  # a dynamic scale covers at most `amax_limit`
 
     @property
     def range(self) -> int:
@@ -42,12 +43,14 @@ class ExpertQuantizeSpec(Spec):
             Int32("fan_out", "the rows of out that share a row of x"),
             Int32("row_warps", "the warps that share a row, a power of two"),
         )
+        limit = Float32("amax_limit", "the most that a dynamic scale covers")
         scales = "[rows], rows of ceil(columns / 128)" if self.blockwise else "[rows]"
         return (
             Strided("x", self.source, 1, "rows of the columns"),
             Strided("out", self.out, 1, "[rows], rows of the columns", written=True),
             Strided("scale", f32, 1, scales, written=True),
             *(() if self.blockwise else for_rows),
+            *([limit] if self.bounded else []),
             Int32("rows", "the rows of out"),
             Int32("columns", f"a multiple of {self.run}"),
             Int32("only_x_pending", "whether the routing and the weights are ready at launch"),
@@ -58,11 +61,13 @@ class ExpertQuantizeSpec(Spec):
             source=(*TYPES_16_BIT, DataType.f32) if self.blockwise else TYPES_16_BIT,
             out=(DataType.e4m3,) if self.blockwise else tuple(RANGES),
             power_of_two=(False, True) if self.blockwise else (False,),
+            bounded=(False,) if self.blockwise else (False, True),
         )
 
     def _name_words(self) -> list[str]:
         out = short_name(self.out) + ("block" if self.blockwise else "")
-        return [short_name(self.source), "to", out, *(["pow2"] if self.power_of_two else [])]
+        options = ["pow2"] if self.power_of_two else ["bounded"] if self.bounded else []
+        return [short_name(self.source), "to", out, *options]
 
     def _regions(self) -> list[Region]:
         tile = Tile(DataType.u32, 1, self.roles.warps)

@@ -59,7 +59,11 @@ def layer_variants(
 
 
 def quantizer(
-    arch: Arch, source: DataType, variant: ExpertVariant, power_of_two: bool = False
+    arch: Arch,
+    source: DataType,
+    variant: ExpertVariant,
+    power_of_two: bool = False,
+    bounded: bool = False,
 ) -> ExpertQuantizeSpec:
     """Return the kernel that makes an 8-bit GEMM's input from values of the `source` dtype."""
     return ExpertQuantizeSpec(
@@ -68,16 +72,21 @@ def quantizer(
         out=variant.operand,
         blockwise=variant.blockwise,
         power_of_two=power_of_two,
+        bounded=bounded,
     )
 
 
 def layer_kernels(
-    arch: Arch, up: ExpertVariant, down: ExpertVariant, power_of_two: bool = False
+    arch: Arch,
+    up: ExpertVariant,
+    down: ExpertVariant,
+    power_of_two: bool = False,
+    bounded: bool = False,
 ) -> Iterator[Spec]:
     """Yield a layer's GEMMs and quantizers."""
     for source, variant in ((down.out, up), (up.out, down)):
         if variant.operand in TYPES_8_BIT:
-            yield quantizer(arch, source, variant, power_of_two)
+            yield quantizer(arch, source, variant, power_of_two, bounded)
         yield from specs(arch, variant)
 
 
@@ -91,10 +100,11 @@ def _layers(arch: Arch, pattern: str) -> Iterator[tuple[ExpertVariant, ExpertVar
 
 def quantizers(arch: Arch) -> list[ExpertQuantizeSpec]:
     found = (
-        quantizer(arch, source, down, power_of_two)
+        quantizer(arch, source, down, power_of_two, bounded)
         for up, down in _layers(arch, "")
         for source in (down.out, up.out)
         for power_of_two in (False, down.blockwise)
+        for bounded in (False, not down.blockwise)
         if down.operand in TYPES_8_BIT
     )
     return list(dict.fromkeys(found))
