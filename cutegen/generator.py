@@ -22,6 +22,7 @@ from cutegen.core.tuned import TunedConfigs
 from cutegen.emitters import catalog
 from cutegen.jit import build as building
 from cutegen.jit import kernels as loading
+from cutegen.ops import _checks as check
 from cutegen.ops import _define
 from cutegen.ops._observe import Observer
 from cutegen.ops.functions import (
@@ -46,6 +47,7 @@ __all__ = [
     "epilogue",
     "erf",
     "exp",
+    "generate",
     "log",
     "mask_mod",
     "maximum",
@@ -159,6 +161,35 @@ def source(kernel: str) -> str:
         True
     """
     return emit(_spec_named(kernel)).cuda
+
+
+def generate(
+    kernels: Iterable[str], out: str | os.PathLike[str], *, launcher: bool = False
+) -> None:
+    """Write kernels' sources and headers, as `cutegen generate` does.
+
+    It also takes the kernels of your own functions, which the command line cannot name.
+
+    Args:
+        kernels: Their names, as `plan` gives them.
+        out: The folder.
+        launcher: Add a C++ header that launches each kernel.
+
+    Raises:
+        ArgumentError: A name is unknown, or a DSL kernel is to get a launcher.
+        StorageError: The folder cannot be written, or holds another file of a kernel's name.
+
+    Examples:
+        >>> import os
+        >>> cutegen.generator.generate(["moe_align_sm90"], "kernels", launcher=True)
+        >>> sorted(os.listdir("kernels"))
+        ['cutegen', 'moe_align_sm90.cu', 'moe_align_sm90.h', 'moe_align_sm90.py']
+    """
+    check.flag("launcher", launcher)
+    specs, folder = _specs_named(kernels), files.expanded(out)
+    if launcher and (dsl := [spec.name for spec in specs if spec.language == "dsl"]):
+        raise ArgumentError(f"launcher is True, but {dsl[0]} is a DSL kernel, with its own launch")
+    building.generate(specs, folder, prune=False, headers=True, launchers=launcher)
 
 
 def build(

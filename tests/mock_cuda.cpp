@@ -27,6 +27,8 @@ void set(cutegen::host::Indices& field, const Given& x) {
   x.element_bytes == 8 ? (set(wide, x), field = wide) : (set(narrow, x), field = narrow);
 }
 
+void set(Sizes& field, const Given& x) { field = sizes(x.shape, x.rank); }
+
 template <class T>
 void set(T& field, const Given& x) {
   if (x.is_given) field = x.number;

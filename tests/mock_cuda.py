@@ -38,6 +38,10 @@ class At(NamedTuple):
         return x._replace(strides=x.strides or tuple(strides))
 
 
+class Shape(tuple):
+    """The value of a field that has a tensor's sizes, but not the tensor."""
+
+
 class _Given(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("is_given", "address", "element_bytes", "rank")),
@@ -49,7 +53,7 @@ class _Given(ctypes.Structure):
     def of(cls, value):
         if value is None or isinstance(value, int | float):
             return cls(value is not None, number=value or 0)
-        x = At.of(value)
+        x = At.of(At(0, tuple(value), 1) if isinstance(value, Shape) else value)
         return cls(True, x.address, x.element_bytes, len(x.shape), x.shape, x.strides)
 
 

@@ -7,6 +7,8 @@ import subprocess
 import cpp_example
 import pytest
 
+from cutegen.core.render import INCLUDE_DIR, emit
+from cutegen.emitters import catalog
 from cutegen.runtime import headers
 
 pytestmark = cpp_example.needs_toolkit
@@ -34,6 +36,19 @@ def _nvcc(folder, names, *flags):
     options = "-std=c++17", "-DNDEBUG", "--expt-relaxed-constexpr", "-arch=sm_80", "-I."
     command = [headers.find_nvcc(), *options, f"-I{headers.cutlass_dir()}", *flags, "together.cu"]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_all_headers_share_a_file(tmp_path):
+    """No two of them may define the same name, or their kernels could not."""
+    source = emit(catalog.named("moe_align_sm90"))
+    paths = sorted([*INCLUDE_DIR.rglob("*.cuh"), *INCLUDE_DIR.rglob("*.h")])
+    includes = "".join(f'#include "{path}"\n' for path in paths)
+    (tmp_path / "all.cu").write_text(source.cuda + includes)
+    options = "-std=c++17", "--expt-relaxed-constexpr", "-arch=compute_90a", "-ptx"
+    folders = f"-I{INCLUDE_DIR}", f"-I{headers.cutlass_dir()}"
+    command = [headers.find_nvcc(), *options, *folders, "all.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_kernels_of_one_target_share_a_file_with_their_launchers(python, tmp_path):

@@ -6,6 +6,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 import launcher_cases as cases
+import launcher_functions as functions
 import launcher_layers as layers
 import pytest
 import stand_ins
@@ -33,6 +34,7 @@ CALLS = {
     **dict.fromkeys((layers.blockwise_layer, cases.quantize, cases.scaled_quantize), 6),
     **dict.fromkeys((cases.align, cases.block_table, cases.append_kv, cases.merge), 6),
     **dict.fromkeys((cases.latent_copies, cases.index_logits, cases.index_inputs, cases.topk), 6),
+    **dict.fromkeys((functions.epilogue, functions.score_and_mask), 10),
 }
 ROUNDS = int(os.environ.get("LAUNCHER_TEST_ROUNDS", "1"))  # more make a wider sweep
 TARGETS = ("sm90", "sm80") if ROUNDS == 1 else tuple(archs.ARCHS)
@@ -142,6 +144,7 @@ def test_every_kernel_in_the_catalog_has_a_launcher(arch):
 _FREE = re.compile(
     r"(page_table|(extra_)?indices|block_indices):1|(extra_)?cache:[01]|(expert_map|cos_sin):0"
     r"|(topk_indices:(logits|out)|index_logits:out|marlin_reorder:x):1|mask:\d|table:2"
+    r"|\w+_arg_\w+:\d"
     r"|(marlin_\w+|expert_gemm):(sorted_ids:0|block_experts:0)|marlin_gemm:blocks:2"
     r"|marlin_reorder:order:0|marlin_\w+:x:0|expert_gemm:weights:[01]"
 )
@@ -297,6 +300,20 @@ def test_a_failed_allocation_is_a_cuda_error(calls, mock, monkeypatch):
     monkeypatch.setattr(mock, "is_full", True)
     with mock.context() as context, pytest.raises(Refused, match=r"^could not allocate \d+ bytes"):
         mock.launch(context, *_step(calls, "blockwise_gemm_sm80"))
+
+
+def test_an_epilogue_needs_its_numbers_and_reads_only_its_own_part_of_out(calls, mock):
+    spec, fields = _step(calls, r"blockwise_gemm_sm90_persistent\w+_epi")
+    shifted = fields["out"]._replace(address=fields["out"].address + 16)
+    refusals = {
+        "epilogue_arg_alpha is not given": {"epilogue_arg_alpha": None},
+        "out overlaps epilogue_arg_residual": {"epilogue_arg_residual": shifted},
+        "last dimension must be contiguous": {"epilogue_arg_residual": At(64, (9, 9), 2, (1, 9))},
+    }
+    with mock.context() as context:
+        for message, changes in refusals.items():
+            with pytest.raises(Refused, match=message):
+                mock.launch(context, spec, fields | changes)
 
 
 def test_estimates_are_the_cost_model_s(calls, mock):

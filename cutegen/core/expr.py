@@ -139,6 +139,16 @@ class Functor:
         """Whether the result depends on the input of this name."""
         return any(node.op == "input" and node.value == name for node in self.nodes)
 
+    def reads_own_element(self, parameter: str) -> bool:
+        """Whether an epilogue reads this tensor only at the row and the column of its result."""
+        nodes = self.nodes
+
+        def is_own(load: Node) -> bool:
+            indices = [nodes[nodes[x].operands[0]] for x in load.operands]
+            return [(x.op, x.value) for x in indices] == [("input", "m"), ("input", "n")]
+
+        return all(is_own(node) for node in nodes if (node.op, node.value) == ("load", parameter))
+
     def argument_name(self, parameter: str) -> str:
         return f"{self.hook.word}_arg_{parameter}"
 
@@ -174,18 +184,12 @@ class Bound:
 
         A tensor may be `out` itself if each element of it is read only for its own result.
         """
-        nodes = self.functor.nodes
-
-        def is_own(load: Node) -> bool:
-            indices = [nodes[nodes[x].operands[0]] for x in load.operands]
-            return [(x.op, x.value) for x in indices] == [("input", "m"), ("input", "n")]
-
         return [
             x
             for name, x in self.values.items()
             if isinstance(x, TensorInfo)
             and not (
-                all(is_own(node) for node in nodes if (node.op, node.value) == ("load", name))
+                self.functor.reads_own_element(name)
                 and x.element_bytes == out.element_bytes
                 and x.rank == out.rank
                 and x.is_same_view(out)

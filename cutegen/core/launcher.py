@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from cutegen._errors import UnsupportedError
 from cutegen.core.dtypes import DataType
-from cutegen.core.expr import Functor, Kind
+from cutegen.core.expr import EPILOGUE, Functor, Kind
 from cutegen.core.plan import argument_names
 from cutegen.core.render import TEMPLATE_DIR, _environment
 from cutegen.core.spec import Spec
@@ -45,7 +45,7 @@ class Field:
     default: str | None = None
     is_optional: bool = False
     is_written: bool = False
-    in_place: bool = False  # it is written, and may share memory with the inputs
+    in_place: bool = False  # an output that may overlap inputs, or an input that may be `out`
 
 
 class Launcher:
@@ -95,9 +95,12 @@ class Launcher:
                 if kind.rank is None:
                     number = {"float": "double", "int": "int64_t", "bool": "bool"}[kind.type]
                     self.option(name, f"std::optional<{number}>", None, f"{about}; required")
+                elif kind.dtype == DataType.s32 and not kind.unit_stride:
+                    self.indices(name, f"of rank {kind.rank}", about)
                 else:
                     element = "bool" if kind.is_bool else kind.dtype
-                    self.input(name, element, f"of rank {kind.rank}", about)
+                    in_place = functor.hook is EPILOGUE and functor.reads_own_element(parameter)
+                    self.input(name, element, f"of rank {kind.rank}", about, in_place=in_place)
                 found.append((name, kind))
         return found
 

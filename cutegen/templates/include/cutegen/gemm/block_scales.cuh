@@ -7,8 +7,6 @@
 
 namespace cutegen {
 
-constexpr int kBlock = 128;  // the side of a scale block, and the K extent of a stage
-
 // Returns whether the token scales can be copied 16 bytes at a time. Wide copies matter because every instruction of a
 // producer delays the consumers on the same warp scheduler.
 CUTE_DEVICE bool in_runs(const Strided<const float, 2>& a_scale) {

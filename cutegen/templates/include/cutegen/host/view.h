@@ -206,4 +206,10 @@ void require_apart(const View& out, const Others&... others) {
   (require(!out || !overlaps(others), out.name, " overlaps ", others.name, "; it must have memory of its own"), ...);
 }
 
+// For an input of which a thread reads only what it then overwrites.
+inline void require_same_or_apart(const View& out, const View& x) {
+  const bool is_alike = x.element_bytes == out.element_bytes && x.shape == out.shape && x.strides == out.strides;
+  if (!is_alike || x.address != out.address) require_apart(out, x);
+}
+
 }  // namespace cutegen::host::detail

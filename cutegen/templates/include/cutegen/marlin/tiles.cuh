@@ -8,7 +8,7 @@
 
 namespace cutegen {
 
-constexpr int kSubTileChannels = 64, kBlock = 128;  // the channels and columns of a packed block
+constexpr int kSubTileChannels = 64;  // a packed block has so many channels, and kBlock columns
 
 struct alignas(16) TileHead {
   int expert;   // -1 after the last tile

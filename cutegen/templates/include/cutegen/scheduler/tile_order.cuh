@@ -9,6 +9,8 @@
 
 namespace cutegen {
 
+constexpr int kBlock = 128;  // the columns of a K block, which is also the side of a scale block
+
 // A tile's first token and first weight row.
 struct Origin {
   int m, n;
