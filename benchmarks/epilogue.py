@@ -1,7 +1,7 @@
 """The `epilogue` family: a GEMM with GELU and a residual, at Llama-3-8B's sizes.
 
 The baselines follow a GEMM with one elementwise kernel from torch.compile. `cutegen-apart` does
-that after our own GEMM.
+that after our own GEMM. The int4 cases have other baselines only beside vLLM 0.36.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import functors
 import pytest
 import torch
 import weights
@@ -11,8 +12,12 @@ from torch.nn import functional
 
 import cutegen
 from cutegen import archs, generator
-from cutegen.core.expr import has_function
-from cutegen.jit import kernels
+from cutegen.core import tracer
+from cutegen.core.expr import EPILOGUE, has_function
+from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm.problem import Epilogue
+from cutegen.jit import build, kernels
+from examples.epilogue import gelu_and_residual
 
 BF16 = torch.bfloat16
 
@@ -176,3 +181,11 @@ def test_a_bundle_holds_a_functions_kernel_and_a_rebuild_says_that_it_cannot(
     assert status == 0 and f"cutegen.generator.build makes {names[0]}" in said
     status, said = cli("build", "--out", tmp_path, names[0])
     assert status and "holds a Python function" in said
+
+
+def test_gelu_and_a_residual_fit_in_the_registers_of_the_widest_tile():
+    residual = functors.kind_of(torch.ones(1, 1, dtype=BF16))
+    functor = tracer.functor(gelu_and_residual.__wrapped__, EPILOGUE, residual=residual)
+    spec = max(variants.specs(archs.SM90, Epilogue(epilogue=functor)), key=lambda x: x.tile_n)
+    (binary,) = build.compile_all([spec], archs.SM90)
+    assert binary.report.faults == ()

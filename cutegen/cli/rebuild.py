@@ -37,7 +37,7 @@ def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
                 repeated += Request.of_command(words, chip.name).select()
             except CutegenError as error:
                 print(f"warning: a recorded command no longer runs: {error}", file=sys.stderr)
-    if traced := list(filter(has_function, remains.kernels)):
+    if traced := [name for name in remains.kernels if name not in specs and has_function(name)]:
         print(
             f"warning: only cutegen.generator.build makes {', '.join(traced)}, from the Python "
             "function in each; the new bundle lacks them",

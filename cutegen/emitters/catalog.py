@@ -64,10 +64,10 @@ def _refuse_function(name: str) -> None:
 
 def named(name: str) -> Spec:
     """Return the named kernel, which may be any that an op can choose, in the catalog or not."""
-    _refuse_function(name)
     for arch in archs.ARCHS.values():
         if arch.name in name.split("_") and (found := _variants(arch, glob.escape(name))):
             return found[0]
+    _refuse_function(name)
     raise ArgumentError(f"no kernel is named {name!r}; `cutegen list --all` shows them")
 
 
@@ -88,8 +88,8 @@ def matching(
     """Return the kernels that match any pattern. A pattern with no match is an error."""
     found: list[Spec] = []
     for pattern in patterns:
-        _refuse_function(pattern)
         if not (specs := search(arch, pattern, everything, language)):
+            _refuse_function(pattern)
             listing = "cutegen list --all" + (" --language dsl" if language == "dsl" else "")
             raise ArgumentError(
                 f"no {arch.name} kernel matches {pattern!r}; `{listing}` shows them"

@@ -5,7 +5,6 @@ its tensors and numbers. So calls without one keep their schema and their host t
 the lists are spread into ordinary arguments, and are then planned and launched like any others.
 """
 
-import contextlib
 import functools
 import numbers
 import operator
@@ -40,6 +39,15 @@ _NUMBER_KINDS = {
     "int": Kind(DataType.s32),
     "float": Kind(DataType.f32),
 }
+_NUMBER_TYPES = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    torch.SymBool: "bool",
+    torch.SymInt: "int",
+    torch.SymFloat: "float",
+}
+_KEPT = (FunctionType, BuiltinFunctionType)  # a callable object may change between calls
 _MOST_VARIANTS = 256  # of one op
 
 _described: weakref.WeakKeyDictionary[Any, tuple[str, list[Any], Description]]
@@ -70,7 +78,7 @@ def describe(function: Any, hook: Hook) -> Description:
 @library.constant_when_compiling
 def _describe_plain(function: Any, hook_name: str) -> Description:
     """Trace a function, unless it was traced with the same globals and closure."""
-    is_kept = isinstance(function, FunctionType | BuiltinFunctionType)
+    is_kept = isinstance(function, _KEPT)
     captured = _captured(function) if isinstance(function, FunctionType) else []
     if is_kept and (known := _described.get(function)):
         is_same = len(known[1]) == len(captured) and all(map(operator.is_, known[1], captured))
@@ -88,17 +96,15 @@ def _describe_plain(function: Any, hook_name: str) -> Description:
 
 def _captured(function: FunctionType) -> list[Any]:
     values = list(map(function.__globals__.get, function.__code__.co_names))
-    with contextlib.suppress(ValueError):  # a cell is still empty
-        values += [cell.cell_contents for cell in function.__closure__ or ()]
-    return values
+    try:
+        return values + [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a cell is still empty
+        return values
 
 
 def _type_of(value: Any) -> ArgType:
-    if isinstance(value, Tensor):
-        return value.dtype
-    if isinstance(value, bool | torch.SymBool):
-        return "bool"
-    return "int" if isinstance(value, int | torch.SymInt) else "float"
+    found: ArgType = _NUMBER_TYPES.get(type(value)) or value.dtype
+    return found
 
 
 class TracedOp(Op):
@@ -136,7 +142,7 @@ class TracedOp(Op):
         """Return the functions' texts, and their arguments with the tensors first."""
         if args is None:
             args = {}
-        elif not isinstance(args, dict | Mapping):
+        elif type(args) is not dict and not isinstance(args, Mapping):
             raise ArgumentTypeError(
                 f"{self.args_name} is of type {type(args).__name__}; it must be a dict"
             )
@@ -166,7 +172,7 @@ class TracedOp(Op):
         return texts, {**tensors, **scalars}
 
     def _number(self, hook: Hook, name: str, value: Any) -> Any:
-        if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        if type(value) in _NUMBER_TYPES:
             return value
         if isinstance(value, numbers.Real):  # NumPy's
             return int(value) if isinstance(value, numbers.Integral) else float(value)

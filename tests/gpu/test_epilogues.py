@@ -332,3 +332,18 @@ def test_the_example(capsys):
 def test_a_tensor_on_the_cpu_is_named():
     with pytest.raises(cutegen.ArgumentError, match=r"epilogue_args\['residual'\] is on cpu"):
         calls()["marlin_gemm"](torch.ones(5, 256))
+
+
+@pytest.mark.own_target
+def test_a_compiled_call_may_add_to_its_residual_in_place():
+    operands, stream = exact(5, 256, 256), residuals(2)
+    expected = stream.clone()
+
+    def add(stream):
+        residual = stream[1]
+        options = {"epilogue": gelu_and_residual, "epilogue_args": {"residual": residual}}
+        cutegen.blockwise_gemm(*operands, out=residual, **options)
+
+    torch.compiler.reset()
+    add(expected), torch.compile(add, fullgraph=True)(stream)
+    assert same_bits(stream, expected)
