@@ -165,6 +165,26 @@ def logits_trial(tokens: int, count: int) -> Trial:
     return Trial({OURS: ours}, reference, 2**-8, 2 * q.numel() * count, moved)
 
 
+def run_index_blocks(requests: int, count: int) -> None:
+    """Decode with MiniMax-M3's sizes, and compare the chosen blocks' scores with the best."""
+    heads, size, k = 4, 128, 16
+    table = torch.arange(requests * count // size, dtype=torch.int32, device="cuda")
+    ends = torch.full((requests,), count, dtype=torch.int32, device="cuda")
+
+    def make() -> list[torch.Tensor]:
+        shapes = (requests, heads, 128), (len(table), size, 128)
+        q, keys = (torch.randn(x, dtype=torch.bfloat16, device="cuda") for x in shapes)
+        return [q, keys, table.view(requests, -1), ends]
+
+    q, keys, *_ = first = make()
+    ours = partial(cutegen.index_blocks, k=k, block_size=size)
+    logits = q.float() @ keys.view(requests, count, -1).float().mT
+    scores = logits.unflatten(2, (-1, size)).amax(3)
+    chosen = scores.gather(2, ours(*first).long()).sort(descending=True).values
+    speed = bandwidth(ours, timing.rotation(first, make, keys.nbytes), keys.nbytes)
+    show(f"index_blocks, {requests} x {count} keys", chosen, scores.topk(k).values, 2**-12, speed)
+
+
 def run_topk(rows: int, count: int) -> None:
     def make() -> tuple[torch.Tensor, torch.Tensor, int]:
         lengths = torch.full((rows,), count, dtype=torch.int32, device="cuda")
@@ -218,6 +238,7 @@ def main() -> None:
         run_topk(128, 32768)
         run_append_index_keys()
         run_rope_index_queries()
+        run_index_blocks(16, 32768)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         fused_moe,
         gather_latent,
         grouped_blockwise_gemm,
+        index_blocks,
         index_logits,
         index_topk,
         kvcache_attention,
@@ -89,6 +90,7 @@ __all__ = [
     "gather_latent",
     "generator",
     "grouped_blockwise_gemm",
+    "index_blocks",
     "index_logits",
     "index_topk",
     "kvcache_attention",
@@ -118,7 +120,7 @@ _HOMES = {
     "jit.kernels": "load",
     "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
     "append_latent gather_latent kvcache_attention latent_attention sparse_attention "
-    "BlockMask create_block_mask rope_index_queries "
+    "BlockMask create_block_mask index_blocks rope_index_queries "
     "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
     "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
     "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",

@@ -12,7 +12,16 @@ from typing import NamedTuple
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import activations
 from cutegen.emitters.attention.problem import check_page_size
-from cutegen.model import attention, blocks, coverage, expert_math, feed_forward, latent, schemes
+from cutegen.model import (
+    attention,
+    block_indexer,
+    blocks,
+    coverage,
+    expert_math,
+    feed_forward,
+    latent,
+    schemes,
+)
 from cutegen.model.config import Config, Section
 from cutegen.model.expert_math import Obstacle, activation_of, router_weight_on_input
 from cutegen.model.keys import Matrix, in_family, layer_overrides, overridden
@@ -60,6 +69,7 @@ def survey(config: Config, deployment: Deployment) -> Survey:
         found += _attentions(text, deployment, dtype)
         cache = deployment.cache or dtype, deployment.cache_format
         found += latent.layers(text, deployment.tp, dtype, *cache)
+        found += block_indexer.layers(text, deployment.tp, dtype)
         found += _linears(text, deployment.tp, formats, dtype)
         if feed_forward.has_experts(text):
             found += _experts(text, deployment, expert_formats, dtype)
@@ -78,7 +88,7 @@ def dtype_of(config: Config) -> DataType:
 
 def _attentions(text: Section, deployment: Deployment, dtype: DataType) -> Iterator[Layer | str]:
     storage = dtype, deployment.cache or dtype, deployment.page_size
-    lists = attention.has_block_lists(text)
+    lists = block_indexer.is_present(text)
     for variant in attention.variants(text):
         heads = variant.heads(deployment.tp)
         if heads.have_kernels:
@@ -92,6 +102,7 @@ def _attentions(text: Section, deployment: Deployment, dtype: DataType) -> Itera
 def _linears(text: Section, tp: int, formats: list[Scheme], dtype: DataType) -> Iterator[Linear]:
     matrices = [matrix for variant in attention.variants(text) for matrix in variant.matrices(tp)]
     matrices += latent.matrices(text, tp)
+    matrices += block_indexer.matrices(text, tp)
     matrices += feed_forward.matrices(text, tp)
     matrices += blocks.matrices(text)
     for scheme in formats:

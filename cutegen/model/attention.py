@@ -118,13 +118,6 @@ def variants(text: Section) -> list[Variant]:
     ]
 
 
-def has_block_lists(text: Section) -> bool:
-    """Whether an indexer chooses blocks of an ordinary KV cache, as MiniMax-M3's does."""
-    nested = text.values.get("sparse_attention_config")
-    has_nested_size = isinstance(nested, dict) and bool(nested.get("sparse_block_size"))
-    return not latent.has_cache(text) and (has_nested_size or bool(text.has("index_block_size")))
-
-
 def _distinct(values: list[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())
 

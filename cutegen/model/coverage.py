@@ -7,12 +7,20 @@ for covered.
 
 import re
 
-from cutegen.model import attention, blocks, expert_math, feed_forward, latent, layer_types
+from cutegen.model import (
+    attention,
+    block_indexer,
+    blocks,
+    expert_math,
+    feed_forward,
+    latent,
+    layer_types,
+)
 from cutegen.model.config import Section
 from cutegen.model.keys import is_set
 from cutegen.model.layer_types import COMPRESSED, CONVOLUTION, INDEXED, MAMBA, RECURRENT
 
-_COMPRESSOR, _BLOCK_INDEXER = "key compressors", "an indexer of key blocks"
+_COMPRESSOR = "key compressors"
 
 # The keys that describe each kind of layer without a kernel.
 _KEYS_OF = {
@@ -80,8 +88,8 @@ def uncovered(text: Section) -> list[str]:
     keys_of = dict(_KEYS_OF)
     if latent.has_indexer(text):  # any further key of this indexer is then an unknown setting
         kinds, keys_of[INDEXED] = [x for x in kinds if x != INDEXED], latent.INDEXER_KEYS
-    if attention.has_block_lists(text):  # attention takes the lists, but no kernel makes them
-        kinds = [_BLOCK_INDEXER if kind == INDEXED else kind for kind in kinds]
+    if block_indexer.is_present(text):  # it names its own limits
+        kinds, keys_of[INDEXED] = [x for x in kinds if x != INDEXED], block_indexer.KEYS
     if latent.has_shared_kv(text):  # sparse_attention reads the keys that the compressors write
         kinds = [_COMPRESSOR if kind == COMPRESSED else kind for kind in kinds]
     explained = [*_HARMLESS, *keys_of.values(), *([latent.KEYS] if latent.has_cache(text) else [])]

@@ -207,3 +207,13 @@ class Indexer(Layer):
 
     heads: int
     dtype: DataType
+
+
+@dataclass(frozen=True)
+class BlockIndexer(Layer):
+    """One rank's heads of an indexer that chooses blocks of keys."""
+
+    kind = "block_indexer"
+
+    heads: int
+    dtype: DataType

@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
+from cutegen._numbers import as_int
 from cutegen.emitters.indexer.logits import DIMS, HEAD_CLASSES
 from cutegen.emitters.indexer.plan import MOST_KEYS, SCALE_BYTES
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3
 
 _DIMS = " or ".join(map(str, DIMS))
+
+
+def size(name: str, value: Any) -> Any:
+    """Return a plain integer, or torch's symbol as it is, so that a compiled call stays dynamic."""
+    return value if type(value) in (int, torch.SymInt) else as_int(name, value)
 
 
 def check_dim(name: str, tensor: Tensor) -> None:
@@ -26,30 +32,42 @@ def check_cache(name: str, cache: Tensor, dim: int) -> None:
             f"{name} has shape {list(cache.shape)}; a paged cache must be "
             f"[pages, page_size, {dim + SCALE_BYTES}], for keys of dim {dim} and their scales"
         )
+    check_page_size(name, cache)
+
+
+def check_page_size(name: str, cache: Tensor) -> None:
     if cache.shape[1] == 0 or cache.shape[1] % 16:
         raise ArgumentError(
             f"{name} has a page size of {cache.shape[1]}; it must be a positive multiple of 16"
         )
 
 
-def check_inputs(call: Any) -> None:
-    """Check the arguments that index_logits and index_topk share."""
-    q = call.q
-    check.dtype("q", q.dtype, [E4M3])
-    if q.dim() != 3 or not 1 <= q.shape[1] <= max(HEAD_CLASSES):
+def check_queries(q: Tensor, dtypes: list[torch.dtype], most_heads: int) -> None:
+    check.dtype("q", q.dtype, dtypes)
+    if q.dim() != 3 or not 1 <= q.shape[1] <= most_heads:
         raise ArgumentError(
             f"q has shape {list(q.shape)}; it must be [tokens, heads, dim], with 1 to "
-            f"{max(HEAD_CLASSES)} heads"
+            f"{most_heads} heads"
         )
     check_dim("q", q)
-    check.dtype("weights", call.weights.dtype, [torch.float32])
-    check.shape("weights", call.weights, q.shape[:2], "[tokens, heads]")
-    for name, bounds in (("ends", call.ends), ("starts", call.starts)):
+
+
+def check_bounds(call: Any, **vectors: Tensor | None) -> None:
+    """Check `max_keys`, and the vectors that bound each token's keys."""
+    for name, bounds in vectors.items():
         if bounds is not None:
             check.dtype(name, bounds.dtype, [torch.int32])
-            check.shape(name, bounds, q.shape[:1], "[tokens]")
+            check.shape(name, bounds, call.q.shape[:1], "[tokens]")
     if call.max_keys is not None and not 0 <= call.max_keys <= MOST_KEYS:
         raise ArgumentError(f"max_keys is {call.max_keys}; it must be between 0 and 2^30")
+
+
+def check_inputs(call: Any) -> None:
+    """Check the arguments that index_logits and index_topk share."""
+    check_queries(call.q, [E4M3], max(HEAD_CLASSES))
+    check.dtype("weights", call.weights.dtype, [torch.float32])
+    check.shape("weights", call.weights, call.q.shape[:2], "[tokens, heads]")
+    check_bounds(call, ends=call.ends, starts=call.starts)
     if call.page_table is None:
         _check_contiguous(call)
     else:
@@ -80,6 +98,10 @@ def _check_paged(call: Any) -> None:
     if call.key_scales is not None:
         raise ArgumentError("key_scales is given with page_table; a paged cache holds its scales")
     check_cache("keys", call.keys, call.q.shape[2])
+    check_page_table(call)
+
+
+def check_page_table(call: Any) -> None:
     check.matrix("page_table", call.page_table, [torch.int32], "[requests, pages]")
     requests, columns = call.page_table.shape
     if columns * call.keys.shape[1] > MOST_KEYS:

@@ -83,7 +83,7 @@ def index_topk(
     """
     check.flag("as_slots", as_slots)
     tensors = q, weights, keys, ends, key_scales, starts, page_table, cu_seqlens_q
-    max_keys = None if max_keys is None else _size("max_keys", max_keys)
+    max_keys = None if max_keys is None else rules.size("max_keys", max_keys)
     options = as_int("k", k), as_slots, max_keys, as_int("workspace_bytes", workspace_bytes)
     return cast(Tensor, _TOPK(out, *tensors, *options)[0])
 
@@ -138,7 +138,7 @@ def index_logits(
         torch.Size([16, 500])
     """
     tensors = q, weights, keys, ends, key_scales, starts, page_table, cu_seqlens_q
-    return cast(Tensor, _LOGITS(out, *tensors, _size("max_keys", max_keys))[0])
+    return cast(Tensor, _LOGITS(out, *tensors, rules.size("max_keys", max_keys))[0])
 
 
 def append_index_keys(
@@ -170,14 +170,9 @@ def append_index_keys(
     _APPEND(cache, keys, slots, power_of_two)
 
 
-def _size(name: str, value: Any) -> Any:
-    """Return a plain integer, or torch's symbol as it is, so that a compiled call stays dynamic."""
-    return value if type(value) in (int, torch.SymInt) else as_int(name, value)
-
-
 def _check_topk(call: Any) -> Outputs:
     rules.check_inputs(call)
-    return indices_output(call, call.q.shape[0], "[tokens, k]")
+    return indices_output(call, call.q.shape[:1], "[tokens, k]")
 
 
 def _check_logits(call: Any) -> Outputs:

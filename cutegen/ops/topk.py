@@ -1,5 +1,6 @@
 """cutegen.topk_indices"""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -41,14 +42,14 @@ def topk_indices(logits: Tensor, lengths: Tensor, k: int, *, out: Tensor | None 
     return cast(Tensor, _OP(out, logits, lengths, as_int("k", k))[0])
 
 
-def indices_output(call: Any, rows: int, meaning: str) -> Outputs:
+def indices_output(call: Any, rows: Sequence[int], meaning: str) -> Outputs:
     """Check `k` and `out`, and return the output of an op that selects."""
     if not 1 <= call.k <= MOST_KEYS:
         raise ArgumentError(f"k is {call.k}; it must be between 1 and 2^30")
     if call.out is not None:
         check.dtype("out", call.out.dtype, [torch.int32])
-        check.shape("out", call.out, (rows, call.k), meaning)
-    return {"out": Output((rows, call.k), torch.int32)}
+        check.shape("out", call.out, (*rows, call.k), meaning)
+    return {"out": Output((*rows, call.k), torch.int32)}
 
 
 def _check(call: Any) -> Outputs:
@@ -58,7 +59,7 @@ def _check(call: Any) -> Outputs:
         raise ArgumentError(f"logits has {columns} columns; it must have at most 2^30")
     check.dtype("lengths", call.lengths.dtype, [torch.int32])
     check.shape("lengths", call.lengths, (rows,), "[rows]")
-    return indices_output(call, rows, "[rows, k]")
+    return indices_output(call, (rows,), "[rows, k]")
 
 
 _OP = Op(

@@ -19,3 +19,4 @@ TOKEN_KEYS = (
 )
 
 WARP_SUMS = Buffer("warp_sums", Tile(DataType.s32, 2, 32), 1, "for prefix sums over the CTA")
+SHARE_START = Buffer("start", Tile(DataType.s32, 1, 4), 1, "where the CTA's share begins")

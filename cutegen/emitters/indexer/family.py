@@ -9,13 +9,13 @@ from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import FLOATS, DataType
 from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
-from cutegen.emitters.indexer import queries
+from cutegen.emitters.indexer import blocks, queries
 from cutegen.emitters.indexer.append import AppendKeysSpec
 from cutegen.emitters.indexer.logits import DIMS, HEAD_CLASSES, logits_spec
 from cutegen.emitters.indexer.topk import TopKSpec
 
 if TYPE_CHECKING:
-    from cutegen.model.layers import Indexer
+    from cutegen.model.layers import BlockIndexer, Indexer
 
 _FLAGS = (False, True)
 
@@ -28,16 +28,26 @@ def _with_helpers(arch: Arch, logits: list[Spec], dtypes: list[DataType]) -> lis
 
 def _variants(arch: Arch, pattern: str = "*") -> list[Spec]:
     options = itertools.product(HEAD_CLASSES, _FLAGS, _FLAGS)
-    return _with_helpers(arch, [logits_spec(arch, *x) for x in options], [*FLOATS.values()])
+    logits = [logits_spec(arch, *x) for x in options]
+    scores = itertools.product(blocks.DTYPES, blocks.HEAD_CLASSES, _FLAGS)
+    return [
+        *_with_helpers(arch, [*logits], [*FLOATS.values()]),
+        *(blocks.scores_spec(arch, *x) for x in scores),
+    ]
 
 
 def _catalog(arch: Arch) -> list[Spec]:
     options = [*((heads, False) for heads in HEAD_CLASSES), (64, True)]
-    return _with_helpers(arch, [logits_spec(arch, *x) for x in options], [*FLOATS.values()])
+    return [
+        *_with_helpers(arch, [logits_spec(arch, *x) for x in options], [*FLOATS.values()]),
+        blocks.scores_spec(arch, DataType.bf16, 4, decodes=False),
+        blocks.scores_spec(arch, DataType.f16, 1, decodes=True),
+    ]
 
 
 def _samples(arch: Arch) -> list[Spec]:
-    return _with_helpers(arch, [logits_spec(arch, 64, False)], [DataType.bf16])[:-1]
+    lightning = _with_helpers(arch, [logits_spec(arch, 64, False)], [DataType.bf16])[:-1]
+    return [*lightning, blocks.scores_spec(arch, DataType.bf16, 4, decodes=False)]
 
 
 def _explain(options: ExplainOptions, machine: Machine) -> Explanation:
@@ -59,11 +69,16 @@ def _layer_kernels(layer: "Indexer", machine: Machine) -> list[Spec]:
     return _with_helpers(machine.arch, logits, [layer.dtype])
 
 
+def _block_layer_kernels(layer: "BlockIndexer", machine: Machine) -> list[Spec]:
+    scores = [blocks.scores_spec(machine.arch, layer.dtype, layer.heads, x) for x in _FLAGS]
+    return [*scores, TopKSpec(arch=machine.arch.name)]
+
+
 INDEXER = Family(
     name="indexer",
     catalog=_catalog,
     samples=_samples,
     variants=_variants,
     explain={"indexer": _explain},
-    layer_kernels={"indexer": _layer_kernels},
+    layer_kernels={"indexer": _layer_kernels, "block_indexer": _block_layer_kernels},
 )

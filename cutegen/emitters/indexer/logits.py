@@ -14,7 +14,7 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.indexer.arguments import TOKEN_KEYS, WARP_SUMS
+from cutegen.emitters.indexer.arguments import SHARE_START, TOKEN_KEYS, WARP_SUMS
 
 HEAD_CLASSES = (16, 32, 64)  # other head counts are padded to the next of these
 DIMS = (64, 128)  # a tile is 128 wide, and narrower keys are padded with zeros
@@ -74,9 +74,8 @@ class LogitsSpec(Spec):
         rows = Tile(DataType.e4m3, self.item_tokens * self.heads, max(DIMS), swizzled=True)
         queries = (Buffer("q", rows, _ITEM_STAGES, "an item's queries"),) if self.uses_tma else ()
         work = Buffer("work", Tile(DataType.s32, 1, 8), _ITEM_STAGES, "an item's descriptor")
-        start = Buffer("start", Tile(DataType.s32, 1, 4), 1, "where the CTA's share begins")
         items = self._pipeline("items", queries, work)
-        fixed: list[Region] = [*items.buffers, items, WARP_SUMS, start]
+        fixed: list[Region] = [*items.buffers, items, WARP_SUMS, SHARE_START]
 
         keys = Tile(DataType.e4m3, STAGE_KEYS, max(DIMS), swizzled=True)
         scales = Tile(DataType.f32, 1, STAGE_KEYS)

@@ -7,6 +7,8 @@ namespace cutegen {
 
 constexpr float kLog2E = 1.4426950408889634f;
 
+CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
 CUTE_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

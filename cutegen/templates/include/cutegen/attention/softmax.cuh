@@ -13,8 +13,6 @@ namespace cutegen {
 
 constexpr float kLowest = -1e30f;  // the initial running max; it is finite so that no difference is NaN
 
-CUTE_DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-
 // Calls `f(value, row, column)`, with the column counted from the thread's first.
 template <class Values, class F>
 CUTE_DEVICE void each_value(Values& values, F f) {

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "cutegen/arch/cp_async.cuh"
+#include "cutegen/arch/fast_math.cuh"
 #include "cutegen/arch/tensors.cuh"
 #include "cutegen/sync/block_scan.cuh"
 
 namespace cutegen {
-
-CUTE_DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
 
 // Reads groups of four adjacent logits. Group g starts at `offset_of(g)`, which is a multiple of 4. The groups from
 // `groups` on, and the offsets from `reach` on, give -inf. With `inside`, the groups in use all end within `reach`.
