@@ -56,19 +56,70 @@ def test_each_call_passes_its_own_tensors_and_numbers(dry):
 LIMIT = 1.0
 
 
-def test_a_plain_function_is_traced_once_unless_what_it_captures_changes(dry, monkeypatch):
-    runs = []
+def limited(value):
+    return value.clamp(max=LIMIT)
 
-    def function(value):
-        runs.append(None)
-        return value.clamp(max=LIMIT)
 
+class Limiter:
+    limit = 1.0
+
+    def apply(self, value):
+        return value.clamp(max=self.limit)
+
+
+def captures():
+    """Return functions whose limit is 1, each with a way to make it 2."""
+    limit, settings, limiter, other = 1.0, {"limit": 1.0}, Limiter(), Limiter()
+
+    def assign():
+        nonlocal limit
+        limit = 2.0
+
+    def by_default(value, limit=1.0):
+        return value.clamp(max=limit)
+
+    assign_global = partial(globals().update, LIMIT=2.0)
+    return {
+        "global": (limited, assign_global),
+        "helper": (lambda value: limited(value), assign_global),
+        "nested": (lambda value: next(value.clamp(max=LIMIT) for _ in "1"), assign_global),
+        "closure": (lambda value: value.clamp(max=limit), assign),
+        "item": (lambda x: x.clamp(max=settings["limit"]), partial(settings.update, limit=2.0)),
+        "attribute": (lambda x: x.clamp(max=other.limit), partial(setattr, other, "limit", 2.0)),
+        "method": (limiter.apply, partial(setattr, limiter, "limit", 2.0)),
+        "default": (by_default, partial(setattr, by_default, "__defaults__", (2.0,))),
+    }
+
+
+@pytest.mark.parametrize("kind", captures())
+def test_a_change_of_a_captured_value_is_never_ignored(dry, monkeypatch, kind):
+    monkeypatch.setitem(globals(), "LIMIT", 1.0)
+    (function, change), operands = captures()[kind], exact(16, 128, 256, device="cpu")
+
+    def model():
+        return cutegen.blockwise_gemm(*operands, epilogue=function)
+
+    torch.compiler.reset()
     fixed = generator.epilogue(function)
-    for limit in (LIMIT, LIMIT, 2.0):
-        monkeypatch.setitem(globals(), "LIMIT", limit)
-        gemm(function=function, args={})
-    gemm(function=fixed, args={})
-    assert len(runs) == 2 and [spec == dry[0] for spec in dry] == [True, True, False, True]
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    model(), compiled(), change(), model(), gemm(function=fixed, args={})
+    with pytest.raises(cutegen.ArgumentError, match=r"py:\d+: a value that epilogue captures"):
+        compiled()
+    torch.compiler.reset()
+    compiled()
+    assert [spec == dry[0] for spec in dry] == [True, True, False, True, False]
+
+
+def test_a_plain_function_that_captures_only_constants_is_traced_once(dry, monkeypatch):
+    def function(value, *, alpha=1.0):
+        return alpha * functional.gelu(limited(value)).to(torch.float32) * math.pi
+
+    gemm(function=function, args={})
+    function.__kwdefaults__["alpha"] = 3.0
+    gemm(function=function, args={})
+    monkeypatch.delattr(tracer, "trace")
+    gemm(function=function, args={})
+    assert [launch["epilogue_arg_alpha"] for launch in dry.launches] == [1.0, 3.0, 3.0]
 
 
 RESIDUAL = {"residual": torch.ones(16, 128)}

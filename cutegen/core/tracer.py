@@ -220,12 +220,16 @@ def parameters_of(function: Callable[..., Any], hook: Hook) -> tuple[int, dict[s
     return inputs, parameters
 
 
+def definition_of(function: Any) -> Origin | None:
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else None
+
+
 def trace(function: Callable[..., Any], hook: Hook) -> Function:
     """Run a function on traced values. An error names the line of it that cannot be traced."""
     if not callable(function):
         raise ArgumentTypeError(f"{hook.name} is {function!r}; it must be a function")
-    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
-    definition = (code.co_filename, code.co_firstlineno) if code else None
+    definition = definition_of(function)
     inputs, parameters = parameters_of(function, hook)
     require_form(hook, inputs, definition)
     recording = Recording()

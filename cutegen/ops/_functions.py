@@ -7,32 +7,27 @@ the lists are spread into ordinary arguments, and are then planned and launched 
 
 import functools
 import numbers
-import operator
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
-from cutegen.core import steps, tracer
+from cutegen.core import steps
 from cutegen.core.dtypes import DataType
-from cutegen.core.expr import ACTIVATION, EPILOGUE, MASK_MOD, SCORE_MOD, Bound, Functor, Hook, Kind
+from cutegen.core.expr import Bound, Functor, Hook, Kind
 from cutegen.core.lowering import lower
 from cutegen.core.plan import Planner
 from cutegen.ops import _checks as check
-from cutegen.ops import _library as library
 from cutegen.ops._define import Op
 from cutegen.ops._execute import Results
 from cutegen.ops._signature import DATA_TYPES, Outputs
+from cutegen.ops._tracing import checked_text, text_for_graph
+from cutegen.ops._tracing import describe as describe
 
-# A function's text, and its parameters, each with its default or None.
-Description = tuple[str, tuple[tuple[str, Any], ...]]
 ArgType = torch.dtype | str  # a tensor's dtype, or a number's type in a schema
 
-_HOOKS = {hook.name: hook for hook in (SCORE_MOD, MASK_MOD, EPILOGUE, ACTIVATION)}
 _DTYPES = (*check.FLOATS, *check.INDICES, torch.int8, torch.uint8, torch.bool)
 _NUMBER_KINDS = {
     "bool": Kind(DataType.s32, is_bool=True),
@@ -47,59 +42,7 @@ _NUMBER_TYPES = {
     torch.SymInt: "int",
     torch.SymFloat: "float",
 }
-_KEPT = (FunctionType, BuiltinFunctionType)  # a callable object may change between calls
 _MOST_VARIANTS = 256  # of one op
-
-_described: weakref.WeakKeyDictionary[Any, tuple[str, list[Any], Description]]
-_described = weakref.WeakKeyDictionary()
-
-
-class TracedFunction:
-    """A function that has been traced. Calling it calls the function."""
-
-    def __init__(self, function: Callable[..., Any], hook: Hook) -> None:
-        self.__wrapped__ = function
-        self.description = describe(function, hook)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return f"<traced {self.__wrapped__!r}>"
-
-
-def describe(function: Any, hook: Hook) -> Description:
-    if isinstance(function, TracedFunction):
-        return function.description
-    id(function)  # makes Dynamo guard on the function itself, and not only on its code
-    return _describe_plain(function, hook.name)
-
-
-@library.constant_when_compiling
-def _describe_plain(function: Any, hook_name: str) -> Description:
-    """Trace a function, unless it was traced with the same globals and closure."""
-    is_kept = isinstance(function, _KEPT)
-    captured = _captured(function) if isinstance(function, FunctionType) else []
-    if is_kept and (known := _described.get(function)):
-        is_same = len(known[1]) == len(captured) and all(map(operator.is_, known[1], captured))
-        if is_same and known[0] == hook_name:
-            return known[2]
-    hook = _HOOKS[hook_name]
-    traced = tracer.trace(function, hook)
-    if not traced.parameters:
-        lower(traced, hook, {})  # its types are known, so their errors need not wait for a call
-    description = traced.text, tuple(tracer.parameters_of(function, hook)[1].items())
-    if is_kept:
-        _described[function] = hook_name, captured, description
-    return description
-
-
-def _captured(function: FunctionType) -> list[Any]:
-    values = list(map(function.__globals__.get, function.__code__.co_names))
-    try:
-        return values + [cell.cell_contents for cell in function.__closure__ or ()]
-    except ValueError:  # a cell is still empty
-        return values
 
 
 def _type_of(value: Any) -> ArgType:
@@ -134,6 +77,10 @@ class TracedOp(Op):
         texts, given = self._gather(functions, args)
         names = ",".join(given)
         if torch.compiler.is_dynamo_compiling():
+            texts = [
+                None if function is None else text_for_graph(function, hook)
+                for hook, function in zip(self.hooks, functions, strict=True)
+            ]
             return self._dispatch((*arguments, *texts, names, *_as_lists(list(given.values()))))
         values = given.values()
         return self._variant(tuple(texts), names, values)(*arguments, *texts, *values)
@@ -193,8 +140,9 @@ class TracedOp(Op):
 
     def _spread(self, arguments: Sequence[Any]) -> tuple["_Variant", list[Any]]:
         *head, names, tensors, scalars = arguments
-        values = [*tensors, *scalars]
-        return self._variant(tuple(head[-len(self.hooks) :]), names, values), [*head, *values]
+        head, marked = head[: -len(self.hooks)], head[-len(self.hooks) :]
+        texts, values = tuple(text and checked_text(text) for text in marked), [*tensors, *scalars]
+        return self._variant(texts, names, values), [*head, *texts, *values]
 
     def _run(self, arguments: Sequence[Any]) -> Results:
         variant, spread = self._spread(arguments)

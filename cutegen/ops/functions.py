@@ -11,7 +11,7 @@ from cutegen._errors import ArgumentTypeError
 from cutegen.core import tracer
 from cutegen.core.expr import ACTIVATION, EPILOGUE, MASK_MOD, SCORE_MOD
 from cutegen.ops import _library as library
-from cutegen.ops._functions import TracedFunction
+from cutegen.ops._tracing import TracedFunction
 
 
 def score_mod(function: Callable[..., Any]) -> Callable[..., Any]:
