@@ -48,6 +48,7 @@ nav:
   - Using cutegen:
       - vllm.md
       - ops.md
+      - variants.md
       - functions.md
       - models.md
       - checkpoints.md

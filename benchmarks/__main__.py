@@ -15,6 +15,7 @@ from benchmarks import (
     baselines,
     command,
     decode,
+    epilogue,
     fp8_moe,
     gemm,
     grouped,
@@ -39,7 +40,7 @@ from cutegen.runtime import compiler
 from cutegen.tune import timing
 
 _FAMILIES = (gemm, grouped, prefill, decode, moe, fp8_moe, plain_moe, w4a8, int4, w8a8, latent,
-             index, wide, variants)  # fmt: skip
+             index, wide, variants, epilogue)  # fmt: skip
 CASES = {name: make for x in _FAMILIES for name, make in x.cases().items()}
 OTHER_CASES = held_out.cases()  # they run only when asked for
 

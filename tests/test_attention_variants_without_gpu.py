@@ -3,6 +3,7 @@
 import math
 import pickle
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ import torch
 import cutegen
 from cutegen import archs, generator
 from cutegen.core.dtypes import DataType
-from cutegen.core.expr import SCORE_MOD, Kind
+from cutegen.core.expr import MASK_MOD, SCORE_MOD, Kind
 from cutegen.core.tracer import functor
+from cutegen.emitters.attention import variants
 from cutegen.emitters.attention.folding import fold
+from cutegen.emitters.attention.problem import Features
 from cutegen.jit import build
 from examples import attention_variants as examples
 from examples.attention_variants import causal, prefix_lm, soft_cap
@@ -185,6 +188,21 @@ def test_every_target_plans_every_example(arch):
             ):
                 functor_name = "ScoreMod" if "score_mod" in options else "MaskMod"
                 assert f"struct {functor_name}" in generator.source(needs.kernels[-1])
+
+
+@pytest.mark.parametrize("arch", archs.ARCHS.values(), ids=archs.ARCHS)
+def test_every_tile_config_has_room_for_a_mask_mod(arch):
+    masks = functor(causal, MASK_MOD), functor(prefix_lm, MASK_MOD, prefix=Kind(DataType.s32, 1))
+    scores = None, functor(soft_cap, SCORE_MOD, cap=Kind(DataType.f32))
+    bf16, e4m3 = DataType.bf16, DataType.e4m3
+    for dtype, cache in ((bf16, None), (e4m3, None), (bf16, bf16), (bf16, e4m3), (e4m3, e4m3)):
+        for entry, mask, score in product(variants.entries(arch, dtype, cache), masks, scores):
+            features = Features(score_mod=score, mask_mod=mask)
+            spec = variants.derive(arch, entry, dtype, bf16, features, cache=cache)
+            # The driver keeps 1 KB for each CTA.
+            assert (
+                spec.roles.resident_ctas * (spec.shared.nbytes + 1024) <= arch.shared_bytes + 1024
+            )
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,8 @@ def test_the_docs_give_the_committed_runs_figures():
     runs = [report.read(ROOT / "docs" / name) for name in ("results.json", "results-h200.json")]
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
     untimed = page.partition("These cases have no figures yet: ")[2].partition("\n\n")[0]
-    named = [name for run in runs for name in run["cases"]] + untimed.split("`")[1::2]
+    named = [name for run in runs for name in run["cases"]]
+    named += [name for pattern in untimed.split("`")[1::2] for name in selected([pattern])]
     assert sorted(named) == sorted([*CASES, *OTHER_CASES])
     for results in runs:
         for name, measured in results["cases"].items():

@@ -46,6 +46,7 @@ def band(batch, head, q_pos, kv_pos, *, left, sinks):
     return (kv_pos <= q_pos) & ((kv_pos >= q_pos - left) | (kv_pos < sinks))
 
 
+@pytest.mark.also_in_dsl(when=lambda x: x.name in ("soft-cap", "t5-bias"))
 @each_example
 def test_an_example_in_prefill(name, each_tile_height):
     check(*padded(2, 700, 700, heads=2, kv_heads=2), **variants(2, 700, 2, "cuda")[name])
@@ -98,6 +99,7 @@ def test_a_score_mod_with_a_boolean_mask():
     check(*padded(1, 200, 300), mask=mask, score_mod=ripple, mod_args={"gain": 0.5})
 
 
+@pytest.mark.also_in_dsl
 @pytest.mark.parametrize(("scale", "cap"), [(0.1, 3.0), (-0.1, 3.0), (0.1, -3.0)])
 def test_either_sign_of_a_folded_factor(scale, cap):
     def capped(score, batch, head, q_pos, kv_pos, *, cap):

@@ -48,6 +48,8 @@ def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
 
 def _can_run(entry: variants.PrefillEntry, problem: AttentionProblem, machine: Machine) -> bool:
     schedule = entry.schedule
+    if machine.language == "dsl" and schedule.cluster_ctas > 1:  # that schedule has no DSL twin
+        return False
     if problem.features.masked and not schedule.takes_masks:
         return False
     return schedule.cluster_ctas == 1 or machine.runs_cluster(schedule.cluster_ctas)

@@ -61,8 +61,10 @@ class DecodeSpec(HeadsSpec):
         """Number of 16-column slices of Q that stay in shared memory because registers are full."""
         # The registers that a thread needs beside those for Q and the accumulators.
         others = 84 + 8 * self.local if self.cache in TYPES_8_BIT else 72
+        others += 16 * len(self.functors)
         wanted = self.warp_rows * (self.dim + 2 * self.dim_v) // 64 + others
-        return round_up(max(wanted - self.roles.launch_registers, 0), 16) // (self.warp_rows // 4)
+        excess = round_up(max(wanted - self.roles.launch_registers, 0), 16)
+        return min(excess // (self.warp_rows // 4), self.dim // 16)
 
     @property
     def takes_key_masks(self) -> bool:

@@ -42,6 +42,10 @@ class MmaPrefillSpec(PrefillSpec):
             stages = max(config.stages // 2, 1)
             keys = min(config.block_keys, 64 if config.dim <= 128 else 32)
             return replace(config, warp_rows=16, block_keys=keys, stages=stages)
+        is_full = (config.dim, config.block_keys, config.resident_ctas) == (128, 32, 2)
+        if features.mask_mod and is_full:
+            # With a mask_mod's larger tile descriptors, two such CTAs would not fit in 100 KB.
+            return replace(config, warp_rows=MMA_M)
         if config.warp_rows * config.block_keys <= 1024:
             return config
         if features.softcap or features.alibi or features.score_mod or features.mask_mod:

@@ -16,6 +16,20 @@ from cutegen.emitters.attention.problem import Features
 _QUERY_STORAGE = ("registers", "single", "double")
 
 
+def _with_spare_registers(
+    config: WgmmaPrefillConfig, dtype: DataType, cache: DataType | None, features: Features
+) -> WgmmaPrefillConfig:
+    """Give up what costs a config the most registers, to make room for a function's loads."""
+    if config.queries == "registers":
+        return replace(config, queries="double", stages=2)
+    if config.warpgroups == 3 and config.dim >= 128 and features.score_mod and features.mask_mod:
+        return replace(config, warpgroups=2, overlap=dtype != DataType.e4m3)
+    is_wide = config.dim > 256 or (config.dim_v > 192 and features.score_mod)
+    if config.warpgroups == 3 or is_wide or cache in TYPES_8_BIT:
+        return replace(config, overlap=False)
+    return replace(config, block_keys=64) if config.dim_v > 128 else config
+
+
 @PREFILL.register(configs.PREFILL_WGMMA)
 @dataclass(frozen=True, kw_only=True)
 class WgmmaPrefillSpec(TmaPrefillSpec):
@@ -30,6 +44,8 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
     def fit_config(
         cls, config: WgmmaPrefillConfig, dtype: DataType, cache: DataType | None, features: Features
     ) -> WgmmaPrefillConfig:
+        if features.needs_registers and not features.masked:
+            return _with_spare_registers(config, dtype, cache, features)
         if not features.masked:
             return config
         eight_bit = dtype == DataType.e4m3 or cache in TYPES_8_BIT

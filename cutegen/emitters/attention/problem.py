@@ -14,6 +14,7 @@ WARP_COLUMNS = 256
 # The most columns of an 8-bit V in one launch. FP8 needs two accumulators for each column, and
 # upcasting takes registers.
 BYTE_VALUE_COLUMNS = 128
+_SHORT_FUNCTION_NODES = 16
 
 
 class Features(NamedTuple):
@@ -32,6 +33,15 @@ class Features(NamedTuple):
         """The names of the options that are on."""
         named = self._asdict().items()
         return [x.word if isinstance(x, Functor) else name for name, x in named if x]
+
+    @property
+    def needs_registers(self) -> bool:
+        """Whether a function loads or is long, so that the tightest tile configs would spill."""
+        functors = (x for x in (self.score_mod, self.mask_mod) if x)
+        return any(
+            len(x.nodes) > _SHORT_FUNCTION_NODES or any(node.op == "load" for node in x.nodes)
+            for x in functors
+        )
 
 
 @dataclass(frozen=True)

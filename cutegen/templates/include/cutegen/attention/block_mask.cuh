@@ -4,7 +4,7 @@
 // *strip* of 256 queries. Strips count back from a sequence's last query, as prefill's tiles do. A strip is divided
 // into *cells* of 16 queries and 64 keys, and the 16 cells with the same keys are a *column*. A row holds:
 //
-//   StripLabel │ a word for each column: its cells' flags │ two words for each column: the keys that any query sees
+//   a label │ a word for each column: its cells' flags │ two words for each column: the keys that any query sees
 #pragma once
 
 #include "cutegen/attention/pages.cuh"
@@ -18,16 +18,9 @@ constexpr int kStripQueries = 256, kCellQueries = 16, kCellKeys = 64;
 // In a column's flags, bit i says that cell i has a visible score, and bit 16 + i that it has a hidden one.
 constexpr uint32_t kSomeVisible = 0xffff, kSomeHidden = ~kSomeVisible;
 
-// What a row was built for. A reused table may meet other lengths, which only the device knows.
-struct alignas(16) StripLabel {
-  int sequence, strip, queries, keys;
-
-  CUTE_DEVICE bool operator==(const StripLabel& other) const {
-    return (sequence == other.sequence) & (strip == other.strip) & (queries == other.queries) & (keys == other.keys);
-  }
-};
-
-constexpr int kLabelWords = sizeof(StripLabel) / sizeof(int);
+// A row starts with a label of what it was built for: the sequence, the strip, q_len and kv_len. A reused table may
+// meet other lengths, which only the device knows.
+constexpr int kLabelWords = 4;
 
 // The part of the table for up to 256 adjacent queries, which lie in one strip or in two.
 struct MaskRows {
@@ -62,21 +55,28 @@ struct BlockMask {
   CUTE_DEVICE MaskRows find(int sequence, int kv_head, int q_row, int queries, int keys, Span tokens,
                             int first_key) const {
     const unsigned ends[] = {unsigned(queries - tokens.end), unsigned(queries - 1 - tokens.begin)};
-    const unsigned column = unsigned(max(first_key, 0)) / kCellKeys + 8 * lane_index();
-    MaskRows found{{}, {}, columns};
-    bool fits = true;
+    const int* first_row = rows.at(kv_head, unsigned(q_row) / kStripQueries + sequence * sequence_rows);
+    const auto row_of = [&](unsigned query) { return first_row + query / kStripQueries * rows.stride[1]; };
+
+    // Half of the lanes take each end's strip, and each lane checks one word of its label.
+    const unsigned lane = fresh_lane(), own = lane < 16 ? ends[0] : ends[1], word = lane % kLabelWords;
+    const int label = word == 0   ? (sequence_rows ? sequence : 0)
+                      : word == 1 ? own / kStripQueries
+                      : word == 2 ? queries
+                                  : keys;
+    const int* row = row_of(own);
+    const int found_label = row[word];
     CUTE_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int strip = ends[i] / kStripQueries;
-      const int* row = rows.at(kv_head, unsigned(q_row) / kStripQueries + sequence * sequence_rows + strip);
-      found.flags[i] = row + kLabelWords;
-      if (column * kCellKeys < keys) prefetch_to_l1(found.flags[i] + column);
-      fits &=
-          *reinterpret_cast<const StripLabel*>(row) == StripLabel{sequence_rows ? sequence : 0, strip, queries, keys};
+    for (int half = 0; half < 2; ++half) {
+      const unsigned column = unsigned(max(first_key, 0)) / kCellKeys + 8 * (lane % 16 + 16 * half);
+      if (column * kCellKeys < keys) prefetch_to_l1(row + kLabelWords + column);
     }
+    const bool fits = __all_sync(~0u, found_label == label);
+
+    MaskRows found{{row_of(ends[0]) + kLabelWords, row_of(ends[1]) + kLabelWords}, {}, columns};
     const uint32_t from_first = kSomeVisible << ends[0] % kStripQueries / kCellQueries & kSomeVisible;
     const uint32_t to_last = (2u << ends[1] % kStripQueries / kCellQueries) - 1;
-    const bool one_strip = found.flags[0] == found.flags[1];
+    const bool one_strip = ends[0] / kStripQueries == ends[1] / kStripQueries;
     found.cells[0] = (one_strip ? from_first & to_last : from_first) * 0x10001;
     found.cells[1] = one_strip ? 0 : to_last * 0x10001;
     if (!fits) found.flags[0] = nullptr;
