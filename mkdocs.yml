@@ -58,6 +58,7 @@ nav:
       - deployment.md
       - generator.md
       - cpp.md
+      - dsl.md
       - benchmarks.md
       - migrating.md
   - API reference:

@@ -15,6 +15,7 @@ from benchmarks import (
     baselines,
     command,
     decode,
+    dsl,
     epilogue,
     fp8_moe,
     gemm,
@@ -42,7 +43,7 @@ from cutegen.tune import timing
 _FAMILIES = (gemm, grouped, prefill, decode, moe, fp8_moe, plain_moe, w4a8, int4, w8a8, latent,
              index, wide, variants, epilogue)  # fmt: skip
 CASES = {name: make for x in _FAMILIES for name, make in x.cases().items()}
-OTHER_CASES = held_out.cases()  # they run only when asked for
+OTHER_CASES = held_out.cases() | dsl.cases()  # they run only when asked for
 
 
 def check(name: str, trial: Trial) -> tuple[dict[str, float | None], dict[str, str]]:
@@ -120,7 +121,7 @@ def plan(patterns: Sequence[str], release: str | None) -> tuple[list[str], list[
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "patterns", nargs="*", help="such as 'gemm/m1-*', 'overheads/*' or 'held-out/*'"
+        "patterns", nargs="*", help="such as 'gemm/m1-*', 'overheads/*', 'held-out/*' or 'dsl/*'"
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder")
     parser.add_argument("--arch", help="whose kernels to time; by default the GPU's own")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 OURS = "cutegen"
 HELD_OUT = "held-out/"  # ahead of a case's name
+DSL = "dsl/"  # ahead of the name of a case that runs on the CuTe DSL kernels
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from checkout import ROOT
 from hypothesis import settings
 
 from cutegen import archs
+from cutegen._errors import CompilerNotFoundError
 from cutegen.core import dsl
 from cutegen.jit import kernels
 
@@ -83,6 +84,17 @@ def pytest_collection_modifyitems(items):
             # A hung kernel never returns to Python, so only a watchdog thread can end the test.
             hang = pytest.mark.timeout(120, method="thread")
             item.add_marker(hang if target_of(item) in _runnable() else skip)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The DSL is an optional extra, so skip a test whose kernel only the DSL could provide."""
+    try:
+        return (yield)
+    except CompilerNotFoundError as error:
+        if "found no nvidia-cutlass-dsl" in str(error):
+            pytest.skip("needs nvidia-cutlass-dsl, or a cache that holds the kernel")
+        raise
 
 
 @pytest.fixture

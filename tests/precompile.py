@@ -3,7 +3,7 @@
     python tests/precompile.py [TARGET ...]
 
 They are compiled for Hopper, which runs every target's. Copy the cache to the GPU's machine to
-spare it the compiling. What is missed here compiles there.
+spare it the compiling. What is missed here compiles there. The DSL kernels need the dsl extra.
 """
 
 import itertools
@@ -25,6 +25,7 @@ from benchmarks import moe
 from cutegen import archs
 from cutegen.archs import SM90
 from cutegen.cli.options import Request
+from cutegen.core import dsl
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters import catalog
@@ -318,6 +319,13 @@ def listed_kernels(arch):
         yield attention.derive_decode(arch, entry, BF16, cache, BF16, warp_rows=rows)
 
 
+def dsl_kernels(arch):
+    """List the DSL's catalog, and the twins of what the tests marked `also_in_dsl` take most."""
+    yield from catalog.catalog(arch, "dsl")
+    twinned = itertools.chain(gemm_kernels(arch), attention_kernels(arch), marlin_kernels(arch))
+    yield from filter(None, map(dsl.twin, twinned))
+
+
 def narrowest(entries):
     first = entries[0].config
     return [x for x in entries if (x.config.dim, x.config.dim_v) == (first.dim, first.dim_v)]
@@ -326,7 +334,7 @@ def narrowest(entries):
 def kernels(arch):
     families = paged_kernels, attention_kernels, wide_kernels, listed_kernels, latent_kernels
     families += indexer_kernels, marlin_kernels, byte_kernels, gemm_kernels, grouped_kernels
-    families += model_kernels, trimmed_kernels
+    families += model_kernels, trimmed_kernels, dsl_kernels
     return list(dict.fromkeys(itertools.chain(catalog.catalog(arch), *(f(arch) for f in families))))
 
 

@@ -13,9 +13,10 @@ import pytest
 import torch
 from checkout import ROOT
 
-from benchmarks import baselines, fp8_moe, held_out, limits, median, report
+from benchmarks import baselines, dsl, fp8_moe, held_out, limits, median, report
 from benchmarks.__main__ import CASES, OTHER_CASES, check, plan, selected
 from benchmarks.case import Trial
+from cutegen import _settings
 
 
 def case(ours, failed=(), **others):
@@ -62,13 +63,25 @@ def test_held_out_cases_are_a_family_apart():
         "held-out/gemm: -0.100 from the ratio of gemm",
     ]
     assert not set(selected([])) & set(OTHER_CASES)
-    assert selected(["held-out/*"]) == list(OTHER_CASES)
-    assert Counter(name.split("/")[1] for name in OTHER_CASES) == {
+    assert selected(["held-out/*", "dsl/*"]) == list(OTHER_CASES)
+    assert Counter(name.split("/")[1] for name in selected(["held-out/*"])) == {
         "gemm": 12, "grouped": 6, "prefill": 3, "decode": 6, "moe": 3, "fp8-layer": 3,
         "latent": 6, "sparse": 8, "index": 5, "bf16-layer": 3, "gemm-sweep": 60,
     }  # fmt: skip
     assert (min(held_out.lengths(3)), max(held_out.lengths(200))) == (100, 8000)
     assert [sum(held_out.counts(tokens)) for tokens in held_out.TOKENS] == [56, 1600, 24000]
+
+
+def test_a_dsl_case_times_one_call_in_both_languages():
+    def make():
+        calls = {"cutegen": lambda: _settings.current().language, "baseline": None}
+        return Trial(calls, None, 0, 0, 0)
+
+    languages = {who: call() for who, call in dsl.trial(make).calls.items()}
+    assert languages == {"cutegen": "dsl", "cpp": "cpp"}
+    names = [name.removeprefix("dsl/") for name in selected(["dsl/*"])]
+    assert set(names) <= set(CASES)
+    assert Counter(name.split("/")[0] for name in names) == {"gemm": 4, "prefill": 6, "moe": 3}
 
 
 def test_every_pattern_must_match():

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import re
 import shlex
 import sys
@@ -218,8 +217,14 @@ class Request:
     def _dsl_gemms(self) -> Iterator[Spec]:
         """Yield each --gemm's choice at its M, or with no M all that it could choose."""
         for m, problem in self.gemms():
-            twins = (dsl.twin(choice.spec) for choice in dense.ranked(problem, self.machine))
-            yield from itertools.islice(filter(None, twins), 1 if m else None)
+            if m:
+                choose = dsl.chooser(
+                    problem, functools.partial(dense.choose, problem, self.machine)
+                )
+                yield from (choice.spec for choice in [choose(None)] if choice)
+            else:
+                specs = (choice.spec for choice in dense.ranked(problem, self.machine))
+                yield from filter(None, map(dsl.twin, specs))
 
     def _machines(self) -> list[Machine]:
         """Return the untuned machine, and one for each card in the tuning file."""

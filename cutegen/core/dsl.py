@@ -19,7 +19,7 @@ TARGET = "sm90"
 # These kernels sort, convert, copy or add, and use no tensor core. They stay in C++ when the
 # language is "dsl", so that an expert layer can run its GEMMs in the DSL.
 HELPER_OPS = frozenset([
-    "append_index_keys", "append_kv", "append_latent", "block_table", "gather_latent",
+    "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",
     "marlin_reorder", "merge_attention", "moe_align", "moe_quantize", "moe_sum", "quantize_fp8",
     "quantize_tokens", "rope_index_queries", "scaled_quantize", "topk_indices",
 ])  # fmt: skip
@@ -125,10 +125,12 @@ def translated(problem: object, choice: Choice) -> Choice:
 
 
 def chooser(problem: object, choose: Chooser) -> Chooser:
-    """Restrict a chooser to the kernels that have DSL twins, and make it return those."""
+    """Make a chooser return the twin of its own choice, or else of the best kernel that has one."""
 
     def choose_twin(among: Container[Spec] | None) -> Choice | None:
-        choice = choose(Usable(among)) or (choose(None) if among is None else None)
+        choice = choose(None if among is None else Usable(among))
+        if choice and choice.spec not in Usable():
+            choice = choose(Usable()) or choice
         return choice and translated(problem, choice)
 
     return choose_twin

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 
+from cutegen.core.dsl import type_name
+from cutegen.core.dtypes import DataType
 from cutegen.core.expr import Functor, Node
 
 _TYPES = {"bool": "cutlass.Boolean", "int": "Int32", "float": "Float32"}
@@ -71,9 +73,27 @@ class Printed:
                 return f"{self._argument(node.value[0])}_size{node.value[1]}"
         operands = [self._codes[x] for x in node.operands]
         if node.op == "load":
-            element = f"{self._argument(node.value)}[{', '.join(operands) or 0}]"
-            return f"{element} != 0" if node.type == "bool" else f"{_TYPES[node.type]}({element})"
+            return self._load(node, operands)
         return self._operation(node, operands, self._functor.nodes[node.operands[-1]].type)
+
+    def _load(self, node: Node, indices: list[str]) -> str:
+        """The indices that a row shares go into an address, which is hoisted."""
+        kind, tensor = dict(self._functor.parameters)[node.value], self._argument(node.value)
+        own = [dim for dim, x in enumerate(node.operands) if not self._functor.nodes[x].per_row]
+        shared = ["0" if dim in own else index for dim, index in enumerate(indices)] or ["0"]
+        row = f"{node.value}_row{len(self.row_lines)}"
+        self.row_lines.append(f"{row} = row_address({tensor}, {', '.join(shared)})")
+        is_unit = [kind.unit_stride and dim == len(indices) - 1 for dim in own]
+        steps = [
+            f"({indices[dim]}, {1 if unit else f'{tensor}.stride[{dim}]'})"
+            for dim, unit in zip(own, is_unit, strict=True)
+        ]
+        self.helpers |= {"row_address", "load"}
+        element = f"load({', '.join([row, type_name(kind.dtype), *steps])})"
+        if node.type == "bool":
+            return f"{element} != 0"
+        # A DSL tensor does not always remember that its elements are unsigned.
+        return f"{_TYPES[node.type]}({element}){' & 0xFF' if kind.dtype == DataType.u8 else ''}"
 
     def _operation(self, node: Node, operands: list[str], operand_type: str) -> str:
         op, first = node.op, operands[0]
@@ -91,8 +111,8 @@ class Printed:
             return f"{'-' if op == 'neg' else '~'}{first}"
         if op == "cast" and (operand_type, node.type) != ("float", "int"):
             return f"{first} != 0" if node.type == "bool" else f"{_TYPES[node.type]}({first})"
-        if op in _FROM_DSL:
-            return f"cute.math.{op}({', '.join(operands)})"
+        if op in _FROM_DSL or op == "fast_erf":
+            return f"cute.math.{op.removeprefix('fast_')}({', '.join(operands)})"
         name = op if op.startswith("fast_") else f"{operand_type}_{op}"
         self.helpers |= {name, *_CALLS.get(name, ())}
         call = f"{name}({', '.join(operands)})"

@@ -25,6 +25,7 @@ from torch.nn import functional
 
 import cutegen
 from cutegen.emitters.gemm import variants
+from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.problem import ScaledVariant
 from cutegen.emitters.gemm.scaled import OPERANDS
 from cutegen.emitters.marlin import variants as marlin_variants
@@ -88,6 +89,7 @@ def splits_of(layout):
 
 
 @pytest.mark.layouts.with_args(lambda arch: one_of_each(variants.entries(arch)))
+@pytest.mark.also_in_dsl(when=lambda x: x.layout.schedule is PersistentSpec)
 def test_blockwise_gemm_is_exact_in_every_schedule(force, layout):
     for splits in splits_of(layout):
         force(layout, splits)
@@ -129,6 +131,7 @@ def test_marlin_gemm_with_act_order_matches_its_own_plain_result(activation_dtyp
 
 
 @pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.also_in_dsl
 def test_gelu_and_a_residual_match_fp64(m):
     operands, residual = random(m, 264, 512), torch.randn(m, 264, device="cuda").to(BF16)
     gemm = partial(cutegen.blockwise_gemm, *operands)
@@ -137,6 +140,7 @@ def test_gelu_and_a_residual_match_fp64(m):
     weights.assert_as_good_as_torch(result, functional.gelu(gemm()) + residual, expected)
 
 
+@pytest.mark.also_in_dsl
 def test_the_math_functions_match_fp64():
     def function(x, row, column, *, scale):
         x = x / scale
@@ -153,6 +157,7 @@ def test_the_math_functions_match_fp64():
     torch.testing.assert_close(result.double(), expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.also_in_dsl
 def test_loads_stay_inside_their_tensors():
     def function(value, row, column, *, table, ids, flags):
         return torch.where(flags[row], table[ids[row], column * 3 - 70], value)
@@ -210,6 +215,7 @@ each_kind = pytest.mark.parametrize("kind", ["int4", "fp8-block", BF16, E4M3, IN
 
 @each_kind
 @pytest.mark.parametrize("tokens", [3, 400])  # FP8 block scales take the grouped GEMM for many
+@pytest.mark.also_in_dsl(when=lambda x: x.kind == "int4")
 def test_an_activation_matches_fp64(kind, tokens):
     (layer, experts), (x, gates, ids) = experts_of(kind), weights.moe_inputs(tokens, hidden=256)
     args = {"limit": 0.75, "slope": torch.tensor([1.5], device="cuda")}

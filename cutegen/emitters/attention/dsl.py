@@ -17,16 +17,11 @@ class DslPrefillSpec(DslTwin, WgmmaPrefillSpec):
         "seqused_k or block lists"
     )
     options = ("local", "softcap", "alibi", "score_mod")
-    score_mod = None
 
     @classmethod
     def takes(cls, spec: Spec) -> bool:
         assert isinstance(spec, WgmmaPrefillSpec)
         return super().takes(spec) and spec.dtype in TYPES_16_BIT
-
-    @property
-    def modifies_scores(self) -> bool:
-        return self.softcap or self.alibi or self.score_mod is not None
 
     @property
     def section_keys(self) -> int:

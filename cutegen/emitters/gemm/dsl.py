@@ -10,6 +10,6 @@ from cutegen.emitters.gemm.spec import RASTER_GROUP_TOKENS
 @dataclass(frozen=True, kw_only=True)
 class DslPersistentSpec(DslTwin, PersistentSpec):
     template = "dsl/gemm.py.j2"
-    covers = "blockwise_gemm, without an epilogue function"
-    options = ("out", "bias", "accumulate")
+    covers = "blockwise_gemm"
+    options = ("out", "bias", "accumulate", "epilogue")
     raster_group_tokens = RASTER_GROUP_TOKENS

@@ -14,7 +14,7 @@ class DslMarlinSpec(DslTwin, WgmmaMarlinSpec):
     template = "dsl/marlin.py.j2"
     covers = (
         "marlin_moe_gemm and fused_moe on int4 weights with 16-bit activations, without act-order "
-        "groups, per-channel float zero points or an activation function of your own"
+        "groups that a shard cuts, or per-channel float zero points"
     )
     options = ("routing", "bias", "row_weight", "activation", "gated")
     raster_group = cost.RASTER_GROUP
@@ -23,10 +23,9 @@ class DslMarlinSpec(DslTwin, WgmmaMarlinSpec):
     def takes(cls, spec: Spec) -> bool:
         assert isinstance(spec, WgmmaMarlinSpec)
         is_int4 = spec.packing.code == "int4" and not spec.packing.row_bytes
-        is_built_in = spec.activation is None or isinstance(spec.activation, str)
         is_routed = spec.routing == "sorted" and not spec.splits_k
-        return super().takes(spec) and is_int4 and is_built_in and is_routed
+        return super().takes(spec) and is_int4 and is_routed
 
     @property
     def activation_limit(self) -> float | None:
-        return activations.limit_of(self.activation or "")
+        return activations.limit_of(str(self.activation))
