@@ -352,6 +352,20 @@ def index_logits(random):
     return each(launches, **tensors, **{name: keys})
 
 
+def index_blocks(random):
+    tokens, heads, requests = size(random, 300), random.choice([3, 4]), maybe(random, 5)
+    fields = {"q": padded(random, tokens, heads, 128), "keys": new(9, size(random, 256, 16), 128)}
+    fields |= {"page_table": new(requests or tokens, 30, dtype=I32), "ends": new(tokens, dtype=I32)}
+    fields |= {"cu_seqlens_q": requests and new(requests + 1, dtype=I32), "k": 8}
+    fields |= {"block_size": 32, "local_blocks": 2, "max_keys": maybe(random, size(random, 9000))}
+    _, launches = yield partial(cutegen.index_blocks, **fields)
+    del launches[1:]
+    (spec, values), rows = launches[0], tokens * heads
+    shape, strides = (rows, -(-values["max_keys"] // 32)), (values["scores_stride0"], 1)
+    fields["scores"] = At(values["scores"], shape, 4, strides)
+    return [(spec, fields | {"lengths": At(values["lengths"], (rows,), 4)})]
+
+
 def topk(random):
     rows, columns = (
         size(random, 300),

@@ -34,7 +34,7 @@ CALLS = {
     **dict.fromkeys((layers.blockwise_layer, cases.quantize, cases.scaled_quantize), 6),
     **dict.fromkeys((cases.align, cases.block_table, cases.append_kv, cases.merge), 6),
     **dict.fromkeys((cases.latent_copies, cases.index_logits, cases.index_inputs, cases.topk), 6),
-    **dict.fromkeys((functions.epilogue, functions.score_and_mask), 10),
+    **dict.fromkeys((functions.epilogue, functions.score_and_mask, cases.index_blocks), 10),
 }
 ROUNDS = int(os.environ.get("LAUNCHER_TEST_ROUNDS", "1"))  # more make a wider sweep
 TARGETS = ("sm90", "sm80") if ROUNDS == 1 else tuple(archs.ARCHS)
@@ -144,7 +144,7 @@ def test_every_kernel_in_the_catalog_has_a_launcher(arch):
 _FREE = re.compile(
     r"(page_table|(extra_)?indices|block_indices):1|(extra_)?cache:[01]|(expert_map|cos_sin):0"
     r"|(topk_indices:(logits|out)|index_logits:out|marlin_reorder:x):1|mask:\d|table:2"
-    r"|\w+_arg_\w+:\d"
+    r"|\w+_arg_\w+:\d|index_blocks:keys:0"
     r"|(marlin_\w+|expert_gemm):(sorted_ids:0|block_experts:0)|marlin_gemm:blocks:2"
     r"|marlin_reorder:order:0|marlin_\w+:x:0|expert_gemm:weights:[01]"
 )

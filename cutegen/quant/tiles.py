@@ -21,7 +21,7 @@ def tile_codes(device: torch.device, all_codes: int) -> int:
     return max(all_codes // _TILES, _GPU_LEAST_CODES)
 
 
-def tile_rows(codes: int, columns: int, unit: int = SUB_TILE_CHANNELS) -> int:
+def tile_rows(codes: int, columns: int, unit: int) -> int:
     """Return a tile's height, in whole units."""
     return max(codes // (columns * unit), 1) * unit
 
@@ -46,7 +46,9 @@ class Tile(NamedTuple):
 
 
 def tiles(device: torch.device, experts: int, rows: int, columns: int) -> Iterator[Tile]:
-    height = tile_rows(tile_codes(device, experts * rows * columns), columns)
+    # Two sub-tiles at a time pack about 8% faster, but would be a large part of a low matrix.
+    unit = SUB_TILE_CHANNELS * (2 if rows >= 2 * SUB_TILE_CHANNELS * _TILES else 1)
+    height = tile_rows(tile_codes(device, experts * rows * columns), columns, unit)
     together = max(height // rows, 1)
     for expert in range(0, experts, together):
         for row in range(0, rows, height):
