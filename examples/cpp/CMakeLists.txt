@@ -8,14 +8,17 @@ cmake_minimum_required(VERSION 3.24)
 set(CUTEGEN_ARCH sm90 CACHE STRING "The target, as `cutegen generate --arch` takes it")
 set(CUTEGEN_GEMM "" CACHE STRING "The GEMM kernel; by default the one that the op takes for the example's shape")
 set(CUTEGEN_ATTENTION "" CACHE STRING "The attention kernel; by default the target's first for bf16 heads of 128")
+set(CUTEGEN_CHIP "" CACHE STRING "The chip to compile for, as in sm_90a; by default the target's own")
 
-# wgmma and setmaxnreg need a chip's or a family's own instruction set, such as sm_90a.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  string(REGEX REPLACE "^sm" "" chip "${CUTEGEN_ARCH}")
-  string(REGEX REPLACE "^(90|103|121)$" "\\1a" chip "${chip}")
-  string(REGEX REPLACE "^(100|120)$" "\\1f" chip "${chip}")
-  set(CMAKE_CUDA_ARCHITECTURES "${chip}-real")
+# wgmma and setmaxnreg need a chip's or a family's own instruction set. CUDA_ARCHITECTURES cannot name a family's in
+# every CMake, so nvcc is given the chip directly.
+set(chip "${CUTEGEN_CHIP}")
+if(NOT chip)
+  string(REGEX REPLACE "^sm" "sm_" chip "${CUTEGEN_ARCH}")
+  string(REGEX REPLACE "_(90|103|121)$" "_\\1a" chip "${chip}")
+  string(REGEX REPLACE "_(100|120)$" "_\\1f" chip "${chip}")
 endif()
+string(REPLACE "sm_" "compute_" instructions "${chip}")
 
 project(cutegen_example LANGUAGES CXX CUDA)
 find_package(CUDAToolkit 13.0 REQUIRED)
@@ -49,6 +52,8 @@ add_library(kernels STATIC "${kernels}/${gemm}.cu" "${kernels}/${attention}.cu")
 target_include_directories(kernels PUBLIC "${kernels}" PRIVATE "${cutlass}/source/include")
 target_compile_features(kernels PUBLIC cxx_std_17 cuda_std_17)
 target_compile_definitions(kernels PRIVATE NDEBUG)
+set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(kernels PRIVATE "-gencode=arch=${instructions},code=${chip}")
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr --ptxas-options=--register-usage-level=10)
 target_link_libraries(kernels PUBLIC CUDA::cudart_static)
 

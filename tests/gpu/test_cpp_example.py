@@ -20,7 +20,7 @@ def test_the_example_gives_the_same_bits_as_the_ops(target, tmp_path):
         CUTEGEN_ARCH=target.name,
         CUTEGEN_GEMM=gemm,
         CUTEGEN_ATTENTION=attention,
-        CMAKE_CUDA_ARCHITECTURES=f"{chip.code.removeprefix('sm_')}-real",
+        CUTEGEN_CHIP=chip.code,
     )
     subprocess.run([program, tmp_path], check=True, timeout=60)
     tensors = {
