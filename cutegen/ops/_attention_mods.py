@@ -20,7 +20,8 @@ class WithMods:
     """An attention op's form that takes users' functions."""
 
     def __init__(self, op: Op, name: str) -> None:
-        options = op.options | {"check": partial(_check, op.options["check"])}
+        options = dict(op.options)
+        options["check"] = partial(_check, options["check"])
         longer = Op("", f"{op.schema}, Tensor? block_mask", register=False, **options)
         self._op = TracedOp(longer, name, [SCORE_MOD, MASK_MOD], "mod_args")
         names = [each.name for each in op.signature.parameters]

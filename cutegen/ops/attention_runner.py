@@ -21,7 +21,7 @@ from cutegen.ops import kvcache as unpaged
 from cutegen.ops._attention_checks import Options
 from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
-from cutegen.ops._functions import describe
+from cutegen.ops._tracing import describe
 from cutegen.ops.block_mask import BlockMask
 
 _OPTIONS = (

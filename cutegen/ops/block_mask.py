@@ -15,8 +15,9 @@ from cutegen.emitters.attention.plan import LONGEST, plan_block_mask
 from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _checks as check
 from cutegen.ops._define import Op
-from cutegen.ops._functions import TracedOp, describe
+from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
+from cutegen.ops._tracing import describe
 
 _COUNTS = "kv_lens", "seqused_q", "seqused_k", "cache_leftpad"
 

@@ -237,6 +237,33 @@ def test_a_functions_tensor_may_be_written_late(step):
     assert same_bits(attend(), expected)
 
 
+SERVE = """
+import sys, torch, cutegen
+from examples.attention_variants import prefix_lm, soft_cap
+bundle, device, arch = sys.argv[1:]
+q = torch.ones(2, 200, 4, 128, dtype=torch.bfloat16, device=device)
+args = {"prefix": torch.tensor([5, 90], device=device), "cap": 2.0}
+options = {"score_mod": soft_cap, "mask_mod": prefix_lm, "mod_args": args}
+if device == "cpu":
+    needs = cutegen.generator.plan(cutegen.attention, q, q, q, arch=arch, **options)
+    cutegen.generator.build(needs.kernels, bundle)
+else:
+    cutegen.load(bundle)
+    print(float((cutegen.attention(q, q, q, **options) - 1).abs().max()))
+"""
+
+
+@pytest.mark.own_target
+def test_a_bundle_serves_the_functions_with_no_compiler(python, target, tmp_path):
+    bundle, empty = tmp_path / "bundle", tmp_path / "empty"
+    built = python("-c", SERVE, bundle, "cpu", target.name, CUDA_VISIBLE_DEVICES="")
+    assert built.returncode == 0, built.stderr
+    done = python(
+        "-c", SERVE, bundle, "cuda", target.name, CUTEGEN_NO_JIT=1, CUTEGEN_CACHE_DIR=empty
+    )
+    assert done.returncode == 0 and float(done.stdout) < 0.01, done.stderr
+
+
 def test_torch_compile():
     def model(q, k, v, prefix):
         blocks = cutegen.create_block_mask(prefix_lm, q, k, mod_args={"prefix": prefix})

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
@@ -126,7 +126,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         )
     yield AppendSpec(arch=arch.name, dtype=DataType.e4m3, cache=DataType.e4m3)
     yield BlockTableSpec(arch=arch.name)
-    every = [Features(*flags) for flags in itertools.product((False, True), repeat=len(FEATURES))]
+    switches: Iterable[Any] = itertools.product((False, True), repeat=len(FEATURES))
+    every = [Features(*flags) for flags in switches]
     debug = "debug" in pattern
     for dtype, out, features in itertools.product(INPUT_TYPES, FLOATS.values(), every):
         caches = cache_types(dtype)
@@ -150,13 +151,13 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
 
 
 def _usual(
-    arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: bool
+    arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: Any
 ) -> PrefillSpec:
     entry = covering(arch, dtype, dim, dim, cache)[0]
     return derive(arch, entry, dtype, usual_out(dtype), Features(**features), False, cache)
 
 
-def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: bool) -> DecodeSpec:
+def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: Any) -> DecodeSpec:
     entry = covering_decode(arch, cache, dim, dim)[0]
     return derive_decode(arch, entry, dtype, cache, usual_out(dtype), Features(**features))
 
