@@ -2,10 +2,10 @@
 
 from cutegen.ops.append import append_kv
 from cutegen.ops.attention_runner import AttentionRunner
+from cutegen.ops.block_indexer import index_blocks
 from cutegen.ops.block_mask import BlockMask, create_block_mask
 from cutegen.ops.gemm import blockwise_gemm
 from cutegen.ops.grouped import grouped_blockwise_gemm
-from cutegen.ops.index_blocks import index_blocks
 from cutegen.ops.index_queries import rope_index_queries
 from cutegen.ops.indexer import append_index_keys, index_logits, index_topk
 from cutegen.ops.kvcache import kvcache_attention
