@@ -11,6 +11,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -18,9 +20,14 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/quantize/scales.cuh"
+
+namespace cutegen_kernels::append_index_keys_sm120_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -60,3 +67,9 @@ append_index_keys_sm120_bf16(
   store_vector(codes.at(page, offset) + column, values);
   if (column == 0) *scales.at(page, offset) = scale.value;
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&append_index_keys_sm120_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::append_index_keys_sm120_bf16

@@ -7,8 +7,8 @@
 //
 // Spec
 //   arch=sm120 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=True
-//   masked=True softcap=True alibi=True trimmed=False block_keys=64 stages=1 warps=8
-//   warp_rows=16 resident_ctas=1 paired=False
+//   masked=True softcap=True alibi=True trimmed=False score_mod=None mask_mod=None block_keys=64
+//   stages=1 warps=8 warp_rows=16 resident_ctas=1 paired=False
 //
 // Warps
 //    0-7  consumer      16 rows each (224 registers)
@@ -40,6 +40,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -47,12 +49,17 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/attention/prefill_mma.cuh"
 #include "cutegen/attention/tma_loads.cuh"
 #include "cutegen/attention/custom_mask.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi {
 
 using namespace cute;
 using namespace cutegen;
@@ -179,7 +186,7 @@ struct RemainingBlocks {
   SharedStorage& shared;
   MasksPipeline::State state = {};
 
-  CUTE_DEVICE int before(int) const {
+  CUTE_DEVICE int before(const Work&, int) const {
     shared.masks.wait_full(state);  // the mask producer has packed the next block that is not fully masked
     return uniform(*row(kBlockRow));
   }
@@ -429,7 +436,7 @@ struct Consumer {
       shared.queries.wait_full(query_state);  // the tile's Q has landed
       CUTE_NO_UNROLL
       for (int block = uniform(work.blocks.count); block > 0; state.advance()) {
-        block = block_iter.before(block);
+        block = block_iter.before(work, block);
         shared.keys.wait_full(state);  // the K block has landed
         warp_tile.qk_gemm(state.stage, [] {});
         shared.keys.release_after_loads(state);
@@ -526,3 +533,9 @@ attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi(
               mask_bounds, pack);
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm120_bf16_d128_128x64x1_w8_local_masked_softcap_alibi

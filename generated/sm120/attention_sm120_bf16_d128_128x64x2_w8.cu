@@ -7,8 +7,8 @@
 //
 // Spec
 //   arch=sm120 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False trimmed=False block_keys=64 stages=2 warps=8
-//   warp_rows=16 resident_ctas=1 paired=False
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   block_keys=64 stages=2 warps=8 warp_rows=16 resident_ctas=1 paired=False
 //
 // Warps
 //    0-7  consumer      16 rows each (232 registers)
@@ -36,6 +36,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -43,11 +45,16 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/attention/prefill_mma.cuh"
 #include "cutegen/attention/tma_loads.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::attention_sm120_bf16_d128_128x64x2_w8 {
 
 using namespace cute;
 using namespace cutegen;
@@ -347,7 +354,7 @@ struct Consumer {
       shared.queries.wait_full(query_state);  // the tile's Q has landed
       CUTE_NO_UNROLL
       for (int block = uniform(work.blocks.count); block > 0; state.advance()) {
-        block = block_iter.before(block);
+        block = block_iter.before(work, block);
         shared.keys.wait_full(state);  // the K block has landed
         warp_tile.qk_gemm(state.stage, [] {});
         shared.keys.release_after_loads(state);
@@ -432,3 +439,9 @@ attention_sm120_bf16_d128_128x64x2_w8(
     load_values(shared, value_source, block_iter);
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm120_bf16_d128_128x64x2_w8); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm120_bf16_d128_128x64x2_w8

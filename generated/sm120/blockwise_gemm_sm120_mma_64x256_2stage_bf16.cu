@@ -9,7 +9,7 @@
 //
 // Spec
 //   arch=sm120 debug=False tile_m=64 tile_n=256 stages=2 out=bf16 bias=None accumulate=False
-//   resident_ctas=1
+//   epilogue=None resident_ctas=1
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
@@ -33,6 +33,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -40,11 +42,16 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/gemm/mma_loads.cuh"
 #include "cutegen/gemm/transpose.cuh"
 #include "cutegen/sync/stream_k_reduce.cuh"
+
+namespace cutegen_kernels::blockwise_gemm_sm120_mma_64x256_2stage_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -323,3 +330,9 @@ blockwise_gemm_sm120_mma_64x256_2stage_bf16(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&blockwise_gemm_sm120_mma_64x256_2stage_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::blockwise_gemm_sm120_mma_64x256_2stage_bf16

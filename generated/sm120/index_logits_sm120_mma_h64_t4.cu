@@ -29,6 +29,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -36,11 +38,16 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/indexer/head_sum.cuh"
 #include "cutegen/sync/block_scan.cuh"
 #include "cutegen/sync/pipeline.cuh"
+
+namespace cutegen_kernels::index_logits_sm120_mma_h64_t4 {
 
 using namespace cute;
 using namespace cutegen;
@@ -275,3 +282,9 @@ index_logits_sm120_mma_h64_t4(
     }
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&index_logits_sm120_mma_h64_t4); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::index_logits_sm120_mma_h64_t4

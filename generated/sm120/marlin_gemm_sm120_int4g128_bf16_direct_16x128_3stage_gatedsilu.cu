@@ -10,7 +10,7 @@
 // Spec
 //   arch=sm120 debug=False dtype=bf16 packing=int4g128 widths=(8,16) sub_tiles=1 resident_ctas=2
 //   stages=3 routing=direct mapped=False bias=None row_weight=None activation=silu gated=True
-//   activation_dtype=None
+//   activation_dtype=None epilogue=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store
@@ -35,6 +35,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -42,12 +44,17 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/marlin/dequantize.cuh"
 #include "cutegen/marlin/tiles.cuh"
 #include "cutegen/moe/activations.cuh"
 #include "cutegen/sync/stream_k_reduce.cuh"
+
+namespace cutegen_kernels::marlin_gemm_sm120_int4g128_bf16_direct_16x128_3stage_gatedsilu {
 
 using namespace cute;
 using namespace cutegen;
@@ -446,3 +453,9 @@ marlin_gemm_sm120_int4g128_bf16_direct_16x128_3stage_gatedsilu(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&marlin_gemm_sm120_int4g128_bf16_direct_16x128_3stage_gatedsilu); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::marlin_gemm_sm120_int4g128_bf16_direct_16x128_3stage_gatedsilu

@@ -12,6 +12,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -19,9 +21,14 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/attention/softmax.cuh"
+
+namespace cutegen_kernels::merge_attention_sm120_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -60,3 +67,9 @@ merge_attention_sm120_bf16(
   store_vector(out.at(sequence, token, head) + column, a);
   if (column == 0) *lse.at(sequence, token, head) = most + __logf(total);
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&merge_attention_sm120_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::merge_attention_sm120_bf16

@@ -12,6 +12,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -19,10 +21,15 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/convert.cuh"
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/moe/routing.cuh"
+
+namespace cutegen_kernels::moe_sum_sm120_bf16_weighted {
 
 using namespace cute;
 using namespace cutegen;
@@ -67,3 +74,9 @@ moe_sum_sm120_bf16_weighted(
   }
   store_vector(out.at(token, 0) + channel, sum);
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&moe_sum_sm120_bf16_weighted); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::moe_sum_sm120_bf16_weighted

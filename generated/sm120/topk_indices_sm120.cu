@@ -26,6 +26,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 120
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -33,11 +35,16 @@ struct Target {
   static constexpr bool kFp8Mma = true;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 120
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/indexer/radix_select.cuh"
 #include "cutegen/indexer/row_start.cuh"
 #include "cutegen/scheduler/index_order.cuh"
+
+namespace cutegen_kernels::topk_indices_sm120 {
 
 using namespace cute;
 using namespace cutegen;
@@ -225,3 +232,9 @@ topk_indices_sm120(
     }
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&topk_indices_sm120); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::topk_indices_sm120

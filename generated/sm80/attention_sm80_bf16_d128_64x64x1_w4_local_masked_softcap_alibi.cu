@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=True
-//   masked=True softcap=True alibi=True trimmed=False block_keys=64 stages=1 warps=4
-//   warp_rows=16 resident_ctas=2 paired=False
+//   masked=True softcap=True alibi=True trimmed=False score_mod=None mask_mod=None block_keys=64
+//   stages=1 warps=4 warp_rows=16 resident_ctas=2 paired=False
 //
 // Warps
 //    0-3  worker        16 rows each, and a share of the copies
@@ -26,6 +26,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -33,10 +35,15 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/attention/cp_async_loads.cuh"
 #include "cutegen/attention/prefill_mma.cuh"
 #include "cutegen/attention/custom_mask.cuh"
+
+namespace cutegen_kernels::attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi {
 
 using namespace cute;
 using namespace cutegen;
@@ -322,3 +329,9 @@ attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi(
   }
   if (warp == 0) counter.retire(gridDim.x);
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm80_bf16_d128_64x64x1_w4_local_masked_softcap_alibi

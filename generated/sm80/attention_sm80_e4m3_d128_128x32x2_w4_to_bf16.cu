@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=e4m3 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False trimmed=False block_keys=32 stages=2 warps=4
-//   warp_rows=32 resident_ctas=2 paired=False
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   block_keys=32 stages=2 warps=4 warp_rows=32 resident_ctas=2 paired=False
 //
 // Warps
 //    0-3  worker        32 rows each, and a share of the copies
@@ -25,6 +25,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -32,9 +34,14 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/attention/cp_async_loads.cuh"
 #include "cutegen/attention/prefill_mma.cuh"
+
+namespace cutegen_kernels::attention_sm80_e4m3_d128_128x32x2_w4_to_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -297,3 +304,9 @@ attention_sm80_e4m3_d128_128x32x2_w4_to_bf16(
   }
   if (warp == 0) counter.retire(gridDim.x);
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm80_e4m3_d128_128x32x2_w4_to_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm80_e4m3_d128_128x32x2_w4_to_bf16

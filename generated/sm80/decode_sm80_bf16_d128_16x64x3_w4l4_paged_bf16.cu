@@ -9,8 +9,8 @@
 //
 // Spec
 //   arch=sm80 debug=False dtype=bf16 cache=bf16 out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False trimmed=False tile_keys=16 step_keys=64 stages=3
-//   consumers=4 producers=4 warp_rows=16
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   tile_keys=16 step_keys=64 stages=3 consumers=4 producers=4 warp_rows=16
 //
 // Warps
 //    0-3  consumer      16 rows each, on some of the keys
@@ -31,6 +31,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -38,10 +40,15 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/attention/decode_loads.cuh"
 #include "cutegen/attention/decode_mma.cuh"
 #include "cutegen/attention/partials.cuh"
+
+namespace cutegen_kernels::decode_sm80_bf16_d128_16x64x3_w4l4_paged_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -479,3 +486,9 @@ decode_sm80_bf16_d128_16x64x3_w4l4_paged_bf16(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&decode_sm80_bf16_d128_16x64x3_w4l4_paged_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::decode_sm80_bf16_d128_16x64x3_w4l4_paged_bf16

@@ -38,6 +38,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -45,6 +47,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/arch/tma.cuh"
@@ -54,6 +59,8 @@ struct Target {
 #include "cutegen/moe/warp_sort.cuh"
 #include "cutegen/scheduler/tile_order.cuh"
 #include "cutegen/sync/work_queue.cuh"
+
+namespace cutegen_kernels::expert_gemm_sm80_bf16_gatedsilu_80x256x64_3stage {
 
 using namespace cute;
 using namespace cutegen;
@@ -489,3 +496,9 @@ expert_gemm_sm80_bf16_gatedsilu_80x256x64_3stage(
     }
   });
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&expert_gemm_sm80_bf16_gatedsilu_80x256x64_3stage); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::expert_gemm_sm80_bf16_gatedsilu_80x256x64_3stage

@@ -10,7 +10,7 @@
 //
 // Spec
 //   arch=sm80 debug=False tile_m=64 tile_n=256 stages=3 out=e4m3 bias=None accumulate=False
-//   resident_ctas=1 grouping=offsets activation=silu gated=True power_of_two=False
+//   epilogue=None resident_ctas=1 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
@@ -35,6 +35,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -42,11 +44,16 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/moe/activations.cuh"
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/gemm/mma_loads.cuh"
 #include "cutegen/gemm/requantize.cuh"
+
+namespace cutegen_kernels::grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu {
 
 using namespace cute;
 using namespace cutegen;
@@ -334,3 +341,9 @@ grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::grouped_gemm_sm80_offsets_64x256_3stage_e4m3_gatedsilu

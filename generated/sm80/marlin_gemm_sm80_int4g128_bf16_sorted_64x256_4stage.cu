@@ -10,7 +10,7 @@
 // Spec
 //   arch=sm80 debug=False dtype=bf16 packing=int4g128 widths=(16,32,48,64) sub_tiles=2
 //   resident_ctas=1 stages=4 routing=sorted mapped=False bias=None row_weight=None
-//   activation=None gated=False activation_dtype=None
+//   activation=None gated=False activation_dtype=None epilogue=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store
@@ -35,6 +35,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -42,11 +44,16 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/marlin/dequantize.cuh"
 #include "cutegen/marlin/tiles.cuh"
 #include "cutegen/sync/stream_k_reduce.cuh"
+
+namespace cutegen_kernels::marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage {
 
 using namespace cute;
 using namespace cutegen;
@@ -452,3 +459,9 @@ marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::marlin_gemm_sm80_int4g128_bf16_sorted_64x256_4stage

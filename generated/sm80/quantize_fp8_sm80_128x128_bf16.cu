@@ -18,6 +18,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -25,9 +27,14 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/quantize/scales.cuh"
+
+namespace cutegen_kernels::quantize_fp8_sm80_128x128_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -90,3 +97,9 @@ quantize_fp8_sm80_128x128_bf16(
     if (row < rows && column < columns) store_vector(out.at(matrix, row, 0) + column, values[pass]);
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&quantize_fp8_sm80_128x128_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::quantize_fp8_sm80_128x128_bf16

@@ -12,6 +12,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -19,9 +21,14 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/quantize/scales.cuh"
+
+namespace cutegen_kernels::rope_index_queries_sm80_bf16_bf16table {
 
 using namespace cute;
 using namespace cutegen;
@@ -107,3 +114,9 @@ rope_index_queries_sm80_bf16_bf16table(
   store_vector(out.at(token, head) + column, values);
   if (column == 0) *out_weights.at(token, head) = weight * head_scale.value * scale;
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&rope_index_queries_sm80_bf16_bf16table); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::rope_index_queries_sm80_bf16_bf16table

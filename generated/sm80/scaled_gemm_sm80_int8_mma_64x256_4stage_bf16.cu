@@ -9,7 +9,7 @@
 //
 // Spec
 //   arch=sm80 debug=False tile_m=64 tile_n=256 stages=4 out=bf16 bias=None accumulate=False
-//   resident_ctas=1 operand=int8
+//   epilogue=None resident_ctas=1 operand=int8
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 weight rows in every 128
@@ -35,6 +35,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 80
 struct Target {
   static constexpr bool kTma = false;
   static constexpr bool kDependentLaunch = false;
@@ -42,11 +44,16 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 80
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/mma.cuh"
 #include "cutegen/gemm/mma_loads.cuh"
 #include "cutegen/gemm/transpose.cuh"
 #include "cutegen/sync/stream_k_reduce.cuh"
+
+namespace cutegen_kernels::scaled_gemm_sm80_int8_mma_64x256_4stage_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -331,3 +338,9 @@ scaled_gemm_sm80_int8_mma_64x256_4stage_bf16(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&scaled_gemm_sm80_int8_mma_64x256_4stage_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::scaled_gemm_sm80_int8_mma_64x256_4stage_bf16

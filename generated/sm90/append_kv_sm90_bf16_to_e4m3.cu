@@ -11,6 +11,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -18,10 +20,15 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/convert.cuh"
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/scheduler/page_size.cuh"
+
+namespace cutegen_kernels::append_kv_sm90_bf16_to_e4m3 {
 
 using namespace cute;
 using namespace cutegen;
@@ -76,3 +83,9 @@ append_kv_sm90_bf16_to_e4m3(
   for (int i = 0; i < kVector; ++i) values[i] /= scale;
   store_vector((is_key ? k_cache.at(page, offset, head) : v_cache.at(page, offset, head)) + column, values);
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&append_kv_sm90_bf16_to_e4m3); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::append_kv_sm90_bf16_to_e4m3

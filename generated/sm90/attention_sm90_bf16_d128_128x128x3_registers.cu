@@ -10,8 +10,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False trimmed=False block_keys=128 stages=3 warpgroups=2
-//   queries=registers overlap=True
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   block_keys=128 stages=3 warpgroups=2 queries=registers overlap=True
 //
 // Warps
 //    0-7  consumer      16 rows each (232 registers)
@@ -39,6 +39,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -46,12 +48,17 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/wgmma.cuh"
 #include "cutegen/attention/output.cuh"
 #include "cutegen/attention/tma_loads.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::attention_sm90_bf16_d128_128x128x3_registers {
 
 using namespace cute;
 using namespace cutegen;
@@ -316,7 +323,7 @@ struct Consumer {
   CUTE_DEVICE void issue_qk_gemm() {
     const auto warpgroup = QkMma{}.get_slice(warp / 4 * 128);
     const Tensor k = warpgroup.partition_fragment_B(k_major<kBlockKeys>(shared.k));  // (wgmma, 1, step, stage)
-    block = block_iter.before(block);
+    block = block_iter.before(work(), block);
     shared.keys.wait_full(key_state);  // the K block has landed
     PingPong<kWarpgroups>::wait(warp / 4);
     issue_wgmma(QkMma{}, queries.operand(), k(_, 0, _, key_state.stage), scores, false);
@@ -474,3 +481,9 @@ attention_sm90_bf16_d128_128x128x3_registers(
     load_values(shared, value_source, block_iter);
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm90_bf16_d128_128x128x3_registers); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm90_bf16_d128_128x128x3_registers

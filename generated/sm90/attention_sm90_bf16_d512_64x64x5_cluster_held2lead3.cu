@@ -11,8 +11,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=bf16 cache=None out=bf16 dim=512 dim_v=512 local=False
-//   masked=False softcap=False alibi=False trimmed=False block_keys=64 stages=5 held_chunks=2
-//   lead_chunks=3
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   block_keys=64 stages=5 held_chunks=2 lead_chunks=3
 //
 // Warps
 //    0-7  value         P V, with half of the columns in each warpgroup (176 registers)
@@ -47,6 +47,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -54,12 +56,17 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/wgmma.cuh"
 #include "cutegen/attention/cluster_loads.cuh"
 #include "cutegen/attention/output.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::attention_sm90_bf16_d512_64x64x5_cluster_held2lead3 {
 
 using namespace cute;
 using namespace cutegen;
@@ -592,3 +599,9 @@ attention_sm90_bf16_d512_64x64x5_cluster_held2lead3(
     }
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm90_bf16_d512_64x64x5_cluster_held2lead3); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm90_bf16_d512_64x64x5_cluster_held2lead3

@@ -8,8 +8,8 @@
 //
 // Spec
 //   arch=sm90 debug=False dtype=e4m3 cache=None out=bf16 dim=128 dim_v=128 local=False
-//   masked=False softcap=False alibi=False trimmed=False block_keys=128 stages=3 warpgroups=3
-//   queries=double overlap=False
+//   masked=False softcap=False alibi=False trimmed=False score_mod=None mask_mod=None
+//   block_keys=128 stages=3 warpgroups=3 queries=double overlap=False
 //
 // Warps
 //   0-11  consumer      16 rows each (160 registers)
@@ -40,6 +40,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -47,12 +49,17 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/wgmma.cuh"
 #include "cutegen/attention/output.cuh"
 #include "cutegen/attention/tma_loads.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -360,7 +367,7 @@ struct Consumer {
     const auto warpgroup = QkMma{}.get_slice(warp / 4 * 128);
     const Tensor k = warpgroup.partition_fragment_B(k_major<kBlockKeys>(shared.k));  // (wgmma, 1, step, stage)
     const Tensor q = warpgroup.partition_fragment_A(k_major<kTileRows>(shared.q));
-    block = block_iter.before(block);
+    block = block_iter.before(work(), block);
     shared.keys.wait_full(key_state);  // the K block has landed
     PingPong<kWarpgroups>::wait(warp / 4);
     issue_wgmma(QkMma{}, q(_, 0, _, query_state().stage), k(_, 0, _, key_state.stage), scores, false);
@@ -490,3 +497,9 @@ attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16(
     transpose_values<2>(shared, warp - kTransposerWarp, block_iter);
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::attention_sm90_e4m3_d128_192x128x3_double_serial_to_bf16

@@ -11,7 +11,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=128 tile_n=192 stages=4 out=bf16 bias=None accumulate=False
-//   sub_tile_n=192
+//   epilogue=None sub_tile_n=192
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
@@ -33,6 +33,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -40,11 +42,16 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/gemm/block_wgmma.cuh"
 #include "cutegen/gemm/staged_store.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::blockwise_gemm_sm90_persistent_128x192_4stage_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -341,3 +348,9 @@ blockwise_gemm_sm90_persistent_128x192_4stage_bf16(
     consume(shared, order, k_blocks, warp, out, [](Origin, SubTile& acc) { clear(acc); });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&blockwise_gemm_sm90_persistent_128x192_4stage_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::blockwise_gemm_sm90_persistent_128x192_4stage_bf16

@@ -9,6 +9,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=32 tile_n=64 stages=8 out=bf16 bias=None accumulate=False
+//   epilogue=None
 //
 // Warps
 //    0-3  consumer      each multiplies, scales, reduces and stores 16 weight rows
@@ -30,6 +31,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -37,10 +40,15 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/gemm/block_wgmma.cuh"
 #include "cutegen/gemm/transpose.cuh"
 #include "cutegen/sync/cluster_reduce.cuh"
+
+namespace cutegen_kernels::blockwise_gemm_sm90_splitk_32x64_8stage_bf16 {
 
 using namespace cute;
 using namespace cutegen;
@@ -290,3 +298,9 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
     }
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&blockwise_gemm_sm90_splitk_32x64_8stage_bf16); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::blockwise_gemm_sm90_splitk_32x64_8stage_bf16

@@ -39,6 +39,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -46,6 +48,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/gemm/block_wgmma.cuh"
 #include "cutegen/moe/activations.cuh"
@@ -57,6 +62,8 @@ struct Target {
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage {
 
 using namespace cute;
 using namespace cutegen;
@@ -516,3 +523,9 @@ expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage(
     }
   });
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::expert_gemm_sm90_bf16_gatedsilu_128x256x64_4stage

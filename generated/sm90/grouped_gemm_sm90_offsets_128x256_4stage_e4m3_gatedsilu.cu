@@ -13,7 +13,7 @@
 //
 // Spec
 //   arch=sm90 debug=False tile_m=128 tile_n=256 stages=4 out=e4m3 bias=None accumulate=False
-//   sub_tile_n=128 grouping=offsets activation=silu gated=True power_of_two=False
+//   epilogue=None sub_tile_n=128 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
 //    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
@@ -43,6 +43,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -50,6 +52,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/gemm/block_wgmma.cuh"
 #include "cutegen/gemm/requantize.cuh"
@@ -60,6 +65,8 @@ struct Target {
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu {
 
 using namespace cute;
 using namespace cutegen;
@@ -193,6 +200,7 @@ CUTE_DEVICE void schedule_groups(SharedStorage& shared, Order order, TileCounter
   }
 }
 
+using cutegen::uniform;  // the overload below would hide it
 CUTE_DEVICE GroupTile uniform(const GroupTile& tile) {
   return {uniform(tile.group), uniform(tile.row), uniform(tile.rows), uniform(tile.column)};
 }
@@ -608,3 +616,9 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
   });
   finish_stores();
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu

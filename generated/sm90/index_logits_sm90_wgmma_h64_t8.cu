@@ -32,6 +32,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -39,6 +41,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -47,6 +52,8 @@ struct Target {
 #include "cutegen/indexer/head_sum.cuh"
 #include "cutegen/sync/block_scan.cuh"
 #include "cutegen/sync/pipeline.cuh"
+
+namespace cutegen_kernels::index_logits_sm90_wgmma_h64_t8 {
 
 using namespace cute;
 using namespace cutegen;
@@ -278,3 +285,9 @@ index_logits_sm90_wgmma_h64_t8(
     }
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&index_logits_sm90_wgmma_h64_t8); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::index_logits_sm90_wgmma_h64_t8

@@ -40,6 +40,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -47,6 +49,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -56,6 +61,8 @@ struct Target {
 #include "cutegen/latent/shared_merge.cuh"
 #include "cutegen/scheduler/latent_split_kv.cuh"
 #include "cutegen/sync/work_queue.cuh"
+
+namespace cutegen_kernels::latent_attention_sm90_bf16_bf16x576_64x32x4 {
 
 using namespace cute;
 using namespace cutegen;
@@ -817,3 +824,9 @@ latent_attention_sm90_bf16_bf16x576_64x32x4(
     role.epilogue.merge_pending();
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&latent_attention_sm90_bf16_bf16x576_64x32x4); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::latent_attention_sm90_bf16_bf16x576_64x32x4

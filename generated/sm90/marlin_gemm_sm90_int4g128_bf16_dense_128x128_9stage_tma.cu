@@ -9,7 +9,7 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(32,64,96,128) sub_tiles=1
 //   resident_ctas=1 stages=9 routing=dense mapped=False bias=None row_weight=None
-//   activation=None gated=False activation_dtype=None
+//   activation=None gated=False activation_dtype=None epilogue=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store (232 registers)
@@ -35,6 +35,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -42,6 +44,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/tma.cuh"
 #include "cutegen/marlin/dequantize.cuh"
@@ -49,6 +54,8 @@ struct Target {
 #include "cutegen/sync/warpgroup_fixup.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma {
 
 using namespace cute;
 using namespace cutegen;
@@ -408,3 +415,9 @@ marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma(
     tma_store_wait<0>();  // shared memory must outlive the stores that read it
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma

@@ -11,7 +11,7 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(8,16,24,32) sub_tiles=1
 //   resident_ctas=2 stages=5 routing=direct mapped=False bias=None row_weight=None
-//   activation=silu gated=True activation_dtype=None
+//   activation=silu gated=True activation_dtype=None epilogue=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store (96 registers)
@@ -38,6 +38,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -45,6 +47,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/tma.cuh"
 #include "cutegen/marlin/dequantize.cuh"
@@ -54,6 +59,8 @@ struct Target {
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu {
 
 using namespace cute;
 using namespace cutegen;
@@ -510,3 +517,9 @@ marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu

@@ -9,7 +9,7 @@
 // Spec
 //   arch=sm90 debug=False dtype=bf16 packing=int4g128 widths=(16,32,48,64,80,96,112,128,144)
 //   sub_tiles=2 resident_ctas=1 stages=3 routing=sorted mapped=False bias=None row_weight=None
-//   activation=None gated=False activation_dtype=None
+//   activation=None gated=False activation_dtype=None epilogue=None
 //
 // Warps
 //    0-7  consumer      dequantize, multiply and store (224 registers)
@@ -37,6 +37,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -44,6 +46,9 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/tma.cuh"
 #include "cutegen/marlin/dequantize.cuh"
@@ -51,6 +56,8 @@ struct Target {
 
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <cutlass/arch/reg_reconfig.h>
+
+namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage {
 
 using namespace cute;
 using namespace cutegen;
@@ -557,3 +564,9 @@ marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage(
     });
   }
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::marlin_gemm_sm90_int4g128_bf16_sorted_144x256_3stage

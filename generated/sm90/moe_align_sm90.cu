@@ -24,6 +24,8 @@
 #include <cute/tensor.hpp>
 
 // The features that the headers may use. They do not follow the compiler's chip, so a later chip runs the same code.
+#ifndef CUTEGEN_TARGET
+#define CUTEGEN_TARGET 90
 struct Target {
   static constexpr bool kTma = true;
   static constexpr bool kDependentLaunch = true;
@@ -31,10 +33,15 @@ struct Target {
   static constexpr bool kFp8Mma = false;
   static constexpr bool kPrefetchLines = true;  // whether cp.async asks L2 for whole 128-byte lines
 };
+#elif CUTEGEN_TARGET != 90
+#error "kernels for different targets must be compiled in different files"
+#endif
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/arch/warp.cuh"
 #include "cutegen/moe/routing.cuh"
+
+namespace cutegen_kernels::moe_align_sm90 {
 
 using namespace cute;
 using namespace cutegen;
@@ -167,3 +174,9 @@ moe_align_sm90(
   }
   if (first_row + thread == 0) *padded_rows.data = blocks * block_rows;
 }
+
+#ifndef __CUDACC_RTC__
+const void* entry() { return reinterpret_cast<const void*>(&moe_align_sm90); }  // for the C++ launcher
+#endif
+
+}  // namespace cutegen_kernels::moe_align_sm90
