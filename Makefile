@@ -28,7 +28,7 @@ TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
 CLANG_FORMAT := from clang_format import clang_format as main; main()
 HAS_DSL := from cutegen.runtime import dsl_compiler; dsl_compiler.find()
-HEADERS := $(wildcard cutegen/templates/include/cutegen/*/*.cuh cutegen/templates/include/cutegen/*/*.h)
+HEADERS := $(wildcard cutegen/templates/include/cutegen/*.cuh cutegen/templates/include/cutegen/*/*.cuh cutegen/templates/include/cutegen/*/*.h)
 
 .PHONY: run generate build test test-vllm lint docs bench clean
 
@@ -49,7 +49,7 @@ build: $(READY)
 ifeq ($(filter-out sm90 all,$(ARCH))$(filter-out --strict,$(ARGS)),)
 	@if $(PYTHON) -c "$(HAS_DSL)" 2>/dev/null; then \
 	  $(PYTHON) -m cutegen build --add --language dsl --arch $(ARCH) $(TO_OUT) $(ARGS); \
-	else echo "the bundle has no CuTe DSL kernels; they need: pip install 'cutegen[dsl]'"; fi
+	else echo "the bundle has no CuTe DSL kernels; they need: pip install '.[dsl]'"; fi
 endif
 
 test: $(READY)

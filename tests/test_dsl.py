@@ -162,7 +162,7 @@ def test_the_extra_names_the_releases_that_the_compiler_takes(monkeypatch):
         (f"{major}.{newest + 1}.0", "but the DSL kernels"),
     ):
         monkeypatch.setattr(dsl_compiler, "_installed", lambda version=version: version)
-        with pytest.raises(cutegen.CompileError, match=rf"{message}.*cutegen\[dsl\]"):
+        with pytest.raises(cutegen.CompileError, match=f"{message}.*{re.escape(extra)}"):
             dsl_compiler.find()
 
 

@@ -22,7 +22,7 @@ from cutegen.runtime.artifact import Binary, Source
 from cutegen.runtime.compiler import Compiler, Target
 
 RELEASES = ((4, 9), (4, 8))  # the range of the dsl extra in pyproject.toml
-_INSTALL = "pip install 'cutegen[dsl]'"
+_INSTALL = "pip install 'nvidia-cutlass-dsl[cu13]>=4.8,<4.10'"
 # The DSL reads its functions' source, so the kernel is imported from a file.
 _DRIVER = """
 import pathlib, sys
