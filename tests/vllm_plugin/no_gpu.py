@@ -63,6 +63,14 @@ def install_platform():
     torch.accelerator.empty_cache = lambda: None
     torch.accelerator.max_memory_allocated = lambda *_: 0
     _skip_vllms_repacking()
+    _skip_vllms_dsl_routers()
+
+
+def _skip_vllms_dsl_routers():
+    """vLLM takes these router GEMMs wherever CuTe DSL is installed, and they need a GPU."""
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16, ll_fp32w
+
+    ll_bf16.is_available = ll_fp32w.is_available = lambda: False
 
 
 def _topk_softmax(topk_weights, topk_ids, token_expert_indices, logits, renormalize, *_):
