@@ -70,16 +70,19 @@ class KeysCall:
         """The most tokens of one launch."""
         return _LAUNCH_STEPS // (self.key_count // STAGE_KEYS + 2)
 
-    def planes(self) -> tuple[TensorInfo, TensorInfo]:
-        """Return the keys' codes and scales. Contiguous keys are one page."""
-        if self.key_scales is None:
-            return cache_planes("keys", self.keys)
+    def aligned_keys(self) -> TensorInfo:
         if not self.keys.has_aligned_rows():
             raise ArgumentError(
                 f"keys has strides {list(self.keys.strides)} and starts at {self.keys.address:#x}; "
                 "each key must be contiguous and start on a multiple of 16 bytes"
             )
-        return self.keys.unsqueezed(3), self.key_scales.unsqueezed(2)
+        return self.keys
+
+    def planes(self) -> tuple[TensorInfo, TensorInfo]:
+        """Return the keys' codes and scales. Contiguous keys are one page."""
+        if self.key_scales is None:
+            return cache_planes("keys", self.keys)
+        return self.aligned_keys().unsqueezed(3), self.key_scales.unsqueezed(2)
 
     def token_keys(self, max_keys: int) -> dict[str, Any]:
         pages, page_size, _ = self.keys.unsqueezed(3).shape

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import Planner
@@ -10,7 +9,7 @@ from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import TensorInfo, check_addressable
 from cutegen.emitters.indexer.blocks import scores_spec
 from cutegen.emitters.indexer.plan import MOST_KEYS, KeysCall
-from cutegen.emitters.indexer.selection import Selector, Workspace, even_chunks, plain_rows
+from cutegen.emitters.indexer.selection import Selector, Workspace, even_chunks, plain_rows, written
 
 
 def plan_index_blocks(
@@ -43,7 +42,7 @@ def plan_index_blocks(
     arguments = {
         **call.token_keys(max_keys),
         "q": planner.with_aligned_rows(call.q).rows(2),
-        "keys": _aligned(call.keys).rows(2),
+        "keys": call.aligned_keys().rows(2),
         "scores": scores.leading(1),
         "lengths": lengths,
         "heads": heads,
@@ -53,25 +52,12 @@ def plan_index_blocks(
         "local_blocks": local_blocks,
         "skip_keys": min(k * block_size, MOST_KEYS),
     }
-    is_in_place = out.strides[2] == 1 and out.merged_stride(0, 2) is not None
-    is_in_place = is_in_place and not out.overlaps(inputs.values())
-    result = out if is_in_place else planner.temporary("out", out.shape, out.dtype)
-    lists = result.view((tokens * heads, k), (result.merged_stride(0, 2) or 0, 1))
-    selector = Selector(planner, lists, rows, blocks, workspace.spare_bytes(rows))
-    room = planner.machine.room(spec.roles.resident_ctas)
-    for first, count in chunks:
-        ctas = minimum(room, count * ceil_div(max_keys, spec.step_keys))
-        chunk = {"first_token": first, "tokens": count}
-        planner.launch(planner.first_of(spec, ctas=ctas), arguments | chunk)
-        selector.launch(scores, first * heads, count * heads, plain_rows(lengths, blocks))
-    if not is_in_place:
-        planner.copy(out, result)
-
-
-def _aligned(keys: TensorInfo) -> TensorInfo:
-    if not keys.has_aligned_rows():
-        raise ArgumentError(
-            f"keys has strides {list(keys.strides)} and starts at {keys.address:#x}; each key must "
-            "be contiguous and start on a multiple of 16 bytes"
-        )
-    return keys
+    with written(planner, out, *inputs.values()) as result:
+        lists = result.view((tokens * heads, k), (result.merged_stride(0, 2) or 0, 1))
+        selector = Selector(planner, lists, rows, blocks, workspace.spare_bytes(rows))
+        room = planner.machine.room(spec.roles.resident_ctas)
+        for first, count in chunks:
+            ctas = minimum(room, count * ceil_div(max_keys, spec.step_keys))
+            chunk = {"first_token": first, "tokens": count}
+            planner.launch(planner.first_of(spec, ctas=ctas), arguments | chunk)
+            selector.launch(scores, first * heads, count * heads, plain_rows(lengths, blocks))

@@ -100,7 +100,8 @@ def plain_rows(lengths: TensorInfo, columns: int) -> dict[str, Any]:
 @contextmanager
 def written(planner: Planner, out: TensorInfo, *inputs: TensorInfo | None) -> Iterator[TensorInfo]:
     """Give `out`, or a temporary that is then copied to it if the kernels cannot write in place."""
-    if out.strides[1] == 1 and not out.overlaps(inputs):
+    has_one_row_stride = out.rank == 2 or out.merged_stride(0, out.rank - 1) is not None
+    if out.strides[-1] == 1 and has_one_row_stride and not out.overlaps(inputs):
         yield out
     else:
         result = planner.temporary("out", out.shape, out.dtype)
