@@ -16,6 +16,8 @@ from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import as_int
 
 LANGUAGES = ("cpp", "dsl")
+NATIVE_VARIABLE = "CUTEGEN_NATIVE"
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Settings(NamedTuple):
@@ -25,6 +27,7 @@ class Settings(NamedTuple):
     debug: bool = False
     largest_cluster: int | None = None  # set by the ops, on a stream of a green context
     language: str = "cpp"
+    native: bool | None = None
 
 
 class _Unchanged:
@@ -46,7 +49,17 @@ def current() -> Settings:
 
 
 def switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get(variable, "").strip().lower() not in ("", *_OFF)
+
+
+def explicit_native(settings: Settings) -> bool | None:
+    """Return the `native` setting, or else the variable's value, or None if neither is given."""
+    text = os.environ.get(NATIVE_VARIABLE, "").strip().lower()
+    if settings.native is not None or not text:
+        return settings.native
+    if text not in (*_ON, *_OFF):
+        raise ArgumentError(f"{NATIVE_VARIABLE} is {text!r}; it must be 1, 0 or empty")
+    return text in _ON
 
 
 def override(
@@ -56,6 +69,7 @@ def override(
     sm_count: int | None = _UNCHANGED,
     debug: bool = _UNCHANGED,
     language: str = _UNCHANGED,
+    native: bool | None = _UNCHANGED,
 ) -> "_Override":
     """Return a context manager that changes settings for one thread or task, within its block.
 
@@ -71,6 +85,9 @@ def override(
             names the barrier. It starts as False.
         language: "cpp" for the CuTe C++ kernels, which it starts as, or "dsl" for the CuTe DSL
             ones. A GEMM or attention call that has no DSL kernel then raises UnsupportedError.
+        native: True takes Blackwell's opt-in kernels for every call that they cover, and False
+            never does. None, which it starts as, follows `CUTEGEN_NATIVE` if that is set, and
+            otherwise takes those that passed `cutegen check` on the card and were faster there.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -79,7 +96,7 @@ def override(
         >>> with cutegen.override(batch_invariant=True, sm_count=100):
         ...     pass  # ops that are called here use these settings
     """
-    return _Override(_checked(arch, batch_invariant, sm_count, debug, language))
+    return _Override(_checked(arch, batch_invariant, sm_count, debug, language, native))
 
 
 def configure(
@@ -89,6 +106,7 @@ def configure(
     sm_count: int | None = _UNCHANGED,
     debug: bool = _UNCHANGED,
     language: str = _UNCHANGED,
+    native: bool | None = _UNCHANGED,
 ) -> "_Override":
     """Change settings for the whole process. Settings that are left out keep their values.
 
@@ -104,6 +122,9 @@ def configure(
             names the barrier. It starts as False.
         language: "cpp" for the CuTe C++ kernels, which it starts as, or "dsl" for the CuTe DSL
             ones. A GEMM or attention call that has no DSL kernel then raises UnsupportedError.
+        native: True takes Blackwell's opt-in kernels for every call that they cover, and False
+            never does. None, which it starts as, follows `CUTEGEN_NATIVE` if that is set, and
+            otherwise takes those that passed `cutegen check` on the card and were faster there.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -113,10 +134,13 @@ def configure(
     """
     caller = sys._getframe().f_back
     withhold = caller is not None and _may_enter_result(caller.f_code, caller.f_lasti)
-    return _Configuration(_checked(arch, batch_invariant, sm_count, debug, language), withhold)
+    changes = _checked(arch, batch_invariant, sm_count, debug, language, native)
+    return _Configuration(changes, withhold)
 
 
-def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any, language: Any) -> _Changes:
+def _checked(
+    arch: Any, batch_invariant: Any, sm_count: Any, debug: Any, language: Any, native: Any
+) -> _Changes:
     changes: dict[str, Any] = {}
     if arch is not _UNCHANGED:
         changes["arch"] = None if arch is None else archs.get(arch).name
@@ -129,6 +153,10 @@ def _checked(arch: Any, batch_invariant: Any, sm_count: Any, debug: Any, languag
             changes[name] = value
     if language is not _UNCHANGED:
         changes["language"] = checked_language("language", language)
+    if native is not _UNCHANGED:
+        if native is not None and not isinstance(native, bool):
+            raise ArgumentTypeError(f"native is {native!r}; it must be True, False or None")
+        changes["native"] = native
     return tuple(changes.items())
 
 

@@ -303,6 +303,7 @@ def _picker(chip_name: str | None) -> Picker:
             batch_invariant=settings.batch_invariant,
             debug=settings.debug,
             language=settings.language,
+            native=bool(_settings.explicit_native(settings)),
         )
     return _shared_picker(machine, machine.tuned_configs)
 

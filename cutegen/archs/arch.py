@@ -22,6 +22,8 @@ class Feature(enum.Enum):
     DEPENDENT_LAUNCH = "programmatic dependent launch"
     REGISTER_REALLOCATION = "setmaxnreg"
     WGMMA = "wgmma"
+    TCGEN05 = "tcgen05"
+    BLOCK_SCALED_MMA = "block-scaled mma.sync"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +52,8 @@ class Arch(Chip):
     shared_bytes: int  # the most shared memory that one CTA may use
     features: frozenset[Feature] = frozenset()
     emulated: frozenset[Feature] = frozenset()  # these compile too, but run slowly
+    # Only opt-in schedules use these, so a chip without them still runs the target's other kernels.
+    opt_in: frozenset[Feature] = frozenset()
     prefetch_lines: bool = True  # cp.async carries the L2::128B hint
     relatives: tuple[Chip, ...] = ()  # chips that use this target's kernels
 

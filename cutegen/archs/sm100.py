@@ -1,4 +1,4 @@
-"""Blackwell for data centres. Its kernels use mma.sync, and not tcgen05."""
+"""Blackwell for data centres. Its default kernels use mma.sync, and its opt-in ones tcgen05."""
 
 from cutegen.archs.arch import Arch, Chip, Feature
 
@@ -19,6 +19,7 @@ SM100 = Arch(
         }
     ),
     emulated=frozenset({Feature.FP8_MMA_SYNC}),
+    opt_in=frozenset({Feature.TCGEN05, Feature.CLUSTERS}),
     relatives=(
         Chip(
             name="sm103",

@@ -19,6 +19,7 @@ SM120 = Arch(
             Feature.REGISTER_REALLOCATION,
         }
     ),
+    opt_in=frozenset({Feature.BLOCK_SCALED_MMA}),
     relatives=(
         Chip(
             name="sm121",

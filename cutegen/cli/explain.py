@@ -1,6 +1,7 @@
 """cutegen explain"""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -50,10 +51,13 @@ def explain(
     cache_format: o.CacheFormat = None,
     experts: Annotated[int, count_option(most=MAX_EXPERTS, help="An MoE layer's experts.")] = 128,
     top_k: Annotated[int, count_option(most=MAX_EXPERTS, help="The experts of a token.")] = 8,
+    native: Annotated[
+        bool, typer.Option("--native", help="Choose as the ops do with native=True.")
+    ] = False,
 ) -> None:
     """Show a problem's candidates and scores, and the best one's warps and shared memory."""
     request = o.Request(arch, out_dtype, bias, accumulate, sm_count, batch_invariant)
-    machine = request.machine
+    machine = replace(request.machine, native=native)
     o.check_cache_format(cache_format, "--fp8" if fp8 else None)
     explainers = _explainers()
     if subject not in explainers:

@@ -117,6 +117,9 @@ class Request:
     language: Annotated[
         str, typer.Option(help=f"cpp for CuTe C++, or dsl for CuTe DSL, on {dsl.TARGET}.")
     ] = "cpp"
+    no_native: Annotated[
+        bool, typer.Option("--no-native", help="Leave out Blackwell's opt-in kernels.")
+    ] = False
 
     @property
     def chip(self) -> archs.Chip:
@@ -202,6 +205,12 @@ class Request:
         return out if out and self.arch != "all" else (out or default) / part.chip.name
 
     def select(self, everything: bool = False) -> list[Spec]:
+        specs = [x for x in self._selected(everything) if not (self.no_native and x.opt_in)]
+        if self.no_native and self.patterns and not specs:
+            raise ArgumentError("--no-native leaves out every kernel that the patterns match")
+        return specs
+
+    def _selected(self, everything: bool) -> list[Spec]:
         if not self.patterns and not self.describes_layers:
             return catalog.catalog(self.machine.arch, self.language)
         specs = catalog.matching(self.machine.arch, self.patterns or (), everything, self.language)
@@ -227,12 +236,17 @@ class Request:
                 yield from filter(None, map(dsl.twin, specs))
 
     def _machines(self) -> list[Machine]:
-        """Return the untuned machine, and one for each card in the tuning file."""
+        """Return the untuned machine, and one for each card in the tuning file.
+
+        Each comes with and without the opt-in schedules, so that a bundle serves whatever
+        `cutegen check` finds on the card.
+        """
         plain = self.machine
         cards = tuning.of_cards(tuning.path(), plain.arch.name)
         return [
-            plain,
-            *(replace(plain, tuned_configs=tuned_configs) for tuned_configs in cards.values()),
+            replace(plain, tuned_configs=tuned_configs, native=native)
+            for tuned_configs in (plain.tuned_configs, *cards.values())
+            for native in ((False, True) if plain.arch.opt_in else (False,))
         ]
 
     def command(self, out: Path, *others: str) -> str:

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 _TOKENS = ",".join(str(1 << power) for power in range(14))
 
 
-@o.taking_request(without=("patterns", "arch", "sm_count", "batch_invariant", "language"))
+@o.taking_request(
+    without=("patterns", "arch", "sm_count", "batch_invariant", "language", "no_native")
+)
 def tune(
     request: o.Request,
     tokens: Annotated[str, typer.Option(help="The batch sizes to tune for.")] = _TOKENS,

@@ -25,6 +25,14 @@ class Machine:
     tuned_configs: TunedConfigs = field(default=UNTUNED, compare=False)
     largest_cluster: int = PORTABLE_CLUSTER  # in CTAs; a green context may hold only smaller ones
     language: str = "cpp"
+    # The opt-in schedules that may be chosen: all, none, or those with these `schedule_name`s.
+    native: bool | frozenset[str] = False
+
+    def allows(self, spec: Spec) -> bool:
+        """Whether the kernel may be chosen. All but those of opt-in schedules always may."""
+        if spec.opt_in is None:
+            return True
+        return self.native if isinstance(self.native, bool) else spec.schedule_name in self.native
 
     def room(self, resident_ctas: int) -> int:
         """Return the most CTAs that a launch should have, if `resident_ctas` fit on an SM."""
@@ -66,6 +74,23 @@ def launch_for(spec: Spec, values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in values.items() if k in names}
 
 
+def native_first(choices: Iterable[Choice], machine: Machine) -> list[Choice]:
+    """Return the launches that may be chosen, in order of preference.
+
+    `choices` has the opt-in schedules' launches best first, and the others best first. The scores
+    of the two kinds are never compared, since only one kind's costs come from measurements. If the
+    best opt-in launch is not allowed, the call falls back to the default kernels, and not to an
+    opt-in schedule that was made for other sizes.
+    """
+    listed = list(choices)
+    native = [x for x in listed if x.spec.opt_in]
+    if not native:
+        return listed
+    allowed = [x for x in native if machine.allows(x.spec)]
+    default = [x for x in listed if not x.spec.opt_in]
+    return allowed + default if machine.allows(native[0].spec) else default
+
+
 def first_among(choices: Iterable[Choice], among: Container[Spec] | None) -> Choice | None:
     return next((choice for choice in choices if among is None or choice.spec in among), None)
 
@@ -79,6 +104,8 @@ def tuned(
 ) -> Choice | None:
     """Return the problem's tuned choice if `among` allows it, or else the cost model's default."""
     found = machine.tuned_configs.pick(problem, default, every)
+    if machine.native is True and found and default and default.spec.opt_in:
+        found = found if found.spec.opt_in else None  # the explicit setting outranks tuning
     return found if found and (among is None or found.spec in among) else default
 
 

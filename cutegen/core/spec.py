@@ -26,6 +26,7 @@ class Spec(ABC):
     template: ClassVar[str]  # a path under cutegen/templates, or a name for `template_text`
     template_text: ClassVar[str | None] = None  # lets a family outside the package bring its own
     needs: ClassVar[tuple[Feature, ...]] = ()
+    opt_in: ClassVar[Feature | None] = None  # the feature that makes this a native schedule
     language: ClassVar[str] = "cpp"  # or "dsl", for a twin from core/dsl.py
 
     arch: str
@@ -40,7 +41,10 @@ class Spec(ABC):
                 raise ArgumentTypeError(f"{member.name} is {value!r}; it must be True or False")
         target = self.target
         object.__setattr__(self, "arch", target.name)
-        if missing := [x.value for x in self.needs if x not in target.features]:
+        needs, has = self.needs, target.features
+        if self.opt_in:
+            needs, has = (self.opt_in, *needs), has | target.opt_in
+        if missing := [x.value for x in needs if x not in has]:
             raise UnsupportedError(f"{self.template} needs {missing[0]}, which {self.arch} lacks")
         self._validate()
         self.shared.require_within(target.shared_bytes, target.name)
@@ -50,6 +54,14 @@ class Spec(ABC):
         """The kernel's name. Specs that share a name render the same source."""
         words = [self.op, self.arch, *self._name_words(), *(["debug"] if self.debug else [])]
         return "_".join(words if self.language == "cpp" else [*words, self.language])
+
+    @property
+    def schedule_name(self) -> str:
+        """The unit that `cutegen check` passes and times, such as `blockwise_gemm/split_k`.
+
+        A class whose instances serve different sizes in different ways adds a word for each way.
+        """
+        return f"{self.op}/{self.template.rpartition('/')[2].partition('.')[0]}"
 
     @property
     def entry_point(self) -> str:

@@ -105,7 +105,19 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
     tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
-    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster, settings.language)
+    native = bool(arch.opt_in and _settings.explicit_native(settings))
+    return Machine(
+        arch, sm_count, *limits, tuned_configs, largest_cluster, settings.language, native
+    )
+
+
+def require_opt_in_feature(spec: Spec, device_index: int) -> None:
+    """Refuse an opt-in kernel on a GPU that lacks its instructions."""
+    if spec.opt_in and spec.opt_in not in archs.get(_chip(device_index).name).opt_in:
+        raise UnsupportedError(
+            f"{spec.name} needs {spec.opt_in.value}, which {driver.device(device_index).name} "
+            f"lacks; with native=False the ops take {spec.arch}'s mma.sync kernels"
+        )
 
 
 class _DevicePicker(Picker):
@@ -165,6 +177,8 @@ def preload(specs: Sequence[Spec], device_index: int) -> list[Spec]:
     """Load the kernels, compiling in parallel, and return those that would need a compiler."""
     for arch in {spec.arch for spec in specs}:
         machine(device_index, _settings.Settings(arch=arch))  # refuses what the GPU cannot run
+    for spec in specs:
+        require_opt_in_feature(spec, device_index)
     ready = at_hand(device_index)
     compilable = {x for x in {spec.language for spec in specs} if can_compile(x)}
     due = [spec for spec in specs if spec.language in compilable and spec not in ready]
@@ -233,6 +247,7 @@ def _remedy(spec: Spec, device_index: int) -> str:
 def _load(spec: Spec, device_index: int) -> _Loaded:
     if loaded := _loaded.get((spec, device_index)):
         return loaded
+    require_opt_in_feature(spec, device_index)
     bundled = _bundled_for(device_index).get(spec.name)
     kernel = bundled[0] if bundled else _compile(spec, device_index)
     namespace: dict[str, Any] = {"__name__": f"cutegen.generated.{spec.name}"}
