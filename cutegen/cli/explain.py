@@ -114,3 +114,5 @@ def _describe(spec: Spec) -> None:
     print("\nWarp roles", *spec.roles.describe(), sep="\n")
     print(f"\nShared memory: {spec.shared.nbytes} bytes (offset, size, name)")
     print(*spec.shared.describe(), sep="\n")
+    if spec.tmem.placed:
+        print(f"\n{spec.tmem.heading}", *spec.tmem.describe(), sep="\n")

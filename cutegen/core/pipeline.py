@@ -24,6 +24,9 @@ class Pipeline:
     by_warps: bool = False  # the copier's warps arrive as the consumers' do, with no `by_tma`
     bulk_copies: bool = False  # the copier also issues bulk copies, and announces their bytes
     async_copies: bool = False  # with `by_warps`, each thread also arrives after its cp.async
+    # If set, the consumers are the tcgen05 MMAs of one CTA or of a pair, and a commit empties a
+    # stage. The threads of a `copier` then arrive on the empty barrier too: see OperandPipeline.
+    mma_ctas: int = 0
 
     alignment = BARRIER_BYTES
 

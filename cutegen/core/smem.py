@@ -7,8 +7,9 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import round_up
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.tile import Buffer
+from cutegen.core.tmem import TmemAddress
 
-Region = Buffer | Pipeline | Barriers
+Region = Buffer | Pipeline | Barriers | TmemAddress
 
 
 class SharedMemoryError(ArgumentError):

@@ -16,6 +16,7 @@ from cutegen.core.dtypes import DataType, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Roles
 from cutegen.core.smem import Region, SharedPlan
+from cutegen.core.tmem import TmemPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,7 @@ class Spec(ABC):
             raise UnsupportedError(f"{self.template} needs {missing[0]}, which {self.arch} lacks")
         self._validate()
         self.shared.require_within(target.shared_bytes, target.name)
+        self.tmem.require_fits()
 
     @cached_property
     def name(self) -> str:
@@ -80,6 +82,11 @@ class Spec(ABC):
     @cached_property
     def shared(self) -> SharedPlan:
         return SharedPlan.of(self._regions())
+
+    @property
+    def tmem(self) -> TmemPlan:
+        """The plan of tensor memory, which is empty unless the kernel uses tcgen05."""
+        return TmemPlan(())
 
     @cached_property
     def launch_parameters(self) -> frozenset[str]:
