@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterable
 from functools import lru_cache
 
-from cutegen.core.choice import Choice, Machine, tuned
+from cutegen.core.choice import Choice, Machine, native_first, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.problem import DenseVariant, GemmProblem
@@ -51,22 +51,33 @@ def kernels(
 def ranked(
     problem: GemmProblem, machine: Machine, specs: Iterable[GemmSpec] | None = None
 ) -> list[Choice]:
-    """Return every legal launch of `specs`, or of all the target's configs, cheapest first."""
+    """Return every legal launch of `specs`, or of all the target's configs, best first."""
     specs = _specs(problem.variant, machine) if specs is None else specs
     choices = [choice for spec in specs for choice in spec.launches(problem, machine)]
-    return sorted(choices, key=lambda choice: choice.score)
+    return native_first(sorted(choices, key=lambda choice: choice.score), machine)
 
 
 @lru_cache(maxsize=1024)
 def shortlist(n: int, k: int, variant: DenseVariant, machine: Machine) -> tuple[GemmSpec, ...]:
     """Return the few kernels that serve one weight at every M, which bounds JIT compilation.
 
+    The default and the opt-in kernels each have a list, since either kind may have to serve alone.
+    """
+    specs = _specs(variant, machine)
+    kinds = [x for x in specs if not x.opt_in], [x for x in specs if x.opt_in]
+    return tuple(spec for kind in kinds for spec in _few_of(kind, n, k, variant, machine))
+
+
+def _few_of(
+    specs: list[GemmSpec], n: int, k: int, variant: DenseVariant, machine: Machine
+) -> list[GemmSpec]:
+    """Return those of `specs` that a weight keeps.
+
     The list starts with every kernel that wins at some M. The kernel whose absence loses least at
     the worst M, and then in total, is dropped until FEW_KERNELS remain or MOST_LOSS is reached.
     """
-    specs = _specs(variant, machine)
     if len(specs) <= FEW_KERNELS:
-        return tuple(specs)
+        return specs
 
     def losses_at(m: int) -> list[float]:
         problem = GemmProblem(m, n, k, variant)
@@ -86,8 +97,8 @@ def shortlist(n: int, k: int, variant: DenseVariant, machine: Machine) -> tuple[
         if loss_without(dropped)[0] > MOST_LOSS:
             break
         kept.remove(dropped)
-    return tuple(specs[i] for i in kept)
+    return [specs[i] for i in kept]
 
 
 def _specs(variant: DenseVariant, machine: Machine) -> list[GemmSpec]:
-    return variants.specs(machine.arch, variant, machine.debug)
+    return variants.specs(machine.arch, variant, machine.debug, bool(machine.native))

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from cutegen._numbers import ceil_div
-from cutegen.core.choice import Choice, Machine, first_among, launch_for, tuned
+from cutegen.core.choice import Choice, Machine, first_among, launch_for, native_first, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm.grouped import GroupedSpec
 from cutegen.emitters.gemm.grouped_variants import specs
@@ -19,16 +19,16 @@ def choose(
 
 
 def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
-    """Return every launch, cheapest first. All tile configs give the same bits.
+    """Return every launch, best first. All of a schedule's tile configs give the same bits.
 
     A score is a time, in units of one N sub-tile of 128 weight rows.
     """
     choices = [
         _scored(spec, problem, machine, cluster_ctas)
-        for spec in specs(machine.arch, problem.variant, machine.debug)
+        for spec in specs(machine.arch, problem.variant, machine.debug, bool(machine.native))
         for cluster_ctas in ((1, 2) if _may_pair(spec, problem, machine) else (1,))
     ]
-    return sorted(choices, key=lambda choice: choice.score)
+    return native_first(sorted(choices, key=lambda choice: choice.score), machine)
 
 
 def _may_pair(spec: GroupedSpec, problem: GroupedProblem, machine: Machine) -> bool:

@@ -15,6 +15,7 @@ from cutegen.emitters import activations
 from cutegen.emitters.gemm import configs
 from cutegen.emitters.gemm.mma import MmaGemmSpec
 from cutegen.emitters.gemm.persistent import PersistentSpec
+from cutegen.emitters.gemm.problem import GroupedVariant
 from cutegen.emitters.gemm.spec import BLOCK, WARP_ROWS, GemmSpec
 
 GROUPINGS = {
@@ -38,6 +39,13 @@ class GroupedSpec(GemmSpec, activations.Activated):
     )
     gated: bool = False
     power_of_two: bool = False  # round the scales of that quantized result up to powers of two
+
+    @classmethod
+    def configs_for(
+        cls, variant: GroupedVariant, table: tuple[configs.GemmConfig, ...]
+    ) -> tuple[configs.GemmConfig, ...]:
+        """Return the configs that can serve a variant. Only the first is wide enough for a gate."""
+        return table[:1] if variant.gated else table
 
     def _group_arguments(self) -> tuple[Argument, ...]:
         f32 = DataType.f32

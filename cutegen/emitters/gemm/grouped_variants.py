@@ -15,12 +15,15 @@ _GATE_UP = GroupedVariant("offsets", DataType.e4m3, activation="silu", gated=Tru
 
 
 @cache
-def specs(arch: Arch, variant: GroupedVariant, debug: bool = False) -> list[GroupedSpec]:
-    """Return a variant's kernels. Only a schedule's first config is wide enough for a gate."""
+def specs(
+    arch: Arch, variant: GroupedVariant, debug: bool = False, native: bool = False
+) -> list[GroupedSpec]:
+    """Return a variant's kernels, with `native` also those of the opt-in schedules."""
     return [
         schedule.from_config(arch, config, variant, debug)
         for schedule, configs in GROUPED.on(arch)
-        for config in (configs[:1] if variant.gated else configs)
+        if (native or not schedule.opt_in) and schedule.serves(variant)
+        for config in schedule.configs_for(variant, configs)
     ]
 
 
@@ -37,12 +40,19 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[GroupedSpec]:
     """Yield every kernel that `choose` can return."""
     if may_name(pattern, GroupedSpec.op):
         for variant in _call_variants(pattern):
-            yield from specs(arch, variant, "debug" in pattern)
+            yield from specs(arch, variant, "debug" in pattern, native=True)
 
 
 def samples(arch: Arch) -> list[GroupedSpec]:
     """Return an expert layer's gate/up GEMM in each schedule."""
-    return list(specs(arch, _GATE_UP))
+    return _first_of_each_schedule(arch, _GATE_UP)
+
+
+def _first_of_each_schedule(arch: Arch, variant: GroupedVariant) -> list[GroupedSpec]:
+    firsts: dict[type[GroupedSpec], GroupedSpec] = {}
+    for spec in specs(arch, variant, native=True):
+        firsts.setdefault(type(spec), spec)
+    return list(firsts.values())
 
 
 def catalog(arch: Arch) -> list[GroupedSpec]:
@@ -53,7 +63,8 @@ def catalog(arch: Arch) -> list[GroupedSpec]:
         GroupedVariant("psum", DataType.f16),
     )
     return [
-        *specs(arch, GroupedVariant("offsets")),
-        *specs(arch, _GATE_UP),
+        *specs(arch, GroupedVariant("offsets"), native=True),
+        *samples(arch),
         *(specs(arch, variant)[0] for variant in others),
+        *(spec for spec in _first_of_each_schedule(arch, others[-1]) if spec.opt_in),
     ]

@@ -44,6 +44,11 @@ class GemmSpec(Spec):
     epilogue: Functor | None = None
 
     @classmethod
+    def serves(cls, variant: DenseVariant | GroupedVariant) -> bool:
+        """Whether the schedule has kernels for these options. Only an opt-in one may lack them."""
+        return True
+
+    @classmethod
     def from_config(
         cls, arch: Arch, config: GemmConfig, variant: DenseVariant | GroupedVariant, debug: bool
     ) -> Self:

@@ -1,7 +1,7 @@
 """The dense GEMM's specs, made from a target's tile configs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,10 +21,18 @@ def _schedules(variant: DenseVariant) -> Schedules[GemmSpec, GemmTable[Any]]:
     return SCALED if isinstance(variant, ScaledVariant) else DENSE
 
 
-def entries(arch: Arch, variant: DenseVariant = Epilogue()) -> list[GemmEntry]:  # noqa: B008
-    """Return the tile configs of every schedule that has a table for the target."""
-    tables = _schedules(variant).on(arch)
-    return [Entry(schedule, x) for schedule, table in tables for x in table.configs]
+def entries(
+    arch: Arch,
+    variant: DenseVariant = Epilogue(),  # noqa: B008
+    native: bool = False,
+) -> list[GemmEntry]:
+    """Return the tile configs of the target's schedules, with `native` also of the opt-in ones."""
+    return [
+        Entry(schedule, config)
+        for schedule, table in _schedules(variant).on(arch)
+        if (native or not schedule.opt_in) and schedule.serves(variant)
+        for config in table.configs
+    ]
 
 
 @cache
@@ -32,8 +40,10 @@ def derive(arch: Arch, entry: GemmEntry, variant: DenseVariant, debug: bool = Fa
     return entry.schedule.from_config(arch, entry.config, variant, debug)
 
 
-def specs(arch: Arch, variant: DenseVariant, debug: bool = False) -> list[GemmSpec]:
-    return [derive(arch, entry, variant, debug) for entry in entries(arch, variant)]
+def specs(
+    arch: Arch, variant: DenseVariant, debug: bool = False, native: bool = False
+) -> list[GemmSpec]:
+    return [derive(arch, entry, variant, debug) for entry in entries(arch, variant, native)]
 
 
 def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
@@ -42,13 +52,22 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
         return
     floats, flags = FLOATS.values(), (False, True)
     for out, bias, accumulate, debug in itertools.product(floats, (None, *floats), flags, flags):
-        yield from specs(arch, Epilogue(out, bias, accumulate), debug)
+        yield from specs(arch, Epilogue(out, bias, accumulate), debug, native=True)
 
 
 def samples(arch: Arch, variant: DenseVariant = Epilogue()) -> list[GemmSpec]:  # noqa: B008
     """Return each schedule's first tile config, which is its most general one."""
-    tables = _schedules(variant).on(arch)
-    return [derive(arch, Entry(schedule, table.configs[0]), variant) for schedule, table in tables]
+    firsts: dict[type[GemmSpec], GemmEntry] = {}
+    for entry in entries(arch, variant, native=True):
+        firsts.setdefault(entry.schedule, entry)
+    return [derive(arch, entry, variant) for entry in firsts.values()]
+
+
+def _with_epilogues(arch: Arch, others: Sequence[DenseVariant]) -> list[GemmSpec]:
+    """Return each schedule with these epilogues, and an opt-in one with the last that it serves."""
+    found = [spec for other in others for spec in samples(arch, other)]
+    native = {type(spec): spec for spec in found if spec.opt_in}
+    return [*(spec for spec in found if not spec.opt_in), *native.values()]
 
 
 def catalog(arch: Arch) -> list[GemmSpec]:
@@ -61,7 +80,7 @@ def catalog(arch: Arch) -> list[GemmSpec]:
         Epilogue(DataType.bf16, accumulate=True),
         Epilogue(DataType.f32, accumulate=True),
     ]
-    return specs(arch, Epilogue()) + [spec for other in others for spec in samples(arch, other)]
+    return specs(arch, Epilogue(), native=True) + _with_epilogues(arch, others)
 
 
 def scaled_variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
@@ -69,7 +88,7 @@ def scaled_variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
     if may_name(pattern, SCALED.op):
         floats = FLOATS.values()
         for *options, debug in itertools.product(OPERANDS, floats, (None, *floats), (False, True)):
-            yield from specs(arch, ScaledVariant(*options), debug)
+            yield from specs(arch, ScaledVariant(*options), debug, native=True)
 
 
 def scaled_catalog(arch: Arch) -> list[GemmSpec]:
@@ -78,5 +97,5 @@ def scaled_catalog(arch: Arch) -> list[GemmSpec]:
         ScaledVariant(DataType.e4m3, DataType.f16, bias=DataType.f16),
         ScaledVariant(DataType.s8, DataType.f32, bias=DataType.f32),
     ]
-    plain = [spec for operand in OPERANDS for spec in specs(arch, ScaledVariant(operand))]
-    return plain + [spec for other in others for spec in samples(arch, other)]
+    plain = [x for operand in OPERANDS for x in specs(arch, ScaledVariant(operand), native=True)]
+    return plain + _with_epilogues(arch, others)
