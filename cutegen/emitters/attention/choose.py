@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from cutegen._numbers import ceil_div
-from cutegen.core.choice import Choice, Machine, first_among, launch_for
+from cutegen.core.choice import Choice, Machine, first_among, launch_for, native_first
 from cutegen.core.dtypes import byte_size
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention import variants
@@ -35,15 +35,25 @@ def launches(problem: AttentionProblem, machine: Machine) -> dict[int, Attention
 def choose(
     problem: AttentionProblem, machine: Machine, among: Container[Spec] | None = None
 ) -> Choice | None:
-    return first_among(_by_width(problem, machine), among)
+    return first_among(_preferred(problem, machine), among)
 
 
 def ranked(problem: AttentionProblem, machine: Machine) -> list[Choice]:
     """Return a launch for each config that holds the heads, narrowest first.
 
-    A score is the time relative to a config that fits the problem perfectly.
+    Those of the opt-in schedules that the machine allows come ahead of the others. A score is the
+    time relative to a config of the same kind that fits the problem perfectly.
     """
-    return list(_by_width(problem, machine))
+    return list(_preferred(problem, machine))
+
+
+def _preferred(problem: AttentionProblem, machine: Machine) -> Iterable[Choice]:
+    heads = machine.arch, problem.dtype, problem.dim, problem.dim_v, problem.cache
+    default = _by_width(variants.covering(*heads), problem, machine)
+    if not machine.native:
+        return default
+    native = _by_width(variants.covering_native(*heads), problem, machine)
+    return native_first([*native, *default], machine)
 
 
 def _can_run(entry: variants.PrefillEntry, problem: AttentionProblem, machine: Machine) -> bool:
@@ -55,11 +65,10 @@ def _can_run(entry: variants.PrefillEntry, problem: AttentionProblem, machine: M
     return schedule.cluster_ctas == 1 or machine.runs_cluster(schedule.cluster_ctas)
 
 
-def _by_width(problem: AttentionProblem, machine: Machine) -> Iterator[Choice]:
+def _by_width(
+    listed: Iterable[variants.PrefillEntry], problem: AttentionProblem, machine: Machine
+) -> Iterator[Choice]:
     """Yield the ranked launches. A wider config is scored only if the caller reads on."""
-    listed = variants.covering(
-        machine.arch, problem.dtype, problem.dim, problem.dim_v, problem.cache
-    )
     usable = (x for x in listed if _can_run(x, problem, machine))
     for _, entries in itertools.groupby(usable, lambda x: x.config.dim + x.config.dim_v):
         yield from sorted(_scored(entries, problem, machine), key=lambda choice: choice.score)

@@ -47,6 +47,11 @@ class MmaPrefillConfig(PrefillConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tcgen05PrefillConfig(PrefillConfig):
+    warpgroups: int = 2  # each has 128 query rows; two CTAs with one each share an SM
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrefillTable:
     sixteen_bit: tuple[PrefillConfig, ...]
     fp8: tuple[PrefillConfig, ...]
@@ -214,6 +219,26 @@ PREFILL_MMA_TMA = {
         fp8=_SM120_8_BIT,
         eight_bit_cache=_SM120_8_BIT,
         l2_bytes=20 << 20,
+    ),
+}
+
+# These relative times are estimates from NVIDIA's specifications, and none was measured. A tile of
+# 128 rows reads K and V from L2 twice as often. With blocks of 64 keys, its QK GEMM also needs 1.5
+# times the bandwidth of shared memory.
+PREFILL_TCGEN05 = {
+    "sm100": PrefillTable(
+        sixteen_bit=(
+            Tcgen05PrefillConfig(64, 64, block_keys=128, stages=4),
+            Tcgen05PrefillConfig(64, 64, block_keys=128, warpgroups=1, relative_time=1.1),
+            Tcgen05PrefillConfig(128, 128, block_keys=128),
+            Tcgen05PrefillConfig(128, 128, block_keys=64, warpgroups=1, relative_time=1.25),
+        ),
+        fp8=(),
+        eight_bit_cache=(
+            Tcgen05PrefillConfig(64, 64, block_keys=128, stages=4),
+            Tcgen05PrefillConfig(128, 128, block_keys=128),
+        ),
+        l2_bytes=PREFILL_MMA_TMA["sm100"].l2_bytes,
     ),
 }
 

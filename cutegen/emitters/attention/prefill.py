@@ -41,6 +41,7 @@ class PrefillSpec(HeadsSpec):
     value_columns = WARP_COLUMNS  # the most that the schedule's accumulators hold
     cluster_ctas = 1  # the CTAs that divide a tile's tokens; each has `tile_rows` rows
     takes_masks = True  # boolean ones
+    takes_fp8_queries = True
 
     block_keys: int
     stages: int
@@ -130,6 +131,13 @@ PREFILL: Schedules[PrefillSpec, PrefillTable] = Schedules(PrefillSpec.op)
 class TmaPrefillSpec(PrefillSpec):
     """A warp-specialized schedule whose producers use TMA."""
 
+    operand_reader = "consumer"  # the role that reads Q, K and V from shared memory
+    work_slots = WORK_QUEUE_STAGES
+    _producer_duties = (
+        ("key_producer", 1, "producer: claims tiles, and loads Q and K by TMA"),
+        ("value_producer", 1, "producer: loads V by TMA"),
+    )
+
     @property
     def transposes(self) -> bool:
         """Whether helper warps transpose V in shared memory."""
@@ -149,11 +157,15 @@ class TmaPrefillSpec(PrefillSpec):
         """Whether the next tile's queries can load while this one runs."""
         return False
 
+    @property
+    def _mask_reader_registers(self) -> int:
+        return 56 if self.block_keys <= 64 else 72  # it has a row of the mask in flight
+
     def _roles(self, warps: int, producer: int = 40) -> Roles:
         if warps == 12:
             producer = 32
-        if self.masked:  # the mask's reader has a row of the mask in flight
-            producer = 56 if self.block_keys <= 64 else 72
+        if self.masked:
+            producer = self._mask_reader_registers
         consumer = 160 if warps == 12 else (504 - producer) // 2
         helpers = []
         if self.masked:
@@ -169,11 +181,7 @@ class TmaPrefillSpec(PrefillSpec):
         return Roles(
             (
                 Role("consumer", warps, f"{self.tile_rows // warps} rows each", consumer),
-                Role(
-                    "key_producer", 1, "producer: claims tiles, and loads Q and K by TMA", producer
-                ),
-                Role("value_producer", 1, "producer: loads V by TMA", producer),
-                *(Role(*helper, producer) for helper in helpers),
+                *(Role(*helper, producer) for helper in (*self._producer_duties, *helpers)),
             )
         )
 
@@ -190,7 +198,7 @@ class TmaPrefillSpec(PrefillSpec):
     @cached_property
     def pipelines(self) -> tuple[Pipeline, ...]:
         roles, (q, k, v) = self.roles, self._operands
-        consumer = (roles["consumer"],)
+        consumer = (roles[self.operand_reader],)
         v_readers = (roles["transposer"],) if self.transposes else consumer
 
         def written_by(writer: str, name: str, buffer: Buffer) -> Pipeline:
@@ -198,7 +206,7 @@ class TmaPrefillSpec(PrefillSpec):
             return Pipeline(name, (), (buffer,), roles[writer], readers)
 
         pipelines = [
-            written_by("key_producer", "tiles", self._work_queue(WORK_QUEUE_STAGES)),
+            written_by("key_producer", "tiles", self._work_queue(self.work_slots)),
             Pipeline("queries", (q,), (), None, consumer),
         ]
         if self.upcasts:

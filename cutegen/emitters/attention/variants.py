@@ -27,10 +27,16 @@ DecodeEntry = Entry[DecodeSpec, DecodeConfig]
 _EntryT = TypeVar("_EntryT", PrefillEntry, DecodeEntry)
 
 
-def entries(arch: Arch, dtype: DataType, cache: DataType | None = None) -> list[PrefillEntry]:
-    """Return the prefill configs of every schedule that has a table for the target."""
+def entries(
+    arch: Arch, dtype: DataType, cache: DataType | None = None, native: bool = False
+) -> list[PrefillEntry]:
+    """Return the prefill configs of the target's default schedules, or of its opt-in ones."""
     found = []
     for schedule, table in PREFILL.on(arch):
+        if bool(schedule.opt_in) != native:
+            continue
+        if dtype == DataType.e4m3 and not schedule.takes_fp8_queries:
+            continue
         if cache in TYPES_8_BIT:
             configs = table.eight_bit_cache
         else:
@@ -98,9 +104,14 @@ def derive_decode(
     return entry.schedule(arch=arch.name, debug=debug, dtype=dtype, out=out, cache=cache, **fields)
 
 
+def _holding(listed: Iterable[_EntryT], dim: int, dim_v: int) -> list[_EntryT]:
+    found = [x for x in listed if x.config.dim >= dim and x.config.dim_v >= dim_v]
+    return sorted(found, key=lambda entry: entry.config.dim + entry.config.dim_v)
+
+
 def _wide_enough(arch: Arch, listed: Iterable[_EntryT], dim: int, dim_v: int) -> list[_EntryT]:
-    if found := [x for x in listed if x.config.dim >= dim and x.config.dim_v >= dim_v]:
-        return sorted(found, key=lambda entry: entry.config.dim + entry.config.dim_v)
+    if found := _holding(listed, dim, dim_v):
+        return found
     raise ArgumentError(f"no {arch.name} tile config holds head dims of {dim} and {dim_v}")
 
 
@@ -109,6 +120,13 @@ def covering(
 ) -> list[PrefillEntry]:
     """Return the prefill configs that hold such heads, narrowest first."""
     return _wide_enough(arch, entries(arch, dtype, cache), dim, dim_v)
+
+
+def covering_native(
+    arch: Arch, dtype: DataType, dim: int, dim_v: int, cache: DataType | None = None
+) -> list[PrefillEntry]:
+    """Return the opt-in prefill configs that hold such heads, if any, narrowest first."""
+    return _holding(entries(arch, dtype, cache, native=True), dim, dim_v)
 
 
 def covering_decode(arch: Arch, cache: DataType, dim: int, dim_v: int) -> list[DecodeEntry]:
@@ -134,8 +152,8 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         # A mask is the only feature that changes more of a config than its sizes.
         alike, fields = Features(masked=features.masked), {"out": out, **features._asdict()}
         if may_name(pattern, f"{PrefillSpec.op}_{arch.name}_{short_name(dtype)}"):
-            for kind in (None, *caches):
-                for entry in entries(arch, dtype, kind):
+            for kind, native in itertools.product((None, *caches), (False, True)):
+                for entry in entries(arch, dtype, kind, native):
                     if features.masked and not entry.schedule.takes_masks:
                         continue
                     plain = derive(arch, entry, dtype, usual_out(dtype), alike, debug, kind)
@@ -157,6 +175,14 @@ def _usual(
     return derive(arch, entry, dtype, usual_out(dtype), Features(**features), False, cache)
 
 
+def _native(
+    arch: Arch, dtype: DataType, dim: int, cache: DataType | None = None, **features: Any
+) -> list[PrefillSpec]:
+    """Return the first opt-in kernel for such heads, if the target has one."""
+    found = covering_native(arch, dtype, dim, dim, cache)
+    return [derive(arch, x, dtype, dtype, Features(**features), False, cache) for x in found[:1]]
+
+
 def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: Any) -> DecodeSpec:
     entry = covering_decode(arch, cache, dim, dim)[0]
     return derive_decode(arch, entry, dtype, cache, usual_out(dtype), Features(**features))
@@ -165,7 +191,7 @@ def _decode(arch: Arch, dtype: DataType, dim: int, cache: DataType, **features: 
 def samples(arch: Arch) -> list[Spec]:
     """Return prefill in bf16, in FP8 and with every score option, the merge, and the paged kernels.
 
-    A schedule whose CTAs work in clusters comes last.
+    A schedule whose CTAs work in clusters comes last, as does an opt-in one.
     """
     clustered = (x for x in entries(arch, DataType.bf16) if x.schedule.cluster_ctas > 1)
     return [
@@ -177,6 +203,7 @@ def samples(arch: Arch) -> list[Spec]:
         _decode(arch, DataType.bf16, 128, DataType.bf16),
         AppendSpec(arch=arch.name, dtype=DataType.bf16, cache=DataType.e4m3),
         *(derive(arch, entry, DataType.bf16, DataType.bf16) for entry in clustered),
+        *_native(arch, DataType.bf16, 128),
     ]
 
 
@@ -197,7 +224,17 @@ def catalog(arch: Arch) -> list[Spec]:
         StackMergeSpec(arch=arch.name, dtype=DataType.f32, out=DataType.bf16),
         *(MergeSpec(arch=arch.name, dtype=dtype) for dtype in FLOATS.values()),
     ]
-    return list(dict.fromkeys([*plain, *samples(arch), *others, *_paged_catalog(arch)]))
+    listed = [*plain, *samples(arch), *others, *_paged_catalog(arch), *_native_catalog(arch)]
+    return list(dict.fromkeys(listed))
+
+
+def _native_catalog(arch: Arch) -> Iterator[Spec]:
+    bf16, f16 = TYPES_16_BIT
+    for kind in (None, DataType.e4m3):
+        for entry in entries(arch, bf16, kind, native=True):
+            yield derive(arch, entry, bf16, bf16, cache=kind)
+    yield from _native(arch, bf16, 128, bf16)
+    yield from _native(arch, f16, 128, local=True, masked=True, softcap=True, alibi=True)
 
 
 def _paged_catalog(arch: Arch) -> Iterator[Spec]:
