@@ -23,6 +23,10 @@ class MmaCosts:
     overlap: float = 2.5  # the bounds combine as a norm of this order
 
 
+# How many times as fast sm120's block-scaled FP8 instruction is reported to be as the plain one, on
+# GeForce cards. It only weighs arithmetic against memory when a block-scaled tile is chosen.
+BLOCK_SCALED_SPEEDUP = 2
+
 MMA_COSTS = {
     "sm80": MmaCosts(
         multiply_rate=2.9e6, unpack_us=0.12, sm_rate=5e4, l2_rate=4.5e6, memory_rate=1.9e6

@@ -19,6 +19,7 @@ from cutegen.ops import _checks as check
 DATA_TYPES = {
     **check.FLOATS,
     **check.TYPES_8_BIT,
+    torch.float4_e2m1fn_x2: DataType.e2m1,
     torch.uint8: DataType.u8,
     torch.bool: DataType.u8,
     torch.int32: DataType.s32,

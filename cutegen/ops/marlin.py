@@ -6,12 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from cutegen import _settings
 from cutegen._errors import ArgumentError
 from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
 from cutegen.core.expr import EPILOGUE
+from cutegen.emitters.marlin.activation_dtype import check_target, check_weight
 from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
-from cutegen.emitters.marlin.spec import check_activation_dtype
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
@@ -21,6 +22,7 @@ from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
 
 MAX_BLOCK_SIZE = 128
+_ACTIVATION_DTYPES = {**TYPES_8_BIT, torch.float4_e2m1fn_x2: DataType.e2m1}
 ACTIVATION_SCHEMA = "ScalarType? activation_dtype=None"
 WEIGHT_SCHEMA = (
     "str {0}header, Tensor {0}blocks, Tensor {0}channel_scale, Tensor? {0}order, Tensor? {0}table, "
@@ -40,7 +42,7 @@ def marlin_gemm(
 ) -> Tensor:
     """Multiply 16-bit activations by a quantized weight: `x @ weight.T + bias`.
 
-    This is the W4A16 and W8A16 GEMM, or W4A8 with `activation_dtype`. Any N and K work.
+    This is the W4A16 and W8A16 GEMM, or with `activation_dtype` W4A8 or W4A4. Any N and K work.
 
     Args:
         x: [M, K] bfloat16 or float16, with any strides.
@@ -48,8 +50,10 @@ def marlin_gemm(
         bias: [N] bfloat16, float16 or float32.
         activation_dtype: `torch.int8` or `torch.float8_e4m3fn`, to quantize `x` with one scale for
             each token and multiply in 8 bits. The weight must then be int4, per channel or in
-            groups of 32 or more, without float zero points; FP8 also takes MXFP4. An act-order
-            shard of K is refused.
+            groups of 32 or more, without float zero points; FP8 also takes MXFP4, and on sm120
+            NVFP4. `torch.float4_e2m1fn_x2` quantizes `x` to the format of an MXFP4 or NVFP4
+            weight. Only sm120's native kernels multiply in 4 bits; all others add the same
+            products in 16. An act-order shard of K is refused.
         out: [M, N] in the dtype of `x`, to receive the result.
         epilogue: A function `(value)` or `(value, row, column)`, which the kernel applies to each
             float32 result after the bias. See `cutegen.generator.epilogue`.
@@ -110,7 +114,7 @@ def marlin_moe_gemm(
         topk_weights: `M * top_k` factors for the output rows, in any shape, in bfloat16, float16 or
             float32.
         bias: [E, N] bfloat16, float16 or float32.
-        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` for W4A8, as in `marlin_gemm`.
+        activation_dtype: The dtype to quantize `x` to, for W4A8 or W4A4, as in `marlin_gemm`.
         out: [M * top_k, N] in the dtype of `x`, to receive the result.
 
     Returns:
@@ -140,23 +144,25 @@ def marlin_moe_gemm(
 
 def check_activations(activation_dtype: torch.dtype | None) -> None:
     if activation_dtype is not None:
-        check.dtype("activation_dtype", activation_dtype, TYPES_8_BIT)
+        check.dtype("activation_dtype", activation_dtype, _ACTIVATION_DTYPES)
 
 
 def token_type(weight: Parts, activation_dtype: torch.dtype | None = None) -> DataType | None:
-    """Return the 8-bit activation dtype, if any, after checking that the weight allows it."""
+    """Return the quantized activation dtype, if any, after checking that the weight allows it."""
     if activation_dtype is None:
         return None
     check_activations(activation_dtype)
-    check_activation_dtype(weight.header.packing, TYPES_8_BIT[activation_dtype])
-    return TYPES_8_BIT[activation_dtype]
+    check_weight(weight.header.packing, _ACTIVATION_DTYPES[activation_dtype])
+    return _ACTIVATION_DTYPES[activation_dtype]
 
 
 def checked_weight(call: Any, prefix: str = "") -> Parts:
     """Return the packed weight whose parts have this prefix among the call's arguments."""
     weight = Parts._make(getattr(call, name) for name in weight_names(prefix))
     check_packed(weight)
-    token_type(weight, call.activation_dtype)
+    dtype = token_type(weight, call.activation_dtype)
+    if weight.blocks.is_cpu:  # on a GPU, the plan checks this
+        check_target(weight.header.packing, dtype, _settings.current().arch)
     return weight
 
 

@@ -107,7 +107,7 @@ def fused_moe(
         expert_map: [global experts] int32 or int64: each expert's index among the packed ones, or
             -1, for expert parallelism.
         router_weight_on_input: Apply the router weight to an expert's input instead of its output.
-        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` for W4A8 in both GEMMs, as in
+        activation_dtype: The dtype to quantize both GEMMs' inputs to, for W4A8 or W4A4, as in
             `marlin_gemm`. W8A8 experts take only None or the dtype that they were packed for, and
             16-bit experts only None.
         power_of_two: Round the activations' scales up to powers of two, as a checkpoint with

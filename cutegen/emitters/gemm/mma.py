@@ -18,6 +18,7 @@ from cutegen.emitters import stream_k
 from cutegen.emitters.gemm import configs
 from cutegen.emitters.gemm.problem import GemmProblem
 from cutegen.emitters.gemm.spec import BLOCK, DENSE, RASTER_GROUP_TOKENS, SIZES, GemmSpec
+from cutegen.emitters.mma_costs import BLOCK_SCALED_SPEEDUP
 
 _WORK_QUEUE_STAGES = 2
 _WORK_WORDS = 12  # the size of struct GemmWork
@@ -36,6 +37,11 @@ class MmaGemmSpec(GemmSpec):
     @property
     def by_tma(self) -> bool:
         return Feature.TMA in self.target.features
+
+    @property
+    def mma_speedup(self) -> int:
+        """The rate of the 8-bit MMAs in the cost model, relative to that of 16-bit ones."""
+        return 2 * BLOCK_SCALED_SPEEDUP if self.opt_in else 2
 
     @cached_property
     def roles(self) -> Roles:
@@ -104,7 +110,7 @@ class MmaGemmSpec(GemmSpec):
         width = round_up(math.ceil(rows), 8)
         multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
         if self.is_integer or Feature.FP8_MMA_SYNC in machine.arch.features:
-            block_us = multiply_us / 2
+            block_us = multiply_us / self.mma_speedup
         else:  # every warp upcasts all the activations for itself
             upcast_rows = self.tile_n + self.roles["consumer"].warps * width
             upcast_us = upcast_rows * BLOCK / 8192 * costs.unpack_us

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from cutegen.core.choice import Choice, Machine, first_among, tuned
+from cutegen.core.choice import Choice, Machine, first_among, native_first, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.marlin import variants
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
@@ -18,12 +18,11 @@ def choose(
 
 
 def ranked(problem: MarlinProblem, machine: Machine) -> list[Choice]:
-    """Return every legal launch, cheapest first."""
-    specs = variants.specs(
-        machine.arch, problem.dtype, problem.packing, problem.variant, machine.debug
-    )
+    """Return every launch that may be chosen, best first."""
+    call = problem.dtype, problem.packing, problem.variant
+    specs = variants.specs(machine.arch, *call, machine.debug, bool(machine.native))
     choices = [choice for spec in specs for choice in spec.launches(problem, machine)]
-    return sorted(choices, key=lambda choice: choice.score)
+    return native_first(sorted(choices, key=lambda choice: choice.score), machine)
 
 
 def layer_launches(

@@ -36,7 +36,7 @@ def _linear_kernels(layer: "Linear", machine: Machine) -> Iterator[Spec]:
         return
     variant = MarlinVariant(bias=layer.bias_dtype, activation_dtype=layer.weight.activation_dtype)
     for packing in layer.weight.packings():
-        yield from variants.specs(machine.arch, layer.dtype, packing, variant)
+        yield from variants.allowed(machine, layer.dtype, packing, variant)
     if layer.weight.reorders:
         yield ReorderSpec(arch=machine.arch.name, routing="dense")
 

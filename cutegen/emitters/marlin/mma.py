@@ -23,7 +23,18 @@ from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 class MmaMarlinSpec(MarlinSpec):
     template = "marlin/mma.cu.j2"
     merges_producers = False
+    multiplies_codes = False  # FP4 codes go to the tensor cores as they are
     counter_words = stream_k.MOST_CTAS
+
+    @property
+    def mma_speedup(self) -> float:
+        """The MMAs' rate in the cost model, relative to that on 16-bit operands."""
+        return 1
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of a token's activations in one K block, in the cost model."""
+        return 2 * BLOCK
 
     @cached_property
     def roles(self) -> Roles:
@@ -52,7 +63,7 @@ class MmaMarlinSpec(MarlinSpec):
         blocks, columns = max(blocks, 1), ceil_div(problem.n, self.tile_n)
         rows, sub_tiles = min(problem.rows / blocks, self.tile_m), self.tile_n // SUB_TILE_CHANNELS
         width = next(width for width in self.widths if width >= rows)
-        multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate
+        multiply_us = 2 * BLOCK * self.tile_n * width / costs.multiply_rate / self.mma_speedup
         dequantize_us = sub_tiles * costs.unpack_us * cost.dequantize_work(packing)
         weight_bytes = problem.active_experts * cost.weight_bytes(problem)
         tiles = stream_k.Tiles(
@@ -62,7 +73,7 @@ class MmaMarlinSpec(MarlinSpec):
             rows=rows,
             shape=(self.tile_m, self.tile_n),
             block_us=together((multiply_us, dequantize_us), costs.overlap),
-            block_bytes=sub_tiles * packing.block_bytes + 2 * BLOCK * rows,
+            block_bytes=sub_tiles * packing.block_bytes + self.token_bytes * rows,
             memory_bytes=weight_bytes + 2 * problem.rows * problem.n,
         )
         group_m = 1 if cost.single_use(problem, blocks) else cost.RASTER_GROUP

@@ -14,9 +14,12 @@ from cutegen.core.plan import Planner
 from cutegen.core.symbolic import maximum, minimum
 from cutegen.core.tensors import TensorInfo, check_addressable, dense_strides
 from cutegen.emitters.marlin import choose
+from cutegen.emitters.marlin.activation_dtype import of_kernel
 from cutegen.emitters.marlin.call import PackedInfo, Routing
+from cutegen.emitters.marlin.fp4_quantize import Fp4QuantizeSpec
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
+from cutegen.emitters.marlin.spec import MarlinSpec
 from cutegen.emitters.quantize.per_token import PerTokenSpec
 
 VECTOR = 8  # 16-bit elements; the kernels move rows 16 bytes at a time
@@ -39,7 +42,7 @@ def plan_gemm(
         return
     variant = MarlinVariant(
         bias=bias and bias.dtype,
-        activation_dtype=activation_dtype,
+        activation_dtype=of_kernel(weight.header.packing, activation_dtype, planner.machine),
         epilogue=epilogue.functor if epilogue else None,
     )
     choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
@@ -56,6 +59,7 @@ def plan_gemm(
             result,
             bias=bias and bias.unsqueezed(2),
             function=epilogue,
+            activation_dtype=activation_dtype,
         )
 
 
@@ -90,14 +94,17 @@ def plan_routed_gemm(
         routing="sorted",
         bias=bias and bias.dtype,
         row_weight=None if topk_weights is None else "output",
-        activation_dtype=activation_dtype,
+        activation_dtype=of_kernel(weight.header.packing, activation_dtype, planner.machine),
     )
     fixed = replace(weight.problem(x.dtype, variant, weight.experts), block_rows=block_size)
     choice = planner.choose(choose.choose, _problem, (fixed,), (rows, most_blocks))
     with writing_vectors(planner, out, (x, bias, topk_weights), partly=True) as result:
         routing = Routing("sorted", rows, top_k, tables)
         weights = topk_weights and planner.flattened(topk_weights, DataType.f32)
-        launch(planner, choice, x, weight, routing, result, bias=bias, router_weights=weights)
+        launch(
+            planner, choice, x, weight, routing, result,
+            bias=bias, router_weights=weights, activation_dtype=activation_dtype,
+        )  # fmt: skip
 
 
 def _problem(fixed: MarlinProblem, rows: int, most_blocks: int = 0) -> MarlinProblem:
@@ -142,6 +149,7 @@ def launch(
     router_weights: TensorInfo | None = None,
     only_x_pending: bool = False,
     function: Bound | None = None,
+    activation_dtype: DataType | None = None,
 ) -> None:
     """Add one GEMM, after the kernels that permute or quantize its activations.
 
@@ -150,6 +158,7 @@ def launch(
         bias: [E, N].
         only_x_pending: This plan's last launch makes x, and has found all else ready.
         function: The caller's epilogue or activation.
+        activation_dtype: What the caller wants x rounded to. The kernel may still take 16 bits.
     """
     spec: Any = choice.spec
     n, k_offset = weight.header.n, weight.header.k_offset
@@ -159,9 +168,9 @@ def launch(
         routing = replace(routing, fan_out=1)
     elif not _is_in_vectors(x):
         x = planner.dense_copy(x)
-    x_scale = None
-    if spec.activation_dtype:
-        (x, x_scale), k_offset = _quantized(planner, x, spec.activation_dtype, k_offset), 0
+    x_scale, k = None, x.shape[1]
+    if activation_dtype:
+        (x, x_scale, k), k_offset = _quantized(planner, x, activation_dtype, spec, k_offset), 0
     if bias is not None and n % VECTOR and not spec.gated:
         padded = planner.temporary("bias", (bias.shape[0], round_up(n, VECTOR)), bias.dtype)
         planner.copy(planner.fill(padded, 0).columns(0, n), bias)
@@ -176,7 +185,7 @@ def launch(
         "bias": bias,
         "router_weights": router_weights,
         "n": round_up(n, VECTOR),
-        "k": x.shape[1],
+        "k": k,
         "k_offset": k_offset,
     }
     if weight.table is not None and weight.visits is not None:
@@ -217,16 +226,26 @@ def _permuted(planner: Planner, x: TensorInfo, weight: PackedInfo, routing: Rout
 
 
 def _quantized(
-    planner: Planner, x: TensorInfo, dtype: DataType, k_offset: int
-) -> tuple[TensorInfo, TensorInfo]:
-    rows, columns = x.shape
-    out = planner.temporary("quantized", (rows, round_up(k_offset + columns, 16)), dtype)
-    scale = planner.temporary("scale", (rows,), DataType.f32)
-    spec = PerTokenSpec(arch=planner.machine.arch.name, source=x.dtype, out=dtype)
+    planner: Planner, x: TensorInfo, dtype: DataType, gemm: MarlinSpec, k_offset: int
+) -> tuple[TensorInfo, TensorInfo | None, int]:
+    """Return the GEMM's activations, their scales if it takes any, and their padded columns."""
+    (rows, columns), has_scales = x.shape, gemm.activation_dtype is not None
+    spec: PerTokenSpec | Fp4QuantizeSpec
+    if dtype is DataType.e2m1:
+        spec = Fp4QuantizeSpec(
+            arch=gemm.arch, source=x.dtype, format=gemm.packing.code, packed=has_scales
+        )
+        k = round_up(k_offset + columns, spec.block)
+        width = spec.out_columns(k)
+    else:
+        spec = PerTokenSpec(arch=gemm.arch, source=x.dtype, out=dtype)
+        k = width = round_up(k_offset + columns, 16)
+    out = planner.temporary("quantized", (rows, width), spec.out)
+    scale = planner.temporary("scale", (rows,), DataType.f32) if has_scales else None
     by_warps = int(columns) <= _MOST_WARP_COLUMNS
     planner.launch(
         planner.first_of(spec, ctas=ceil_div(rows, spec.roles.warps) if by_warps else rows),
         {"x": x, "out": out, "scale": scale, "rows": rows, "columns": columns}
         | {"by_warps": int(by_warps), "k_offset": k_offset},
     )
-    return out, scale
+    return out, scale, k

@@ -54,19 +54,13 @@ def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
 
 
 def activation_dtypes(packing: Packing) -> tuple[DataType, ...]:
-    """Return the 8-bit activation dtypes that a packing allows. Their MMA is 32 columns deep."""
+    """Return the 8-bit activation dtypes that every target has for a packing.
+
+    Their MMA is 32 columns deep.
+    """
     if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
         return ()
     return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
-
-
-def check_activation_dtype(packing: Packing, activation_dtype: DataType) -> None:
-    require(
-        activation_dtype in activation_dtypes(packing),
-        f"the activations are {short_name(activation_dtype)} and the weight is {packing}; "
-        "8-bit activations take int4 in even groups of 32 or more without float zero points, "
-        "and FP8 ones also MXFP4",
-    )
 
 
 def choice_arguments(mapped: bool) -> list[Argument]:
@@ -95,13 +89,18 @@ class MarlinSpec(Spec, activations.Activated):
     row_weight: str | None = None  # whether a router weight scales the input or the output
     activation: activations.Activation | None = None
     gated: bool = False  # even channels are the gate projection, and odd ones the up projection
-    activation_dtype: DataType | None = None  # an 8-bit dtype, with a scale for each token
+    activation_dtype: DataType | None = None  # 8-bit or FP4, with a scale for each token
     epilogue: Functor | None = None
+
+    @classmethod
+    def takes(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
+        """Whether the schedule multiplies these weights by these activations."""
+        return activation_dtype in (None, *activation_dtypes(packing))
 
     @classmethod
     def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
         """Whether the schedule has kernels for this packing and variant."""
-        return True
+        return cls.takes(packing, variant.activation_dtype)
 
     @classmethod
     def fit_config(
@@ -142,20 +141,23 @@ class MarlinSpec(Spec, activations.Activated):
         sub_tile_bytes = packing.block_bytes + packing.window_rows * packing.row_bytes
         weights = Tile(DataType.u8, self.tile_n // SUB_TILE_CHANNELS, sub_tile_bytes)
         groups = Buffer("groups", Tile(DataType.u8, 1, BLOCK), self.stages, "each column's group")
-        tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
-        purpose = "activations, in two halves of a K block"
-        if self.activation_dtype:
-            tokens, purpose = Tile(self.activation_dtype, self.tile_m, BLOCK, True), "activations"
         return Pipeline(
             "stages",
             by_tma=(
                 Buffer("weights", weights, self.stages, "a packed block per 64 channels"),
                 *([groups] if packing.lookup else []),
             ),
-            by_threads=(Buffer("tokens", tokens, self.stages, purpose),),
+            by_threads=(self._token_buffer(),),
             copier=self.roles["activation_producer"],
             consumers=(self.roles["consumer"],),
         )
+
+    def _token_buffer(self) -> Buffer:
+        tokens = Tile(self.dtype, 2 * self.tile_m, BLOCK // 2, swizzled=True)
+        purpose = "activations, in two halves of a K block"
+        if self.activation_dtype:
+            tokens, purpose = Tile(self.activation_dtype, self.tile_m, BLOCK, True), "activations"
+        return Buffer("tokens", tokens, self.stages, purpose)
 
     def _roles(
         self,
@@ -260,8 +262,11 @@ class MarlinSpec(Spec, activations.Activated):
         )
         if self.bias is not None:
             require_float("bias", self.bias)
-        if self.activation_dtype:
-            check_activation_dtype(self.packing, self.activation_dtype)
+        require(
+            self.takes(self.packing, self.activation_dtype),
+            f"the activations are {short_name(self.activation_dtype or self.dtype)} and the weight "
+            f"is {self.packing}; this schedule has no kernel for that pair",
+        )
         activations.require_form(self.activation, self.gated)
         require(
             self.routing == "direct" or not self.mapped, "only direct routing takes an expert map"

@@ -7,16 +7,19 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from cutegen.archs import Arch
+from cutegen.core.choice import Machine
 from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType, short_name
 from cutegen.core.registry import Entry
 from cutegen.core.smem import SharedMemoryError
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import activations, names
+from cutegen.emitters.marlin import fp4
 from cutegen.emitters.marlin.configs import MarlinConfig
+from cutegen.emitters.marlin.fp4_quantize import FORMATS, Fp4QuantizeSpec
 from cutegen.emitters.marlin.packing import FIXED_GROUPS, GROUPS, LOOKUP, ZEROS, Packing
 from cutegen.emitters.marlin.problem import MarlinVariant
 from cutegen.emitters.marlin.reorder import ReorderSpec
-from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec, activation_dtypes
+from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 
 INT4 = Packing("int4", 128)
 _DENSE = MarlinVariant()
@@ -25,14 +28,17 @@ MarlinEntry = Entry[MarlinSpec, MarlinConfig]
 
 
 def entries(
-    arch: Arch, packing: Packing = INT4, variant: MarlinVariant = _DENSE
+    arch: Arch, packing: Packing = INT4, variant: MarlinVariant = _DENSE, native: bool = False
 ) -> list[MarlinEntry]:
-    """Return the tile configs of every schedule that serves this kind of call on the target."""
+    """Return the tile configs of every schedule that serves this kind of call on the target.
+
+    Opt-in schedules count only with `native`.
+    """
     is_direct = variant.routing == "direct"
     return [
         Entry(schedule, config)
         for schedule, table in SCHEDULES.on(arch)
-        if schedule.serves(packing, variant)
+        if schedule.serves(packing, variant) and (native or not schedule.opt_in)
         for config in (schedule.direct_configs(table.configs) if is_direct else table.configs)
     ]
 
@@ -75,10 +81,23 @@ def _with_fewer_tokens(arch: Arch, entry: MarlinEntry) -> MarlinEntry | None:
 
 
 def specs(
-    arch: Arch, dtype: DataType, packing: Packing, variant: MarlinVariant, debug: bool = False
+    arch: Arch,
+    dtype: DataType,
+    packing: Packing,
+    variant: MarlinVariant,
+    debug: bool = False,
+    native: bool = False,
 ) -> list[MarlinSpec]:
-    listed = entries(arch, packing, variant)
+    listed = entries(arch, packing, variant, native)
     return list(dict.fromkeys(derive(arch, x, dtype, packing, variant, debug) for x in listed))
+
+
+def allowed(
+    machine: Machine, dtype: DataType, packing: Packing, variant: MarlinVariant
+) -> list[MarlinSpec]:
+    """Return the kernels that a layer can need on this machine."""
+    found = specs(machine.arch, dtype, packing, variant, native=bool(machine.native))
+    return [spec for spec in found if machine.allows(spec)]
 
 
 def packings() -> list[Packing]:
@@ -112,22 +131,45 @@ def _reorders(arch: Arch) -> list[Spec]:
     return [ReorderSpec(arch=arch.name, routing=routing) for routing in ("dense", "sorted")]
 
 
+def _quantizers(arch: Arch) -> list[Fp4QuantizeSpec]:
+    """Return the FP4 quantizers. Only a target with W4A4 kernels packs its activations."""
+    forms = (False, True) if arch.name in fp4.TABLES else (False,)
+    return [
+        Fp4QuantizeSpec(arch=arch.name, source=source, format=format, packed=packed)
+        for source, format, packed in itertools.product(TYPES_16_BIT, FORMATS, forms)
+    ]
+
+
+def _activation_dtypes(arch: Arch, packing: Packing) -> list[DataType | None]:
+    schedules = [schedule for schedule, _ in SCHEDULES.on(arch)]
+    dtypes = None, DataType.s8, DataType.e4m3, DataType.e2m1
+    return [x for x in dtypes if any(schedule.takes(packing, x) for schedule in schedules)]
+
+
+def _fp4_specs(arch: Arch, packing: Packing, activation_dtype: DataType) -> list[MarlinSpec]:
+    """Return the dense kernels that multiply these codes as they are, if the target has any."""
+    variant = MarlinVariant(activation_dtype=activation_dtype)
+    found = specs(arch, DataType.bf16, packing, variant, native=True)
+    return [spec for spec in found if isinstance(spec, fp4.Fp4MarlinSpec)]
+
+
 def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
     """Yield every kernel that the ops can choose, skipping most that the pattern rules out."""
-    yield from _reorders(arch)
+    yield from (*_reorders(arch), *_quantizers(arch))
     plain_variants, debug = _call_variants(pattern), "debug" in pattern
-    one_per_schedule = {type(x): x for x in specs(arch, DataType.bf16, INT4, MarlinVariant())}
+    examples = specs(arch, DataType.bf16, INT4, _DENSE) + _fp4_specs(arch, fp4.NVFP4, DataType.e4m3)
+    one_per_schedule = {type(x): x for x in examples}
     for packing, dtype in itertools.product(packings(), TYPES_16_BIT):
         if not may_name(pattern, f"{MarlinSpec.op}_{arch.name}_{packing}_{short_name(dtype)}_"):
             continue
-        for plain, tokens in itertools.product(plain_variants, (None, *activation_dtypes(packing))):
+        for plain, tokens in itertools.product(plain_variants, _activation_dtypes(arch, packing)):
             variant = plain._replace(activation_dtype=tokens)
             fields = {"dtype": dtype, "packing": packing, "debug": debug, **variant._asdict()}
             if not any(names.may_match(pattern, x, **fields) for x in one_per_schedule.values()):
                 continue
             sized = _sized_like(arch, packing, variant)
             if any(fnmatchcase(names.name_with(spec, **fields), pattern) for spec in sized):
-                yield from specs(arch, dtype, packing, variant, debug)
+                yield from specs(arch, dtype, packing, variant, debug, native=True)
 
 
 def _sized_like(arch: Arch, packing: Packing, variant: MarlinVariant) -> list[MarlinSpec]:
@@ -138,18 +180,20 @@ def _sized_like(arch: Arch, packing: Packing, variant: MarlinVariant) -> list[Ma
         row_weight="input" if variant.row_weight else None,
         activation="silu" if variant.gated else None,
     )
-    return specs(arch, DataType.bf16, packing, alike)
+    return specs(arch, DataType.bf16, packing, alike, native=True)
 
 
 def samples(arch: Arch) -> list[Spec]:
-    """Return a narrow tile under direct routing, a wide sorted one, and any dense-only schedule."""
+    """Return a narrow tile under direct routing, a wide sorted one, and any other schedule."""
     gate_up = MarlinVariant("direct", activation="silu", gated=True)
     narrow = specs(arch, DataType.bf16, INT4, gate_up)[0]
     wide = next(
         s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.sub_tiles > 1
     )
     dense = (s for s in specs(arch, DataType.bf16, INT4, _DENSE) if type(s) is not type(wide))
-    return [narrow, wide, *itertools.islice(dense, 1)]
+    w4a4 = _fp4_specs(arch, fp4.NVFP4, DataType.e2m1)[:1]
+    quantizers = [x for x in _quantizers(arch) if x.packed and x.format == "nvfp4"][:1]
+    return [narrow, wide, *itertools.islice(dense, 1), *w4a4, *quantizers]
 
 
 def catalog(arch: Arch) -> list[Spec]:
@@ -167,5 +211,13 @@ def catalog(arch: Arch) -> list[Spec]:
         *(specs(arch, dtype, packing, dense)[0] for dtype, packing in formats),
         *specs(arch, bf16, INT4, MarlinVariant(activation_dtype=DataType.s8)),
         *(specs(arch, bf16, packing, fp8)[1] for packing in (INT4, Packing("mxfp4", 32))),
+        *_fp4_catalog(arch),
         *_reorders(arch),
     ]
+
+
+def _fp4_catalog(arch: Arch) -> list[Spec]:
+    """Return each FP4 schedule's widest tile for each pair of formats, and the quantizers."""
+    pairs = itertools.product((fp4.MXFP4, fp4.NVFP4), (DataType.e4m3, DataType.e2m1))
+    gemms = (x for pair in pairs for x in _fp4_specs(arch, *pair) if x.tile_m == 64)
+    return [*gemms, *(x for x in _quantizers(arch) if x.source is DataType.bf16)]

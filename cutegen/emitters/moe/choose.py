@@ -6,9 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from cutegen._numbers import ceil_div
-from cutegen.core.choice import Choice, Machine, first_among, launch_for, together, tuned
+from cutegen.core.choice import (
+    Choice,
+    Machine,
+    first_among,
+    launch_for,
+    native_first,
+    together,
+    tuned,
+)
 from cutegen.core.dtypes import byte_size
 from cutegen.core.spec import Spec
+from cutegen.emitters.mma_costs import BLOCK_SCALED_SPEEDUP
 from cutegen.emitters.moe.configs import COSTS
 from cutegen.emitters.moe.expert_gemm import MOST_UNSORTED_ROWS, WIDTH_STEP, ExpertGemmSpec
 from cutegen.emitters.moe.problem import ExpertProblem
@@ -31,13 +40,13 @@ def choose(
 
 
 def ranked(problem: ExpertProblem, machine: Machine) -> list[Choice]:
-    """Return every launch, cheapest first. All tile configs give the same bits."""
+    """Return every allowed launch, best first. A schedule's tile configs give the same bits."""
     choices = [
         scored(spec, problem, machine)
-        for spec in specs(machine.arch, problem.variant, machine.debug)
+        for spec in specs(machine.arch, problem.variant, machine.debug, bool(machine.native))
         if spec.tile_m >= problem.block_rows
     ]
-    return sorted(choices, key=lambda choice: choice.score)
+    return native_first(sorted(choices, key=lambda choice: choice.score), machine)
 
 
 def with_block_rows(
@@ -76,7 +85,8 @@ def scored(spec: ExpertGemmSpec, problem: ExpertProblem, machine: Machine) -> Ch
     is_fast = spec.is_8_bit and (spec.is_integer or not spec.upcasts)
     multiply_us = 2 * spec.tile_n * (tokens + WIDTH_STEP / 2) * problem.k / costs.multiply_rate
     tile_bytes = (spec.tile_n + tokens) * row_bytes
-    tile_us = max(multiply_us / (2 if is_fast else 1), tile_bytes / costs.sm_rate)
+    speedup = (2 if is_fast else 1) * (BLOCK_SCALED_SPEEDUP if spec.opt_in else 1)
+    tile_us = max(multiply_us / speedup, tile_bytes / costs.sm_rate)
     weight_bytes = problem.experts * (active + _REREAD_MISSES * (blocks - active)) * n * row_bytes
     bounds = {
         "sm": tiles / machine.sm_count * tile_us,

@@ -47,15 +47,15 @@ def _samples(arch: Arch) -> list[Spec]:
 def _layer_kernels(layer: "Experts", machine: Machine) -> Iterator[Spec]:
     arch = machine.arch
     if layer.plain or layer.w8a8_dtype:
-        yield from _gathered_kernels(layer, arch, layer.w8a8_dtype or layer.dtype)
+        yield from _gathered_kernels(layer, machine, layer.w8a8_dtype or layer.dtype)
     elif not layer.blockwise:
         yield from _routing_kernels(layer, arch, places=False)
-        yield from _marlin_kernels(layer, arch)
+        yield from _marlin_kernels(layer, machine)
     else:
         yield from _routing_kernels(layer, arch, places=True)
-        yield from _fp8_kernels(layer, arch)
+        yield from _fp8_kernels(layer, arch, bool(machine.native))
         if variants.takes_block_scales(arch, layer.bias, layer.on_input):
-            yield from _gathered_kernels(layer, arch, DataType.e4m3, blockwise=True)
+            yield from _gathered_kernels(layer, machine, DataType.e4m3, blockwise=True)
 
 
 def _routing_kernels(layer: "Experts", arch: Arch, places: bool) -> Iterator[Spec]:
@@ -70,15 +70,18 @@ def _routing_kernels(layer: "Experts", arch: Arch, places: bool) -> Iterator[Spe
 
 
 def _gathered_kernels(
-    layer: "Experts", arch: Arch, operand: DataType, blockwise: bool = False
+    layer: "Experts", machine: Machine, operand: DataType, blockwise: bool = False
 ) -> Iterator[Spec]:
+    arch = machine.arch
     yield from _routing_kernels(layer, arch, places=False)
     gemms = variants.layer_variants(layer.dtype, operand, layer.activation, layer.gated, blockwise)
     power_of_two, limit = layer.up.scheme.power_of_two, layer.up.scheme.amax_limit
-    yield from variants.layer_kernels(arch, *gemms, blockwise and power_of_two, limit is not None)
+    yield from variants.layer_kernels(
+        arch, *gemms, blockwise and power_of_two, limit is not None, bool(machine.native)
+    )
 
 
-def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
+def _fp8_kernels(layer: "Experts", arch: Arch, native: bool) -> Iterator[Spec]:
     power_of_two = layer.up.scheme.power_of_two
     yield QuantizeSpec(
         arch=arch.name,
@@ -93,10 +96,11 @@ def _fp8_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
         out=DataType.e4m3, activation=layer.activation, gated=layer.gated, power_of_two=power_of_two
     )
     for variant in (gate_up, down):
-        yield from grouped_variants.specs(arch, variant)
+        yield from grouped_variants.specs(arch, variant, native=native)
 
 
-def _marlin_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
+def _marlin_kernels(layer: "Experts", machine: Machine) -> Iterator[Spec]:
+    arch = machine.arch
     if rounded := layer.activation_dtype:
         yield PerTokenSpec(arch=arch.name, source=layer.dtype, out=rounded)
     for routing, mapped in (("sorted", False), ("direct", layer.mapped)):
@@ -108,7 +112,7 @@ def _marlin_kernels(layer: "Experts", arch: Arch) -> Iterator[Spec]:
         )
         for weight, variant in ((layer.up, gate_up), (layer.down, down)):
             for packing in weight.packings():
-                yield from marlin.specs(arch, layer.dtype, packing, variant)
+                yield from marlin.allowed(machine, layer.dtype, packing, variant)
     if layer.up.reorders or layer.down.scheme.ordered:
         yield ReorderSpec(arch=arch.name, routing="sorted")
 

@@ -13,6 +13,7 @@ from cutegen.core.spec import Spec
 from cutegen.core.tensors import TensorInfo, check_addressable
 from cutegen.emitters.marlin import choose as choose_marlin
 from cutegen.emitters.marlin import plan as marlin
+from cutegen.emitters.marlin.activation_dtype import of_kernel
 from cutegen.emitters.marlin.call import PackedInfo, Routing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
 from cutegen.emitters.moe import steps
@@ -59,7 +60,7 @@ def _launch_marlin_layer(
 ) -> None:
     x, rows, top_k, experts = call.x, call.assignments, call.top_k, up.experts
     on_input = call.router_weight_on_input
-    plain = MarlinVariant(mapped=call.expert_map is not None, activation_dtype=activation_dtype)
+    plain = MarlinVariant(mapped=call.expert_map is not None)
     activated = plain._replace(
         row_weight="input" if on_input else None,
         activation=call.kernel_activation,
@@ -68,9 +69,7 @@ def _launch_marlin_layer(
     if call.function:
         steps.check_padding(planner, call.function, activated.gated, must_be_zero=True)
     problems = tuple(
-        weight.problem(
-            x.dtype, variant._replace(bias=bias and bias.dtype), call.global_experts(experts)
-        )
+        _problem(planner, call, weight, variant._replace(activation_dtype=activation_dtype), bias)
         for weight, variant, bias in ((up, activated, call.up_bias), (down, plain, call.down_bias))
     )
     must_sort = up.order is not None or down.order is not None  # permuting x follows sorted rows
@@ -91,13 +90,27 @@ def _launch_marlin_layer(
     marlin.launch(
         planner, up_choice, x, up, routing, intermediate,
         bias=call.up_bias, router_weights=weights if on_input else None, function=call.function,
+        activation_dtype=activation_dtype,
     )  # fmt: skip
     parts = planner.temporary("parts", (rows, round_up(down.header.n, marlin.VECTOR)), x.dtype)
     marlin.launch(
         planner, down_choice, intermediate, down, replace(routing, fan_out=1), parts,
-        bias=call.down_bias, only_x_pending=True,
+        bias=call.down_bias, only_x_pending=True, activation_dtype=activation_dtype,
     )  # fmt: skip
     steps.add_up(planner, call, parts, weights, assignments | {"experts": experts})
+
+
+def _problem(
+    planner: Planner,
+    call: LayerCall,
+    weight: PackedInfo,
+    wanted: MarlinVariant,
+    bias: TensorInfo | None,
+) -> MarlinProblem:
+    """Return one of the layer's GEMMs, with no rows yet."""
+    dtype = of_kernel(weight.header.packing, wanted.activation_dtype, planner.machine)
+    variant = wanted._replace(bias=bias and bias.dtype, activation_dtype=dtype)
+    return weight.problem(call.x.dtype, variant, call.global_experts(weight.experts))
 
 
 def _routed_problems(

@@ -9,6 +9,7 @@ from cutegen.archs import Arch
 from cutegen.core.dtypes import TYPES_16_BIT, DataType
 from cutegen.core.spec import Spec, may_name, with_max_stages
 from cutegen.emitters import activations
+from cutegen.emitters.moe.block_scaled import BlockScaledExpertSpec
 from cutegen.emitters.moe.configs import BLOCKWISE_CONFIGS, ExpertConfig
 from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM, TYPES_8_BIT, ExpertGemmSpec
 from cutegen.emitters.moe.problem import ExpertVariant
@@ -24,19 +25,35 @@ def takes_block_scales(arch: Arch, has_bias: bool = False, on_input: bool = Fals
 
 
 def derive(
-    arch: Arch, config: ExpertConfig, variant: ExpertVariant, debug: bool = False
+    arch: Arch,
+    config: ExpertConfig,
+    variant: ExpertVariant,
+    debug: bool = False,
+    schedule: type[ExpertGemmSpec] = ExpertGemmSpec,
 ) -> ExpertGemmSpec:
     """Return the spec with as many stages as the config's share of shared memory holds."""
     fields = dataclasses.asdict(config) | variant._asdict()
-    least = ExpertGemmSpec(arch=arch.name, debug=debug, stages=2, **fields)
+    least = schedule(arch=arch.name, debug=debug, stages=2, **fields)
     return with_max_stages(least, least.pipeline, arch.shared_budget(config.resident_ctas))
 
 
 @cache
-def specs(arch: Arch, variant: ExpertVariant, debug: bool = False) -> list[ExpertGemmSpec]:
-    ((_, configs),) = EXPERT_GEMM.on(arch)
-    configs = BLOCKWISE_CONFIGS[arch.name] if variant.blockwise else configs
-    return [derive(arch, config, variant, debug) for config in configs]
+def specs(
+    arch: Arch, variant: ExpertVariant, debug: bool = False, native: bool = False
+) -> list[ExpertGemmSpec]:
+    """Return a variant's kernels. With `native`, those of the opt-in schedule follow the others."""
+    is_native = native and variant.operand is DataType.e4m3
+    return [
+        derive(arch, config, variant, debug, schedule)
+        for schedule, configs in EXPERT_GEMM.on(arch)
+        if is_native or schedule is not BlockScaledExpertSpec
+        for config in (BLOCKWISE_CONFIGS[arch.name] if variant.blockwise else configs)
+    ]
+
+
+def _opt_in(arch: Arch) -> list[ExpertGemmSpec]:
+    """Return the opt-in schedule's largest tile, if the target has one."""
+    return [x for x in specs(arch, ExpertVariant(DataType.e4m3), native=True) if x.opt_in][:1]
 
 
 def layer_variants(
@@ -82,12 +99,13 @@ def layer_kernels(
     down: ExpertVariant,
     power_of_two: bool = False,
     bounded: bool = False,
+    native: bool = False,
 ) -> Iterator[Spec]:
     """Yield a layer's GEMMs and quantizers."""
     for source, variant in ((down.out, up), (up.out, down)):
         if variant.operand in TYPES_8_BIT:
             yield quantizer(arch, source, variant, power_of_two, bounded)
-        yield from specs(arch, variant)
+        yield from specs(arch, variant, native=native)
 
 
 def _layers(arch: Arch, pattern: str) -> Iterator[tuple[ExpertVariant, ExpertVariant]]:
@@ -116,7 +134,7 @@ def variants(arch: Arch, pattern: str = "*") -> Iterator[Spec]:
         yield from quantizers(arch)
     if may_name(pattern, ExpertGemmSpec.op):
         for variant in dict.fromkeys(itertools.chain(*_layers(arch, pattern))):
-            yield from specs(arch, variant, "debug" in pattern)
+            yield from specs(arch, variant, "debug" in pattern, native=True)
 
 
 def samples(arch: Arch) -> list[Spec]:
@@ -134,6 +152,7 @@ def catalog(arch: Arch) -> list[Spec]:
         specs(arch, down)[0],
         specs(arch, ExpertVariant(DataType.f16, DataType.f16))[-1],
         specs(arch, ExpertVariant(e4m3))[0],
+        *_opt_in(arch),
         specs(arch, int8)[-1],
         quantizer(arch, bf16, int8),
     ]
