@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import stand_ins
+from blackwell import plugin as blackwell
 from checkout import ROOT
 from hypothesis import settings
 
@@ -26,6 +27,11 @@ def pytest_addoption(parser):
         choices=list(archs.ARCHS),
         help="whose kernels the GPU tests run; by default every target's that the GPU can",
     )
+    blackwell.add_options(parser)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", blackwell.MARK)
 
 
 @cache
@@ -35,6 +41,10 @@ def _runnable():
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
         return []
     return [arch for arch in archs.ARCHS.values() if not _own().lacks(arch)]
+
+
+def _own_or_hopper():
+    return _own() if _runnable() else archs.SM90
 
 
 def _own():
@@ -49,6 +59,7 @@ def pytest_generate_tests(metafunc):
         return
     if metafunc.definition.get_closest_marker("also_in_dsl"):
         metafunc.parametrize("language", ["cpp", "dsl"], indirect=True)
+    blackwell.parametrize(metafunc, _own_or_hopper())
     asked = [archs.get(name) for name in metafunc.config.getoption("target") or ()]
     targets = asked or _runnable() or [archs.SM90]
     if mark := metafunc.definition.get_closest_marker("layouts"):
@@ -71,7 +82,8 @@ def _has_kernels(item):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = filter(_has_kernels, items)
+    own = _own_or_hopper() if any("target" in item.fixturenames for item in items) else archs.SM90
+    items[:] = [item for item in items if _has_kernels(item) and blackwell.is_wanted(item, own)]
 
     def target_of(item):
         return item.callspec.params["target"] if "target" in item.fixturenames else None
@@ -87,14 +99,16 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     """The DSL is an optional extra, so skip a test whose kernel only the DSL could provide."""
     try:
-        return (yield)
+        result = yield
     except CompilerNotFoundError as error:
         if "found no nvidia-cutlass-dsl" in str(error):
             pytest.skip("needs nvidia-cutlass-dsl, or a cache that holds the kernel")
         raise
+    blackwell.require_a_modelled_launch(item)
+    return result
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from blackwell import plugin as blackwell
 
 import cutegen
 from cutegen.emitters.attention import choose as attention
@@ -39,6 +40,13 @@ def language(request):
     cutegen.configure(language=(name := getattr(request, "param", "cpp")))
     yield name
     cutegen.configure(language="cpp")
+
+
+@pytest.fixture(autouse=True)
+def native(request):
+    """Turn the opt-in kernels on or off. If they run through the model, give its ops.Model."""
+    with blackwell.running(getattr(request, "param", None)) as model:
+        yield model
 
 
 def _divided(choices, k, splits):
@@ -108,13 +116,14 @@ def force_marlin(forced, target):
 def each_tile_height(request, forced):
     """Make attention prefer one height among its narrowest layouts."""
 
+    def rank(choice):
+        spec, is_tall = choice.spec, request.param > 128
+        return not spec.opt_in, spec.dim + spec.dim_v, (spec.tile_rows > 128) != is_tall
+
     def choose(problem, machine):
         if problem.longest is not None:  # the decode kernel's
             return None
-        choices = attention.ranked(problem, machine)
-        return min(
-            choices, key=lambda c: (c.spec.dim + c.spec.dim_v, c.spec.tile_rows != request.param)
-        )
+        return min(attention.ranked(problem, machine), key=rank)
 
     forced(AttentionProblem, choose)
 
