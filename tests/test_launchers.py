@@ -36,6 +36,14 @@ CALLS = {
     **dict.fromkeys((cases.latent_copies, cases.index_logits, cases.index_inputs, cases.topk), 6),
     **dict.fromkeys((functions.epilogue, functions.score_and_mask, cases.index_blocks), 10),
 }
+# The calls that are also made with native=True, on a target that has opt-in schedules.
+NATIVE_CALLS = {
+    ("sm100", cases.gemm): 20,
+    ("sm100", cases.grouped_gemm): 10,
+    ("sm100", layers.blockwise_layer): 2,
+    ("sm100", cases.attention): 8,
+    ("sm100", cases.paged_attention): 8,
+}
 ROUNDS = int(os.environ.get("LAUNCHER_TEST_ROUNDS", "1"))  # more make a wider sweep
 TARGETS = ("sm90", "sm80") if ROUNDS == 1 else tuple(archs.ARCHS)
 
@@ -48,10 +56,10 @@ class Call(NamedTuple):
     workspace_bytes: int  # all that the op has allocated for its temporaries
 
 
-def _call(case, random, arch, taken, allocated):
+def _call(case, random, arch, taken, allocated, native=False):
     settings = {"arch": arch, "sm_count": random.choice([None, None, None, 7, 100])}
     settings["batch_invariant"] = random.random() < 0.15 and case is not cases.block_table
-    with cutegen.override(**settings):
+    with cutegen.override(**settings, native=native):
         del taken[:], taken.launches[:], allocated[:]
         generator = case(random)
         results = next(generator)()
@@ -83,6 +91,11 @@ def calls():
             _call(case, Random(f"{case.__name__} {arch} {index}"), arch, taken, allocated)
             for case, count in CALLS.items()
             for arch in TARGETS
+            for index in range(count * ROUNDS)
+        ]
+        found += [
+            _call(case, Random(f"{case.__name__} native {index}"), arch, taken, allocated, True)
+            for (arch, case), count in NATIVE_CALLS.items()
             for index in range(count * ROUNDS)
         ]
     kernels.choose_afresh()
@@ -128,6 +141,9 @@ def test_the_calls_reach_every_schedule(calls):
     reached = {type(spec) for call in calls for spec, _ in call.steps}
     listed = {type(spec) for name in TARGETS for spec in catalog.catalog(archs.get(name))}
     assert listed - reached == set()
+    for arch, case in NATIVE_CALLS:
+        made = (x for x in calls if x.case is case and x.settings["arch"] == arch)
+        assert any(spec.opt_in for call in made for spec, _ in call.steps), (arch, case)
     values = [values for call in calls for _, values in call.launches]
     assert {x["cluster_ctas"] for x in values} == {1, 2, 4, 8}
     for name in ("least_blocks", "split_tiles", "follows_prefill", "own_ranks"):

@@ -4,6 +4,16 @@
 from cutegen.emitters.gemm import dsl, grouped, last_wave, mma, persistent, scaled, split_k
 
 # isort: split
-from cutegen.emitters.gemm import block_scaled
+from cutegen.emitters.gemm import block_scaled, tcgen05
 
-__all__ = ["block_scaled", "dsl", "grouped", "last_wave", "mma", "persistent", "scaled", "split_k"]
+__all__ = [
+    "block_scaled",
+    "dsl",
+    "grouped",
+    "last_wave",
+    "mma",
+    "persistent",
+    "scaled",
+    "split_k",
+    "tcgen05",
+]

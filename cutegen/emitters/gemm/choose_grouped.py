@@ -9,6 +9,7 @@ from cutegen.emitters.gemm.grouped import GroupedSpec
 from cutegen.emitters.gemm.grouped_variants import specs
 from cutegen.emitters.gemm.problem import GroupedProblem
 from cutegen.emitters.gemm.spec import BLOCK, RASTER_GROUP_TOKENS, WARP_ROWS
+from cutegen.emitters.gemm.tcgen05 import Tcgen05GroupedSpec
 
 
 def choose(
@@ -21,13 +22,16 @@ def choose(
 def ranked(problem: GroupedProblem, machine: Machine) -> list[Choice]:
     """Return every launch, best first. All of a schedule's tile configs give the same bits.
 
-    A score is a time, in units of one N sub-tile of 128 weight rows.
+    A score is in microseconds on tcgen05, and otherwise in units of the time that one N sub-tile of
+    128 weight rows takes.
     """
-    choices = [
-        _scored(spec, problem, machine, cluster_ctas)
-        for spec in specs(machine.arch, problem.variant, machine.debug, bool(machine.native))
-        for cluster_ctas in ((1, 2) if _may_pair(spec, problem, machine) else (1,))
-    ]
+    choices: list[Choice] = []
+    for spec in specs(machine.arch, problem.variant, machine.debug, bool(machine.native)):
+        if isinstance(spec, Tcgen05GroupedSpec):
+            choices += spec.grouped_launches(problem, machine)
+        else:
+            sizes = (1, 2) if _may_pair(spec, problem, machine) else (1,)
+            choices += (_scored(spec, problem, machine, cluster_ctas) for cluster_ctas in sizes)
     return native_first(sorted(choices, key=lambda choice: choice.score), machine)
 
 

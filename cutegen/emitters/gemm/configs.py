@@ -4,7 +4,7 @@ The first config of a table is the one that serves best when it is the only one.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from cutegen.emitters.mma_costs import MMA_COSTS
@@ -25,6 +25,12 @@ class GemmConfig:
 class PersistentConfig(GemmConfig):
     tile_m: int = 128
     sub_tile_n: int  # the width of an N sub-tile, which one wgmma computes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tcgen05Config(GemmConfig):
+    cluster_ctas: int = 1  # 2 if a pair of CTAs computes the tile
+    swap_ab: bool = False
 
 
 @dataclass(frozen=True)
@@ -144,3 +150,17 @@ MMA = {name: GemmTable(_MMA_CONFIGS, MMA_COSTS[name]) for name in _MMA_TARGETS}
 # The grouped GEMM has no fitted constants. Its widest config comes first: only that holds a gate.
 GROUPED_WGMMA = {"sm90": tuple(PersistentConfig(tile_n=n, sub_tile_n=128) for n in (256, 128))}
 GROUPED_MMA = dict.fromkeys(_MMA_TARGETS, _MMA_CONFIGS)
+
+_TCGEN05_CONFIGS = (
+    Tcgen05Config(tile_m=128, tile_n=256),
+    Tcgen05Config(tile_m=256, tile_n=256, cluster_ctas=2),
+    Tcgen05Config(tile_m=128, tile_n=256, cluster_ctas=2, swap_ab=True),
+    Tcgen05Config(tile_m=64, tile_n=128, swap_ab=True),
+    Tcgen05Config(tile_m=32, tile_n=128, swap_ab=True),
+    Tcgen05Config(tile_m=16, tile_n=128, swap_ab=True),
+    Tcgen05Config(tile_m=128, tile_n=128),
+)
+# An estimate, like the others: NVIDIA specifies 2.25 PFLOPS in bf16 for a B200's 148 SMs.
+_TCGEN05_COSTS = replace(MMA_COSTS["sm100"], multiply_rate=1.52e7)
+TCGEN05 = {"sm100": GemmTable(_TCGEN05_CONFIGS, _TCGEN05_COSTS)}
+GROUPED_TCGEN05 = {"sm100": _TCGEN05_CONFIGS}

@@ -8,9 +8,16 @@ from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.core.registry import ExplainOptions, Explanation, Family
 from cutegen.core.spec import Spec
-from cutegen.emitters.gemm import choose, grouped_variants, variants
+from cutegen.emitters.gemm import choose, choose_grouped, grouped_variants, variants
 from cutegen.emitters.gemm.grouped import GROUPED
-from cutegen.emitters.gemm.problem import DenseVariant, Epilogue, GemmProblem, ScaledVariant
+from cutegen.emitters.gemm.problem import (
+    DenseVariant,
+    Epilogue,
+    GemmProblem,
+    GroupedProblem,
+    GroupedVariant,
+    ScaledVariant,
+)
 from cutegen.emitters.gemm.scaled import SCALED
 from cutegen.emitters.gemm.spec import DENSE
 
@@ -32,6 +39,17 @@ def _explained(options: ExplainOptions, variant: DenseVariant, machine: Machine)
     problem = GemmProblem(options.m, options.n, options.k, variant)
     shortlist = choose.shortlist(problem.n, problem.k, variant, machine)
     return Explanation(problem, choose.ranked(problem, machine), eligible=shortlist)
+
+
+def _explain_grouped(options: ExplainOptions, machine: Machine) -> Explanation:
+    """Explain a GEMM in which each of `m` tokens has a row in `top_k` of the experts' groups."""
+    for name, is_set in (("--accumulate", options.accumulate), ("--bias", options.bias)):
+        if is_set:
+            raise ArgumentError(f"{name} is set; grouped_blockwise_gemm has no such option")
+    sizes = GemmProblem(options.m, options.n, options.k)  # which checks them
+    rows, variant = sizes.m * options.top_k, GroupedVariant("offsets", options.out)
+    problem = GroupedProblem(options.experts, rows, rows, sizes.n, sizes.k, variant)
+    return Explanation(problem, choose_grouped.ranked(problem, machine))
 
 
 def _linear_kernels(layer: "Linear", machine: Machine) -> list[Spec]:
@@ -77,4 +95,5 @@ GROUPED_GEMM = Family(
     catalog=grouped_variants.catalog,
     samples=grouped_variants.samples,
     variants=grouped_variants.variants,
+    explain={"grouped_gemm": _explain_grouped},
 )
