@@ -55,3 +55,12 @@ def outcomes(model: Model, check: Callable[[], None]) -> dict[Site, str | None]:
     for model.settings in controls:
         check()
     return found
+
+
+def require_every_wait(model: Model, check: Callable[[], None]) -> None:
+    """Fail if `check` still passes without one of its kernels' waits or commits."""
+    found = outcomes(model, check)
+    print(*(f"{failure or 'SURVIVED'}: {site}" for site, failure in found.items()), sep="\n")
+    assert found, "no kernel with a wait or a commit was launched"
+    survivors = [str(site) for site, failure in found.items() if failure is None]
+    assert not survivors, f"the check passes without: {'; '.join(survivors)}"
