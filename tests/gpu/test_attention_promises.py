@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gpu
 
 both_widths = pytest.mark.parametrize("dtype", [BF16, E4M3], ids=["bf16", "fp8"])
 sixteen_bits_in_dsl = pytest.mark.also_in_dsl(when=lambda x: x.dtype != E4M3)
+sixteen_bits_on_tcgen05 = pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3)
 
 
 def poison(*views):
@@ -31,6 +32,7 @@ def poison(*views):
 @both_widths
 @pytest.mark.usefixtures("each_tile_height")
 @sixteen_bits_in_dsl
+@sixteen_bits_on_tcgen05
 def test_other_sequences_and_padding_may_hold_nan(dtype):
     (q, k, v), _ = ragged([600], [900], dtype=dtype)
     bounds = {"cu_seqlens_q": bounds_of([50, 200, 30]), "cu_seqlens_k": bounds_of([70, 333, 5])}
@@ -42,6 +44,7 @@ def test_other_sequences_and_padding_may_hold_nan(dtype):
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_keys_left_of_the_window_may_hold_nan():
     q, k, v = padded(2, 70, 1000)
     expected = cutegen.attention(q, k, v, window=(99, 0))
@@ -50,6 +53,7 @@ def test_keys_left_of_the_window_may_hold_nan():
 
 
 @both_widths
+@sixteen_bits_on_tcgen05
 def test_keys_that_a_mask_hides_from_all_may_hold_nan(dtype):
     q, k, v = padded(2, 300, 600, dtype=dtype)
     mask = torch.rand(2, 1, 1, 600, device="cuda") < 0.9
@@ -80,6 +84,7 @@ def test_views_run_without_a_copy():
     assert same_bits(flat, cutegen.attention(q, k, v).flatten(0, 1))
 
 
+@pytest.mark.native("sm100")
 def test_awkward_views_are_copied_and_out_may_be_an_input():
     q, k, v = padded(2, 140, 140, kv_heads=4)
     expected = cutegen.attention(q, k, v)
@@ -108,6 +113,7 @@ def test_empty_inputs():
     assert cutegen.merge_attention(*[out[:0], lse[:0]] * 2)[0].shape == (0, 5, 4, 128)
 
 
+@pytest.mark.native("sm100")
 def test_nonsense_in_the_bounds_stays_inside_the_tensors():
     (q, k, v), _ = ragged([200], [200])
     out, buffer = framed(torch.zeros(200, 512, dtype=BF16, device="cuda"))

@@ -15,6 +15,7 @@ Q_LENGTHS, K_LENGTHS = [300, 1, 0, 129, 517, 64, 40], [300, 700, 9, 128, 200, 0,
 EVERYTHING = {"causal": True, "window": (200, 0), "chunk": 384, "softcap": 3.0}
 both_widths = pytest.mark.parametrize("dtype", [BF16, E4M3], ids=["bf16", "fp8"])
 sixteen_bits_in_dsl = pytest.mark.also_in_dsl(when=lambda x: x.dtype != E4M3)
+sixteen_bits_on_tcgen05 = pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3)
 
 
 def random_mask(*shape):
@@ -28,6 +29,7 @@ def random_mask(*shape):
 @both_widths
 @pytest.mark.parametrize("first", [8, 72, 136, 200])
 @sixteen_bits_in_dsl
+@pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3 and x.first < 128)
 def test_every_head_dim(dtype, first):
     for dim in range(first, first + 64, 8):
         tensors, bounds = ragged([300, 70], [333, 200], dim=dim, dtype=dtype)
@@ -40,6 +42,7 @@ def test_every_head_dim(dtype, first):
 )
 @pytest.mark.usefixtures("each_tile_height")
 @sixteen_bits_in_dsl
+@pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3 and x.dims[0] <= 128)
 def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
     sizes = {"dim": dims[0], "dim_v": dims[1], "dtype": dtype}
     tensors, bounds = ragged(Q_LENGTHS, K_LENGTHS, **sizes)
@@ -53,6 +56,7 @@ def test_every_layout_over_many_tiles_in_few_ctas(dtype, dims):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.usefixtures("each_tile_height")
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_scores_that_keep_growing_or_shrinking(dtype):
     q, k, v = padded(1, 200, 1500, dtype=dtype)
     ramp = torch.linspace(0.1, 12, 1500, device="cuda").to(dtype)[:, None, None]
@@ -64,6 +68,7 @@ def test_scores_that_keep_growing_or_shrinking(dtype):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.usefixtures("each_tile_height")
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_any_heads_per_kv_head_with_sinks(group, dim):
     tensors, bounds = ragged([150, 3], [150, 260], heads=2 * group, dim=dim)
     check(*tensors, **bounds, causal=True, sinks=3 * torch.randn(2 * group, device="cuda"))
@@ -85,6 +90,7 @@ def test_any_heads_per_kv_head_with_sinks(group, dim):
 )
 @pytest.mark.usefixtures("each_tile_height")
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_each_row_sees_exactly_its_mask_bounds(mask_bounds):
     """With Q = K = 0 and V one-hot by position, a row of the result is its visible set."""
     for queries, keys in ((4, 700), (700, 700), (500, 130)):
@@ -98,6 +104,7 @@ def test_each_row_sees_exactly_its_mask_bounds(mask_bounds):
     check(*tensors, **bounds, **mask_bounds)
 
 
+@pytest.mark.native("sm100")
 def test_draft_tokens_see_exactly_their_tree():
     q, k, _ = (torch.zeros_like(x) for x in padded(1, 4, 100, kv_heads=1))
     v = torch.eye(100, 128, dtype=BF16, device="cuda")[None, :, None]
@@ -108,6 +115,7 @@ def test_draft_tokens_see_exactly_their_tree():
 
 @both_widths
 @pytest.mark.parametrize("shape", [(701,), (333, 701), (2, 1, 1, 701), (2, 4, 333, 701), (333, 1)])
+@sixteen_bits_on_tcgen05
 def test_boolean_masks_of_any_shape_and_strides(dtype, shape):
     tensors, mask = padded(2, 333, 701, dtype=dtype), random_mask(2, *shape)[1]
     expected = check(*tensors, mask=mask)
@@ -117,6 +125,7 @@ def test_boolean_masks_of_any_shape_and_strides(dtype, shape):
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(BF16, 128), (FP16, 64), (BF16, 256), (E4M3, 128)])
+@pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3 and x.dim <= 128)
 def test_every_feature_at_once(dtype, dim):
     tensors, bounds = ragged(Q_LENGTHS, K_LENGTHS, heads=6, dim=dim, dtype=dtype)
     options = {
@@ -130,6 +139,7 @@ def test_every_feature_at_once(dtype, dim):
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_soft_cap_and_alibi_alone():
     check(*padded(2, 300, 400, dim=256), causal=True, window=(250, 0), softcap=5.0, scale=0.5)
     check(*padded(2, 300, 400), alibi_slopes=2.0 ** -torch.arange(2, 10, 2, device="cuda"))
@@ -138,6 +148,7 @@ def test_soft_cap_and_alibi_alone():
 @both_widths
 @pytest.mark.usefixtures("each_tile_height")
 @sixteen_bits_in_dsl
+@sixteen_bits_on_tcgen05
 def test_scales_as_numbers_and_tensors(dtype):
     tensors = padded(3, 150, 300, dtype=dtype)
     scales = torch.tensor([[0.5, 2], [0, -1], [1.25, 0.25]], device="cuda")
@@ -146,6 +157,7 @@ def test_scales_as_numbers_and_tensors(dtype):
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_output_types():
     tensors = padded(1, 130, 200, dim=104)
     wide = cutegen.attention(*tensors, out_dtype=torch.float32)
@@ -154,6 +166,7 @@ def test_output_types():
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_rows_with_no_key():
     tensors, bounds = ragged([2, 3, 0, 1, 8], [5, 0, 4, 7, 3])
     out, lse = cutegen.attention(*tensors, **bounds, causal=True, return_lse=True)
@@ -166,6 +179,7 @@ def test_rows_with_no_key():
 
 @both_widths
 @sixteen_bits_in_dsl
+@sixteen_bits_on_tcgen05
 def test_rows_whose_scores_are_all_negative_beside_rows_whose_are_not(dtype):
     q, k, v = (x.float() for x in padded(1, 200, 700))
     q[:, ::3] -= 1
@@ -173,6 +187,7 @@ def test_rows_whose_scores_are_all_negative_beside_rows_whose_are_not(dtype):
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native("sm100")
 def test_very_negative_scores_give_the_mean():
     q, k, v = padded(1, 5, 256, kv_heads=4, dim=64)
     v = v.mul(4).round()

@@ -48,6 +48,7 @@ def band(batch, head, q_pos, kv_pos, *, left, sinks):
 
 @pytest.mark.also_in_dsl(when=lambda x: x.name in ("soft-cap", "t5-bias"))
 @each_example
+@pytest.mark.native("sm100")
 def test_an_example_in_prefill(name, each_tile_height):
     check(*padded(2, 700, 700, heads=2, kv_heads=2), **variants(2, 700, 2, "cuda")[name])
 
@@ -59,6 +60,7 @@ def test_an_example_in_decoding(name):
 
 
 @pytest.mark.parametrize("group", [1, 4, 7])
+@pytest.mark.native("sm100")
 def test_positions_count_within_each_sequence(group, each_tile_height):
     tensors, bounds = ragged(QUERIES["prefill"], KEYS, heads=2 * group)
     check(*tensors, **bounds, **both(query_heads=2 * group))
@@ -86,6 +88,7 @@ def test_fp8_prefill():
 
 
 @each_step
+@pytest.mark.native("sm100", when=lambda x: x.step == "prefill")
 def test_the_functions_follow_the_built_in_options(step):
     slopes, sinks = torch.rand(8, device="cuda") / 16, torch.randn(8, device="cuda")
     batch(QUERIES[step], KEYS).check(
@@ -94,6 +97,7 @@ def test_the_functions_follow_the_built_in_options(step):
     )  # fmt: skip
 
 
+@pytest.mark.native("sm100")
 def test_a_score_mod_with_a_boolean_mask():
     mask = torch.rand(200, 300, device="cuda") < 0.5
     check(*padded(1, 200, 300), mask=mask, score_mod=ripple, mod_args={"gain": 0.5})
@@ -101,6 +105,7 @@ def test_a_score_mod_with_a_boolean_mask():
 
 @pytest.mark.also_in_dsl
 @pytest.mark.parametrize(("scale", "cap"), [(0.1, 3.0), (-0.1, 3.0), (0.1, -3.0)])
+@pytest.mark.native("sm100")
 def test_either_sign_of_a_folded_factor(scale, cap):
     def capped(score, batch, head, q_pos, kv_pos, *, cap):
         return torch.tanh(score * 0.5) * cap
@@ -108,12 +113,14 @@ def test_either_sign_of_a_folded_factor(scale, cap):
     check(*padded(1, 200, 300), causal=True, scale=scale, score_mod=capped, mod_args={"cap": cap})
 
 
+@pytest.mark.native("sm100")
 def test_a_mask_mod_with_a_negative_scale():
     check(*padded(1, 300, 500), scale=-0.1, mask_mod=causal)
 
 
 @each_step
 @pytest.mark.parametrize("fill", [-1e20, -torch.inf])
+@pytest.mark.native("sm100", when=lambda x: x.step == "prefill")
 def test_a_score_mod_may_hide_keys(step, fill):
     def first_keys(score, batch, head, q_pos, kv_pos):
         return torch.where(kv_pos < 40, score, fill)

@@ -28,6 +28,7 @@ def invariant():
     [(BF16, BF16, 128), (BF16, E4M3, 128), (FP16, FP16, 128), (BF16, BF16, 256)],
     ids=str,
 )
+@pytest.mark.native("sm100", when=lambda x: x.dtype == BF16 and x.dim == 128)
 def test_chunked_prefill_and_decoding_give_the_whole_prompts_bits(dtype, cache, dim, bounds):
     prompt = batch([700], [700], cache=cache, dtype=dtype, dim=dim)
     whole = prompt.check(**bounds)
@@ -42,6 +43,7 @@ def test_chunked_prefill_and_decoding_give_the_whole_prompts_bits(dtype, cache, 
 
 @pytest.mark.parametrize("window", [None, (200, 0)], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+@pytest.mark.native("sm100", when=lambda x: x.dtype != E4M3)
 def test_so_do_chunks_of_contiguous_attention(dtype, window):
     q, k, v = padded(1, 700, 700, dtype=dtype)
     whole = cutegen.attention(q, k, v, causal=True, window=window)

@@ -23,6 +23,7 @@ both_widths = pytest.mark.parametrize("cache", [BF16, E4M3], ids=["bf16", "fp8"]
 
 @both_widths
 @pytest.mark.parametrize("page_size", [16, 256])
+@pytest.mark.native("sm100")
 def test_unused_slots_and_those_left_of_the_window_may_hold_nan(cache, page_size):
     inputs = batch(*LENGTHS, cache=cache)
     clean = inputs.arguments(page_size)
@@ -97,6 +98,7 @@ def test_empty_inputs():
 
 
 @both_widths
+@pytest.mark.native("sm100")
 def test_nonsense_on_the_device_stays_inside_the_tensors(cache):
     inputs = batch([100] * 7, [256] * 7, cache=cache)
     arguments, wild = inputs.arguments(), [-5, 2**31 - 1, 90, -(2**31), 300, 7, 8, 150]

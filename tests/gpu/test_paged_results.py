@@ -22,6 +22,7 @@ both_widths = pytest.mark.parametrize("cache", [BF16, E4M3], ids=["bf16", "fp8"]
 @pytest.mark.usefixtures("each_tile_height")
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("cache", [None, E4M3, INT8], ids=str)
+@pytest.mark.native("sm100")
 def test_each_type_with_scales(dtype, cache):
     per_head = torch.tensor([0.5, 1.5], device="cuda")
     per_request = torch.rand(len(MIXED[0]), 2, device="cuda") + 0.5
@@ -34,6 +35,7 @@ def test_each_type_with_scales(dtype, cache):
 @pytest.mark.parametrize(
     "dims", [(8, 8), (64, 64), (72, 40), (96, 96), (192, 128), (136, 192), (256, 256)], ids=str
 )
+@pytest.mark.native("sm100", when=lambda x: x.dims[0] <= 128)
 def test_head_dims(dims, cache):
     batch(*MIXED, dim=dims[0], dim_v=dims[1], cache=cache).check()
 
@@ -68,6 +70,7 @@ def test_scores_that_keep_rising_and_rows_of_unlike_size(tokens, cache):
 
 @both_widths
 @pytest.mark.parametrize("page_size", [1 << shift for shift in range(9)])
+@pytest.mark.native("sm100", when=lambda x: x.page_size in (1, 8, 16, 256))
 def test_page_sizes(page_size, cache):
     inputs = batch(*MIXED, cache=cache)
     inputs.check(page_size)
@@ -76,6 +79,7 @@ def test_page_sizes(page_size, cache):
 
 
 @pytest.mark.parametrize("group", [1, 5, 6, 7, 16, 71, 128])
+@pytest.mark.native("sm100", when=lambda x: x.group <= 16)
 def test_any_group_with_sinks(group):
     sinks = torch.full((2 * group + 64,), torch.nan, device="cuda")[: 2 * group].normal_()
     batch(*MIXED, group=group).check(sinks=sinks)
@@ -95,11 +99,13 @@ def test_any_group_with_sinks(group):
     ids=str,
 )
 @pytest.mark.usefixtures("each_tile_height")
+@pytest.mark.native("sm100")
 def test_bands_and_scales(options):
     batch(*MIXED).check(**options)
 
 
 @pytest.mark.parametrize(("dtype", "cache", "dim"), [(FP16, None, 64), (BF16, E4M3, 128)], ids=str)
+@pytest.mark.native("sm100")
 def test_every_feature_at_once(dtype, cache, dim):
     batch(*MIXED, dtype=dtype, cache=cache, dim=dim).check(
         window=(400, 3), causal=False, softcap=5.0, sinks=torch.randn(8, device="cuda"),
@@ -108,6 +114,7 @@ def test_every_feature_at_once(dtype, cache, dim):
     )  # fmt: skip
 
 
+@pytest.mark.native("sm100")
 def test_trees_of_any_size_and_strides():
     inputs = batch([5, 64, 200, 9], [900, 70, 333, 4], kv_heads=8)
     tree = torch.rand(4, 200, 200, device="cuda") < 0.5
@@ -240,6 +247,7 @@ def test_an_8_bit_cache_is_as_exact_as_bf16_behind_a_strong_sink(cache, sink, le
 @pytest.mark.timeout(120)
 @both_widths
 @pytest.mark.parametrize("page_size", [48, 80, 192, 528, 1056, 2048])
+@pytest.mark.native("sm100", when=lambda x: x.page_size in (48, 528))
 def test_pages_of_any_multiple_of_16(page_size, cache):
     inputs = batch(*MIXED, cache=cache)
     assert same_bits(inputs.check(page_size), inputs.check(16))

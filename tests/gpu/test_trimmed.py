@@ -21,6 +21,7 @@ QUERIES = {"decode": [1, 3, 0, 2, 1, 4], "prefill": [400, 333, 0, 1, 3, 130]}
 
 each_form = pytest.mark.parametrize("form", FORMS)
 each_step = pytest.mark.parametrize("step", QUERIES)
+prefill_on_tcgen05 = pytest.mark.native("sm100", when=lambda x: x.step == "prefill")
 
 
 def example(form, step, leftpad=LEFTPAD, page_size=16, **options):
@@ -30,6 +31,7 @@ def example(form, step, leftpad=LEFTPAD, page_size=16, **options):
 @each_form
 @each_step
 @pytest.mark.parametrize("leftpad", [None, LEFTPAD], ids=["right", "both"])
+@prefill_on_tcgen05
 def test_padding_is_trimmed(form, step, leftpad):
     call = example(form, step, leftpad)
     for causal in (True, False):
@@ -38,6 +40,7 @@ def test_padding_is_trimmed(form, step, leftpad):
 
 @each_form
 @each_step
+@prefill_on_tcgen05
 def test_positions_count_from_the_end_of_the_left_padding(form, step):
     call = example(form, step)
     scales = {f"{x}_scale": torch.rand(6, 2, device="cuda") + 0.5 for x in "qkv"}
@@ -48,6 +51,7 @@ def test_positions_count_from_the_end_of_the_left_padding(form, step):
 
 @each_form
 @each_step
+@prefill_on_tcgen05
 def test_every_option_at_once(form, step):
     call, queries = example(form, step, dtype=heads.FP16, dim=64), max(QUERIES[step]) + 1
     shape = (6, queries, queries) if form in CACHED else (6, 8, queries, max(KEYS) + 5)
