@@ -16,7 +16,7 @@ from cuda.bindings import driver as cu
 
 from blackwell import calibrated, kernels, state, toolchain
 from blackwell.kernels import Attention, BlockScaledGemm, Gemm, Kernel
-from blackwell.model import ModelledKernel, Settings
+from blackwell.model import ModelledKernel, Settings, launch_with
 from cutegen.runtime import compiler, driver, launch
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "e4m3": torch.float8_e4m3fn}
@@ -179,8 +179,10 @@ class Subject:
             self._problem.padding_bytes,
         )
         prepare(ctypes.byref(self._launch))
-        cubin = toolchain.assemble(self.modelled.ptx)
-        self._function = driver.load(cubin, "calibration", self._launch.shared_bytes, 0)
+        given, cubin = self._launch, toolchain.assemble(self.modelled.ptx)
+        function = driver.load(cubin, "calibration", given.shared_bytes, 0)
+        shape = given.grid, given.cluster[0], given.threads, given.shared_bytes
+        self._queue = launch_with(function, [given.parameters], *shape)
 
     def error(self, settings: Settings) -> float:
         """Run the kernel, and return its largest error relative to the largest expected value."""
@@ -190,18 +192,6 @@ class Subject:
         self.modelled.run(self._queue, x * y * z, self._maps, settings)
         expected = self._problem.expected
         return float((output.cpu().double() - expected).abs().max() / expected.abs().max())
-
-    def _queue(self, last_argument: int) -> None:
-        given, config = self._launch, cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = given.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = given.threads, 1, 1
-        config.sharedMemBytes = given.shared_bytes
-        attributes = launch._attributes(given.cluster[0], False)
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        last = c_uint64(last_argument)
-        table = (c_void_p * 2)(ctypes.addressof(given.parameters), ctypes.addressof(last))
-        result = cu.cuLaunchKernelEx(config, self._function.handle, ctypes.addressof(table), 0)
-        driver.check(result, f"launch {self.kernel.name}")
 
 
 @cache

@@ -3,12 +3,16 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from cuda.bindings import driver as cu
 
 from blackwell import calibrated, state, toolchain
 from blackwell.ptx import UnmodelledError
 from blackwell.rewrite import Site, rewrite
+from cutegen.runtime import counters, driver
+from cutegen.runtime.launch import _attributes
 
 
 class ModelFault(AssertionError):
@@ -89,6 +93,7 @@ class ModelledKernel:
         self._require(uses)
         self.uses |= uses
         if record.fault:
+            counters._slots.clear()  # a kernel that stops halfway does not reset its tile counters
             kind, message = list(state.FAULTS.items())[record.fault]
             place = f"thread {record.fault_thread} of CTA {record.fault_cta}"
             site = self.sites[record.fault_site]
@@ -97,3 +102,26 @@ class ModelledKernel:
     def _require(self, uses: set[str]) -> None:
         if not self._calibrating:
             calibrated.require(self.name, uses)
+
+
+def launch_with(
+    function: driver.Function,
+    arguments: Sequence[Any],
+    grid: Sequence[int],
+    cluster_ctas: int,
+    threads: int,
+    shared_bytes: int,
+) -> Callable[[int], None]:
+    """Return ModelledKernel.run's `launch` for a kernel with these ctypes arguments."""
+    config, attributes = cu.CUlaunchConfig(), _attributes(cluster_ctas, False)
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, len(attributes)
+
+    def launch(last_argument: int) -> None:
+        values = *arguments, ctypes.c_uint64(last_argument)
+        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        result = cu.cuLaunchKernelEx(config, function.handle, ctypes.addressof(table), 0)
+        driver.check(result, f"launch {function.name}")
+
+    return launch

@@ -9,6 +9,7 @@ from dataclasses import replace
 from blackwell.model import ModelFault, ModelledKernel, Settings
 from blackwell.ops import Model
 from blackwell.rewrite import Site
+from cutegen.runtime import counters
 
 ALL_WARPS = 2**32 - 1
 
@@ -30,6 +31,7 @@ def _failure(model: Model, settings: Settings, check: Callable[[], None]) -> str
     except ModelFault as fault:
         return fault.kind
     except AssertionError:
+        counters._slots.clear()  # the mutant may have left its tile counters wrong
         return "WrongResult"
     return None
 

@@ -53,6 +53,8 @@ def is_wanted(item: pytest.Item, own: archs.Arch) -> bool:
         return True
     target, mark = parameters["target"], item.get_closest_marker("native")
     takes_all = item.config.getoption("native")
+    if not isinstance(target, archs.Arch):  # a `layouts` mark has none for these targets
+        return parameters.get("native") is None and mark is None
     if parameters.get("native") is None:
         schedule = getattr(parameters.get("layout"), "schedule", None)
         only = getattr(schedule, "opt_in", None) or (mark and mark.kwargs.get("only"))

@@ -17,7 +17,9 @@ _WAIT_LOADS = "tcgen05.wait::ld.sync.aligned"
 _CODES = {("k32", "e4m3"): 0, ("k32", "e2m1"): 1, ("k64", "e2m1"): 2}  # Code in block_scaled.cuh
 _ONLY_ON_BLACKWELL = re.compile(r"tcgen05|cta_group|block_scale|f32x2|b4x16|clusterlaunchcontrol")
 # These must never pass unseen. All else that Hopper lacks, ptxas refuses.
-_MUST_BE_MODELLED = re.compile(rf"{_ONLY_ON_BLACKWELL.pattern}|^mbarrier\.(init|arrive|t\w+_wait)")
+_MUST_BE_MODELLED = re.compile(
+    rf"{_ONLY_ON_BLACKWELL.pattern}|(^|async.)mbarrier\.(init|arrive|t\w+_wait)"
+)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def _cached(key: str, suffix: str, make: Callable[[], bytes]) -> bytes:
     return path.read_bytes()
 
 
-def _nvrtc(name: str, cuda: str, flags: list[str]) -> bytes:
+def to_ptx(name: str, cuda: str, flags: list[str]) -> bytes:
     program = nvrtc.nvrtcCreateProgram(cuda.encode(), f"{name}.cu".encode(), 0, [], [])[1]
     try:
         if nvrtc.nvrtcCompileProgram(program, len(flags), [*map(os.fsencode, flags)])[0]:
@@ -49,7 +49,7 @@ def model_ptx() -> str:
     flags += [f"-D{name}={value}" for name, value in state.MACROS.items()]
     texts = [path.read_text() for path in sorted(state.DEVICE_CODE.glob("*.cuh"))]
     key = repr((nvrtc.nvrtcVersion()[1:], flags, texts))
-    ptx = _cached(key, ".ptx", lambda: _nvrtc("model", cuda, [*flags, f"-I{state.DEVICE_CODE}"]))
+    ptx = _cached(key, ".ptx", lambda: to_ptx("model", cuda, [*flags, f"-I{state.DEVICE_CODE}"]))
     # Without .visible, ptxas drops the functions that a kernel does not call.
     return ptx.decode().partition(".address_size 64")[2].replace(".visible .func", ".func")
 
@@ -60,7 +60,7 @@ def kernel_ptx(source: Source, target: compiler.Target) -> str:
     flags = [x.replace("=sm_", "=compute_") for x in found.flags(target) if "ptxas" not in x]
     flags += ["-lineinfo", *(f"-I{folder}" for folder in (source.include_dir, *found.include_dirs))]
     key = found.key(source, target)
-    return _cached(key, ".ptx", lambda: _nvrtc(source.name, source.cuda, flags)).decode()
+    return _cached(key, ".ptx", lambda: to_ptx(source.name, source.cuda, flags)).decode()
 
 
 def find_ptxas() -> Path | None:

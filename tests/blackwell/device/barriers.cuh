@@ -73,7 +73,7 @@ __noinline__ void start(Launch* launch, Pending operation, u32 barrier) {
 
 inline void finish_pending(Call call, u32 barrier, Lanes lanes) {
   u32& latest = barrier_at(call, barrier).pending;
-  u32 next = lanes.from_first(lanes.is_first() && peek(latest) ? atomicExch(&latest, 0) : 0);
+  u32 next = call.from_first(lanes, lanes.is_first() && peek(latest) ? atomicExch(&latest, 0) : 0);
   while (next) {
     lanes.sync();
     Pending& slot = call.cta().pending[next - 1];
@@ -167,16 +167,16 @@ INSTRUCTION void model_named_barrier(Launch* launch, u32 site, u32 id, u32 threa
   const Lanes lanes{kWholeWarp};
   u32& word = call.cta().named_barriers[id % 16];
   lanes.sync();
-  const u32 round = lanes.from_first(lanes.is_first() ? (call.note_progress(), atomicAdd(&word, 32)) : 0) >> 16;
+  const u32 round = call.from_first(lanes, lanes.is_first() ? (call.note_progress(), atomicAdd(&word, 32)) : 0) >> 16;
   while (true) {
-    const u32 now = lanes.from_first(peek(word));
-    const u32 expected = lanes.from_first(threads ? threads : blockDim.x - peek(call.cta().exited_threads) / 32 * 32);
+    const u32 now = call.from_first(lanes, peek(word));
+    const u32 expected =
+        call.from_first(lanes, threads ? threads : blockDim.x - peek(call.cta().exited_threads) / 32 * 32);
     if (now >> 16 != round) break;
     if ((now & 0xffff) >= expected) {
       if (lanes.is_first()) atomicCAS(&word, now, now + 0x10000 - expected);
     } else if (waits) {
       if (call.is_slow()) __nanosleep(SLOW_NANOSECONDS);
-      call.exit_after_fault();
       idle(call, lanes);
     } else {
       break;

@@ -166,7 +166,6 @@ struct Lanes {
   u32 count() const { return __popc(mask); }
   u32 index() const { return __popc(mask & (1u << lane()) - 1); }
   bool is_first() const { return index() == 0; }
-  u32 from_first(u32 value) const { return __shfl_sync(mask, value, __ffs(mask) - 1); }
 
   // Orders the memory accesses of all these lanes before it with those after it.
   void sync() const {
@@ -204,6 +203,13 @@ struct Call {
   }
 
   void exit_after_fault() const { require(peek(launch.fault) == Fault::kNone, Fault::kNone); }
+
+  // Returns the first lane's value. That lane may have exited after a fault, and its value is then undefined.
+  u32 from_first(Lanes lanes, u32 value) const {
+    value = __shfl_sync(lanes.mask, value, __ffs(lanes.mask) - 1);
+    exit_after_fault();
+    return value;
+  }
 
   void note_reached() const {
     if (!(peek(launch.warps_at[site]) >> warp() & 1)) atomicOr(&launch.warps_at[site], 1u << warp());

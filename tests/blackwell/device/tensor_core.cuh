@@ -126,14 +126,15 @@ void multiply(Call call, const Mma& mma, u32 first_rank, Lanes lanes) {
 
 // Runs the wanted MMAs that the CTA of this rank has issued, unless other lanes are doing so.
 __noinline__ void run_wanted_mmas(Launch* launch, u32 rank, Lanes lanes) {
-  MmaQueue& queue = launch->ctas[cta_index(rank)].queue;
+  Call call{*launch, 0};
+  MmaQueue& queue = call.cta(rank).queue;
   const bool has_work = peek(queue.finished) < peek(queue.wanted);
-  if (!lanes.from_first(lanes.is_first() && has_work && atomicExch(&queue.lock, 1) == 0)) return;
+  if (!call.from_first(lanes, lanes.is_first() && has_work && atomicExch(&queue.lock, 1) == 0)) return;
   lanes.sync();
-  for (u32 next = queue.finished; next < lanes.from_first(peek(queue.wanted)); ++next) {
+  for (u32 next = queue.finished; next < call.from_first(lanes, peek(queue.wanted)); ++next) {
     lanes.sync();
     const Mma mma = queue.slots[next % MmaQueue::kSlots];
-    const Call call{*launch, mma.site};
+    call.site = mma.site;
     if (mma.is_fp8) {
       multiply<8, from_e4m3>(call, mma, rank, lanes);
     } else if (Instruction{mma.instruction}.is_bf16() != call.spoiled(Spoiling::kTypesExchanged)) {
@@ -153,8 +154,7 @@ inline void finish_mmas(Call call, u32 rank, u32 count, Lanes lanes) {
   constexpr u32 kPatiencePolls = 500;
   MmaQueue& queue = call.cta(rank).queue;
   atomicMax(&queue.wanted, count);
-  for (u32 polls = 0; lanes.from_first(peek(queue.finished)) < count; ++polls) {
-    call.exit_after_fault();
+  for (u32 polls = 0; call.from_first(lanes, peek(queue.finished)) < count; ++polls) {
     if (lanes.mask == kWholeWarp || polls > kPatiencePolls) run_wanted_mmas(&call.launch, rank, lanes);
     __nanosleep(200);
   }
