@@ -91,13 +91,15 @@ def explain(
     kept = explanation.eligible or [choice.spec for choice in choices]
     chosen = next(choice for choice in choices if choice.spec in kept)
     print(f"{problem} on {machine.arch.name} with {machine.sm_count} SMs\n")
-    _list(choices, chosen, kept)
+    _list(choices, chosen, kept, explanation.unit)
     print(f"\nChosen: {chosen}")
     _describe(chosen.spec)
 
 
-def _list(choices: Sequence[Choice], chosen: Choice, kept: Collection[Spec]) -> None:
-    meaning = "each one's time over that of a perfect fit"
+def _list(
+    choices: Sequence[Choice], chosen: Choice, kept: Collection[Spec], unit: str | None
+) -> None:
+    meaning = unit or "each one's time over that of a perfect fit"
     if chosen.terms:
         meaning = "the cost model's score and its terms in microseconds"
     print(f"Candidates, with {meaning}.")

@@ -97,6 +97,7 @@ class Explanation:
     problem: object
     choices: Sequence[Choice]
     eligible: Collection[Spec] | None = None  # the kernels that the op may choose; None means all
+    unit: str | None = None  # what a score means, where the choices have no terms
 
 
 Explainer = Callable[[ExplainOptions, Machine], Explanation]

@@ -35,6 +35,7 @@ def check(result, x, layer, gates, ids, **options):
 
 @pytest.mark.parametrize("tokens", [1, 3, 40, 150, 1500])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
+@pytest.mark.native(when=lambda x: x.tokens < 1000 and x.dtype == torch.bfloat16)
 def test_the_layer_matches_fp64(tokens, dtype):
     layer, (x, gates, ids) = fp8_experts(), moe_inputs(tokens, dtype=dtype)
     poison_free_memory()
@@ -97,6 +98,7 @@ def test_shards_that_cut_scale_blocks_sum_to_the_whole():
     assert (total - expected).norm() <= 0.03 * expected.norm()
 
 
+@pytest.mark.native
 def test_routes_to_nowhere_repeats_and_remote_experts():
     layer, (x, gates, _) = fp8_experts(), moe_inputs(4)
     ids = torch.tensor([[-1, -1], [5, -1], [5, 5], [9, 8]], device="cuda")

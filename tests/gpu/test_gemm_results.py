@@ -135,6 +135,7 @@ def test_epilogues_round_once(force, layout, dtype, bias_dtype, accumulate):
 
 @pytest.mark.parametrize("m", [1, 300])
 @pytest.mark.also_in_dsl
+@pytest.mark.native
 def test_scales_are_true_fp32(m):
     a, b = (torch.ones(rows, 128, device="cuda").to(E4M3) for rows in (m, 128))
     a_scale, b_scale = (torch.full((rows, 1), 0.75, device="cuda") for rows in (m, 1))
@@ -147,6 +148,7 @@ def test_scales_are_true_fp32(m):
 @pytest.mark.parametrize("n", [576, 2112])
 @pytest.mark.parametrize("k", [576, 7168])
 @pytest.mark.also_in_dsl
+@pytest.mark.native(when=lambda x: 0 < x.m * x.n * x.k < 2**30)
 def test_random_inputs_match_fp64_element_by_element(m, n, k):
     a, a_scale, b, b_scale = operands = random(m, n, k)
     out, expected = cutegen.blockwise_gemm(*operands), product(*operands)
@@ -160,6 +162,7 @@ def test_random_inputs_match_fp64_element_by_element(m, n, k):
 
 @pytest.mark.parametrize("m", [8, 512])
 @pytest.mark.also_in_dsl
+@pytest.mark.native(when=lambda x: x.m == 8)
 def test_error_does_not_grow_with_k(m):
     """Positive terms make wgmma's truncation add up, unless blocks are summed in fp32."""
     for k in (512, 32768):
@@ -186,6 +189,7 @@ def test_alternating_inputs_are_exact_every_time(m, n, k):
 
 @pytest.mark.parametrize("m", [1, 83, 1030])
 @pytest.mark.also_in_dsl
+@pytest.mark.native(when=lambda x: x.m < 100)
 def test_scale_layouts_give_the_same_bits(m):
     a, a_scale, b, b_scale = random(m, 2112, 576)
     expected = cutegen.blockwise_gemm(a, a_scale, b, b_scale)
@@ -197,6 +201,7 @@ def test_scale_layouts_give_the_same_bits(m):
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native
 def test_a_nan_stays_in_its_token():
     a, a_scale, b, b_scale = exact(40, 576, 576)
     expected = product(a, a_scale, b, b_scale).to(BF16)
@@ -207,6 +212,7 @@ def test_a_nan_stays_in_its_token():
 
 
 @pytest.mark.also_in_dsl
+@pytest.mark.native
 def test_every_byte_is_exact_on_both_sides_and_a_tokens_nan_survives():
     codes = torch.arange(256, dtype=torch.uint8, device="cuda")
     spread = torch.zeros(256, 128, dtype=torch.uint8, device="cuda")

@@ -32,6 +32,7 @@ def test_uneven_groups_are_exact(layout, n, k):
     "counts", [[9000, 3, 4500], [i * i % 7 * (i % 5 == 0) for i in range(1100)], [0, 0, 5]],
     ids=["long", "many", "late"],
 )  # fmt: skip
+@pytest.mark.native(when=lambda x: x.layout == "offsets")
 def test_long_and_many_groups(layout, counts):
     groups = Groups.of(counts, 264, 128)
     assert torch.equal(groups.run(layout), groups.product().bfloat16())
@@ -46,6 +47,7 @@ def test_any_height_gives_the_dense_kernels_bits():
     assert (dense - groups.product()).norm() <= 2.5e-3 * groups.product().norm()
 
 
+@pytest.mark.native
 def test_fp16_and_true_fp32_scales():
     groups = Groups.of([3, 200], 128, 128)
     for tensor, value in zip(groups[:4], (1, 0.75, 1, 0.75), strict=True):
@@ -53,6 +55,7 @@ def test_fp16_and_true_fp32_scales():
     assert (groups.run("offsets", torch.half) == 72).all()
 
 
+@pytest.mark.native
 def test_nan_in_unused_rows_changes_no_bit():
     groups = Groups.of([0, 1, 5, 128], 256, 512, operands.random)
     arguments, used = groups.laid_out("masked_m")
@@ -65,6 +68,7 @@ def test_nan_in_unused_rows_changes_no_bit():
 
 
 @pytest.mark.parametrize("capacity", [8, 16, 100, 300])
+@pytest.mark.native
 def test_no_group_writes_into_another(capacity):
     groups = Groups.of([capacity, 0, capacity - 1, 1], 136, 256)
     arguments, used = groups.laid_out("masked_m", capacity)
@@ -78,6 +82,7 @@ def test_no_group_writes_into_another(capacity):
 
 
 @each_layout
+@pytest.mark.native
 def test_any_strides_and_index_type(layout):
     groups = Groups.of([130, 7, 300], 256, 384)
     (arguments, used), expected = groups.laid_out(layout), groups.product().bfloat16()

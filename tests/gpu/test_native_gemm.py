@@ -5,6 +5,7 @@ from functools import partial
 import operands
 import pytest
 import torch
+from blackwell import mutation
 from gpu import test_epilogues as epilogues
 from gpu import test_fp8_moe as moe
 from gpu import test_gemm_results as dense
@@ -17,8 +18,9 @@ from cutegen.core.registry import Entry
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.grouped import GROUPED
 from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
+from cutegen.runtime import counters
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.native(only=True)]
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # Empty groups, and groups that end in each warp's rows, in a pair's second CTA and in later tiles.
@@ -177,3 +179,38 @@ def test_an_expert_layer_is_quantized_as_the_quantizer_does(layout, gated):
 def test_an_expert_layer_with_biases_and_odd_widths(layout):
     moe.test_activations_biases_and_odd_widths(2, "swigluoai", gated=True, on_input=False)
     moe.test_activations_biases_and_odd_widths(300, "swigluoai", gated=True, on_input=False)
+
+
+# The mutation test tries both of the model's modes itself.
+mutated = pytest.mark.native("sm100", only=True, when=lambda x: x.native == "late")
+
+
+@mutated
+@each_dense_form
+def test_the_dense_kernel_needs_every_wait_and_commit(native, force, layout):
+    force(layout, 1)
+    inputs = operands.exact(layout.config.tile_m, 8 * layout.config.tile_n + 8, 384)
+    expected = operands.product(*inputs).bfloat16()
+
+    def check():
+        out = cutegen.blockwise_gemm(*inputs, out=torch.full_like(expected, torch.nan))
+        assert torch.equal(out, expected)
+
+    with cutegen.configure(sm_count=layout.config.cluster_ctas):
+        mutation.require_every_wait(native, check)
+
+
+@mutated
+@each_grouped_form
+@pytest.mark.usefixtures("force_grouped")
+def test_the_grouped_kernel_needs_every_wait_and_commit(native, layout):
+    groups = Groups.of([130, 3, 0, 40, 64, 9, 70], 136, 384)
+    (arguments, _), expected = groups.laid_out("offsets"), groups.product().bfloat16()
+
+    def check():
+        counters._slots.clear()  # a mutant that was stopped has left its tile counter above zero
+        out = torch.full_like(expected, torch.nan)
+        assert torch.equal(cutegen.grouped_blockwise_gemm(**arguments, out=out), expected)
+
+    with cutegen.configure(sm_count=layout.config.cluster_ctas):
+        mutation.require_every_wait(native, check)

@@ -49,7 +49,10 @@ def _explain_grouped(options: ExplainOptions, machine: Machine) -> Explanation:
     sizes = GemmProblem(options.m, options.n, options.k)  # which checks them
     rows, variant = sizes.m * options.top_k, GroupedVariant("offsets", options.out)
     problem = GroupedProblem(options.experts, rows, rows, sizes.n, sizes.k, variant)
-    return Explanation(problem, choose_grouped.ranked(problem, machine))
+    choices = choose_grouped.ranked(problem, machine)
+    # The two kinds of kernels are scored in different units.
+    alike = [x for x in choices if x.spec.opt_in == choices[0].spec.opt_in]
+    return Explanation(problem, alike, unit="each one's time in N sub-tiles of 128 weight rows")
 
 
 def _linear_kernels(layer: "Linear", machine: Machine) -> list[Spec]:

@@ -164,7 +164,7 @@ class Tcgen05Spec(GemmSpec):
         self._require_among(cluster_ctas=(1, 2))
         lanes = (TMEM_LANES * self.cluster_ctas,)
         if self.swap_ab:
-            self._require_among(tile_n=lanes, tile_m=(16, 32, 64, 128))
+            self._require_among(tile_n=lanes, tile_m=(16, 32, 64, 128)[self.cluster_ctas - 1 :])
         else:
             self._require_among(tile_m=lanes, tile_n=(128, 256))
 
