@@ -18,7 +18,6 @@ from cutegen.core.registry import Entry
 from cutegen.emitters.gemm import choose_grouped, variants
 from cutegen.emitters.gemm.grouped import GROUPED
 from cutegen.emitters.gemm.problem import GroupedProblem, GroupedVariant
-from cutegen.runtime import counters
 
 pytestmark = [pytest.mark.gpu, pytest.mark.native(only=True)]
 
@@ -208,7 +207,6 @@ def test_the_grouped_kernel_needs_every_wait_and_commit(native, layout):
     (arguments, _), expected = groups.laid_out("offsets"), groups.product().bfloat16()
 
     def check():
-        counters._slots.clear()  # a mutant that was stopped has left its tile counter above zero
         out = torch.full_like(expected, torch.nan)
         assert torch.equal(cutegen.grouped_blockwise_gemm(**arguments, out=out), expected)
 

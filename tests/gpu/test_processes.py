@@ -106,7 +106,7 @@ def python(python, target):
 
 
 def test_a_bundle_runs_with_no_compiler_and_no_cache(python, target, tmp_path):
-    specs, chip = catalog.samples(target), chip_at_hand()
+    specs, chip = [x for x in catalog.samples(target) if not x.opt_in], chip_at_hand()
     build.write_bundle(tmp_path / "bundle", specs, build.compile_all(specs, chip), chip, "")
     no_nvrtc = "import sys; sys.modules['cuda.bindings.nvrtc'] = None\n"
     script = no_nvrtc + WORK + f"cutegen.load({str(tmp_path / 'bundle')!r}); work()"
