@@ -94,7 +94,8 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu"):
             skip = pytest.mark.skip(reason="needs a GPU that runs this target's kernels")
             # A hung kernel never returns to Python, so only a watchdog thread can end the test.
-            hang = pytest.mark.timeout(120, method="thread")
+            seconds = item.get_closest_marker("timeout", pytest.mark.timeout(120).mark).args[0]
+            hang = pytest.mark.timeout(seconds, method="thread")
             item.add_marker(hang if target_of(item) in _runnable() else skip)
 
 

@@ -341,6 +341,16 @@ class _Rewriter:
         arguments = _address(target), _Typed("b64", source), count, _address(barrier)
         return f"{self._ask('model_bulk_load', x, *arguments)} @!%model_flag {x.unguarded}"
 
+    @_rule(r"bar(rier)?(\.cta)?\.red\..*")
+    def _reducing_barrier(self, x: Instruction) -> str:
+        """Hopper's own barrier reduces, once the model's has shown that no thread is missing."""
+        name, threads = (*x.operands[1:-1], "0")[:2]
+        return self._call("model_named_barrier", x, name, threads, 1) + x.unguarded
+
+    @_rule(r"ld\.(global\.)?(acquire|relaxed|volatile)\..*")
+    def _poll(self, x: Instruction) -> str:
+        return self._call("model_poll", x) + x.unguarded
+
     @_rule(r"ret|exit")
     def _exit(self, x: Instruction) -> str:
         return self._call("model_exit", x) + x.unguarded

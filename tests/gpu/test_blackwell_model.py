@@ -10,7 +10,7 @@ from cutegen.runtime import headers
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.own_target,
-    pytest.mark.timeout(1800, method="thread"),  # nvcc takes a minute for a kernel, the first time
+    pytest.mark.timeout(1800),  # nvcc takes a minute for a kernel, the first time
 ]
 
 # The kernel that exposes each deliberate error.

@@ -185,6 +185,9 @@ INSTRUCTION void model_named_barrier(Launch* launch, u32 site, u32 id, u32 threa
   lanes.sync();
 }
 
+// Precedes a load that may poll a flag of another CTA, which will never be set if that CTA has exited after a fault.
+INSTRUCTION void model_poll(Launch* launch, u32 site) { Call{*launch, site}.exit_after_fault(); }
+
 INSTRUCTION void model_exit(Launch* launch, u32 site) {
   const Call call = begin(launch, site);
   const bool is_last = atomicAdd(&call.cta().exited_threads, 1) == blockDim.x - 1;
