@@ -12,6 +12,8 @@ from mock_cuda import At
 from planned_calls import BF16, E4M3, F16, F32, blocks, fp8, new
 
 import cutegen
+from cutegen import _settings
+from cutegen.core.dtypes import byte_size
 from cutegen.emitters.marlin.packing import VISIT_WORDS, Header, Packing
 from cutegen.ops import marlin
 
@@ -129,8 +131,11 @@ def _marlin_steps(launches, x, parts, out, routing, **fields):
             steps.append((spec, {"x": x, "order": order, "out": result, **routing}))
         else:
             k_offset = fields.pop("k_offset")
-            result = At(values["out"], (len(x), -(-(k_offset + x.shape[1]) // 16) * 16), 1)
-            fields["x_scale"] = scale = At(values["scale"], (len(x),), 4)
+            k = -(-(k_offset + x.shape[1]) // 16) * 16
+            width = spec.out_columns(k) if spec.op == "quantize_fp4" else k
+            result = At(values["out"], (len(x), width), byte_size(spec.out))
+            scale = At(values["scale"], (len(x),), 4) if "scale" in values else None
+            fields["x_scale"] = scale
             steps.append((spec, {"x": x, "k_offset": k_offset, "out": result, "scale": scale}))
         x = result
     return [*steps, (launches[-1][0], {"x": x, "out": out, **parts, **routing, **fields})]
@@ -150,6 +155,13 @@ def marlin_gemm(random, format="int4g128", activation_dtype=None, bias=False, ro
 def marlin_variants(random):
     variants = [("int4g1zint", None, True), ("int8channel",), ("int4g128", torch.int8)]
     return (yield from marlin_gemm(random, *random.choice(variants), rows=random.choice([3, 9])))
+
+
+def marlin_fp4(random):
+    """Only sm120 has NVFP4 with FP8 activations."""
+    is_sm120 = _settings.current().arch == "sm120"
+    dtype = random.choice([torch.float4_e2m1fn_x2, *([E4M3] if is_sm120 else [])])
+    return (yield from marlin_gemm(random, random.choice(["mxfp4", "nvfp4"]), dtype))
 
 
 def routed_marlin_gemm(random):

@@ -32,6 +32,7 @@ CALLS = {
     **dict.fromkeys((layers.marlin_layer, layers.row_major_layer, cases.grouped_gemm), 12),
     **dict.fromkeys((cases.gemm_variants, cases.scaled_gemm, cases.marlin_variants), 6),
     **dict.fromkeys((layers.blockwise_layer, cases.quantize, cases.scaled_quantize), 6),
+    cases.marlin_fp4: 4,
     **dict.fromkeys((cases.align, cases.block_table, cases.append_kv, cases.merge), 6),
     **dict.fromkeys((cases.latent_copies, cases.index_logits, cases.index_inputs, cases.topk), 6),
     **dict.fromkeys((functions.epilogue, functions.score_and_mask, cases.index_blocks), 10),
@@ -41,6 +42,8 @@ NATIVE_CALLS = {
     ("sm100", cases.gemm): 20,
     ("sm100", cases.grouped_gemm): 10,
     ("sm100", layers.blockwise_layer): 2,
+    ("sm120", cases.gemm): 4,
+    ("sm120", cases.marlin_fp4): 12,
     ("sm100", cases.attention): 8,
     ("sm100", cases.paged_attention): 8,
 }

@@ -21,7 +21,7 @@ TARGET = "sm90"
 HELPER_OPS = frozenset([
     "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",
     "marlin_reorder", "merge_attention", "moe_align", "moe_quantize", "moe_sum", "quantize_fp8",
-    "quantize_tokens", "rope_index_queries", "scaled_quantize", "topk_indices",
+    "quantize_fp4", "quantize_tokens", "rope_index_queries", "scaled_quantize", "topk_indices",
 ])  # fmt: skip
 
 _TYPE_NAMES = {

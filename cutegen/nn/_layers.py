@@ -84,8 +84,7 @@ class MarlinLinear(LinearLayer):
     Args:
         weight: [N, K], in any format. A `QuantizedWeight` is packed on its own device.
         bias: [N], in bf16, fp16 or fp32. The layer keeps a copy in fp32.
-        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` quantizes the input per token
-            (W4A8), as in `marlin_gemm`.
+        activation_dtype: The dtype to quantize the input to, for W4A8 or W4A4, as in `marlin_gemm`.
 
     Raises:
         ArgumentError: The weight is a stack of experts, the bias has the wrong shape, or the
@@ -209,7 +208,7 @@ class Experts(PackedModule):
         activation: Any that `fused_moe` takes, such as "silu".
         expert_map: For expert parallelism, [global experts]: each one's local index, or -1.
         router_weight_on_input: Apply the router's weights to the experts' input, not their output.
-        activation_dtype: `torch.int8` or `torch.float8_e4m3fn` runs 4-bit experts as W4A8.
+        activation_dtype: The dtype that runs 4-bit experts as W4A8 or W4A4, as in `marlin_gemm`.
         power_of_two: With FP8 blocks, round the activations' scales up to powers of two.
         amax_limit: With W8A8 and a scale per token, a bound on the magnitude that a scale covers.
 

@@ -16,7 +16,7 @@ from cutegen.emitters.marlin.plan import plan_gemm, plan_routed_gemm
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops._checks import FLOATS, TYPES_8_BIT, TYPES_16_BIT
-from cutegen.ops._define import Op
+from cutegen.ops._define import Op, observer
 from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
 from cutegen.quant.packed import PackedWeight, Parts, check_packed
@@ -161,7 +161,7 @@ def checked_weight(call: Any, prefix: str = "") -> Parts:
     weight = Parts._make(getattr(call, name) for name in weight_names(prefix))
     check_packed(weight)
     dtype = token_type(weight, call.activation_dtype)
-    if weight.blocks.is_cpu:  # on a GPU, the plan checks this
+    if weight.blocks.is_cpu and observer.get() is None:  # no plan will check the target
         check_target(weight.header.packing, dtype, _settings.current().arch)
     return weight
 

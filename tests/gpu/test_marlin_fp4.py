@@ -1,5 +1,8 @@
 """MXFP4 and NVFP4 weights with FP8 or FP4 activations, on sm120's native kernels or without."""
 
+import itertools
+from typing import NamedTuple
+
 import pytest
 import torch
 import weights
@@ -10,32 +13,31 @@ from promises import assert_traceable
 from weights import moe_inputs
 
 import cutegen
-from cutegen import _settings
-from cutegen.core.dtypes import DataType
 from cutegen.emitters.marlin import choose
 from cutegen.emitters.marlin.problem import MarlinProblem
 
 pytestmark = pytest.mark.gpu
 
 BF16, F16 = torch.bfloat16, torch.float16
-PAIRS = [(format, kind) for format in GROUPS for kind in (FP4, E4M3)]
 each_format = pytest.mark.parametrize("format", GROUPS)
+on_native = pytest.mark.native("sm120")
 
 
-def pytest_generate_tests(metafunc):
-    if "kind" in metafunc.fixturenames:
-        ids = [f"{format}-{'fp4' if kind == FP4 else 'fp8'}" for format, kind in PAIRS]
-        metafunc.parametrize(("format", "kind"), PAIRS, ids=ids)
+class Pair(NamedTuple):
+    format: str
+    kind: torch.dtype
+
+    @property
+    def config(self):
+        return f"{self.format}-{'fp4' if self.kind == FP4 else 'fp8'}"
 
 
-def served(target, format, kind):
-    """Whether the target has the pair. If it does not, the call must be refused."""
-    if target.name == "sm120" or (format, kind) != ("nvfp4", E4M3):
-        return True
-    packed = cutegen.pack_weight(weights.exact(format, 64, 128))
-    with pytest.raises(cutegen.ArgumentError, match="only sm120 has kernels for that pair"):
-        cutegen.marlin_gemm(tokens(1, 128), packed, activation_dtype=kind)
-    return False
+def pairs(arch):
+    every = [Pair(format, kind) for format in GROUPS for kind in (FP4, E4M3)]
+    return [x for x in every if arch.name == "sm120" or x != ("nvfp4", E4M3)]
+
+
+each_pair = pytest.mark.layouts.with_args(pairs)
 
 
 def tokens(m, k, dtype=BF16):
@@ -82,34 +84,32 @@ def identity(format, k):
     return cutegen.QuantizedWeight(format, codes, ones.to(E4M3), None, 16, global_scale=one)
 
 
-def test_each_tile_gives_the_products_of_the_rounded_tokens(forced, target, format, kind):
-    if not served(target, format, kind):
-        return
-    weight, taken = weights.exact(format, 264, 520), []
+@on_native
+@each_pair
+def test_each_tile_gives_the_products_of_the_rounded_tokens(forced, layout):
+    """Each kernel runs with whole tiles, and the first also with stream-K if it has that."""
+    format, kind = layout
+    weight, launches = weights.exact(format, 264, 520), []
 
     def next_launch(problem, machine):
-        """Take each tile, and on the last of them also stream-K where the schedule has it."""
         choices = _preferred(problem, machine)
-        whole = [x for x in choices if not x.launch.get("least_blocks")]
-        launches = [
-            *{x.spec: x for x in whole}.values(),
-            *[x for x in choices if x not in whole][:1],
-        ]
-        taken.append((launches[turn], len(launches)))
-        return launches[turn]
+        if not launches:
+            split = [x for x in choices if x.launch.get("least_blocks")]
+            launches.extend([*{x.spec: x for x in choices if x not in split}.values(), *split[:1]])
+        if machine.native:
+            assert launches[0].spec.opt_in and launches[0].spec.activation_dtype
+        return launches[0]
 
-    turn = 0
-    while turn == 0 or turn < taken[-1][1]:
+    for count in itertools.count(1):
         forced(MarlinProblem, next_launch)
         check(weight, 75, kind)
-        turn += 1
-    assert len({choice.spec for choice, _ in taken}) >= 3
-    is_native = target.name == "sm120" and bool(_settings.explicit_native(_settings.current()))
-    assert all(bool(choice.spec.opt_in) == is_native for choice, _ in taken)
-    if kind == FP4:
-        assert taken[0][0].spec.activation_dtype == (DataType.e2m1 if is_native else None)
+        del launches[0]
+        if not launches:
+            assert count >= 3
+            break
 
 
+@on_native
 @each_format
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_the_quantizer_rounds_to_nearest_even_over_the_whole_range(narrow, format, dtype):
@@ -130,10 +130,11 @@ def test_the_quantizer_rounds_to_nearest_even_over_the_whole_range(narrow, forma
     assert torch.equal(result.double(), as_fp4(x, format))
 
 
-def test_every_scale_reaches_its_own_weights(narrow, target, format, kind):
+@on_native
+@each_pair
+def test_every_scale_reaches_its_own_weights(narrow, layout):
     """One-hot tokens read each weight back. NVFP4's scales include the subnormal ones and 0."""
-    if not served(target, format, kind):
-        return
+    format, kind = layout
     weight = weights.exact(format, 64, 128)
     steps = torch.arange(weight.scales.numel(), device="cuda").view_as(weight.scales)
     weight.scales.view(torch.uint8).copy_(140 - steps % 29 if format == "mxfp4" else steps % 127)
@@ -143,20 +144,22 @@ def test_every_scale_reaches_its_own_weights(narrow, target, format, kind):
     assert torch.equal(result, (value * weight.dequantize().T).bfloat16())
 
 
-def test_shards_odd_sizes_and_long_rows(narrow, target, format, kind):
+@on_native
+@each_pair
+def test_shards_odd_sizes_and_long_rows(narrow, layout):
     """A shard's activations are grouped as its weights are."""
-    if not served(target, format, kind):
-        return
+    format, kind = layout
     whole = weights.exact(format, 100, 1200)
     check(whole, 3, kind)
     check(whole.shard(1, 72, 400), 9, kind, k_offset=72 % GROUPS[format])
     check(whole.shard(1, 0, 77), 1, kind)
 
 
+@on_native
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_a_token_that_is_not_finite_spoils_only_its_row(narrow, target, format, kind, value):
-    if not served(target, format, kind):
-        return
+@each_pair
+def test_a_token_that_is_not_finite_spoils_only_its_row(narrow, layout, value):
+    format, kind = layout
     packed, x = cutegen.pack_weight(weights.exact(format, 72, 256)), tokens(4, 256)
     expected = cutegen.marlin_gemm(x, packed, activation_dtype=kind)
     x[1, 177] = value
@@ -166,6 +169,7 @@ def test_a_token_that_is_not_finite_spoils_only_its_row(narrow, target, format, 
     assert same_bits(result[[0, 2, 3]], expected[[0, 2, 3]])
 
 
+@on_native
 @each_format
 def test_routed_rows_take_their_own_tokens_scales(narrow, format):
     weight, x = weights.exact(format, 3, 72, 256), tokens(20, 256)
@@ -181,10 +185,11 @@ def test_routed_rows_take_their_own_tokens_scales(narrow, format):
         assert_product(result[rows, slots], as_fp4(x[rows], format), matrix, bias[expert])
 
 
+@on_native
 @pytest.mark.parametrize("count", [1, 60])
-def test_the_layer_quantizes_ahead_of_both_gemms(target, format, kind, count):
-    if not served(target, format, kind):
-        return
+@each_pair
+def test_the_layer_quantizes_ahead_of_both_gemms(layout, count):
+    format, kind = layout
     layer = weights.experts_of(format, experts=4, hidden=256, inner=160)
     x, (gates, ids) = torch.randn(count, 256, device="cuda").bfloat16(), weights.routes(count, 4, 2)
     result = cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids, activation_dtype=kind)
@@ -196,6 +201,7 @@ def test_the_layer_quantizes_ahead_of_both_gemms(target, format, kind, count):
     assert (result - expected).norm() <= 0.3 * (unrounded - expected).norm()
 
 
+@on_native
 def test_a_tokens_bits_do_not_depend_on_its_batch():
     packed, x = cutegen.pack_weight(weights.normal("nvfp4", 264, 1024)), tokens(70, 1024)
     with cutegen.override(batch_invariant=True):

@@ -20,11 +20,12 @@ def check_weight(packing: Packing, wanted: DataType) -> None:
 
 
 def check_target(packing: Packing, wanted: DataType | None, target: str | None) -> None:
-    """Refuse a pair of formats that the target has no kernel for. None stands for no GPU."""
+    """Refuse a pair of formats that the target has no kernel for."""
     require(
         target in fp4.TABLES or not fp4.Fp4MarlinSpec.takes(packing, wanted),
         f"the activations are e4m3 and the weight is {packing}; only "
-        f"{', '.join(fp4.TABLES)} has kernels for that pair, and the target is {target}",
+        f"{', '.join(fp4.TABLES)} has kernels for that pair, "
+        f"and the target is {target or 'the CPU'}",
     )
 
 
