@@ -6,9 +6,10 @@ The sizes suit the model. test_native_gemm.py has the blockwise GEMMs.
 import pytest
 import torch
 import weights
+from blackwell import mutation
 from gpu import test_expert_gemm as experts
 from gpu import test_scaled as scaled
-from operands import E4M3
+from operands import E4M3, scaled_exact, scaled_product
 
 import cutegen
 from cutegen.core.dtypes import DataType
@@ -59,3 +60,19 @@ def test_an_expert_layer_matches_fp64(forced, pick):
         weights.poison_free_memory()
         result = cutegen.fused_moe(x, experts.pack(E4M3, layer), gates, ids)
         experts.check(result, E4M3, x, layer, gates, ids)
+
+
+@pytest.mark.native("sm120", only=True, when=lambda x: x.native == "late")
+@pytest.mark.layouts.with_args(lambda arch: configs(arch)[-1:])
+def test_every_wait_of_scaled_gemm_is_needed(force, native, layout):
+    """Each CTA takes more tiles than the work queue holds, and more K blocks than it has stages."""
+    inputs = scaled_exact(70, 384, 512, E4M3)
+    expected = scaled_product(*inputs).bfloat16()
+
+    def check():
+        result = cutegen.scaled_gemm(*inputs, out=torch.full_like(expected, torch.nan))
+        assert torch.equal(result, expected)
+
+    force(layout, 1)
+    with cutegen.override(sm_count=2):
+        mutation.require_every_wait(native, check)

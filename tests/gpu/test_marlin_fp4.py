@@ -1,11 +1,13 @@
 """MXFP4 and NVFP4 weights with FP8 or FP4 activations, on sm120's native kernels or without."""
 
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 import weights
+from blackwell import mutation
 from fp4 import FP4, GROUPS, as_fp4, rounded
 from late_writer import write_late
 from operands import E4M3, same_bits
@@ -220,3 +222,18 @@ def test_stream_order_opcheck_and_torch_compile():
     write_late(x.zero_(), source)
     assert same_bits(model(x), expected)
     assert_traceable(model, x, ops=1)
+
+
+@pytest.mark.native("sm120", only=True, when=lambda x: x.native == "late")
+@pytest.mark.parametrize("kind", [FP4, E4M3], ids=["fp4", "fp8"])
+def test_every_wait_is_needed(narrow, native, kind):
+    """Each CTA takes more tiles than the work queue holds, and more K blocks than it has stages."""
+    weight, x = weights.exact("mxfp4", 512, 768), tokens(40, 768)
+    gemm = partial(cutegen.marlin_gemm, x, cutegen.pack_weight(weight), activation_dtype=kind)
+    values, matrix = rounded(x, "mxfp4", kind), weight.dequantize()
+
+    def check_once():
+        assert_product(gemm(out=x.new_full((40, 512), torch.nan)), values, matrix)
+
+    with cutegen.override(sm_count=2, batch_invariant=True):
+        mutation.require_every_wait(native, check_once)
