@@ -12,7 +12,8 @@ from cutegen.emitters.marlin.spec import MarlinSpec
 def check_weight(packing: Packing, wanted: DataType) -> None:
     """Refuse activations that no target can multiply by this weight."""
     require(
-        MarlinSpec.takes(packing, wanted) or fp4.BlockScaledMarlinSpec.takes(packing, wanted),
+        MarlinSpec.multiplies(packing, wanted)
+        or fp4.BlockScaledMarlinSpec.multiplies(packing, wanted),
         f"the activations are {short_name(wanted)} and the weight is {packing}; "
         "8-bit activations take int4 in even groups of 32 or more without float zero points, "
         "and FP8 and FP4 ones take MXFP4 and NVFP4 in even groups",
@@ -22,7 +23,7 @@ def check_weight(packing: Packing, wanted: DataType) -> None:
 def check_target(packing: Packing, wanted: DataType | None, target: str | None) -> None:
     """Refuse a pair of formats that the target has no kernel for."""
     require(
-        target in fp4.TABLES or not fp4.Fp4MarlinSpec.takes(packing, wanted),
+        target in fp4.TABLES or not fp4.Fp4MarlinSpec.multiplies(packing, wanted),
         f"the activations are e4m3 and the weight is {packing}; only "
         f"{', '.join(fp4.TABLES)} has kernels for that pair, "
         f"and the target is {target or 'the CPU'}",

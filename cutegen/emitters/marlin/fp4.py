@@ -22,10 +22,10 @@ TABLES = {"sm120": configs.MMA["sm120"]}
 class Fp4MarlinSpec(MmaMarlinSpec):
     """NVFP4 weights times FP8 activations on the plain FP8 instruction."""
 
-    multiplies_codes = True
+    keeps_codes = True
 
     @classmethod
-    def takes(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
+    def multiplies(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
         return (packing, activation_dtype) == (NVFP4, DataType.e4m3)
 
     @property
@@ -51,7 +51,7 @@ class BlockScaledMarlinSpec(Fp4MarlinSpec):
     opt_in = Feature.BLOCK_SCALED_MMA
 
     @classmethod
-    def takes(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
+    def multiplies(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
         return takes_fp4(packing) and activation_dtype in (DataType.e4m3, DataType.e2m1)
 
     @property

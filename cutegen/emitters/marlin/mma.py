@@ -23,7 +23,7 @@ from cutegen.emitters.marlin.spec import SCHEDULES, MarlinSpec
 class MmaMarlinSpec(MarlinSpec):
     template = "marlin/mma.cu.j2"
     merges_producers = False
-    multiplies_codes = False  # FP4 codes go to the tensor cores as they are
+    keeps_codes = False  # FP4 codes go to the tensor cores as they are
     counter_words = stream_k.MOST_CTAS
 
     @property

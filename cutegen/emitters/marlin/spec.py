@@ -93,14 +93,14 @@ class MarlinSpec(Spec, activations.Activated):
     epilogue: Functor | None = None
 
     @classmethod
-    def takes(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
+    def multiplies(cls, packing: Packing, activation_dtype: DataType | None) -> bool:
         """Whether the schedule multiplies these weights by these activations."""
         return activation_dtype in (None, *activation_dtypes(packing))
 
     @classmethod
     def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
         """Whether the schedule has kernels for this packing and variant."""
-        return cls.takes(packing, variant.activation_dtype)
+        return cls.multiplies(packing, variant.activation_dtype)
 
     @classmethod
     def fit_config(
@@ -263,7 +263,7 @@ class MarlinSpec(Spec, activations.Activated):
         if self.bias is not None:
             require_float("bias", self.bias)
         require(
-            self.takes(self.packing, self.activation_dtype),
+            self.multiplies(self.packing, self.activation_dtype),
             f"the activations are {short_name(self.activation_dtype or self.dtype)} and the weight "
             f"is {self.packing}; this schedule has no kernel for that pair",
         )

@@ -143,7 +143,7 @@ def _quantizers(arch: Arch) -> list[Fp4QuantizeSpec]:
 def _activation_dtypes(arch: Arch, packing: Packing) -> list[DataType | None]:
     schedules = [schedule for schedule, _ in SCHEDULES.on(arch)]
     dtypes = None, DataType.s8, DataType.e4m3, DataType.e2m1
-    return [x for x in dtypes if any(schedule.takes(packing, x) for schedule in schedules)]
+    return [x for x in dtypes if any(schedule.multiplies(packing, x) for schedule in schedules)]
 
 
 def _fp4_specs(arch: Arch, packing: Packing, activation_dtype: DataType) -> list[MarlinSpec]:

@@ -2,6 +2,7 @@
 //
 // The operands have the fragments of arch/mma.cuh. In each quad of lanes, lane 0 gives the scales of A's upper row and
 // of B's column, and lane 1 those of A's lower row. The bytes of a scale register run along K.
+// As in CUTLASS, the kernels give the quad's other lanes copies of those scales.
 #pragma once
 
 #include <cute/arch/mma_sm120.hpp>
