@@ -78,6 +78,7 @@ nav:
       - kernels/moe.md
       - kernels/quantize.md
       - kernels/indexer.md
+      - blackwell.md
       - extending.md
       - glossary.md
       - CONTRIBUTING.md

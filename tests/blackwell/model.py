@@ -9,8 +9,9 @@ import torch
 from cuda.bindings import driver as cu
 
 from blackwell import calibrated, state, toolchain
+from blackwell.calls import Site
 from blackwell.ptx import UnmodelledError
-from blackwell.rewrite import Site, rewrite
+from blackwell.rewrite import rewrite
 from cutegen.runtime import counters, driver
 from cutegen.runtime.launch import _attributes
 

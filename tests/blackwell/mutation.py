@@ -6,9 +6,9 @@ The rewritten PTX can skip any one site, so a mutant costs a launch and no compi
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from blackwell.calls import Site
 from blackwell.model import ModelFault, ModelledKernel, Settings
 from blackwell.ops import Model
-from blackwell.rewrite import Site
 from cutegen.runtime import counters
 
 ALL_WARPS = 2**32 - 1

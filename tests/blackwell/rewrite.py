@@ -7,39 +7,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from blackwell import ptx
+from blackwell.calls import ONLY_ON_BLACKWELL, REGISTERS, Caller, Site, Typed, address_in, unless
 from blackwell.ptx import Instruction, UnmodelledError, members
 
 _COLUMN_BYTES = 128 * 4  # the lanes of a column of tensor memory lie side by side
 _WAIT_LOADS = "tcgen05.wait::ld.sync.aligned"
 _CODES = {("k32", "e4m3"): 0, ("k32", "e2m1"): 1, ("k64", "e2m1"): 2}  # Code in block_scaled.cuh
-_ONLY_ON_BLACKWELL = re.compile(r"tcgen05|cta_group|block_scale|f32x2|b4x16|clusterlaunchcontrol")
 # These must never pass unseen. All else that Hopper lacks, ptxas refuses.
 _MUST_BE_MODELLED = re.compile(
-    rf"{_ONLY_ON_BLACKWELL.pattern}|(^|async.)mbarrier\.(init|arrive|t\w+_wait)"
+    rf"{ONLY_ON_BLACKWELL.pattern}|(^|async.)mbarrier\.(init|arrive|t\w+_wait)"
 )
-
-
-@dataclass(frozen=True)
-class Site:
-    """An instruction of the source. Unrolling may have put several copies of it in the PTX."""
-
-    form: str  # the opcode, and for tcgen05.mma where A is
-    origin: tuple[ptx.Position, ...] = ()  # up to the kernel's own file; empty without line info
-
-    @property
-    def is_blackwell_only(self) -> bool:
-        return bool(_ONLY_ON_BLACKWELL.search(self.form))
-
-    @property
-    def is_wait_or_commit(self) -> bool:
-        return bool(re.match(r"mbarrier\.t\w+_wait|tcgen05\.(wait|commit)", self.form))
-
-    def __str__(self) -> str:
-        lines = " in ".join(f"{Path(file).name}:{line}" for file, line, _ in self.origin)
-        return f"{self.form} at {lines}" if lines else self.form
 
 
 @dataclass(frozen=True)
@@ -65,39 +44,8 @@ def rewrite(text: str, model: str) -> Rewritten:
     return Rewritten("\n".join(lines) + "\n", tuple(rewriter.sites), frozenset(rewriter.inline))
 
 
-@dataclass(frozen=True)
-class _Typed:
-    """An argument that is not a 32-bit register or a constant."""
-
-    type: str  # b64, b16, pred, or address for a 32-bit one in brackets
-    operand: str
-
-    def into(self, register: str) -> str:
-        if self.type == "address":
-            base, _, offset = members(self.operand)[0].partition("+")
-            move = "cvt.u32.u64" if base.startswith("%rd") else "mov.u32"
-            return f"{move} {register}, {base}; add.u32 {register}, {register}, {offset or 0};"
-        if self.type == "pred" and not self.operand.isdigit():
-            return f"selp.u32 {register}, 1, 0, {self.operand};"
-        if self.type == "b16" and not self.operand.isdigit():
-            return f"cvt.u32.u16 {register}, {self.operand};"
-        if self.type == "b64":
-            base, _, offset = members(self.operand)[0].partition("+")
-            return f"mov.b64 {register}, {base}; add.u64 {register}, {register}, {offset or 0};"
-        return f"mov.b32 {register}, {self.operand};"
-
-
-def _address(operand: str) -> _Typed:
-    return _Typed("address", operand)
-
-
 def _group(instruction: Instruction) -> int:
     return 2 if "cta_group::2" in instruction.opcode else 1
-
-
-def _unless(predicate: str, code: str) -> str:
-    """Return code that is skipped if the predicate, such as `%p1` or `!%p1`, holds."""
-    return f"{{ @{predicate} bra model_skip; {{ {code} }} model_skip: }}"
 
 
 Rule = Callable[["_Rewriter", Instruction], str]
@@ -114,14 +62,13 @@ def _rule(pattern: str) -> Callable[[Rule], Rule]:
     return register
 
 
-class _Rewriter:
+class _Rewriter(Caller):
     def __init__(self, body: list[ptx.Statement]) -> None:
+        super().__init__()
         self._body, self._index = body, 0
-        self.sites = [Site("")]
         self.inline: set[str] = set()
         self.prologue = [
-            ".reg .b64 %model_launch, %model_cells; .reg .b32 %model_word;",
-            ".reg .pred %model_late, %model_flag;",
+            f"{REGISTERS} .reg .pred %model_late;",
             "ld.param.u64 %model_launch, [model_launch];",
             "ld.u32 %model_word, [%model_launch]; setp.ne.u32 %model_late, %model_word, 0;",
         ]
@@ -137,64 +84,24 @@ class _Rewriter:
         for pattern, method in _RULES:
             if pattern.fullmatch(statement.opcode):
                 code, guard = method(self, statement), statement.guard[1:]
-                return _unless(f"!{guard}".removeprefix("!!"), code) if guard else code
+                return unless(f"!{guard}".removeprefix("!!"), code) if guard else code
         if _MUST_BE_MODELLED.search(statement.opcode):
             raise UnmodelledError(f"the model lacks {statement.opcode}")
         return str(statement)
-
-    def _call(
-        self,
-        name: str,
-        instruction: Instruction,
-        *arguments: str | int | _Typed,
-        result: str = "",
-        form: str = "",
-    ) -> str:
-        """Return a call of the model's function. `result` is a register, or four in braces."""
-        origin = instruction.origin
-        kernel_frames = [i for i, (file, *_) in enumerate(origin) if file == origin[-1][0]]
-        site = Site(form or instruction.opcode, origin[: min(kernel_frames, default=0) + 1])
-        if site not in self.sites:
-            self.sites.append(site)
-        code, names = [], []
-        for i, each in enumerate(
-            (_Typed("b64", "%model_launch"), self.sites.index(site), *arguments)
-        ):
-            typed = each if isinstance(each, _Typed) else _Typed("b32", str(each))
-            bits = "b64" if typed.type == "b64" else "b32"
-            names.append(name_i := f"model_parameter{i}")
-            code.append(f".reg .{bits} %model_argument{i}; {typed.into(f'%model_argument{i}')}")
-            code.append(f".param .{bits} {name_i}; st.param.{bits} [{name_i}], %model_argument{i};")
-        call = f"{name}, ({', '.join(names)});"
-        if result.startswith("{"):
-            code.append(f".param .align 16 .b8 model_result[16]; call (model_result), {call}")
-            code.append(f"ld.param.v4.b32 {result}, [model_result];")
-        elif result:
-            bits = "b64" if result == "%model_cells" else "b32"
-            code.append(f".param .{bits} model_result; call (model_result), {call}")
-            code.append(f"ld.param.{bits} {result}, [model_result];")
-        else:
-            code.append(f"call {call}")
-        return "{\n" + "\n".join(code) + "\n}"
-
-    def _ask(self, name: str, instruction: Instruction, *arguments: str | int | _Typed) -> str:
-        """Return a call whose answer goes to %model_flag."""
-        call = self._call(name, instruction, *arguments, result="%model_word")
-        return f"{call} setp.ne.u32 %model_flag, %model_word, 0;"
 
     # Tensor memory
 
     @_rule(r"tcgen05\.alloc\..*")
     def _alloc(self, x: Instruction) -> str:
-        return self._call("model_alloc", x, _group(x), _address(x.operands[0]), x.operands[1])
+        return self.call("model_alloc", x, _group(x), address_in(x.operands[0]), x.operands[1])
 
     @_rule(r"tcgen05\.relinquish_alloc_permit\..*")
     def _relinquish(self, x: Instruction) -> str:
-        return self._call("model_relinquish", x, _group(x))
+        return self.call("model_relinquish", x, _group(x))
 
     @_rule(r"tcgen05\.dealloc\..*")
     def _dealloc(self, x: Instruction) -> str:
-        return self._call("model_dealloc", x, _group(x), *x.operands)
+        return self.call("model_dealloc", x, _group(x), *x.operands)
 
     def _plan_late_load(self, index: int, load: Instruction) -> None:
         """Make each wait that can follow the load fill its registers, and any copies of them."""
@@ -208,7 +115,7 @@ class _Rewriter:
                     code.append(str(move))
             code.append(f"mov.b64 {cells}, 0;")
             is_done = f"setp.eq.u64 %model_flag, {cells}, 0;"
-            self._late_loads[wait].append(is_done + _unless("%model_flag", "\n".join(code)))
+            self._late_loads[wait].append(is_done + unless("%model_flag", "\n".join(code)))
 
     @staticmethod
     def _read_cells(registers: list[str], cells: str) -> str:
@@ -219,25 +126,25 @@ class _Rewriter:
 
     @_rule(r"tcgen05\.ld\.sync\.aligned\.32x32b\.x\d+\.b32")
     def _load(self, x: Instruction) -> str:
-        registers, address = members(x.operands[0]), _address(x.operands[1])
+        registers, address = members(x.operands[0]), address_in(x.operands[1])
         return "\n".join(
             [
-                self._call("model_load", x, address, len(registers), result="%model_cells"),
+                self.call("model_load", x, address, len(registers), result="%model_cells"),
                 f"@%model_late mov.b64 %model_late_cells{self._index}, %model_cells;",
                 *(f"mov.b32 {register}, 0xffffffff;" for register in registers),
-                _unless("%model_late", self._read_cells(registers, "%model_cells")),
+                unless("%model_late", self._read_cells(registers, "%model_cells")),
             ]
         )
 
     @_rule(re.escape(_WAIT_LOADS))
     def _wait_loads(self, x: Instruction) -> str:
         loads = "\n".join(self._late_loads[self._index])
-        return self._ask("model_wait_loads", x) + _unless("!%model_flag", loads)
+        return self.ask("model_wait_loads", x) + unless("!%model_flag", loads)
 
     @_rule(r"tcgen05\.st\.sync\.aligned\.32x32b\.x\d+\.b32")
     def _store(self, x: Instruction) -> str:
-        address, registers = _address(x.operands[0]), members(x.operands[1])
-        call = self._call("model_store", x, address, len(registers), result="%model_cells")
+        address, registers = address_in(x.operands[0]), members(x.operands[1])
+        call = self.call("model_store", x, address, len(registers), result="%model_cells")
         return call + "\n".join(
             f"st.relaxed.gpu.global.b32 [%model_cells+{i * _COLUMN_BYTES}], {register};"
             for i, register in enumerate(registers)
@@ -245,7 +152,7 @@ class _Rewriter:
 
     @_rule(r"tcgen05\.wait::st\.sync\.aligned")
     def _wait_stores(self, x: Instruction) -> str:
-        return self._call("model_wait_stores", x)
+        return self.call("model_wait_stores", x)
 
     # MMAs
 
@@ -258,19 +165,19 @@ class _Rewriter:
         code = ["mov.b32 %model_word, 0;"]
         code += [f"or.b32 %model_word, %model_word, {each};" for each in members(disabled_lanes)]
         if in_tensor_memory:
-            code.append(f"{{ .reg .b32 %model_a; {_address(a).into('%model_a')}")
+            code.append(f"{{ .reg .b32 %model_a; {address_in(a).into('%model_a')}")
             code.append("cvt.u64.u32 %model_cells, %model_a; }")
             a = "%model_cells"
         kind = _group(x), int(x.opcode.endswith("f8f6f4")), int(in_tensor_memory)
-        operands = _address(accumulators), _Typed("b64", a), _Typed("b64", b), descriptor
-        flags = "%model_word", _Typed("pred", accumulate)
+        operands = address_in(accumulators), Typed("b64", a), Typed("b64", b), descriptor
+        flags = "%model_word", Typed("pred", accumulate)
         form = f"{x.opcode}, A in {'tensor' if in_tensor_memory else 'shared'} memory"
-        return "\n".join([*code, self._call("model_mma", x, *kind, *operands, *flags, form=form)])
+        return "\n".join([*code, self.call("model_mma", x, *kind, *operands, *flags, form=form)])
 
     @_rule(r"tcgen05\.commit\..*")
     def _commit(self, x: Instruction) -> str:
         barrier, mask = (*x.operands, "0")[:2]
-        return self._call("model_commit", x, _group(x), _address(barrier), _Typed("b16", mask))
+        return self.call("model_commit", x, _group(x), address_in(barrier), Typed("b16", mask))
 
     @_rule(r"mma\.sync\.aligned\..*block_scale.*")
     def _block_scaled_mma(self, x: Instruction) -> str:
@@ -280,45 +187,45 @@ class _Rewriter:
         d, a, b, c, a_scales, a_selectors, b_scales, b_selectors = map(members, x.operands)
         code = ["{ .reg .b32 %model_selector; mov.b32 %model_word, 0;"]
         for selector in (*a_selectors, *b_selectors):
-            code.append(_Typed("b16", selector).into("%model_selector"))
+            code.append(Typed("b16", selector).into("%model_selector"))
             code.append("or.b32 %model_word, %model_word, %model_selector;")
         kind = _CODES[shape[2], shape[3]], _CODES[shape[2], shape[4]], shape[1]
         operands = *a, *b, *c, *a_scales, *b_scales, "%model_word"
         result = f"{{{', '.join(d)}}}"
-        call = self._call("model_block_scaled_mma", x, *kind, *operands, result=result)
+        call = self.call("model_block_scaled_mma", x, *kind, *operands, result=result)
         return "\n".join([*code, "}", call])
 
     @_rule(r"ldmatrix\.sync\.aligned\.m8n16\.x\d\.shared\.b8x16\.b4x16_p64")
     def _unpacking_ldmatrix(self, x: Instruction) -> str:
         plain = x.unguarded.replace("m8n16", "m8n8").replace("b8x16.b4x16_p64", "b16")
         registers = members(x.operands[0])
-        return plain + "".join(self._call("model_unpack", x, r, result=r) for r in registers)
+        return plain + "".join(self.call("model_unpack", x, r, result=r) for r in registers)
 
     # Barriers and TMA
 
     @_rule(r"mbarrier\.init\.shared(::cta)?\.b64")
     def _init(self, x: Instruction) -> str:
-        return self._call("model_init", x, _address(x.operands[0]), x.operands[1]) + x.unguarded
+        return self.call("model_init", x, address_in(x.operands[0]), x.operands[1]) + x.unguarded
 
     @_rule(r"mbarrier\.arrive(\.(expect_tx|release|relaxed|cta|cluster))*\.shared(::\w+)?\.b64")
     def _arrive(self, x: Instruction) -> str:
         count = x.operands[2] if len(x.operands) > 2 and "expect_tx" not in x.opcode else 1
-        return self._call("model_arrive", x, _address(x.operands[1]), count) + x.unguarded
+        return self.call("model_arrive", x, address_in(x.operands[1]), count) + x.unguarded
 
     @_rule(r"cp\.async\.mbarrier\.arrive\.noinc\.shared(::cta)?\.b64")
     def _arrive_after_copies(self, x: Instruction) -> str:
-        return self._call("model_arrive", x, _address(x.operands[0]), 1) + x.unguarded
+        return self.call("model_arrive", x, address_in(x.operands[0]), 1) + x.unguarded
 
     @_rule(r"mbarrier\.(try|test)_wait\.parity(\.(acquire|cta|cluster))*\.shared(::cta)?\.b64")
     def _wait(self, x: Instruction) -> str:
         passed, barrier, parity = x.operands[:3]
-        call = self._call("model_try_wait", x, _address(barrier), parity, result="%model_word")
+        call = self.call("model_try_wait", x, address_in(barrier), parity, result="%model_word")
         return f"{call} setp.ne.u32 {passed}, %model_word, 0;"
 
     @_rule(r"bar(rier)?(\.cta)?\.(sync|arrive)(\.aligned)?")
     def _named_barrier(self, x: Instruction) -> str:
         name, threads = (*x.operands, "0")[:2]
-        return self._call("model_named_barrier", x, name, threads, int("sync" in x.opcode))
+        return self.call("model_named_barrier", x, name, threads, int("sync" in x.opcode))
 
     @_rule(
         r"cp\.async\.bulk\.tensor\.\dd(\.cta_group::2)?\.shared::(cluster|cta)\.global(\.tile)?"
@@ -327,9 +234,9 @@ class _Rewriter:
     def _tensor_load(self, x: Instruction) -> str:
         target, box, barrier = x.operands[:3]
         tensor_map, *coordinates = members(box)
-        places = _address(target), _Typed("b64", tensor_map), _address(barrier)
+        places = address_in(target), Typed("b64", tensor_map), address_in(barrier)
         padded = (*coordinates, 0, 0, 0, 0)[:5]
-        call = self._ask("model_tensor_load", x, _group(x), *places, *padded)
+        call = self.ask("model_tensor_load", x, _group(x), *places, *padded)
         return call if _group(x) == 2 else f"{call} @!%model_flag {x.unguarded}"
 
     @_rule(
@@ -338,22 +245,22 @@ class _Rewriter:
     )
     def _bulk_load(self, x: Instruction) -> str:
         target, source, count, barrier = x.operands[:4]
-        arguments = _address(target), _Typed("b64", source), count, _address(barrier)
-        return f"{self._ask('model_bulk_load', x, *arguments)} @!%model_flag {x.unguarded}"
+        arguments = address_in(target), Typed("b64", source), count, address_in(barrier)
+        return f"{self.ask('model_bulk_load', x, *arguments)} @!%model_flag {x.unguarded}"
 
     @_rule(r"bar(rier)?(\.cta)?\.red\..*")
     def _reducing_barrier(self, x: Instruction) -> str:
         """Hopper's own barrier reduces, once the model's has shown that no thread is missing."""
         name, threads = (*x.operands[1:-1], "0")[:2]
-        return self._call("model_named_barrier", x, name, threads, 1) + x.unguarded
+        return self.call("model_named_barrier", x, name, threads, 1) + x.unguarded
 
     @_rule(r"ld\.(global\.)?(acquire|relaxed|volatile)\..*")
     def _poll(self, x: Instruction) -> str:
-        return self._call("model_poll", x) + x.unguarded
+        return self.call("model_poll", x) + x.unguarded
 
     @_rule(r"ret|exit")
     def _exit(self, x: Instruction) -> str:
-        return self._call("model_exit", x) + x.unguarded
+        return self.call("model_exit", x) + x.unguarded
 
     # Instructions that need no call
 
