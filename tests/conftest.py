@@ -18,6 +18,8 @@ from cutegen.jit import kernels
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["CUTEGEN_TUNING_FILE"] = "off"
+os.environ["CUTEGEN_CHECK_FILE"] = "off"
+os.environ.pop("CUTEGEN_NATIVE", None)
 
 
 def pytest_addoption(parser):
