@@ -102,10 +102,10 @@ class CheckpointError(CutegenError, ValueError):
 
 
 class TuningError(CutegenError, RuntimeError):
-    """The tuning file is damaged or from a later release, or a candidate gave a wrong result.
+    """The tuning file or the check's record cannot be used, or a candidate gave a wrong result.
 
-    The error is a `RuntimeError`. Tuning and building raise it; the ops only give a
-    `TuningWarning`.
+    Such a file is damaged or from a later release. The error is a `RuntimeError`. Tuning, checking
+    and building raise it; the ops only give a `TuningWarning`.
 
     Examples:
         >>> issubclass(cutegen.TuningError, cutegen.CutegenError)
@@ -114,7 +114,9 @@ class TuningError(CutegenError, RuntimeError):
 
 
 class TuningWarning(UserWarning):
-    """The ops ignore the tuning file, or one of its entries, and use the cost model instead.
+    """The ops ignore the tuning file, one of its entries or the record of `cutegen check`.
+
+    They use the cost model and the default kernels instead.
 
     Examples:
         >>> import warnings

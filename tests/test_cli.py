@@ -62,7 +62,9 @@ def test_a_tilde_means_the_same_to_build_and_to_load(run, tmp_path, monkeypatch)
         assert cutegen.load(out) == cutegen.load(printed) == ["moe_align_sm90"]
 
 
-@pytest.mark.parametrize("command", ["", "list", "explain", "generate", "build", "tune", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["", "list", "explain", "generate", "build", "tune", "check", "doctor"]
+)
 def test_help_is_our_own(python, command):
     done = python("-c", "from cutegen.cli import main; main()", *command.split(), "--help")
     assert done.stdout.startswith(f"Usage: cutegen {command}")
@@ -180,7 +182,16 @@ def test_bad_requests_get_one_line_and_write_nothing(run, tmp_path, line, messag
 def test_doctor_reports_every_part_and_what_to_do(run, tmp_path):
     lines = run("doctor", CUDA_VISIBLE_DEVICES="").splitlines()
     states = {line.split()[1]: line.split()[0] for line in lines[1:] if line[0] != " "}
-    assert list(states) == ["driver", "GPU", "torch", "compiler", "headers", "cache", "vLLM"]
+    assert list(states) == [
+        "driver",
+        "GPU",
+        "torch",
+        "compiler",
+        "headers",
+        "cache",
+        "native",
+        "vLLM",
+    ]
     assert [states[part] for part in ("GPU", "compiler", "cache")] == ["MISSING", "ok", "ok"]
     (tmp_path / "file").touch()
     text = run("doctor", status=1, CUTEGEN_CACHE_DIR=tmp_path / "file/cache", CUTEGEN_COMPILER="cc")

@@ -9,7 +9,7 @@ import typer
 
 from cutegen._errors import CutegenError
 from cutegen._version import __version__
-from cutegen.cli import build, doctor, explain, tune
+from cutegen.cli import build, check, doctor, explain, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -22,6 +22,7 @@ app.command()(explain.explain)
 app.command()(build.generate)
 app.command()(build.build)
 app.command()(tune.tune)
+app.command()(check.check)
 app.command()(doctor.doctor)
 
 
@@ -37,7 +38,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Generate, inspect, build and tune CUDA kernels for LLM inference. Only tune needs a GPU."""
+    """Generate, inspect and build CUDA kernels for LLM inference. tune and check need a GPU."""
 
 
 def main() -> None:

@@ -1,15 +1,18 @@
 """cutegen doctor"""
 
+import contextlib
 import importlib.metadata
 import os
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 import typer
 
 from cutegen import _settings, archs
 from cutegen._errors import CutegenError, DriverError, StorageError, UnsupportedError
-from cutegen.jit import build, kernels
+from cutegen.emitters import catalog
+from cutegen.jit import build, checked, kernels
 from cutegen.runtime import cache, compiler, driver, headers
 from cutegen.vllm import _options as plugin
 
@@ -18,7 +21,7 @@ _LEAST_FREE_BYTES = 64 << 20
 
 
 def doctor() -> None:
-    """Report the GPU, driver, compiler, headers, cache and vLLM, and how to mend what is missing.
+    """Report the GPU, driver, compiler, headers, cache, opt-in kernels and vLLM, with remedies.
 
     The exit status is 1 if kernels cannot be compiled, or if CUTEGEN_VLLM is set and the plug-in
     could not start. A missing GPU alone does not count.
@@ -28,6 +31,7 @@ def doctor() -> None:
         _report(label, probe)
     needed = (("compiler", _compiler), ("headers", _headers), ("cache", _cache))
     passed = [_report(label, probe) for label, probe in needed]
+    _report("native", _native)
     passed.append(_report("vLLM", _plugin) or not plugin.is_asked_for())
     if _settings.switched_on("CUTEGEN_NO_JIT"):
         print("CUTEGEN_NO_JIT is set: the ops run only what is in a loaded bundle or the cache")
@@ -106,6 +110,43 @@ def _headers() -> str:
         cuda = headers.cuda_dirs()
     version = importlib.metadata.version("nvidia-cutlass")
     return "\n".join([f"CUTLASS {version} in {cutlass}", *(f"CUDA in {folder}" for folder in cuda)])
+
+
+def _native() -> str:
+    """Say which opt-in schedules the ops take on each GPU, and why."""
+    file, lines = checked.FILE.path(), []
+    if (explicit := _settings.explicit_native(_settings.Settings())) is not None:
+        taken = "every" if explicit else "no"
+        lines.append(f"{_settings.NATIVE_VARIABLE} is set: the ops take {taken} opt-in schedule")
+    if file is None:
+        return "\n".join([*lines, f"{checked.FILE.variable} is off, so no check is recorded"])
+    checked.FILE.read(file)
+    with contextlib.suppress(DriverError):  # the line on GPUs reports it
+        for device in {
+            x.name: x for x in map(driver.device, range(driver.device_count()))
+        }.values():
+            with contextlib.suppress(UnsupportedError):
+                lines += _recorded(device, file)
+    return "\n".join([*lines, f"`cutegen check` keeps its record in {file}"])
+
+
+def _recorded(device: driver.Device, file: Path) -> list[str]:
+    chip = archs.of_capability(device.capability)
+    arch, builds = archs.get(chip.name), checked.builds_in_use(chip)
+    entries = checked.entries(file, device.name, arch.name)
+    # Without a compiler, kernels come from bundles, whose compiler is compared as they are loaded.
+    builds = builds or [{"cutegen": build.release()}]
+    current = {name: x for name, x in entries.items() if checked.is_current(x, builds)}
+    state = f"{sum(x['passed'] for x in current.values())} of {len(current)} schedules passed"
+    if not current:
+        state = "checked only with other kernels or another compiler" if entries else "not checked"
+    lines = [f"{device.name}: {state}"]
+    for name in sorted({x.schedule_name for x in catalog.catalog(arch) if x.opt_in}):
+        standing = (
+            checked.standing(current[name]) if name in current else "not checked, so it is off"
+        )
+        lines.append(f"  {name}: {standing}")
+    return lines
 
 
 def _plugin() -> str:

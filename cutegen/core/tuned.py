@@ -43,8 +43,9 @@ class TunedConfigs:
         if key not in self._gone:
             self._gone.add(key)
             warnings.warn(
-                f"{self._origin} gives {label!r} for {key!r}, which this release does not have; "
-                "the entry is skipped, and `cutegen tune` replaces it",
+                f"{self._origin} gives {label!r} for {key!r}, which this release does not have, "
+                "or has as an opt-in kernel that is off; the entry is skipped, and "
+                "`cutegen tune` replaces it",
                 TuningWarning,
                 stacklevel=1,
             )

@@ -19,10 +19,11 @@ from cutegen.core.picker import Picker
 from cutegen.core.render import emit
 from cutegen.core.spec import Spec
 from cutegen.core.tuned import UNTUNED
-from cutegen.jit import build, tuning
+from cutegen.jit import build, checked, tuning
 from cutegen.runtime import bundle, cache, driver, dsl_compiler, files
 
 Rule = Callable[[Any, Machine], Choice | None]
+Steering = Callable[[Chooser], Choice | None]
 _PRINT_VARIABLE = "CUTEGEN_PRINT_CONFIGS"
 
 
@@ -48,6 +49,7 @@ _lock = threading.Lock()
 _printed: set[str] = set()
 _pickers: dict[tuple[int, _settings.Settings], Picker] = {}
 _forced: Rule | None = None
+_steering: Steering | None = None
 generation = 0  # a choice that was made under an earlier one may be outdated
 
 
@@ -105,10 +107,25 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
     tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
-    native = bool(arch.opt_in and _settings.explicit_native(settings))
+    native = _native(device_index, arch, settings) if arch.opt_in else False
     return Machine(
         arch, sm_count, *limits, tuned_configs, largest_cluster, settings.language, native
     )
+
+
+def _native(
+    device_index: int, arch: archs.Arch, settings: _settings.Settings
+) -> bool | frozenset[str]:
+    """Return the opt-in schedules that may be chosen: by the setting, or else by the record."""
+    if (explicit := _settings.explicit_native(settings)) is not None:
+        return explicit
+    chip = _chip(device_index)
+    # The record may allow a schedule for some sizes only, and a token's bits would then vary.
+    if settings.batch_invariant or arch is not archs.get(chip.name):
+        return False
+    card, bundled = driver.device(device_index).name, _bundled_for(device_index).values()
+    compilers = frozenset(kernel.compiler for kernel, _ in bundled)
+    return checked.preferred(checked.FILE.path(), card, chip, compilers) or False
 
 
 def require_opt_in_feature(spec: Spec, device_index: int) -> None:
@@ -124,15 +141,17 @@ class _DevicePicker(Picker):
     """Picks among the kernels that one GPU has or can get, and loads what it picks."""
 
     def __init__(self, device_index: int, settings: _settings.Settings) -> None:
-        exact = _forced is not None or _settings.switched_on(_PRINT_VARIABLE)
+        exact = bool(_forced or _steering) or _settings.switched_on(_PRINT_VARIABLE)
         super().__init__(machine(device_index, settings), always_exact=exact, ahead=not exact)
-        self._device_index, self._forced = device_index, _forced
+        self._device_index, self._forced, self._steering = device_index, _forced, _steering
 
     def pick(self, problem: object, choose: Chooser) -> Choice:
         choice = self._forced and self._forced(problem, self.machine)
         if choice and self.machine.language == "dsl":
             choice = dsl.translated(problem, choice)
-        choice = choice or _obtain(self._in_language(problem, choose), self._device_index)[0]
+        chooser = self._in_language(problem, choose)
+        choice = choice or (self._steering and self._steering(chooser))
+        choice = choice or _obtain(chooser, self._device_index)[0]
         if _settings.switched_on(_PRINT_VARIABLE):
             line = f"cutegen: {problem}: {choice}"
             if line not in _printed:
@@ -164,6 +183,19 @@ def forcing(rule: Rule) -> Iterator[None]:
         yield
     finally:
         _forced = before
+        choose_afresh()
+
+
+@contextlib.contextmanager
+def steering(steer: Steering) -> Iterator[None]:
+    """Make all threads take `steer(choose)`, which asks a chooser for some of its kernels."""
+    global _steering
+    before, _steering = _steering, steer
+    choose_afresh()
+    try:
+        yield
+    finally:
+        _steering = before
         choose_afresh()
 
 

@@ -29,6 +29,7 @@ class Kernel:
     chip: str  # the chip that it was compiled for
     cubin: bytes
     binding: str
+    compiler: str = ""  # all that built its bundle, as the manifest names them
 
 
 def write(
@@ -95,8 +96,9 @@ def read(folder: Path, release: str) -> list[Kernel]:
         arch = content["arch"]
         if not re.fullmatch(r"sm\d+", arch):
             raise ValueError(f"{manifest.NAME} has the arch {arch!r}")
+        made = str(content.get("compiler"))
         return [
-            Kernel(name, arch, _fetch(folder, x, "cubin"), _fetch(folder, x, "py").decode())
+            Kernel(name, arch, _fetch(folder, x, "cubin"), _fetch(folder, x, "py").decode(), made)
             for name, x in content["kernels"].items()
         ]
     except manifest.DAMAGE as error:

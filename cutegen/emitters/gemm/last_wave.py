@@ -27,6 +27,10 @@ class LastWaveSpec(PersistentSpec):
     counter_words = stream_k.MOST_CTAS
 
     @property
+    def schedule_name(self) -> str:
+        return f"{self.op}/last_wave"
+
+    @property
     def stores_early(self) -> bool:
         return False
 
