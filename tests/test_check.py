@@ -54,10 +54,9 @@ def test_the_cases_reach_every_schedule(every_job):
         assert not any(x.opt_in for job in found if not job.route.native for x in job.specs)
         timed = {name for job in found for name in job.timed_schedules}
         assert {x.schedule_name for x in listed if x.opt_in} - timed == set()
-        # Two classes under one name would share a verdict.
-        assert len({(type(x), x.schedule_name) for x in listed}) == len(
-            {x.schedule_name for x in listed}
-        )
+        # Two opt-in classes under one name would share a verdict.
+        kinds = {(x.schedule_name, type(x)) for x in listed if x.opt_in}
+        assert len(kinds) == len(dict(kinds))
     ours = [x for x in descendants(Spec) if x.__module__.startswith("cutegen.")]
     leaves = {x for x in ours if not inspect.isabstract(x) and not descendants(x) & set(ours)}
     assert leaves - reached_classes == set()

@@ -62,10 +62,14 @@ def _prefill(
     dim: int = 128,
     dtype: torch.dtype = torch.bfloat16,
     visible: Visible | None = _causal,
+    has_mask: bool = False,
     **options: Any,
 ) -> Trial:
     heads = _HEADS, _KV_HEADS, _KV_HEADS
     q, k, v = (draw.normal(batch, seq, count, dim, dtype=dtype) for count in heads)
+    if has_mask:
+        positions = torch.arange(seq, device=q.device)
+        options["mask"] = _in_band(positions[:, None], positions)
     call = partial(ops.attention, q, k, v, causal=visible is _causal, return_lse=True, **options)
     bound = QUANTIZED if dtype == E4M3 else FEW_ROUNDINGS
     return Trial(call, partial(_reference, q, k, v, visible), bound)
@@ -84,11 +88,13 @@ def _paged(
     keys: int,
     dim: int = 128,
     dtype: torch.dtype = torch.bfloat16,
+    cache_dtype: torch.dtype | None = None,
     has_lists: bool = False,
 ) -> Trial:
     table, lengths = _pages(draw, batch, q_len, keys)
     q = draw.normal(batch, q_len, _HEADS, dim, dtype=dtype)
-    caches = [draw.normal(table.numel(), _PAGE, _KV_HEADS, dim, dtype=dtype) for _ in range(2)]
+    shape = table.numel(), _PAGE, _KV_HEADS, dim
+    caches = [draw.normal(*shape, dtype=cache_dtype or dtype) for _ in range(2)]
     options: dict[str, Any] = {"return_lse": True}
     if has_lists:
         blocks = draw.integers(list(range(0, ceil_div(keys, _LISTED_BLOCK), 2)))
@@ -99,7 +105,7 @@ def _paged(
         return (key <= query) & (key // _LISTED_BLOCK % 2 == 0) if has_lists else key <= query
 
     def expected() -> tuple[Tensor, Tensor]:
-        k, v = (cache[table].flatten(1, 2) for cache in caches)
+        k, v = (cache.to(dtype)[table].flatten(1, 2) for cache in caches)
         return _reference(q, k, v, visible, lengths)
 
     call = partial(ops.paged_attention, q, *caches, table, draw.integers(lengths), **options)
@@ -164,30 +170,33 @@ def _gather_latent(draw: Draw, pages: int) -> Trial:
     return Trial(call, lambda: cache.double().flatten(0, 1)[slots], EXACT)
 
 
-_PROMPTS = {"batch": 1, "seq": 333}, {"batch": 4, "seq": 2048}
-_CHUNKS = {"batch": 2, "q_len": 600, "keys": 700}, {"batch": 4, "q_len": 1024, "keys": 4096}
-_STEPS = {"batch": 3, "q_len": 2, "keys": 700}, {"batch": 16, "q_len": 1, "keys": 2048}
-_PAGES = {"pages": 3}, {"pages": 256}
+_PROMPTS = dict(batch=1, seq=333), dict(batch=4, seq=2048)
+_CHUNKS = dict(batch=2, q_len=600, keys=700), dict(batch=4, q_len=1024, keys=4096)
+_STEPS = dict(batch=3, q_len=2, keys=700), dict(batch=16, q_len=1, keys=2048)
+_PAGES = dict(pages=3), dict(pages=256)
 _D64: dict[str, Any] = {"dim": 64, "dtype": torch.half}
 
 
 def _latent_sizes(heads: int) -> tuple[dict[str, int], dict[str, int]]:
-    return {"batch": 3, "heads": heads, "keys": 300}, {"batch": 32, "heads": heads, "keys": 2048}
+    return dict(batch=3, heads=heads, keys=300), dict(batch=32, heads=heads, keys=2048)
 
 
 def _merge_sizes(parts: int) -> tuple[dict[str, int], dict[str, int]]:
-    return {"tokens": 37, "parts": parts}, {"tokens": 2048, "parts": parts}
+    return dict(tokens=37, parts=parts), dict(tokens=2048, parts=parts)
 
 
 _banded = partial(_prefill, visible=_in_band, mask_mod=lambda b, h, q, k: _in_band(q, k))
+_masked = partial(_prefill, visible=_in_band, has_mask=True)
 CASES = (
     Case("attention causal d128", _prefill, *_PROMPTS),
-    Case("attention fp16 d64", partial(_prefill, visible=None, **_D64), *_PROMPTS, is_extra=True),
+    Case("attention fp16 d64", partial(_prefill, visible=None, **_D64), *_PROMPTS, for_opt_in=True),
     Case("attention causal fp8 d128", partial(_prefill, dtype=E4M3), *_PROMPTS),
     Case("attention causal d512", partial(_prefill, dim=512), *_PROMPTS),
     Case("attention mask_mod d128", _banded, *_PROMPTS),
+    Case("attention mask d128", _masked, *_PROMPTS, for_opt_in=True),
     Case("paged_attention d128", _paged, *_CHUNKS),
-    Case("paged_attention fp16 d64", partial(_paged, **_D64), *_CHUNKS, is_extra=True),
+    Case("paged_attention fp8 d128", partial(_paged, cache_dtype=E4M3), *_CHUNKS, for_opt_in=True),
+    Case("paged_attention fp16 d64", partial(_paged, **_D64), *_CHUNKS, for_opt_in=True),
     Case("paged_attention d128", _paged, *_STEPS),
     Case("paged_attention block lists", partial(_paged, has_lists=True), *_STEPS),
     Case("merge_attention", _merge, *_merge_sizes(2)),

@@ -87,33 +87,26 @@ def _scaled_quantize(draw: Draw, m: int, k: int) -> Trial:
     return Trial(call, x.double, QUANTIZED / 2, lambda q: q[0].double() * q[1])
 
 
-FEW = {"m": 13, "n": 392, "k": 1168}, {"m": 16, "n": 7168, "k": 8192}
-SOME = {"m": 83, "n": 392, "k": 656}, {"m": 256, "n": 7168, "k": 4096}
-MANY = {"m": 300, "n": 584, "k": 656}, {"m": 4096, "n": 4096, "k": 4096}
-_SHORT_GROUPS = (
-    {"groups": 5, "rows": 9, "n": 392, "k": 656},
-    {"groups": 16, "rows": 16, "n": 2048, "k": 2048},
-)
-_TALL_GROUPS = (
-    {"groups": 4, "rows": 150, "n": 392, "k": 400},
-    {"groups": 8, "rows": 1024, "n": 2048, "k": 4096},
-)
-_ROWS = {"m": 37, "k": 656}, {"m": 4096, "k": 7168}
+FEW = dict(m=13, n=392, k=1168), dict(m=16, n=7168, k=8192)
+MANY = dict(m=300, n=584, k=656), dict(m=4096, n=4096, k=4096)
+_SOME = dict(m=83, n=392, k=656), dict(m=256, n=7168, k=4096)
+_SHORT_GROUPS = dict(groups=5, rows=9, n=392, k=656), dict(groups=16, rows=16, n=2048, k=2048)
+_TALL_GROUPS = dict(groups=4, rows=150, n=392, k=400), dict(groups=8, rows=1024, n=2048, k=4096)
+_ROWS = dict(m=37, k=656), dict(m=4096, k=7168)
 
 _bf16, _fp16 = partial(_dense, out=torch.bfloat16), partial(_dense, out=torch.half, has_bias=True)
+_variant = partial(Case, for_opt_in=True, only_choice=True)
 CASES = (
     Case("blockwise_gemm", _bf16, *MANY),
     Case("blockwise_gemm", _bf16, *FEW),
-    Case("blockwise_gemm fp16 bias", _fp16, *SOME, is_extra=True),
+    _variant("blockwise_gemm fp16 bias", _fp16, *_SOME),
     Case("grouped_blockwise_gemm", _grouped, *_TALL_GROUPS),
     Case("grouped_blockwise_gemm", _grouped, *_SHORT_GROUPS),
-    *(
-        Case(f"grouped_blockwise_gemm {form}", partial(_grouped, form=form), *sizes, is_extra=True)
-        for form, sizes in (("m_indices", _TALL_GROUPS), ("masked_m", _SHORT_GROUPS))
-    ),
+    _variant("grouped_blockwise_gemm indices", partial(_grouped, form="m_indices"), *_TALL_GROUPS),
+    _variant("grouped_blockwise_gemm masked", partial(_grouped, form="masked_m"), *_SHORT_GROUPS),
     Case("scaled_gemm fp8", partial(_scaled, dtype=E4M3), *MANY),
     Case("scaled_gemm int8", partial(_scaled, dtype=torch.int8), *FEW),
-    Case("scaled_gemm fp8", partial(_scaled, dtype=E4M3), *FEW, is_extra=True),
+    _variant("scaled_gemm fp8", partial(_scaled, dtype=E4M3), *FEW),
     Case("quantize_fp8", _quantize_fp8, *_ROWS),
     Case("scaled_quantize int8", _scaled_quantize, *_ROWS),
 )

@@ -91,11 +91,11 @@ def _queries(draw: Draw, tokens: int) -> Trial:
     return Trial(call, expected, QUANTIZED, lambda x: x[0].double() * x[1][..., None])
 
 
-_PROMPT = {"tokens": 37, "keys": 700}, {"tokens": 1024, "keys": 8192}
+_PROMPT = dict(tokens=37, keys=700), dict(tokens=1024, keys=8192)
 CASES = (
     Case("index_logits", _logits, *_PROMPT),
-    Case("topk_indices", _topk, _PROMPT[0] | {"k": 100}, _PROMPT[1] | {"k": 2048}),
-    Case("index_blocks", _blocks, _PROMPT[0] | {"k": 4}, _PROMPT[1] | {"k": 16}),
-    Case("append_index_keys", _append, {"pages": 3}, {"pages": 64}),
-    Case("rope_index_queries", _queries, {"tokens": 37}, {"tokens": 4096}),
+    Case("topk_indices", _topk, _PROMPT[0] | dict(k=100), _PROMPT[1] | dict(k=2048)),
+    Case("index_blocks", _blocks, _PROMPT[0] | dict(k=4), _PROMPT[1] | dict(k=16)),
+    Case("append_index_keys", _append, dict(pages=3), dict(pages=64)),
+    Case("rope_index_queries", _queries, dict(tokens=37), dict(tokens=4096)),
 )

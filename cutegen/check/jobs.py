@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from cutegen import _settings
-from cutegen._errors import UnsupportedError
+from cutegen import _settings, archs
+from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.check.trial import Case, Trial
 from cutegen.core.choice import Choice, Chooser
 from cutegen.core.picker import Picker
@@ -130,14 +130,16 @@ def _planned(trial: Trial, route: Route, debug: bool = False) -> tuple[list[Spec
 
 def survey(case: Case, plain: Route, device: str) -> list[Job]:
     """Return a case's jobs on the default kernels, and then on the opt-in ones. None is run."""
+    if case.for_opt_in and not archs.get(plain.arch).opt_in:
+        return []
     trials = [case.trial(is_large, device) for is_large in (False, True)]
     try:
         jobs = [*_jobs(case, trials, plain), *_jobs(case, trials, replace(plain, native=True))]
-    except UnsupportedError:
-        if plain.language == "cpp":
+    except (ArgumentError, UnsupportedError):
+        if plain.language == "cpp" and not case.for_opt_in:
             raise
-        return []  # the DSL covers only some calls
-    if case.is_extra and not any(job.route.native for job in jobs):
+        return []  # the call is another target's, or the DSL does not cover it
+    if case.for_opt_in and not any(job.route.native for job in jobs):
         return []
     return [job for job in jobs if any(x.language == plain.language for x in job.specs)]
 
@@ -160,7 +162,7 @@ def _jobs(case: Case, trials: Sequence[Trial], free: Route) -> list[Job]:
     chosen, candidates = _planned(large, free)
     is_own = not free.native or any(spec.opt_in for spec in chosen)
     jobs = [job(keeping_to(free, chosen), is_choice=True)] if is_own else []
-    if case.is_extra:
+    if case.only_choice:
         return jobs
     own = [x for x in candidates + _planned(small, free)[1] if bool(x.opt_in) == free.native]
     for schedule in dict.fromkeys(spec.schedule_name for spec in own):

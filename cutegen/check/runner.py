@@ -114,14 +114,15 @@ def _time(worker: Worker, outcome: Outcome, rival: Route | None) -> str | None:
     return None
 
 
-def verdict(schedule: str, every: Sequence[Outcome]) -> tuple[bool, float | None]:
-    """Return whether a schedule passed, and if it is an opt-in one its least speedup.
+def verdict(schedule: str, every: Sequence[Outcome]) -> tuple[bool, dict[str, float]]:
+    """Return whether a schedule passed, and if it is an opt-in one its speedup by call.
 
-    That is taken over the calls that choose the schedule, or if none does over all that it can run.
+    The calls are those that choose the schedule, or if none does, all that it was timed on.
     """
     own = [x for x in every if schedule in x.job.schedules]
     if any(x.failure for x in own):
-        return False, None
+        return False, {}
     timed = [x for x in own if schedule in x.job.timed_schedules]
-    speedups = [x.speedup for x in [x for x in timed if x.job.is_choice] or timed]
-    return True, min(filter(None, speedups)) if speedups and all(speedups) else None
+    deciding = [x for x in timed if x.job.is_choice] or timed
+    speedups = {x.job.title: float(f"{x.speedup:.4g}") for x in deciding if x.speedup}
+    return True, speedups if all(x.speedup for x in deciding) else {}

@@ -93,15 +93,10 @@ class Session:
         date = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
         entries: dict[str, checked.Entry] = {}
         for name in dict.fromkeys(x for outcome in outcomes for x in outcome.job.schedules):
-            passed, speedup = runner.verdict(name, outcomes)
+            passed, speedups = runner.verdict(name, outcomes)
             if not passed or runner.is_wanted(name, self.patterns):
-                speedup = speedup and round(speedup, 3)
-                entries[name] = {
-                    "passed": passed,
-                    "speedup": speedup,
-                    "build": own_build,
-                    "date": date,
-                }
+                entry = {"passed": passed, "speedups": speedups, "build": own_build, "date": date}
+                entries[name] = entry
         return entries
 
     def _record(self, arch: str, entries: Mapping[str, checked.Entry]) -> None:

@@ -69,14 +69,16 @@ class Case:
         make: Takes a `Draw` and the sizes as keywords.
         small: Sizes that leave partial tiles in every dimension.
         large: Sizes like a model's, at which a CTA takes several tiles. The call is timed on these.
-        is_extra: Run it only where the call takes an opt-in schedule, and only on that choice.
+        for_opt_in: Run it only on targets where an opt-in kernel can serve it.
+        only_choice: Run only the kernels that it chooses, since another case has all the configs.
     """
 
     name: str
     make: Callable[..., Trial]
     small: Sizes
     large: Sizes
-    is_extra: bool = False
+    for_opt_in: bool = False
+    only_choice: bool = False
 
     def trial(self, is_large: bool, device: str) -> Trial:
         return self.make(Draw(device), **(self.large if is_large else self.small))

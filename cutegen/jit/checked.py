@@ -1,11 +1,13 @@
 """The record of `cutegen check`: for each card and target, what became of each schedule.
 
-An entry is {"passed": ..., "speedup": ..., "build": {"cutegen": ..., "compiler": ..., "toolchain":
-...}, "date": ...}. `speedup` is an opt-in schedule's least one over the default kernels, or null.
+An entry has "passed", "date", "build" as `this_build` gives it, and "speedups": for an opt-in
+schedule, the default kernels' time over its own on each call that decides whether it is chosen.
 """
 
 import contextlib
 import importlib.metadata
+import math
+import statistics
 import warnings
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -20,7 +22,7 @@ from cutegen.jit import build
 from cutegen.jit.card_file import CardFile
 from cutegen.runtime.artifact import Source
 
-LEAST_SPEEDUP = 1.02  # less is noise
+_NOISE = 0.03  # a smaller difference in time counts as none
 
 Build = Mapping[str, str]
 Entry = Mapping[str, Any]
@@ -29,8 +31,10 @@ Entry = Mapping[str, Any]
 def _entry_fault(entry: Any) -> str | None:
     if not isinstance(entry, dict) or not isinstance(entry.get("passed"), bool):
         return "does not say whether it passed"
-    if type(entry.get("speedup")) not in (int, float, type(None)):
-        return "has a speedup that is no number"
+    if not isinstance(speedups := entry.get("speedups"), dict):
+        return "has no speedups"
+    if not all(type(x) in (int, float) and 0 < x < math.inf for x in speedups.values()):
+        return "has a speedup that is no positive number"
     return None if isinstance(entry.get("build"), dict) else "names no build"
 
 
@@ -68,24 +72,26 @@ def is_current(entry: Entry, builds: Collection[Build]) -> bool:
 
 
 def is_preferred(entry: Entry) -> bool:
-    return bool(entry["passed"] and (entry.get("speedup") or 0) >= LEAST_SPEEDUP)
+    """Whether a schedule passed, was faster on average, and was no slower on any call."""
+    speedups = entry["speedups"].values()
+    if not (entry["passed"] and speedups):
+        return False
+    return statistics.geometric_mean(speedups) >= 1 + _NOISE and min(speedups) >= 1 - _NOISE
 
 
 def standing(entry: Entry) -> str:
-    """Say what a record's entry means for an opt-in schedule."""
+    """Say what an entry means for an opt-in schedule."""
     if not entry["passed"]:
         return "failed, so it is off"
-    if (speedup := entry.get("speedup")) is None:
-        return "passed, but was not timed against mma.sync, so it is off"
+    if not (speedups := sorted(entry["speedups"].values())):
+        return "passed, but was not timed against the default kernels, so it is off"
+    span = " to ".join(dict.fromkeys(f"{x:.2f}" for x in (speedups[0], speedups[-1])))
     choice = "on" if is_preferred(entry) else "off"
-    return f"passed, at {speedup:.2f} times mma.sync's speed or more, so it is {choice}"
+    return f"passed, at {span} times the default kernels' speed, so it is {choice}"
 
 
-def entries(file: Path | None, card: str, arch: str) -> Mapping[str, Entry]:
-    found: Mapping[str, Entry] = (
-        FILE.read(file)["cards"].get(card, {}).get(arch, {}) if file else {}
-    )
-    return found
+def entries(file: Path | None, card: str, arch: str) -> dict[str, Entry]:
+    return dict(FILE.read(file)["cards"].get(card, {}).get(arch, {})) if file else {}
 
 
 @cache
