@@ -60,9 +60,9 @@ def _grouped(draw: Draw, groups: int, rows: int, n: int, k: int, form: str = "of
 
     owners = [g if row < counts[g] else -1 for g in range(groups) for row in range(spans[g])]
     table = draw.integers({"offsets": starts, "m_indices": owners, "masked_m": counts}[form])
-    given = [x.unflatten(0, (groups, -1)) if form == "masked_m" else x for x in a]
+    codes, scales = (x.unflatten(0, (groups, -1)) if form == "masked_m" else x for x in a)
     options: dict[str, Any] = {form: table, "expected_m": rows}
-    call = partial(ops.grouped_blockwise_gemm, *given, *b, **options)
+    call = partial(ops.grouped_blockwise_gemm, codes, scales, *b, **options)
     return Trial(call, expected, ONE_ROUNDING, lambda result: result.flatten(0, -2))
 
 
@@ -92,6 +92,9 @@ MANY = dict(m=300, n=584, k=656), dict(m=4096, n=4096, k=4096)
 _SOME = dict(m=83, n=392, k=656), dict(m=256, n=7168, k=4096)
 _SHORT_GROUPS = dict(groups=5, rows=9, n=392, k=656), dict(groups=16, rows=16, n=2048, k=2048)
 _TALL_GROUPS = dict(groups=4, rows=150, n=392, k=400), dict(groups=8, rows=1024, n=2048, k=4096)
+# The cost model takes other opt-in schedules at these sizes, and each is judged where it is taken.
+_NARROW = _TALL_GROUPS[0], dict(groups=16, rows=100, n=2048, k=2048)
+_DEEP = _SHORT_GROUPS[0], dict(groups=8, rows=80, n=2048, k=4096)
 _ROWS = dict(m=37, k=656), dict(m=4096, k=7168)
 
 _bf16, _fp16 = partial(_dense, out=torch.bfloat16), partial(_dense, out=torch.half, has_bias=True)
@@ -102,8 +105,8 @@ CASES = (
     _variant("blockwise_gemm fp16 bias", _fp16, *_SOME),
     Case("grouped_blockwise_gemm", _grouped, *_TALL_GROUPS),
     Case("grouped_blockwise_gemm", _grouped, *_SHORT_GROUPS),
-    _variant("grouped_blockwise_gemm indices", partial(_grouped, form="m_indices"), *_TALL_GROUPS),
-    _variant("grouped_blockwise_gemm masked", partial(_grouped, form="masked_m"), *_SHORT_GROUPS),
+    _variant("grouped_blockwise_gemm indices", partial(_grouped, form="m_indices"), *_NARROW),
+    _variant("grouped_blockwise_gemm masked", partial(_grouped, form="masked_m"), *_DEEP),
     Case("scaled_gemm fp8", partial(_scaled, dtype=E4M3), *MANY),
     Case("scaled_gemm int8", partial(_scaled, dtype=torch.int8), *FEW),
     _variant("scaled_gemm fp8", partial(_scaled, dtype=E4M3), *FEW),

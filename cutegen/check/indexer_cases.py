@@ -56,8 +56,9 @@ def _blocks(draw: Draw, tokens: int, keys: int, k: int) -> Trial:
         scores.masked_fill_(unseen[:, None], -torch.inf)
         return _largest(scores.unflatten(-1, (-1, _PAGE)).amax(-1), k)
 
-    options = {"block_size": _PAGE, "cu_seqlens_q": draw.integers([0, tokens])}
-    return Trial(partial(ops.index_blocks, q, cache, table, ends, k, **options), expected, EXACT)
+    inputs, starts = (q, cache, table, ends, k), draw.integers([0, tokens])
+    call = partial(ops.index_blocks, *inputs, block_size=_PAGE, cu_seqlens_q=starts)
+    return Trial(call, expected, EXACT)
 
 
 def _appended(keys: Tensor, cache: Tensor, slots: Tensor) -> Tensor:

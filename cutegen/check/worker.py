@@ -116,6 +116,7 @@ def serve(descriptor: int) -> None:
         except EOFError:
             return
         signal.alarm(math.ceil(seconds) + _EXIT_SECONDS)  # ends a hang that outlives the parent
+        answer: tuple[Any, str | None]
         try:
             answer = function(*arguments), None
         except Exception as error:
