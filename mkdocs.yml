@@ -55,6 +55,7 @@ nav:
       - formats.md
       - loading.md
       - targets.md
+      - check.md
       - deployment.md
       - generator.md
       - cpp.md

@@ -275,9 +275,9 @@ def test_the_setting_outranks_the_variable_and_that_the_record(gpu, cli, monkeyp
 def test_a_tuned_config_cannot_turn_a_schedule_on(gpu):
     problem = GemmProblem(**DENSE[MANY].large)
     choice = choose(problem, Machine(gpu.chip, gpu.chip.sm_count, native=True))
-    with tuning.trying(TunedConfigs({str(problem): choice.label})):
-        with pytest.warns(cutegen.TuningWarning, match="an opt-in kernel that is off"):
-            assert not gpu.takes_opt_in()
+    warns = pytest.warns(cutegen.TuningWarning, match="an opt-in kernel that is off")
+    with tuning.trying(TunedConfigs({str(problem): choice.label})), warns:
+        assert not gpu.takes_opt_in()
 
 
 @pytest.mark.parametrize("gpu", ["sm90"], indirect=True)
