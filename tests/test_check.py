@@ -21,16 +21,18 @@ from cutegen.jit import build
 from cutegen.runtime import driver
 
 ROUTES = [*map(jobs.Route, archs.ARCHS), jobs.Route("sm90", "dsl")]
+# The large calls' inputs would take the CPU minutes to make.
+SMALL_CASES = [replace(case, large=case.small) for case in CASES.values()]
+
+
+def card_of(arch):
+    return driver.Device(0, arch.cards, arch.capability, arch.sm_count)
 
 
 def surveyed(route):
-    """Return a target's jobs. The large calls' inputs would take the CPU minutes to make."""
-    arch = archs.get(route.arch)
     with pytest.MonkeyPatch.context() as patch:
-        card = driver.Device(0, arch.cards, arch.capability, arch.sm_count)
-        patch.setattr(driver, "device", lambda index: card)
-        cases = (replace(case, large=case.small) for case in CASES.values())
-        return jobs.needed([job for case in cases for job in jobs.survey(case, route, "cpu")])
+        patch.setattr(driver, "device", lambda index: card_of(archs.get(route.arch)))
+        return jobs.needed([job for x in SMALL_CASES for job in jobs.survey(x, route, "cpu")])
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,18 @@ def test_every_kernel_with_a_pipeline_first_runs_with_bounded_waits(every_job):
     waiting = [x for x in specs if any(isinstance(r, Pipeline) for _, r in x.shared.placed)]
     assert len(waiting) > 50
     assert [x.name for x in waiting if not x.debug] == []
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm120"])
+def test_a_job_launches_the_kernels_that_it_vouches_for(every_job, dry, monkeypatch, arch):
+    monkeypatch.setattr(driver, "device", lambda index: card_of(archs.get(arch)))
+    cases = {case.title: case for case in SMALL_CASES}
+    for job in every_job[jobs.Route(arch)]:
+        if job.route.native or not job.is_choice:
+            dry.clear()
+            with jobs.following(job.route):
+                cases[job.title].trial(True, "cpu").call()
+            assert tuple(dict.fromkeys(dry)) == job.launched[-1]
 
 
 def test_the_error_is_that_of_the_worst_row():
