@@ -170,9 +170,9 @@ class Subject:
             )
             prepare = ctypes.CDLL(f"{work}/host.so").prepare
         self._tensors = [tensor.cuda() for tensor in self._problem.tensors]
-        self._maps: list[state.TensorMap] = []
+        self._maps: dict[int, state.TensorMap] = {}  # by key, since CUTLASS encodes some twice
         self._launch = _Launch(
-            _Encoder(lambda *arguments: self._maps.append(_encode(*arguments)) or 0),
+            _Encoder(self._add_map),
             tuple(tensor.data_ptr() for tensor in self._tensors),
             self._problem.sizes,
             sm_count,
@@ -184,12 +184,17 @@ class Subject:
         shape = given.grid, given.cluster[0], given.threads, given.shared_bytes
         self._queue = launch_with(function, [given.parameters], *shape)
 
+    def _add_map(self, *arguments: Any) -> int:
+        described = _encode(*arguments)
+        self._maps[described.key] = described
+        return 0
+
     def error(self, settings: Settings) -> float:
         """Run the kernel, and return its largest error relative to the largest expected value."""
         # CUTLASS reads the registers of a tcgen05.ld before its wait, which the hardware allows.
         settings = replace(settings, prompt_copies=True)
         output, (x, y, z) = self._tensors[2].fill_(float("nan")), self._launch.grid
-        self.modelled.run(self._queue, x * y * z, self._maps, settings)
+        self.modelled.run(self._queue, x * y * z, list(self._maps.values()), settings)
         expected = self._problem.expected
         return float((output.cpu().double() - expected).abs().max() / expected.abs().max())
 

@@ -71,6 +71,7 @@ class _Rewriter(Caller):
             f"{REGISTERS} .reg .pred %model_late;",
             "ld.param.u64 %model_launch, [model_launch];",
             "ld.u32 %model_word, [%model_launch]; setp.ne.u32 %model_late, %model_word, 0;",
+            self.call("model_enter", Instruction("", "entry", ())),
         ]
         self._late_loads: dict[int, list[str]] = defaultdict(list)  # by the index of their wait
         for index, each in enumerate(body):

@@ -53,7 +53,8 @@ enum class Spoiling : u32 {
 };
 
 constexpr u32 kWholeWarp = ~0u;
-constexpr u32 kPoison = ~0u;  // a NaN in fp32, bf16, fp16 and e4m3
+constexpr u32 kReservedSharedBytes = 1024;  // the driver's, ahead of the kernel's own
+constexpr u32 kPoison = ~0u;                // a NaN in fp32, bf16, fp16 and e4m3
 
 // What the host encoded in one tensor map. Dimensions run innermost first, and those that the map lacks have size 1.
 struct TensorMap {

@@ -35,9 +35,8 @@ struct SharedOperand {
   u32 stride_bytes() const { return (descriptor >> 32 & 0x3fff) << 4; }
 
   u32 address(u32 atom_offset, u32 line, u32 byte) const {
-    constexpr u32 kReservedBytes = 1024;  // the driver's, ahead of the kernel's own
     const u32 plain = start() + atom_offset + 128 * line + byte;
-    call.require(plain - kReservedBytes < dynamic_shared_bytes(), Fault::kOutsideShared);
+    call.require(plain - kReservedSharedBytes < dynamic_shared_bytes(), Fault::kOutsideShared);
     return in_cta(call.spoiled(Spoiling::kNoSwizzle) ? plain : plain ^ (plain >> 7 & 7) << 4, rank);
   }
 
