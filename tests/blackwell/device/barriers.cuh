@@ -189,12 +189,10 @@ INSTRUCTION void model_named_barrier(Launch* launch, u32 site, u32 id, u32 threa
 // Precedes a load that may poll a flag of another CTA, which will never be set if that CTA has exited after a fault.
 INSTRUCTION void model_poll(Launch* launch, u32 site) { Call{*launch, site}.exit_after_fault(); }
 
-// Fills shared memory, where an earlier launch may have left the right data. A mutant gets zeros in place of poison: it
-// may read a tile's descriptor too early, and poison would send it outside its tensors and end the CUDA context.
+// Poisons shared memory, where an earlier launch may have left the right data, or a wild tile descriptor.
 INSTRUCTION void model_enter(Launch* launch, u32 site) {
-  const u32 word = launch->removed_site ? 0 : kPoison;
   for (u32 byte = 16 * threadIdx.x; byte + 16 <= dynamic_shared_bytes(); byte += 16 * blockDim.x) {
-    store_shared(in_cta(kReservedSharedBytes + byte, own_rank()), {word, word, word, word});
+    store_shared(in_cta(kReservedSharedBytes + byte, own_rank()), {kPoison, kPoison, kPoison, kPoison});
   }
   asm volatile("fence.proxy.async;" ::: "memory");  // TMA's writes must come after these
   __syncthreads();
