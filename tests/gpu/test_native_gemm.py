@@ -73,9 +73,7 @@ def force_grouped(forced, layout):
 
 @each_dense_config
 def test_dense_is_exact_at_ragged_edges(force, layout):
-    force(layout, 1)
-    for m, n, k in [(1, 8, 16), (3, 576, 576), (83, 1096, 128), (259, 392, 1168)]:
-        dense.check_in_frames(m, n, k)
+    dense.test_every_layout_is_exact_at_ragged_edges(force, layout)
 
 
 @each_dense_config
@@ -96,6 +94,7 @@ def test_dense_stream_k_is_exact_and_repeats_its_bits(force, layout):
             dense.check_in_frames(m, 392, 1424)
             first, *others = (cutegen.blockwise_gemm(*inputs) for _ in range(3))
         assert all(same_bits(first, other) for other in others)
+    dense.test_every_split_of_k_is_exact(force, layout, splits=8)
 
 
 @each_dense_form
@@ -151,6 +150,7 @@ def check_uneven_groups(grouping):
 @pytest.mark.usefixtures("force_grouped")
 def test_groups_by_offsets_are_exact(layout):
     check_uneven_groups("offsets")
+    grouped.test_uneven_groups_are_exact("offsets", n=504, k=128)
     grouped.test_any_strides_and_index_type("offsets")
     grouped.test_nonsense_counts_stay_inside_the_tensors("offsets")
 
