@@ -187,8 +187,8 @@ mutated = pytest.mark.native("sm100", only=True, when=lambda x: x.native == "lat
 @mutated
 @each_dense_form
 def test_the_dense_kernel_needs_every_wait_and_commit(native, force, layout):
-    force(layout, 1)
-    inputs = operands.exact(layout.config.tile_m, 8 * layout.config.tile_n + 8, 384)
+    force(layout, 2)  # a mutant may take an unwritten descriptor for a split, and use a workspace
+    inputs = operands.exact(layout.config.tile_m, 6 * layout.config.tile_n + 8, 512)
     expected = operands.product(*inputs).bfloat16()
 
     def check():
