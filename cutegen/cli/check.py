@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cutegen import _settings, archs
-from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedError
+from cutegen._errors import ArgumentError, CompilerNotFoundError, StorageError, UnsupportedError
 from cutegen.cli.values import count_option
 from cutegen.core import dsl
 from cutegen.jit import checked, kernels
@@ -46,8 +47,7 @@ def check(
     asked = None if arch is None or arch == "all" else archs.get(arch)
     # Only C++ kernels are opt-in, so a check of the DSL's has nothing to record.
     if file := checked.FILE.path() if language == "cpp" else None:
-        checked.FILE.read(file)
-        files.require_folder(file.parent)
+        _require_writable(file)
     card = _card(language)
     targets = _targets(card, asked, arch == "all", language)
 
@@ -64,6 +64,15 @@ def check(
     )
     if not session.run(targets, lambda lines: print(*lines, sep="\n", flush=True)):
         raise typer.Exit(1)
+
+
+def _require_writable(record: Path) -> None:
+    """Refuse a record that could not be stored, before minutes are spent on it."""
+    checked.FILE.read(record)
+    try:
+        files.require_folder(record.resolve().parent)
+    except StorageError as error:
+        raise StorageError(f"{error}; set {checked.FILE.variable} to a file, or to off") from None
 
 
 def _targets(
