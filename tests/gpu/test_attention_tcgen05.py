@@ -57,10 +57,7 @@ def test_every_wait_and_commit_is_needed(source, native):
     def check():
         assert same_bits(call(out=torch.full_like(expected, torch.nan)), expected)
 
-    outcomes = mutation.outcomes(native, check)
-    print(*(f"{failure}: {site}" for site, failure in outcomes.items()), sep="\n")
-    assert sum(site.form.startswith("tcgen05.commit") for site in outcomes) == 5
-    assert [str(site) for site, failure in outcomes.items() if failure is None] == []
+    mutation.require_every_wait(native, check)
 
 
 @pytest.mark.native("sm100", only=True)
