@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+from cutegen.core import dsl
 from cutegen.core.choice import Choice, Machine, first_among, native_first, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.marlin import variants
@@ -79,15 +80,16 @@ def choose_block_rows(
 ) -> int:
     """Return the best block size for an expert layer, or 0 for direct routing.
 
-    If no kernel in `among` can serve, the choice is made among all kernels. The cache may have
-    them; otherwise a later error says what to build.
+    If no kernel in `among` can serve, the choice is made among all kernels of the machine's
+    language. The cache may have them; otherwise a later error says what to build.
     """
 
     def options(among: Container[Spec] | None) -> list[_Sorting]:
         scores = layer_options(up, down, local_experts, machine, among)
         return [_Sorting(size, us) for size, us in scores.items() if size or not must_sort]
 
-    usable = options(among) or options(None)
+    in_language = dsl.Usable() if machine.language == "dsl" else None
+    usable = options(among) or options(in_language) or options(None)
     default = min(usable, key=lambda option: option.score)
     layer = f"fused_moe local_experts={local_experts}{' sorted' if must_sort else ''}: {up}; {down}"
     found = machine.tuned_configs.pick(layer, default, lambda: options(None)) or default
