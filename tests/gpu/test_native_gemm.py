@@ -203,7 +203,8 @@ def test_the_dense_kernel_needs_every_wait_and_commit(native, force, layout):
 @each_grouped_form
 @pytest.mark.usefixtures("force_grouped")
 def test_the_grouped_kernel_needs_every_wait_and_commit(native, layout):
-    groups = Groups.of([130, 3, 0, 40, 64, 9, 70], 136, 384)
+    # The work queue keeps the producer a few tiles ahead, so only a long K lets it lap the stages.
+    groups = Groups.of([130, 3, 0, 40, 64, 9, 70], 136, 1280)
     (arguments, _), expected = groups.laid_out("offsets"), groups.product().bfloat16()
 
     def check():
