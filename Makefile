@@ -23,7 +23,7 @@ VLLM_READY := $(VENV)/.vllm-ready
 endif
 
 # Between them these have every schedule.
-SAMPLED := sm80 sm90 sm120
+SAMPLED := sm80 sm90 sm100 sm120
 TO_OUT := $(if $(OUT),--out "$(OUT)")
 LINT_IMPORTS := from importlinter.cli import lint_imports_command as main; main()
 CLANG_FORMAT := from clang_format import clang_format as main; main()
