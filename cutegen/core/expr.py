@@ -7,7 +7,7 @@ its arguments are known. The result is a `Functor`, which core/expr_cpp.py print
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -114,6 +114,10 @@ class Functor:
     hook: Hook
     parameters: tuple[Parameter, ...]  # only those that the result depends on
     nodes: tuple[Node, ...]  # the last is the result
+    # A functor may start with built-in functions. Their parameters are arguments that the kernel
+    # has under these names, and their tensors need no sizes.
+    kernel_arguments: Mapping[str, str] = field(default_factory=dict)
+    stages: tuple[str, ...] = ()  # what a generated comment calls each function of such a chain
 
     @cached_property
     def word(self) -> str:
@@ -150,7 +154,12 @@ class Functor:
         return all(is_own(node) for node in nodes if (node.op, node.value) == ("load", parameter))
 
     def argument_name(self, parameter: str) -> str:
-        return f"{self.hook.word}_arg_{parameter}"
+        return self.kernel_arguments.get(parameter, f"{self.hook.word}_arg_{parameter}")
+
+    def sized_dims(self, parameter: str) -> range:
+        """The dimensions of a parameter whose sizes follow it among the kernel's arguments."""
+        rank = dict(self.parameters)[parameter].rank or 0
+        return range(0 if parameter in self.kernel_arguments else rank)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
@@ -163,7 +172,8 @@ class Functor:
                 continue
             found.append(Strided(name, kind.dtype, max(kind.rank, 1), about))
             found += [
-                Int32(f"{name}_size{dim}", f"{parameter}.shape[{dim}]") for dim in range(kind.rank)
+                Int32(f"{name}_size{dim}", f"{parameter}.shape[{dim}]")
+                for dim in self.sized_dims(parameter)
             ]
         return tuple(found)
 

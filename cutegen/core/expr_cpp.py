@@ -77,7 +77,9 @@ class Printed:
 
     def __init__(self, functor: Functor) -> None:
         self._nodes, self._kinds = functor.nodes, dict(functor.parameters)
-        self.members = [x for name in self._kinds for x in self._members(name)]
+        self.members = [
+            x for name in self._kinds for x in self._members(name, functor.sized_dims(name))
+        ]
         self.row_locals: list[Variable] = []
         self.hoisted: list[Variable] = []
         self.element_locals: list[Variable] = []
@@ -94,12 +96,12 @@ class Printed:
             self._codes.append(code)
         self.result = self._operand(len(self._nodes) - 1, per_row=False)
 
-    def _members(self, name: str) -> list[Member]:
+    def _members(self, name: str, sized_dims: range) -> list[Member]:
         kind = self._kinds[name]
         if kind.rank is None:
             return [Member("float" if kind.type == "float" else "int", f"{name}_")]
         tensor = Member(f"Strided<const {cpp_name(kind.dtype)}, {max(kind.rank, 1)}>", f"{name}_")
-        return [tensor, *(Member("int", f"{name}_size{dim}_") for dim in range(kind.rank))]
+        return [tensor, *(Member("int", f"{name}_size{dim}_") for dim in sized_dims)]
 
     def _new_name(self, node: Node, suffix: str = "") -> str:
         stem = f"{node.value}_{suffix or 'value'}" if node.op == "load" else node.type[0]

@@ -1172,15 +1172,15 @@ def open_gpu():
     return checked(cuda.cuDeviceGetAttribute(attribute, device))
 
 
-class Managed:
-    """An array in managed memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
+class Pinned:
+    """An array in pinned host memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
 
     def __init__(self, values, dtype):
         if dtype is cutlass.BFloat16:
             values = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         elif dtype is not cutlass.Float8E4M3FN:
             values = values.astype(dtype.__name__.lower())
-        address = int(checked(cuda.cuMemAllocManaged(values.nbytes, cuda.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)))
+        address = int(checked(cuda.cuMemAllocHost(values.nbytes)))
         memory = (ctypes.c_char * values.nbytes).from_address(address)
         self.bits = np.frombuffer(memory, values.dtype).reshape(values.shape)
         self.bits[...] = values
@@ -1204,8 +1204,8 @@ def compare(result, expected):
 
 def main(batch=2, tokens=300, heads=4):
     sm_count, random = open_gpu(), np.random.default_rng(0)
-    q, k, v = (Managed(random.normal(size=(batch, tokens, heads, dim)), Q.dtype) for dim in (DIM, DIM, VALUE_DIM))
-    out, counters = Managed(np.zeros(v.bits.shape), OUT), Managed(np.zeros(2), Uint32)
+    q, k, v = (Pinned(random.normal(size=(batch, tokens, heads, dim)), Q.dtype) for dim in (DIM, DIM, VALUE_DIM))
+    out, counters = Pinned(np.zeros(v.bits.shape), OUT), Pinned(np.zeros(2), Uint32)
     scores = np.einsum("bqhd,bkhd->bhqk", q.values(), k.values()) * DIM**-0.5
     distances = np.arange(tokens)[:, None] - np.arange(tokens)
     visible, options = distances >= 0, [DIM**-0.5, 0]

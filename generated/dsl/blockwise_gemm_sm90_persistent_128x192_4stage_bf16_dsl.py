@@ -710,15 +710,15 @@ def open_gpu():
     return checked(cuda.cuDeviceGetAttribute(attribute, device))
 
 
-class Managed:
-    """An array in managed memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
+class Pinned:
+    """An array in pinned host memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
 
     def __init__(self, values, dtype):
         if dtype is cutlass.BFloat16:
             values = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         elif dtype is not cutlass.Float8E4M3FN:
             values = values.astype(dtype.__name__.lower())
-        address = int(checked(cuda.cuMemAllocManaged(values.nbytes, cuda.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)))
+        address = int(checked(cuda.cuMemAllocHost(values.nbytes)))
         memory = (ctypes.c_char * values.nbytes).from_address(address)
         self.bits = np.frombuffer(memory, values.dtype).reshape(values.shape)
         self.bits[...] = values
@@ -747,9 +747,9 @@ def main(m=300, n=512, k=1024):
     a_scale, b_scale = random.random((m, k // BLOCK)), random.random((n // BLOCK, k // BLOCK))
     expected = (numbers[a] * a_scale.repeat(BLOCK, 1)) @ (numbers[b] * b_scale.repeat(BLOCK, 0).repeat(BLOCK, 1)).T
 
-    out = Managed(np.zeros((m, n)), STAGING.dtype)
-    inputs = [Managed(e4m3_bits[a], A.dtype), Managed(a_scale, Float32)]
-    inputs += [Managed(e4m3_bits[b], B.dtype), Managed(b_scale, Float32)]
+    out = Pinned(np.zeros((m, n)), STAGING.dtype)
+    inputs = [Pinned(e4m3_bits[a], A.dtype), Pinned(a_scale, Float32)]
+    inputs += [Pinned(e4m3_bits[b], B.dtype), Pinned(b_scale, Float32)]
     launch(out.tensor, *(x.tensor for x in inputs), 1, sm_count, cuda.CUstream(0))
     compare(out.values(), expected)
 

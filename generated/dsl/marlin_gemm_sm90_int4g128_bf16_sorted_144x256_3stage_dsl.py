@@ -939,15 +939,15 @@ def open_gpu():
     return checked(cuda.cuDeviceGetAttribute(attribute, device))
 
 
-class Managed:
-    """An array in managed memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
+class Pinned:
+    """An array in pinned host memory, which the kernel takes as `tensor`. NumPy holds bf16 and FP8 as integer `bits`."""
 
     def __init__(self, values, dtype):
         if dtype is cutlass.BFloat16:
             values = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
         elif dtype is not cutlass.Float8E4M3FN:
             values = values.astype(dtype.__name__.lower())
-        address = int(checked(cuda.cuMemAllocManaged(values.nbytes, cuda.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)))
+        address = int(checked(cuda.cuMemAllocHost(values.nbytes)))
         memory = (ctypes.c_char * values.nbytes).from_address(address)
         self.bits = np.frombuffer(memory, values.dtype).reshape(values.shape)
         self.bits[...] = values
@@ -985,13 +985,13 @@ def pack(codes, scales):
 
 def main(experts=3, block_rows=48, n=512, k=512):
     sm_count, random, rows = open_gpu(), np.random.default_rng(0), experts * block_rows
-    x, codes = Managed(random.normal(size=(rows, k)) / 64, TOKENS.dtype), random.integers(16, size=(experts, n, k))
+    x, codes = Pinned(random.normal(size=(rows, k)) / 64, TOKENS.dtype), random.integers(16, size=(experts, n, k))
     scales = 2.0 ** random.integers(-2, 1, size=(experts, n, k // 128))
-    weights, inputs = (codes - 8) * scales.repeat(128, 2), [Managed(pack(codes, scales), cutlass.Uint8)]
-    inputs.append(Managed(np.ones((experts, 1, 2)), Float32))
+    weights, inputs = (codes - 8) * scales.repeat(128, 2), [Pinned(pack(codes, scales), cutlass.Uint8)]
+    inputs.append(Pinned(np.ones((experts, 1, 2)), Float32))
     row_experts = np.arange(rows) % experts
-    inputs += [Managed(table, Int32) for table in (np.argsort(row_experts), np.arange(experts), np.array([rows]))]
-    out, counters = Managed(np.zeros((rows, n // CHANNELS_PER_OUTPUT)), TOKENS.dtype), Managed(np.zeros(2), Uint32)
+    inputs += [Pinned(table, Int32) for table in (np.argsort(row_experts), np.arange(experts), np.array([rows]))]
+    out, counters = Pinned(np.zeros((rows, n // CHANNELS_PER_OUTPUT)), TOKENS.dtype), Pinned(np.zeros(2), Uint32)
     tensors = [each.tensor for each in (out, x, *inputs, counters)]
     launch(*tensors, block_rows, sm_count, cuda.CUstream(0))
     y = np.einsum("rk,rnk->rn", x.values(), weights[row_experts])

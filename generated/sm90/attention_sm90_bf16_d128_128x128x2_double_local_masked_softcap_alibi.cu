@@ -58,6 +58,7 @@ struct Target {
 
 #include "cutegen/arch/wgmma.cuh"
 #include "cutegen/attention/custom_mask.cuh"
+#include "cutegen/functor_math.cuh"
 #include "cutegen/attention/output.cuh"
 #include "cutegen/attention/tma_loads.cuh"
 
@@ -301,6 +302,35 @@ using PvAtom = SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<GMMA::Major::K, GMMA::Ma
 using QkMma = decltype(make_tiled_mma(QkAtom{}, Warpgroups{}));
 using PvMma = decltype(make_tiled_mma(PvAtom{}, Warpgroups{}));
 
+// The score_mod, with the factors around it folded in. It takes a raw score, which `scale` makes a natural one.
+// The score's key is `first_key + column`.
+// Traced from Python. It applies the soft cap, then ALiBi.
+struct ScoreMod {
+  float softcap_;
+  Strided<const float, 2> slopes_;
+
+  // What all elements of a row share.
+  struct Row {
+    float f0;
+    float f1;
+    float slopes_value0;
+  };
+
+  CUTE_DEVICE Row row(int batch, int head, int q_pos, float scale, int first_key) const {
+    const float slopes_value0 = float(slopes_.data[batch * slopes_.stride[0] + head * slopes_.stride[1]]);
+    Row shared{};
+    shared.f0 = scale * scalar::div(1.0f, softcap_);
+    shared.f1 = float(q_pos - first_key);
+    shared.slopes_value0 = slopes_value0;
+    return shared;
+  }
+
+  CUTE_DEVICE float operator()(const Row& row, float score, int column) const {
+    const float f2 = row.slopes_value0 * scalar::abs(row.f1 - float(column));
+    return (softcap_ * scalar::fast_tanh(score * row.f0)) - f2;
+  }
+};
+
 // The kernel arguments that the consumers use.
 struct Problem {
   MaskBounds<kLocal> mask_bounds;
@@ -309,8 +339,7 @@ struct Problem {
   Strided<Out, 3> out;
   Strided<float, 3> lse;
   Strided<const float, 1> sinks;
-  float softcap;
-  Strided<const float, 2> slopes;
+  ScoreMod score_mod;
 };
 
 // Returns the row within the tile of one of a thread's two rows in an m16 row tile.
@@ -326,25 +355,28 @@ CUTE_DEVICE Span clear_blocks(const Work& work) {
 template <class Scores>
 CUTE_DEVICE void adjust_scores(Scores& scores, const Problem& problem, const Work& work,
                                const BlockIterator& block_iter, int block, Span clear, int row_tile) {
-  const auto token_of = [&](int row) { return problem.pack.token_of(tile_row(row_tile, row)); };
-  const float to_cap = __fdividef(work.score_scale, problem.softcap);
-  each_value(scores, [&](float& score, int, int) { score = fast_tanh(score * to_cap); });
-  const float to_log2 = problem.softcap * kLog2E;
-  float slope[2], distance[2];
-  CUTE_UNROLL
-  for (int row = 0; row < 2; ++row) {
-    slope[row] = *problem.slopes.at(work.sequence, work.head + problem.pack.head_of(tile_row(row_tile, row))) * kLog2E;
-    distance[row] = work.position + token_of(row) - (work.blocks.first_key + block * kBlockKeys + first_column());
+  // Both rows take one reading of the sequence, so that the compiler shares the loads that depend only on it.
+  const auto rows_of = [&](const auto& functor, auto... more) {
+    const int sequence = work.sequence;
+    const auto row_of = [&](int row) {
+      const int own = tile_row(row_tile, row), q_pos = work.position + problem.pack.token_of(own);
+      return functor.row(sequence, work.head + problem.pack.head_of(own), q_pos, more...);
+    };
+    return array<decltype(row_of(0)), 2>{row_of(0), row_of(1)};
+  };
+  const auto own_key = [&] { return work.blocks.first_key + block * kBlockKeys + first_column(); };
+  {
+    const auto rows = rows_of(problem.score_mod, work.score_scale, own_key());
+    each_value(scores, [&](float& score, int row, int column) {
+      score = problem.score_mod(rows[row], score, column);
+    });
   }
-  each_value(scores, [&](float& score, int row, int column) {
-    score = fmaf(score, to_log2, -slope[row] * fabsf(distance[row] - column));
-  });
   hide_unset(scores, block_iter.row(tile_row(row_tile, 0)), block_iter.row(tile_row(row_tile, 1)));
 }
 
 // Returns the factor that turns adjusted scores into base-2 exponents.
 CUTE_DEVICE float softmax_scale(const Problem& problem, const Work& work) {
-  return 1;
+  return kLog2E;
 }
 
 // Normalizes and stores a row tile's output and its log-sum-exp. The accumulator starts at output column `column`.
@@ -548,7 +580,7 @@ attention_sm90_bf16_d128_128x128x2_double_local_masked_softcap_alibi(
   // Only the key producer calls pdl_wait, because no other role touches global memory until it has a tile.
   if (warp < kKeyProducerWarp) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks, softcap, slopes};
+    const Problem problem{mask_bounds, pack, value_dim, out, lse, sinks, ScoreMod{softcap, slopes}};
     Consumer(shared, problem, warp).run();
     return;
   }

@@ -97,6 +97,18 @@ def test_the_functions_follow_the_built_in_options(step):
     )  # fmt: skip
 
 
+@each_step
+def test_a_functions_arguments_may_have_the_names_of_the_built_in_options(step):
+    def tilted(score, batch, head, q_pos, kv_pos, *, slopes, softcap):
+        return score * softcap + slopes[kv_pos % 5]
+
+    batch(QUERIES[step], KEYS).check(
+        softcap=20.0, alibi_slopes=torch.rand(8, device="cuda") / 16,
+        score_mod=tilted, mod_args={"slopes": torch.randn(5, device="cuda"), "softcap": 0.5},
+        max_seqlen_q=max(QUERIES[step]),
+    )  # fmt: skip
+
+
 @pytest.mark.native("sm100")
 def test_a_score_mod_with_a_boolean_mask():
     mask = torch.rand(200, 300, device="cuda") < 0.5
@@ -111,6 +123,14 @@ def test_either_sign_of_a_folded_factor(scale, cap):
         return torch.tanh(score * 0.5) * cap
 
     check(*padded(1, 200, 300), causal=True, scale=scale, score_mod=capped, mod_args={"cap": cap})
+
+
+@each_step
+def test_a_distance_in_either_direction(step):
+    def sloped(score, batch, head, q_pos, kv_pos):
+        return score + (kv_pos - q_pos) / 128 - (head - kv_pos).float().abs() / 512
+
+    batch(QUERIES[step], KEYS).check(score_mod=sloped, max_seqlen_q=max(QUERIES[step]))
 
 
 @pytest.mark.native("sm100")

@@ -1,8 +1,11 @@
-"""Folding the factors around a score_mod, which each cost prefill a multiplication per score.
+"""Moving a score_mod's work from each score to its row.
 
 The softmax scale joins whatever factors the function applies to the score first. A last factor on
-a tanh joins the softmax's own multiplication. A soft cap then takes as many instructions for each
-score as the built-in one.
+a tanh joins the softmax's own multiplication. A soft cap then takes one multiplication and one tanh
+for each score.
+
+A key's position is its thread's first key plus a constant column. So a distance such as ALiBi's is
+converted to a float once for the row, and each score only subtracts its column.
 """
 
 from dataclasses import replace
@@ -11,7 +14,15 @@ from typing import NamedTuple
 from cutegen.core.expr import SCORE_MOD, Functor, Hook, Input, Node, Type
 from cutegen.core.steps import reachable
 
-_SCALED = replace(SCORE_MOD, inputs=(*SCORE_MOD.inputs, Input("scale", "float", per_row=True)))
+_SCALED = replace(
+    SCORE_MOD,
+    inputs=(
+        *(x for x in SCORE_MOD.inputs if x.name != "kv_pos"),
+        Input("scale", "float", per_row=True),
+        Input("first_key", "int", per_row=True),
+        Input("column", "int"),
+    ),
+)
 _FACTOR = Hook("score_factor", SCORE_MOD.word, (Input("x", "float"),), "float", {})
 
 
@@ -20,9 +31,11 @@ class FoldedScore(NamedTuple):
 
     functor: Functor
     factor: Functor | None  # multiplies its input by a number that all rows share
+    is_moderate: bool  # no result is huge, so the softmax's FMA may multiply it by log2(e)
 
 
-def fold(score_mod: Functor) -> FoldedScore:
+def fold(score_mod: Functor, is_moderate: bool = False) -> FoldedScore:
+    """Fold a functor. It `is_moderate` if it never hides a key by giving it a huge score."""
     tree = _Tree()
     places: list[int] = []  # of each of the function's nodes, in the tree
     for node in score_mod.nodes:
@@ -35,8 +48,9 @@ def fold(score_mod: Functor) -> FoldedScore:
             return FoldedScore(
                 tree.functor(_SCALED, score_mod, tree.with_sign_of(factor, bounded)),
                 tree.functor(_FACTOR, score_mod, tree.apply("mul", x, factor)),
+                is_moderate=True,
             )
-    return FoldedScore(tree.functor(_SCALED, score_mod, result), None)
+    return FoldedScore(tree.functor(_SCALED, score_mod, result), None, is_moderate)
 
 
 class _Tree:
@@ -46,6 +60,9 @@ class _Tree:
         self.nodes: list[Node] = []
         self._raw = self.add(Node("input", "float", (), "score", per_row=False))
         self._factors: dict[int, int] = {}  # for each multiple of the raw score, the row's factor
+        self._first_key = self.add(Node("input", "int", (), "first_key"))
+        self._column = self.add(Node("input", "int", (), "column", per_row=False))
+        self._key = self.apply("add", self._first_key, self._column, type_="int")
 
     def add(self, node: Node) -> int:
         self.nodes.append(node)
@@ -58,6 +75,10 @@ class _Tree:
     def fold(self, node: Node) -> int:
         if (node.op, node.value) == ("input", "score"):
             return self._multiple(self.add(Node("input", "float", (), "scale")))
+        if (node.op, node.value) == ("input", "kv_pos"):
+            return self._key
+        if node.op == "cast" and node.type == "float" and self._is_distance(node.operands[0]):
+            return self._float_distance(self.nodes[node.operands[0]].operands)
         for x, factor in (node.operands, node.operands[::-1]) if node.op == "mul" else ():
             if x in self._factors and self.nodes[factor].per_row:
                 return self._multiple(self.apply("mul", self._factors[x], factor))
@@ -67,6 +88,19 @@ class _Tree:
         product = self.apply("mul", self._raw, factor)
         self._factors[product] = factor
         return product
+
+    def _is_distance(self, x: int) -> bool:
+        """Whether a node is a row's value minus the key's position, or the reverse."""
+        node = self.nodes[x]
+        others = [each for each in node.operands if each != self._key]
+        return node.op == "sub" and len(others) == 1 and self.nodes[others[0]].per_row
+
+    def _float_distance(self, operands: tuple[int, ...]) -> int:
+        """Return the difference as a float. It is exact below 2^24, as the conversion itself is."""
+        to_first = (self._first_key if x == self._key else x for x in operands)
+        first = self.apply("cast", self.apply("sub", *to_first, type_="int"))
+        op = "add" if operands[0] == self._key else "sub"
+        return self.apply(op, first, self.apply("cast", self._column))
 
     def is_tanh_of_score(self, x: int) -> bool:
         return self.nodes[x].op == "fast_tanh" and self.nodes[x].operands[0] in self._factors
@@ -85,4 +119,4 @@ class _Tree:
 
     def functor(self, hook: Hook, original: Functor, result: int) -> Functor:
         """Return the functor of one node, which has all the original's parameters."""
-        return Functor(hook, original.parameters, tuple(reachable(self.nodes, result).values()))
+        return replace(original, hook=hook, nodes=tuple(reachable(self.nodes, result).values()))

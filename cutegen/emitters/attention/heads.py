@@ -1,13 +1,16 @@
 """The base of the prefill and decode specs: their dtypes, features and common arguments."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.expr import Functor
 from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
+from cutegen.emitters.attention.folding import FoldedScore, fold
 from cutegen.emitters.attention.problem import WIDEST
+from cutegen.emitters.attention.score_options import chained
 
 TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi", "trimmed")
@@ -54,6 +57,20 @@ class HeadsSpec(Spec):
     @property
     def functors(self) -> list[Functor]:
         return [x for x in (self.score_mod, self.mask_mod) if x]
+
+    @cached_property
+    def folded_score(self) -> FoldedScore | None:
+        """The functor that applies the soft cap, ALiBi and the score_mod, if there is any."""
+        functor = chained(self.softcap, self.alibi, self.score_mod)
+        return fold(functor, is_moderate=not self.score_mod) if functor else None
+
+    @property
+    def printed_functors(self) -> list[Functor]:
+        """The functors in the kernel's `Problem`, in their order."""
+        folded = self.folded_score
+        return [
+            x for x in (folded and folded.functor, folded and folded.factor, self.mask_mod) if x
+        ]
 
     @property
     def paged(self) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 from cutegen._numbers import round_up
 from cutegen.core.arguments import Argument, AtomMap, Int32
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size
-from cutegen.core.expr import Functor
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -17,7 +16,6 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
-from cutegen.emitters.attention.folding import FoldedScore, fold
 from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
 from cutegen.emitters.attention.problem import WARP_COLUMNS, Features
 
@@ -71,21 +69,6 @@ class PrefillSpec(HeadsSpec):
     @property
     @abstractmethod
     def tile_rows(self) -> int: ...
-
-    @property
-    def changes_scores(self) -> bool:
-        """Whether the softmax scale is applied ahead of the softmax, together with an option."""
-        return bool(self.softcap or self.alibi or self.score_mod)
-
-    @cached_property
-    def folded_score(self) -> FoldedScore:
-        assert self.score_mod is not None
-        return fold(self.score_mod)
-
-    @property
-    def printed_functors(self) -> list[Functor]:
-        """The functors in the kernel's `Problem`, in their order."""
-        return [x for x in (*(self.folded_score if self.score_mod else ()), self.mask_mod) if x]
 
     @property
     def descriptor(self) -> str:
