@@ -125,6 +125,13 @@ class Call:
         seen = heads.visible(q.shape[1], k.shape[1], **mask_bounds)
         return cutegen.attention(q, k, v, **mask_bounds), _attended(q, k, v, seen), 0.02
 
+    def create_block_mask_and_attention(self):
+        q, k, v = self.heads(self.size(1200))
+        band = {"left": self.size(600)}
+        blocks = cutegen.create_block_mask(_band, q, k, mod_args=band)
+        seen = heads.visible(q.shape[1], k.shape[1], causal=True, window=(band["left"], 0))
+        return cutegen.attention(q, k, v, block_mask=blocks), _attended(q, k, v, seen), 0.02
+
     def runner_and_merge_attention(self):
         q, k, v = self.heads(1 + self.size(1200))
         sizes = {"heads": q.shape[2], "kv_heads": k.shape[2], "head_dim": q.shape[3]}
@@ -211,6 +218,31 @@ class Call:
         ends = arguments[-1]
         return cutegen.topk_indices(scored, ends, k), indexer.top_k(logits, ends, k), 0
 
+    def index_blocks(self):
+        batch, keys, count, k = self.size(20), 64 * self.size(40), self.size(8), self.size(16)
+        q, new = (self.integers(5, batch, n, 128).bfloat16() - 2 for n in (count, keys))
+        (table, slots), ends = self.pages(batch, keys, 64), self.integers(keys + 1, batch)
+        cache = new.new_empty(slots.numel(), 128).index_copy(0, slots.flatten(), new.flatten(0, 1))
+        unseen = torch.arange(keys, device="cuda") >= ends[:, None, None]
+        logits = (q.float() @ new.float().mT).masked_fill(unseen, -torch.inf)
+        scores, blocks = logits.unflatten(2, (-1, 64)).amax(3), (ends + 63) // 64
+        expected = indexer.top_k(scores.flatten(0, 1), blocks.repeat_interleave(count), k)
+        given = q, cache.view(-1, 64, 128), table.int(), ends.int(), k
+        return cutegen.index_blocks(*given, block_size=64).flatten(0, 1), expected, 0
+
+    def rope_index_queries(self):
+        q = self.normal(self.size(600), self.size(64), 128)
+        angles, positions = self.normal(50, 32).float(), self.integers(50, len(q))
+        table = torch.cat([angles.cos(), angles.sin()], 1)
+        codes, scales = cutegen.rope_index_queries(q, torch.ones_like(q[..., 0]), positions, table)
+        (cos, sin), (first, second) = table[positions, None].chunk(2, -1), q[..., :64].chunk(2, -1)
+        parts = first * cos - second * sin, second * cos + first * sin, q[..., 64:]
+        return codes.float() * scales[..., None], torch.cat(parts, -1), 0.07
+
+
+def _band(batch, head, q_pos, kv_pos, *, left):
+    return (kv_pos <= q_pos) & (kv_pos >= q_pos - left)
+
 
 def _attended(q, k, v, seen):
     """The query heads are grouped by KV head, so that no key is copied for each of them."""
@@ -230,6 +262,7 @@ OPS = [
     Call.moe_align_and_marlin_moe_gemm,
     Call.fused_moe,
     Call.attention,
+    Call.create_block_mask_and_attention,
     Call.runner_and_merge_attention,
     Call.append_kv_and_paged_attention,
     Call.kvcache_attention,
@@ -237,4 +270,6 @@ OPS = [
     Call.gather_latent_and_sparse_attention,
     Call.append_index_keys_and_index_topk,
     Call.index_logits_and_topk_indices,
+    Call.index_blocks,
+    Call.rope_index_queries,
 ]
