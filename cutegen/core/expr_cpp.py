@@ -26,7 +26,9 @@ _OPERATORS = {
     "eq": "==",
     "ne": "!=",
 }
-_FROM_LIBM = ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow")
+_FROM_LIBM = (
+    "exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow", "fma",
+)  # fmt: skip
 _LEAVES = ("input", "const", "number", "size")
 _LONGEST_INLINED = 48  # characters
 

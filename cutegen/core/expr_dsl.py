@@ -12,7 +12,9 @@ _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
 }  # fmt: skip
-_FROM_DSL = ("exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow")
+_FROM_DSL = (
+    "exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow", "fma",
+)  # fmt: skip
 _LEAVES = ("input", "const", "number", "size")
 # The functions of dsl/functor.j2 that call others.
 _CALLS = {

@@ -82,7 +82,16 @@ class _Tree:
         for x, factor in (node.operands, node.operands[::-1]) if node.op == "mul" else ():
             if x in self._factors and self.nodes[factor].per_row:
                 return self._multiple(self.apply("mul", self._factors[x], factor))
+        if node.op in ("add", "sub") and self._is_biased(*node.operands):
+            # The bias takes the FMA, so the score's own multiplication runs while a slope loads.
+            a, b = self.nodes[node.operands[1]].operands
+            signed = self.apply("neg", a) if node.op == "sub" else a
+            return self.apply("fma", signed, b, node.operands[0])
         return self.add(node)
+
+    def _is_biased(self, score: int, bias: int) -> bool:
+        product = self.nodes[bias]
+        return score in self._factors and product.op == "mul" and not product.per_row
 
     def _multiple(self, factor: int) -> int:
         product = self.apply("mul", self._raw, factor)
