@@ -59,7 +59,13 @@ class _Layer:
             mapped = self.choices["expert_map"] is not None
             routing = self.tables | {"top_k": self.top_k}
             routing["global_experts"] = 2 * self.experts if mapped else None
-        return self._multiplied(spec, values) | routing
+        return self._multiplied(spec, values) | routing | {"x_scale": self.x_scale}
+
+    def quantize_tokens(self, spec, values):
+        x, self.x = self.x, At(values["out"], self.x.shape, 1)
+        self.x_scale = At(values["scale"], x.shape[:1], 4)
+        pending = values.get("only_x_pending")
+        return {"x": x, "out": self.x, "scale": self.x_scale, "only_x_pending": pending}
 
     def expert_gemm(self, spec, values):
         fields = self._multiplied(spec, values, 4 if spec.blockwise and spec.gated else 2)
@@ -104,7 +110,7 @@ def marlin_layer(random):
         header, parts = packed("int4g128", layer.experts, n, k)
         arguments += [header, *parts.values()]
         layer.weights.append(parts)
-    return (yield from layer.run(moe._MARLIN_LAYER, *arguments, last=[None]))
+    return (yield from layer.run(moe._MARLIN_LAYER, *arguments, last=[maybe(random, E4M3)]))
 
 
 def row_major_layer(random):

@@ -17,7 +17,8 @@ from cutegen.emitters.gemm import variants as gemm_variants
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem, GroupedProblem, GroupedVariant
 from cutegen.emitters.marlin import choose as marlin
 from cutegen.emitters.marlin import variants as marlin_variants
-from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
+from cutegen.emitters.marlin.packing import Packing
+from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant, routed
 
 BF16, E4M3 = DataType.bf16, DataType.e4m3
 TOKENS = (1, 16, 32, 48, 64, 128, 256, 512, 1024, 3000, 5120, 16384)
@@ -59,6 +60,21 @@ def test_marlin(machine):
         entries = marlin_variants.entries(arch, *kind[1:])
         chosen |= {x for x in entries if marlin_variants.derive(arch, x, *kind) in specs}
     assert chosen == set(marlin_variants.entries(arch))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tile"), [(128, (16, 256)), (1024, (64, 256)), (8192, (128, 256))]
+)
+def test_w4a8_experts_take_the_tiles_that_are_fastest_on_an_h200(tokens, tile):
+    machine, down = Machine(ARCHS["sm90"], 132), MarlinVariant(activation_dtype=E4M3)
+    up = down._replace(activation="silu", gated=True)
+    gemms = [
+        MarlinProblem(6 * tokens, n, k, BF16, Packing("mxfp4", 32), variant, 256)
+        for n, k, variant in ((1024, 4096, up), (4096, 512, down))
+    ]
+    block_rows = marlin.choose_block_rows(*gemms, 256, machine, None, False)
+    specs = [marlin.choose(routed(gemm, block_rows, 256), machine).spec for gemm in gemms]
+    assert [(spec.tile_m, spec.tile_n) for spec in specs] == [tile, tile]
 
 
 def heads_problems(entries, dtype, cache):

@@ -1,5 +1,7 @@
 """The Marlin ops with 8-bit activations."""
 
+from functools import partial
+
 import pytest
 import torch
 import weights
@@ -21,8 +23,8 @@ PAIRS = [*((name, kind) for name in INT4S for kind in RANGES), ("mxfp4", E4M3)]
 both_types = pytest.mark.parametrize("kind", RANGES, ids=str)
 
 
-def layouts(arch):
-    return entries(arch, INT4, MarlinVariant(activation_dtype=DataType.e4m3))
+def layouts(arch, routing="dense"):
+    return entries(arch, INT4, MarlinVariant(routing, activation_dtype=DataType.e4m3))
 
 
 def tallest(arch):
@@ -71,6 +73,15 @@ def test_each_layout_and_width_is_exact(force_marlin, target, layout, kind):
             check_exact(weights.exact("int4g128", 264, 1024), m, kind)
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "int4g32", "int4g64zint"])
+@pytest.mark.layouts.with_args(layouts)
+def test_groups_within_a_block_are_exact_in_each_layout_and_width(force_marlin, layout, name):
+    force_marlin(layout)
+    for k in (128, 1152):
+        for m in (*layout.config.widths, 300):
+            check_exact(weights.exact(name, 264, k), m, E4M3)
+
+
 @both_types
 def test_shards_odd_widths_and_activation_order(kind):
     whole = weights.exact("int4g128", 100, 1024)
@@ -103,12 +114,39 @@ def test_the_layer_quantizes_ahead_of_both_gemms(kind, tokens):
     assert (result - exact).norm() <= 1.2 * (quantized - exact).norm()
 
 
-def test_routed_rows_take_their_own_tokens_scale():
-    weight, (x, gates, ids) = weights.experts_of()[0], moe_inputs(90)
-    x *= torch.rand(90, 1, device="cuda")
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_layer_of_many_experts_with_a_few_rows_each(format):
+    layer, (x, gates, ids) = weights.experts_of(format, 256), moe_inputs(128, 256, top_k=6)
+    result = cutegen.fused_moe(x, cutegen.pack_experts(*layer), gates, ids, activation_dtype=E4M3)
+    exact, quantized = (
+        weights.layer(rounded(x, E4M3), layer, gates, ids, torch.float64, between=step)
+        for step in (None, lambda rows: rounded(rows, E4M3))
+    )
+    assert (result - exact).norm() <= 1.2 * (quantized - exact).norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 700])
+def test_the_layer_waits_for_each_of_its_inputs(tokens):
+    """Both GEMMs read their routing and weights before their PDL waits."""
+    packed, (x, gates, ids) = cutegen.pack_experts(*weights.experts_of()), moe_inputs(tokens)
+    layer = partial(cutegen.fused_moe, x, packed, gates, ids, activation_dtype=E4M3)
+    expected = layer()
+    for tensor in (x, gates, ids, *(t for t in packed.state_dict().values() if t.is_cuda)):
+        source = tensor.clone()
+        weights.poison_free_memory()
+        write_late(tensor.zero_(), source)
+        assert same_bits(layer(), expected)
+
+
+@pytest.mark.layouts.with_args(partial(layouts, routing="sorted"))
+def test_routed_rows_take_their_own_tokens_scale(force_marlin, layout):
+    force_marlin(layout)
+    block_size = min(layout.config.widths[-1], 128)
+    weight, (x, gates, ids) = weights.experts_of()[0], moe_inputs(5 * block_size)
+    x *= torch.rand(len(x), 1, device="cuda")
     result = cutegen.marlin_moe_gemm(
-        x, cutegen.pack_weight(weight), *cutegen.moe_align(ids, 8, 32), block_size=32, top_k=2,
-        topk_weights=gates, activation_dtype=INT8,
+        x, cutegen.pack_weight(weight), *cutegen.moe_align(ids, 8, block_size),
+        block_size=block_size, top_k=2, topk_weights=gates, activation_dtype=INT8,
     )  # fmt: skip
     expected = torch.einsum("tk,tsnk->tsn", rounded(x, INT8), weight.dequantize().double()[ids])
     expected = (expected * gates[..., None]).flatten(0, 1)

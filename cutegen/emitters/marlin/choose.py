@@ -34,12 +34,14 @@ def layer_launches(
     The first size is 0, which stands for direct routing. The others are the tiles' heights.
     """
     entries = variants.entries(machine.arch, variant=MarlinVariant("sorted"))
+    schedules = list(dict.fromkeys(entry.schedule for entry in entries))
     heights = {
-        entry.schedule.fit_config(entry.config, gemm.packing, gemm.variant).widths[-1]
+        schedule.fit_config(config, gemm.packing, gemm.variant).widths[-1]
         for gemm in gemms
-        for entry in entries
+        for schedule in schedules
+        for config in schedule.configs_for(machine.arch, gemm.variant._replace(routing="sorted"))
     }
-    sort_us = SCHEDULES.table(entries[0].schedule, machine.arch).costs.sort_us
+    sort_us = SCHEDULES.table(schedules[0], machine.arch).costs.sort_us
     for size in (0, *sorted(heights)):
         launches = [ranked(routed(gemm, size, local_experts), machine) for gemm in gemms]
         yield size, sort_us if size else 0, launches

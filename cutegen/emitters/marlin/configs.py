@@ -84,6 +84,18 @@ WGMMA = {
     ),
 }
 
+# W4A8 on experts. Its last config serves only sorted routing, where it suits a few rows for each
+# expert. These constants leave the scores of 128-channel tiles as they are above, and scale the
+# block time of 256-channel tiles by 0.64, which ranks MXFP4 layers' tiles as an H200 does.
+ROUTED_W4A8 = {
+    "sm90": MarlinTable(
+        (*WGMMA["sm90"].configs, MarlinConfig(widths=(8, 16), sub_tiles=2, resident_ctas=2)),
+        replace(
+            WGMMA["sm90"].costs, dequantize_us=0.0623, multiply_us=0.00136, alone=1.69, paired=1.08
+        ),
+    ),
+}
+
 # A dense layer's launches compete with the TMA schedule's, so the two sets of constants below are
 # fitted together. That was done on an H200, and `memory_rate` was then set to the H100's.
 DENSE_WGMMA = {

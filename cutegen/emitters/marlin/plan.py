@@ -170,7 +170,10 @@ def launch(
         x = planner.dense_copy(x)
     x_scale, k = None, x.shape[1]
     if activation_dtype:
-        (x, x_scale, k), k_offset = _quantized(planner, x, activation_dtype, spec, k_offset), 0
+        x, x_scale, k = _quantized(planner, x, activation_dtype, spec, k_offset, only_x_pending)
+        k_offset = 0
+        # The quantizer has waited for the routing. A dense GEMM gains nothing by an early start.
+        only_x_pending |= spec.gathers_scales and routing.kind != "dense"
     if bias is not None and n % VECTOR and not spec.gated:
         padded = planner.temporary("bias", (bias.shape[0], round_up(n, VECTOR)), bias.dtype)
         planner.copy(planner.fill(padded, 0).columns(0, n), bias)
@@ -226,7 +229,12 @@ def _permuted(planner: Planner, x: TensorInfo, weight: PackedInfo, routing: Rout
 
 
 def _quantized(
-    planner: Planner, x: TensorInfo, dtype: DataType, gemm: MarlinSpec, k_offset: int
+    planner: Planner,
+    x: TensorInfo,
+    dtype: DataType,
+    gemm: MarlinSpec,
+    k_offset: int,
+    only_x_pending: bool,
 ) -> tuple[TensorInfo, TensorInfo | None, int]:
     """Return the GEMM's activations, their scales if it takes any, and their padded columns."""
     (rows, columns), has_scales = x.shape, gemm.activation_dtype is not None
@@ -247,5 +255,6 @@ def _quantized(
         planner.first_of(spec, ctas=ceil_div(rows, spec.roles.warps) if by_warps else rows),
         {"x": x, "out": out, "scale": scale, "rows": rows, "columns": columns}
         | {"by_warps": int(by_warps), "k_offset": k_offset},
+        optional={"only_x_pending": int(only_x_pending)},
     )
     return out, scale, k

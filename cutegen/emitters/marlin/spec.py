@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import Self
 
 from cutegen._numbers import round_up
-from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS
+from cutegen.archs.arch import WARP_THREADS, WARPGROUP_WARPS, Arch
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.choice import Choice, Machine
 from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
@@ -103,6 +103,11 @@ class MarlinSpec(Spec, activations.Activated):
         return cls.multiplies(packing, variant.activation_dtype)
 
     @classmethod
+    def configs_for(cls, arch: Arch, variant: MarlinVariant) -> Sequence[MarlinConfig]:
+        """Return the schedule's tile configs for this variant on the target."""
+        return SCHEDULES.table(cls, arch).configs
+
+    @classmethod
     def fit_config(
         cls, config: MarlinConfig, packing: Packing, variant: MarlinVariant
     ) -> MarlinConfig:
@@ -134,6 +139,11 @@ class MarlinSpec(Spec, activations.Activated):
     @property
     def tile_n(self) -> int:
         return self.warpgroups * self.sub_tiles * SUB_TILE_CHANNELS
+
+    @property
+    def gathers_scales(self) -> bool:
+        """Whether the activation producer copies the tokens' scales, in place of the scheduler."""
+        return False
 
     def _stages(self) -> Pipeline:
         """Return the main pipeline, with the weights loaded by bulk copies."""

@@ -34,13 +34,14 @@ def entries(
 
     Opt-in schedules count only with `native`.
     """
-    is_direct = variant.routing == "direct"
-    return [
-        Entry(schedule, config)
-        for schedule, table in SCHEDULES.on(arch)
-        if schedule.serves(packing, variant) and (native or not schedule.opt_in)
-        for config in (schedule.direct_configs(table.configs) if is_direct else table.configs)
-    ]
+    found: list[MarlinEntry] = []
+    for schedule, _ in SCHEDULES.on(arch):
+        if schedule.serves(packing, variant) and (native or not schedule.opt_in):
+            configs = schedule.configs_for(arch, variant)
+            if variant.routing == "direct":
+                configs = schedule.direct_configs(configs)
+            found += [Entry(schedule, config) for config in configs]
+    return found
 
 
 @cache

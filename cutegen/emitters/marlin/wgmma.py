@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen._numbers import ceil_div
-from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Feature
+from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARP_THREADS, Arch, Feature
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.choice import Choice, Machine, launch_for, together
 from cutegen.core.dtypes import DataType
@@ -32,6 +32,33 @@ class WgmmaMarlinSpec(MarlinSpec):
     def folds_scales(self) -> bool:
         """Whether MXFP4's scales go into the 8-bit weights, by a table in shared memory."""
         return self.activation_dtype is not None and self.packing.code == "mxfp4"
+
+    @property
+    def gathers_scales(self) -> bool:
+        """The scheduler then need not wait for the quantizer, so the weights load early."""
+        return self.activation_dtype is not None
+
+    @property
+    def alternates_partials(self) -> bool:
+        """Whether W4A8 promotes one set of partial accumulators under the wgmmas of another.
+
+        That pays with several groups in a block, and in tiles of 64 x 256. There it takes 4% off
+        an MXFP4 layer with 24 rows for each expert on an H200, and in taller tiles nothing.
+        """
+        has_groups = self.packing.groups > 1 and not self.folds_scales
+        return has_groups or (self.sub_tiles, self.tile_m) == (2, 64)
+
+    @property
+    def costs(self) -> configs.WgmmaMarlinCosts:
+        if self.routing == "dense":
+            return configs.DENSE_WGMMA[self.arch].costs
+        return (configs.ROUTED_W4A8 if self.activation_dtype else configs.WGMMA)[self.arch].costs
+
+    @classmethod
+    def configs_for(cls, arch: Arch, variant: MarlinVariant) -> Sequence[MarlinConfig]:
+        if variant.routing == "sorted" and variant.activation_dtype:
+            return configs.ROUTED_W4A8[arch.name].configs
+        return super().configs_for(arch, variant)
 
     @classmethod
     def fit_config(
@@ -111,10 +138,9 @@ class WgmmaMarlinSpec(MarlinSpec):
     @cached_property
     def staged(self) -> Pipeline:
         """The pipeline to the epilogue warp. Padding rows by 16 bytes avoids bank conflicts."""
-        rows = Tile(self.dtype, WARP_THREADS, self.tile_n // (1 + self.gated) + 8)
-        staging = Buffer(
-            "staging", rows, 2 if self.gated else 3, "the output, staged for the epilogue warp"
-        )
+        rows = Tile(self.dtype, min(self.tile_m, WARP_THREADS), self.tile_n // (1 + self.gated) + 8)
+        stages = 2 if self.gated or self.resident_ctas > 1 else 3
+        staging = Buffer("staging", rows, stages, "the output, staged for the epilogue warp")
         consumer, epilogue = self.roles["consumer"], self.roles["epilogue"]
         return Pipeline("staged", (), (staging,), consumer, (epilogue,), by_warps=True)
 
@@ -151,8 +177,7 @@ class WgmmaMarlinSpec(MarlinSpec):
     def _launch(
         self, problem: MarlinProblem, machine: Machine, ctas: int, splits: int, tile_rows: int
     ) -> Choice:
-        tables = configs.DENSE_WGMMA if self.routing == "dense" else configs.WGMMA
-        costs, resident = tables[self.arch].costs, self.resident_ctas
+        costs, resident = self.costs, self.resident_ctas
         blocks, columns = max(problem.blocks(tile_rows)[0], 1), ceil_div(problem.n, self.tile_n)
         k_blocks = ceil_div(ceil_div(problem.k, BLOCK), splits)
         rows = min(problem.rows / blocks, self.tile_m)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from cutegen.archs.arch import Feature
 from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.dtypes import DataType, require_float, short_name
 from cutegen.core.roles import Role, Roles
@@ -25,12 +26,18 @@ class PerTokenSpec(Spec):
     def range(self) -> int:
         return RANGES[self.out]
 
+    @property
+    def launches_early(self) -> bool:
+        """Whether the GEMM may start before this kernel's PDL wait. Only wgmma's gains by that."""
+        return Feature.WGMMA in self.target.features
+
     @cached_property
     def roles(self) -> Roles:
         return Roles((Role("worker", 4, "a warp or the whole CTA takes a token"),))
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
+        pending = Int32("only_x_pending", "whether the routing and the weights are ready at launch")
         return (
             Strided("x", self.source, 2, "[tokens, columns]"),
             Strided("out", self.out, 2, "[tokens, k_offset + columns], padded to 16", written=True),
@@ -39,6 +46,7 @@ class PerTokenSpec(Spec):
             Int32("by_warps", "whether each warp has its own token"),
             Int32("columns", "the columns of x, a multiple of 8"),
             Int32("k_offset", "the K offset: zeros before the first column, a multiple of 8"),
+            *([pending] if self.launches_early else []),
         )
 
     def _validate(self) -> None:
