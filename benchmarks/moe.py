@@ -36,10 +36,10 @@ MODELS = {
 
 def random_weight(format: str, *shape: int) -> cutegen.QuantizedWeight:
     codes = torch.randint(16, shape, dtype=torch.uint8, device="cuda")
-    group = {"int4": 128, "mxfp4": 32, "nvfp4": 16}[format]
+    group = {"int4": 128, "int4g32": 32, "mxfp4": 32, "nvfp4": 16}[format]
     scales = torch.empty(*shape[:-1], shape[-1] // group, device="cuda").uniform_(1, 2)
-    if format == "int4":
-        return cutegen.QuantizedWeight(format, codes, (scales * 0.002).to(_BF16))
+    if format.startswith("int4"):
+        return cutegen.QuantizedWeight("int4", codes, (scales * 0.002).to(_BF16), group_size=group)
     if format == "mxfp4":
         return cutegen.QuantizedWeight(format, codes, (2 * scales + 117).to(torch.uint8))
     whole = torch.full(shape[:-2], 0.004, device="cuda")

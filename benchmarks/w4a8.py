@@ -18,11 +18,13 @@ MODELS = {
     "deepseek-v4-tp4": (Model(256, 6, 4096, 512), "mxfp4"),  # DeepSeek-V4-Flash
     "deepseek-v4-ep8": (Model(32, 6, 4096, 2048), "mxfp4"),  # one rank's experts, with every token
     "kimi-k2-tp8": (Model(384, 8, 7168, 256), "int4"),
+    "kimi-k2-tp8-g32": (Model(384, 8, 7168, 256), "int4g32"),  # the groups of Kimi's checkpoints
 }
 _TOLERANCE = 6e-2  # the reference quantizes neither GEMM's activations
 _WEIGHT_CONFIGS = {
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "int4": {"dtype": "uint4", "group_size": 128},
+    "int4g32": {"dtype": "uint4", "group_size": 32},
 }
 _INPUT_GROUPS = {"humming": 0, "humming-g128": 128}  # a scale for each token, or each 128 columns
 
