@@ -10,34 +10,14 @@
 
 namespace cutegen {
 
-// For each stored MXFP4 scale, the eight magnitudes of e2m1 times that scale, in e5m2. They are exact for scales down
-// to 2^-28 times the matrix's largest.
-struct ScaledMagnitudes {
-  static constexpr int kLargest = 13;  // the largest scale's exponent, at which 6 still fits
-
-  uint2 of_scale[256];
-
-  // Each of 256 threads calls this.
-  CUTE_DEVICE void fill(int scale) {
-    const float factor = __uint_as_float(max(scale - 253 + kLargest + 127, 0) << 23);
-    const auto pair = [&](float low, float high) { return pack_pair<cutlass::half_t>(low * factor, high * factor); };
-    // An e5m2 is the high byte of an fp16.
-    of_scale[scale] = {__byte_perm(pair(0, 0.5f), pair(1, 1.5f), 0x7531), __byte_perm(pair(2, 3), pair(4, 6), 0x7531)};
-  }
-};
-
-// One thread's view of one packed block. With kFoldsScales, MXFP4's scales go into the 8-bit values, which are e5m2, so
-// that the whole block is one group.
-template <class Byte, class Format, bool kFoldsScales = false>
+// One thread's view of one packed block, for mma.sync.
+template <class Byte, class Format>
 struct Weights8Bit {
   static constexpr bool kIntegers = cute::is_same_v<Byte, int8_t>;
-  static constexpr int kSteps = 4, kGroupSteps = Format::kGroup && !kFoldsScales ? Format::kGroup / 32 : kSteps,
+  static constexpr int kSteps = 4, kGroupSteps = Format::kGroup ? Format::kGroup / 32 : kSteps,
                        kGroups = kSteps / kGroupSteps;
   // A factor that is left for the epilogue.
-  static constexpr float kUnit = kFoldsScales                                 ? 1.0f / (1 << ScaledMagnitudes::kLargest)
-                                 : kIntegers || Format::kCode == Code::kMxfp4 ? 1
-                                                                              : 512;
-  using Sum = cute::conditional_t<kIntegers, uint32_t, float>;
+  static constexpr float kUnit = kIntegers || Format::kCode == Code::kMxfp4 ? 1 : 512;
 
   const uint8_t* block;
   const int pair;  // the thread's pair of channels
@@ -56,50 +36,6 @@ struct Weights8Bit {
             bytes_of(words.value[i / 2] >> 4 * channel & 0x0f0f0f0f, (zeros >> 4 * channel & 15) * 0x01010101);
         asm volatile("" : "+r"(operands[step][i % 4])::"memory");  // no MMA starts between these
       }
-    }
-  }
-
-  CUTE_DEVICE Weights8Bit(const uint8_t* block, int thread, const ScaledMagnitudes& magnitudes)
-      : block(block), pair(thread / 4) {
-    const auto scales = reinterpret_cast<const Vector<uint32_t, 2>*>(block + Format::kScaleOffset)[pair];
-    CUTE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto words = reinterpret_cast<const Vector<uint32_t, 4>*>(block)[128 * half + thread];
-      CUTE_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        const int step = 2 * half + i / 4, channel = i % 2;
-        const uint32_t word = words.value[i / 2];
-        const uint32_t address = __dp4a(scales.value[half], uint32_t(sizeof(uint2)) << 8 * (i / 4 * 2 + channel),
-                                        cute::cast_smem_ptr_to_uint(&magnitudes));
-        const uint2 table = *static_cast<const uint2*>(__cvta_shared_to_generic(address));
-        // The multiplication joins each two of the channel's magnitudes in an odd byte, to select from the table.
-        const uint32_t joined = (word & 0x07070707 << 4 * channel) * (0x110 >> 4 * channel);
-        uint32_t values;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(values) : "r"(table.x), "r"(table.y), "r"(__byte_perm(joined, 0, 0x31)));
-        operands[step][i % 4] = mask_and_set(channel ? word : word << 4, 0x80808080, values);
-        asm volatile("" : "+r"(operands[step][i % 4]));  // no MMA starts between these
-      }
-    }
-  }
-
-  // Multiplies the block by some tokens with wgmma, and adds the result to the accumulators.
-  template <class Atom, int kCount, int kPartial, int... i>
-  CUTE_DEVICE void multiply(cute::GMMA::DescriptorIterator tokens, float (&acc)[kCount], Sum (&partial)[kPartial],
-                            cute::int_sequence<i...>) const {
-    CUTE_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      const float2 scale = scales_of(group);
-      cute::warpgroup_arrive();
-      CUTE_UNROLL
-      for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
-        const auto& a = operands[step];
-        Atom::fma(a[0], a[1], a[2], a[3], tokens[2 * step], partial[i]...,
-                  cute::GMMA::ScaleOut(step % kGroupSteps > 0));
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      (cute::warpgroup_fence_operand(partial[i]), ...);
-      ((acc[i] = fmaf(value_of(partial[i]), i / 2 % 2 ? scale.y : scale.x, acc[i])), ...);
     }
   }
 
@@ -134,8 +70,6 @@ struct Weights8Bit {
   }
 
  private:
-  CUTE_DEVICE static float value_of(Sum sum) { return kIntegers ? float(int(sum)) : float(sum); }
-
   // As e4m3, the bytes 0 to 15 are themselves times 2^-9, and e2m1's bits are its value times 2^-6.
   CUTE_DEVICE static uint32_t bytes_of(uint32_t codes, uint32_t zeros) {
     constexpr uint32_t kSigns = 0x80808080;
@@ -146,9 +80,7 @@ struct Weights8Bit {
 
   CUTE_DEVICE float2 scales_of(int group) const {
     const int index = pair * kGroups + group;
-    if constexpr (kFoldsScales) {
-      return {1, 1};
-    } else if constexpr (Format::kCode == Code::kMxfp4) {  // the packer has put the largest at 2^126
+    if constexpr (Format::kCode == Code::kMxfp4) {  // the packer has put the largest at 2^126
       const uchar2 exponents = reinterpret_cast<const uchar2*>(block + Format::kScaleOffset)[index];
       return {__uint_as_float(exponents.x << 23) * 0x1p-120f, __uint_as_float(exponents.y << 23) * 0x1p-120f};
     }

@@ -6,6 +6,22 @@
 
 namespace cutegen {
 
+// For each stored MXFP4 scale, the eight magnitudes of e2m1 times that scale, in e5m2. They are exact for scales down
+// to 2^-28 times the matrix's largest.
+struct ScaledMagnitudes {
+  static constexpr int kLargest = 13;  // the largest scale's exponent, at which 6 still fits
+
+  uint2 of_scale[256];
+
+  // Each of 256 threads calls this.
+  CUTE_DEVICE void fill(int scale) {
+    const float factor = __uint_as_float(max(scale - 253 + kLargest + 127, 0) << 23);
+    const auto pair = [&](float low, float high) { return pack_pair<cutlass::half_t>(low * factor, high * factor); };
+    // An e5m2 is the high byte of an fp16.
+    of_scale[scale] = {__byte_perm(pair(0, 0.5f), pair(1, 1.5f), 0x7531), __byte_perm(pair(2, 3), pair(4, 6), 0x7531)};
+  }
+};
+
 // One thread's view of one packed block. Steps are taken in order, and each is a constant after unrolling. MXFP4's
 // scales go into the 8-bit values, which are e5m2, so that the whole block is one group.
 template <class Byte, class Format>
