@@ -139,6 +139,8 @@ def _latent_calls_with_out(tokens):
     table = torch.arange(4, device="cuda").int().repeat(tokens, 1)
     lengths, scale = torch.full_like(table[:, 0], 64), {"scale": 0.05}
     *scored, key_scales, _ = indexer.contiguous([64] * tokens, 64).arguments.values()
+    narrow_q, narrow_cache = (x[..., :128].contiguous() for x in (q[:, :4], cache))
+    rotation = narrow_q, narrow_q[..., 0], lengths, torch.randn(65, 64, device="cuda")
     return {
         "latent_attention": ((q[:, None], cache, table, lengths), scale),
         "sparse_attention": ((q, cache, table), scale),
@@ -146,6 +148,8 @@ def _latent_calls_with_out(tokens):
         "index_logits": (scored, {"key_scales": key_scales, "max_keys": 64}),
         "index_topk": ((*scored, 8), {"key_scales": key_scales}),
         "topk_indices": ((torch.randn(tokens, 64, device="cuda"), lengths, 8), {}),
+        "index_blocks": ((narrow_q, narrow_cache, table, lengths, 2), {"block_size": 16}),
+        "rope_index_queries": (rotation, {}),
     }
 
 
