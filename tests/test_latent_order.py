@@ -5,9 +5,12 @@ import itertools
 from collections import Counter, defaultdict, namedtuple
 
 import pytest
+import torch
 from host import as_arrays, built
 from hypothesis import example, given
 from hypothesis import strategies as st
+
+import cutegen
 
 DRIVER = """
 #include "cutegen/scheduler/latent_split_kv.cuh"
@@ -143,6 +146,21 @@ def test_requests_with_ranks_by_their_lengths(host, grid, requests):
     bounds = [0, *itertools.accumulate(tokens)]
     found = walk(host, grid, bounds, keys, None, bounds[-1], MOST, 0, len(keys), 5, False)
     check(host, found, [(*x, 0) for x in requests], 5, False)
+
+
+@pytest.mark.parametrize("heads", [5, 128])
+def test_the_launch_of_any_token_count_covers_exactly_its_tokens(host, dry, heads):
+    """The op chooses for a rounded-up count, and no CTA may take a token past the real one."""
+    cache, names = torch.empty(4, 64, 576).bfloat16(), "item_cost least_steps whole_steps own_ranks"
+    for tokens in (*range(1, 140), 300):
+        q, indices = cache.new_empty(tokens, heads, 576), torch.zeros(tokens, 300).int()
+        cutegen.sparse_attention(q, cache, indices, scale=1.0)
+        launch = dry.launches[-1]
+        grid = Grid(*(launch[name] for name in ("groups", "ranks", *names.split())))
+        assert launch["ctas"] == grid.groups * grid.ranks
+        scaled = -(-heads // dry[-1].rows) * ROWS  # as many row blocks, in the driver's size
+        found = walk(host, grid, None, None, None, 1, 300, 0, tokens, scaled, False)
+        check(host, found, [(1, 300, 0)] * tokens, scaled, False)
 
 
 def test_no_cta_has_two_splits_in_a_small_batch(host):

@@ -105,6 +105,15 @@ def test_any_number_of_sms(sm_count):
         paged(PLAIN, [1, 4], [2000, 300], 40).check(latent_attention)
 
 
+@pytest.mark.parametrize("tokens", [19, 21, 41, 59, 125])
+def test_no_row_past_the_last_token_is_written(tokens):
+    cache, q = (torch.randn(n, 16, 576, device="cuda").bfloat16() for n in (8, tokens))
+    indices = torch.randint(128, (tokens, 20), device="cuda", dtype=I32)
+    out = torch.full((tokens + 16, 16, 512), 7.0, device="cuda", dtype=BF16)
+    sparse_attention(q, cache, indices, scale=0.05, out=out[:tokens])
+    assert (out[tokens:] == 7).all() and (out[:tokens] != 7).all()
+
+
 def test_strided_and_overlapping_tensors():
     arguments = two_lists(heads=3).arguments
     expected, q = sparse_attention(**arguments), arguments["q"]
