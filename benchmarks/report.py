@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import command, limits
-from benchmarks.case import HELD_OUT, OURS
+from benchmarks.case import DSL, HELD_OUT, OURS
 from cutegen._numbers import ceil_div
 
 Results = dict[str, Any]
@@ -149,7 +149,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = families(results)
-    groups = {name: x for name, x in groups.items() if not name.startswith(HELD_OUT)} or groups
+    groups = {k: x for k, x in groups.items() if not k.startswith((HELD_OUT, DSL))} or groups
     across, height = min(len(groups), 3), 1 + 0.2 * max(map(len, groups.values()))
     down = ceil_div(len(groups), across)
     figure = Figure(figsize=(5.5 * across, height * down), layout="constrained")

@@ -238,9 +238,7 @@ def test_the_families_have_all_their_cases():
 def test_the_docs_give_the_committed_runs_figures():
     runs = [report.read(ROOT / "docs" / name) for name in ("results.json", "results-h200.json")]
     page, readme = ((ROOT / name).read_text() for name in ("docs/benchmarks.md", "README.md"))
-    untimed = page.partition("These cases have no figures yet: ")[2].partition("\n\n")[0]
     named = [name for run in runs for name in run["cases"]]
-    named += [name for pattern in untimed.split("`")[1::2] for name in selected([pattern])]
     assert sorted(named) == sorted([*CASES, *OTHER_CASES])
     for results in runs:
         for name, measured in results["cases"].items():
@@ -253,7 +251,7 @@ def test_the_docs_give_the_committed_runs_figures():
             )
             headline = f"| {mean:.2f} | {min(ratios.values()):.2f} |"
             assert f"{headline} {f'{share:.0%}' if share else '-'} |" in page
-            assert headline in readme or family.startswith("held-out/")
+            assert headline in readme or family.startswith(("held-out/", "dsl/"))
 
 
 def test_the_docs_give_the_sm80_runs_figures():
