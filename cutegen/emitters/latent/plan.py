@@ -214,7 +214,7 @@ def _without_spare_ranks(choice: Choice, requests: int) -> Choice:
         return choice
     ranks = choice.launch["own_ranks"] * requests
     grid = {"ranks": ranks, "ctas": choice.launch["groups"] * ranks}
-    return replace(choice, launch=choice.launch | grid)
+    return replace(choice, launch={**choice.launch, **grid})
 
 
 def _problem(
