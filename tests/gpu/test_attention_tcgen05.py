@@ -58,6 +58,8 @@ def test_every_wait_and_commit_is_needed(source, native):
         assert same_bits(call(out=torch.full_like(expected, torch.nan)), expected)
 
     mutation.require_every_wait(native, check)
+    sites = {site for kernel in native.launched for site in kernel.sites}
+    assert sum(site.form.startswith("tcgen05.commit") for site in sites) == 5
 
 
 @pytest.mark.native("sm100", only=True)
