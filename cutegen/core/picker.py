@@ -3,7 +3,6 @@
 Scoring a weight's candidates takes up to some milliseconds, and a server brings a new token count
 with nearly every prefill step. So sizes are rounded up to a bucket, and each bucket is scored once.
 That is safe because every kernel takes its sizes at run time and tolerates CTAs that find no work.
-Where a CTA's index names its request, as in latent attention, the plan trims the grid instead.
 
 A table holds the cost model's proposals, so filling it loads no kernel. A kernel is obtained only
 when a plan needs it.

@@ -6,7 +6,6 @@ from typing import Any
 
 from cutegen._errors import ArgumentError
 from cutegen._numbers import INT32_MAX, ceil_div
-from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.symbolic import maximum, minimum
@@ -163,7 +162,6 @@ def _launch(
         has_lists=not keys["paged"],
     )
     choice = planner.choose(choose.choose, _problem, (layer,), sizes, limits=_LIMITS)
-    choice = _without_spare_ranks(choice, requests)
     assert isinstance(choice.spec, LatentSpec)
     rows = call.q.leading(call.q.rank - 1).numel
     items = rows // (choice.spec.rows * choice.launch["groups"]) + requests
@@ -206,15 +204,6 @@ def _launch(
             "heads": heads,
         },
     )
-
-
-def _without_spare_ranks(choice: Choice, requests: int) -> Choice:
-    """A choice may be that for more requests, and a CTA's index would then name one too many."""
-    if choice.launch["own_ranks"] <= 0:
-        return choice
-    ranks = choice.launch["own_ranks"] * requests
-    grid = {"ranks": ranks, "ctas": choice.launch["groups"] * ranks}
-    return replace(choice, launch={**choice.launch, **grid})
 
 
 def _problem(

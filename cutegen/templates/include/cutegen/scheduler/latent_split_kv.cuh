@@ -110,7 +110,16 @@ struct LatentScheduler {
   // The ranks that a request has to itself.
   struct Seat {
     unsigned request, part, parts;
+
+    // Returns the seat of a rank that has no work: the second part of a request that has only one.
+    CUTEGEN_ANYWHERE static Seat spare() { return {0, 1, 1}; }
   };
+
+  // Gives each request `own_ranks` ranks. The grid may be that of a larger batch, and its last ranks are then spare.
+  CUTEGEN_ANYWHERE Seat seat_by_index(unsigned cta, unsigned rank) const {
+    const unsigned each = batch.own_ranks, index = cta / (batch.groups * each);
+    return index < unsigned(batch.size) ? Seat{index, rank - index * each, each} : Seat::spare();
+  }
 
   // Gives the requests of a batch of at most 32 whole numbers of ranks, by their lengths. Returns no parts if a request
   // has several items, or if the rounding would cost more than a second split.
@@ -126,7 +135,7 @@ struct LatentScheduler {
     if (most_items != 1 || 1ull * range * batch.ranks > total + 2ull * batch.item_cost * batch.ranks) return {};
     Warp::each([&](int lane) { counts[lane] = (counts[lane] + range - 1) / range; });
     const Leading passed = leading_within<Warp>(counts, rank);
-    if (passed.lanes == 32) return {0, 1, 1};  // the rank is spare
+    if (passed.lanes == 32) return Seat::spare();
     const unsigned parts = Warp::most([&](int lane) { return lane == passed.lanes ? counts[lane] : 0; });
     return {unsigned(passed.lanes), rank - passed.sum, parts};
   }
@@ -135,9 +144,8 @@ struct LatentScheduler {
   // of the general path's instructions. Returns false if the CTA must take that path.
   CUTEGEN_ANYWHERE bool has_one_split(unsigned cta, LatentSplit& split) const {
     if (batch.own_ranks == 0) return false;
-    const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups, each = batch.own_ranks;
-    const unsigned index = cta / (batch.groups * each);
-    const Seat seat = batch.own_ranks > 0 ? Seat{index, rank - index * each, each} : seat_by_length(rank);
+    const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups;
+    const Seat seat = batch.own_ranks > 0 ? seat_by_index(cta, rank) : seat_by_length(rank);
     if (seat.parts == 0) return false;
     const Span queries = batch.queries.of(seat.request);
     const int keys = batch.keys.of(seat.request), extra_keys = batch.extra_keys.of(seat.request);
