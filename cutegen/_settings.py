@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     largest_cluster: int | None = None  # set by the ops, on a stream of a green context
     language: str = "cpp"
     native: bool | None = None
+    constant_weights: bool = False
 
 
 class _Unchanged:
@@ -70,6 +71,7 @@ def override(
     debug: bool = _UNCHANGED,
     language: str = _UNCHANGED,
     native: bool | None = _UNCHANGED,
+    constant_weights: bool = _UNCHANGED,
 ) -> "_Override":
     """Return a context manager that changes settings for one thread or task, within its block.
 
@@ -88,6 +90,9 @@ def override(
         native: True takes Blackwell's opt-in kernels for every call that they cover, and False
             never does. None, which it starts as, follows `CUTEGEN_NATIVE` if that is set, and
             otherwise takes those that passed `cutegen check` on the card and were faster there.
+        constant_weights: Promise that no queued kernel writes the weights of a dense GEMM, a norm
+            or a router. Kernels then load those while the previous kernel still runs. After
+            writing a weight, synchronize the stream. It starts as False.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -96,7 +101,12 @@ def override(
         >>> with cutegen.override(batch_invariant=True, sm_count=100):
         ...     pass  # ops that are called here use these settings
     """
-    return _Override(_checked(arch, batch_invariant, sm_count, debug, language, native))
+    flags = {
+        "batch_invariant": batch_invariant,
+        "debug": debug,
+        "constant_weights": constant_weights,
+    }
+    return _Override(_checked(arch, sm_count, language, native, flags))
 
 
 def configure(
@@ -107,6 +117,7 @@ def configure(
     debug: bool = _UNCHANGED,
     language: str = _UNCHANGED,
     native: bool | None = _UNCHANGED,
+    constant_weights: bool = _UNCHANGED,
 ) -> "_Override":
     """Change settings for the whole process. Settings that are left out keep their values.
 
@@ -125,6 +136,9 @@ def configure(
         native: True takes Blackwell's opt-in kernels for every call that they cover, and False
             never does. None, which it starts as, follows `CUTEGEN_NATIVE` if that is set, and
             otherwise takes those that passed `cutegen check` on the card and were faster there.
+        constant_weights: Promise that no queued kernel writes the weights of a dense GEMM, a norm
+            or a router. Kernels then load those while the previous kernel still runs. After
+            writing a weight, synchronize the stream. It starts as False.
 
     Raises:
         ArgumentError: A setting has an illegal value.
@@ -134,19 +148,23 @@ def configure(
     """
     caller = sys._getframe().f_back
     withhold = caller is not None and _may_enter_result(caller.f_code, caller.f_lasti)
-    changes = _checked(arch, batch_invariant, sm_count, debug, language, native)
-    return _Configuration(changes, withhold)
+    flags = {
+        "batch_invariant": batch_invariant,
+        "debug": debug,
+        "constant_weights": constant_weights,
+    }
+    return _Configuration(_checked(arch, sm_count, language, native, flags), withhold)
 
 
 def _checked(
-    arch: Any, batch_invariant: Any, sm_count: Any, debug: Any, language: Any, native: Any
+    arch: Any, sm_count: Any, language: Any, native: Any, flags: dict[str, Any]
 ) -> _Changes:
     changes: dict[str, Any] = {}
     if arch is not _UNCHANGED:
         changes["arch"] = None if arch is None else archs.get(arch).name
     if sm_count is not _UNCHANGED:
         changes["sm_count"] = None if sm_count is None else as_int("sm_count", sm_count, minimum=1)
-    for name, value in (("batch_invariant", batch_invariant), ("debug", debug)):
+    for name, value in flags.items():
         if value is not _UNCHANGED:
             if not isinstance(value, bool):
                 raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")

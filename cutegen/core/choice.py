@@ -27,6 +27,7 @@ class Machine:
     language: str = "cpp"
     # The opt-in schedules that may be chosen: all, none, or those with these `schedule_name`s.
     native: bool | frozenset[str] = False
+    constant_weights: bool = False  # kernels may load their weights before their PDL wait
 
     def allows(self, spec: Spec) -> bool:
         """Whether the kernel may be chosen. All but those of opt-in schedules always may."""

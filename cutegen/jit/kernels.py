@@ -108,9 +108,8 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
     is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
     tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
     native = _native(device_index, arch, settings) if arch.opt_in else False
-    return Machine(
-        arch, sm_count, *limits, tuned_configs, largest_cluster, settings.language, native
-    )
+    options = settings.language, native, settings.constant_weights
+    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster, *options)
 
 
 def _native(

@@ -7,7 +7,7 @@ from cutegen._numbers import ceil_div
 from cutegen.core.choice import Choice
 from cutegen.core.dtypes import DataType
 from cutegen.core.expr import Bound
-from cutegen.core.plan import NULL, Planner
+from cutegen.core.plan import NULL, Null, Planner
 from cutegen.core.symbolic import minimum
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
 from cutegen.emitters.gemm import choose, choose_grouped
@@ -21,6 +21,8 @@ from cutegen.emitters.gemm.problem import (
 )
 from cutegen.emitters.gemm.spec import BLOCK
 
+# Of constant weights, fetched before the PDL wait. More would hold up the kernels that still run.
+EARLY_BYTES = 6 << 20
 _GROUPINGS = {"offsets": "offsets", "m_indices": "indices", "masked_m": "masked", "psum_m": "psum"}
 
 
@@ -109,14 +111,22 @@ def _plan_dense(
         result = planner.temporary("out", (m, n), out.dtype)
         if variant.accumulate:
             planner.copy(result, out)
+    choice = planner.choose(choose.choose, _dense_problem, (n, k, variant), (m,))
+    is_early = planner.machine.constant_weights and b.address is not None
     planner.launch(
-        planner.choose(choose.choose, _dense_problem, (n, k, variant), (m,)),
+        choice,
         {"a": activations, "b": weight, **factors, **(epilogue.arguments() if epilogue else {})}
         | {"out": result, "m": m, "n": n, "k_blocks": ceil_div(k, BLOCK)},
-        optional={"k": k},
+        optional={"k": k, "early_blocks": _early_blocks(choice) if is_early else 0},
     )
     if result.buffer != out.buffer:
         planner.copy(out, result)
+
+
+def _early_blocks(choice: Choice) -> int:
+    """Return each CTA's share of the weights that are fetched before the PDL wait, in K blocks."""
+    spec: Any = choice.spec
+    return ceil_div(EARLY_BYTES, choice.launch["ctas"] * spec.tile_n * BLOCK)
 
 
 def _dense_problem(n: int, k: int, variant: DenseVariant, m: int) -> GemmProblem:
@@ -184,7 +194,7 @@ def launch_grouped(
     b: TensorInfo,
     b_scale: TensorInfo,
     *,
-    counts: TensorInfo,
+    counts: TensorInfo | Null,
     out: TensorInfo,
     bias: TensorInfo | None = None,
     out_scale: TensorInfo | None = None,

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARPGROUP_WARPS, WGMMA_M, Feature
-from cutegen.core.arguments import Argument, Strided
+from cutegen.core.arguments import Argument, Int32, Strided
 from cutegen.core.choice import Choice, Machine, together
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.roles import Role, Roles
@@ -53,7 +53,8 @@ class SplitKSpec(GemmSpec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         out = Strided("out", self.out, 2, "[m, n]", written=True)
-        return (*self._input_arguments(), out, *SIZES, *self._epilogue_arguments())
+        early = Int32("early_blocks", "the K blocks of constant weights to fetch before the wait")
+        return (*self._input_arguments(), out, *SIZES, early, *self._epilogue_arguments())
 
     def _validate(self) -> None:
         super()._validate()

@@ -45,7 +45,7 @@ def plan_gemm(
         activation_dtype=of_kernel(weight.header.packing, activation_dtype, planner.machine),
         epilogue=epilogue.functor if epilogue else None,
     )
-    choice = planner.choose(choose.choose, _problem, (weight.problem(x.dtype, variant),), (rows,))
+    choice = planner.choose(choose.choose, with_rows, (weight.problem(x.dtype, variant),), (rows,))
     with writing_vectors(
         planner, out, (x, bias, *(epilogue.hazards(out) if epilogue else ()))
     ) as result:
@@ -97,7 +97,7 @@ def plan_routed_gemm(
         activation_dtype=of_kernel(weight.header.packing, activation_dtype, planner.machine),
     )
     fixed = replace(weight.problem(x.dtype, variant, weight.experts), block_rows=block_size)
-    choice = planner.choose(choose.choose, _problem, (fixed,), (rows, most_blocks))
+    choice = planner.choose(choose.choose, with_rows, (fixed,), (rows, most_blocks))
     with writing_vectors(planner, out, (x, bias, topk_weights), partly=True) as result:
         routing = Routing("sorted", rows, top_k, tables)
         weights = topk_weights and planner.flattened(topk_weights, DataType.f32)
@@ -107,7 +107,7 @@ def plan_routed_gemm(
         )  # fmt: skip
 
 
-def _problem(fixed: MarlinProblem, rows: int, most_blocks: int = 0) -> MarlinProblem:
+def with_rows(fixed: MarlinProblem, rows: int, most_blocks: int = 0) -> MarlinProblem:
     return replace(fixed, rows=rows, most_blocks=most_blocks)
 
 
@@ -196,6 +196,7 @@ def launch(
         arguments |= {"code_blocks": weight.blocks.shape[2], "table_rows": weight.table.shape[2]}
     arguments |= routing.kernel_arguments(weight.experts)
     arguments |= function.arguments() if function else {}
+    only_x_pending |= planner.machine.constant_weights and routing.kind == "dense"
     planner.launch(choice, arguments, optional={"only_x_pending": int(only_x_pending)})
 
 

@@ -40,8 +40,8 @@ class TmaMarlinSpec(MarlinSpec):
     @classmethod
     def serves(cls, packing: Packing, variant: MarlinVariant) -> bool:
         """TMA cannot gather rows, so only dense layers qualify, and those with no scale table."""
-        dense = MarlinVariant(bias=variant.bias, epilogue=variant.epilogue)
-        return variant == dense and not packing.row_bytes
+        is_dense = variant.routing == "dense" and not (variant.mapped or variant.row_weight)
+        return is_dense and not (variant.activation_dtype or packing.row_bytes)
 
     def with_max_stages(self, budget: int) -> Self:
         """Deepen both pipelines, by two stages of activations for each one of weights."""
@@ -84,18 +84,20 @@ class TmaMarlinSpec(MarlinSpec):
         return Pipeline("blocks", (weights,), (), None, (self.roles["consumer"],))
 
     @cached_property
-    def _box(self) -> Tile:
-        """The box of both x and out: half of a K block is as wide as a sub-tile."""
-        return Tile(self.dtype, _BOX_ROWS, SUB_TILE_CHANNELS, swizzled=True)
+    def _out_box(self) -> Tile:
+        """A sub-tile's output, in which a gate and an up channel have become one."""
+        columns = SUB_TILE_CHANNELS // (2 if self.gated else 1)
+        return Tile(self.dtype, _BOX_ROWS, columns, swizzled=True)
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        maps = {"x": "[rows, k]", "out": "[rows, n]"}
+        maps = {
+            "x": TensorMap("x", Tile(self.dtype, _BOX_ROWS, BLOCK // 2, True), "[rows, k]"),
+            "out": TensorMap("out", self._out_box, "[rows, n / 2]" if self.gated else "[rows, n]"),
+        }
         return (
-            *(
-                TensorMap(x.name, self._box, maps[x.name]) if x.name in maps else x
-                for x in self._arguments()
-            ),
+            *(maps.get(x.name, x) for x in self._arguments()),
+            Int32("only_x_pending", "whether the weights may load before the PDL wait"),
             Int32("tile_rows", "the tokens in a tile: a multiple of kBoxRows, and at most kTileM"),
             Int32("single_use", "whether each weight is expected to be read only once"),
             *stream_k.ARGUMENTS,
@@ -103,7 +105,7 @@ class TmaMarlinSpec(MarlinSpec):
 
     def _regions(self) -> list[Region]:
         boxes = self.warpgroups * self.staging_slots * self.sub_tiles
-        staging = Buffer("staging", self._box, boxes, "the output, staged for TMA")
+        staging = Buffer("staging", self._out_box, boxes, "the output, staged for TMA")
         about = "a tile's rows, channels and K blocks"
         work = Buffer("work", Tile(DataType.s32, 1, _TILE_WORDS), WORK_QUEUE_STAGES, about)
         readers = tuple(x for x in self.roles.members if x.name not in ("scheduler", "spare"))

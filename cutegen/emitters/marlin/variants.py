@@ -111,18 +111,18 @@ def packings() -> list[Packing]:
 
 
 def _call_variants(pattern: str = "") -> list[MarlinVariant]:
-    """Return the variants of marlin_gemm, marlin_moe_gemm, and fused_moe's two GEMMs."""
+    """Return the variants of marlin_gemm, marlin_moe_gemm, and the layers' two GEMMs."""
     biases = (None, *FLOATS.values())
     found = [MarlinVariant(bias=bias) for bias in biases]
     for bias, row_weight in itertools.product(biases, (None, "output")):
         found.append(MarlinVariant("sorted", bias=bias, row_weight=row_weight))
-    routings = ("sorted", False), ("direct", False), ("direct", True)
+    routings = ("dense", False), ("sorted", False), ("direct", False), ("direct", True)
     for (routing, mapped), bias in itertools.product(routings, (None, DataType.f32)):
         down = MarlinVariant(routing, mapped, bias)
         found.append(down)
         found += [
             down._replace(row_weight=row_weight, activation=activation, gated=gated)
-            for row_weight in (None, "input")
+            for row_weight in ((None,) if routing == "dense" else (None, "input"))
             for activation, gated in activations.forms(pattern)
         ]
     return list(dict.fromkeys(found))
@@ -210,6 +210,7 @@ def catalog(arch: Arch) -> list[Spec]:
     return [
         *(spec for variant in layer for spec in specs(arch, bf16, INT4, variant)),
         *(specs(arch, dtype, packing, dense)[0] for dtype, packing in formats),
+        specs(arch, bf16, INT4, MarlinVariant(activation="silu", gated=True))[-1],
         *specs(arch, bf16, INT4, MarlinVariant(activation_dtype=DataType.s8)),
         *(specs(arch, bf16, packing, fp8)[1] for packing in (INT4, Packing("mxfp4", 32))),
         *_fp4_catalog(arch),
