@@ -304,6 +304,7 @@ def _picker(chip_name: str | None) -> Picker:
             debug=settings.debug,
             language=settings.language,
             native=bool(_settings.explicit_native(settings)),
+            constant_weights=settings.constant_weights,
         )
     return _shared_picker(machine, machine.tuned_configs)
 

@@ -120,7 +120,7 @@ def row_major_layer(random):
         arguments += [weights := new(layer.experts, n, k, dtype=dtype), scales, None]
         layer.weights.append({"weights": weights, "weight_scale": scales})
     amax_limit = None if dtype == BF16 else maybe(random, 1200.0)
-    return (yield from layer.run(moe._ROW_MAJOR_LAYER, *arguments, last=[amax_limit]))
+    return (yield from layer.run(moe._ROW_MAJOR_LAYER, *arguments, last=[amax_limit, None, None]))
 
 
 def blockwise_layer(random):
@@ -132,4 +132,4 @@ def blockwise_layer(random):
         weights, scales = fp8(layer.experts, n, k, block_rows=128)
         arguments += [weights.view(torch.uint8), scales]
         layer.weights.append({"weights": weights.view(E4M3), "weight_scale": scales})
-    return (yield from layer.run(moe._FP8_LAYER, *arguments, last=[False]))
+    return (yield from layer.run(moe._FP8_LAYER, *arguments, last=[False, None, None]))

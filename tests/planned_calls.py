@@ -136,6 +136,28 @@ def attention_calls(m):
     yield "merge", partial(cutegen.merge_attention, *parts, out=parts[0])
 
 
+@cache
+def mlp(format):
+    weight = cutegen.quantize_weight(torch.ones(512, 512), format)
+    dtype = E4M3 if format == "fp8-block" else None
+    return cutegen.pack_experts(weight, weight, weight, activation_dtype=dtype)
+
+
+def fused_calls(m):
+    x, router, slots = new(m, 512), cutegen.Router(new(64, 512), 4), new(m, dtype=torch.int64)
+    options = {"residual": new(m, 512), "out_dtype": E4M3, "block_scales": True, "router": router}
+    yield "norm", partial(cutegen.rms_norm, x, new(512), **options)
+    yield "route", partial(cutegen.moe_route, x, router)
+    (q, k, v), angles = new(m, 12, 64).split([8, 2, 2], 1), (slots, new(99, 64))
+    pool = new(2, 3, 16, 2, 64, dtype=E4M3)
+    yield "rope", partial(cutegen.rope_append_kv, q, k, v, *angles, *pool, slots, out=q)
+    key = x, new(m, 64), *angles, new(3, 16, 576), slots
+    yield "latent rope", partial(cutegen.rope_append_latent, q, *key)
+    yield "heads", partial(cutegen.project_heads, q, new(8, 512, 64))
+    for format in ("int4", "fp8-block"):
+        yield f"mlp {format}", partial(cutegen.fused_mlp, x, mlp(format))
+
+
 def calls(m):
     """Yield a name and a call for every op and its main paths, with `m` tokens."""
-    return itertools.chain(gemm_calls(m), marlin_calls(m), attention_calls(m))
+    return itertools.chain(gemm_calls(m), marlin_calls(m), attention_calls(m), fused_calls(m))

@@ -1,6 +1,7 @@
 """A random call of each op, with its reference. Sizes come from `draw`, and values from a generator
 on the device. Nothing here waits for the GPU, so that calls pile up and overlap."""
 
+import fused
 import heads
 import indexer
 import operands
@@ -25,6 +26,8 @@ class Weights:
             parts = weights.experts_of(format, EXPERTS, HIDDEN, INNER)
             packed = cutegen.pack_experts(*parts, activation_dtype=tokens)
             self.layers[format] = packed, [part.dequantize() for part in parts]
+        parts = [cutegen.quantize_weight(x[0], "int4") for x in self.layers["int4"][1]]
+        self.mlp = cutegen.pack_experts(*parts), [part.dequantize() for part in parts]
         self.routed = cutegen.pack_weight(weights.experts_of("int4", EXPERTS, HIDDEN, INNER)[1])
 
 
@@ -239,6 +242,60 @@ class Call:
         parts = first * cos - second * sin, second * cos + first * sin, q[..., 64:]
         return codes.float() * scales[..., None], torch.cat(parts, -1), 0.07
 
+    def rms_norm(self):
+        x, residual = self.normal(2, self.size(900), 8 * self.size(256))
+        weight = self.normal(x.shape[1])
+        result, total = cutegen.rms_norm(x, weight, residual=residual)
+        expected = fused.normalized(x + residual, weight, 1e-6)
+        return torch.cat([result, total], 1), torch.cat([expected, x + residual], 1), 0.01
+
+    def moe_route(self):
+        """Sums of small integers are exact, so rounding cannot change the selection."""
+        x = self.integers(5, self.size(900), 8 * self.size(300)).bfloat16() - 2
+        weight = (self.integers(5, 8 + self.size(120), x.shape[1]).bfloat16() - 2) / 64
+        router = cutegen.Router(weight, self.size(8))
+        return cutegen.moe_route(x, router)[1], fused.routed(x, router)[1], 0
+
+    def angles(self, tokens):
+        angles = self.normal(50, 32).float()
+        return self.integers(50, tokens), torch.cat([angles.cos(), angles.sin()], 1)
+
+    def rope_append_kv(self):
+        tokens, kv_heads = self.size(600), self.size(4)
+        qkv, pool = self.normal(tokens, 6 * kv_heads, 128), self.normal(2, 40, 16, kv_heads, 128)
+        (positions, table), slots = (
+            self.angles(tokens),
+            torch.randperm(640, **self.options)[:tokens],
+        )
+        q, k, v = qkv.split([4 * kv_heads, kv_heads, kv_heads], 1)
+        result = cutegen.rope_append_kv(q, k, v, positions, table, *pool, slots)
+        expected = [*(fused.rotated(x, table[positions], False) for x in (q, k)), v]
+        return torch.cat([result, *pool.flatten(1, 2)[:, slots]], 1), torch.cat(expected, 1), 0.01
+
+    def rope_append_latent(self):
+        tokens, cache = self.size(600), self.normal(10, 64, 576)
+        q, key = self.normal(tokens, self.size(32), 64), self.normal(tokens, 576)
+        (positions, table), slots = (
+            self.angles(tokens),
+            torch.randperm(640, **self.options)[:tokens],
+        )
+        latent, rope = key.split([512, 64], 1)
+        result, _ = cutegen.rope_append_latent(q, latent, rope, positions, table, cache, slots)
+        rotated = fused.rotated(torch.cat([rope[:, None], q], 1), table[positions], True).flatten(1)
+        stored = cache.flatten(0, 1)[slots]
+        return torch.cat([stored, result.flatten(1)], 1), torch.cat([latent, rotated], 1), 0.01
+
+    def project_heads(self):
+        x = self.normal(self.size(300), self.size(16), 8 * self.size(64))
+        weight = self.normal(x.shape[1], 8 * self.size(64), x.shape[2])
+        expected = torch.einsum("thk,hnk->thn", x.float(), weight.float()).flatten(1)
+        return cutegen.project_heads(x, weight), expected, 0.01
+
+    def fused_mlp(self):
+        (packed, (gate, up, down)), x = self.shared.mlp, self.normal(self.size(700), HIDDEN)
+        expected = weights.activate("silu", x.float() @ gate.T, x.float() @ up.T) @ down.T
+        return cutegen.fused_mlp(x, packed), expected, 0.02
+
 
 def _band(batch, head, q_pos, kv_pos, *, left):
     return (kv_pos <= q_pos) & (kv_pos >= q_pos - left)
@@ -272,4 +329,10 @@ OPS = [
     Call.index_logits_and_topk_indices,
     Call.index_blocks,
     Call.rope_index_queries,
+    Call.rms_norm,
+    Call.moe_route,
+    Call.rope_append_kv,
+    Call.rope_append_latent,
+    Call.project_heads,
+    Call.fused_mlp,
 ]

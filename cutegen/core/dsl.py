@@ -16,12 +16,14 @@ from cutegen.core.dtypes import DataType
 from cutegen.core.spec import Spec
 
 TARGET = "sm90"
-# These kernels sort, convert, copy or add, and use no tensor core. They stay in C++ when the
+# These small kernels run between the GEMMs and attention. They stay in C++ when the
 # language is "dsl", so that an expert layer can run its GEMMs in the DSL.
 HELPER_OPS = frozenset([
     "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",
     "marlin_reorder", "merge_attention", "moe_align", "moe_quantize", "moe_sum", "quantize_fp8",
     "quantize_fp4", "quantize_tokens", "rope_index_queries", "scaled_quantize", "topk_indices",
+    "activate_quantize", "project_heads", "rms_norm", "rope_append_kv", "rope_append_latent",
+    "router_logits", "router_topk",
 ])  # fmt: skip
 
 _TYPE_NAMES = {

@@ -119,6 +119,13 @@ class TensorInfo:
                     )
         return bool(found)
 
+    def follows_in_rows(self, other: "TensorInfo") -> bool:
+        """Whether each row lies between two of the other's, as the parts of a fused GEMM do."""
+        own, theirs = (replace(x, shape=(1, *x.shape[1:])).extent_bytes for x in (self, other))
+        pitch, distance = other.strides[0] * other.element_bytes, self._start - other._start
+        is_parallel = self.strides[0] * self.element_bytes == pitch
+        return bool(is_parallel & (theirs <= distance) & (distance + own <= pitch))
+
     def is_same_view(self, other: "TensorInfo") -> bool:
         if self.address is None or other.address is None:
             return self is other

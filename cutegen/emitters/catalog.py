@@ -12,6 +12,7 @@ from cutegen.core.expr import has_function
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec
 from cutegen.emitters.attention.family import ATTENTION
+from cutegen.emitters.fusion.family import FUSION
 from cutegen.emitters.gemm.family import DENSE_GEMM, GROUPED_GEMM, SCALED_GEMM
 from cutegen.emitters.indexer.family import INDEXER
 from cutegen.emitters.latent.family import LATENT_ATTENTION
@@ -22,7 +23,7 @@ from cutegen.emitters.quantize.family import QUANTIZE
 _DSL = "_dsl"  # ends the name of a DSL kernel
 _ATTENTION = INDEXER, ATTENTION, LATENT_ATTENTION
 _MORE_GEMMS = SCALED_GEMM, EXPERT_GEMMS, GROUPED_GEMM
-for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, *_MORE_GEMMS):
+for _family in (DENSE_GEMM, QUANTIZE, MARLIN, MOE, *_ATTENTION, FUSION, *_MORE_GEMMS):
     registry.register(_family)
 
 

@@ -19,6 +19,7 @@ from cutegen.model import (
     coverage,
     expert_math,
     feed_forward,
+    fusions,
     latent,
     schemes,
 )
@@ -73,6 +74,7 @@ def survey(config: Config, deployment: Deployment) -> Survey:
         found += _linears(text, deployment.tp, formats, dtype)
         if feed_forward.has_experts(text):
             found += _experts(text, deployment, expert_formats, dtype)
+        found += list(fusions.layers(text, deployment.tp, dtype, found))
     distinct = list(dict.fromkeys(found))
     return Survey(
         layers=[x for x in distinct if not isinstance(x, str)],

@@ -86,7 +86,7 @@ def expert_sizes(text: Section, tp: int, ep: int, rank: int) -> ExpertSizes:
 def matrices(text: Section, tp: int) -> Iterator[Matrix]:
     """The linear layers of dense MLPs, of shared experts and around a latent MoE."""
     hidden = text.count("hidden_size")
-    for width in (*_dense_widths(text, tp), *_shared_widths(text, tp)):
+    for width in (*dense_widths(text, tp), *_shared_widths(text, tp)):
         yield Matrix(width, hidden, "rows")
         if is_gated(text):
             yield Matrix(2 * width, hidden)
@@ -103,7 +103,7 @@ def _of_text(text: Section) -> Section:
     return text
 
 
-def _dense_widths(text: Section, tp: int) -> list[int]:
+def dense_widths(text: Section, tp: int) -> list[int]:
     if has_experts(text) and not _has_dense_layers(text):
         return []
     width = share(text, tp, text.has(*_DENSE_WIDTHS) or "intermediate_size")

@@ -217,3 +217,28 @@ class BlockIndexer(Layer):
 
     heads: int
     dtype: DataType
+
+
+@dataclass(frozen=True)
+class Norm(Layer):
+    """An RMSNorm, with the quantizer of the GEMM that follows it, and any router."""
+
+    kind = "norm"
+
+    columns: int
+    dtype: DataType
+    blockwise: bool = False
+    w8a8_dtype: DataType | None = None
+    experts: int = 0  # those that the router chooses among
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Mlp(Layer):
+    """A dense, gated MLP. `up` has the gate's rows too."""
+
+    kind = "mlp"
+
+    up: Weight
+    dtype: DataType
+    activation: str = "silu"

@@ -106,8 +106,8 @@ class Op:
             if not self._are_plain(arguments):
                 return self._dispatch(arguments)
             results = self._eager.plan_and_run(arguments)
-        if self._written and arguments[0] is not None:
-            mark_written(arguments[: self._written])
+        if self._written and arguments[self._written - 1] is not None:  # only `out` is optional
+            mark_written(arguments[arguments[0] is None : self._written])
         return results
 
     def _are_plain(self, arguments: Sequence[Any]) -> bool:

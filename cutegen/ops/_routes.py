@@ -10,7 +10,6 @@ from cutegen.emitters import activations
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import FLOATS, INDICES
-from cutegen.ops._signature import Output, Outputs
 
 SCHEMA = (
     "Tensor? up_bias, Tensor? down_bias, Tensor topk_weights, Tensor topk_ids, Tensor? expert_map, "
@@ -19,8 +18,8 @@ SCHEMA = (
 FIXED = ("up_bias", "down_bias", "expert_map")
 
 
-def check_layer(call: Any, experts: int, up_n: int, gated: bool) -> Outputs:
-    """Check the arguments of SCHEMA and `out`, given the gate/up GEMM's `up_n` channels."""
+def check_layer(call: Any, experts: int, up_n: int, gated: bool) -> None:
+    """Check the arguments of SCHEMA, given the gate/up GEMM's `up_n` channels."""
     x, ids = call.x, call.topk_ids
     check_bias("up_bias", call.up_bias, (experts, up_n))
     check_bias("down_bias", call.down_bias, (experts, x.shape[1]))
@@ -28,15 +27,17 @@ def check_layer(call: Any, experts: int, up_n: int, gated: bool) -> Outputs:
     check.shape("topk_ids", ids, (x.shape[0], ids.shape[1]), "[tokens, top_k]")
     check.dtype("topk_weights", call.topk_weights.dtype, FLOATS)
     check.shape("topk_weights", call.topk_weights, ids.shape, "[tokens, top_k]")
-    check.output(call.out, x, x.shape, "[tokens, hidden]")
-    if steps.is_text(call.activation):
-        needs_gate, given = steps.parse(call.activation).inputs == 2, "a function of (gate, up)"
+    check_gate(call.activation, gated)
+
+
+def check_gate(activation: str, gated: bool) -> None:
+    if steps.is_text(activation):
+        needs_gate, given = steps.parse(activation).inputs == 2, "a function of (gate, up)"
     else:
-        check_activation(call.activation)
-        needs_gate, given = not activations.exists(call.activation, False), repr(call.activation)
+        check_activation(activation)
+        needs_gate, given = not activations.exists(activation, False), repr(activation)
     if needs_gate and not gated:
         raise ArgumentError(f"activation is {given}, but the experts were packed without a gate")
-    return {"out": Output(tuple(x.shape), x.dtype)}
 
 
 def check_bias(name: str, bias: Tensor | None, shape: tuple[int, ...]) -> None:

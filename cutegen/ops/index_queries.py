@@ -9,8 +9,9 @@ from cutegen._errors import ArgumentError
 from cutegen.emitters.indexer.queries import plan_index_queries
 from cutegen.ops import _checks as check
 from cutegen.ops import _index_checks as rules
+from cutegen.ops import _rows as rows
 from cutegen.ops._attention_checks import host_factor
-from cutegen.ops._checks import E4M3, INDICES, TYPES_16_BIT
+from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 
@@ -71,21 +72,12 @@ def rope_index_queries(
 
 
 def _check(call: Any) -> Outputs:
-    q, table = call.q, call.cos_sin
-    check.dtype("q", q.dtype, TYPES_16_BIT)
-    if q.dim() != 3 or q.shape[1] == 0:
-        raise ArgumentError(f"q has shape {list(q.shape)}; it must be [tokens, heads, dim]")
+    q = call.q
+    rows.check_queries(q)
     rules.check_dim("q", q)
     check.dtype("weights", call.weights.dtype, [q.dtype])
     check.shape("weights", call.weights, q.shape[:2], "[tokens, heads]")
-    check.dtype("positions", call.positions.dtype, INDICES)
-    check.shape("positions", call.positions, q.shape[:1], "[tokens]")
-    check.matrix("cos_sin", table, [q.dtype, torch.float32], "[positions, rope_dim]")
-    if table.shape[1] % 16 or not 0 < table.shape[1] <= q.shape[2]:
-        raise ArgumentError(
-            f"cos_sin has {table.shape[1]} columns; they must be a positive multiple of 16, and at "
-            f"most q's dim of {q.shape[2]}"
-        )
+    rows.check_table(call.positions, call.cos_sin, q)
     if call.out is not None:
         check.dtype("out", call.out.dtype, [E4M3])
         check.matches("out", call.out, q.shape, "out must match q")

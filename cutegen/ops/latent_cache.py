@@ -16,7 +16,7 @@ from cutegen.ops._checks import INDICES, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 
-_CACHE_SCHEMA = "Tensor slots, Tensor? kv_scale, float kv_factor, str? cache_format"
+CACHE_SCHEMA = "Tensor slots, Tensor? kv_scale, float kv_factor, str? cache_format"
 
 
 def append_latent(
@@ -68,7 +68,7 @@ def append_latent(
         >>> slots = torch.tensor([128, 129, -1], device="cuda")  # Page 2 gets the first two tokens.
         >>> cutegen.append_latent(latent, rope, cache, slots, cache_format="deepseek_v32")
     """
-    _APPEND(cache, latent, rope, slots, *_cache_options(kv_scale, cache_format))
+    _APPEND(cache, latent, rope, slots, *cache_options(kv_scale, cache_format))
 
 
 def gather_latent(
@@ -107,16 +107,16 @@ def gather_latent(
     """
     if out_dtype is not None:
         check.dtype("out_dtype", out_dtype, TYPES_16_BIT)
-    options = _cache_options(kv_scale, cache_format)
+    options = cache_options(kv_scale, cache_format)
     return cast("Tensor", _GATHER(out, cache, slots, *options, out_dtype)[0])
 
 
-def _cache_options(kv_scale: Any, cache_format: Any) -> tuple[Any, ...]:
+def cache_options(kv_scale: Any, cache_format: Any) -> tuple[Any, ...]:
     factor = attention.factor("kv_scale", kv_scale, positive=True)
     return *attention.tensors_among(kv_scale), factor, rules.format_name(cache_format)
 
 
-def _check_cache(call: Any) -> Record:
+def check_cache(call: Any) -> Record:
     check.dtype("slots", call.slots.dtype, INDICES)
     if (scale := call.kv_scale) is not None:
         check.dtype("kv_scale", scale.dtype, [torch.float32])
@@ -125,7 +125,7 @@ def _check_cache(call: Any) -> Record:
 
 
 def _check_append(call: Any) -> Outputs:
-    latent, rope, record = call.latent, call.rope, _check_cache(call)
+    latent, rope, record = call.latent, call.rope, check_cache(call)
     check.matrix("latent", latent, rules.torch_types(record.float_dtypes), "[tokens, columns]")
     tokens, columns = latent.shape
     reason = f"latent and rope together hold the key's {record.dim} columns"
@@ -144,7 +144,7 @@ def _check_append(call: Any) -> Outputs:
 
 
 def _check_gather(call: Any) -> Outputs:
-    out, record = call.out, _check_cache(call)
+    out, record = call.out, check_cache(call)
     allowed, shape = rules.torch_types(record.float_dtypes), (*call.slots.shape, record.dim)
     check.dtype("out_dtype", dtype := call.out_dtype or allowed[0], allowed)
     if out is not None:
@@ -156,7 +156,7 @@ def _check_gather(call: Any) -> Outputs:
 
 _APPEND = Op(
     "append_latent",
-    f"Tensor(a!) cache, Tensor latent, Tensor? rope, {_CACHE_SCHEMA}",
+    f"Tensor(a!) cache, Tensor latent, Tensor? rope, {CACHE_SCHEMA}",
     outputs=[],
     check=_check_append,
     plan=plan_append_latent,
@@ -166,7 +166,7 @@ _APPEND = Op(
 )
 _GATHER = Op(
     "gather_latent",
-    f"Tensor cache, {_CACHE_SCHEMA}, ScalarType? out_dtype",
+    f"Tensor cache, {CACHE_SCHEMA}, ScalarType? out_dtype",
     outputs=["out"],
     check=_check_gather,
     plan=plan_gather_latent,

@@ -1,21 +1,22 @@
 """cutegen.moe_align and cutegen.fused_moe"""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import as_int, round_up
+from cutegen._numbers import as_int
 from cutegen.core.expr import ACTIVATION
-from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.marlin.problem import sorted_slots
 from cutegen.emitters.moe.call import ExpertWeight
 from cutegen.emitters.moe.plan import plan_align, plan_marlin_layer
 from cutegen.emitters.moe.plan_blockwise import plan_fp8_layer
 from cutegen.emitters.moe.plan_gathered import plan_row_major_layer
 from cutegen.ops import _checks as check
+from cutegen.ops import _expert_weights as weights
 from cutegen.ops import _routes as routes
 from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
@@ -26,13 +27,11 @@ from cutegen.ops.marlin import (
     ACTIVATION_SCHEMA,
     WEIGHT_SCHEMA,
     check_activations,
-    check_input,
-    checked_weight,
     weight_names,
 )
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import AnyWeight, PackedExperts, PackedWeight
-from cutegen.quant.row_major import PADDING, RowMajorWeight
+from cutegen.quant.row_major import RowMajorWeight
 
 
 def moe_align(
@@ -85,6 +84,8 @@ def fused_moe(
     out: Tensor | None = None,
     activation_args: Mapping[str, Any] | None = None,
     amax_limit: float | None = None,
+    x_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Run a mixture-of-experts layer after its router: the weighted sum of each token's experts.
 
@@ -92,7 +93,8 @@ def fused_moe(
     no gate. `pack_experts` decides the arithmetic: 16-bit, weight-only quantization or W8A8.
 
     Args:
-        x: [tokens, hidden] bfloat16 or float16. 16-bit experts need their own dtype.
+        x: [tokens, hidden] bfloat16 or float16. 16-bit experts need their own dtype. With
+            `x_scale`, it is in the 8-bit dtype of W8A8 experts.
         experts: Up to 1,024 local experts, from `pack_experts`.
         topk_weights: [tokens, top_k] router weights, in bfloat16, float16 or float32.
         topk_ids: [tokens, top_k] int32 or int64, of which the low 32 bits are read. An assignment
@@ -112,13 +114,18 @@ def fused_moe(
             16-bit experts only None.
         power_of_two: Round the activations' scales up to powers of two, as a checkpoint with
             `scale_fmt: ue8m0` asks. Only FP8 experts with block scales take it.
-        out: [tokens, hidden] in the dtype of `x`, to receive the result. It may be `x`.
+        out: [tokens, hidden] to receive the result. It may be a 16-bit `x`.
         activation_args: The tensors and numbers for the function's keyword-only parameters.
         amax_limit: A positive bound on the `amax` of each dynamic scale in both GEMMs, as FBGEMM's
             `scale_ub`. Larger values saturate. Only W8A8 experts with a scale per token take it.
+        x_scale: The float32 scales of an `x` that is quantized already, as by `rms_norm`:
+            [tokens, ceil(hidden / 128)] for experts with block scales, and otherwise [tokens, 1].
+            The first GEMM then has no quantizer, so no option for one applies to it.
+        out_dtype: bfloat16 or float16 for a quantized `x`. It defaults to that of `out`, and then
+            to bfloat16.
 
     Returns:
-        The [tokens, hidden] result, in the dtype of `x`. It is `out` if that is given.
+        The [tokens, hidden] result, in the dtype of a 16-bit `x`. It is `out` if that is given.
 
     Raises:
         ArgumentError: `experts` is not from `pack_experts`, an option does not suit the experts, a
@@ -139,17 +146,18 @@ def fused_moe(
     check_power_of_two(power_of_two, experts)
     if amax_limit is not None:
         amax_limit = checked_amax_limit(amax_limit, experts._up, experts._down)
-    op, weights, options = _layer_of(experts, activation_dtype, power_of_two, amax_limit)
+    op, tensors, options = _layer_of(experts, activation_dtype, power_of_two, amax_limit)
+    options += weights.quantized_input(experts, x, x_scale, out_dtype)
     routing = experts._up_bias, experts._down_bias, topk_weights, topk_ids, expert_map
     if callable(activation):
-        arguments = out, x, *weights, *routing, router_weight_on_input, *options
+        arguments = out, x, *tensors, *routing, router_weight_on_input, *options
         return cast(Tensor, _TRACED[op]((activation,), activation_args, *arguments)[0])
     routes.check_activation(activation)
     if activation_args is not None and activation_args != {}:
         raise ArgumentError(
             f"activation_args is given, but activation is {activation!r}; only a function takes it"
         )
-    results = _LAYERS[op](out, x, *weights, *routing, activation, router_weight_on_input, *options)
+    results = _LAYERS[op](out, x, *tensors, *routing, activation, router_weight_on_input, *options)
     return cast(Tensor, results[0])
 
 
@@ -165,11 +173,7 @@ def _layer_of(
         check_activations(activation_dtype)
         return "fused_moe", (*up._parts, *down._parts), (activation_dtype,)
     if isinstance(up, RowMajorWeight) and isinstance(down, RowMajorWeight):
-        if activation_dtype is not None and (up.scales is None or activation_dtype != up.dtype):
-            raise ArgumentError(
-                f"activation_dtype is {activation_dtype}, but the experts are {up.dtype}; it must "
-                "be None, or for W8A8 experts their own dtype"
-            )
+        weights.check_own_dtype(activation_dtype, up)
         tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
         return "fused_moe_row_major", tensors, (amax_limit,)
     assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
@@ -186,14 +190,14 @@ def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
         )
 
 
-def checked_amax_limit(amax_limit: Any, *weights: AnyWeight) -> float:
+def checked_amax_limit(amax_limit: Any, *stacks: AnyWeight) -> float:
     limit = host_factor("amax_limit", amax_limit, positive=True)
-    _require_token_scales(limit, *weights)
+    _require_token_scales(limit, *stacks)
     return limit
 
 
-def _require_token_scales(amax_limit: float, *weights: AnyWeight) -> None:
-    for x in weights:
+def _require_token_scales(amax_limit: float, *stacks: AnyWeight) -> None:
+    for x in stacks:
         if not isinstance(x, RowMajorWeight) or x.scales is None or x.input_scale is not None:
             raise ArgumentError(
                 f"amax_limit is {amax_limit}, which needs W8A8 experts that were packed with "
@@ -214,55 +218,15 @@ def _check_align(call: Any) -> Outputs:
     }
 
 
-def _inconsistent(up: Sequence[int], down: Sequence[int]) -> ArgumentError:
-    return ArgumentError(
-        f"experts is inconsistent: gate/up has shape {list(up)} and down has shape {list(down)}; "
-        "expected [E, 2 * I, H] or [E, I, H], and [E, H, I]"
-    )
-
-
-def _check_marlin_layer(call: Any) -> Outputs:
-    up, down = (
-        (len(weight.blocks), weight.header.n, weight.header.k)
-        for weight in (checked_weight(call, "up_"), checked_weight(call, "down_"))
-    )
-    return _check_layer(call, up, down)
-
-
-def _check_fp8_layer(call: Any) -> Outputs:
-    up = BlockwiseWeight(call.up_codes, call.up_scales).checked().codes.shape
-    down = BlockwiseWeight(call.down_codes, call.down_scales).checked().codes.shape
-    if down[2] % BLOCK or up[2] % 16:
-        raise _inconsistent(up, down)
-    return _check_layer(call, up, down)
-
-
-def _check_row_major_layer(call: Any) -> Outputs:
-    up = RowMajorWeight(call.up_values, call.up_scales, call.up_input_scale).checked()
-    down = RowMajorWeight(call.down_values, call.down_scales, call.down_input_scale).checked()
-    (experts, n, padded_hidden), hidden = up.values.shape, down.values.shape[1]
-    if not n or not hidden or padded_hidden != round_up(hidden, PADDING):
-        raise _inconsistent(up.values.shape, down.values.shape)
-    if up.dtype != down.dtype:
-        raise ArgumentError(
-            f"experts is inconsistent: gate/up is {up.dtype} and down is {down.dtype}"
-        )
-    if call.amax_limit is not None:
-        _require_token_scales(call.amax_limit, up, down)
+def _check_layer(sizes_of: Callable[[Any], weights.Sizes], call: Any) -> Outputs:
+    sizes = sizes_of(call)
+    if getattr(call, "amax_limit", None) is not None:
+        _require_token_scales(call.amax_limit, *weights.row_major(call))
         if not call.amax_limit > 0:
             raise ArgumentError(f"amax_limit is {call.amax_limit}; it must be positive")
-    outputs = _check_layer(call, (experts, n, hidden), down.values.shape)
-    if up.scales is None and call.x.dtype != up.dtype:
-        raise ArgumentError(f"x is {call.x.dtype}; it must have the experts' dtype, {up.dtype}")
+    outputs = weights.check_tokens(call, sizes)
+    routes.check_layer(call, sizes.experts, sizes.n, sizes.gated)
     return outputs
-
-
-def _check_layer(call: Any, up: Sequence[int], down: Sequence[int]) -> Outputs:
-    (experts, n, hidden), intermediate_size = up, down[2]
-    if n not in (intermediate_size, 2 * intermediate_size) or tuple(down[:2]) != (experts, hidden):
-        raise _inconsistent(up, down)
-    check_input(call.x, hidden)
-    return routes.check_layer(call, experts, n, gated=n > intermediate_size)
 
 
 _ALIGN = Op(
@@ -278,30 +242,35 @@ _MARLIN_LAYER = Op(
     f"Tensor x, {WEIGHT_SCHEMA.format('up_')}, {WEIGHT_SCHEMA.format('down_')}, "
     f"{routes.SCHEMA}, {ACTIVATION_SCHEMA}",
     outputs=["out"],
-    check=_check_marlin_layer,
+    check=partial(_check_layer, weights.marlin_sizes),
     plan=plan_marlin_layer,
     fixed=[*weight_names("up_"), *weight_names("down_"), *routes.FIXED],
 )
 _FP8_LAYER = Op(
     "fused_moe_fp8",
     "Tensor x, Tensor up_codes, Tensor up_scales, Tensor down_codes, Tensor down_scales, "
-    f"{routes.SCHEMA}, bool power_of_two=False",
+    f"{routes.SCHEMA}, bool power_of_two=False, {weights.QUANTIZED_INPUT}",
     outputs=["out"],
-    check=_check_fp8_layer,
+    check=partial(_check_layer, weights.blockwise_sizes),
     plan=plan_fp8_layer,
     fixed=["up_codes", "up_scales", "down_codes", "down_scales", *routes.FIXED],
+    unplanned=["out_dtype"],
+    fp8=["x"],
 )
 _ROW_MAJOR_LAYER = Op(
     "fused_moe_row_major",
     "Tensor x, Tensor up_values, Tensor? up_scales, Tensor? up_input_scale, Tensor down_values, "
-    f"Tensor? down_scales, Tensor? down_input_scale, {routes.SCHEMA}, float? amax_limit=None",
+    f"Tensor? down_scales, Tensor? down_input_scale, {routes.SCHEMA}, float? amax_limit=None, "
+    + weights.QUANTIZED_INPUT,
     outputs=["out"],
-    check=_check_row_major_layer,
+    check=partial(_check_layer, weights.row_major_sizes),
     plan=plan_row_major_layer,
     fixed=[
         *(f"{gemm}_{name}" for gemm in ("up", "down") for name in ExpertWeight._fields),
         *routes.FIXED,
     ],
+    unplanned=["out_dtype"],
+    fp8=["x"],
 )
 _LAYERS = {
     "fused_moe": _MARLIN_LAYER,

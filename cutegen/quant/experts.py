@@ -15,7 +15,7 @@ from cutegen.quant.columns import Columns
 from cutegen.quant.pack import pack, select_rows
 from cutegen.quant.packed import AnyWeight, PackedExperts, PackedWeight
 from cutegen.quant.staging import release
-from cutegen.quant.weight import QuantizedWeight
+from cutegen.quant.weight import QuantizedWeight, stacked
 
 # A layer's packed gate/up and down weights, and the function that orders biases like the former.
 _Layer = tuple[AnyWeight, AnyWeight, Callable[[Sequence[Tensor]], Tensor]]
@@ -36,7 +36,8 @@ def pack_experts(
 
     The three weights are all quantized, or all plain tensors in bfloat16 or in float16. E is the
     number of local experts, at most 1,024. H is the hidden size and I the intermediate size, which
-    may be any; they are padded inside the result.
+    may be any; they are padded inside the result. Weights and biases without the dimension E are
+    one expert, such as a dense MLP for `fused_mlp`.
 
     Args:
         gate: [E, I, H], or None for an activation without a gate.
@@ -70,6 +71,9 @@ def pack_experts(
         >>> codes = cutegen.quantize_weight(plain, "int8", group_size=None)
         >>> experts = cutegen.pack_experts(codes, codes, codes, activation_dtype=torch.int8)
     """
+    if len(getattr(up, "shape", ())) == 2:
+        gate, up, down = (_as_stack(x, 2) for x in (gate, up, down))
+        gate_bias, up_bias, down_bias = (_as_stack(x, 1) for x in (gate_bias, up_bias, down_bias))
     _check_layer(gate, up, down, {"gate": gate_bias, "up": up_bias, "down": down_bias})
     gate_up = {"up": up} if gate is None else {"gate": gate, "up": up}
     zero_bias = torch.zeros(up.shape[:2], dtype=torch.float32, device=up.device)
@@ -85,6 +89,13 @@ def pack_experts(
     biased = gate_bias is not None or up_bias is not None
     gate_up_bias = order(biases[-len(gate_up) :]) if biased else None
     return PackedExperts(packed_up, packed_down, gate_up_bias, down_bias)
+
+
+def _as_stack(part: Any, rank: int) -> Any:
+    """Add the expert dimension to a weight or bias that has this rank. The checks refuse others."""
+    if not isinstance(part, QuantizedWeight | Tensor) or len(part.shape) != rank:
+        return part
+    return part[None] if isinstance(part, Tensor) else stacked(part)
 
 
 def _pack_for_16_bits(gate_up: dict[str, Any], down: Any, activation_scales: object) -> _Layer:
@@ -171,9 +182,9 @@ def _check_layer(
     biases: dict[str, Tensor | None],
 ) -> None:
     _check_kind("up", up, up)
-    if len(up.shape) < 2 or 0 in up.shape:
+    if len(up.shape) != 3 or 0 in up.shape:
         raise ArgumentError(f"up has shape {list(up.shape)}; it must be [E, I, H], and not empty")
-    experts, intermediate, hidden = (1, *up.shape)[-3:]
+    experts, intermediate, hidden = up.shape
     if experts > MAX_EXPERTS:
         raise ArgumentError(f"up has {experts} experts; there may be at most {MAX_EXPERTS}")
     if gate is None and biases["gate"] is not None:

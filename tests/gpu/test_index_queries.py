@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fused import rotated
 from operands import E4M3, same_bits
 from promises import assert_traceable, kernels_launched
 
@@ -23,14 +24,6 @@ def inputs(tokens, heads=5, dim=128, rope_dim=64, dtype=BF16, table=FP32):
     tables = [(integers(50, rope_dim) / 2).to(table) for _ in range(2)]
     latent_q = integers(tokens, 3, 128 + rope_dim)[..., 128:]
     return (q, weights, positions, tables[0]), {"latent_q": latent_q, "latent_cos_sin": tables[1]}
-
-
-def rotated(x, angles, interleaved):
-    x, (cos, sin) = x.double().clone(), angles.double()[:, None].chunk(2, -1)
-    rope = x[..., : angles.shape[1]]
-    first, second = (rope[..., 0::2], rope[..., 1::2]) if interleaved else rope.chunk(2, -1)
-    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    return x
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -153,6 +153,26 @@ def _latent_calls_with_out(tokens):
     }
 
 
+def _fused_calls_with_out(tokens):
+    def normal(*shape):
+        return torch.randn(shape, device="cuda").bfloat16()
+
+    x, q, slots = normal(tokens, 512), normal(tokens, 4, 64), torch.arange(tokens, device="cuda")
+    angles, k = (slots, normal(64, 64)), q[:, :1]
+    mlp = cutegen.pack_experts(*[weights.exact("int4g128", 512, 512)] * 3)
+    return {
+        "rms_norm": ((x, normal(512)), {}),
+        "moe_route": ((x, cutegen.Router(normal(16, 512), 4)), {}),
+        "rope_append_kv": (
+            (q, k, k, *angles, normal(4, 16, 1, 64), normal(4, 16, 1, 64), slots),
+            {},
+        ),
+        "rope_append_latent": ((q, x, k[:, 0], *angles, normal(4, 16, 576), slots), {}),
+        "project_heads": ((q, normal(4, 32, 64)), {}),
+        "fused_mlp": ((x, mlp), {}),
+    }
+
+
 def _first(result):
     return result[0] if isinstance(result, tuple) else result
 
@@ -171,7 +191,8 @@ def test_a_compiled_op_writes_to_a_view_whose_offset_is_symbolic(name):
     torch.compiler.reset()
     compiled = torch.compile(write, fullgraph=True)
     for tokens in (5, 24, 37):  # the second size makes the graph dynamic
-        arguments, options = (_calls_with_out(tokens) | _latent_calls_with_out(tokens))[name]
+        calls = _calls_with_out(tokens) | _latent_calls_with_out(tokens)
+        arguments, options = (calls | _fused_calls_with_out(tokens))[name]
         expected = _first(op(*arguments, **options))
         both = torch.zeros(2, *expected.shape, device="cuda").to(expected.dtype)
         compiled(both, *arguments)

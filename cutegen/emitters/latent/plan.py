@@ -212,7 +212,7 @@ def _problem(
     return replace(layer, requests=requests, tokens=tokens, longest=longest)
 
 
-def _copy_arguments(
+def copy_arguments(
     cache: TensorInfo, record: Record, slots: TensorInfo, kv_scale: TensorInfo | None, factor: float
 ) -> dict[str, Any]:
     check_addressable("slots", (slots.numel,))
@@ -239,7 +239,7 @@ def plan_append_latent(
     has_rope = rope is not None and rope.shape[1] > 0
     planner.launch(
         planner.first_of(spec, ctas=slots.numel),
-        _copy_arguments(cache, record, slots, kv_scale, kv_factor)
+        copy_arguments(cache, record, slots, kv_scale, kv_factor)
         | {
             "latent": planner.with_aligned_rows(latent).rows(1),
             "rope": planner.with_aligned_rows(rope).rows(1) if rope and has_rope else NULL,
@@ -267,7 +267,7 @@ def plan_gather_latent(
         result, stride = planner.temporary("out", out.shape, out.dtype), record.dim
     planner.launch(
         planner.first_of(spec, ctas=ceil_div(tokens, spec.tokens)),
-        _copy_arguments(cache, record, planner.flattened(slots), kv_scale, kv_factor)
+        copy_arguments(cache, record, planner.flattened(slots), kv_scale, kv_factor)
         | {"out": result.view((tokens,), (stride,)), "tokens": tokens},
     )
     if result is not out:

@@ -27,6 +27,7 @@ class LayerCall:
     expert_map: TensorInfo | None
     activation: str | Bound
     router_weight_on_input: bool
+    x_scale: TensorInfo | None = None  # if x is quantized already
 
     @property
     def function(self) -> Bound | None:

@@ -56,7 +56,7 @@ def _gathers(planner: Planner, call: LayerCall, down: TensorInfo) -> bool:
         return False
     if not planner.machine.tuned_configs.labels:
         return True
-    layer = down.shape, global_experts, call.x.dtype, call.top_k
+    layer = down.shape, global_experts, call.out.dtype, call.top_k
     return not planner.remember(_is_tuned_as_grouped, layer, (call.tokens,))[0]
 
 
@@ -121,8 +121,8 @@ def _launch_fp8_layer(
         out_scale=scales,
         activation=call.function,
     )
-    parts = planner.temporary("parts", (rows, hidden), call.x.dtype)
-    plain = GroupedVariant("offsets", call.x.dtype)
+    parts = planner.temporary("parts", (rows, hidden), call.out.dtype)
+    plain = GroupedVariant("offsets", call.out.dtype)
     multiply(plain, (codes, scales), down, out=parts, bias=down_bias)
     steps.add_up(planner, call, parts, weights, {"places": places, "rows": rows})
 
@@ -149,14 +149,14 @@ def _quantized_rows(planner: Planner, rows: int, columns: int) -> tuple[TensorIn
 def _scatter(
     planner: Planner, call: LayerCall, places: TensorInfo, weights: TensorInfo, power_of_two: bool
 ) -> tuple[TensorInfo, TensorInfo]:
-    """Quantize each token, and write it to the sorted row of each of its assignments."""
+    """Write each token, quantized, to the sorted row of each of its assignments."""
     x, columns = planner.with_aligned_rows(call.x), int(call.x.shape[1])
     codes, scales = _quantized_rows(planner, call.assignments, columns)
     spec = QuantizeSpec(
         arch=planner.machine.arch.name,
         source=x.dtype,
         block_rows=1,
-        power_of_two=power_of_two,
+        power_of_two=power_of_two and call.x_scale is None,
         routed=True,
         weighted=call.router_weight_on_input,
     )
@@ -165,6 +165,6 @@ def _scatter(
         planner.first_of(spec, ctas=ctas),
         {"x": x.unsqueezed(3), "out": codes.unsqueezed(3), "scale": scales.unsqueezed(3)}
         | {"places": places, "router_weights": weights if spec.weighted else None}
-        | {"rows": call.tokens, "columns": columns, "top_k": call.top_k},
+        | {"x_scale": call.x_scale, "rows": call.tokens, "columns": columns, "top_k": call.top_k},
     )
     return codes, scales

@@ -73,7 +73,10 @@ def launch_layer(
 
     intermediate, parts = _results(planner, problems, rows)
     on_input = weights if call.router_weight_on_input else None
-    first_input = _Input(call.x, call.top_k, on_input, is_first=True)
+    x_scale = call.x_scale
+    if x_scale is not None and x_scale.shape[1] > 1 and x_scale.strides[1] != 1:
+        x_scale = planner.dense_copy(x_scale)
+    first_input = _Input(call.x, call.top_k, on_input, x_scale, is_first=True)
     up_arguments = routing | (call.function.arguments() if call.function else {})
     gemms = (
         (first_input, up, up_bias, intermediate, up_arguments),
@@ -81,7 +84,7 @@ def launch_layer(
     )
     for problem, choice, gemm in zip(problems, choices, gemms, strict=True):
         x, weight, bias, out, arguments = gemm
-        if problem.variant.operand in TYPES_8_BIT:
+        if problem.variant.operand in TYPES_8_BIT and x.scales is None:
             arch, source, bounded = planner.machine.arch, x.values.dtype, amax_limit is not None
             spec = variants.quantizer(arch, source, problem.variant, power_of_two, bounded)
             x = _quantized(planner, spec, x, weight.input_scale, amax_limit)
@@ -95,7 +98,7 @@ def _problems(call: LayerCall, up: ExpertWeight, down: ExpertWeight) -> tuple[Ex
     operand = DataType.e4m3 if up.values.dtype == DataType.u8 else up.values.dtype
     blockwise = up.scales is not None and up.scales.rank == 3
     first, second = variants.layer_variants(
-        call.x.dtype, operand, call.kernel_activation, n > intermediate_size, blockwise
+        call.out.dtype, operand, call.kernel_activation, n > intermediate_size, blockwise
     )
     counts = experts, call.global_experts(experts), 0
     return (

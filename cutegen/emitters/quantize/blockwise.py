@@ -30,6 +30,11 @@ class QuantizeSpec(Spec):
     routed: bool = False  # a row is written to the permuted index of each of its assignments
     weighted: bool = False  # the assignment's router weight is folded into the scale
 
+    @property
+    def copies(self) -> bool:
+        """Whether the input is quantized already, so that its codes and scales are only routed."""
+        return bool(self.source == DataType.e4m3)
+
     @cached_property
     def roles(self) -> Roles:
         return Roles((Role("worker", 8, "each half warp takes 128 columns of a row at a time"),))
@@ -46,9 +51,11 @@ class QuantizeSpec(Spec):
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         weights = Strided("router_weights", DataType.f32, 1, "[rows * top_k]")
+        scales = Strided("x_scale", DataType.f32, 2, "[rows, column blocks]")
         assignments: list[Argument] = [
             Strided("places", DataType.s32, 1, "[rows * top_k]: permuted indices into out, or -1"),
             *([weights] if self.weighted else []),
+            *([scales] if self.copies else []),
             Int32("top_k", "assignments per row"),
         ]
         return (
@@ -61,7 +68,8 @@ class QuantizeSpec(Spec):
         )
 
     def _validate(self) -> None:
-        require_float("source", self.source)
+        if not (self.copies and self.routed and not self.power_of_two):
+            require_float("source", self.source)
         require(
             self.block_rows in BLOCK_ROWS, f"block_rows is {self.block_rows}; it must be 1 or 128"
         )

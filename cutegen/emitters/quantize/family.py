@@ -38,6 +38,10 @@ def _blockwise(arch: Arch) -> Iterator[QuantizeSpec]:
             routed=True,
             weighted=weighted,
         )
+    for weighted in _FLAGS:
+        yield QuantizeSpec(
+            arch=arch.name, source=DataType.e4m3, block_rows=1, routed=True, weighted=weighted
+        )
 
 
 def _per_token(arch: Arch) -> list[PerTokenSpec]:

@@ -1,0 +1,1 @@
+"""The fused kernels between a decoder layer's GEMMs and its attention."""
