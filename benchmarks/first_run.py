@@ -11,9 +11,12 @@ import cutegen
 from benchmarks import command, decode, gemm, grouped, index, latent, moe, prefill
 from benchmarks.case import OURS, Trial
 from cutegen import archs
+from cutegen.check import fusion_cases
+from cutegen.check.trial import Case
 from cutegen.core.choice import Machine
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.attention import variants as attention
+from cutegen.emitters.fusion.family import FUSION
 from cutegen.emitters.gemm import grouped_variants
 from cutegen.emitters.gemm.choose import choose
 from cutegen.emitters.gemm.problem import GemmProblem, GroupedVariant
@@ -46,6 +49,7 @@ def compile_kernels(chip: archs.Chip) -> None:
         AppendLatentSpec(arch=arch.name, dtype=bf16, record=fp8_keys),
         GatherLatentSpec(arch=arch.name, dtype=bf16, record=fp8_keys),
         *INDEXER.samples(arch),
+        *FUSION.samples(arch),
     ]
     build.generate(specs, FOLDER, prune=True, headers=True)
     print(f"generated {len(specs)} kernels in {FOLDER}", flush=True)
@@ -206,6 +210,15 @@ def run_trial(label: str, make: Callable[[], Trial]) -> None:
     show(label, result, first.reference(), first.tolerance, f"{us:.1f} us, {rates}")
 
 
+def run_case(case: Case) -> None:
+    """Run a case of `cutegen check`. Its inputs are small, and stay in the L2 cache."""
+    trial = case.trial(is_large=True, device="cuda")
+    results = trial.decode(trial.call()), trial.expected()
+    result, expected = (x[0] if isinstance(x, tuple) else x for x in results)
+    us = timing.race({"": [trial.call] * 8})[""]
+    show(case.title, result, expected, trial.bound, f"{us:.1f} us")
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         compile_kernels(archs.get("sm90"))
@@ -239,6 +252,8 @@ def main() -> None:
         run_append_index_keys()
         run_rope_index_queries()
         run_index_blocks(16, 32768)
+        for case in fusion_cases.CASES:
+            run_case(case)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import launcher_cases as cases
 import launcher_functions as functions
+import launcher_fused as fused
 import launcher_layers as layers
 import pytest
 import stand_ins
@@ -36,6 +37,8 @@ CALLS = {
     **dict.fromkeys((cases.align, cases.block_table, cases.append_kv, cases.merge), 6),
     **dict.fromkeys((cases.latent_copies, cases.index_logits, cases.index_inputs, cases.topk), 6),
     **dict.fromkeys((functions.epilogue, functions.score_and_mask, cases.index_blocks), 10),
+    **dict.fromkeys((fused.route, fused.rope, fused.heads, fused.activation), 5),
+    fused.norm: 12,
 }
 # The calls that are also made with native=True, on a target that has opt-in schedules.
 NATIVE_CALLS = {
@@ -166,6 +169,7 @@ _FREE = re.compile(
     r"|\w+_arg_\w+:\d|index_blocks:keys:0"
     r"|(marlin_\w+|expert_gemm):(sorted_ids:0|block_experts:0)|marlin_gemm:blocks:2"
     r"|marlin_reorder:order:0|marlin_\w+:x:0|expert_gemm:weights:[01]"
+    r"|(rms_norm|router_topk):logits:[12]"
 )
 
 
