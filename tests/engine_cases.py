@@ -43,7 +43,14 @@ class Case:
             counts["moe"] = LAYERS
         if self.format and self.model_type != "gpt_oss":
             counts["linear"] = LAYERS * (2 if "moe" in counts else 4)
-        return counts
+        return counts | {"fusion": LAYERS * self.fused_modules}
+
+    @property
+    def fused_modules(self):
+        """A fused layer has three: its attention, its MLP or experts, and the layer itself."""
+        if self.model_type in ("llama", "mistral", "qwen3", "qwen3_moe"):
+            return 2 if self.format == "fbgemm" else 3  # fused_mlp cannot bound its scales
+        return 1 if self.model_type == "gpt_oss" else 0
 
     def job(self, waves):
         cache = {"kv_cache_dtype": "fp8"} if self.fp8_cache else {}
@@ -56,7 +63,8 @@ class LatentCase(Case):
     @property
     def served(self):
         indexers = {"deepseek_v32": LAYERS, "glm_moe_dsa": 1}.get(self.model_type, 0)
-        return {"attention": LAYERS + indexers, "moe": 1, "linear": 5 * LAYERS + indexers}
+        counts = {"attention": LAYERS + indexers, "moe": 1, "linear": 5 * LAYERS + indexers}
+        return counts | {"fusion": LAYERS * (2 if indexers else 3)}
 
 
 CASES = {
@@ -80,6 +88,8 @@ CASES = {
     "gpt_oss-mxfp4": Case("gpt_oss", "mxfp4"),
     "llama-ct_w4a16-fp8_cache": Case("llama", "ct_w4a16", fp8_cache=True),
     "llama-awq-fp16": Case("llama", "awq", dtype="float16"),
+    "qwen3-fp8": Case("qwen3", "fp8", COMPILED),
+    "mistral-ct_fp8": Case("mistral", "ct_fp8", EAGER),
     "gemma3-gptq_int8": Case("gemma3_text", "gptq_int8"),
     "gemma2-softcap": Case("gemma2", None, EAGER),
     "bloom-alibi": Case("bloom", None),

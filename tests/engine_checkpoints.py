@@ -27,6 +27,8 @@ _LATENT = {
 }  # fmt: skip
 MODELS = {
     "llama": _DECODER,
+    "mistral": _DECODER | {"sliding_window": None},
+    "qwen3": _DECODER,
     "qwen3_moe": _DECODER | _EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True},
     # As in the published model, the sizes are multiples of 64 and not of 128.
     "gpt_oss": _DECODER | _EXPERTS | _WINDOWS | {
@@ -39,6 +41,7 @@ MODELS = {
     "gemma2": _DECODER | _WINDOWS | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "bloom": {"n_layer": LAYERS, "hidden_size": 384, "n_head": 6},
     "deepseek_v3": _LATENT,
+    "deepseek_v3_wide_shared": _LATENT | {"model_type": "deepseek_v3", "n_shared_experts": 2},
     "deepseek_v32": _LATENT | {"index_topk": 256},
     # The second layer reuses the first one's top-k.
     "glm_moe_dsa": _LATENT | {
@@ -84,7 +87,9 @@ def _random_parameter(name, shape, config):
 
 
 def _random_model(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **_COMMON | MODELS[model_type])
+    config = transformers.AutoConfig.for_model(
+        **{"model_type": model_type} | _COMMON | MODELS[model_type]
+    )
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
     )

@@ -38,9 +38,10 @@ def report() -> list[LayerReport]:
     """Return what the plug-in did with each layer of the model in this worker process.
 
     Returns:
-        One entry for each attention, linear and MoE layer, a draft model's included. The list is
-        empty if the plug-in is off, and in a process that holds no model. From a program that runs
-        an engine, ask the workers: `llm.apply_model(lambda model: cutegen.vllm.report())`.
+        One entry for each attention, linear and MoE layer, a draft model's included, and one for
+        each module that could be fused. The list is empty if the plug-in is off, and in a process
+        that holds no model. From a program that runs an engine, ask the workers:
+        `llm.apply_model(lambda model: cutegen.vllm.report())`.
 
     Examples:
         >>> [entry.layer for entry in cutegen.vllm.report() if not entry.served]

@@ -150,12 +150,12 @@ class CutegenAttention(AttentionImpl):  # type: ignore[misc]
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        _, k_scale, v_scale = self._scales(layer)
+        _, k_scale, v_scale = self.scales(layer)
         if key.dtype == torch.float8_e4m3fn:  # the model has already divided by the scales
             k_scale = v_scale = None
         tokens = min(len(key), len(slot_mapping))  # either may be padded for a CUDA graph
         new = key[:tokens], value[:tokens]
-        caches = self._caches(kv_cache)
+        caches = self.caches(kv_cache)
         cutegen.append_kv(*new, *caches, slot_mapping[:tokens], k_scale=k_scale, v_scale=v_scale)
 
     def forward(
@@ -175,10 +175,10 @@ class CutegenAttention(AttentionImpl):  # type: ignore[misc]
         batch = attn_metadata
         if batch is None:  # the profile run has no cache
             return output.zero_()
-        q_scale, k_scale, v_scale = self._scales(layer)
+        q_scale, k_scale, v_scale = self.scales(layer)
         cutegen.paged_attention(
             query[: batch.num_actual_tokens],
-            *self._caches(kv_cache),
+            *self.caches(kv_cache),
             batch.block_table,
             batch.seq_lens,
             cu_seqlens_q=batch.query_start_loc,
@@ -196,10 +196,10 @@ class CutegenAttention(AttentionImpl):  # type: ignore[misc]
         )
         return output
 
-    def _scales(self, layer: Any) -> tuple[Tensor | None, ...]:
+    def scales(self, layer: Any) -> tuple[Tensor | None, ...]:
         return _private.attention_scales(layer) if self.is_fp8 else (None, None, None)
 
-    def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+    def caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """Split [pages, kv_heads, page_size, K and V], in any layout, into the op's two views."""
         cache = (kv_cache.view(torch.float8_e4m3fn) if self.is_fp8 else kv_cache).transpose(1, 2)
         return cache[..., : self.head_size], cache[..., self.head_size :]

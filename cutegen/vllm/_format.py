@@ -1,7 +1,7 @@
 """The description of how one of vLLM's quantization methods stores a weight."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from cutegen.vllm._report import Declined
 
 Tensors = Mapping[str, Tensor]
+INPUT_SCALE = "input_scale"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,29 @@ class Format:
     power_of_two: bool = False  # the activations' scales are powers of two
     activation_dtype: torch.dtype | None = None  # the dtype that the input is quantized to
     amax_limit: float | None = None  # the most that a dynamic scale of the input covers
+
+    def stores_like(self, other: "Format") -> bool:
+        """Whether both give the same meaning to tensors of the same names and shapes."""
+        return replace(self, read=other.read, unused=other.unused) == other
+
+    def input_options(self, static_scale: Tensor | None = None) -> dict[str, Any]:
+        """Return the options with which `rms_norm` quantizes this GEMM's input, if it can."""
+        if self.gemm == "blockwise":
+            scales: dict[str, Any] = {"block_scales": True, "power_of_two": self.power_of_two}
+        elif self.gemm == "scaled" and self.amax_limit is None:
+            scales = {"static_scale": None if static_scale is None else static_scale.float().max()}
+        else:
+            return {}
+        return {"out_dtype": self.activation_dtype, **scales}
+
+    def packing_options(self, gate_up: Tensors, down: Tensors) -> dict[str, Any]:
+        """Return the keywords of `pack_experts` that say how W8A8 weights quantize their inputs."""
+        if self.gemm != "scaled":
+            return {"activation_dtype": self.activation_dtype if self.gemm == "blockwise" else None}
+        scales: Any = "token"
+        if INPUT_SCALE in self.names:  # As in vLLM, all experts share the largest.
+            scales = gate_up[INPUT_SCALE].max(), down[INPUT_SCALE].max()
+        return {"activation_dtype": self.activation_dtype, "activation_scales": scales}
 
     def require_known(self, names: set[str]) -> None:
         if unknown := sorted(names - {*self.names, *self.unused, "bias"}):

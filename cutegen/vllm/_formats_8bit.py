@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from cutegen import QuantizedWeight
-from cutegen.vllm._format import Format, Tensors, require_no_block_scaled_mma
+from cutegen.vllm._format import INPUT_SCALE, Format, Tensors, require_no_block_scaled_mma
 from cutegen.vllm._report import Declined
 
 E4M3 = torch.float8_e4m3fn
-INPUT_SCALE = "input_scale"
 _INT8_CENTER = 128
 
 
@@ -47,9 +46,15 @@ def scaled(layer: Any, dtype: torch.dtype, static: bool) -> Format:
 def blocks(block: Any, scale: str, power_of_two: bool = False) -> Format:
     if list(block) != [128, 128]:
         raise Declined(f"its FP8 blocks are {block[0]} x {block[1]}, and cutegen's 128 x 128")
+
+    def read(tensors: Tensors) -> QuantizedWeight:
+        codes = tensors["weight"]
+        scales = tensors[scale].flatten(codes.ndim - 1)  # ModelOpt's are [N / 128, 1, K / 128, 1]
+        return QuantizedWeight.from_fp8(codes, scales, group_size=128)
+
     return Format(
         "FP8 blocks, W8A8",
-        lambda tensors: QuantizedWeight.from_fp8(tensors["weight"], tensors[scale], group_size=128),
+        read,
         ("weight", scale),
         gemm="blockwise",
         power_of_two=power_of_two,

@@ -21,8 +21,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 import cutegen
 from cutegen.generator import plan
 from cutegen.vllm import _formats, _private, _served
-from cutegen.vllm._format import Format, Tensors
-from cutegen.vllm._formats_8bit import INPUT_SCALE, channel_scales
+from cutegen.vllm._format import INPUT_SCALE, Format, Tensors
+from cutegen.vllm._formats_8bit import channel_scales
 
 
 def convert(layer: Any) -> "CutegenLinear":
@@ -37,6 +37,7 @@ def convert(layer: Any) -> "CutegenLinear":
         _served.release(layer, set(tensors) - {"bias"})
     if method.input_scale is not None:  # a kernel that quantizes the layer's input reads it there
         layer.input_scale = torch.nn.Parameter(method.input_scale, requires_grad=False)
+    method.input_options = format.input_options(method.input_scale)
     if get_input_quant_key(layer) != method.input_key:
         _private.refuse_quantized_input(layer)
     _formats.holder(layer).quant_method = method
@@ -50,6 +51,7 @@ class CutegenLinear(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]
 
     signature: Hashable
     input_key: Any = None  # how the preceding kernel may have quantized the input
+    input_options: dict[str, Any]  # how `rms_norm` may do that
     input_scale: Tensor | None = None  # the static scale, if there is one
 
     def __init__(self, layer: Any, format: Format, columns: int) -> None:
@@ -131,7 +133,7 @@ class CutegenMarlinLinear(CutegenLinear):
     """Holds the weight in Marlin's packed format, in place of vLLM's parameters."""
 
     def __init__(self, layer: Any, format: Format, tensors: Tensors) -> None:
-        weights = [format.read(each) for each in _by_global_scale(layer, format, tensors)]
+        weights = [format.read(each) for each in by_global_scale(layer, format, tensors)]
         super().__init__(layer, format, weights[0].shape[1])
         self.weights = [cutegen.pack_weight(weight) for weight in weights]
         self.activation_dtype = format.activation_dtype
@@ -148,7 +150,7 @@ class CutegenMarlinLinear(CutegenLinear):
         return torch.cat([gemm(w, bias=b) for w, b in parts], dim=1)
 
 
-def _by_global_scale(layer: Any, format: Format, tensors: Tensors) -> list[Tensors]:
+def by_global_scale(layer: Any, format: Format, tensors: Tensors) -> list[Tensors]:
     """Return the tensors of one weight, or of each fused projection if their global scales differ.
 
     A packed NVFP4 weight has a single global scale. Most quantizers give Q, K and V the same one.

@@ -1,5 +1,6 @@
 """MoE layers: packing their experts, and the method that runs them in vLLM's modular kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,14 +19,13 @@ from cutegen import PackedExperts, QuantizedWeight
 from cutegen.generator import plan
 from cutegen.vllm import _formats, _private, _served
 from cutegen.vllm._experts import CutegenBatchedExperts, CutegenExperts
-from cutegen.vllm._format import Format, Tensors
-from cutegen.vllm._formats_8bit import INPUT_SCALE
+from cutegen.vllm._format import INPUT_SCALE, Format, Tensors
 from cutegen.vllm._report import Declined
 from cutegen.vllm._served import meta
 
 # These differ from each other only in how they load their weights.
 _PLAIN_LAYERS = (RoutedExperts, GptOssRoutedExperts, TransformersRoutedExperts)
-_PREFIXES = ("w13_", "w2_")  # the gate/up weight's parameters, and the down weight's
+PREFIXES = ("w13_", "w2_")  # the gate/up weight's parameters, and the down weight's
 _ACTIVATIONS = {
     "silu": "silu",
     "silu_no_mul": "silu",
@@ -47,19 +47,27 @@ _SITU_CAPS = (4.0, 25.0)  # the soft caps of gate and up that cutegen's "situ" h
 _OWN_LAYOUTS = ("deepep_v2", "moonep", "mori_epv1", "mori_epv2")
 
 
-def convert(layer: Any) -> "CutegenMoE":
-    """Make an MoE layer's experts run on cutegen. If that raises, the layer is as it was."""
+def convert(layer: Any, shared: Sequence[Tensors] | None = None) -> "CutegenMoE":
+    """Make an MoE layer's experts run on cutegen. If that raises, the layer is as it was.
+
+    `shared` has the gate/up and down tensors of one more expert, to pack after the layer's own.
+    """
     format = _formats.of(layer)
     _check_layer(layer)
     options = {"activation": _activation(layer), "power_of_two": format.power_of_two}
     options["amax_limit"] = format.amax_limit
     options["activation_dtype"] = format.activation_dtype if format.gemm == "marlin" else None
-    gate_up, down = (_tensors(layer, format, prefix) for prefix in _PREFIXES)
+    gate_up, down = (tensors_of(layer, format, prefix) for prefix in PREFIXES)
+    if shared is not None:
+        gate_up, down = map(_with_expert, (gate_up, down), shared)
     method = CutegenMoE(layer, format, _pack(layer, format, gate_up, down), options)
+    # A static scale applies to weighted inputs, which only the layer's own quantizer has.
+    if not (layer.apply_router_weight_on_input and INPUT_SCALE in format.names):
+        method.input_options = format.input_options(gate_up.get(INPUT_SCALE))
     plan(method.call_with, 1)  # raises what a real call would
 
     method.build_kernel(layer)
-    _served.release(layer, [x for x in _served.parameters(layer) if x.startswith(_PREFIXES)])
+    _served.release(layer, [x for x in _served.parameters(layer) if x.startswith(PREFIXES)])
     _private.replace_moe_method(layer, method)
     return method
 
@@ -103,7 +111,7 @@ def _activation(layer: Any) -> str:
     return _ACTIVATIONS[name]
 
 
-def _tensors(layer: Any, format: Format, prefix: str) -> Tensors:
+def tensors_of(layer: Any, format: Format, prefix: str) -> Tensors:
     tensors = _served.parameters(layer, prefix)
     format.require_known(set(tensors))
     has_bias = "bias" in tensors
@@ -113,8 +121,12 @@ def _tensors(layer: Any, format: Format, prefix: str) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if name in kept}
 
 
+def _with_expert(stacks: Tensors, expert: Tensors) -> Tensors:
+    return {k: torch.cat([x, expert[k].reshape(1, *x.shape[1:])]) for k, x in stacks.items()}
+
+
 def _pack(layer: Any, format: Format, gate_up: Tensors, down: Tensors) -> PackedExperts:
-    gate, quantizing = None, _quantizing(format, gate_up, down)
+    gate, quantizing = None, format.packing_options(gate_up, down)
     gate_up = {name: tensor for name, tensor in gate_up.items() if name != INPUT_SCALE}
     gate_bias, up_bias = None, gate_up.get("bias")
     if layer.activation.value == "swigluoai":  # gate and up channels alternate, as in gpt-oss
@@ -136,16 +148,6 @@ def _pack(layer: Any, format: Format, gate_up: Tensors, down: Tensors) -> Packed
         down_bias=down.get("bias"),
         **quantizing,
     )
-
-
-def _quantizing(format: Format, gate_up: Tensors, down: Tensors) -> dict[str, Any]:
-    """Return the keywords of `pack_experts` that say how W8A8 experts quantize their inputs."""
-    if format.gemm != "scaled":
-        return {"activation_dtype": format.activation_dtype if format.gemm == "blockwise" else None}
-    scales: Any = "token"
-    if INPUT_SCALE in format.names:  # As in vLLM, all experts share the largest.
-        scales = gate_up[INPUT_SCALE].max(), down[INPUT_SCALE].max()
-    return {"activation_dtype": format.activation_dtype, "activation_scales": scales}
 
 
 def _half(format: Format, gate_up: Tensors, index: int) -> Tensors:
@@ -188,6 +190,7 @@ class CutegenMoE(_served.LoadsOnce, FusedMoEMethodBase):  # type: ignore[misc]
     ) -> None:
         super().__init__(layer.moe_config)
         self.experts, self.options = experts, options
+        self.input_options: dict[str, Any] = {}  # how `rms_norm` may quantize the input
         self.is_batched = self.moe.activation_format == FusedMoEActivationFormat.BatchedExperts
         self.detail = format.label + (", batched layout" if self.is_batched else "")
         # Tokens travel between ranks in 16 bits, and the op quantizes them if it needs to.

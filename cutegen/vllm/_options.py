@@ -7,7 +7,7 @@ from cutegen import ArgumentError, UnsupportedError
 
 VARIABLE = "CUTEGEN_VLLM"
 BUNDLE_VARIABLE = "CUTEGEN_VLLM_BUNDLE"
-PARTS = ("attention", "linear", "moe")
+PARTS = ("attention", "linear", "moe", "fusion")
 TESTED_SERIES = "0.36"
 _OFF = ("", "0", "false", "no", "none", "off")
 

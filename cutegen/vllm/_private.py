@@ -14,8 +14,8 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
+from vllm.utils import torch_utils
 
 _HOOK = "cutegen_hook"
 
@@ -55,15 +55,11 @@ def around_memory_profiling(worker: Any, hook: Callable[..., int]) -> None:
     _wrap(worker, "determine_available_memory", hook)
 
 
-def before_weight_processing(callback: Callable[[torch.nn.Module], None]) -> None:
-    """Call `callback(model)` when the loaded weights are still laid out as in the checkpoint."""
+def around_weight_processing(hook: Callable[..., None]) -> None:
+    """Wrap the step that repacks a model's weights. Before it, they lie as in the checkpoint."""
     from vllm.model_executor.model_loader import base_loader
 
-    def process(original: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-        callback(model)
-        original(model, *args, **kwargs)
-
-    _wrap(base_loader, "process_weights_after_loading", process)
+    _wrap(base_loader, "process_weights_after_loading", hook)
 
 
 def on_attention_selection(select: Callable[[Any, dict[str, Any], Any, Any], Any]) -> None:
@@ -189,6 +185,49 @@ def expert_routing_tables(layer: Any) -> Any:
 def replace_moe_method(layer: Any, method: Any) -> None:
     layer._modules.pop("quant_method", None)  # The method of unquantized experts is a module.
     layer._replace_quant_method(method)
+
+
+def attention_name(layer: Any) -> Any:
+    """Return a layer's name as torch ops take it, so that all layers can share a compiled graph."""
+    return torch_utils._encode_layer_name(layer.layer_name)
+
+
+def resolved_name(name: Any) -> str:
+    """Undo `attention_name`."""
+    return str(torch_utils._resolve_layer_name(name))
+
+
+def moe_name(runner: Any) -> Any:
+    """Return the name by which a torch op finds an MoE runner again."""
+    return runner._encode_layer_name()
+
+
+def moe_runner(name: Any) -> Any:
+    """Undo `moe_name`, within a step."""
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import get_layer_from_name
+
+    return get_layer_from_name(resolved_name(name))
+
+
+def shared_expert(runner: Any) -> Any:
+    """Return the module of an MoE runner's shared expert, or None."""
+    return None if runner.shared_experts is None else runner.shared_experts._layer
+
+
+def routes_by_token_id(router: Any) -> bool:
+    tables = getattr(router, "_hash_indices_table", None), getattr(router, "bias_vl", None)
+    return any(table is not None for table in tables)
+
+
+def reduce_moe_output(runner: Any, output: Tensor) -> Tensor:
+    """Add up the ranks' results of an MoE layer, unless the model does that itself."""
+    reduced: Tensor = runner._maybe_reduce_final_output(output, None, False)
+    return reduced
+
+
+def has_hooks_between(first: Any, second: Any) -> bool:
+    """Say whether a hook sees what one module hands to the next, as those of EAGLE-3 do."""
+    return bool(first._forward_hooks) or bool(second._forward_pre_hooks)
 
 
 class ChosenByHand:

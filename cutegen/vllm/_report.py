@@ -15,7 +15,7 @@ class LayerReport:
 
     Attributes:
         layer: The module's name in the model.
-        part: "attention", "linear" or "moe".
+        part: "attention", "linear", "moe" or "fusion".
         served: Whether the layer runs on cutegen's kernels.
         detail: The format that cutegen serves, or else the reason why the layer stays with vLLM.
 

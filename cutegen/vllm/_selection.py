@@ -43,7 +43,7 @@ def check_engine(part: str, config: Any) -> None:
         if config.model_config.is_diffusion:
             raise Declined("the model chooses causality for each request")
         return
-    if (backend := getattr(config.kernel_config, f"{part}_backend")) != "auto":
+    if part != "fusion" and (backend := getattr(config.kernel_config, f"{part}_backend")) != "auto":
         raise Declined(f"--{part}-backend asks for {backend}")
     if part == "linear" and config.kernel_config.linear_backend_per_quant:
         raise Declined("the kernel config asks for particular linear back ends")

@@ -1,4 +1,4 @@
-"""What the three kinds of served layer have in common."""
+"""What all kinds of served layer have in common."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -29,9 +29,29 @@ class Served(Protocol):
     """The object through which a layer runs on cutegen."""
 
     detail: str  # for the table
-    signature: Hashable  # layers that share it need the same kernels
+
+    @property
+    def signature(self) -> Hashable:
+        """Layers that share it need the same kernels."""
 
     def needs(self, limits: Limits) -> Needs: ...
+
+
+def class_of(module: torch.nn.Module) -> str:
+    """Return the full name of a module's class, which can be matched without importing a model."""
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def model_classes(*names: str) -> tuple[str, ...]:
+    return tuple(f"vllm.model_executor.models.{name}" for name in names)
+
+
+def transformers_classes(kind: str) -> tuple[str, ...]:
+    """Return one kind of class of the models that vLLM runs on the Transformers library's code."""
+    return tuple(
+        f"transformers.models.{model.lower()}.modeling_{model.lower()}.{model}{kind}"
+        for model in ("Llama", "Qwen2")
+    )
 
 
 def meta(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """The plug-in's steps in one worker: take layers, load their kernels, and reserve workspace."""
 
+import contextlib
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 import cutegen
 from cutegen.vllm import (
     _attention,
+    _fusion,
     _latent,
     _linear,
     _moe,
@@ -62,7 +64,7 @@ class Plugin:
             register_backend(_latent.NAME, f"{_latent.__name__}.CutegenLatentBackend")
             register_backend(_sparse.NAME, f"{_sparse.__name__}.CutegenSparseBackend")
         _private.on_attention_selection(self._select_attention)
-        _private.before_weight_processing(self._take_layers)
+        _private.around_weight_processing(self._take_layers)
 
     def load_model(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -152,16 +154,42 @@ class Plugin:
             _sparse.take_indexer(layer)
         return _sparse.CutegenSparseBackend
 
-    def _take_layers(self, model: Module) -> None:
+    def _take_layers(self, original: Callable[..., None], model: Module, *rest: Any) -> None:
+        """Take the layers around vLLM's own repacking, which then skips their weights."""
+        fusions: dict[Any, tuple[bool, str]] = {}
+        packed: dict[Module, str] = {}
+        for module, take, weights in _fusion.of_weights(model, self._config):
+            fusions[module] = self._attempt("fusion", take)
+            if fusions[module][0]:
+                packed |= dict.fromkeys(weights, module.forward.weights_detail)
+        outcomes = list(self._outcomes(model, packed))
+        original(model, *rest)
+        for module, take, _ in _fusion.of_layers(model, self._config):
+            fusions[module] = self._attempt("fusion", take)
+        outcomes += [(k, "fusion", fusions[x]) for k, x in model.named_modules() if x in fusions]
+        with contextlib.suppress(Declined):
+            _selection.check_engine("fusion", self._config)
+            _fusion.split_graphs_at_attention(self._config)
+            cutegen.configure(constant_weights=True)
+
         prefix = "draft." if _report.entries else ""  # a worker loads its target model first
-        for name, part, outcome in self._outcomes(model):
+        for name, part, outcome in outcomes:
             _report.entries.append(LayerReport(prefix + name, part, *outcome))
 
-    def _outcomes(self, model: Module) -> Iterator[tuple[str, str, tuple[bool, str]]]:
+    def _outcomes(
+        self, model: Module, packed: dict[Module, str]
+    ) -> Iterator[tuple[str, str, tuple[bool, str]]]:
+        """Take each layer. Those in `packed` have already gone into a fused module."""
         # Latent attention multiplies by the two halves of this weight itself.
         absorbed = {getattr(each, "kv_b_proj", None) for each in model.modules()}
         for name, layer in model.named_modules():
-            if layer in absorbed:
+            if layer in packed:
+                yield (
+                    name,
+                    "linear" if isinstance(layer, LinearBase) else "moe",
+                    (True, packed[layer]),
+                )
+            elif layer in absorbed:
                 yield name, "linear", (False, "latent attention reads its weight directly")
             elif isinstance(layer, LinearBase):
                 yield name, "linear", self._attempt("linear", partial(_linear.convert, layer))

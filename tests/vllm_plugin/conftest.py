@@ -4,6 +4,7 @@ Importing vLLM changes torch's settings for the whole process, so they run apart
 """
 
 import no_gpu
+import no_gpu_fused
 import no_gpu_latent
 import no_gpu_sparse
 import pytest
@@ -45,7 +46,8 @@ def launched(monkeypatch):
     """Give the kernels that the ops have taken. Only the stand-ins for the GPU fill it."""
     names = set()
     if not torch.cuda.is_available():
-        no_gpu.install_ops(monkeypatch, names, [*no_gpu_latent.OPS, *no_gpu_sparse.OPS])
+        more = [*no_gpu_fused.OPS, *no_gpu_latent.OPS, *no_gpu_sparse.OPS]
+        no_gpu.install_ops(monkeypatch, names, more)
     return names
 
 
@@ -57,7 +59,7 @@ def load(monkeypatch, launched, tmp_path):
     monkeypatch.setattr(cutegen.generator, "preload", lambda names: preloaded.extend(names) or [])
     with one_rank(tmp_path):
         yield lambda folder, kind=LoadedModel, **x: kind(folder, monkeypatch, preloaded, **x)
-    cutegen.configure(batch_invariant=False)
+    cutegen.configure(batch_invariant=False, constant_weights=False)
 
 
 @pytest.fixture

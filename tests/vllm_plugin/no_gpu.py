@@ -134,20 +134,30 @@ def _quantize_fp8(x, power_of_two):
     return (blocks / scales[..., None]).flatten(1).to(E4M3), scales
 
 
-def _blockwise_gemm(a, a_scale, b, b_scale, bias, out_dtype):
+def _blockwise_gemm(a, a_scale, b, b_scale, bias=None, out_dtype=None, out=None):
     operands = _dequantized(a, a_scale, 1), _dequantized(b, b_scale, 128)
-    return torch.nn.functional.linear(*operands, bias).to(out_dtype)
+    result = torch.nn.functional.linear(*operands, bias)
+    return result.to(out_dtype) if out is None else out.copy_(result)
 
 
 def _marlin_gemm(x, weight, bias, activation_dtype=None):
     return torch.nn.functional.linear(x.float(), weight.unpacked[0].dequantize(), bias).to(x.dtype)
 
 
-def _fused_moe(
-    x, experts, gates, ids, *, activation, out, expert_map=None, router_weight_on_input=False, **_
-):
-    ids = ids if expert_map is None else expert_map[ids]
-    if router_weight_on_input:
+def layer_input(x, options):
+    """Return a layer's input, dequantized if it has scales, and the dtype of its result."""
+    if (scale := options.get("x_scale")) is None:
+        return x, x.dtype
+    return x.float() * scale.repeat_interleave(x.shape[1] // scale.shape[1], 1), options[
+        "out_dtype"
+    ]
+
+
+def _fused_moe(x, experts, gates, ids, *, activation, out=None, expert_map=None, **options):
+    ids = ids if expert_map is None else expert_map[ids].where(ids >= 0, -1)
+    x, dtype = layer_input(x, options)
+    out = torch.empty(x.shape, dtype=dtype) if out is None else out
+    if options.get("router_weight_on_input"):
         x, gates = x * gates, torch.ones_like(gates)
     biases = [experts.options[f"{name}_bias"] for name in ("gate", "up", "down")]
     x = x.nan_to_num()  # a row that no expert takes may hold anything

@@ -45,13 +45,16 @@ def test_the_table_has_every_layer_and_each_reason(checkpoint, load, said):
     load(checkpoint("qwen3_moe", "fp8")[0])
     (table,) = [x for x in said.messages if x.startswith("cutegen serves")]
     assert [" ".join(line.split()) for line in table.splitlines()] == [
-        "cutegen serves 8 of 10 layers:",
+        "cutegen serves 14 of 16 layers:",
         "Layer Part Kernels Format, or the reason for staying with vLLM",
         "model.layers.{0-1}.self_attn.qkv_proj linear cutegen FP8 blocks, W8A8",
         "model.layers.{0-1}.self_attn.o_proj linear cutegen FP8 blocks, W8A8",
         "model.layers.{0-1}.self_attn.attn attention cutegen bfloat16 cache",
         "model.layers.{0-1}.mlp.gate linear vLLM it is not quantized",
         "model.layers.{0-1}.mlp.experts.routed_experts moe cutegen FP8 blocks, W8A8",
+        "model.layers.{0-1} fusion cutegen norms, quantizers, the router's top-k",
+        "model.layers.{0-1}.self_attn fusion cutegen Q and K norms, RoPE and the cache append",
+        "model.layers.{0-1}.mlp.experts fusion cutegen router with its GEMM",
     ]
 
 
@@ -90,8 +93,9 @@ def test_a_weight_that_cannot_be_packed_leaves_its_layer_as_it_was(checkpoint, l
         tensors["model.layers.1.mlp.down_proj.scales"][0, 0] = torch.inf
 
     loaded = load(edited(checkpoint("llama", "gptq")[0], tmp_path, tensors=spoil))
-    (entry,) = [entry for entry in loaded.report if not entry.served]
+    entry, fusion = [entry for entry in loaded.report if not entry.served]
     assert entry.layer == "model.layers.1.mlp.down_proj" and "finite" in entry.detail
+    assert fusion.layer == "model.layers.1.mlp" and "finite" in fusion.detail
     layer = loaded.model.get_submodule(entry.layer)
     assert type(layer.quant_method).__module__.startswith("vllm.") and layer.qweight.numel()
 
@@ -181,8 +185,8 @@ def test_fp8_weights_without_quantized_activations(strategy, checkpoint, load, t
 
 def test_an_input_that_the_model_has_quantized_is_taken_as_it_is(checkpoint, load):
     loaded = load(checkpoint("llama", "fp8")[0])
-    layer = loaded.model.model.layers[0].mlp.down_proj
-    x = torch.randn(9, 768, device=DEVICE).bfloat16()
+    layer = loaded.model.model.layers[0].self_attn.qkv_proj
+    x = torch.randn(9, 512, device=DEVICE).bfloat16()
     quantized = cutegen.quantize_fp8(x, power_of_two=False)
     with loaded.running():
         given = QuantizedActivation(*quantized, x.dtype, x.shape, kFp8Dynamic128Sym)

@@ -32,10 +32,10 @@ def load_with(checkpoint, load, monkeypatch):
     """Give a function that loads plain experts as if their model had this activation."""
 
     def loaded(name, constants):
-        def convert(layer):
+        def convert(layer, shared=None):
             layer.activation = layer.moe_config.activation = MoEActivation(name)
             vars(layer.moe_config).update(constants)
-            return real(layer)
+            return real(layer, shared)
 
         real = _moe.convert
         monkeypatch.setattr(_moe, "convert", convert)

@@ -42,8 +42,7 @@ def test_a_model_matches_its_reference(format, checkpoint, load, launched):
     assert {part: len(loaded.served(part)) for part in served} == served, [
         x for x in loaded.report if not x.served and "not quantized" not in x.detail
     ]
-    layers = [loaded.model.get_submodule(x) for x in loaded.served("linear") + loaded.served("moe")]
-    assert {layer.quant_method.detail for layer in layers} == {label}
+    assert {x.detail for x in loaded.report if x.served and x.part in ("linear", "moe")} == {label}
     assert error(loaded, reference) < (0.25 if "A8" in label else 0.05)
     assert launched <= loaded.preloaded
     assert all(

@@ -74,7 +74,7 @@ def test_the_layers_keep_no_second_copy_of_a_weight(format, checkpoint, load):
 @pytest.mark.parametrize("format", TRACED)
 def test_a_linear_layer_traces_once_for_all_token_counts(format, checkpoint, load, monkeypatch):
     """vLLM compiles one graph and drops its guards, so nothing may depend on the count."""
-    layer = load(checkpoint("llama", format)[0]).model.model.layers[0].mlp.down_proj
+    layer = load(checkpoint("llama", format)[0]).model.model.layers[0].self_attn.qkv_proj
     monkeypatch.setattr(_checks, "one_gpu", lambda arguments, tracing=False: None)
     graphs = []
 
@@ -82,7 +82,7 @@ def test_a_linear_layer_traces_once_for_all_token_counts(format, checkpoint, loa
         graphs.append(graph)
         return lambda *inputs: [torch.zeros(1)]
 
-    x = torch.zeros(100, 768, dtype=torch.bfloat16, device=DEVICE)
+    x = torch.zeros(100, 512, dtype=torch.bfloat16, device=DEVICE)
     torch._dynamo.mark_dynamic(x, 0)
     with torch.inference_mode():
         torch.compile(layer, fullgraph=True, backend=keep)(x)

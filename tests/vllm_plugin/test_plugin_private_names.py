@@ -53,10 +53,10 @@ def test_around_memory_profiling(bare_worker):
     assert bare_worker.determine_available_memory() is Worker.determine_available_memory
 
 
-def test_before_weight_processing(checkpoint, load):
+def test_around_weight_processing(checkpoint, load):
     loaded, shapes = load(checkpoint("llama", "gptq")[0]), []
-    _private.before_weight_processing(
-        lambda model: shapes.append(model.model.layers[0].mlp.down_proj.qweight.shape)
+    _private.around_weight_processing(
+        lambda _, model, *rest: shapes.append(model.model.layers[0].mlp.down_proj.qweight.shape)
     )
     type(loaded.worker).load_model(reloaded := _with_fresh_layers(loaded.worker))
     assert shapes == [(768 // 8, 512)] and reloaded.model is not loaded.model
@@ -185,6 +185,59 @@ def test_expert_routing_tables(experts):
 def test_replace_moe_method(experts):
     _private.replace_moe_method(experts.routed_experts, method := object())
     assert experts.routed_experts.quant_method is method
+
+
+def test_attention_name(checkpoint, load):
+    layer = load(checkpoint("llama", None)[0]).attention[1]
+    assert _private.resolved_name(_private.attention_name(layer)) == layer.layer_name
+
+
+def test_resolved_name():
+    assert _private.resolved_name("model.layers.1") == "model.layers.1"
+
+
+def test_moe_name(checkpoint, load):
+    loaded = load(checkpoint("qwen3_moe", "gptq")[0])
+    runners = [layer.mlp.experts for layer in loaded.model.model.layers]
+    with loaded.running():
+        assert [_private.moe_runner(_private.moe_name(x)) for x in runners] == runners
+
+
+def test_moe_runner(checkpoint, load):
+    loaded = load(checkpoint("qwen3_moe", "gptq")[0])
+    runner = loaded.model.model.layers[1].mlp.experts
+    with loaded.running():
+        assert _private.moe_runner(runner.layer_name) is runner
+
+
+def test_shared_expert(experts, checkpoint, load):
+    assert _private.shared_expert(experts) is None
+    block = load(checkpoint("deepseek_v3", "fp8")[0]).model.model.layers[1].mlp
+    assert _private.shared_expert(block.experts) is block.shared_experts
+
+
+def test_routes_by_token_id(experts):
+    from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router
+
+    source = inspect.getsource(fused_topk_bias_router)
+    assert "self._hash_indices_table =" in source and "self.bias_vl =" in source
+    assert not _private.routes_by_token_id(experts.router)
+    experts.router._hash_indices_table = torch.zeros(1)
+    assert _private.routes_by_token_id(experts.router)
+
+
+def test_reduce_moe_output(experts):
+    parameters = inspect.signature(experts._maybe_reduce_final_output).parameters
+    assert list(parameters) == ["states", "trunc_size", "output_is_reduced"]
+    assert _private.reduce_moe_output(experts, x := torch.ones(2, 512)) is x
+
+
+def test_has_hooks_between():
+    first, second = torch.nn.Identity(), torch.nn.Identity()
+    for register in (first.register_forward_hook, second.register_forward_pre_hook):
+        with register(print):
+            assert _private.has_hooks_between(first, second)
+            assert not _private.has_hooks_between(second, first)
 
 
 def test_chosen_by_hand():

@@ -12,6 +12,7 @@ NAMES = [
     "modelopt_fp8_channel", "modelopt_fp8_with_cache", "modelopt_mixed", "modelopt_mxfp8",
     "modelopt_fp8_experts", "modelopt_w4a16_nvfp4", "transformers_fbgemm",
 ]  # fmt: skip
+_UNFUSED_MLPS = ("compressed_quip", "transformers_fbgemm")  # with transforms, or bounded scales
 _ONLY_BF16 = ("modelopt_mxfp8",)
 
 
@@ -20,7 +21,7 @@ def test_a_model_has_its_tools_logits(name, load, launched):
     dtype = "bfloat16" if name in _ONLY_BF16 else "float16"
     loaded = load(DATA / name, dtype=dtype, allow_deprecated_quantization=True)
     left = [x for x in loaded.report if not x.served and "not quantized" not in x.detail]
-    assert not left
+    assert [x for x in left if x.part != "fusion" or name not in _UNFUSED_MLPS] == []
     loaded.allocate_caches(1)
     (logits,) = loaded.logits(list(IDS), [[IDS.shape[1]]])
     limit = 0.03 if name in _ONLY_BF16 else rounding_limit(DATA / name)
