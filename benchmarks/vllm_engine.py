@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 LAYERS = 48
-CACHE_BYTES_PER_LAYER = 400_000_000
 STEP_TOKENS = 8192
 _PROFILED_STEPS = 2
+_TIMELINE_LAUNCHES = 40
 _QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -76,6 +76,21 @@ _DEEPSEEK_V32_RANK = _DEEPSEEK_V3_RANK | {
     "index_head_dim": 128,
     "index_topk": 2048,
 }
+_LLAMA_31_8B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 128256,
+    "tie_word_embeddings": False,
+    "hidden_size": 4096,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_theta": 5e5,
+    "max_position_embeddings": 40960,
+    "hidden_act": "silu",
+    "intermediate_size": 14336,
+}
 # The routers stay in bf16, as in the published checkpoints.
 QUANTIZATION = {
     "fp8": {
@@ -102,6 +117,8 @@ class Model:
     format: str
     layers: int
     layer_gib: float  # the weights of one layer
+    cache_bytes: int = 400_000_000  # of one layer
+    held_out: bool = False  # no default was tuned on it, and it is averaged apart
 
 
 MODELS = {
@@ -109,6 +126,8 @@ MODELS = {
     "int4": Model(_QWEN3_30B_A3B, "int4", LAYERS, 0.305),
     "deepseek-v3": Model(_DEEPSEEK_V3_RANK, "fp8", 20, 1.36),
     "deepseek-v32": Model(_DEEPSEEK_V32_RANK, "fp8", 20, 1.38),
+    "llama-fp8": Model(_LLAMA_31_8B, "fp8", 32, 0.205, 650_000_000, held_out=True),
+    "llama-int4": Model(_LLAMA_31_8B, "int4", 32, 0.106, 650_000_000, held_out=True),
 }
 
 
@@ -142,7 +161,7 @@ def model_config(model: str, layers: int) -> dict[str, Any]:
     return sizes | {"quantization_config": QUANTIZATION[MODELS[model].format]}
 
 
-def _engine_arguments(folder: str, layers: int) -> dict[str, Any]:
+def _engine_arguments(folder: str, cache_bytes: int) -> dict[str, Any]:
     return {
         "model": folder,
         "load_format": "dummy",
@@ -151,7 +170,7 @@ def _engine_arguments(folder: str, layers: int) -> dict[str, Any]:
         "max_num_batched_tokens": STEP_TOKENS,
         "max_num_seqs": 128,
         "enable_prefix_caching": False,
-        "kv_cache_memory_bytes": CACHE_BYTES_PER_LAYER * layers,
+        "kv_cache_memory_bytes": cache_bytes,
         "gpu_memory_utilization": 0.1,  # with a fixed cache, only a check of the free memory
         "compilation_config": {
             "decode_cudagraph_capture_request_sizes": [1, 16, 128],
@@ -197,7 +216,12 @@ def _profile(engine: Any) -> dict[str, Any]:
         if end_us > covered_us:
             own_us, covered_us = end_us - max(start_us, covered_us), end_us
             ms[name.removeprefix("void ")[:90]] += own_us / 1e3 / _PROFILED_STEPS
+    middle = spans[len(spans) * 3 // 4 :][:_TIMELINE_LAUNCHES]  # of the last step
     return {
+        "timeline_us": [
+            [round(start - middle[0][0], 1), round(end - middle[0][0], 1), name[:90]]
+            for start, end, name in middle
+        ],
         "gpu_ms": round(sum(ms.values()), 3),
         "launches": len(spans) // _PROFILED_STEPS,
         "kernels": {name: round(ms[name], 4) for name in sorted(ms, key=lambda x: -ms[x])[:30]},
@@ -254,7 +278,7 @@ def run(model: str, side: str, layers: int, log: Path, parent: Connection) -> No
 
         parent.recv()
         start = time.perf_counter()
-        llm = LLM(**_engine_arguments(folder, layers))
+        llm = LLM(**_engine_arguments(folder, MODELS[model].cache_bytes * layers))
         facts: dict[str, Any] = {"start_s": round(time.perf_counter() - start)}
         (facts["weight_bytes"],) = llm.collective_rpc(lambda x: x.model_runner.model_memory_usage)
         if side == "cutegen":

@@ -1,6 +1,7 @@
 """The wall time of a vLLM step on dummy weights, with and without the plug-in.
 
 The models are Qwen3-30B-A3B in fp8 and int4, and 20 layers of one rank of DeepSeek-V3 and V3.2.
+Llama-3.1-8B, in fp8 and int4, shows whether the gain carries over to another model.
 
 Each engine has its own process. All import vLLM at once, and as many as fit on the GPU start
 together. They are then timed one at a time, while the others wait.
@@ -40,7 +41,7 @@ class Engine:
         self.log = options.logs / f"{model}-{side}.log"
         sizes = vllm_engine.MODELS[model]
         layers = min(options.layers, sizes.layers)
-        layer_bytes = sizes.layer_gib * _GIB + vllm_engine.CACHE_BYTES_PER_LAYER
+        layer_bytes = sizes.layer_gib * _GIB + sizes.cache_bytes
         self.bytes = layers * layer_bytes + _OTHER_GIB * _GIB
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
@@ -119,17 +120,20 @@ def kernel_lines(name: str, run: Results, top: int) -> Iterator[str]:
 
 def summary(runs: Results) -> Iterator[str]:
     """Compare the sides of each model that has both."""
-    ratios = []
-    for model in vllm_engine.MODELS:
+    groups: dict[str, list[float]] = {"tuned-on models": [], "at batch 1": [], "held out": []}
+    for model, sizes in vllm_engine.MODELS.items():
         stock, ours = (runs.get(f"{model}/{side}") for side in SIDES)
         if not (stock and ours):
             continue
         yield f"{model:<14}{'stock ms':>10}{'cutegen ms':>12}{'ratio':>8}  launches"
         for name, theirs in stock["workloads"].items():
             mine = ours["workloads"][name]
-            ratios.append(theirs["ms"] / mine["ms"])
+            ratio = theirs["ms"] / mine["ms"]
+            groups["held out" if sizes.held_out else "tuned-on models"].append(ratio)
+            if name == "decode-b1" and not sizes.held_out:
+                groups["at batch 1"].append(ratio)
             yield (
-                f"  {name:<12}{theirs['ms']:10.2f}{mine['ms']:12.2f}{ratios[-1]:8.3f}"
+                f"  {name:<12}{theirs['ms']:10.2f}{mine['ms']:12.2f}{ratio:8.3f}"
                 f"  {theirs['launches']} and {mine['launches']}"
             )
         before, after = stock["weight_bytes"] / _GIB, ours["weight_bytes"] / _GIB
@@ -137,9 +141,11 @@ def summary(runs: Results) -> Iterator[str]:
             f"  weights: {before:.2f} GiB with stock and {after:.2f} with cutegen, "
             f"{after / before - 1:+.1%} (at most +2%)"
         )
-    if ratios:
-        mean = statistics.geometric_mean(ratios)
-        yield f"geometric mean of {len(ratios)} ratios: {mean:.3f}; lowest: {min(ratios):.3f}"
+    for group, ratios in groups.items():
+        if ratios:
+            mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+            figures = f"{mean:.3f}; lowest: {lowest:.3f}"
+            yield f"{group}: geometric mean of {len(ratios)} ratios: {figures}"
 
 
 def _options() -> argparse.Namespace:

@@ -21,4 +21,18 @@ def test_the_summary_compares_models_that_have_both_sides():
     }
     *_, weights, mean = vllm_steps.summary(runs)
     assert "+2.0%" in weights
-    assert mean == "geometric mean of 2 ratios: 2.000; lowest: 1.000"
+    assert mean == "tuned-on models: geometric mean of 2 ratios: 2.000; lowest: 1.000"
+
+
+def test_the_held_out_model_and_batch_1_have_means_of_their_own():
+    runs = {
+        "fp8/stock": run(50, **{"decode-b1": 9, "prefill-8k": 1}),
+        "fp8/cutegen": run(50, **{"decode-b1": 1, "prefill-8k": 1}),
+        "llama-fp8/stock": run(8, **{"decode-b1": 5}),
+        "llama-fp8/cutegen": run(8, **{"decode-b1": 1}),
+    }
+    assert [line.split(": ")[::2] for line in list(vllm_steps.summary(runs))[-3:]] == [
+        ["tuned-on models", "3.000; lowest"],
+        ["at batch 1", "9.000; lowest"],
+        ["held out", "5.000; lowest"],
+    ]
