@@ -200,10 +200,19 @@ def test_every_byte_widens_exactly(dtype, cache):
 
 @pytest.mark.parametrize("size", [2.0**-60, 2.0**40])
 def test_bf16_queries_beyond_fp16s_range_meet_an_8_bit_cache(size):
-    inputs = batch([1, 3], [500, 90], cache=E4M3)
+    inputs = batch([1, 3, 900], [500, 90, 1000], cache=E4M3)
     arguments = inputs.arguments()
     result = cutegen.paged_attention(**arguments | {"q": inputs.q * size}, q_scale=1 / size)
     assert same_bits(result, cutegen.paged_attention(**arguments))
+
+
+@pytest.mark.parametrize("dim", [64, 72, 128, 256])
+def test_one_query_does_not_spoil_the_range_of_its_neighbors(dim):
+    inputs = batch([900], [1000], dim=dim, dim_v=dim, cache=E4M3)
+    arguments, q = inputs.arguments(), inputs.q.clone()
+    q[1::4], q[2::4], q[3::8], q[7::8] = q[1::4] * 2.0**100, 0, torch.nan, torch.inf
+    result, expected = (cutegen.paged_attention(**arguments | {"q": x}) for x in (q, inputs.q))
+    assert same_bits(result[::4], expected[::4]) and result[2::4].isfinite().all()
 
 
 def test_out_dtype():
@@ -230,7 +239,7 @@ def test_a_nan_in_an_fp8_cache_stays_a_nan(dtype, new):
 
 @pytest.mark.parametrize("cache", [E4M3, INT8], ids=str)
 @pytest.mark.parametrize(("sink", "lead"), [(0, 18), (0, 30), (40000, 22), (65535, 18), (0, 100)])
-@pytest.mark.parametrize("new", [1, 4])
+@pytest.mark.parametrize("new", [1, 4, 200])
 def test_an_8_bit_cache_is_as_exact_as_bf16_behind_a_strong_sink(cache, sink, lead, new):
     """One key scores `lead` above the others. Its value is nearly zero, so they make the result."""
     inputs = batch([new], [65536], kv_heads=1, cache=cache)

@@ -62,9 +62,14 @@ class PrefillSpec(HeadsSpec):
         return self.paged and self.dtype == DataType.e4m3
 
     @property
+    def downcasts_queries(self) -> bool:
+        """Whether each tile's bf16 queries become fp16, to which the cache is cheaper to upcast."""
+        return False
+
+    @property
     def element(self) -> DataType:
         """The dtype in which the GEMMs read Q from shared memory."""
-        return DataType.f16 if self.upcasts_queries else self.dtype
+        return DataType.f16 if self.upcasts_queries or self.downcasts_queries else self.dtype
 
     @property
     @abstractmethod
@@ -217,8 +222,8 @@ class TmaPrefillSpec(PrefillSpec):
         q, k, v = (buffer.tile for buffer in self._operands)
         if self.cache:
             k = v = Tile(self.cache, self.block_keys, 128 // byte_size(self.cache), swizzled=True)
-        if self.upcasts_queries:
-            q = Tile(self.dtype, self.tile_rows, 128, swizzled=True)
+        if self.element != self.dtype:
+            q = Tile(self.dtype, self.tile_rows, 128 // byte_size(self.dtype), swizzled=True)
         box_keys = Int32("box_keys", "the keys in a TMA box, which never crosses a page's end")
         return (
             *map(AtomMap, "qkv", (q, k, v), self._shapes),

@@ -67,6 +67,11 @@ class WgmmaPrefillSpec(TmaPrefillSpec):
         return self.cache in TYPES_8_BIT
 
     @property
+    def downcasts_queries(self) -> bool:
+        """A function of the scores would need the rows' factors first, and has no registers."""
+        return self.upcasts and self.dtype == DataType.bf16 and not self.folded_score
+
+    @property
     def tile_rows(self) -> int:
         return WGMMA_M * self.warpgroups
 
