@@ -228,7 +228,7 @@ def _profile(engine: Any) -> dict[str, Any]:
     }
 
 
-def _measure(engine: Any, workload: Workload) -> dict[str, Any]:
+def _submit(engine: Any, workload: Workload) -> None:
     from vllm import SamplingParams
 
     rng = random.Random(workload.requests)
@@ -238,6 +238,19 @@ def _measure(engine: Any, workload: Workload) -> dict[str, Any]:
     for _ in range(workload.requests):
         prompt = rng.choices(range(16000), k=workload.prompt_tokens)
         engine.add_request(uuid.uuid4().hex, {"prompt_token_ids": prompt}, greedy)
+
+
+def _warm_up(engine: Any) -> None:
+    """Make the baselines compile what they need for these batches, before any step is timed."""
+    for each in WORKLOADS.values():
+        requests = each.requests if each.new_tokens > 1 else 1
+        _submit(engine, dataclasses.replace(each, requests=requests))
+        while engine.has_unfinished_requests():
+            engine.step()
+
+
+def _measure(engine: Any, workload: Workload) -> dict[str, Any]:
+    _submit(engine, workload)
     _step_ms(engine, workload.untimed_steps)
     result = {"ms": round(_step_ms(engine, workload.timed_steps), 3)} | _profile(engine)
     while engine.has_unfinished_requests():
@@ -284,6 +297,7 @@ def run(model: str, side: str, layers: int, log: Path, parent: Connection) -> No
         if side == "cutegen":
             facts["served"] = _served_layers()
         llm.apply_model(_balance_routing)
+        _warm_up(llm.llm_engine)
         torch.cuda.synchronize()
         parent.send(None)
 
