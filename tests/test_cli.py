@@ -33,7 +33,7 @@ def test_list(run):
     (name,) = run("list --gemm 1x7168x2048 --out-dtype float16 --bias fp32").split()
     assert name.endswith("_fp16_fp32bias")
     assert run(f"list {name}").split() == [name]
-    assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2 * 2
+    assert len(run("list --all 'quantize_fp8*'").split()) == 3 * 2 * 2 * 2 + 2 * 2 * 2 + 2
 
 
 def test_a_models_listing_ends_with_what_it_lacks_on_standard_error(python, tmp_path):
@@ -50,7 +50,7 @@ def test_a_models_build_ends_with_what_it_lacks(run, python, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     done = python("-m", "cutegen", "build", "--model", ".", "--out", "b")
     assert done.stdout.splitlines()[-1] == "Not covered: attention with head dim 1024"
-    assert cutegen.load("b") == []
+    assert cutegen.load("b") == ["rms_norm_sm90_bf16_2048columns"]
 
 
 def test_a_tilde_means_the_same_to_build_and_to_load(run, tmp_path, monkeypatch):

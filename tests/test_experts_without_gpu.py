@@ -125,7 +125,7 @@ def down_in(format, **options):
         (lambda: pack(torch.float32), "up is of type torch.float32"),
         (lambda: pack(BF16, with_down(BF16, layer_of(F16)[2])), "all have one 16-bit dtype"),
         (lambda: pack(BF16, with_down(BF16, down_in("int4"))), "must all be quantized"),
-        (lambda: pack(BF16, [x[0] for x in layer_of(BF16)]), r"up has shape \[24, 40\]"),
+        (lambda: pack(BF16, [x[0, 0] for x in layer_of(BF16)]), r"up has shape \[40\]"),
         (lambda: pack(BF16, [x[:0] for x in layer_of(BF16)]), "not empty"),
         (lambda: pack(BF16, activation_dtype=E4M3), "the weights are torch.bfloat16"),
         (lambda: pack(BF16, activation_scales=(1, 1)), "only 8-bit activations have scales"),

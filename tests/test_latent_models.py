@@ -85,7 +85,7 @@ def test_every_rank_takes_the_whole_indexer(tmp_path):
 def test_deepseek_v4_on_four_ranks(tmp_path):
     survey = Request(model=saved(tmp_path, V4), tp=4, format="int4").survey
     assert survey.uncovered == ["key compressors"]
-    others = [(x.kind, x.heads) for x in survey.layers if not isinstance(x, layers.Linear)]
+    others = [(x.kind, x.heads) for x in survey.layers if hasattr(x, "heads")]
     assert others == [("latent", 16), ("indexer", 32)]
     shapes = {(x.weight.n, x.weight.k) for x in survey.layers if isinstance(x, layers.Linear)}
     assert {(16 * 512, 256), (32 * 128, 256), (128, 8 * 512), (512, 2 * 128)} <= shapes

@@ -50,7 +50,7 @@ def test_deepseek_on_eight_ranks():
 @pytest.mark.parametrize("arch", ["sm86", "sm90", "sm120"])
 def test_a_models_kernels_are_few_and_can_be_named(arch):
     for specs in (kernels(QWEN, arch=arch, kv_dtype="fp8"), kernels(DEEPSEEK, arch=arch, tp=8)):
-        assert 10 < len(specs) < 64
+        assert 10 < len(specs) < 80
         assert all(catalog.named(spec.name) == spec for spec in specs[::4])
 
 

@@ -12,8 +12,8 @@ from cutegen.jit import build
 from cutegen.jit import kernels as _kernels
 
 NAMES = ["moe_align_sm90", "moe_sum_sm90_bf16_weighted"]
-# Its attention has no kernel, so the model costs no compiling.
-CONFIG = {"hidden_size": 2048, "num_attention_heads": 2, "intermediate_size": 512}
+# Its attention and its norms have no kernel, so the model costs no compiling.
+CONFIG = {"hidden_size": 65536, "num_attention_heads": 2, "intermediate_size": 512}
 
 
 @pytest.fixture

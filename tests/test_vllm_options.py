@@ -30,8 +30,8 @@ def test_it_is_off_unless_asked_for_and_then_imports_nothing(value, python):
 @pytest.mark.parametrize(
     ("value", "parts"),
     [
-        ("all", ("attention", "linear", "moe")),
-        (" ALL\n", ("attention", "linear", "moe")),
+        ("all", ("attention", "linear", "moe", "fusion")),
+        (" ALL\n", ("attention", "linear", "moe", "fusion")),
         ("moe,attention", ("attention", "moe")),
         ("linear, moe,", ("linear", "moe")),
     ],

@@ -18,7 +18,7 @@ def project_heads(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Te
     """Multiply each head by its own weight: `x[:, h] @ weight[h].T`, with the heads side by side.
 
     These are the two GEMMs around `latent_attention` in MLA's absorbed form. The kernel is made for
-    decoding batches; from several hundred tokens on, `torch.bmm` is faster.
+    decoding batches; from about a hundred tokens on, `torch.bmm` is faster.
 
     Args:
         x: [tokens, heads, K] in bfloat16 or float16. K is a multiple of 8, up to 512.

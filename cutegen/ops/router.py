@@ -41,7 +41,7 @@ class Router:
     the `top_k` experts with the largest `score + selection_bias`, and weights them by their scores.
     A tie goes to the lower index, and a NaN ranks last.
 
-    Attributes:
+    Args:
         weight: [experts, hidden] in the dtype of `x`, for up to 1,024 experts. None means that
             `moe_route` is given the logits.
         top_k: The routed experts of each token. With `shared_experts`, it is at most 32.

@@ -15,7 +15,7 @@ from cutegen.vllm._latent import PAGE_STEP, CutegenLatentAttention
 from cutegen.vllm._report import Declined
 from cutegen.vllm._served import meta
 
-_MOST_PROJECTED_TOKENS = 256  # with more, vLLM's batched GEMMs take the place of project_heads
+_MOST_PROJECTED_TOKENS = 128  # with more, vLLM's batched GEMMs take the place of project_heads
 
 
 def convert(module: Any, dtype: torch.dtype) -> "FusedLatent":
