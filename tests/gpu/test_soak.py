@@ -37,7 +37,10 @@ def test_ten_thousand_calls_give_no_wrong_result_and_no_growth():
 
     def run(number):
         draw = random.Random(number % SHAPES)
-        with torch.cuda.stream(random.Random(number).choice(streams)):
+        # A stream gets its counters when a kernel first needs them there. The streams swap their
+        # shapes in each round, so two rounds allocate them all.
+        stream = streams[(number + number // SHAPES) % 2]
+        with torch.cuda.stream(stream):
             result, expected, tolerance = draw.choice(OPS)(Call(shared, draw, number))
             error, size = ((x.float()).norm(dim=-1) for x in (result.float() - expected, expected))
             right[number] = (error <= tolerance * size).all()
@@ -49,5 +52,5 @@ def test_ten_thousand_calls_give_no_wrong_result_and_no_growth():
             used.append(memory())
     wrong = (~right).nonzero().flatten().tolist()
     assert [(x, random.Random(x % SHAPES).choice(OPS).__name__) for x in wrong] == []
-    assert used[-1][:2] == used[1][:2]
+    assert used[-1][:2] == used[2][:2]
     assert used[-1][2] - used[2][2] < 8 << 20
