@@ -28,6 +28,7 @@ _LATENT = {
 MODELS = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": None},
+    "qwen2": _DECODER,
     "qwen3": _DECODER,
     "qwen3_moe": _DECODER | _EXPERTS | {"moe_intermediate_size": 256, "norm_topk_prob": True},
     # As in the published model, the sizes are multiples of 64 and not of 128.

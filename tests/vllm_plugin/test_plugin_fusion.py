@@ -87,6 +87,14 @@ def test_piecewise_graphs_are_split_at_the_fused_attention(checkpoint, load):
         assert ops == before + ["vllm::cutegen_attention"] * added
 
 
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_qwen2_keeps_its_biases(format, checkpoint, load):
+    folder, reference = checkpoint("qwen2", format)
+    loaded = load(folder)
+    assert {"", ".self_attn"} <= set(fusions(loaded)) and error(loaded, reference) < 0.25
+    assert reference.model.layers[0].self_attn.q_proj.bias.any()
+
+
 def test_a_hook_on_a_layer_of_transformers_sees_the_sum(checkpoint, load):
     folder, reference = checkpoint("llama", "gptq")
     loaded, seen = load(folder), []
