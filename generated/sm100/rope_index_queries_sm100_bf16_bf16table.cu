@@ -26,6 +26,7 @@ struct Target {
 #endif
 
 #include "cutegen/arch/pdl.cuh"
+#include "cutegen/fusion/rope.cuh"
 #include "cutegen/quantize/scales.cuh"
 
 namespace cutegen_kernels::rope_index_queries_sm100_bf16_bf16table {
@@ -37,30 +38,6 @@ using Element = cutlass::bfloat16_t;
 using Angle = cutlass::bfloat16_t;
 constexpr int kVector = 8, kHeadLanes = 16;
 constexpr int kThreads = 256;
-
-// Rotates a lane's columns, which are paired with their neighbors (GPT-J's style).
-CUTE_DEVICE void rotate_interleaved(float (&values)[kVector], const Angle* angles, int column, int half) {
-  float cos[kVector / 2], sin[kVector / 2];
-  load_vector(angles + column / 2, cos);
-  load_vector(angles + half + column / 2, sin);
-  CUTE_UNROLL
-  for (int i = 0; i < kVector / 2; ++i) {
-    const float x = values[2 * i], y = values[2 * i + 1];
-    values[2 * i] = x * cos[i] - y * sin[i], values[2 * i + 1] = y * cos[i] + x * sin[i];
-  }
-}
-
-// Rotates a lane's columns, which are paired with those `half` columns away (NeoX's style).
-CUTE_DEVICE void rotate_halves(float (&values)[kVector], const Element* head, const Angle* angles, int column, int half) {
-  const bool is_first = column < half;
-  const int pair = is_first ? column : column - half;
-  float partners[kVector], cos[kVector], sin[kVector];
-  load_vector(head + (is_first ? column + half : pair), partners);
-  load_vector(angles + pair, cos);
-  load_vector(angles + half + pair, sin);
-  CUTE_UNROLL
-  for (int i = 0; i < kVector; ++i) values[i] = values[i] * cos[i] + (is_first ? -partners[i] : partners[i]) * sin[i];
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 rope_index_queries_sm100_bf16_bf16table(
@@ -91,7 +68,7 @@ rope_index_queries_sm100_bf16_bf16table(
   pdl_launch_dependents();
 
   int64_t position = -1;
-  if (inside) position = wide_positions ? *reinterpret_cast<const int64_t*>(positions.at(token)) : *positions.at(token);
+  if (inside) position = index_at(positions.at(token), wide_positions);
   const Element* source = is_latent ? latent_q.at(token, head) : q.at(token, head);
   float values[kVector], weight = 0;
   load_vector(source + column, values, inside);
@@ -101,7 +78,9 @@ rope_index_queries_sm100_bf16_bf16table(
     if (is_latent || interleaved) {
       rotate_interleaved(values, angles, column, rope_dim / 2);
     } else {
-      rotate_halves(values, source, angles, column, rope_dim / 2);
+      float partners[kVector];
+      load_vector(source + partner_of(column, rope_dim / 2), partners);
+      rotate_halves(values, partners, angles, column, rope_dim / 2);
     }
   }
   const float amax = max_across_lanes<kHeadLanes>(largest_magnitude(values));

@@ -51,8 +51,8 @@ moe_sum_sm120_bf16_weighted(
   const int token = blockIdx.x / ctas_per_token;
   const int channel = (blockIdx.x % ctas_per_token * kThreads + threadIdx.x) * kVector;
   const auto choices = Choices{topk_ids, experts};
+  pdl_launch_dependents();  // the next kernel may load constant weights while this one still waits
   pdl_wait();
-  pdl_launch_dependents();
   if (channel >= n) return;
 
   float sum[kVector] = {};

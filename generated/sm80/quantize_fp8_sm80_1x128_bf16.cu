@@ -56,8 +56,8 @@ quantize_fp8_sm80_1x128_bf16(
   const int matrix = blockIdx.x / tiles_across / tiles_down;
   const int first_row = down * kTileRows + threadIdx.x / kRowLanes;
   const int column = across * kTileColumns + threadIdx.x % kRowLanes * kVector;
+  pdl_launch_dependents();  // the next kernel may load constant weights while this one still waits
   pdl_wait();
-  pdl_launch_dependents();
 
   float values[kPasses][kVector] = {};  // zero past the edges, where they change no scale
   CUTE_UNROLL

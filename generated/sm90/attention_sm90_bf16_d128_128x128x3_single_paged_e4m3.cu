@@ -20,9 +20,9 @@
 //  13-15  value_upcaster upcast V to 16 bits (40 registers)
 //
 // Shared memory: 229872 bytes (offset, size, name)
-//       0   32768  q           1 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
-//   32768   98304  k           3 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
-//  131072   98304  v           3 x [256, 64] bf16, 128 B swizzle: [128, 128] by swizzle atom column
+//       0   32768  q           1 x [256, 64] f16, 128 B swizzle: [128, 128] by swizzle atom column
+//   32768   98304  k           3 x [256, 64] f16, 128 B swizzle: [128, 128] by swizzle atom column
+//  131072   98304  v           3 x [256, 64] f16, 128 B swizzle: [128, 128] by swizzle atom column
 //  229376     272  work        4 x [1, 17] s32: a tile descriptor
 //  229648      64  tiles       4 full and 4 empty barriers
 //  229712      16  queries     1 full and 1 empty barriers
@@ -54,6 +54,7 @@ struct Target {
 #endif
 
 #include "cutegen/arch/wgmma.cuh"
+#include "cutegen/attention/fp16_operands.cuh"
 #include "cutegen/attention/output.cuh"
 #include "cutegen/attention/paged_loads.cuh"
 #include "cutegen/attention/tma_loads.cuh"
@@ -65,7 +66,7 @@ namespace cutegen_kernels::attention_sm90_bf16_d128_128x128x3_single_paged_e4m3 
 using namespace cute;
 using namespace cutegen;
 
-using Element = cutlass::bfloat16_t;
+using Element = cutlass::half_t;  // the bf16 queries are converted to it
 using Out = cutlass::bfloat16_t;
 using Cached = cutlass::float_e4m3_t;
 constexpr int kTileRows = 128, kBlockKeys = 128;
@@ -84,11 +85,11 @@ constexpr int kKeyUpcasterWarp = 10;
 constexpr int kValueUpcasterWarp = 13;
 constexpr bool kBoundedWaits = false;
 
-using QBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
+using QBuffer = Buffer<cutlass::half_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<64>, Int<1>>, Stride<Int<64>, Int<1>, Int<16384>>>>;
-using KBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
+using KBuffer = Buffer<cutlass::half_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<64>, Int<3>>, Stride<Int<64>, Int<1>, Int<16384>>>>;
-using VBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
+using VBuffer = Buffer<cutlass::half_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<64>, Int<3>>, Stride<Int<64>, Int<1>, Int<16384>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<17>, Int<4>>, Stride<Int<17>, Int<1>, Int<17>>>>;
@@ -231,8 +232,8 @@ CUTE_DEVICE void upcast_blocks(SharedStorage& shared, Stages& pipeline, Buffer& 
 }
 
 using Warpgroups = Layout<Shape<Int<kWarpgroups>, _1, _1>>;
-using QkAtom = SM90::GMMA::MMA_64x128x16_F32BF16BF16_SS<GMMA::Major::K, GMMA::Major::K>;
-using PvAtom = SM90::GMMA::MMA_64x128x16_F32BF16BF16_RS<GMMA::Major::K, GMMA::Major::MN>;
+using QkAtom = SM90::GMMA::MMA_64x128x16_F32F16F16_SS<GMMA::Major::K, GMMA::Major::K>;
+using PvAtom = SM90::GMMA::MMA_64x128x16_F32F16F16_RS<GMMA::Major::K, GMMA::Major::MN>;
 using QkMma = decltype(make_tiled_mma(QkAtom{}, Warpgroups{}));
 using PvMma = decltype(make_tiled_mma(PvAtom{}, Warpgroups{}));
 
@@ -300,7 +301,8 @@ struct Consumer {
   decltype(make_tensor<float>(Int<kBlockKeys / 2>{})) scores;
   Fragments<Element, kBlockKeys / kDepth> probs;
   OutputAccumulator<kValueDim, kFp8> output;
-  OnlineSoftmax<kFp8> softmax;
+  Fp16Softmax softmax;
+  RowScales scales;
   float factor[2];
 
   unsigned tile = 0;  // the number of tiles that this CTA has finished
@@ -321,6 +323,8 @@ struct Consumer {
     if (block == 0) return false;
     clear = clear_blocks(work());
     shared.queries.wait_full(query_state());  // the tile's Q has landed
+    scales.downcast_queries<kTileRows>(shared.q, query_state().stage, warp, softmax_scale(problem, work()));
+    proxy_fence();  // wgmma will see these stores, once the warpgroup has met at its ping-pong barrier
     return true;
   }
 
@@ -352,7 +356,7 @@ struct Consumer {
     if (block == 0) shared.queries.release(query_state());
     adjust_scores(scores, problem, work(), block_iter, block, clear, warp);
     block_iter.leave();
-    softmax.update(scores, softmax_scale(problem, work()), factor);
+    softmax.update(scores, scales, factor);
     // A row sum is never negative. But without this test, ptxas waits for the PV GEMM before the exponentials.
     if (kLater && __any_sync(~0u, softmax.sum[0] + softmax.sum[1] < 0)) __trap();
   }

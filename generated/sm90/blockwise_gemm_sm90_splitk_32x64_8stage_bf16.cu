@@ -44,6 +44,7 @@ struct Target {
 #error "kernels for different targets must be compiled in different files"
 #endif
 
+#include "cutegen/arch/prefetch.cuh"
 #include "cutegen/gemm/block_wgmma.cuh"
 #include "cutegen/gemm/transpose.cuh"
 #include "cutegen/sync/cluster_reduce.cuh"
@@ -100,8 +101,11 @@ using Mma = decltype(make_tiled_mma(SM90::GMMA::MMA_64x32x32_F32E4M3E4M3_SS_TN<>
 //
 // TMA is slow to fill rows past the edge with zeros, so the last tile of A has its own descriptor, whose box ends at
 // the edge. The stage's other rows keep stale data, which only reaches results that are never stored.
+//
+// Up to `early_blocks` K blocks of the first tile's weights are fetched before the PDL wait: as many as fit into the
+// stages, and the others into L2.
 CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blocks, int m, const TmaDescriptor& a,
-                            const TmaDescriptor& a_tail, const TmaDescriptor& b) {
+                            const TmaDescriptor& a_tail, const TmaDescriptor& b, int early_blocks) {
   constexpr int kTokens = ABuffer::kRows;
   const int ctas = StagesPipeline::kMulticast ? cluster_shape().x : 1;
   // Weights that are read only once should not push anything else out of L2.
@@ -113,13 +117,24 @@ CUTE_DEVICE void load_tiles(SharedStorage& shared, const Order& order, int k_blo
     const BlockRange blocks = order.blocks(index, k_blocks);
     const int absent = min(max(origin.m + kTokens - m, 0), kTokens);
     const TmaDescriptor& tokens = absent ? a_tail : a;
+    int k = blocks.begin * kBlock, count = blocks.end - blocks.begin;
     if (index == order.first) {
       prefetch_tma_descriptor(&tokens);
+      const int early = min(early_blocks, count), staged = min(early, StagesPipeline::kStages);
+      CUTE_NO_UNROLL
+      for (int i = 0; i < staged; ++i) {
+        tma_load(b, origin.n, k + i * kBlock, shared.b, i, shared.stages.expect_tma({i}, absent * kBlock), b_hint);
+      }
+      CUTE_NO_UNROLL
+      for (int i = staged; i < early; ++i) SM90_TMA_LOAD_2D::PREFETCH::copy(&b, k + i * kBlock, origin.n);
       pdl_wait();
       pdl_launch_dependents();
+      CUTE_NO_UNROLL
+      for (int i = 0; i < staged; ++i, --count, k += kBlock, state.advance()) {
+        tma_load(tokens, origin.m, k, shared.a, i, &shared.stages.full[i].word);
+      }
     }
-    int k = blocks.begin * kBlock;
-    state.repeat(blocks.end - blocks.begin, [&] {
+    state.repeat(count, [&] {
       shared.stages.wait_empty(state);  // every consumer that this load writes to has released the stage
       uint64_t* full = shared.stages.expect_tma(state, absent * kBlock);
       tma_load(b, origin.n, k, shared.b, state.stage, full, b_hint, ctas);
@@ -261,7 +276,8 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
     const Strided<cutlass::bfloat16_t, 2> out,  // [m, n]
     const int m,  // tokens
     const int n,  // weight rows
-    const int k_blocks) {  // ceil(k / 128)
+    const int k_blocks,  // ceil(k / 128)
+    const int early_blocks) {  // the K blocks of constant weights to fetch before the wait
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const Order order(m, n, cluster_shape().x, blockIdx.x, gridDim.x);
@@ -276,8 +292,11 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
 
   if (warp >= kTileProducerWarp) {
     if (warp == kTileProducerWarp) {
-      if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b);
+      if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b, early_blocks);
     } else if (warp == kScaleProducerWarp) {
+      if (const int block = blocks.begin + lane_index(); early_blocks && block < blocks.end) {
+        prefetch_line(b_scale.at(order.origin(order.first).n / kBlock, block));
+      }
       load_scales(shared, order, k_blocks, a_scale, b_scale, m, n);
     }
   } else {

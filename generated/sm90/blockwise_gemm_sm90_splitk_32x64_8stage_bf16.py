@@ -23,6 +23,7 @@ class Binding:
                 runtime.Int32("m"),
                 runtime.Int32("n"),
                 runtime.Int32("k_blocks"),
+                runtime.Int32("early_blocks"),
             ],
             threads=THREADS,
             shared_bytes=SHARED_BYTES,
@@ -53,6 +54,7 @@ class Binding:
         m: int,  # tokens
         n: int,  # weight rows
         k_blocks: int,  # ceil(k / 128)
+        early_blocks: int,  # the K blocks of constant weights to fetch before the wait
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = (a, a, b)
@@ -68,5 +70,6 @@ class Binding:
             m,
             n,
             k_blocks,
+            early_blocks,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

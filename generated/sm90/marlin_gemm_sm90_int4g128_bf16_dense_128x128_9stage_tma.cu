@@ -170,13 +170,14 @@ CUTE_DEVICE void schedule_tiles(SharedStorage& shared, int rows, int tile_rows, 
 
 // The weight producer loads each sub-tile's packed block by a bulk copy. Sub-tiles past the last channel are skipped;
 // their stale data only reaches results that are never stored.
-CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const uint8_t, 3> packed, int n, L2Hint hint) {
+CUTE_DEVICE void load_weights(SharedStorage& shared, Strided<const uint8_t, 3> packed, int n, L2Hint hint,
+                              bool only_x_pending) {
   constexpr int kTileSubTiles = WeightsBuffer::kRows, kBytes = WeightsBuffer::kColumns;
   BlocksPipeline::State state;
   for_each_work(shared, [&](TileWork tile) {
     const int subtiles = max(min((n - tile.channel + kSubTileChannels - 1) / kSubTileChannels, kTileSubTiles), 0);
     const uint8_t* source = packed.at(tile.expert, tile.channel / kSubTileChannels, tile.part.blocks.begin);
-    pdl_wait();
+    if (!only_x_pending) pdl_wait();
     CUTE_NO_UNROLL
     for (int block = tile.part.blocks.begin; block < tile.part.blocks.end; ++block, state.advance()) {
       shared.blocks.wait_empty(state);  // the consumers have read the stage's previous weights
@@ -338,7 +339,8 @@ CUTE_DEVICE void store_tile(SharedStorage& shared, const TmaDescriptor& out, con
     for (int j = 0; j < kBoxRows / 4 * kSubTiles; ++j) {
       const int i = j % 2, subtile = j / 2 % kSubTiles, piece = j / 2 / kSubTiles;
       const float* sums = acc[subtile] + first / 2 + 4 * piece + i;
-      Element* target = shared.staging.at(lane % 4 * 2 + i, 2 * pair, box + subtile) + 8 * piece * StagingBuffer::kColumns;
+      Element* target = shared.staging.at(lane % 4 * 2 + i, 2 * pair / kChannelsPerOutput, box + subtile) +
+                        8 * piece * StagingBuffer::kColumns;
       channels[subtile].write(target, sums[0], sums[2]);
     }
     tma_store_fence();                          // makes each thread's writes visible to TMA
@@ -347,7 +349,8 @@ CUTE_DEVICE void store_tile(SharedStorage& shared, const TmaDescriptor& out, con
     if (stores) {
       CUTE_UNROLL
       for (int subtile = 0; subtile < kSubTiles; ++subtile) {
-        SM90_TMA_STORE_2D::copy(&out, shared.staging.box(box + subtile), first_channel + subtile * kSubTileChannels, row + first);
+        SM90_TMA_STORE_2D::copy(&out, shared.staging.box(box + subtile),
+                                (first_channel + subtile * kSubTileChannels) / kChannelsPerOutput, row + first);
       }
       tma_store_arrive();
     }
@@ -365,6 +368,7 @@ marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma(
     const int k,  // columns of x, a multiple of 8
     const int k_offset,  // the K offset: packed columns before x's first, a multiple of 8
     const int group_m,  // the row blocks in a raster group (GROUP_M)
+    const int only_x_pending,  // whether the weights may load before the PDL wait
     const int tile_rows,  // the tokens in a tile: a multiple of kBoxRows, and at most kTileM
     const int single_use,  // whether each weight is expected to be read only once
     const int least_blocks,  // the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
@@ -383,7 +387,7 @@ marlin_gemm_sm90_int4g128_bf16_dense_128x128_9stage_tma(
     if (warp == kSchedulerWarp) {
       schedule_tiles(shared, rows, tile_rows, n, (k_offset + k + kBlock - 1) / kBlock, group_m, least_blocks);
     } else if (warp == kWeightProducerWarp) {
-      load_weights(shared, packed, n, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL);
+      load_weights(shared, packed, n, single_use ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL, only_x_pending);
     } else if (warp == kActivationProducerWarp) {
       load_activations(shared, x, k_offset);
     }

@@ -23,6 +23,7 @@ class Binding:
                 runtime.Int32("k"),
                 runtime.Int32("k_offset"),
                 runtime.Int32("group_m"),
+                runtime.Int32("only_x_pending"),
                 runtime.Int32("tile_rows"),
                 runtime.Int32("single_use"),
                 runtime.Int32("least_blocks"),
@@ -59,6 +60,7 @@ class Binding:
         k: int,  # columns of x, a multiple of 8
         k_offset: int,  # the K offset: packed columns before x's first, a multiple of 8
         group_m: int,  # the row blocks in a raster group (GROUP_M)
+        only_x_pending: int,  # whether the weights may load before the PDL wait
         tile_rows: int,  # the tokens in a tile: a multiple of kBoxRows, and at most kTileM
         single_use: int,  # whether each weight is expected to be read only once
         least_blocks: int,  # the fewest K blocks in a CTA's stream-K range; 0 keeps tiles whole
@@ -81,6 +83,7 @@ class Binding:
             k,
             k_offset,
             group_m,
+            only_x_pending,
             tile_rows,
             single_use,
             least_blocks,
