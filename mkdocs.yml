@@ -48,6 +48,7 @@ nav:
   - Using cutegen:
       - vllm.md
       - ops.md
+      - fusion.md
       - variants.md
       - functions.md
       - models.md
@@ -79,6 +80,7 @@ nav:
       - kernels/moe.md
       - kernels/quantize.md
       - kernels/indexer.md
+      - kernels/fusion.md
       - blackwell.md
       - extending.md
       - glossary.md

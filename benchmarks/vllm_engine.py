@@ -113,21 +113,26 @@ QUANTIZATION = {
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    title: str
     sizes: dict[str, Any]
     format: str
     layers: int
     layer_gib: float  # the weights of one layer
     cache_bytes: int = 400_000_000  # of one layer
-    held_out: bool = False  # no default was tuned on it, and it is averaged apart
+    held_out: bool = False  # no cost model was fitted to it, and it is averaged apart
 
 
 MODELS = {
-    "fp8": Model(_QWEN3_30B_A3B, "fp8", LAYERS, 0.585),
-    "int4": Model(_QWEN3_30B_A3B, "int4", LAYERS, 0.305),
-    "deepseek-v3": Model(_DEEPSEEK_V3_RANK, "fp8", 20, 1.36),
-    "deepseek-v32": Model(_DEEPSEEK_V32_RANK, "fp8", 20, 1.38),
-    "llama-fp8": Model(_LLAMA_31_8B, "fp8", 32, 0.205, 650_000_000, held_out=True),
-    "llama-int4": Model(_LLAMA_31_8B, "int4", 32, 0.106, 650_000_000, held_out=True),
+    "fp8": Model("Qwen3-30B FP8", _QWEN3_30B_A3B, "fp8", LAYERS, 0.585),
+    "int4": Model("Qwen3-30B int4", _QWEN3_30B_A3B, "int4", LAYERS, 0.305),
+    "deepseek-v3": Model("DeepSeek-V3 shard", _DEEPSEEK_V3_RANK, "fp8", 20, 1.36),
+    "deepseek-v32": Model("DeepSeek-V3.2 shard", _DEEPSEEK_V32_RANK, "fp8", 20, 1.38),
+    "llama-fp8": Model(
+        "Llama-3.1-8B FP8", _LLAMA_31_8B, "fp8", 32, 0.205, 650_000_000, held_out=True
+    ),
+    "llama-int4": Model(
+        "Llama-3.1-8B int4", _LLAMA_31_8B, "int4", 32, 0.106, 650_000_000, held_out=True
+    ),
 }
 
 

@@ -11,7 +11,6 @@ import argparse
 import importlib.metadata
 import importlib.util
 import multiprocessing
-import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,10 +20,8 @@ import torch
 
 import cutegen
 from benchmarks import command, vllm_engine
+from benchmarks.vllm_report import SIDES, Results, summary
 
-Results = dict[str, Any]
-
-SIDES = ("stock", "cutegen")
 _GIB = 1 << 30
 _OTHER_GIB = 5.5  # the embeddings, the activations, the graphs and the CUDA context
 
@@ -116,36 +113,6 @@ def kernel_lines(name: str, run: Results, top: int) -> Iterator[str]:
         yield f"  {workload}: {step['ms']} ms, of which the GPU was busy for {step['gpu_ms']}"
         for kernel, ms in list(step["kernels"].items())[:top]:
             yield f"    {ms:8.3f}  {kernel}"
-
-
-def summary(runs: Results) -> Iterator[str]:
-    """Compare the sides of each model that has both."""
-    groups: dict[str, list[float]] = {"tuned-on models": [], "at batch 1": [], "held out": []}
-    for model, sizes in vllm_engine.MODELS.items():
-        stock, ours = (runs.get(f"{model}/{side}") for side in SIDES)
-        if not (stock and ours):
-            continue
-        yield f"{model:<14}{'stock ms':>10}{'cutegen ms':>12}{'ratio':>8}  launches"
-        for name, theirs in stock["workloads"].items():
-            mine = ours["workloads"][name]
-            ratio = theirs["ms"] / mine["ms"]
-            groups["held out" if sizes.held_out else "tuned-on models"].append(ratio)
-            if name == "decode-b1" and not sizes.held_out:
-                groups["at batch 1"].append(ratio)
-            yield (
-                f"  {name:<12}{theirs['ms']:10.2f}{mine['ms']:12.2f}{ratio:8.3f}"
-                f"  {theirs['launches']} and {mine['launches']}"
-            )
-        before, after = stock["weight_bytes"] / _GIB, ours["weight_bytes"] / _GIB
-        yield (
-            f"  weights: {before:.2f} GiB with stock and {after:.2f} with cutegen, "
-            f"{after / before - 1:+.1%} (at most +2%)"
-        )
-    for group, ratios in groups.items():
-        if ratios:
-            mean, lowest = statistics.geometric_mean(ratios), min(ratios)
-            figures = f"{mean:.3f}; lowest: {lowest:.3f}"
-            yield f"{group}: geometric mean of {len(ratios)} ratios: {figures}"
 
 
 def _options() -> argparse.Namespace:
