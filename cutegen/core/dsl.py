@@ -22,8 +22,7 @@ HELPER_OPS = frozenset([
     "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",
     "marlin_reorder", "merge_attention", "moe_align", "moe_quantize", "moe_sum", "quantize_fp8",
     "quantize_fp4", "quantize_tokens", "rope_index_queries", "scaled_quantize", "topk_indices",
-    "activate_quantize", "project_heads", "rms_norm", "rope_append_kv", "rope_append_latent",
-    "router_logits", "router_topk",
+    "activate_quantize", "rms_norm", "rope_append_kv", "rope_append_latent", "router_topk",
 ])  # fmt: skip
 
 _TYPE_NAMES = {
