@@ -16,7 +16,7 @@ from cutegen.core.dtypes import DataType
 from cutegen.core.spec import Spec
 
 TARGET = "sm90"
-# These small kernels run between the GEMMs and attention. They stay in C++ when the
+# These kernels use no tensor core. They stay in C++ when the
 # language is "dsl", so that an expert layer can run its GEMMs in the DSL.
 HELPER_OPS = frozenset([
     "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",

@@ -1,47 +1,12 @@
-"""Checks on the fused ops' norms, RoPE tables and quantized results."""
-
-from typing import Any
+"""Checks on the fused ops' rows, norms and RoPE tables."""
 
 import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
-from cutegen._numbers import ceil_div
 from cutegen.emitters.fusion.rows import RUN
-from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
-from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_8_BIT
-from cutegen.ops._signature import Output
-
-RESULT_SCHEMA = "ScalarType? out_dtype, bool block_scales, bool power_of_two"
-
-
-def result_options(out_dtype: Any, block_scales: Any, power_of_two: Any) -> tuple[Any, ...]:
-    """Return the values of RESULT_SCHEMA, after checking their types."""
-    if out_dtype is not None:
-        check.dtype("out_dtype", out_dtype, [*FLOATS, *TYPES_8_BIT])
-    check.flag("block_scales", block_scales)
-    check.flag("power_of_two", power_of_two)
-    return out_dtype, block_scales, power_of_two
-
-
-def check_result(call: Any, columns: int, column_major: bool = True) -> dict[str, Output | None]:
-    """Check `out` and the arguments of RESULT_SCHEMA, and return the result and its scales."""
-    x, out, tokens = call.x, call.out, call.x.shape[0]
-    dtype = call.out_dtype or (x.dtype if out is None else out.dtype)
-    check.dtype("out_dtype", dtype, [E4M3] if call.block_scales else [x.dtype, *TYPES_8_BIT])
-    if call.power_of_two and not call.block_scales:
-        raise ArgumentError("power_of_two is True, which needs block_scales=True")
-    if out is not None:
-        check.agrees(dtype, out)
-        check.shape("out", out, (tokens, columns), "[tokens, columns]")
-    scale = None
-    if call.block_scales:  # blockwise_gemm reads them fastest in DeepGEMM's layout
-        strides = (1, (tokens + 3) // 4 * 4) if column_major else None
-        scale = Output((tokens, ceil_div(columns, BLOCK)), torch.float32, strides)
-    elif dtype in TYPES_8_BIT:
-        scale = Output((tokens, 1), torch.float32)
-    return {"out": Output((tokens, columns), dtype), "scale": scale}
+from cutegen.ops._checks import INDICES
 
 
 def check_columns(name: str, tensor: Tensor, most: int) -> None:

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError
+from cutegen._numbers import ceil_div
 from cutegen.emitters.fusion.norm import plan_norm
 from cutegen.emitters.fusion.rows import MOST_COLUMNS
+from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops import _rows as rows
 from cutegen.ops import router as routers
 from cutegen.ops._attention_checks import host_factor
-from cutegen.ops._checks import TYPES_8_BIT, TYPES_16_BIT
+from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
 
@@ -69,7 +71,11 @@ def rms_norm(
         >>> scales.shape
         torch.Size([5, 4])
     """
-    options = rows.result_options(out_dtype, block_scales, power_of_two)
+    if out_dtype is not None:
+        check.dtype("out_dtype", out_dtype, [*FLOATS, *TYPES_8_BIT])
+    check.flag("block_scales", block_scales)
+    check.flag("power_of_two", power_of_two)
+    options = out_dtype, block_scales, power_of_two
     arguments = out, x, weight, residual, host_factor("eps", eps), *options, static_scale
     if router is not None:
         results = _ROUTED(*arguments, *routers.arguments_of(router), is_padding)
@@ -84,6 +90,25 @@ def rms_norm(
     return (result, *others) if others else result
 
 
+def _check_result(call: Any, column_major: bool) -> dict[str, Output | None]:
+    """Check `out` and the options that quantize it, and return the result and its scales."""
+    x, out, tokens, columns = call.x, call.out, call.x.shape[0], call.weight.shape[0]
+    dtype = call.out_dtype or (x.dtype if out is None else out.dtype)
+    check.dtype("out_dtype", dtype, [E4M3] if call.block_scales else [x.dtype, *TYPES_8_BIT])
+    if call.power_of_two and not call.block_scales:
+        raise ArgumentError("power_of_two is True, which needs block_scales=True")
+    if out is not None:
+        check.agrees(dtype, out)
+        check.shape("out", out, (tokens, columns), "[tokens, columns]")
+    scale = None
+    if call.block_scales:  # blockwise_gemm reads them fastest in DeepGEMM's layout
+        strides = (1, (tokens + 3) // 4 * 4) if column_major else None
+        scale = Output((tokens, ceil_div(columns, BLOCK)), torch.float32, strides)
+    elif dtype in TYPES_8_BIT:
+        scale = Output((tokens, 1), torch.float32)
+    return {"out": Output((tokens, columns), dtype), "scale": scale}
+
+
 def _check(call: Any, for_experts: bool = False) -> dict[str, Output | None]:
     x = call.x
     check.matrix("x", x, TYPES_16_BIT, "[tokens, hidden]")
@@ -92,7 +117,7 @@ def _check(call: Any, for_experts: bool = False) -> dict[str, Output | None]:
     if call.residual is not None:
         check.dtype("residual", call.residual.dtype, [x.dtype])
         check.matches("residual", call.residual, x.shape, "residual must match x")
-    outputs = rows.check_result(call, call.weight.shape[0], column_major=not for_experts)
+    outputs = _check_result(call, column_major=not for_experts)
     if (given := call.static_scale) is not None:
         if outputs["scale"] is None or call.block_scales:
             raise ArgumentError("static_scale is given, which needs 8 bits without block scales")
@@ -111,8 +136,8 @@ def _check_routed(call: Any) -> Outputs:
 
 
 _SCHEMA = (
-    f"Tensor x, Tensor weight, Tensor? residual, float eps, {rows.RESULT_SCHEMA}, "
-    "Tensor? static_scale"
+    "Tensor x, Tensor weight, Tensor? residual, float eps, ScalarType? out_dtype, "
+    "bool block_scales, bool power_of_two, Tensor? static_scale"
 )
 _OP = Op(
     "rms_norm",

@@ -76,9 +76,7 @@ def retire(mlp: Any) -> None:
     """Free the linear layers of an MLP whose weights have been packed elsewhere."""
     for layer in (mlp.gate_up_proj, mlp.down_proj):
         _served.release(layer, _served.parameters(layer))
-        layer.quant_method = _Retired()
-        if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
-            layer.scheme = None
+        _served.replace_method(layer, layer, _Retired())
 
 
 class _Retired(_served.LoadsOnce, LinearMethodBase):  # type: ignore[misc]

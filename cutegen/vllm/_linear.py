@@ -40,9 +40,7 @@ def convert(layer: Any) -> "CutegenLinear":
     method.input_options = format.input_options(method.input_scale)
     if get_input_quant_key(layer) != method.input_key:
         _private.refuse_quantized_input(layer)
-    _formats.holder(layer).quant_method = method
-    if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
-        layer.scheme = None
+    _served.replace_method(layer, _formats.holder(layer), method)
     return method
 
 

@@ -68,6 +68,13 @@ def parameters(layer: torch.nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {name.removeprefix(prefix): x.data for name, x in found if name.startswith(prefix)}
 
 
+def replace_method(layer: Any, holder: Any, method: Any) -> None:
+    """Make a linear layer call `method`. `holder` is what keeps its quantization method."""
+    holder.quant_method = method
+    if hasattr(layer, "scheme"):  # vLLM's own table would name the kernel that it holds
+        layer.scheme = None
+
+
 def release(layer: torch.nn.Module, names: Iterable[str]) -> None:
     """Free parameters that have been packed. Models still ask them for their dtype and device."""
     for name in names:
