@@ -57,6 +57,7 @@ class WgmmaCosts:
     split_k_start_us: float
     late_start_us: float  # extra time if the SMs have no room for the next kernel's prologue
     uneven_filling: float  # the share of its spare CTA slots that the busiest SM fills
+    straggling: float  # the share of a tile's loads by which a nearly empty last wave ends late
     reduce_us: float  # the cluster reduction, per halving of K
     split_slowdown: float  # the factor on memory time when CTAs read only parts of rows
     latency_us: float  # a load's latency, which a pipeline spreads over its stages
@@ -94,6 +95,7 @@ _SM90_COSTS = WgmmaCosts(
     split_k_start_us=1.69,
     late_start_us=0.692,
     uneven_filling=0.773,
+    straggling=1,
     reduce_us=0.0964,
     split_slowdown=1.046,
     latency_us=0.205,

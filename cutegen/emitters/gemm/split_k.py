@@ -111,6 +111,11 @@ class SplitKSpec(GemmSpec):
         if splits == SPLITS[-1] and rows > 1 and ctas > machine.sm_count:
             start_us += _CROWDED_CLUSTERS_US
         sm_us += (math.ceil(ctas / room) - 1) * start_us  # each later wave pays the start again
+        if rows == splits == 1 and parts > 2 * sms:
+            # The CTAs of the last wave cannot draw the memory's whole bandwidth if they are few.
+            last_wave = (parts - 1) % (ctas if parts > ctas else sms) + 1
+            alone_us = max(blocks - 2 * self.stages, 0) * block_us
+            start_us += costs.straggling * alone_us * max(1 - last_wave / sms, 0)
         return cost.scored(
             self,
             {"ctas": ctas, "cluster_ctas": splits},
