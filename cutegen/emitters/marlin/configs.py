@@ -33,8 +33,9 @@ class WgmmaMarlinCosts:
 
     dequantize_us: float  # dequantizing one block
     multiply_us: float  # multiplying one block by one token
-    alone: float  # the factor on a narrow tile's time when its CTA is alone on an SM
+    alone: float  # the factor on a small tile's time when its CTA is alone on an SM
     paired: float  # that factor when two CTAs share an SM
+    paired_wide: float  # the same for a small tile of 256 channels
     rounding: float  # how much of an SM's last, partial wave of tiles counts
     cluster_packing: float  # the share of SMs left in use as a cluster doubles past two
     latency_us: float  # the part of a load's latency that the pipeline does not hide
@@ -62,11 +63,13 @@ WGMMA = {
         ),
         # Fitted to expert layers on an H100 80GB HBM3 by `python -m benchmarks.marlin_candidates`.
         # Its problems do not determine late_start_us and wave_us, so those are estimates.
+        # paired_wide was fitted apart from the others, on an H200.
         WgmmaMarlinCosts(
             dequantize_us=0.0974,
             multiply_us=0.00212,
             alone=1.08,
             paired=0.689,
+            paired_wide=0.7,
             rounding=1.15,
             cluster_packing=0.623,
             latency_us=0.0642,
@@ -84,14 +87,21 @@ WGMMA = {
     ),
 }
 
-# W4A8 on experts. Its last config serves only sorted routing, where it suits a few rows for each
-# expert. These constants leave the scores of 128-channel tiles as they are above, and scale the
-# block time of 256-channel tiles by 0.64, which ranks MXFP4 layers' tiles as an H200 does.
+# This config serves only experts, where it suits a few rows for each of them.
+FEW_ROWS = MarlinConfig(widths=(8, 16), sub_tiles=2, resident_ctas=2)
+
+# W4A8 on experts. These constants leave the scores of 128-channel tiles as they are above, and
+# scale the block time of 256-channel tiles by 0.64, which ranks MXFP4 layers' tiles as an H200 does.
 ROUTED_W4A8 = {
     "sm90": MarlinTable(
-        (*WGMMA["sm90"].configs, MarlinConfig(widths=(8, 16), sub_tiles=2, resident_ctas=2)),
+        WGMMA["sm90"].configs,
         replace(
-            WGMMA["sm90"].costs, dequantize_us=0.0623, multiply_us=0.00136, alone=1.69, paired=1.08
+            WGMMA["sm90"].costs,
+            dequantize_us=0.0623,
+            multiply_us=0.00136,
+            alone=1.69,
+            paired=1.08,
+            paired_wide=1,
         ),
     ),
 }

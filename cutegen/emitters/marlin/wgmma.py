@@ -56,9 +56,9 @@ class WgmmaMarlinSpec(MarlinSpec):
 
     @classmethod
     def configs_for(cls, arch: Arch, variant: MarlinVariant) -> Sequence[MarlinConfig]:
-        if variant.routing == "sorted" and variant.activation_dtype:
-            return configs.ROUTED_W4A8[arch.name].configs
-        return super().configs_for(arch, variant)
+        listed = super().configs_for(arch, variant)
+        routings = ("sorted",) if variant.activation_dtype else ("sorted", "direct")
+        return (*listed, configs.FEW_ROWS) if variant.routing in routings else listed
 
     @classmethod
     def fit_config(
@@ -196,8 +196,9 @@ class WgmmaMarlinSpec(MarlinSpec):
             # The down GEMM starts on the SMs that the gate/up GEMM leaves early, and fills them.
             sharing, per_sm = resident, max(per_sm, resident)
             start_us += costs.late_start_us if resident == 1 else 0
-        if self.sub_tiles == 1:
-            block_us *= costs.alone if sharing == 1 else costs.paired
+        if self.sub_tiles == 1 or resident > 1:
+            paired = costs.paired if self.sub_tiles == 1 else costs.paired_wide
+            block_us *= costs.alone if sharing == 1 else paired
         part_us = self.tile_n // SUB_TILE_CHANNELS * (k_blocks * block_us + rows * costs.store_us)
         part_us += costs.tile_us / resident + costs.reduce_us * math.log2(splits)
 
