@@ -148,6 +148,23 @@ def test_requests_with_ranks_by_their_lengths(host, grid, requests):
     check(host, found, [(*x, 0) for x in requests], 5, False)
 
 
+@given(grids, st.lists(st.tuples(st.integers(0, 4), st.integers(0, 300)), min_size=1, max_size=140))
+def test_requests_with_equal_ranks_if_their_lengths_are_similar(host, grid, requests):
+    tokens, keys = map(list, zip(*requests, strict=True))
+    grid = grid._replace(ranks=grid.ranks + len(keys) - 1, own=-2)
+    bounds = [0, *itertools.accumulate(tokens)]
+    found = walk(host, grid, bounds, keys, None, bounds[-1], MOST, 0, len(keys), 5, False)
+    check(host, found, [(*x, 0) for x in requests], 5, False)
+
+
+def test_similar_requests_are_not_split_but_a_long_one_among_them_is(host):
+    grid, keys = Grid(1, 128, 2, 2, 4, own=-2), [1040 + i // 4 for i in range(128)]
+    found = walk(host, grid, None, keys, None, 1, MOST, 0, 128, 16, True)
+    assert [[split.parts for split in splits] for splits in found] == [[1]] * 128
+    found = walk(host, grid, None, [9000, *keys[1:]], None, 1, MOST, 0, 128, 16, True)
+    assert max(split.steps for splits in found for split in splits) < 40
+
+
 @pytest.mark.parametrize("heads", [5, 128])
 def test_the_launch_of_any_token_count_covers_exactly_its_tokens(host, dry, heads):
     """The op chooses for a rounded-up count, and no CTA may take a token past the real one."""

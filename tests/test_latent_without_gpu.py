@@ -181,12 +181,23 @@ def test_every_head_count_has_a_grid_that_fits(arch):
             assert choice.workspace_floats == 2 * ctas * choice.spec.rows * choice.spec.row_floats
 
 
+def test_only_the_lists_of_a_long_prompt_take_the_prefill_kernel(dry):
+    cache = torch.empty(4, 64, 576).bfloat16()
+    for tokens in (1, 256, 512, 513, 9000):
+        q, indices = cache.new_empty(tokens, 16, 576), torch.zeros(tokens, 32).int()
+        cutegen.sparse_attention(q, cache, indices, scale=1.0)
+        assert dry[-1].for_prefill == (tokens > 512)
+        cutegen.latent_attention(q[:, None], cache, indices, indices[:, 0], scale=1.0)
+        assert not dry[-1].for_prefill
+
+
 def test_a_spec_refuses_what_its_target_or_record_cannot_do():
     spec = schedules.specs(SM90, DataType.bf16, records.PACKED["deepseek_v4"], DataType.bf16)[0]
     for changes, message in (
         ({"rows": 32}, "rows is 32"),
         ({"arch": "sm120", "stages": 8}, "but sm120 allows"),
         ({"dtype": DataType.f16}, "dtype is"),
+        ({"for_prefill": True}, "for_prefill is True"),
         ({"stages": 1}, "stages is 1; it must be at least 2"),
     ):
         with pytest.raises(ArgumentError, match=message):

@@ -21,14 +21,15 @@ def integers(*values):
     return torch.tensor(values, dtype=I32, device="cuda")
 
 
-@pytest.fixture(params=[16, 32, 64], ids="{}rows".format)
+@pytest.fixture(params=["16rows", "16rows-prefill", "32rows", "64rows"])
 def each_row_block(request, forced):
     """Make the ops take the kernel whose row block is nearest to a height."""
+    rows, for_prefill = int(request.param[:2]), request.param.endswith("prefill")
 
-    def nearest(problem, machine):
-        return min(choose.ranked(problem, machine), key=lambda x: abs(x.spec.rows - request.param))
+    def distance(choice):
+        return abs(choice.spec.rows - rows), choice.spec.for_prefill != for_prefill
 
-    forced(choose.LatentProblem, nearest)
+    forced(choose.LatentProblem, lambda *given: min(choose.ranked(*given), key=distance))
 
 
 @each_form
@@ -82,6 +83,13 @@ def test_one_request_in_any_number_of_parts(length):
 @pytest.mark.usefixtures("each_row_block")
 def test_a_few_requests_of_unequal_lengths(new):
     paged(BF16_CACHE, new, [4050, 100, 8000, 0], 5).check(latent_attention)
+
+
+@pytest.mark.parametrize(("requests", "heads"), [(19, 16), (100, 5), (128, 16), (40, 128)])
+@pytest.mark.parametrize("longest", [330, 6000])
+def test_many_requests_of_similar_lengths(requests, heads, longest):
+    lengths = [longest, 0, *(260 + i % 70 for i in range(2, requests))]
+    paged(BF16_CACHE, [1] * requests, lengths, heads, 16).check(latent_attention)
 
 
 def test_more_requests_than_ctas():
@@ -201,6 +209,16 @@ def test_counts_and_a_second_cache(form, heads):
 @pytest.mark.usefixtures("each_row_block")
 def test_prefill(form):
     sparse(form, 24, (random_lists(300, 200, 1920), None, 32)).check(sparse_attention)
+
+
+def test_a_long_prefill_gives_a_token_the_bits_of_decoding():
+    indices = random_lists(700, 200, 1920)
+    indices[::3, 90:] = -1
+    case = sparse(BF16_CACHE, 16, (indices, None, 64))
+    with cutegen.override(batch_invariant=True):
+        whole = case.check(sparse_attention)
+        few = {name: case.arguments[name][:9] for name in ("q", "indices")}
+        assert same_bits(sparse_attention(**case.arguments | few), whole[:9])
 
 
 @pytest.mark.parametrize("name", ["v32", "v4", "v41"])

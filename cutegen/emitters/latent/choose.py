@@ -13,10 +13,11 @@ from cutegen.emitters.latent.records import Record
 from cutegen.emitters.latent.spec import LatentSpec
 
 MOST_GROUPS = 8
+MOST_DECODING_LISTS = 512  # a call with more takes a prefill kernel, if there is one
 _LEAST_STEPS = 2
 _WHOLE_STEPS = 4  # a merge takes about as long as so many steps
 _POLLS = 128
-_BY_LENGTH = -1
+_BY_LENGTH, _IF_SIMILAR = -1, -2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +47,21 @@ def choose(
 
 
 def ranked(problem: LatentProblem, machine: Machine) -> list[Choice]:
-    """Return a launch for each row block. A score is the number of times that a key is loaded.
+    """Return a launch for each kernel. A score is the number of times that a key is loaded.
 
     Under batch invariance only the head count decides, and no work item is split.
     """
     rows = problem.heads * (1 if machine.batch_invariant else problem.longest)
     choices = []
     options = problem.dtype, problem.record, problem.out, machine.debug
-    for spec in schedules.specs(machine.arch, *options):
+    specs = schedules.specs(machine.arch, *options)
+    is_prefill = problem.has_lists and problem.requests > MOST_DECODING_LISTS
+    suited = [spec for spec in specs if spec.for_prefill == is_prefill]
+    for spec in specs:
         launch, block = _launch(spec, problem, machine), spec.rows
         floats = 0 if machine.batch_invariant else 2 * launch["ctas"] * block * spec.row_floats
         choices.append(Choice(spec, launch, ceil_div(rows, block), workspace_floats=floats))
-    return sorted(choices, key=lambda choice: choice.score)
+    return sorted(choices, key=lambda choice: (choice.score, choice.spec not in suited))
 
 
 def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[str, int]:
@@ -93,4 +97,5 @@ def _ranks(problem: LatentProblem, room: int, items_each: int) -> tuple[int, int
         return parts * items, parts
     if items_each == 1 and items <= min(room // 8, WARP_THREADS):
         return room, _BY_LENGTH
-    return parts * items if parts * items * 16 >= room * 15 else room, 0
+    ranks = parts * items if parts * items * 16 >= room * 15 else room
+    return ranks, _IF_SIMILAR if items_each == 1 and parts else 0

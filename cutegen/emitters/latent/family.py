@@ -40,6 +40,7 @@ def _catalog(arch: Arch) -> list[Spec]:
     return [
         specs(arch, _BF16, plain(_BF16, 576), _BF16)[-1],
         specs(arch, _F16, plain(_F16, 320), _F16)[0],
+        *(x for x in specs(arch, _BF16, plain(_BF16, 512), _BF16) if x.for_prefill),
         specs(arch, _E4M3, plain(_E4M3, 576), _BF16)[-1],
         specs(arch, _BF16, PACKED["deepseek_v32"], _BF16)[0],
         specs(arch, _BF16, PACKED["deepseek_v4"], _BF16)[-1],

@@ -18,7 +18,7 @@ from cutegen.emitters.latent.records import Record, record_of
 from cutegen.emitters.latent.spec import LatentSpec
 
 # Beyond so many requests, tokens in an average one and tokens in the longest, the choice is fixed.
-_LIMITS = (256, 2048, 32)
+_LIMITS = (2 * choose.MOST_DECODING_LISTS, 2048, 32)
 _PREFILL_TOKENS = 256  # so many lists are likely to be a prompt's, and to share their keys
 _NO_EXTRA_LIST = {
     **dict.fromkeys(("extra_cache", "extra_entries", "extra_counts"), NULL),

@@ -29,9 +29,14 @@ class LatentMmaSpec(LatentSpec):
     template = "latent/mma.cu.j2"
     item_cost = 2
 
+    @classmethod
+    def has_prefill_kernel(cls, arch: str, record: Record) -> bool:
+        return arch == "sm90" and not record.coded  # it is measured only there
+
     @property
     def swizzles(self) -> bool:
-        return not self.record.group  # a packed record is unaligned in the cache as well
+        # A packed record is unaligned in the cache as well. From L2, bulk copies are the faster.
+        return not (self.record.group or self.for_prefill)
 
     @property
     def copies_in_bulk(self) -> bool:
@@ -187,7 +192,7 @@ class LatentFp8Spec(_WgmmaSpec):
 def specs(
     arch: Arch, dtype: DataType, record: Record, out: DataType, debug: bool = False
 ) -> tuple[LatentSpec, ...]:
-    """Return the kernel for each row block, lowest first."""
+    """Return the kernel for each row block, lowest first, and any second one for prefill."""
     shallow = [
         schedule(
             arch=arch.name,
@@ -196,10 +201,12 @@ def specs(
             out=out,
             rows=rows,
             stages=schedule.least_stages,
+            for_prefill=for_prefill,
             debug=debug,
         )
         for schedule, heights in LATENT.on(arch)
         for rows in heights
+        for for_prefill in dict.fromkeys((False, schedule.has_prefill_kernel(arch.name, record)))
         if schedule.takes(dtype, record)
     ]
     return tuple(_deepened(x, arch) for x in shallow)
@@ -208,4 +215,4 @@ def specs(
 def _deepened(spec: LatentSpec, arch: Arch) -> LatentSpec:
     fitting = with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages
     useful = _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes)
-    return replace(spec, stages=min(fitting, useful, _MOST_STAGES))
+    return replace(spec, stages=min(fitting, _MOST_STAGES, fitting if spec.for_prefill else useful))

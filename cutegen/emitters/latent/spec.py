@@ -40,6 +40,7 @@ class LatentSpec(Spec):
     out: DataType
     rows: int
     stages: int
+    for_prefill: bool = False  # its loads suit keys that are mostly in L2; the bits are the same
 
     @property
     def reallocates(self) -> bool:
@@ -85,6 +86,11 @@ class LatentSpec(Spec):
     def takes(cls, dtype: DataType, record: Record) -> bool:
         """Whether the schedule can run queries of this type on these records."""
         return record in RECORDS and dtype in record.query_dtypes
+
+    @classmethod
+    def has_prefill_kernel(cls, arch: str, record: Record) -> bool:
+        """Whether the schedule has a second kernel, for the index lists of a long prompt."""
+        return False
 
     @property
     @abstractmethod
@@ -155,7 +161,7 @@ class LatentSpec(Spec):
             Int32("item_cost", "the cost of starting and ending a work item, in steps"),
             Int32("least_steps", "the fewest steps that a CTA is given"),
             Int32("whole_steps", "a work item with no more steps than this is never split"),
-            Int32("own_ranks", "each request's own ranks; -1 goes by length, and 0 shares them"),
+            Int32("own_ranks", "each request's own ranks, or a rule: see LatentBatch"),
             Int32("polls", "how often a CTA looks for the other parts before it leaves the merge"),
         )
 
@@ -177,11 +183,13 @@ class LatentSpec(Spec):
             f"{short_name(self.dtype)} queries",
         )
         require_float("out", self.out)
+        self._require_among(for_prefill=(False, self.has_prefill_kernel(self.arch, self.record)))
         require(self.stages >= 2, f"stages is {self.stages}; it must be at least 2")
 
     def _name_words(self) -> list[str]:
         words = [short_name(self.dtype), self.record.name]
         words.append(f"{self.rows}x{self.step_keys}x{self.stages}")
+        words += ["prefill"] if self.for_prefill else []
         return words if self.out == usual_out(self.dtype) else [*words, "to", short_name(self.out)]
 
     def _regions(self) -> list[Region]:

@@ -7,8 +7,8 @@
 // so only a CTA's first and last items can be split. All groups follow the same schedule, so they read a key at about
 // the same time, and all but the first find it in L2.
 //
-// In a small batch each request has whole ranks to itself instead: equal numbers for index lists, which have a common
-// bound, and otherwise numbers in proportion to the lengths.
+// With no more requests than ranks, each request may have whole ranks to itself instead: equal numbers for index lists
+// and for similar lengths, and in a small batch numbers in proportion to the lengths.
 #pragma once
 
 #include "cutegen/scheduler/ranges.cuh"
@@ -33,7 +33,8 @@ struct LatentBatch {
   int item_cost;    // extra steps that model an item's prologue and epilogue, in a batch with short items
   int least_steps;  // no CTA's range is shorter
   int whole_steps;  // an item with at most this many steps is never split
-  int own_ranks;    // those that each request has to itself; -1 to go by its length, or 0 to share them
+  int own_ranks;    // those that each request has to itself, or 0 to share them, or one of the following
+  static constexpr int kByLength = -1, kIfSimilar = -2;
 
   CUTEGEN_ANYWHERE bool is_alike() const { return !queries.bounds && !keys.counts && !extra_keys.counts; }
 };
@@ -107,6 +108,11 @@ struct LatentScheduler {
     return 1ull * (shortest + 1) * batch.ranks <= total ? batch.item_cost : 0;
   }
 
+  // Returns the steps that all ranks together may take if that spares them their second splits and those merges.
+  CUTEGEN_ANYWHERE unsigned long long allowance(unsigned total) const {
+    return total + 5ull * batch.item_cost * batch.ranks;
+  }
+
   // The ranks that a request has to itself.
   struct Seat {
     unsigned request, part, parts;
@@ -115,9 +121,9 @@ struct LatentScheduler {
     CUTEGEN_ANYWHERE static Seat spare() { return {0, 1, 1}; }
   };
 
-  // Gives each request `own_ranks` ranks. The grid may be that of a larger batch, and its last ranks are then spare.
-  CUTEGEN_ANYWHERE Seat seat_by_index(unsigned cta, unsigned rank) const {
-    const unsigned each = batch.own_ranks, index = cta / (batch.groups * each);
+  // Gives each request `each` ranks. The grid may be that of a larger batch, and its last ranks are then spare.
+  CUTEGEN_ANYWHERE Seat seat_by_index(unsigned cta, unsigned rank, unsigned each) const {
+    const unsigned index = cta / (batch.groups * each);
     return index < unsigned(batch.size) ? Seat{index, rank - index * each, each} : Seat::spare();
   }
 
@@ -132,7 +138,7 @@ struct LatentScheduler {
     });
     const unsigned total = Warp::sum([&](int lane) { return counts[lane]; });
     const unsigned range = (total - 1) / (batch.ranks - batch.size + 1) + 1;
-    if (most_items != 1 || 1ull * range * batch.ranks > total + 2ull * batch.item_cost * batch.ranks) return {};
+    if (most_items != 1 || 1ull * range * batch.ranks > allowance(total)) return {};
     Warp::each([&](int lane) { counts[lane] = (counts[lane] + range - 1) / range; });
     const Leading passed = leading_within<Warp>(counts, rank);
     if (passed.lanes == 32) return Seat::spare();
@@ -140,12 +146,33 @@ struct LatentScheduler {
     return {unsigned(passed.lanes), rank - passed.sum, parts};
   }
 
+  // Returns an equal number of ranks for each request, or 0 if a request has several items, or if the longest would
+  // cost more than a second split.
+  CUTEGEN_ANYWHERE unsigned ranks_if_similar() const {
+    constexpr unsigned kRefused = 0x7fffffff;
+    const int chunk = unsigned(batch.size + 31) / 32;
+    typename Warp::PerLane steps;
+    const unsigned longest = Warp::most([&](int lane) {
+      unsigned most = steps[lane] = 0;
+#pragma unroll 2
+      for (int i = 0; i < chunk; ++i) {
+        const Request own = any_request(lane * chunk + i, 0);
+        steps[lane] += own.steps();
+        most = own.items > 1 ? kRefused : own.steps() > most ? own.steps() : most;
+      }
+      return most;
+    });
+    const unsigned total = Warp::sum([&](int lane) { return steps[lane]; }), each = unsigned(batch.ranks) / batch.size;
+    return 1ull * longest * batch.ranks <= allowance(total) * each ? each : 0;
+  }
+
   // Gives a CTA its only split, or an end marker, if each request has its own ranks. That saves a second split and most
   // of the general path's instructions. Returns false if the CTA must take that path.
   CUTEGEN_ANYWHERE bool has_one_split(unsigned cta, LatentSplit& split) const {
-    if (batch.own_ranks == 0) return false;
+    const int each = batch.own_ranks == batch.kIfSimilar ? ranks_if_similar() : batch.own_ranks;
+    if (each == 0) return false;
     const unsigned rank = cta / batch.groups, group = cta - rank * batch.groups;
-    const Seat seat = batch.own_ranks > 0 ? seat_by_index(cta, rank) : seat_by_length(rank);
+    const Seat seat = each == batch.kByLength ? seat_by_length(rank) : seat_by_index(cta, rank, each);
     if (seat.parts == 0) return false;
     const Span queries = batch.queries.of(seat.request);
     const int keys = batch.keys.of(seat.request), extra_keys = batch.extra_keys.of(seat.request);
