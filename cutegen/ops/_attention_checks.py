@@ -1,8 +1,6 @@
 """Checks on the arguments of the attention ops, none of which needs a GPU."""
 
-import math
 from collections.abc import Callable, Mapping
-from numbers import Real
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -15,6 +13,7 @@ from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
+from cutegen.ops._checks import host_factor as host_factor
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.block_mask import BlockMask
 
@@ -80,16 +79,6 @@ class Options(NamedTuple):
     arch: str | None = None  # an AttentionRunner's target, which overrides the settings
 
 
-def _number(name: str, value: Any, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
-        raise ArgumentTypeError(f"{name} is {value!r}; it must be a number")
-    number = float(value)
-    if not (0 if positive else -math.inf) < number < math.inf:
-        rule = "finite and positive" if positive else "finite"
-        raise ArgumentError(f"{name} is {value}; it must be {rule}")
-    return number
-
-
 def options(
     causal: Any = False,
     window: Any = None,
@@ -122,36 +111,20 @@ def options(
         check.dtype("out_dtype", out_dtype, FLOATS)
     qk_factor = v_factor = 1.0
     if q_scale is not None or k_scale is not None or v_scale is not None:
-        qk_factor = factor("q_scale", q_scale) * factor("k_scale", k_scale)
-        v_factor = factor("v_scale", v_scale)
+        qk_factor = check.factor("q_scale", q_scale) * check.factor("k_scale", k_scale)
+        v_factor = check.factor("v_scale", v_scale)
     return (
         left,
         0 if causal else right,
         0 if chunk is None else min(as_int("chunk", chunk, 1), LONGEST),
-        None if scale is None else _number("scale", scale),
+        None if scale is None else check.number("scale", scale),
         qk_factor,
         v_factor,
-        0.0 if softcap is None else _number("softcap", softcap, positive=True),
+        0.0 if softcap is None else check.number("softcap", softcap, positive=True),
         return_lse,
         out_dtype,
         None,
     )
-
-
-def tensors_among(*scales: Any) -> list[Tensor | None]:
-    """Return the scales with None for each number. Testing for None first is the faster order."""
-    return [x if x is None or isinstance(x, Tensor) else None for x in scales]
-
-
-def factor(name: str, scale: Any, positive: bool = False) -> float:
-    return 1.0 if scale is None or isinstance(scale, Tensor) else _number(name, scale, positive)
-
-
-def host_factor(name: str, scale: Any, positive: bool = False) -> float:
-    """Return a factor for which the op has no tensor argument."""
-    if isinstance(scale, Tensor):
-        raise ArgumentTypeError(f"{name} is a tensor; it must be a number")
-    return factor(name, scale, positive)
 
 
 def longest(max_seqlen_q: Any, mask: Any, sides: int) -> int | None:

@@ -1,6 +1,8 @@
 """Checks that ops share. Each error names the argument, its value and the rule."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -66,6 +68,34 @@ def broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) 
 def flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def number(name: str, value: Any, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat):
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be a number")
+    given = float(value)
+    if not (0 if positive else -math.inf) < given < math.inf:
+        rule = "finite and positive" if positive else "finite"
+        raise ArgumentError(f"{name} is {value}; it must be {rule}")
+    return given
+
+
+def tensors_among(*scales: Any) -> list[Tensor | None]:
+    """Return the scales with None for each number. Testing for None first is the faster order."""
+    return [x if x is None or isinstance(x, Tensor) else None for x in scales]
+
+
+def factor(name: str, scale: Any, positive: bool = False) -> float:
+    """Return a scale that is a number. None counts as 1, and so does a tensor, which has its own
+    argument."""
+    return 1.0 if scale is None or isinstance(scale, Tensor) else number(name, scale, positive)
+
+
+def host_factor(name: str, scale: Any, positive: bool = False) -> float:
+    """Return a factor for which the op has no tensor argument."""
+    if isinstance(scale, Tensor):
+        raise ArgumentTypeError(f"{name} is a tensor; it must be a number")
+    return factor(name, scale, positive)
 
 
 def dtype(name: str, value: Any, allowed: Collection[torch.dtype]) -> None:

@@ -10,7 +10,6 @@ from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.latent.records import PACKED, Record, record_of
 from cutegen.emitters.latent.spec import LatentSpec
-from cutegen.ops import _attention_checks as attention
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
 from cutegen.ops._signature import DATA_TYPES, Output, Outputs
@@ -88,11 +87,11 @@ def shared_arguments(
     if out_dtype is not None:
         check.dtype("out_dtype", out_dtype, FLOATS)
     return (
-        *attention.tensors_among(q_scale, kv_scale),
+        *check.tensors_among(q_scale, kv_scale),
         sinks,
-        attention.factor("scale", scale),
-        attention.factor("q_scale", q_scale),
-        attention.factor("kv_scale", kv_scale),
+        check.factor("scale", scale),
+        check.factor("q_scale", q_scale),
+        check.factor("kv_scale", kv_scale),
         v_dim if type(v_dim) is int else as_int("v_dim", v_dim),
         format_name(cache_format),
         return_lse,

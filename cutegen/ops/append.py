@@ -8,7 +8,6 @@ from torch import Tensor
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.attention.plan_elementwise import plan_append
 from cutegen.emitters.attention.problem import check_heads
-from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES
@@ -63,8 +62,8 @@ def append_kv(
         >>> slots = torch.tensor([32, 33, -1], device="cuda")  # Page 2 gets the first two tokens.
         >>> cutegen.append_kv(k, v, k_cache, v_cache, slots)
     """
-    factors = rules.factor("k_scale", k_scale, True), rules.factor("v_scale", v_scale, True)
-    scales = rules.tensors_among(k_scale, v_scale)
+    factors = check.factor("k_scale", k_scale, True), check.factor("v_scale", v_scale, True)
+    scales = check.tensors_among(k_scale, v_scale)
     if paged is not True:
         check.flag("paged", paged)
     _OP(k_cache, v_cache, k, v, slots, *scales, *factors, paged)

@@ -10,7 +10,6 @@ from cutegen.emitters.indexer.queries import plan_index_queries
 from cutegen.ops import _checks as check
 from cutegen.ops import _index_checks as rules
 from cutegen.ops import _rows as rows
-from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
@@ -67,7 +66,7 @@ def rope_index_queries(
     """
     check.flag("interleaved", interleaved)
     tensors = q, weights, positions, cos_sin, latent_q, latent_cos_sin
-    results = _OP(out, *tensors, host_factor("scale", scale), interleaved)
+    results = _OP(out, *tensors, check.host_factor("scale", scale), interleaved)
     return cast("tuple[Tensor, ...]", results[: 2 if latent_q is None else 3])
 
 

@@ -9,7 +9,6 @@ from cutegen._errors import ArgumentError
 from cutegen.emitters.latent.copies import CopySpec
 from cutegen.emitters.latent.plan import plan_append_latent, plan_gather_latent
 from cutegen.emitters.latent.records import Record
-from cutegen.ops import _attention_checks as attention
 from cutegen.ops import _checks as check
 from cutegen.ops import _latent_checks as rules
 from cutegen.ops._checks import INDICES, TYPES_16_BIT
@@ -112,8 +111,8 @@ def gather_latent(
 
 
 def cache_options(kv_scale: Any, cache_format: Any) -> tuple[Any, ...]:
-    factor = attention.factor("kv_scale", kv_scale, positive=True)
-    return *attention.tensors_among(kv_scale), factor, rules.format_name(cache_format)
+    factor = check.factor("kv_scale", kv_scale, positive=True)
+    return *check.tensors_among(kv_scale), factor, rules.format_name(cache_format)
 
 
 def check_cache(call: Any) -> Record:

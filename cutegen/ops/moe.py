@@ -18,7 +18,6 @@ from cutegen.emitters.moe.plan_gathered import plan_row_major_layer
 from cutegen.ops import _checks as check
 from cutegen.ops import _expert_weights as weights
 from cutegen.ops import _routes as routes
-from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._functions import TracedOp
@@ -191,7 +190,7 @@ def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
 
 
 def checked_amax_limit(amax_limit: Any, *stacks: AnyWeight) -> float:
-    limit = host_factor("amax_limit", amax_limit, positive=True)
+    limit = check.host_factor("amax_limit", amax_limit, positive=True)
     _require_token_scales(limit, *stacks)
     return limit
 

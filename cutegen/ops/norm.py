@@ -13,7 +13,6 @@ from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops import _rows as rows
 from cutegen.ops import router as routers
-from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
@@ -76,7 +75,7 @@ def rms_norm(
     check.flag("block_scales", block_scales)
     check.flag("power_of_two", power_of_two)
     options = out_dtype, block_scales, power_of_two
-    arguments = out, x, weight, residual, host_factor("eps", eps), *options, static_scale
+    arguments = out, x, weight, residual, check.host_factor("eps", eps), *options, static_scale
     if router is not None:
         results = _ROUTED(*arguments, *routers.arguments_of(router), is_padding)
     elif is_padding is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from cutegen.emitters.attention.plan import plan_attention
 from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _block_lists as block_lists
+from cutegen.ops import _checks as check
 from cutegen.ops._attention_mods import WithMods
 from cutegen.ops._define import Op
 from cutegen.ops.block_mask import BlockMask
@@ -185,7 +186,7 @@ def attention(
     options = rules.options(
         causal, window, chunk, scale, softcap, q_scale, k_scale, v_scale, return_lse, out_dtype
     )
-    scales = rules.tensors_among(q_scale, k_scale, v_scale)
+    scales = check.tensors_among(q_scale, k_scale, v_scale)
     if isinstance(mask, Tensor) and mask.dim() > 1:
         rules.longest(max_seqlen_q, mask, sides=1)
     trim = seqused_q, cache_leftpad, seqused_k

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen.emitters.fusion.rope import WIDEST_HEAD, plan_rope_append, plan_rope_append_latent
-from cutegen.ops import _attention_checks as rules
 from cutegen.ops import _caches, latent_cache
 from cutegen.ops import _checks as check
 from cutegen.ops import _rows as rows
@@ -78,9 +77,9 @@ def rope_append_kv(
     """
     check.flag("interleaved", interleaved)
     tensors = q, k, v, positions, cos_sin, slots, q_norm, k_norm
-    scales = rules.tensors_among(k_scale, v_scale)
-    factors = rules.factor("k_scale", k_scale, True), rules.factor("v_scale", v_scale, True)
-    numbers = *factors, rules.host_factor("eps", eps)
+    scales = check.tensors_among(k_scale, v_scale)
+    factors = check.factor("k_scale", k_scale, True), check.factor("v_scale", v_scale, True)
+    numbers = *factors, check.host_factor("eps", eps)
     return cast(Tensor, _KV(out, k_cache, v_cache, *tensors, *scales, *numbers, interleaved)[0])
 
 
@@ -134,7 +133,7 @@ def rope_append_latent(
         >>> positions = slots = torch.arange(3, device="cuda")
         >>> q, keys = cutegen.rope_append_latent(q, latent, rope, positions, cos_sin, cache, slots)
     """
-    inputs = q, latent, rope, positions, cos_sin, norm_weight, rules.host_factor("eps", eps), slots
+    inputs = q, latent, rope, positions, cos_sin, norm_weight, check.host_factor("eps", eps), slots
     options = latent_cache.cache_options(kv_scale, cache_format)
     return cast("tuple[Tensor, Tensor]", _LATENT(out, cache, *inputs, *options))
 

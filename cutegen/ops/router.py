@@ -19,7 +19,6 @@ from cutegen.emitters.fusion.router import (
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.ops import _checks as check
 from cutegen.ops import _rows as rows
-from cutegen.ops._attention_checks import host_factor
 from cutegen.ops._checks import FLOATS, TYPES_16_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Output, Outputs
@@ -79,7 +78,7 @@ class Router:
     def __post_init__(self) -> None:
         for name in _COUNTS:
             object.__setattr__(self, name, as_int(name, getattr(self, name)))
-        object.__setattr__(self, "scale", host_factor("scale", self.scale))
+        object.__setattr__(self, "scale", check.host_factor("scale", self.scale))
         check.flag("renormalize", self.renormalize)
         _check_scoring(self.scoring)
 

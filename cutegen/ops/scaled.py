@@ -12,7 +12,6 @@ from cutegen.core.expr import EPILOGUE
 from cutegen.emitters.gemm.plan import plan_scaled_gemm
 from cutegen.emitters.quantize.scaled import plan_scaled_quantize
 from cutegen.ops import _checks as check
-from cutegen.ops._attention_checks import factor, host_factor, tensors_among
 from cutegen.ops._checks import E4M3, FLOATS, TYPES_8_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._functions import TracedOp
@@ -76,8 +75,8 @@ def scaled_gemm(
     if a_scale is None or b_scale is None:
         name = "a_scale" if a_scale is None else "b_scale"
         raise ArgumentTypeError(f"{name} is None; it must be a number or a tensor")
-    scales = tensors_among(a_scale, b_scale)
-    number = factor("a_scale", a_scale) * factor("b_scale", b_scale)
+    scales = check.tensors_among(a_scale, b_scale)
+    number = check.factor("a_scale", a_scale) * check.factor("b_scale", b_scale)
     out_dtype = out_dtype or torch.bfloat16
     if epilogue is None and epilogue_args is None:
         return cast(Tensor, _GEMM(out, a, b, *scales, bias, number, out_dtype)[0])
@@ -126,9 +125,13 @@ def scaled_quantize(
     check.dtype("dtype", dtype, TYPES_8_BIT)
     check.flag("per_tensor", per_tensor)
     dense("x", x)
-    (given,) = tensors_among(scale)
-    number = None if scale is None or given is not None else factor("scale", scale, positive=True)
-    limit = None if amax_limit is None else host_factor("amax_limit", amax_limit, positive=True)
+    (given,) = check.tensors_among(scale)
+    number = (
+        None if scale is None or given is not None else check.factor("scale", scale, positive=True)
+    )
+    limit = (
+        None if amax_limit is None else check.host_factor("amax_limit", amax_limit, positive=True)
+    )
     results = _QUANTIZE(out, x, given, number, per_tensor, dtype, limit)
     return cast("tuple[Tensor, Tensor]", results)
 
