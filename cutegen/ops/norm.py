@@ -75,7 +75,7 @@ def rms_norm(
     check.flag("block_scales", block_scales)
     check.flag("power_of_two", power_of_two)
     options = out_dtype, block_scales, power_of_two
-    arguments = out, x, weight, residual, check.host_factor("eps", eps), *options, static_scale
+    arguments = out, x, weight, residual, check.number("eps", eps), *options, static_scale
     if router is not None:
         results = _ROUTED(*arguments, *routers.arguments_of(router), is_padding)
     elif is_padding is not None:

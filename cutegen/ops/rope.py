@@ -79,7 +79,7 @@ def rope_append_kv(
     tensors = q, k, v, positions, cos_sin, slots, q_norm, k_norm
     scales = check.tensors_among(k_scale, v_scale)
     factors = check.factor("k_scale", k_scale, True), check.factor("v_scale", v_scale, True)
-    numbers = *factors, check.host_factor("eps", eps)
+    numbers = *factors, check.number("eps", eps)
     return cast(Tensor, _KV(out, k_cache, v_cache, *tensors, *scales, *numbers, interleaved)[0])
 
 
@@ -133,7 +133,7 @@ def rope_append_latent(
         >>> positions = slots = torch.arange(3, device="cuda")
         >>> q, keys = cutegen.rope_append_latent(q, latent, rope, positions, cos_sin, cache, slots)
     """
-    inputs = q, latent, rope, positions, cos_sin, norm_weight, check.host_factor("eps", eps), slots
+    inputs = q, latent, rope, positions, cos_sin, norm_weight, check.number("eps", eps), slots
     options = latent_cache.cache_options(kv_scale, cache_format)
     return cast("tuple[Tensor, Tensor]", _LATENT(out, cache, *inputs, *options))
 
