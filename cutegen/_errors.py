@@ -9,7 +9,7 @@ class CutegenError(Exception):
         ...     cutegen.quantize_weight(torch.randn(64, 256), "int3")
         ... except cutegen.CutegenError as error:
         ...     print(error)
-        format is 'int3'; it must be 'int4' or 'int8' or 'fp8' or 'mxfp4' or 'nvfp4' or 'mxfp8'
+        format is 'int3'; it must be one of int4, int8, fp8, mxfp4, nvfp4, mxfp8, fp8-block
     """
 
 

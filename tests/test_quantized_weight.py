@@ -213,7 +213,7 @@ def test_constant_and_empty_groups(format, zero_point, value, shape):
         (torch.tensor([[1, math.inf]]), "fp8", {}, "weight holds inf"),
         (full(1, 2, 2), "int4", {}, "weight has dtype"),
         (torch.ones(4), "int4", {}, "weight has shape"),
-        (torch.ones(2, 2), "nf4", {}, "format is 'nf4'"),
+        (torch.ones(2, 2), "nf4", {}, "format is 'nf4'; .*fp8-block"),
         (torch.ones(2, 2), "fp8", {"zero_point": True}, "zero_point is True"),
         (torch.ones(2, 2), "int4", {"zero_point": 1}, "zero_point is 1"),
         (torch.ones(2, 96), "int4", {"group_size": 48}, "group_size is 48"),

@@ -5,16 +5,11 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.emitters.marlin.packing import BITS, BLOCK, MX_CODES
-from cutegen.model.schemes import BLOCKWISE
+from cutegen.model.schemes import BLOCKWISE, FORMATS
 from cutegen.quant import checkpoint_tensors as check
 from cutegen.quant import minifloats
 from cutegen.quant.weight import QuantizedWeight
-from cutegen.quant.weight_checks import (
-    DEFAULT_GROUP_SIZE,
-    INTEGER_FORMATS,
-    checked_format,
-    checked_group_size,
-)
+from cutegen.quant.weight_checks import DEFAULT_GROUP_SIZE, INTEGER_FORMATS, checked_group_size
 
 Parts = dict[str, Tensor]  # QuantizedWeight's arguments, for one matrix
 
@@ -51,7 +46,9 @@ def quantize_weight(
     blocks = format == BLOCKWISE
     if blocks and group_size != BLOCK:
         raise ArgumentError(f"group_size is {group_size}; for {format} it must be {BLOCK}")
-    format = "fp8" if blocks else checked_format(format)
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ArgumentError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    format = "fp8" if blocks else format
     weight = check.matrix("weight", weight, check.FLOATS, "N, K")
     check.finite("weight", weight)
     if not isinstance(zero_point, bool):
