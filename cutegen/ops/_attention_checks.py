@@ -163,10 +163,7 @@ def check_contiguous(call: Any) -> Outputs:
 
 def check_paged(call: Any) -> Outputs:
     _check_cached_operands(call, paged=True)
-    _check_counts(call, "kv_lens")
-    table = call.page_table
-    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
-    check.shape("page_table", table, (_sequences(call), table.shape[1]), "[batch, max_pages]")
+    check_page_table(call)
     return _check_others(call, call.k_cache, call.v_cache, cached=True)
 
 
@@ -174,10 +171,18 @@ def check_unpaged(call: Any) -> Outputs:
     _check_cached_operands(call, paged=False)
     _check_counts(call, "cache_seqlens", "cache_batch_idx")
     if call.cache_batch_idx is None:
-        shape = _sequences(call), *call.k_cache.shape[1:]
+        shape = sequences(call), *call.k_cache.shape[1:]
         reason = "without cache_batch_idx, the cache must have q's batch size"
         check.matches("k_cache", call.k_cache, shape, reason)
     return _check_others(call, call.k_cache, call.v_cache, cached=True)
+
+
+def check_page_table(call: Any) -> None:
+    """Check that `kv_lens` and `page_table` have an entry for each request."""
+    _check_counts(call, "kv_lens")
+    table = call.page_table
+    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
+    check.shape("page_table", table, (sequences(call), table.shape[1]), "[batch, max_pages]")
 
 
 def _check_counts(call: Any, *names: str) -> None:
@@ -185,10 +190,10 @@ def _check_counts(call: Any, *names: str) -> None:
     for name in names:
         if (counts := getattr(call, name)) is not None:
             check.dtype(name, counts.dtype, INDICES)
-            check.shape(name, counts, (_sequences(call),), "[batch]")
+            check.shape(name, counts, (sequences(call),), "[batch]")
 
 
-def _sequences(call: Any) -> int:
+def sequences(call: Any) -> int:
     bounds = call.cu_seqlens_q
     count: int = call.q.shape[0] if bounds is None else bounds.shape[0] - 1
     return count
@@ -196,15 +201,13 @@ def _sequences(call: Any) -> int:
 
 def _check_others(call: Any, k: Tensor, v: Tensor, cached: bool) -> Outputs:
     _check_counts(call, "seqused_q", "cache_leftpad")
-    q, out = call.q, call.out
-    batch, heads, kv_heads = _sequences(call), q.shape[-2], k.shape[-2]
+    q = call.q
+    batch, heads, kv_heads = sequences(call), q.shape[-2], k.shape[-2]
     for name in ("q_scale", "k_scale", "v_scale"):
         if (scale := getattr(call, name)) is not None:
             check.dtype(name, scale.dtype, [torch.float32])
             check.broadcasts(name, scale, (batch, kv_heads), "[batch, kv_heads]")
-    if (sinks := call.sinks) is not None:
-        check.dtype("sinks", sinks.dtype, FLOATS)
-        check.shape("sinks", sinks, (heads,), "[heads]")
+    check_sinks(call)
     if (slopes := call.alibi_slopes) is not None:
         check.dtype("alibi_slopes", slopes.dtype, FLOATS)
         check.broadcasts("alibi_slopes", slopes, (batch, heads), "[batch, heads]")
@@ -219,14 +222,26 @@ def _check_others(call: Any, k: Tensor, v: Tensor, cached: bool) -> Outputs:
             check.broadcasts(
                 "mask", mask, (batch, heads, *lengths), "[batch, heads, max_q, max_kv]"
             )
+    return outputs(call, v.shape[-1], "V's head dim")
+
+
+def check_sinks(call: Any) -> None:
+    if (sinks := call.sinks) is not None:
+        check.dtype("sinks", sinks.dtype, FLOATS)
+        check.shape("sinks", sinks, (call.q.shape[-2],), "[heads]")
+
+
+def outputs(call: Any, columns: int, meaning: str) -> Outputs:
+    """Check `out`, whose last dimension `meaning` names, and return the output and its LSE."""
+    q, out = call.q, call.out
     rows = tuple(q.shape[:-1])
     dtype = call.out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
     if out is not None:
-        check.matches("out", out, (*rows, v.shape[-1]), "out must match q, with V's head dim")
+        check.matches("out", out, (*rows, columns), f"out must match q, with {meaning}")
         check.dtype("out", dtype := out.dtype, FLOATS)
         check.agrees(call.out_dtype, out)
     lse = Output(rows, torch.float32) if call.return_lse else None
-    return {"out": Output((*rows, v.shape[-1]), dtype), "lse": lse}
+    return {"out": Output((*rows, columns), dtype), "lse": lse}
 
 
 def _check_operands(call: Any) -> None:
@@ -250,8 +265,18 @@ def _check_operands(call: Any) -> None:
 
 
 def _check_cached_operands(call: Any, paged: bool) -> None:
-    q, k_cache, v_cache, bounds = call.q, call.k_cache, call.v_cache, call.cu_seqlens_q
+    q, k_cache, v_cache = call.q, call.k_cache, call.v_cache
     check.dtype("q", q.dtype, INPUTS)
+    check_query_form(q, call.cu_seqlens_q)
+    _caches.check_dtype_for_queries("k_cache", k_cache.dtype, "q", q.dtype)
+    _caches.check_shapes(k_cache, v_cache, paged)
+    k_shape = *k_cache.shape[:3], q.shape[-1]
+    check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")
+    check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])
+
+
+def check_query_form(q: Tensor, bounds: Tensor | None) -> None:
+    """Check the rank of the queries on a cache, and `bounds`, which is their `cu_seqlens_q`."""
     rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
     if bounds is not None:
         rank, form = 3, "[tokens, heads, dim], since cu_seqlens_q is given"
@@ -259,8 +284,3 @@ def _check_cached_operands(call: Any, paged: bool) -> None:
         check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
     if q.dim() != rank:
         raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
-    _caches.check_dtype_for_queries("k_cache", k_cache.dtype, "q", q.dtype)
-    _caches.check_shapes(k_cache, v_cache, paged)
-    k_shape = *k_cache.shape[:3], q.shape[-1]
-    check.matches("k_cache", k_cache, k_shape, "k_cache must have q's head dim")
-    check_heads(q.shape[-2], k_cache.shape[2], q.shape[-1], v_cache.shape[3])

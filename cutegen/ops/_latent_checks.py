@@ -10,9 +10,10 @@ from cutegen._numbers import as_int
 from cutegen.core.dtypes import DataType
 from cutegen.emitters.latent.records import PACKED, Record, record_of
 from cutegen.emitters.latent.spec import LatentSpec
+from cutegen.ops import _attention_checks as attention
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
-from cutegen.ops._signature import DATA_TYPES, Output, Outputs
+from cutegen.ops._signature import DATA_TYPES, Outputs
 
 Queries = Tensor | tuple[Tensor, Tensor]
 # The arguments that both attention ops end with.
@@ -121,20 +122,9 @@ def check_cache(call: Any, name: str = "cache") -> Record:
 
 
 def check_paged(call: Any) -> Outputs:
-    q, bounds, table = call.q, call.cu_seqlens_q, call.page_table
-    rank, form = 4, "[batch, q_len, heads, dim], unless cu_seqlens_q is given"
-    if bounds is not None:
-        rank, form = 3, "[tokens, heads, dim], since cu_seqlens_q is given"
-        check.dtype("cu_seqlens_q", bounds.dtype, INDICES)
-        check.shape("cu_seqlens_q", bounds, (max(bounds.numel(), 1),), "[batch + 1]")
-    if q.dim() != rank:
-        raise ArgumentError(f"q has shape {list(q.shape)}; it must be {form}")
-    batch = q.shape[0] if bounds is None else bounds.shape[0] - 1
-    check.dtype("kv_lens", call.kv_lens.dtype, INDICES)
-    check.shape("kv_lens", call.kv_lens, (batch,), "[batch]")
-    check.matrix("page_table", table, INDICES, "[batch, max_pages]")
-    check.shape("page_table", table, (batch, table.shape[1]), "[batch, max_pages]")
-    return _check_shared(call, batch, "[batch, 1]")
+    attention.check_query_form(call.q, call.cu_seqlens_q)
+    attention.check_page_table(call)
+    return _check_shared(call, attention.sequences(call), "[batch, 1]")
 
 
 def check_sparse(call: Any) -> Outputs:
@@ -177,7 +167,7 @@ def _check_queries(call: Any, record: Record) -> None:
 
 
 def _check_shared(call: Any, requests: int, scale_form: str) -> Outputs:
-    q, out, record = call.q, call.out, check_cache(call)
+    record = check_cache(call)
     _check_queries(call, record)
     if call.v_dim != record.v_dim:
         raise ArgumentError(
@@ -187,14 +177,5 @@ def _check_shared(call: Any, requests: int, scale_form: str) -> Outputs:
         if (scale := getattr(call, name)) is not None:
             check.dtype(name, scale.dtype, [torch.float32])
             check.broadcasts(name, scale, (requests, 1), scale_form)
-    if (sinks := call.sinks) is not None:
-        check.dtype("sinks", sinks.dtype, FLOATS)
-        check.shape("sinks", sinks, (q.shape[-2],), "[heads]")
-    rows = tuple(q.shape[:-1])
-    dtype = call.out_dtype or (torch.bfloat16 if q.dtype == E4M3 else q.dtype)
-    if out is not None:
-        check.matches("out", out, (*rows, record.v_dim), "out must match q, with v_dim columns")
-        check.dtype("out", dtype := out.dtype, FLOATS)
-        check.agrees(call.out_dtype, out)
-    lse = Output(rows, torch.float32) if call.return_lse else None
-    return {"out": Output((*rows, record.v_dim), dtype), "lse": lse}
+    attention.check_sinks(call)
+    return attention.outputs(call, record.v_dim, "v_dim columns")
