@@ -37,7 +37,7 @@ def file(tmp_path, monkeypatch):
 @pytest.fixture
 def on_the_cpu(dry, monkeypatch):
     def normal(*shape, dtype=DataType.bf16):
-        return torch.randn(shape).to(workloads._TORCH[dtype])
+        return torch.randn(shape).to(workloads.TORCH_DTYPES[dtype])
 
     monkeypatch.setattr(workloads, "_normal", normal)
     monkeypatch.setattr(timing, "_COLD_BYTES", 1)

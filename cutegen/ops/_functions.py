@@ -23,8 +23,7 @@ from cutegen.ops import _checks as check
 from cutegen.ops._define import Op
 from cutegen.ops._execute import Results
 from cutegen.ops._signature import DATA_TYPES, Outputs
-from cutegen.ops._tracing import checked_text, text_for_graph
-from cutegen.ops._tracing import describe as describe
+from cutegen.ops._tracing import checked_text, describe, text_for_graph
 
 ArgType = torch.dtype | str  # a tensor's dtype, or a number's type in a schema
 

@@ -13,7 +13,7 @@ from cutegen.emitters.latent.spec import LatentSpec
 from cutegen.ops import _attention_checks as attention
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
-from cutegen.ops._signature import DATA_TYPES, Outputs
+from cutegen.ops._signature import DATA_TYPES, TORCH_DTYPES, Outputs
 
 Queries = Tensor | tuple[Tensor, Tensor]
 # The arguments that both attention ops end with.
@@ -23,7 +23,6 @@ SHARED_SCHEMA = (
     "ScalarType? out_dtype"
 )
 UNPLANNED = ("v_dim", "return_lse", "out_dtype")
-_TORCH_TYPES = {DataType.bf16: torch.bfloat16, DataType.f16: torch.float16, DataType.e4m3: E4M3}
 
 
 class Keywords(TypedDict, total=False):
@@ -101,7 +100,7 @@ def shared_arguments(
 
 
 def torch_types(dtypes: tuple[DataType, ...]) -> list[torch.dtype]:
-    return [_TORCH_TYPES[dtype] for dtype in dtypes]
+    return [TORCH_DTYPES[dtype] for dtype in dtypes]
 
 
 def check_cache(call: Any, name: str = "cache") -> Record:

@@ -12,10 +12,9 @@ from cutegen.core.symbolic import code_of
 from cutegen.core.tensors import TensorInfo
 from cutegen.jit import kernels
 from cutegen.ops import _library as library
-from cutegen.ops._signature import DATA_TYPES, PlannedCall
+from cutegen.ops._signature import TORCH_DTYPES, PlannedCall
 from cutegen.runtime import counters
 
-_TORCH_DTYPES = {ours: theirs for theirs, ours in DATA_TYPES.items() if theirs != torch.bool}
 _ELEMENTWISE = {
     "copy": Tensor.copy_,
     "fill": Tensor.fill_,
@@ -71,7 +70,7 @@ class PlanSource:
         return f"{self._name(function)}({', '.join(arguments)})"
 
     def _allocate(self, tensor: TensorInfo) -> None:
-        self._allocate_as(tensor.buffer, tensor.shape, tensor.strides, _TORCH_DTYPES[tensor.dtype])
+        self._allocate_as(tensor.buffer, tensor.shape, tensor.strides, TORCH_DTYPES[tensor.dtype])
 
     def _allocate_as(self, name: str, shape: Any, strides: Any, dtype: torch.dtype) -> None:
         geometry = code_of(shape), code_of(strides), self._name(dtype), str(self._device)

@@ -25,6 +25,7 @@ DATA_TYPES = {
     torch.int32: DataType.s32,
     torch.int64: DataType.s64,
 }
+TORCH_DTYPES = {ours: theirs for theirs, ours in DATA_TYPES.items() if theirs != torch.bool}
 
 
 class Parameter(NamedTuple):

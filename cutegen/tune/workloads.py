@@ -19,10 +19,10 @@ from cutegen.nn import _assembly as assembly
 from cutegen.nn._assembly import AnyMatrix, FloatMatrix, Matrix
 from cutegen.ops import blockwise_gemm, quantize_fp8
 from cutegen.ops._activations import activate
-from cutegen.ops._checks import E4M3, FLOATS
+from cutegen.ops._checks import E4M3
+from cutegen.ops._signature import TORCH_DTYPES
 from cutegen.tune import timing
 
-_TORCH = {ours: theirs for theirs, ours in FLOATS.items()}
 _DIFFERENT_EXPERTS = 5  # further experts are copies of these
 # Bounds on a row's relative error: several times that of rounding, far below a wrong tile's.
 _ROUNDING, _8_BIT_ROUNDING = 0.02, 0.12
@@ -39,7 +39,7 @@ Workload = Callable[[int], Trial]  # by the number of tokens
 
 
 def _normal(*shape: int, dtype: DataType = DataType.bf16) -> Tensor:
-    return torch.randn(shape, dtype=_TORCH[dtype], device="cuda")
+    return torch.randn(shape, dtype=TORCH_DTYPES[dtype], device="cuda")
 
 
 def _matrix(scheme: Scheme, n: int, k: int, bias: bool = False) -> Matrix:
@@ -67,7 +67,7 @@ def gemm(n: int, k: int, epilogue: Epilogue) -> Workload:
 
     def trial(tokens: int) -> Trial:
         a, scale = quantize_fp8(_normal(tokens, k))
-        out = torch.zeros(tokens, n, dtype=_TORCH[epilogue.out], device=a.device)
+        out = torch.zeros(tokens, n, dtype=TORCH_DTYPES[epilogue.out], device=a.device)
 
         def call(weight: tuple[Tensor, Tensor]) -> Tensor:
             target = out.zero_() if epilogue.accumulate else out
