@@ -12,7 +12,7 @@ from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, TYPES_8_BIT, TYPES_16_BIT
 from cutegen.ops._signature import Output, Outputs
-from cutegen.ops.marlin import check_input, checked_weight
+from cutegen.ops.marlin import check_activations, check_input, checked_weight
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import PackedExperts, PackedWeight
 from cutegen.quant.row_major import PADDING, RowMajorWeight
@@ -50,7 +50,21 @@ def _not_w8a8() -> ArgumentError:
     return ArgumentError("x_scale is given; only weights that were packed for W8A8 take it")
 
 
-def check_own_dtype(activation_dtype: torch.dtype | None, up: RowMajorWeight) -> None:
+def tensors_of(experts: PackedExperts, activation_dtype: torch.dtype | None) -> tuple[Any, ...]:
+    """Check that `activation_dtype` suits the experts, and return both weights' op arguments."""
+    up, down = experts._up, experts._down
+    if isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
+        check_activations(activation_dtype)
+        return *up._parts, *down._parts
+    if isinstance(up, RowMajorWeight) and isinstance(down, RowMajorWeight):
+        _check_own_dtype(activation_dtype, up)
+        return up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
+    assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
+    check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
+    return up.codes, up.scales, down.codes, down.scales
+
+
+def _check_own_dtype(activation_dtype: torch.dtype | None, up: RowMajorWeight) -> None:
     if activation_dtype is not None and (up.scales is None or activation_dtype != up.dtype):
         raise ArgumentError(
             f"activation_dtype is {activation_dtype}, but the experts are {up.dtype}; it must "

@@ -14,13 +14,13 @@ from cutegen.emitters.moe.call import ExpertWeight
 from cutegen.ops import _checks as check
 from cutegen.ops import _expert_weights as weights
 from cutegen.ops import _routes as routes
-from cutegen.ops._checks import E4M3, TYPES_8_BIT
+from cutegen.ops._checks import TYPES_8_BIT
 from cutegen.ops._define import Op
 from cutegen.ops._signature import Outputs
-from cutegen.ops.marlin import ACTIVATION_SCHEMA, WEIGHT_SCHEMA, check_activations, weight_names
+from cutegen.ops.marlin import ACTIVATION_SCHEMA, WEIGHT_SCHEMA, weight_names
 from cutegen.ops.moe import check_power_of_two
+from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import PackedExperts, PackedWeight
-from cutegen.quant.row_major import RowMajorWeight
 
 _SCHEMA = "Tensor? up_bias, Tensor? down_bias, str activation"
 _BIASES = ("up_bias", "down_bias")
@@ -72,21 +72,13 @@ def fused_mlp(
     check.instance("mlp", mlp, PackedExperts, "pack_experts")
     check_power_of_two(power_of_two, mlp)
     routes.check_activation(activation)
-    up: Any = mlp._up
-    down: Any = mlp._down
     common = mlp._up_bias, mlp._down_bias, activation
     quantized = weights.quantized_input(mlp, x, x_scale, out_dtype)
-    if isinstance(up, PackedWeight):
-        check_activations(activation_dtype)
-        return cast(Tensor, _MARLIN(out, x, *up._parts, *down._parts, *common, activation_dtype)[0])
-    if isinstance(up, RowMajorWeight):
-        weights.check_own_dtype(activation_dtype, up)
-        tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
-    else:
-        check.dtype(
-            "activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3]
-        )
-        tensors = up.codes, up.scales, None, down.codes, down.scales, None
+    tensors = weights.tensors_of(mlp, activation_dtype)
+    if isinstance(mlp._up, PackedWeight):
+        return cast(Tensor, _MARLIN(out, x, *tensors, *common, activation_dtype)[0])
+    if isinstance(mlp._up, BlockwiseWeight):  # block scales have no static input scale
+        tensors = *tensors[:2], None, *tensors[2:], None
     return cast(Tensor, _W8A8(out, x, *tensors, *common, power_of_two, *quantized)[0])
 
 

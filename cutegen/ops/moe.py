@@ -18,16 +18,10 @@ from cutegen.emitters.moe.plan_gathered import plan_row_major_layer
 from cutegen.ops import _checks as check
 from cutegen.ops import _expert_weights as weights
 from cutegen.ops import _routes as routes
-from cutegen.ops._checks import E4M3
 from cutegen.ops._define import Op
 from cutegen.ops._functions import TracedOp
 from cutegen.ops._signature import Output, Outputs
-from cutegen.ops.marlin import (
-    ACTIVATION_SCHEMA,
-    WEIGHT_SCHEMA,
-    check_activations,
-    weight_names,
-)
+from cutegen.ops.marlin import ACTIVATION_SCHEMA, WEIGHT_SCHEMA, weight_names
 from cutegen.quant.blockwise import BlockwiseWeight
 from cutegen.quant.packed import AnyWeight, PackedExperts, PackedWeight
 from cutegen.quant.row_major import RowMajorWeight
@@ -145,7 +139,14 @@ def fused_moe(
     check_power_of_two(power_of_two, experts)
     if amax_limit is not None:
         amax_limit = checked_amax_limit(amax_limit, experts._up, experts._down)
-    op, tensors, options = _layer_of(experts, activation_dtype, power_of_two, amax_limit)
+    tensors = weights.tensors_of(experts, activation_dtype)
+    options: tuple[Any, ...]
+    if isinstance(experts._up, PackedWeight):
+        op, options = "fused_moe", (activation_dtype,)
+    elif isinstance(experts._up, RowMajorWeight):
+        op, options = "fused_moe_row_major", (amax_limit,)
+    else:
+        op, options = "fused_moe_fp8", (power_of_two,)
     options += weights.quantized_input(experts, x, x_scale, out_dtype)
     routing = experts._up_bias, experts._down_bias, topk_weights, topk_ids, expert_map
     if callable(activation):
@@ -158,26 +159,6 @@ def fused_moe(
         )
     results = _LAYERS[op](out, x, *tensors, *routing, activation, router_weight_on_input, *options)
     return cast(Tensor, results[0])
-
-
-def _layer_of(
-    experts: PackedExperts,
-    activation_dtype: torch.dtype | None,
-    power_of_two: bool,
-    amax_limit: float | None,
-) -> tuple[str, tuple[Any, ...], tuple[Any, ...]]:
-    """Return the name of the op for these experts, its weights and its last arguments."""
-    up, down = experts._up, experts._down
-    if isinstance(up, PackedWeight) and isinstance(down, PackedWeight):
-        check_activations(activation_dtype)
-        return "fused_moe", (*up._parts, *down._parts), (activation_dtype,)
-    if isinstance(up, RowMajorWeight) and isinstance(down, RowMajorWeight):
-        weights.check_own_dtype(activation_dtype, up)
-        tensors = up.values, up.scales, up.input_scale, down.values, down.scales, down.input_scale
-        return "fused_moe_row_major", tensors, (amax_limit,)
-    assert isinstance(up, BlockwiseWeight) and isinstance(down, BlockwiseWeight)
-    check.dtype("activation_dtype", E4M3 if activation_dtype is None else activation_dtype, [E4M3])
-    return "fused_moe_fp8", (up.codes, up.scales, down.codes, down.scales), (power_of_two,)
 
 
 def check_power_of_two(power_of_two: bool, experts: PackedExperts) -> None:
