@@ -129,26 +129,22 @@ __all__ = [
     "vllm",
 ]
 
-# Imported on first use, so that generating and building kernels never waits for torch.
-_HOMES = {
-    "jit.kernels": "load",
-    "ops": "AttentionRunner append_kv attention blockwise_gemm fused_moe grouped_blockwise_gemm "
-    "append_latent gather_latent kvcache_attention latent_attention sparse_attention "
-    "Router fused_mlp moe_route project_heads rms_norm rope_append_kv rope_append_latent "
-    "BlockMask create_block_mask index_blocks rope_index_queries "
-    "append_index_keys index_logits index_topk topk_indices scaled_gemm scaled_quantize "
-    "marlin_gemm marlin_moe_gemm merge_attention moe_align paged_attention quantize_fp8",
-    "quant": "PackedExperts PackedWeight QuantizedWeight pack_experts pack_weight quantize_weight",
-}
-_LAZY = {name: home for home, names in _HOMES.items() for name in names.split()}
+_PACKAGES = ("generator", "nn", "vllm")
+_WEIGHT_NAMES = (
+    "PackedExperts", "PackedWeight", "QuantizedWeight", "pack_experts", "pack_weight",
+    "quantize_weight",
+)  # fmt: skip
+_HOMES = {"load": "jit.kernels", **dict.fromkeys(_WEIGHT_NAMES, "quant")}  # all others are ops
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("generator", "nn", "vllm"):
-        return importlib.import_module(f"cutegen.{name}")
-    if name not in _LAZY:
+    """Import a public name on first use, so that generating and building never wait for torch."""
+    if name not in __all__:
         raise AttributeError(f"module 'cutegen' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"cutegen.{_LAZY[name]}"), name)
+    if name in _PACKAGES:
+        return importlib.import_module(f"cutegen.{name}")
+    home = importlib.import_module(f"cutegen.{_HOMES.get(name, 'ops')}")
+    value = globals()[name] = getattr(home, name)
     return value
 
 
