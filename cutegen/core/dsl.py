@@ -16,8 +16,8 @@ from cutegen.core.dtypes import DataType
 from cutegen.core.spec import Spec
 
 TARGET = "sm90"
-# These kernels use no tensor core. They stay in C++ when the
-# language is "dsl", so that an expert layer can run its GEMMs in the DSL.
+# The ops whose kernels use no tensor core. They stay in C++ when the language is "dsl", so that an
+# expert layer can run its GEMMs in the DSL. A test compares this list with the catalog's sources.
 HELPER_OPS = frozenset([
     "append_index_keys", "append_kv", "append_latent", "block_mask", "block_table", "gather_latent",
     "marlin_reorder", "merge_attention", "moe_align", "moe_quantize", "moe_sum", "quantize_fp8",
@@ -77,10 +77,6 @@ class DslTwin:
 
 
 _TWINS: dict[type[Spec], type[DslTwin]] = {}
-
-
-def has_twin(schedule: type[Spec]) -> bool:
-    return schedule in _TWINS
 
 
 @lru_cache(maxsize=4096)

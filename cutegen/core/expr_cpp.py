@@ -12,7 +12,8 @@ from cutegen.core.dtypes import cpp_name
 if TYPE_CHECKING:
     from cutegen.core.expr import Functor, Node
 
-_OPERATORS = {
+# The DSL's printer shares these three tables.
+OPERATORS = {
     "add": "+",
     "sub": "-",
     "mul": "*",
@@ -26,10 +27,10 @@ _OPERATORS = {
     "eq": "==",
     "ne": "!=",
 }
-_FROM_LIBM = (
+MATH_FUNCTIONS = (
     "exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow", "fma",
 )  # fmt: skip
-_LEAVES = ("input", "const", "number", "size")
+LEAVES = ("input", "const", "number", "size")
 _LONGEST_INLINED = 48  # characters
 
 
@@ -91,7 +92,7 @@ class Printed:
         for index, node in enumerate(self._nodes):
             code = self._expression(node)
             is_named = node.op == "load" or uses[index] > 1 or len(code) > _LONGEST_INLINED
-            if is_named and node.op not in _LEAVES and uses[index]:
+            if is_named and node.op not in LEAVES and uses[index]:
                 variables = self.row_locals if node.per_row else self.element_locals
                 variables.append(Variable(node.type, self._new_name(node), code))
                 code = variables[-1].name
@@ -139,8 +140,8 @@ class Printed:
                 return self._load(node)
         operands = [self._operand(x, node.per_row) for x in node.operands]
         first, *others = map(_grouped, operands)
-        if node.op in _OPERATORS:
-            return f"{first} {_OPERATORS[node.op]} {others[0]}"
+        if node.op in OPERATORS:
+            return f"{first} {OPERATORS[node.op]} {others[0]}"
         match node.op:
             case "cast":
                 return f"{node.type}({operands[0]})"
@@ -150,7 +151,7 @@ class Printed:
                 return f"{'!' if node.type == 'bool' else '~'}{first}"
             case "where":
                 return f"{first} ? {others[0]} : {others[1]}"
-        function = f"{node.op}f" if node.op in _FROM_LIBM else f"scalar::{node.op}"
+        function = f"{node.op}f" if node.op in MATH_FUNCTIONS else f"scalar::{node.op}"
         return f"{function}({', '.join(operands)})"
 
     def _load(self, node: Node) -> str:

@@ -6,16 +6,9 @@ from collections import Counter
 from cutegen.core.dsl import type_name
 from cutegen.core.dtypes import DataType
 from cutegen.core.expr import Functor, Node
+from cutegen.core.expr_cpp import LEAVES, MATH_FUNCTIONS, OPERATORS
 
 _TYPES = {"bool": "cutlass.Boolean", "int": "Int32", "float": "Float32"}
-_OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^",
-    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
-}  # fmt: skip
-_FROM_DSL = (
-    "exp", "exp2", "log", "log2", "tanh", "erf", "sqrt", "rsqrt", "floor", "ceil", "pow", "fma",
-)  # fmt: skip
-_LEAVES = ("input", "const", "number", "size")
 # The functions of dsl/functor.j2 that call others.
 _CALLS = {
     "int_index": ["int_bound"],
@@ -51,7 +44,7 @@ class Printed:
         counts: Counter[str] = Counter()
         for node in functor.nodes:
             code = self._expression(node)
-            if node.op not in _LEAVES:
+            if node.op not in LEAVES:
                 name = f"{node.type[0]}{counts[node.type]}"
                 counts[node.type] += 1
                 (self.row_lines if node.per_row else self.element_lines).append(f"{name} = {code}")
@@ -107,13 +100,13 @@ class Printed:
             # The DSL's Boolean is a signed bit, so True would compare as less than False.
             operands, operand_type = [f"select({x}, 1, 0)" for x in operands], "int"
             first = operands[0]
-        if op in _OPERATORS:
-            return f"{first} {_OPERATORS[op]} {operands[1]}"
+        if op in OPERATORS:
+            return f"{first} {OPERATORS[op]} {operands[1]}"
         if op in ("neg", "invert"):
             return f"{'-' if op == 'neg' else '~'}{first}"
         if op == "cast" and (operand_type, node.type) != ("float", "int"):
             return f"{first} != 0" if node.type == "bool" else f"{_TYPES[node.type]}({first})"
-        if op in _FROM_DSL or op == "fast_erf":
+        if op in MATH_FUNCTIONS or op == "fast_erf":
             return f"cute.math.{op.removeprefix('fast_')}({', '.join(operands)})"
         name = op if op.startswith("fast_") else f"{operand_type}_{op}"
         self.helpers |= {name, *_CALLS.get(name, ())}
