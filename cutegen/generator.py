@@ -271,17 +271,13 @@ def _spec_named(name: str) -> Spec:
 def _observed(calls: Iterable[Callable[[], Any]], arch: str | None) -> Plan:
     chosen_chip = None if arch is None else archs.chip(arch).name
     observer = Observer(lambda own_chip: _picker(own_chip or chosen_chip))
-    token = _define.observer.set(observer)
-    try:
-        with torch.no_grad():
-            for call in calls:
-                count = observer.calls
-                call()
-                if observer.calls == count:
-                    raise ArgumentError("the function that was given calls none of cutegen's ops")
-                observer.keeps_plans = True  # a single call would gain nothing from them
-    finally:
-        _define.observer.reset(token)
+    with _define.observed_by(observer):
+        for call in calls:
+            count = observer.calls
+            call()
+            if observer.calls == count:
+                raise ArgumentError("the function that was given calls none of cutegen's ops")
+            observer.keeps_plans = True  # a single call would gain nothing from them
     _planned_specs.update(observer.specs)
     return Plan(tuple(observer.specs), observer.workspace_bytes)
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from cutegen import _settings, archs
 from cutegen._errors import ArgumentError, UnsupportedError
 from cutegen.check.trial import Case, Trial
@@ -119,12 +117,8 @@ def _planned(trial: Trial, route: Route, debug: bool = False) -> tuple[list[Spec
     """Return the kernels that the call would launch, and all that it could."""
     candidates: dict[Spec, None] = {}
     observer = Observer(lambda chip: _Surveyor(route, candidates))
-    token = _define.observer.set(observer)
-    try:
-        with route.settings(debug), torch.no_grad():
-            trial.call()
-    finally:
-        _define.observer.reset(token)
+    with _define.observed_by(observer), route.settings(debug):
+        trial.call()
     return list(observer.specs.values()), list(candidates)
 
 

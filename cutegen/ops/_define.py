@@ -1,8 +1,9 @@
 """Defining an op: its torch ops with and without `out`, their fake kernel and the eager path."""
 
+import contextlib
 import contextvars
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,17 @@ _OUT = Parameter("Tensor(a!)? out")
 # While it is set, calls go to it in place of the GPU. cutegen.generator plans calls this way.
 observer: contextvars.ContextVar[Observer | None]
 observer = contextvars.ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed_by(new: Observer) -> Iterator[None]:
+    """Send the ops' calls in this thread or task to an observer, with autograd off."""
+    token = observer.set(new)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        observer.reset(token)
 
 
 class Op:
