@@ -149,9 +149,8 @@ def trial(
     if baselines.fa3():
         calls["fa3"] = step.fa3()
     name = f"xqa_{'fp8' if cache == _FP8 else 'bf16'}_group{heads[0] // heads[1]}"
-    comparable = max(new) == 1 and (
-        baselines.on_hopper() or cache == _BF16
-    )  # FP8 takes its wgmma kernel
+    # On an FP8 cache XQA takes its wgmma kernel, which is no fair baseline for mma.sync targets.
+    comparable = max(new) == 1 and (baselines.on_hopper() or cache == _BF16)
     if comparable and (library := baselines.shared_library("xqa", name)):
         calls["xqa"] = step.xqa(library)
     scores = sum(n * (keys - (n - 1) / 2) for n, keys in zip(new, lengths, strict=True))

@@ -15,7 +15,7 @@ WEIGHTS = ((6144, 4096), (28672, 4096), (4096, 14336))  # QKV, gate with up, and
 _GROUP_SIZE = 128
 
 
-def _peer_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
+def _baseline_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
     """Return the baselines' calls on random weights, which are new each time to keep L2 cold."""
     ops = baselines.vllm_module("_custom_ops")
     if ops is None:
@@ -44,7 +44,7 @@ def _peer_calls(x: Tensor, n: int) -> dict[str, Callable[[], Tensor]]:
 def trial(m: int, n: int, k: int) -> Trial:
     weight = moe.random_weight("int4", n, k)
     x = torch.randn(m, k, dtype=torch.bfloat16, device="cuda")
-    packed, theirs = cutegen.pack_weight(weight), _peer_calls(x, n)
+    packed, theirs = cutegen.pack_weight(weight), _baseline_calls(x, n)
     return Trial(
         calls={OURS: partial(cutegen.marlin_gemm, x, packed), **theirs},
         reference=lambda: x.double() @ weight.dequantize().double().T,

@@ -94,7 +94,7 @@ def random_humming_layer(experts: int | None, n: int, k: int) -> Any:
 _marlin_weight, _humming_layer = cache(random_marlin_weight), cache(random_humming_layer)
 
 
-class _PeerLayer:
+class _BaselineLayer:
     """vLLM's sort, activation and sum around a baseline's GEMM, on random weights of its own."""
 
     def __init__(self, model: Model, x: Tensor, gates: Tensor, ids: Tensor) -> None:
@@ -170,7 +170,7 @@ def trial(model: Model, tokens: int, format: str = "int4", with_baselines: bool 
         OURS: partial(cutegen.fused_moe, x, packed, gates, ids)
     }
     if with_baselines and format == "int4" and all(map(baselines.vllm_library, LIBRARIES)):
-        layer = _PeerLayer(model, x, gates, ids)
+        layer = _BaselineLayer(model, x, gates, ids)
         calls["marlin"] = layer.marlin()
         if baselines.on_hopper() and baselines.module("humming.layer"):
             calls["humming"] = layer.humming()

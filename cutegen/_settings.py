@@ -101,12 +101,8 @@ def override(
         >>> with cutegen.override(batch_invariant=True, sm_count=100):
         ...     pass  # ops that are called here use these settings
     """
-    flags = {
-        "batch_invariant": batch_invariant,
-        "debug": debug,
-        "constant_weights": constant_weights,
-    }
-    return _Override(_checked(arch, sm_count, language, native, flags))
+    changes = _checked(arch, batch_invariant, sm_count, debug, language, native, constant_weights)
+    return _Override(changes)
 
 
 def configure(
@@ -148,22 +144,29 @@ def configure(
     """
     caller = sys._getframe().f_back
     withhold = caller is not None and _may_enter_result(caller.f_code, caller.f_lasti)
-    flags = {
-        "batch_invariant": batch_invariant,
-        "debug": debug,
-        "constant_weights": constant_weights,
-    }
-    return _Configuration(_checked(arch, sm_count, language, native, flags), withhold)
+    changes = _checked(arch, batch_invariant, sm_count, debug, language, native, constant_weights)
+    return _Configuration(changes, withhold)
 
 
 def _checked(
-    arch: Any, sm_count: Any, language: Any, native: Any, flags: dict[str, Any]
+    arch: Any,
+    batch_invariant: Any,
+    sm_count: Any,
+    debug: Any,
+    language: Any,
+    native: Any,
+    constant_weights: Any,
 ) -> _Changes:
     changes: dict[str, Any] = {}
     if arch is not _UNCHANGED:
         changes["arch"] = None if arch is None else archs.get(arch).name
     if sm_count is not _UNCHANGED:
         changes["sm_count"] = None if sm_count is None else as_int("sm_count", sm_count, minimum=1)
+    flags = {
+        "batch_invariant": batch_invariant,
+        "debug": debug,
+        "constant_weights": constant_weights,
+    }
     for name, value in flags.items():
         if value is not _UNCHANGED:
             if not isinstance(value, bool):

@@ -122,9 +122,8 @@ def _native() -> str:
         return "\n".join([*lines, f"{checked.FILE.variable} is off, so no check is recorded"])
     checked.FILE.read(file)
     with contextlib.suppress(DriverError):  # the line on GPUs reports it
-        for device in {
-            x.name: x for x in map(driver.device, range(driver.device_count()))
-        }.values():
+        cards = {x.name: x for x in map(driver.device, range(driver.device_count()))}
+        for device in cards.values():
             with contextlib.suppress(UnsupportedError):
                 lines += _recorded(device, file)
     return "\n".join([*lines, f"`cutegen check` keeps its record in {file}"])

@@ -43,9 +43,8 @@ def lower(function: Function, hook: Hook, kinds: Mapping[str, Kind]) -> Functor:
         for step in function.steps:
             places.append(tree.step(step, [places[x] for x in step.operands]))
         result = tree.result(places[-1])
-        if (
-            hook is ACTIVATION and function.inputs == 1
-        ):  # as for "silu", the gated form is f(gate) * up
+        # As for "silu", the gated form of a function of one value is f(gate) * up.
+        if hook is ACTIVATION and function.inputs == 1:
             result = tree.step(Step("mul"), [result, tree.step(Step("input", value=1), [])])
     except ArgumentError as error:
         origin = origins[min(len(places), len(origins) - 1)]

@@ -71,7 +71,7 @@ def is_current(entry: Entry, builds: Collection[Build]) -> bool:
     return bool(builds) and all(x.items() <= entry["build"].items() for x in builds)
 
 
-def is_preferred(entry: Entry) -> bool:
+def _is_preferred(entry: Entry) -> bool:
     """Whether a schedule passed, was faster on average, and was no slower on any call."""
     speedups = entry["speedups"].values()
     if not (entry["passed"] and speedups):
@@ -86,7 +86,7 @@ def standing(entry: Entry) -> str:
     if not (speedups := sorted(entry["speedups"].values())):
         return "passed, but was not timed against the default kernels, so it is off"
     span = " to ".join(dict.fromkeys(f"{x:.2f}" for x in (speedups[0], speedups[-1])))
-    choice = "on" if is_preferred(entry) else "off"
+    choice = "on" if _is_preferred(entry) else "off"
     return f"passed, at {span} times the default kernels' speed, so it is {choice}"
 
 
@@ -101,7 +101,7 @@ def preferred(
     """Return the opt-in schedules that the ops may choose. They read the file once."""
     arch = archs.get(chip.name).name
     try:
-        fast = {name: x for name, x in entries(file, card, arch).items() if is_preferred(x)}
+        fast = {name: x for name, x in entries(file, card, arch).items() if _is_preferred(x)}
     except TuningError as error:
         warnings.warn(f"{error}. The ops take no opt-in kernel.", TuningWarning, stacklevel=1)
         return frozenset()

@@ -103,13 +103,22 @@ def machine(device_index: int, settings: _settings.Settings) -> Machine:
             f"arch is {arch.name}, whose kernels need {needs}, which {device.name} lacks"
         )
     sm_count = min(settings.sm_count or device.sm_count, device.sm_count)
-    limits = sm_count < device.sm_count, settings.batch_invariant, settings.debug
+    shared = sm_count < device.sm_count
     largest_cluster = min(settings.largest_cluster or PORTABLE_CLUSTER, PORTABLE_CLUSTER)
-    is_tuned = not any(limits) and largest_cluster == PORTABLE_CLUSTER
-    tuned_configs = tuning.current(device.name, arch.name) if is_tuned else UNTUNED
-    native = _native(device_index, arch, settings) if arch.opt_in else False
-    options = settings.language, native, settings.constant_weights
-    return Machine(arch, sm_count, *limits, tuned_configs, largest_cluster, *options)
+    is_whole_gpu = not shared and largest_cluster == PORTABLE_CLUSTER
+    is_tuned = is_whole_gpu and not (settings.batch_invariant or settings.debug)
+    return Machine(
+        arch,
+        sm_count,
+        shared=shared,
+        batch_invariant=settings.batch_invariant,
+        debug=settings.debug,
+        tuned_configs=tuning.current(device.name, arch.name) if is_tuned else UNTUNED,
+        largest_cluster=largest_cluster,
+        language=settings.language,
+        native=_native(device_index, arch, settings) if arch.opt_in else False,
+        constant_weights=settings.constant_weights,
+    )
 
 
 def _native(

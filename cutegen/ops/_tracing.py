@@ -95,9 +95,8 @@ def checked_text(marked: str) -> str:
     text, _, mark = marked.partition("#")
     if mark.isdecimal() and int(mark) < len(entries := _compiled.get(text, ())):
         reference, hook_name, description = entries[int(mark)]
-        if (function := reference()) is not None and _describe_plain(
-            function, hook_name
-        ) != description:
+        function = reference()
+        if function is not None and _describe_plain(function, hook_name) != description:
             message = (
                 f"a value that {hook_name} captures has changed since torch.compile traced it; "
                 "make that value a keyword-only parameter, or call torch.compiler.reset()"

@@ -87,10 +87,8 @@ def _read(section: Section, config: Config) -> list[Rule]:
     section.require_agreement("quant_method", "method")
     default = {"default": implied} if implied else {}
     method = section.word("quant_method", "method", among=_METHODS, **default)
-    holder = config.holder("expert_dtype")
-    if _METHODS[method] is read_fp8 and holder.has(
-        "expert_dtype"
-    ):  # DeepSeek-V4 keeps this key outside
+    holder = config.holder("expert_dtype")  # DeepSeek-V4 keeps it outside its quantization_config
+    if _METHODS[method] is read_fp8 and holder.has("expert_dtype"):
         outside = holder.without(*(key for key in holder.values if key != "expert_dtype"))
         if outside.word("expert_dtype") != "fp8":
             section = section.without("expert_dtype").filled_from(outside)
