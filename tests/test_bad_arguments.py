@@ -11,7 +11,7 @@ import typer
 from checkout import ROOT
 
 from cutegen import CompileError
-from cutegen.cli import app, check, tune
+from cutegen.cli import app, shared
 from cutegen.jit import build
 from cutegen.model import attention, expert_math, feed_forward, layer_types
 
@@ -45,8 +45,7 @@ def awkward_folder(tmp_path, monkeypatch):
         raise CompileError("the arguments were accepted")
 
     monkeypatch.setattr(build, "compile_all", stop)
-    monkeypatch.setattr(tune, "_card", stop)
-    monkeypatch.setattr(check, "_card", stop)
+    monkeypatch.setattr(shared, "card", stop)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_bytes(b"\xff\x00")
     for name in ("manifest.json", "config.json", "moe_align_sm90.cu"):

@@ -18,7 +18,7 @@ from cutegen._errors import CompilerNotFoundError
 from cutegen.check import jobs, measure, runner, session
 from cutegen.check.cases import CASES
 from cutegen.check.worker import TaskError
-from cutegen.cli import check
+from cutegen.cli import shared
 from cutegen.core.choice import Machine
 from cutegen.core.tuned import TunedConfigs
 from cutegen.emitters import catalog
@@ -90,7 +90,7 @@ def gpu(request, dry, monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "device", card.device)
     monkeypatch.setattr(driver, "device_count", lambda: 1)
     monkeypatch.setattr(driver, "version", lambda: (13, 0))
-    monkeypatch.setattr(check, "_card", lambda language: card.device(0))
+    monkeypatch.setattr(shared, "card", lambda command, language: card.device(0))
     monkeypatch.setattr(session, "Worker", lambda timeout: card)
     monkeypatch.setattr(runner, "CASES", DENSE)
     monkeypatch.setattr(build, "compile_all", lambda *given: None)

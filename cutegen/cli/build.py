@@ -2,18 +2,16 @@
 
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cutegen._errors import ArgumentError, BundleError, CompileError
 from cutegen.archs import Chip
 from cutegen.cli import options as o
 from cutegen.cli import rebuild as rebuilding
+from cutegen.cli import shared
 from cutegen.cli.values import count_option, path_option
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
@@ -97,10 +95,8 @@ def build(
         _order(part, request.folder(part, out, Path("build")), add, rebuild)
         for part in request.each_target()
     ]
-    columns = TextColumn("compiling"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task("", total=sum(len(order.specs) for order in orders))
-        advance = partial(progress.advance, task)
+    total = sum(len(order.specs) for order in orders)
+    with shared.progress("compiling", total, transient=False) as advance:
         built = [_build.compile_all(order.specs, order.chip, jobs, advance) for order in orders]
 
     specs = [spec for order in orders for spec in order.specs]

@@ -1,17 +1,13 @@
 """cutegen check"""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cutegen import _settings, archs
-from cutegen._errors import ArgumentError, CompilerNotFoundError, StorageError, UnsupportedError
+from cutegen._errors import ArgumentError, StorageError
+from cutegen.cli import shared
 from cutegen.cli.values import count_option
 from cutegen.core import dsl
 from cutegen.jit import checked, kernels
@@ -48,7 +44,7 @@ def check(
     # Only C++ kernels are opt-in, so a check of the DSL's has nothing to record.
     if file := checked.FILE.path() if language == "cpp" else None:
         _require_writable(file)
-    card = _card(language)
+    card = shared.card("check", language)
     targets = _targets(card, asked, arch == "all", language)
 
     from cutegen.check.session import Session
@@ -60,7 +56,7 @@ def check(
         timeout=timeout,
         processes=jobs,
         file=file,
-        progress=_progress,
+        progress=shared.progress,
     )
     if not session.run(targets, lambda lines: print(*lines, sep="\n", flush=True)):
         raise typer.Exit(1)
@@ -84,20 +80,3 @@ def _targets(
     if language == "dsl" and not (found := [x for x in found if x.name == dsl.TARGET]):
         raise ArgumentError(f"--language is dsl; it needs the target {dsl.TARGET}")
     return found
-
-
-def _card(language: str) -> driver.Device:
-    import torch
-
-    if not torch.cuda.is_available():
-        raise UnsupportedError("check needs a GPU, and torch sees none; try `cutegen doctor`")
-    if not kernels.can_compile(language):
-        raise CompilerNotFoundError("check needs a compiler, and CUTEGEN_NO_JIT unset")
-    return driver.device(0)
-
-
-@contextlib.contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[], object]]:
-    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        yield partial(progress.advance, progress.add_task("", total=total))

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cutegen import _settings, archs
-from cutegen._errors import ArgumentError, CompilerNotFoundError, UnsupportedError
+from cutegen._errors import ArgumentError
 from cutegen.cli import options as o
+from cutegen.cli import shared
 from cutegen.cli.values import count_option, path_option, sizes
-from cutegen.jit import kernels, tuning
-from cutegen.runtime import driver, files
+from cutegen.jit import tuning
+from cutegen.runtime import files
 
 if TYPE_CHECKING:
     from cutegen.tune.workloads import Workload
@@ -41,7 +42,7 @@ def tune(
         raise ArgumentError(f"{tuning.VARIABLE} is off; give a file with --out")
     tuning.read(file)
     work = list(_work(request, counts))
-    card = _card()
+    card = shared.card("tune")
     files.require_folder(file.parent)
     chip = archs.of_capability(card.capability)
     target = archs.get(arch or chip.name).name
@@ -50,7 +51,7 @@ def tune(
 
     print(f"{card.name}, {target}\n{'us':>9} {'untuned':>9}  problem")
     done: set[str] = set()
-    with _settings.configure(arch=target), _within_memory():
+    with _settings.override(arch=target), _within_memory():
         for make, own_counts in work:
             workload = make()
             for count in own_counts:
@@ -73,16 +74,6 @@ def _within_memory() -> Iterator[None]:
         raise ArgumentError(
             "a problem does not fit in the GPU's memory; tune fewer --tokens or a smaller layer"
         ) from error
-
-
-def _card() -> driver.Device:
-    import torch
-
-    if not torch.cuda.is_available():
-        raise UnsupportedError("tune needs a GPU, and torch sees none; try `cutegen doctor`")
-    if not kernels.can_compile():
-        raise CompilerNotFoundError("tune needs a compiler, and CUTEGEN_NO_JIT unset")
-    return driver.device(torch.cuda.current_device())
 
 
 def _work(
