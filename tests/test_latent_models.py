@@ -9,6 +9,7 @@ import torch
 import cutegen
 from cutegen import generator
 from cutegen.archs import ARCHS
+from cutegen.cli import recorded
 from cutegen.cli.options import Request
 from cutegen.model import layers
 
@@ -98,7 +99,7 @@ def test_a_latent_cache_in_int8_is_named(tmp_path):
 
 def test_a_bundles_command_keeps_the_cache_format(tmp_path):
     request = Request(model=saved(tmp_path, V4), tp=8, cache_format="deepseek_v4")
-    again = Request.of_command(shlex.split(request.command(tmp_path)), "sm90")
+    again = recorded.request_of(shlex.split(recorded.command(request, tmp_path)), "sm90")
     assert again.select() == request.select()
 
 

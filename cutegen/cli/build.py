@@ -11,7 +11,7 @@ from cutegen._errors import ArgumentError, BundleError, CompileError
 from cutegen.archs import Chip
 from cutegen.cli import options as o
 from cutegen.cli import rebuild as rebuilding
-from cutegen.cli import shared
+from cutegen.cli import recorded, shared
 from cutegen.cli.values import count_option, path_option
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
@@ -145,15 +145,16 @@ def _order(request: o.Request, folder: Path, add: bool, rebuild: bool) -> _Order
     if add:
         bundle.require_extensible(folder, _build.release(), chip.name)
     if not rebuild:
-        return _Order(folder, chip, specs, request.command(folder, *(["--add"] if add else [])))
+        command = recorded.command(request, folder, *(["--add"] if add else []))
+        return _Order(folder, chip, specs, command)
     own, command = rebuilding.kernels(folder, chip)
     if not (own or specs):
         raise BundleError(f"no kernel of {folder} can be found again; give its --model or names")
     if not command:
         names = [spec.name for spec in own or specs]
-        command = o.Request(arch=request.arch, patterns=names).command(folder)
+        command = recorded.command(o.Request(arch=request.arch, patterns=names), folder)
     if chooses:
-        command += f" && {request.command(folder, '--add')}"
+        command += f" && {recorded.command(request, folder, '--add')}"
     return _Order(folder, chip, list(dict.fromkeys([*own, *specs])), command)
 
 

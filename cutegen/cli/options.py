@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import re
-import shlex
 import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, fields, replace
@@ -28,7 +26,6 @@ from cutegen.model import architecture
 from cutegen.model.config import Config
 from cutegen.model.layers import Layer
 from cutegen.model.schemes import FORMATS, Scheme
-from cutegen.runtime import files
 
 ArchName = Annotated[str, typer.Option("--arch", help=f"The target: {', '.join(archs.ARCHS)}.")]
 OutDtype = Annotated[str, typer.Option(help="A GEMM's output: bf16, fp16 or fp32.")]
@@ -46,7 +43,6 @@ CacheFormat = Annotated[
 ]
 
 _BYTES = {"fp8": DataType.e4m3, "e4m3": DataType.e4m3, "int8": DataType.s8}
-_INTEGERS = ("--sm-count", "--tp", "--page-size", "--group-size")
 _NEEDS = {  # an option, and those of which one must be given with it
     **dict.fromkeys(("out_dtype", "bias", "accumulate"), ("gemm",)),
     **dict.fromkeys(("sm_count", "batch_invariant"), ("gemm", "model")),
@@ -56,7 +52,7 @@ _NEEDS = {  # an option, and those of which one must be given with it
 }
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -249,48 +245,18 @@ class Request:
             for native in ((False, True) if plain.arch.opt_in else (False,))
         ]
 
-    def command(self, out: Path, *others: str) -> str:
-        """Return the command that builds the same bundle again, from any working directory."""
-        words = ["cutegen", "build", *others, "--arch", self.arch, "--out", str(out.absolute())]
-        anywhere = replace(self, model=self.model.absolute() if self.model else None)
-        for name, value in anywhere._given().items():
-            for each in value if isinstance(value, list) else [value]:
-                words.append(_flag(name) if each is True else f"{_flag(name)}={each}")
-        return shlex.join([*words, *(self.patterns or ())])
-
-    @classmethod
-    def of_command(cls, words: list[str], arch: str) -> "Request":
-        """Return the request whose `command` has these words, for the target `arch`."""
-        names = {_flag(x.name): x.name for x in fields(cls)}
-        given: dict[str, Any] = {"gemm": [], "patterns": []}
-        remaining = iter(words[2:])
-        for word in remaining:
-            flag, has_value, text = word.partition("=")
-            if word in ("--arch", "--out"):
-                next(remaining, None)
-            elif not word.startswith("--"):
-                given["patterns"].append(word)
-            elif flag == "--gemm":
-                given["gemm"].append(text)
-            elif flag in _INTEGERS and re.fullmatch(r"-1|[1-9]\d{0,8}", text):
-                given[names[flag]] = int(text)
-            elif flag == "--model":
-                given["model"] = files.expanded(text)
-            elif flag in names and flag not in _INTEGERS:
-                given[names[flag]] = text if has_value else True
-            elif flag != "--add":
-                raise ArgumentError(f"this release does not take {word}")
-        return replace(cls(**given), arch=arch)
-
-    def _given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
+        """Return the options that differ from their defaults, apart from the target and names."""
         options = (x for x in fields(self) if x.name not in ("arch", "patterns"))
         values = {x.name: (getattr(self, x.name), x.default) for x in options}
         return {name: value for name, (value, usual) in values.items() if value not in (usual, [])}
 
     def _checked(self) -> "Request":
-        for name in (given := self._given()):
+        for name in (given := self.given()):
             if name in _NEEDS and not given.keys() & _NEEDS[name]:
-                raise ArgumentError(f"{_flag(name)} needs {' or '.join(map(_flag, _NEEDS[name]))}")
+                raise ArgumentError(
+                    f"{flag_of(name)} needs {' or '.join(map(flag_of, _NEEDS[name]))}"
+                )
         if _settings.checked_language("--language", self.language) == "dsl":
             if self.model:
                 raise ArgumentError(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cutegen import archs
 from cutegen._errors import ArgumentError, BundleError, CutegenError
-from cutegen.cli.options import Request
+from cutegen.cli import recorded
 from cutegen.core.expr import has_function
 from cutegen.core.spec import Spec
 from cutegen.emitters import catalog
@@ -34,7 +34,7 @@ def kernels(folder: Path, chip: archs.Chip) -> tuple[list[Spec], str]:
     if remains.release != build.release():
         for words in remains.commands:
             try:
-                repeated += Request.of_command(words, chip.name).select()
+                repeated += recorded.request_of(words, chip.name).select()
             except CutegenError as error:
                 print(f"warning: a recorded command no longer runs: {error}", file=sys.stderr)
     if traced := [name for name in remains.kernels if name not in specs and has_function(name)]:
