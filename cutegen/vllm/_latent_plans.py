@@ -10,7 +10,7 @@ from torch import Tensor
 
 import cutegen
 from cutegen.generator import plan_range
-from cutegen.vllm import _attention, _latent, _private, _served, _sparse
+from cutegen.vllm import _attention_plans, _latent, _private, _served, _sparse
 from cutegen.vllm._latent import PAGE_STEP
 from cutegen.vllm._served import meta
 
@@ -90,10 +90,8 @@ class ServedLatent:
 
     def needs(self, limits: _served.Limits) -> _served.Needs:
         """vLLM's profile run skips attention, so it misses all of the workspace."""
-        batches, most = (
-            list(_attention.batches(limits)),
-            _latent.most_absorbed_tokens(limits.tokens),
-        )
+        batches = list(_attention_plans.batches(limits))
+        most = _latent.most_absorbed_tokens(limits.tokens)
         calls = [partial(self.absorb, *batch, limits.length) for batch in batches]
         calls += [
             partial(self.expand, requests, tokens, context_keys)

@@ -10,7 +10,8 @@ from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from cutegen.generator import plan
 from cutegen.vllm import _options
-from cutegen.vllm._attention import CutegenAttention, CutegenBackend, ServedAttention
+from cutegen.vllm._attention import CutegenAttention, CutegenBackend
+from cutegen.vllm._attention_plans import ServedAttention
 from cutegen.vllm._latent_plans import ServedLatent, ServedSparse
 from cutegen.vllm._report import Declined
 

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynami
 import cutegen
 from cutegen import _settings
 from cutegen.generator import plan
-from cutegen.vllm import _attention, _selection, _served, _worker
+from cutegen.vllm import _attention, _attention_plans, _selection, _served, _worker
 from cutegen.vllm._report import Declined
 
 PARTS = ("attention", "linear", "moe")
@@ -239,7 +239,7 @@ def test_a_batch_that_is_not_causal_sees_its_window_on_both_sides(checkpoint, lo
 @pytest.mark.parametrize("heads", [(32, 4, 128), (8, 8, 64), (12, 1, 256), (28, 4, 128)], ids=str)
 def test_no_batch_needs_an_attention_kernel_that_was_not_listed(heads):
     impl = _attention.CutegenAttention(heads[0], heads[2], 0.1, heads[1], None, None, "auto")
-    served = _attention.ServedAttention(impl, *[torch.bfloat16] * 3, heads[2])
+    served = _attention_plans.ServedAttention(impl, *[torch.bfloat16] * 3, heads[2])
     limits = _served.Limits(tokens=8192, requests=256, length=32768)
     needs, rng = served.needs(limits), random.Random(0)
     for _ in range(400):
@@ -254,7 +254,7 @@ def test_no_batch_needs_an_attention_kernel_that_was_not_listed(heads):
 def test_the_workspace_is_held_while_vllm_measures_free_memory(checkpoint, load, monkeypatch):
     loaded, held = load(checkpoint("llama", None)[0]), []
     impl = loaded.attention[0].impl
-    served = _attention.ServedAttention(impl, *[torch.bfloat16] * 3, impl.head_size)
+    served = _attention_plans.ServedAttention(impl, *[torch.bfloat16] * 3, impl.head_size)
     workspace = plan(served.call_with, MOST_REQUESTS, MOST_TOKENS, 20, LONGEST).workspace_bytes
     empty = torch.empty
     monkeypatch.setattr(_worker.torch, "empty", lambda n, **x: held.append(n) or empty(n, **x))
