@@ -1,11 +1,13 @@
-// Prefetches of weights and activations. L2 is coherent, so they may come before pdl_wait.
+// Prefetches of the line that holds an address.
 #pragma once
 
 #include <cute/config.hpp>
 
 namespace cutegen {
 
-// Asks L2 for the line that holds an address.
-CUTE_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+CUTE_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// L2 is coherent, so this may come before pdl_wait.
+CUTE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 }  // namespace cutegen

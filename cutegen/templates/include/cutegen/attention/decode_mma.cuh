@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cutegen/arch/mma.cuh"
+#include "cutegen/attention/half_range.cuh"
 #include "cutegen/attention/softmax.cuh"
 
 namespace cutegen {
@@ -147,24 +148,20 @@ struct DecodeMma {
     }
   }
 
-  // Converts a group's bf16 queries to fp16. A power of two brings each row's amax to 2^14, and fp16 then holds every
-  // value within 2^-31 of it exactly. The thread's `scales` are multiplied by the inverse of that power.
+  // Converts a group's bf16 queries to fp16, and makes the thread's `scales` undo their scaling.
   CUTE_DEVICE void downcast_queries(int group, float* scales) {
     uint32_t most = 0;
     CUTE_UNROLL
-    for (int i = 0; i < kDim / 8; ++i) most = __vmaxu2(most, queries[i / 2][2 * group + i % 2] & 0x7fff7fff);
-    int exponent = max(most >> 23, most >> 7 & 0xff);
-    exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
-    exponent = max(max(exponent, __shfl_xor_sync(~0u, exponent, 2)), 15) - 14;
-    const float factor = __uint_as_float(254 - exponent << 23);
+    for (int i = 0; i < kDim / 8; ++i) most = larger_magnitudes(most, queries[i / 2][2 * group + i % 2]);
+    const HalfRange range(most);
     CUTE_UNROLL
     for (int i = 0; i < kDim / 8; ++i) {
       uint32_t& word = queries[i / 2][2 * group + i % 2];
-      word = pack_pair<Operand>(__uint_as_float(word << 16) * factor, __uint_as_float(word & 0xffff0000) * factor);
+      word = range.downcast(word);
     }
     CUTE_UNROLL
     for (int row = 0; row < 2; ++row) {
-      scales[row] *= __uint_as_float(__shfl_sync(~0u, exponent, 4 * (first_column() + row)) << 23);
+      scales[row] *= __uint_as_float(__shfl_sync(~0u, range.exponent, 4 * (first_column() + row)) << 23);
     }
   }
 

@@ -4,6 +4,7 @@
 // the softmax's, and Q is converted only once for each tile. The two structs here make up for fp16's narrow range.
 #pragma once
 
+#include "cutegen/attention/half_range.cuh"
 #include "cutegen/attention/softmax.cuh"
 
 namespace cutegen {
@@ -12,8 +13,7 @@ namespace cutegen {
 struct RowScales {
   float of[2];
 
-  // Converts a warp's 16 rows of bf16 queries to fp16 in place. A power of two brings each row's amax to 2^14, and fp16
-  // then holds every value within 2^-31 of it exactly. The four lanes that will hold a row's scores convert it.
+  // Converts a warp's 16 rows of bf16 queries to fp16 in place. A row goes to the four lanes that will hold its scores.
   template <int kTileRows, class Buffer>
   CUTE_DEVICE void downcast_queries(Buffer& buffer, int stage, int warp, float scale) {
     constexpr int kVectors = 2 * Buffer::kRows / kTileRows;  // of 8 columns, for each lane
@@ -28,22 +28,16 @@ struct RowScales {
 #pragma unroll 2
       for (int i = 0; i < kVectors; ++i) {
         const uint4 pairs = vector(i);
-        for (uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w}) most = __vmaxu2(most, pair & 0x7fff7fff);
+        for (uint32_t pair : {pairs.x, pairs.y, pairs.z, pairs.w}) most = larger_magnitudes(most, pair);
       }
-      int exponent = max(most >> 23, most >> 7 & 0xff);
-      exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
-      exponent = max(max(exponent, __shfl_xor_sync(~0u, exponent, 2)), 15) - 14;
-      const float factor = __uint_as_float(254 - exponent << 23);
-      const auto downcast = [&](uint32_t pair) {
-        return pack_pair<cutlass::half_t>(__uint_as_float(pair << 16) * factor,
-                                          __uint_as_float(pair & ~0xffffu) * factor);
-      };
+      const HalfRange range(most);
 #pragma unroll 2
       for (int i = 0; i < kVectors; ++i) {
         const uint4 pairs = vector(i);
-        vector(i) = {downcast(pairs.x), downcast(pairs.y), downcast(pairs.z), downcast(pairs.w)};
+        vector(i) = {range.downcast(pairs.x), range.downcast(pairs.y), range.downcast(pairs.z),
+                     range.downcast(pairs.w)};
       }
-      of[row] = fmaxf(scale * __uint_as_float(exponent << 23), 1e-36f);  // a masked score times 0 would be NaN
+      of[row] = fmaxf(scale * range.unit(), 1e-36f);  // a masked score times 0 would be NaN
     }
     __syncwarp();  // every lane's stores come before the warp's loads of Q
   }

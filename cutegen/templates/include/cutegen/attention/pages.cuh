@@ -2,15 +2,13 @@
 #pragma once
 
 #include "cutegen/arch/pdl.cuh"
+#include "cutegen/arch/prefetch.cuh"
 #include "cutegen/arch/tensors.cuh"
 #include "cutegen/arch/warp.cuh"
 #include "cutegen/scheduler/page_size.cuh"
 #include "cutegen/scheduler/ranges.cuh"
 
 namespace cutegen {
-
-CUTE_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
-CUTE_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 struct PageTable {
   using PageBytes = uint32_t;  // the host checks that the page stride fits

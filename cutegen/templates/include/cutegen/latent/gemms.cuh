@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cutegen/arch/mma.cuh"
+#include "cutegen/attention/half_range.cuh"
 #include "cutegen/attention/softmax.cuh"
 #include "cutegen/latent/record.cuh"
 
@@ -134,23 +135,16 @@ struct ScoreGemm {
   CUTE_DEVICE int half_at(int count) const { return half * (kAlternate ? 32 : count); }
   CUTE_DEVICE static constexpr int byte_at(int byte) { return kAlternate ? byte / 32 * 64 + byte % 32 : byte; }
 
-  // Codes upcast most cheaply to fp16, so a bf16 row follows them there, scaled to a maximum in [2^14, 2^15).
   CUTE_DEVICE void convert_to_half(int tile, int row) {
-    using P = Pair<cutlass::bfloat16_t>;
-    __nv_bfloat162 largest = P::in(0);
+    uint32_t most = 0;
     CUTE_UNROLL
-    for (int i = 0; i < 2 * kCodedSteps; ++i) {
-      largest = __hmax2(largest, __habs2(P::in(queries[tile][i / 2][i % 2 * 2 + row])));
-    }
-    uint32_t exponent = max(P::out(largest) >> 23, P::out(largest) >> 7 & 0xff);
-    exponent = max(exponent, __shfl_xor_sync(~0u, exponent, 1));
-    exponent = min(max(max(exponent, __shfl_xor_sync(~0u, exponent, 2)), 15u), 254u);
-    const float factor = __uint_as_float(2 * 127 + 14 - exponent << 23);
-    unit[tile][row] = __uint_as_float(exponent - 14 << 23);
+    for (int i = 0; i < 2 * kCodedSteps; ++i) most = larger_magnitudes(most, queries[tile][i / 2][i % 2 * 2 + row]);
+    const HalfRange range(most);
+    unit[tile][row] = range.unit();
     CUTE_UNROLL
     for (int i = 0; i < 2 * kCodedSteps; ++i) {
       uint32_t& word = queries[tile][i / 2][i % 2 * 2 + row];
-      word = pack_pair<Half>(__uint_as_float(word << 16) * factor, __uint_as_float(word & 0xffff0000) * factor);
+      word = range.downcast(word);
     }
   }
 };

@@ -10,6 +10,23 @@
 
 namespace cutegen {
 
+constexpr uint32_t kByteSigns = 0x80808080;
+
+// Returns a channel's four int4 codes minus their zero point, as Bytes. `both` has the two channels' zero points. As
+// e4m3, the bytes 0 to 15 are themselves times 2^-9.
+template <class Byte, bool kHasZeros>
+CUTE_DEVICE uint32_t centered_codes(uint32_t word, uint32_t both, int channel) {
+  const uint32_t own = word >> 4 * channel & 0x0f0f0f0f, zeros = (both >> 4 * channel & 15) * 0x01010101;
+  const uint32_t raised = own + (kByteSigns - zeros);  // a byte's top bit says that its difference is not negative
+  if constexpr (cute::is_same_v<Byte, int8_t>) return raised ^ kByteSigns;
+  const uint32_t not_negative = kHasZeros ? raised : channel ? word : word << 4;  // a code's top bit says so too
+  uint32_t values;  // ~not_negative & kByteSigns | magnitudes
+  asm("lop3.b32 %0, %1, %2, %3, 0xae;"
+      : "=r"(values)
+      : "r"(not_negative), "r"(kByteSigns), "r"(__vabsdiffu4(own, zeros)));
+  return values;
+}
+
 // One thread's view of one packed block, for mma.sync.
 template <class Byte, class Format>
 struct Weights8Bit {
@@ -32,8 +49,7 @@ struct Weights8Bit {
         const int step = 2 * half + i / 4, channel = i % 2;
         const uint32_t zeros =
             Format::kZeros == Zeros::kInt ? block[Format::kZeroOffset + pair * kGroups + step / kGroupSteps] : 0x88;
-        operands[step][i % 4] =
-            bytes_of(words.value[i / 2] >> 4 * channel & 0x0f0f0f0f, (zeros >> 4 * channel & 15) * 0x01010101);
+        operands[step][i % 4] = bytes_of(words.value[i / 2], zeros, channel);
         asm volatile("" : "+r"(operands[step][i % 4])::"memory");  // no MMA starts between these
       }
     }
@@ -70,12 +86,11 @@ struct Weights8Bit {
   }
 
  private:
-  // As e4m3, the bytes 0 to 15 are themselves times 2^-9, and e2m1's bits are its value times 2^-6.
-  CUTE_DEVICE static uint32_t bytes_of(uint32_t codes, uint32_t zeros) {
-    constexpr uint32_t kSigns = 0x80808080;
-    if constexpr (Format::kCode == Code::kMxfp4) return codes * (1 << 2) & 0x1c1c1c1c | codes << 4 & kSigns;
-    const uint32_t differences = codes + (kSigns - zeros) ^ kSigns;
-    return kIntegers ? differences : __vabsdiffu4(codes, zeros) | differences & kSigns;
+  // As e4m3, e2m1's bits are its value times 2^-6.
+  CUTE_DEVICE static uint32_t bytes_of(uint32_t word, uint32_t zeros, int channel) {
+    const uint32_t codes = word >> 4 * channel & 0x0f0f0f0f;
+    if constexpr (Format::kCode == Code::kMxfp4) return codes * (1 << 2) & 0x1c1c1c1c | codes << 4 & kByteSigns;
+    return centered_codes<Byte, Format::kZeros == Zeros::kInt>(word, zeros, channel);
   }
 
   CUTE_DEVICE float2 scales_of(int group) const {

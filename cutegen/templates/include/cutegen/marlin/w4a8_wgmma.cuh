@@ -59,8 +59,6 @@ struct Converter8Bit {
   CUTE_DEVICE static float value_of(Sum sum) { return kIntegers ? float(int(sum)) : float(sum); }
 
  private:
-  static constexpr uint32_t kSigns = 0x80808080;
-
   template <class Item>
   CUTE_DEVICE Item read(int offset, int index) const {
     return reinterpret_cast<const Item*>(block + offset)[index];
@@ -75,23 +73,14 @@ struct Converter8Bit {
     const uint32_t joined = (word & 0x07070707 << 4 * channel) * (0x110 >> 4 * channel);
     uint32_t values;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(values) : "r"(table.x), "r"(table.y), "r"(__byte_perm(joined, 0, 0x31)));
-    return mask_and_set(channel ? word : word << 4, kSigns, values);
+    return mask_and_set(channel ? word : word << 4, kByteSigns, values);
   }
 
-  // Returns a channel's four int4 codes minus their zero point. As e4m3, the bytes 0 to 15 are themselves times 2^-9.
   CUTE_DEVICE uint32_t centered(uint32_t word, int step, int channel) const {
     constexpr bool kHasZeros = Format::kZeros == Zeros::kInt;
     const uint32_t both =
         kHasZeros ? read<uint8_t>(Format::kZeroOffset, thread / 4 * kGroups + step / kGroupSteps) : 0x88;
-    const uint32_t own = word >> 4 * channel & 0x0f0f0f0f, zeros = (both >> 4 * channel & 15) * 0x01010101;
-    const uint32_t raised = own + (kSigns - zeros);  // a byte's top bit says that its difference is not negative
-    if constexpr (kIntegers) return raised ^ kSigns;
-    const uint32_t not_negative = kHasZeros ? raised : channel ? word : word << 4;  // a code's top bit says so too
-    uint32_t values;  // ~not_negative & kSigns | magnitudes
-    asm("lop3.b32 %0, %1, %2, %3, 0xae;"
-        : "=r"(values)
-        : "r"(not_negative), "r"(kSigns), "r"(__vabsdiffu4(own, zeros)));
-    return values;
+    return centered_codes<Byte, kHasZeros>(word, both, channel);
   }
 };
 

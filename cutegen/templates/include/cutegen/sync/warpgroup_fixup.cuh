@@ -1,5 +1,7 @@
 // The stream-K fix-up for large tiles, in which each warpgroup reduces its own accumulators. The last warpgroup to
 // finish its split adds the others' in the order of K, so none waits for another CTA.
+//
+// StreamKReduce counts whole CTAs instead, and keeps fewer loads in flight, for kernels with few spare registers.
 #pragma once
 
 #include "cutegen/arch/warp.cuh"
