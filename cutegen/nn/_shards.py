@@ -6,7 +6,6 @@ import torch
 
 from cutegen._errors import CheckpointError
 from cutegen._numbers import ceil_div, round_up
-from cutegen.emitters.marlin.packing import SUB_TILE_CHANNELS
 from cutegen.model.layers import Weight
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _windows as windows
@@ -14,7 +13,7 @@ from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import Matrix
 from cutegen.nn._tensors import Tensors
 from cutegen.nn._windows import CannotCut, Layout, Window
-from cutegen.quant import QuantizedWeight, pack_weight
+from cutegen.quant.pack import packed_bytes
 from cutegen.quant.staging import Stage
 from cutegen.quant.tiles import tile_codes, tile_rows
 from cutegen.quant.weight import stacked
@@ -105,12 +104,6 @@ def _part(matrix: Matrix, rows: range, columns: range, top: int, left: int) -> M
     return matrix._replace(weight=stacked(matrix.weight), bias=bias)
 
 
-def _packed_bytes(tile: QuantizedWeight, rows: int) -> int:
-    """Return the size of Marlin's blocks for this many rows that are like the tile's."""
-    sub_tile = pack_weight(tile.shard(-2, 0, 1))._parts.blocks
-    return sub_tile.numel() * ceil_div(rows, SUB_TILE_CHANNELS)
-
-
 def gather(
     source: Callable[[int], StoredMatrix], experts: range | None, rows: range, columns: range
 ) -> Matrix:
@@ -136,7 +129,7 @@ def gather(
                 and not row
                 and Weight.of(tile.scheme, rows, columns, stored.k).marlin
             ):
-                stage.reserve(_packed_bytes(tile.weight, len(rows)), stored.device)
+                stage.reserve(packed_bytes(tile.weight, len(rows)), stored.device)
             stage.put(local, row, tile.weight)
             if tile.bias is not None:
                 if bias is None:

@@ -1,5 +1,6 @@
 """Packing a quantized weight into the format that the Marlin kernels read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -62,15 +63,8 @@ def pack(
 ) -> PackedWeight:
     """Pack one matrix, or gate and up with their channels interleaved. `rows` selects channels."""
     first, (n, k) = matrices[0], shape[-2:]
-    zeros = [matrix.zeros for matrix in matrices if matrix.zeros is not None]
-    kind = "float" if any(z.is_floating_point() for z in zeros) else "int" if zeros else None
-    packing, experts = Packing(first.format, columns.group, kind), first.shape[0]
-    size = (
-        experts,
-        ceil_div(n, SUB_TILE_CHANNELS),
-        columns.source.shape[1] // BLOCK,
-        packing.block_bytes,
-    )
+    packing = _packing(matrices, columns)
+    size = _blocks_shape(first.shape[0], n, columns, packing)
     blocks = empty_blocks(first, size)
     factors = [_common_factor(matrix, packing) for matrix in matrices]
     table = None
@@ -88,6 +82,23 @@ def pack(
     return PackedWeight(
         Parts(str(header), blocks, channel_scale, order, table, visits), shape=shape
     )
+
+
+def packed_bytes(tile: QuantizedWeight, rows: int) -> int:
+    """Return the size of the blocks of a matrix with this many rows like a [1, N, K] tile's."""
+    columns = Columns.of(tile)
+    return math.prod(_blocks_shape(1, rows, columns, _packing([tile], columns)))
+
+
+def _packing(matrices: Sequence[QuantizedWeight], columns: Columns) -> Packing:
+    zeros = [matrix.zeros for matrix in matrices if matrix.zeros is not None]
+    kind = "float" if any(z.is_floating_point() for z in zeros) else "int" if zeros else None
+    return Packing(matrices[0].format, columns.group, kind)
+
+
+def _blocks_shape(experts: int, n: int, columns: Columns, packing: Packing) -> tuple[int, ...]:
+    k_blocks = columns.source.shape[1] // BLOCK
+    return experts, ceil_div(n, SUB_TILE_CHANNELS), k_blocks, packing.block_bytes
 
 
 def _fill(
