@@ -1,23 +1,29 @@
 """Writing a tile of a weight into the packed format's blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cutegen._numbers import ceil_div
 from cutegen.emitters.marlin.packing import BLOCK, PAIRS, SUB_TILE_CHANNELS, Packing
 
 
-class TileRows(NamedTuple):
-    """A tile's rows, each as [experts, channels, ...]. Only the groups are in packed order yet."""
+class TileCodes(NamedTuple):
+    """Some rows of a tile's codes, as [experts, channels, columns] in the weight's own order."""
 
     codes: Tensor
+    kept: Tensor | None  # for NVFP4 with a scale of zero: 15 for each packed group with another
+
+
+class TileScales(NamedTuple):
+    """A tile's scales and zero points, each as [experts, channels, packed groups]."""
+
     scales: Tensor | None
     zeros: Tensor | None
-    kept: Tensor | None  # for NVFP4 with a scale of zero: 15 for each group with another, or 0
 
 
 def interleaved(matrices: Sequence[Tensor]) -> Tensor:
@@ -70,35 +76,45 @@ def _paired(matrices: Sequence[Tensor], pairs: int, bits: int) -> Tensor:
 
 def put_codes(
     blocks: Tensor,
-    parts: Sequence[TileRows],
+    pieces: Iterable[Sequence[TileCodes]],
     source: Tensor,
     thread_order: Tensor,
     packing: Packing,
 ) -> None:
     """Write a tile's codes with one gather along the rows, and one copy of whole runs.
 
-    Both have long inner loops. A single permuted copy would move two bytes in each.
+    Both have long inner loops. A single permuted copy would move two bytes in each. `pieces` are
+    the tile's rows from top to bottom, each with one entry for each matrix. All are read before
+    `blocks` is written, so they may lie in it.
     """
     experts, subtiles, k_blocks, _ = blocks.shape
-    pairs = subtiles * PAIRS
 
-    def gathered(matrices: Sequence[Any], index: Tensor) -> Tensor:
-        index = index.unflatten(1, (-1, BLOCK)).index_select(2, thread_order).flatten(1)
-        joined = _paired(matrices, pairs, packing.bits)
-        return joined.gather(2, index.unsqueeze(1).expand(experts, pairs, -1))
+    def in_thread_order(index: Tensor) -> Tensor:
+        by_block = index.reshape(len(index), -1, BLOCK)
+        return by_block.index_select(2, thread_order).view(len(index), 1, -1)
 
     # Padded columns repeat a real one, and are only ever multiplied by zeros.
-    codes = gathered([part.codes for part in parts], source.clamp(min=0))
-    if parts[0].kept is not None:
-        groups = torch.arange(source.shape[1], device=source.device) // (packing.group or 1)
-        codes &= gathered([part.kept for part in parts], groups.unsqueeze(0))
+    columns, done = in_thread_order(source).clamp_(min=0), 0
+    dtype = torch.int16 if packing.bits == 8 else torch.uint8
+    codes = blocks.new_empty(experts, subtiles * PAIRS, source.shape[1], dtype=dtype)
+    for parts in pieces:
+        pairs = ceil_div(len(parts) * parts[0].codes.shape[1], 2)
+        piece, done = codes[:, done : done + pairs], done + pairs
+        joined = _paired([part.codes for part in parts], pairs, packing.bits)
+        torch.gather(joined, 2, columns.expand_as(piece), out=piece)
+        if masks := [part.kept for part in parts if part.kept is not None]:
+            groups = torch.arange(source.shape[1], device=source.device) // (packing.group or 1)
+            joined = _paired(masks, pairs, packing.bits)
+            piece &= joined.gather(2, in_thread_order(groups.unsqueeze(0)).expand_as(piece))
+        del parts, joined  # or two pieces would be unpacked at once
+    codes[:, done:] = 0
     runs = _pair_layout(packing).runs
     words = codes.view(torch.int64).view(experts, subtiles, PAIRS, k_blocks, runs, -1)
     target = blocks[..., : packing.code_bytes].view(torch.int64).unflatten(3, (runs, PAIRS, -1))
     target.copy_(words.permute(0, 1, 3, 4, 2, 5))
 
 
-def put_scales(records: Tensor, parts: Sequence[TileRows], packing: Packing) -> None:
+def put_scales(records: Tensor, parts: Sequence[TileScales], packing: Packing) -> None:
     """Write a tile's scales and zero points into the blocks' ends, or into the table's rows."""
     experts, subtiles, count, _ = records.shape
 

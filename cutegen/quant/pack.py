@@ -10,7 +10,8 @@ from torch import Tensor
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.packing import BLOCK, MX_CODES, SUB_TILE_CHANNELS, Header, Packing
 from cutegen.quant.blocks import (
-    TileRows,
+    TileCodes,
+    TileScales,
     column_order,
     interleaved,
     pad_rows,
@@ -20,7 +21,7 @@ from cutegen.quant.blocks import (
 from cutegen.quant.columns import Columns, plan_act_order_steps
 from cutegen.quant.packed import PackedWeight, Parts
 from cutegen.quant.staging import empty_blocks
-from cutegen.quant.tiles import Tile, tiles
+from cutegen.quant.tiles import Tile, tile_codes, tile_rows, tiles
 from cutegen.quant.weight import QuantizedWeight, check_type, stacked
 
 # An MX scale is stored as bf16's exponent, and the matrix's largest is stored as the first number.
@@ -117,16 +118,22 @@ def _fill(
         channels, rows = rows.shape[1], None if in_place else rows
     records = blocks[..., packing.code_bytes :] if table is None else table
     order = column_order(packing, device)
-    for tile in tiles(device, experts, channels, count * columns.source.shape[1]):
-        parts = [
-            _recoded(matrix, tile, rows, factor, columns, packing, masked)
-            for matrix, factor in zip(matrices, factors, strict=True)
-        ]
+    # A tile has at least 64 channels. Where that is too many codes, it is unpacked in pieces.
+    width = count * columns.source.shape[1]
+    height = tile_rows(tile_codes(device, experts * channels * width), width, unit=2)
+    for tile in tiles(device, experts, channels, width):
         start = count * tile.rows.start // SUB_TILE_CHANNELS
         place = tile.experts, slice(start, ceil_div(count * tile.rows.stop, SUB_TILE_CHANNELS))
-        put_codes(blocks[place], parts, columns.source[tile.experts], order, packing)
-        put_scales(records[place], parts, packing)
-        del parts  # or two tiles would be unpacked at once
+        pieces = (
+            [_codes(matrix, piece, rows, columns, masked) for matrix in matrices]
+            for piece in tile.pieces(height)
+        )
+        put_codes(blocks[place], pieces, columns.source[tile.experts], order, packing)
+        scales = [
+            _recoded_scales(matrix, tile, rows, factor, columns, packing)
+            for matrix, factor in zip(matrices, factors, strict=True)
+        ]
+        put_scales(records[place], scales, packing)
 
 
 def _reading_order(
@@ -163,25 +170,42 @@ def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
     return (2.0 ** exponent.double()).float()
 
 
-def _recoded(
+def _in_packed_order(values: Tensor, tile: Tile, columns: Columns) -> Tensor:
+    """Return a tile's [experts, channels, groups] values for each of the packed groups."""
+    groups = columns.source_group[tile.experts].clamp(min=0).unsqueeze(1)
+    return values.gather(2, groups.expand(-1, values.shape[1], -1))
+
+
+def _clear_absent(values: Tensor | None, tile: Tile, rows: Tensor | None) -> None:
+    if values is not None and rows is not None:
+        values.masked_fill_((tile.of(rows) < 0).unsqueeze(2), 0)
+
+
+def _codes(
+    weight: QuantizedWeight, tile: Tile, rows: Tensor | None, columns: Columns, masked: bool
+) -> TileCodes:
+    codes, kept = weight._tile_of_codes(tile, rows), None
+    _clear_absent(codes, tile, rows)
+    if masked:  # bf16 cannot decode a scale of zero, so the group's codes become zeros
+        scales = tile.of(weight.scales.detach().view(torch.uint8), rows)
+        kept = (_in_packed_order(scales, tile, columns) != 0).to(torch.uint8) * 0xF
+    return TileCodes(codes, kept)
+
+
+def _recoded_scales(
     weight: QuantizedWeight,
     tile: Tile,
     rows: Tensor | None,
     factor: Tensor,
     columns: Columns,
     packing: Packing,
-    masked: bool,
-) -> TileRows:
-    def in_packed_order(values: Tensor) -> Tensor:
-        groups = columns.source_group[tile.experts].clamp(min=0).unsqueeze(1)
-        return values.gather(2, groups.expand(-1, values.shape[1], -1))
-
+) -> TileScales:
     def per_group(values: Tensor) -> Tensor:
-        return values if packing.row_bytes else in_packed_order(values)
+        return values if packing.row_bytes else _in_packed_order(values, tile, columns)
 
     stored = weight.scales.detach()
     stored = tile.of(stored.view(torch.uint8) if packing.code == "nvfp4" else stored, rows)
-    factor, scales, zeros, kept = factor[tile.experts].unsqueeze(2), None, None, None
+    factor, scales, zeros = factor[tile.experts].unsqueeze(2), None, None
     if packing.code in MX_CODES:
         top, above_factor = _MX_LARGEST[packing.code]
         largest = factor.double().frexp().exponent + 126 + above_factor
@@ -189,8 +213,6 @@ def _recoded(
     elif packing.code == "nvfp4":  # the top of the fp16 that is 2^7 times the scale, unsigned
         values = per_group(stored).view(weight.scales.dtype)
         scales = ((values.half() * 2**7).view(torch.int16) >> 7).to(torch.uint8)
-        if masked:  # bf16 cannot decode a scale of zero, so the group's codes become zeros
-            kept = (in_packed_order(stored) != 0).to(torch.uint8) * 0xF
     elif packing.group:
         scales = (per_group(stored).float() / factor).half()
     if packing.zeros:
@@ -200,12 +222,9 @@ def _recoded(
         else:
             zeros = per_group(tile.of(weight.zeros.detach(), rows))
         zeros = zeros.to(torch.uint8) if packing.zeros == "int" else (center - zeros.float()).half()
-    parts = TileRows(weight._tile_of_codes(tile, rows), scales, zeros, kept)
-    if rows is not None:
-        absent = (tile.of(rows) < 0).unsqueeze(2)
-        for part in (x for x in parts if x is not None):
-            part.masked_fill_(absent, 0)
-    return parts
+    _clear_absent(scales, tile, rows)
+    _clear_absent(zeros, tile, rows)
+    return TileScales(scales, zeros)
 
 
 def select_rows(values: Tensor, rows: Tensor | None) -> Tensor:

@@ -44,8 +44,7 @@ class StagedWeight(QuantizedWeight):
         return shard  # type: ignore[no-any-return]
 
     def _tile_of_codes(self, tile: Tile, rows: Tensor | None) -> Tensor:
-        codes = self._unpacked(tile.of(self._stored, rows))
-        return codes.clone() if self._room is not None and BITS[self.format] == 8 else codes
+        return self._unpacked(tile.of(self._stored, rows))
 
     def _unpacked(self, stored: Tensor) -> Tensor:
         if BITS[self.format] == 8:

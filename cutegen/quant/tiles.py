@@ -44,6 +44,11 @@ class Tile(NamedTuple):
         chosen = values.flatten(0, 1).index_select(0, (rows + firsts).flatten())
         return chosen.view(*rows.shape, *values.shape[2:])
 
+    def pieces(self, height: int) -> Iterator["Tile"]:
+        """Yield this tile's rows from top to bottom, at most `height` at a time."""
+        for row in range(self.rows.start, self.rows.stop, height):
+            yield Tile(self.experts, slice(row, min(row + height, self.rows.stop)))
+
 
 def tiles(device: torch.device, experts: int, rows: int, columns: int) -> Iterator[Tile]:
     # Two sub-tiles at a time pack about 8% faster, but would be a large part of a low matrix.
