@@ -124,9 +124,10 @@ def put_scales(records: Tensor, parts: Sequence[TileScales], packing: Packing) -
             nibbles = target.shape[3] < SUB_TILE_CHANNELS * packing.groups
             joined = _paired(matrices, pairs, 4 if nibbles else 8)
         else:
-            padded = pad_rows(interleaved(matrices), 2 * pairs).view(torch.int16)
-            low, high = padded[:, ::2].int() & 0xFFFF, padded[:, 1::2].int()
-            joined = torch.add(low, high, alpha=1 << 16)
+            padded = pad_rows(interleaved(matrices), 2 * pairs)
+            both = padded.new_empty(experts, pairs, padded.shape[2], 2)
+            both[..., 0], both[..., 1] = padded[:, ::2], padded[:, 1::2]
+            joined = both.view(torch.int32)
         by_record = joined.reshape(experts, subtiles, PAIRS, count, -1).transpose(2, 3)
         target.view(joined.dtype).unflatten(3, (PAIRS, -1)).copy_(by_record)
 

@@ -74,7 +74,8 @@ def pack(
 
     _fill(blocks, table, matrices, rows, factors, columns, packing)
     if packing.group:
-        channel_scale = torch.stack([factors[0], factors[-1]], -1)
+        channel_scale = factors[0].new_empty(size[0], 1, 2)
+        channel_scale[..., 0], channel_scale[..., 1] = factors[0], factors[-1]
     else:
         scales = interleaved([select_rows(factor, rows) for factor in factors])
         channel_scale = pad_rows(scales, round_up(n, 8)).unflatten(1, (-1, 2)).clone()
@@ -160,14 +161,15 @@ def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
         return weight.scales.detach()[..., 0].float()
     if weight.global_scale is not None:
         return weight.global_scale.detach()[:, None] * 2.0**7
-    scales = weight.scales.detach().flatten(1)
+    # Python works out the few exponents. In torch they would page in 0.8 MB or more of CPU kernels.
+    scales = weight.scales.detach()
+    highest = scales.amax((1, 2)).tolist()
     if packing.code in MX_CODES:
-        exponent = scales.amax(1, keepdim=True).int() - 127 - _MX_LARGEST[packing.code][1]
+        exponents = [x - 127 - _MX_LARGEST[packing.code][1] for x in highest]
     else:  # the largest scale becomes 64 to 128, and 448 times that is still an fp16
-        exponent = (scales.abs().amax(1, keepdim=True).float().frexp().exponent - 7).clamp_(
-            min=-126
-        )
-    return (2.0 ** exponent.double()).float()
+        extremes = zip(scales.amin((1, 2)).tolist(), highest, strict=True)
+        exponents = [max(math.frexp(max(-low, high))[1] - 7, -126) for low, high in extremes]
+    return torch.tensor([[2.0**x] for x in exponents], dtype=torch.float32, device=scales.device)
 
 
 def _in_packed_order(values: Tensor, tile: Tile, columns: Columns) -> Tensor:
