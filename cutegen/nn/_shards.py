@@ -6,6 +6,7 @@ import torch
 
 from cutegen._errors import CheckpointError
 from cutegen._numbers import ceil_div, round_up
+from cutegen.emitters.marlin.packing import BLOCK
 from cutegen.model.layers import Weight
 from cutegen.model.schemes import Scheme
 from cutegen.nn import _windows as windows
@@ -13,6 +14,7 @@ from cutegen.nn._accounting import LayerTensors
 from cutegen.nn._assembly import Matrix
 from cutegen.nn._tensors import Tensors
 from cutegen.nn._windows import CannotCut, Layout, Window
+from cutegen.quant import QuantizedWeight
 from cutegen.quant.pack import packed_bytes
 from cutegen.quant.staging import Stage
 from cutegen.quant.tiles import tile_codes, tile_rows
@@ -20,6 +22,9 @@ from cutegen.quant.weight import stacked
 
 # Each tile of a [K, N] tensor would pass over all its pages, so it is read in a few bands of tiles.
 _BANDS, _BAND_TILES = 8, 2
+_FLOAT_COST = 4  # Quantizing works in fp32, so a tile of floats has a quarter of the codes.
+_FP8_TILES = 4  # FP8 codes need no unpacking, so their tile may have this many times the codes.
+_LEAST_FLOAT_COLUMNS = 4 * BLOCK  # quantized at once, from a row of FP8 blocks
 
 
 class StoredMatrix:
@@ -38,7 +43,7 @@ class StoredMatrix:
         self._tensors, self._read = tensors, read
         layer = LayerTensors(tensors, name)
         self.where, self.device = layer.where, tensors.device
-        self._code_cost = 1 if layer.is_quantized() else 4  # Quantizing works in fp32.
+        self._is_quantized = layer.is_quantized()
         self.experts = windows.stack_length(layer, tensors)
         self._layout = scheme and windows.layout_of(layer, tensors, scheme)
         self._all: Matrix | None = None
@@ -51,8 +56,12 @@ class StoredMatrix:
         """Yield a part of one matrix from top to bottom, in tiles of about this many codes."""
         start = rows.start
         if layout := self._layout:
-            unit, width = layout.row_unit, len(layout.around(rows, columns)[1])
-            height = tile_rows(codes // self._code_cost, width, unit)
+            width = len(layout.around(rows, columns)[1])
+            if not self._is_quantized:
+                codes //= _FLOAT_COST
+            elif not layout.k_major:
+                layout = layout.within_blocks(_FP8_TILES * codes // width)
+            unit, height = layout.row_unit, tile_rows(codes, width, layout.row_unit)
             held, band = None, range(0)
             band_height = round_up(max(ceil_div(len(rows), _BANDS), _BAND_TILES * height), height)
             while start < rows.stop:
@@ -62,18 +71,41 @@ class StoredMatrix:
                 if layout.k_major and start not in band:
                     band = range(start, min(top + band_height, rows.stop))
                     held = self._window(expert, layout, band, columns)
-                window = held.rows(around[0]) if held else self._window(expert, layout, *around)
                 try:
-                    tile = self._read(window)
+                    if held:
+                        tile = self._read(held.rows(around[0]))
+                    elif unit == BLOCK and not self._is_quantized:
+                        tile = self._quantized_blocks(expert, layout, *around, codes)
+                    else:
+                        tile = self._read(self._window(expert, layout, *around))
                 except (CannotCut, CheckpointError):
                     break  # A message should give the shapes that are stored, not a window's.
                 yield _part(tile, wanted, columns, *(x.start for x in around))
                 start = wanted.stop
+                del tile  # or two tiles would be unpacked at once
         if start < rows.stop:
             whole = self._whole(expert)
             if whole.weight.shape[-2:] != (self.n, self.k):
                 raise CheckpointError(f"{self.where}'s tensors disagree about its shape")
             yield _part(whole, range(start, rows.stop), columns, 0, 0)
+
+    def _quantized_blocks(
+        self, expert: int, layout: Layout, rows: range, columns: range, codes: int
+    ) -> Matrix:
+        """Quantize floats to FP8 blocks. A block needs all its rows, so the columns are divided."""
+        step = max(codes // (len(rows) * BLOCK) * BLOCK, _LEAST_FLOAT_COLUMNS)
+        first = self._read(self._window(expert, layout, rows, columns[:step]))
+        if len(columns) <= step:
+            return first
+        leading = first.weight.shape[:-1]
+        values = first.weight.codes.new_empty(*leading, len(columns))
+        scales = first.weight.scales.new_empty(*leading, ceil_div(len(columns), BLOCK))
+        for left in range(0, len(columns), step):
+            window = self._window(expert, layout, rows, columns[left : left + step])
+            piece = self._read(window).weight if left else first.weight
+            values[..., left : left + step] = piece.codes
+            scales[..., left // BLOCK : (left + step) // BLOCK] = piece.scales
+        return first._replace(weight=QuantizedWeight("fp8", values, scales, group_size=BLOCK))
 
     def _window(self, expert: int, layout: Layout, rows: range, columns: range) -> Window:
         return Window(self._tensors, self._pick(expert), (layout, *layout.around(rows, columns)))
@@ -135,7 +167,8 @@ def gather(
                 if bias is None:
                     bias = tile.bias.new_empty(len(chosen), len(rows), dtype=torch.float32)
                 bias[local, row : row + tile.weight.shape[1]] = tile.bias[0]
-            row += tile.weight.shape[1]
+            row, scheme = row + tile.weight.shape[1], tile.scheme
+            del tile  # or two tiles would be unpacked at once
     if experts is None and bias is not None:
         bias = bias[0]
-    return tile._replace(weight=stage.weight(stack=experts is not None), bias=bias)
+    return Matrix(stage.weight(stack=experts is not None), bias, scheme)

@@ -6,7 +6,7 @@ either accepts it or names the fault.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ _ZEROS = "qzeros", "weight_zero_point"
 _ORDERS = "g_idx", "weight_g_idx"
 _MXFP4_GROUP = 32
 _LEAST_ROWS = 16  # of a tile: whole words of codes and zero points. Only FP8 has taller blocks.
+_LEAST_FLOAT_ROWS = 8  # Floats have no words, but Python's time for lower tiles would dominate.
 
 
 class CannotCut(Exception):
@@ -62,6 +63,16 @@ class Layout:
             return range(part.start // unit * unit, min(round_up(part.stop, unit), size))
 
         return widened(rows, self.row_unit, self.n), widened(columns, self.column_unit, self.k)
+
+    def within_blocks(self, rows: int) -> "Layout":
+        """Return a layout for windows of about this many rows, each inside one block of stored FP8.
+
+        Such a window reads as a layer with one partial block. Its height divides the block's.
+        """
+        unit = self.row_unit
+        while unit > max(rows, _LEAST_ROWS):
+            unit //= 2
+        return replace(self, row_unit=unit)
 
 
 def _code_part(layer: LayerTensors, tensors: Tensors) -> str | None:
@@ -132,7 +143,8 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     k_major = axes[0] != Axis("n", 1)
     misshapen = {names[x] for x in (*_SCALES, *_ZEROS) if x in names} - set(found)
     has_blocks = scheme.blocks or (layer.is_quantized() and scheme.code == "fp8")
-    units = BLOCK if has_blocks else _LEAST_ROWS, column_unit
+    least_rows = _LEAST_ROWS if layer.is_quantized() else _LEAST_FLOAT_ROWS
+    units = BLOCK if has_blocks else least_rows, column_unit
     return Layout(n, k, *units, k_major, found, misshapen, plain, names.get("weight_shape", ""))
 
 
