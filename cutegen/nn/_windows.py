@@ -53,7 +53,7 @@ class Layout:
     k_major: bool  # whether the file holds the codes as [K, N]
     axes: dict[str, Axes]  # by the tensor's name, without an expert dimension
     misshapen: set[str]  # the scales and zero points that have none of the predicted shapes
-    plain_order: dict[str, int]  # the group size of each `g_idx` that only counts the groups
+    plain_order: set[str]  # each `g_idx` of integer codes that only counts the groups
     shape_name: str  # the tensor that holds [N, K], or ""
 
     def around(self, rows: range, columns: range) -> tuple[range, range]:
@@ -114,7 +114,7 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
         sizes = dict(zip("nk", stored.tolist(), strict=True))
     n, k, group = sizes["n"], sizes["k"], scheme.group
     orders = {names[x]: tensors[names[x]] for x in _ORDERS if x in names}
-    plain = {x: group or k for x, values in orders.items() if _is_plain(values, k, group)}
+    plain = {x for x, values in orders.items() if _is_plain(values, k, scheme)}
     ordered = any(x not in plain and (values != -1).any() for x, values in orders.items())
     # Under act-order any column may be in any group, so a window keeps all of them.
     groups = Axis("k", group) if group and not ordered else None
@@ -182,9 +182,10 @@ def _code_axes(
     return rows, Axis("k", 8 * outline.itemsize // bits)
 
 
-def _is_plain(g_idx: Tensor, k: int, group: int | None) -> bool:
-    counted = torch.arange(k, device=g_idx.device) // (group or k)
-    return not g_idx.is_floating_point() and torch.equal(g_idx.long(), counted)
+def _is_plain(g_idx: Tensor, k: int, scheme: Scheme) -> bool:
+    if g_idx.is_floating_point() or not scheme.code.startswith("int"):
+        return False
+    return torch.equal(g_idx.long(), torch.arange(k, device=g_idx.device) // (scheme.group or k))
 
 
 def _has_real_zeros(tensors: Tensors, names: dict[str, str], scheme: Scheme) -> bool:
@@ -244,6 +245,8 @@ class Window(Tensors):
             if whole.numel() > 1 or name in layout.misshapen:
                 raise CannotCut(name)
             return self.read(name, index)
+        if name in layout.plain_order:  # An empty `g_idx` means the same, and takes no memory.
+            return self.read(name, [slice(0)])
         if self._outer is not None:
             return self._outer._held_rows(name, rows)
         for axis in layout.axes[name]:
@@ -252,7 +255,4 @@ class Window(Tensors):
             else:
                 part = rows if axis.along == "n" else columns
                 index.append(slice(part.start // axis.unit, ceil_div(part.stop, axis.unit)))
-        values = self.read(name, index)
-        if name in layout.plain_order:
-            values -= columns.start // layout.plain_order[name]
-        return values
+        return self.read(name, index)
