@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cutegen._errors import ArgumentError, ArgumentTypeError
+from cutegen._numbers import round_up
 from cutegen.emitters.marlin.packing import BITS, BLOCK, MX_CODES
 from cutegen.model.schemes import BLOCKWISE, FORMATS
 from cutegen.quant import checkpoint_tensors as check
@@ -77,7 +78,9 @@ def _quantize_matrix(
     rows, columns = matrix.shape
     size = min(size or columns, columns)
     # Every group's range includes 0, so padding with zeros changes no scale.
-    groups = torch.nn.functional.pad(matrix.float(), (0, -columns % size)).reshape(rows, -1, size)
+    padded = matrix.new_empty(rows, round_up(columns, size), dtype=torch.float32)
+    padded[:, :columns], padded[:, columns:] = matrix, 0
+    groups = padded.view(rows, -1, size)  # Each format divides this one fp32 copy in place.
     if format in INTEGER_FORMATS:
         parts = _integers(groups, BITS[format], zero_point, matrix.dtype)
     elif format == "fp8":
@@ -105,7 +108,7 @@ def _integers(groups: Tensor, bits: int, zero_point: bool, dtype: torch.dtype) -
     else:
         scales = _stored_scales(torch.maximum(below / center, above / (largest - center)), dtype)
         zeros = torch.full_like(scales, center, dtype=torch.float32)
-    codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, largest)
+    codes = groups.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, largest)
     parts = {"codes": codes.to(torch.uint8), "scales": scales}
     return parts | {"zeros": zeros.to(torch.uint8)} if zero_point else parts
 
@@ -114,7 +117,7 @@ def _fp8(groups: Tensor, dtype: torch.dtype, block_rows: int = 1) -> Parts:
     largest = torch.nn.functional.pad(groups.abs().amax(-1), (0, 0, 0, -len(groups) % block_rows))
     largest = largest.unflatten(0, (-1, block_rows)).amax(1).repeat_interleave(block_rows, 0)
     scales = _stored_scales(largest[: len(groups)].double() / minifloats.E4M3_MAX, dtype)
-    codes = minifloats.encode_e4m3(groups / scales[..., None])
+    codes = minifloats.encode_e4m3(groups.div_(scales[..., None]))
     return {"codes": codes.view(torch.uint8), "scales": scales}
 
 
@@ -125,7 +128,7 @@ def _microscaled(groups: Tensor, bits: int) -> Parts:
     fraction, exponent = torch.frexp(groups.abs().amax(-1).double() / largest)
     exponent -= (fraction == 0.5).int()
     scales = (exponent + minifloats.E8M0_BIAS).clamp(min=0).to(torch.uint8)
-    codes = encode(groups / minifloats.decode_e8m0(scales)[..., None]).view(torch.uint8)
+    codes = encode(groups.div_(minifloats.decode_e8m0(scales)[..., None])).view(torch.uint8)
     return {"codes": codes, "scales": scales}
 
 
@@ -135,5 +138,5 @@ def _nvfp4(groups: Tensor) -> Parts:
     global_scale = _stored_scales(exact.max() / minifloats.E4M3_MAX, torch.float32)
     scales = minifloats.encode_e4m3((exact / global_scale).float())
     steps = (scales.float() * global_scale)[..., None]
-    codes = minifloats.encode_e2m1(groups / steps.masked_fill(steps == 0, torch.inf))
+    codes = minifloats.encode_e2m1(groups.div_(steps.masked_fill(steps == 0, torch.inf)))
     return {"codes": codes, "scales": scales.view(torch.uint8), "global_scale": global_scale}
