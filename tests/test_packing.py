@@ -257,6 +257,12 @@ def test_experts_that_do_not_fit_together_are_refused():
             cutegen.pack_experts(**fine | changes)
 
 
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_weight_on_meta_packs_to_the_same_size(format):
+    weight = cutegen.quantize_weight(torch.randn(64, 256), format)
+    assert cutegen.pack_weight(weight.to("meta")).nbytes == cutegen.pack_weight(weight).nbytes
+
+
 @pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8"])
 def test_the_size_of_the_packers_tiles_changes_no_byte(format, monkeypatch):
     torch.manual_seed(0)

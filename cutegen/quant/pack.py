@@ -161,8 +161,10 @@ def _common_factor(weight: QuantizedWeight, packing: Packing) -> Tensor:
         return weight.scales.detach()[..., 0].float()
     if weight.global_scale is not None:
         return weight.global_scale.detach()[:, None] * 2.0**7
-    # Python works out the few exponents. In torch they would page in 0.8 MB or more of CPU kernels.
     scales = weight.scales.detach()
+    if scales.is_meta:
+        return scales.new_empty(len(scales), 1, dtype=torch.float32)
+    # Python works out the few exponents. Torch's abs, frexp and pow page in about 0.8 MB of code.
     highest = scales.amax((1, 2)).tolist()
     if packing.code in MX_CODES:
         exponents = [x - 127 - _MX_LARGEST[packing.code][1] for x in highest]
