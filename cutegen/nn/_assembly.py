@@ -13,7 +13,8 @@ from cutegen.model.schemes import PLAIN, Scheme
 from cutegen.nn._layers import BlockwiseLinear, MarlinLinear
 from cutegen.nn._scaled_linear import ScaledLinear
 from cutegen.ops._checks import TYPES_8_BIT
-from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, quantize_weight, row_major
+from cutegen.quant import PackedExperts, QuantizedWeight, pack_experts, row_major
+from cutegen.quant.quantize import quantize_part
 from cutegen.quant.row_major import RowMajorWeight
 from cutegen.quant.stacks import stack
 
@@ -111,10 +112,11 @@ def activation_dtype(*schemes: Scheme) -> torch.dtype | None:
     return _TORCH_DTYPES.get(w4a8_dtype(*schemes))
 
 
-def quantized(values: Tensor, bias: Tensor | None, scheme: Scheme) -> Matrix:
-    weight = quantize_weight(
-        values, scheme.format, group_size=scheme.group, zero_point=scheme.zero_point
-    )
+def quantized(
+    values: Tensor, bias: Tensor | None, scheme: Scheme, amax: float | None = None
+) -> Matrix:
+    """Quantize a matrix, or a part of one whose largest magnitude is `amax`."""
+    weight = quantize_part(values, scheme.format, scheme.group, scheme.zero_point, amax)
     return Matrix(weight, bias, scheme)
 
 

@@ -26,6 +26,7 @@ from cutegen.nn._stored_scales import StoredScales
 from cutegen.nn._stored_transforms import StoredTransforms
 from cutegen.nn._tensors import Tensors
 from cutegen.nn._transformed import TransformedLinear
+from cutegen.nn._windows import Window
 from cutegen.ops import _checks as check
 from cutegen.quant import QuantizedWeight
 
@@ -260,18 +261,21 @@ class Checkpoint(StoredScales):
         """Read a layer and account for all its tensors. `classes` are its module's, if known."""
         layer = LayerTensors(window or self._tensors, name)
         self._transforms.claim(layer, classes, applied=transformed)
-        bias = layer.get("bias")
+        bias, layout = layer.get("bias"), window.layout if isinstance(window, Window) else None
         try:
             if layer.is_quantized():
                 scheme = self._scheme(layer, classes)
-                matrix = Matrix(_stored.weight(layer, scheme), bias, scheme)
+                real_zeros = layout is not None and layout.real_zeros
+                read = _stored.weight_with_zeros if real_zeros else _stored.weight
+                matrix = Matrix(read(layer, scheme), bias, scheme)
             else:
                 values = layer.need("weight")
                 if self._fallback is None:
                     raise CheckpointError(
                         f"{layer.where} is stored in floats; give a format to quantize it to"
                     )
-                matrix = assembly.quantized(values, bias, self._fallback)
+                amax = layout.amax if layout else None
+                matrix = assembly.quantized(values, bias, self._fallback, amax)
         except ArgumentError as error:
             raise CheckpointError(f"{layer.where}: {error}") from error
         layer.refuse_unread()

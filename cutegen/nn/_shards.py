@@ -1,6 +1,8 @@
 """Reading one rank's part of a stored matrix, a tile at a time."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -43,7 +45,8 @@ class StoredMatrix:
         self._tensors, self._read = tensors, read
         layer = LayerTensors(tensors, name)
         self.where, self.device = layer.where, tensors.device
-        self._is_quantized = layer.is_quantized()
+        self._is_quantized, self._weight_name = layer.is_quantized(), layer._full_name("weight")
+        self._needs_amax = not self._is_quantized and scheme is not None and scheme.code == "nvfp4"
         self.experts = windows.stack_length(layer, tensors)
         self._layout = scheme and windows.layout_of(layer, tensors, scheme)
         self._all: Matrix | None = None
@@ -54,8 +57,11 @@ class StoredMatrix:
 
     def tiles(self, expert: int, rows: range, columns: range, codes: int) -> Iterator[Matrix]:
         """Yield a part of one matrix from top to bottom, in tiles of about this many codes."""
-        start = rows.start
-        if layout := self._layout:
+        start, layout = rows.start, self._layout
+        if layout and self._needs_amax:
+            amax = self._amax(expert, codes)
+            layout = None if amax is None else replace(layout, amax=amax)
+        if layout:
             width = len(layout.around(rows, columns)[1])
             if not self._is_quantized:
                 codes //= _FLOAT_COST
@@ -88,6 +94,22 @@ class StoredMatrix:
             if whole.weight.shape[-2:] != (self.n, self.k):
                 raise CheckpointError(f"{self.where}'s tensors disagree about its shape")
             yield _part(whole, range(start, rows.stop), columns, 0, 0)
+
+    def _amax(self, expert: int, count: int) -> float | None:
+        """Return a matrix's largest magnitude, or None if it is not finite.
+
+        NVFP4's global scale depends on every element, so all are read, `count` at a time.
+        """
+        height, width = self._tensors.outline(self._weight_name).shape[-2:]
+        stack = [] if self.experts is None else [slice(expert, expert + 1)]
+        amax, step = 0.0, tile_rows(count, width, unit=1)
+        for row in range(0, height, step):
+            values = self._tensors.read(self._weight_name, [*stack, slice(row, row + step)])
+            extremes = [abs(float(x)) for x in values.aminmax()]
+            if not all(map(math.isfinite, extremes)):
+                return None
+            amax = max(amax, *extremes)
+        return amax
 
     def _quantized_blocks(
         self, expert: int, layout: Layout, rows: range, columns: range, codes: int

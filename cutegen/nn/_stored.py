@@ -1,5 +1,7 @@
 """The names under which each tool stores a quantized layer's tensors, and what they mean."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,15 @@ def weight(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     result = _fp8(layer, scheme) if scheme.code == "fp8" else _block_scaled(layer, scheme)
     if scheme.storage == "compressed-tensors":
         _check_placeholders(layer, result)
+    return result
+
+
+def weight_with_zeros(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
+    """Read part of a layer whose zero points count, even if the part's own look like filler."""
+    result = weight(layer, replace(scheme, zero_point=True))
+    if result.zeros is None:
+        center = 1 << (BITS[scheme.code] - 1)
+        result.zeros = torch.full_like(result.scales, center, dtype=torch.uint8)
     return result
 
 

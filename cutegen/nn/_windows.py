@@ -55,6 +55,9 @@ class Layout:
     misshapen: set[str]  # the scales and zero points that have none of the predicted shapes
     plain_order: set[str]  # each `g_idx` of integer codes that only counts the groups
     shape_name: str  # the tensor that holds [N, K], or ""
+    # A window alone would not show these facts about the whole matrix.
+    real_zeros: bool  # whether the zero points count, although the scheme is symmetric
+    amax: float | None = None  # the largest magnitude of floats that are quantized to NVFP4
 
     def around(self, rows: range, columns: range) -> tuple[range, range]:
         """Return the smallest window that holds these and cuts no word, group or block."""
@@ -136,7 +139,9 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
         for option in reversed(candidates.get(part, []))
         if fits(option, part)
     }
-    if names[codes] not in found or _has_real_zeros(tensors, names, scheme):
+    real_zeros = _has_real_zeros(tensors, names, scheme)
+    # The zero points that seem real may be another expert's, or the padding of the last word.
+    if names[codes] not in found or (real_zeros and (stack or n * BITS[scheme.code] % 32)):
         return None
     # Quantizing per channel takes a row's largest value, so it needs the whole row.
     column_unit = math.lcm(BLOCK, group or 1) if group or layer.is_quantized() else k
@@ -145,7 +150,8 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     has_blocks = scheme.blocks or (layer.is_quantized() and scheme.code == "fp8")
     least_rows = _LEAST_ROWS if layer.is_quantized() else _LEAST_FLOAT_ROWS
     units = BLOCK if has_blocks else least_rows, column_unit
-    return Layout(n, k, *units, k_major, found, misshapen, plain, names.get("weight_shape", ""))
+    shape_name = names.get("weight_shape", "")
+    return Layout(n, k, *units, k_major, found, misshapen, plain, shape_name, real_zeros)
 
 
 def _group_axes(
@@ -169,8 +175,7 @@ def _code_axes(
 ) -> Axes | None:
     bits, rows, shape = BITS[scheme.code], Axis("n", 1), outline.shape[stack:]
     if not layer.is_quantized():
-        # NVFP4's global scale depends on every element.
-        return None if scheme.code == "nvfp4" else (rows, Axis("k", 1))
+        return rows, Axis("k", 1)
     if part == "qweight":
         if scheme.storage == "awq":
             return Axis("k", 1), Axis("n", 32 // bits)
@@ -208,6 +213,10 @@ class Window(Tensors):
         self._expert, self._cut = expert, cut
         self._outer: Window | None = None
         self._held: dict[str, Tensor] = {}
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._cut[0] if self._cut else None
 
     def rows(self, rows: range) -> "Window":
         """Return a window on some of these rows. Such windows share one reading of the file."""

@@ -44,6 +44,16 @@ def quantize_weight(
         >>> weight.scales.shape, weight.zeros.dtype
         (torch.Size([64, 2]), torch.uint8)
     """
+    return quantize_part(weight, format, group_size, zero_point, amax=None)
+
+
+def quantize_part(
+    weight: Tensor, format: str, group_size: int | None, zero_point: bool, amax: float | None
+) -> QuantizedWeight:
+    """Quantize whole groups that may be only a part of a matrix.
+
+    `amax` is that matrix's largest magnitude, which sets NVFP4's global scale. None finds it here.
+    """
     blocks = format == BLOCKWISE
     if blocks and group_size != BLOCK:
         raise ArgumentError(f"group_size is {group_size}; for {format} it must be {BLOCK}")
@@ -58,9 +68,9 @@ def quantize_weight(
         raise ArgumentError(f"zero_point is True; for {format} it must be False")
     size = checked_group_size(format, group_size, weight.shape[-1])
     if weight.ndim == 2:
-        parts = _quantize_matrix(weight, format, size, zero_point, blocks)
+        parts = _quantize_matrix(weight, format, size, zero_point, blocks, amax)
     else:  # One expert at a time keeps the fp32 intermediates small.
-        experts = [_quantize_matrix(x, format, size, zero_point, blocks) for x in weight]
+        experts = [_quantize_matrix(x, format, size, zero_point, blocks, amax) for x in weight]
         parts = {name: torch.stack([expert[name] for expert in experts]) for name in experts[0]}
     return QuantizedWeight(
         format,
@@ -73,7 +83,12 @@ def quantize_weight(
 
 
 def _quantize_matrix(
-    matrix: Tensor, format: str, size: int | None, zero_point: bool, blocks: bool
+    matrix: Tensor,
+    format: str,
+    size: int | None,
+    zero_point: bool,
+    blocks: bool,
+    amax: float | None,
 ) -> Parts:
     rows, columns = matrix.shape
     size = min(size or columns, columns)
@@ -86,7 +101,7 @@ def _quantize_matrix(
     elif format == "fp8":
         parts = _fp8(groups, torch.float32, BLOCK) if blocks else _fp8(groups, matrix.dtype)
     else:
-        parts = _microscaled(groups, BITS[format]) if format in MX_CODES else _nvfp4(groups)
+        parts = _microscaled(groups, BITS[format]) if format in MX_CODES else _nvfp4(groups, amax)
     parts["codes"] = parts["codes"].flatten(1)[:, :columns].contiguous()
     return parts
 
@@ -132,10 +147,11 @@ def _microscaled(groups: Tensor, bits: int) -> Parts:
     return {"codes": codes, "scales": scales}
 
 
-def _nvfp4(groups: Tensor) -> Parts:
+def _nvfp4(groups: Tensor, amax: float | None) -> Parts:
     """Quantize to NVFP4. The global scale maps the largest block scale to e4m3's maximum."""
     exact = groups.abs().amax(-1).double() / minifloats.E2M1_MAX
-    global_scale = _stored_scales(exact.max() / minifloats.E4M3_MAX, torch.float32)
+    largest = exact.max() if amax is None else exact.new_full((), amax) / minifloats.E2M1_MAX
+    global_scale = _stored_scales(largest / minifloats.E4M3_MAX, torch.float32)
     scales = minifloats.encode_e4m3((exact / global_scale).float())
     steps = (scales.float() * global_scale)[..., None]
     codes = minifloats.encode_e2m1(groups.div_(steps.masked_fill(steps == 0, torch.inf)))
