@@ -1,5 +1,6 @@
 """A rank reads only its part of a layer, and gets what it would from the whole one."""
 
+import itertools
 import math
 import os
 import re
@@ -24,6 +25,7 @@ from cutegen.quant import tiles
 from cutegen.quant.stacks import stack
 
 SIZE = 768
+SMALL_LINEAR = 3584, 8192  # Eight ranks each get 448 rows, which cut FP8 blocks, or 1024 columns.
 PROJECTIONS, STACKS = ("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj")
 
 
@@ -128,6 +130,22 @@ def test_floats_are_quantized_as_the_whole_matrix_would_be(format, group_size, t
         )
 
 
+@pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])
+def test_floats_of_odd_sizes_are_quantized_as_the_whole_matrix_would_be(format, tmp_path):
+    writers.Folder({}, {"layer.weight": torch.randn(300, 1044).half()}).write(tmp_path)
+    for world_size in (1, 3):
+        check_linear_shards(nn.Checkpoint(tmp_path, format=format), world_size)
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_nvfp4_refuses_a_value_in_another_ranks_shard(value, tmp_path):
+    weight = torch.randn(SIZE, SIZE).half()
+    weight[-1, -1] = value
+    folder = writers.Folder({}, {"layer.weight": weight}).write(tmp_path)
+    with pytest.raises(CheckpointError, match="must be finite"):
+        nn.Checkpoint(folder, format="nvfp4").linear("layer", split="outputs", world_size=2)
+
+
 @pytest.mark.parametrize("split", ["outputs", "inputs"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_rank_reads_little_more_than_its_share(format, split, tmp_path, bytes_read):
@@ -230,9 +248,10 @@ def test_only_some_experts_have_zero_points_or_act_order(first, rank, tmp_path):
         assert torch.equal(matrix.weight.dequantize(), wanted)
 
 
-def test_zero_points_that_look_like_filler_in_one_shard_still_count(tmp_path):
+@pytest.mark.parametrize("word", [0, 0x77777777])  # GPTQ stores the center, 8, as 7
+def test_zero_points_that_look_like_filler_in_one_shard_still_count(word, tmp_path):
     folder = writers.one_layer(writers.GPTQ, writers.gptq())
-    folder.tensors["layer.qzeros"][:, : 256 // 8] = 0
+    folder.tensors["layer.qzeros"][:, : 256 // 8] = word
     check_linear_shards(nn.Checkpoint(folder.write(tmp_path)), 3)
 
 
@@ -317,12 +336,46 @@ def test_a_file_that_shrinks_after_it_is_opened_is_an_error(tmp_path):
         checkpoint.tensor("values")
 
 
-@pytest.mark.parametrize("format", ["gptq", "w8a8"])
-def test_a_small_shard_adds_little_to_twice_what_is_kept(format, tmp_path):
-    loading.write(tmp_path, format, 1, (4096, 4096))
+def peak_of_tensors(checkpoint, split):
+    """Return the most bytes that tensors hold while a shard loads, over those that it keeps.
+
+    The profiler sees every allocation, even inside an op, and unlike resident memory never varies.
+    """
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        layer = checkpoint.linear("linear", split=split, rank=3, world_size=8)
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    sizes = (x.nbytes() for x in sorted(events, key=lambda x: x.start_ns()))
+    return max(itertools.accumulate(sizes)) / sum(x.nbytes for x in layer.buffers())
+
+
+def check_small_shards(checkpoint, monkeypatch):
+    monkeypatch.undo()  # The tiles must have their real size.
+    # Of twice what is kept, the rest is left for torch's code and for gaps in the heap.
     for split in ("outputs", "inputs"):
-        kept, peak, _ = loading.load(tmp_path, format, split)
-        assert peak <= 2 * kept + 2 * loading.MEGABYTE
+        assert 1 <= peak_of_tensors(checkpoint, split) <= 1.6, split
+
+
+@pytest.mark.parametrize("format", [x for x, each in loading.FORMATS.items() if each.settings])
+def test_a_small_shard_allocates_well_under_twice_what_it_keeps(format, tmp_path, monkeypatch):
+    loading.write(tmp_path, format, 1, SMALL_LINEAR)
+    check_small_shards(nn.Checkpoint(tmp_path), monkeypatch)
+
+
+def test_a_small_shard_with_real_zero_points_under_sym_is_not_read_whole(tmp_path, monkeypatch):
+    settings, write = loading.FORMATS["gptq"]
+    tensors = {f"linear{part}": x for part, x in write(*SMALL_LINEAR).items()}
+    writers.Folder({"quantization_config": settings | {"sym": True}}, tensors).write(tmp_path)
+    check_small_shards(nn.Checkpoint(tmp_path), monkeypatch)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "fp8-block", "mxfp8", "mxfp4", "nvfp4"])
+def test_a_small_shard_of_floats_allocates_well_under_twice_what_it_keeps(
+    format, tmp_path, monkeypatch
+):
+    weight = torch.randn(SMALL_LINEAR[1], dtype=torch.bfloat16).repeat(SMALL_LINEAR[0], 1)
+    writers.Folder({}, {"linear.weight": weight}).write(tmp_path)
+    check_small_shards(nn.Checkpoint(tmp_path, format=format), monkeypatch)
 
 
 @pytest.mark.parametrize("format", loading.FORMATS)
