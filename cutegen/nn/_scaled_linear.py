@@ -11,8 +11,7 @@ from cutegen._errors import ArgumentError
 from cutegen.nn._layers import LinearLayer, MarlinLinear, checked_bias, checked_rows
 from cutegen.nn._packed_module import is_w8a16
 from cutegen.ops import marlin_gemm, scaled_gemm, scaled_quantize
-from cutegen.ops._attention_checks import host_factor
-from cutegen.ops._checks import E4M3
+from cutegen.ops._checks import E4M3, host_factor
 from cutegen.quant import QuantizedWeight, row_major
 from cutegen.quant.packed import AnyWeight
 from cutegen.quant.row_major import RowMajorWeight

@@ -13,7 +13,6 @@ from cutegen.emitters.attention.problem import check_heads
 from cutegen.ops import _caches
 from cutegen.ops import _checks as check
 from cutegen.ops._checks import E4M3, FLOATS, INDICES, TYPES_16_BIT
-from cutegen.ops._checks import host_factor as host_factor
 from cutegen.ops._signature import Output, Outputs
 from cutegen.ops.block_mask import BlockMask
 
