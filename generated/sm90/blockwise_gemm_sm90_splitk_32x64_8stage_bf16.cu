@@ -295,7 +295,7 @@ blockwise_gemm_sm90_splitk_32x64_8stage_bf16(
       if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b, early_blocks);
     } else if (warp == kScaleProducerWarp) {
       if (const int block = blocks.begin + lane_index(); early_blocks && block < blocks.end) {
-        prefetch_line(b_scale.at(order.origin(order.first).n / kBlock, block));
+        prefetch_to_l2(b_scale.at(order.origin(order.first).n / kBlock, block));
       }
       load_scales(shared, order, k_blocks, a_scale, b_scale, m, n);
     }

@@ -134,7 +134,7 @@ class Binding:
         item_cost: int,  # the cost of starting and ending a work item, in steps
         least_steps: int,  # the fewest steps that a CTA is given
         whole_steps: int,  # a work item with no more steps than this is never split
-        own_ranks: int,  # each request's own ranks; -1 goes by length, and 0 shares them
+        own_ranks: int,  # each request's own ranks, or a rule: see LatentBatch
         polls: int,  # how often a CTA looks for the other parts before it leaves the merge
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""

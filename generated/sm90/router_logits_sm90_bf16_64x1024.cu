@@ -121,7 +121,7 @@ router_logits_sm90_bf16_64x1024(
     const int token = first + lane / 4, later = token + kPrefetchPieces * kPieceTokens;
     piece.load(source.at(token), source.data && token < end_token, begin, columns);
     const int column = begin + lane % 2 * kWarpColumns / 2;
-    if (source.data && later < end_token && column < columns && lane % 4 < 2) prefetch_line(source.at(later) + column);
+    if (source.data && later < end_token && column < columns && lane % 4 < 2) prefetch_to_l2(source.at(later) + column);
   };
 
   WarpRows next, skipped;

@@ -90,8 +90,8 @@ WGMMA = {
 # This config serves only experts, where it suits a few rows for each of them.
 FEW_ROWS = MarlinConfig(widths=(8, 16), sub_tiles=2, resident_ctas=2)
 
-# W4A8 on experts. These constants leave the scores of 128-channel tiles as they are above, and
-# scale the block time of 256-channel tiles by 0.64, which ranks MXFP4 layers' tiles as an H200 does.
+# W4A8 on experts. These constants leave the scores of 128-channel tiles as they are above. They
+# scale the block time of 256-channel tiles by 0.64, so that MXFP4 layers' tiles rank as on an H200.
 ROUTED_W4A8 = {
     "sm90": MarlinTable(
         WGMMA["sm90"].configs,
