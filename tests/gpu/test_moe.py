@@ -12,6 +12,8 @@ from weights import experts_of, moe_inputs, poison_free_memory
 
 import cutegen
 from cutegen.archs.arch import Feature
+from cutegen.emitters.marlin import choose
+from cutegen.emitters.marlin.problem import MarlinProblem
 from cutegen.emitters.moe import steps
 from cutegen.jit import kernels
 
@@ -100,6 +102,31 @@ def test_few_ctas_take_many_uneven_tiles_long_and_short(tokens, sm_count):
         for _ in range(2):  # the second finds the counters at zero
             poison_free_memory()
             check(cutegen.fused_moe(x, packed, gates, ids), x, layer, gates, ids)
+
+
+@pytest.mark.parametrize("sorts", [False, True], ids=["direct", "sorted"])
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("int4", BF16), ("int4", torch.float16), ("mxfp4", BF16), ("nvfp4", torch.float16)],
+    ids=str,
+)
+def test_every_tile_config_gives_a_layer_the_same_bits(monkeypatch, forced, format, dtype, sorts):
+    layer = experts_of(format, hidden=1152, inner=192)
+    packed, (x, gates, ids) = cutegen.pack_experts(*layer), moe_inputs(45, hidden=1152, dtype=dtype)
+    monkeypatch.setattr(choose, "choose_block_rows", lambda *_: 16 * sorts)
+    results = []
+    for index in range(5):
+
+        def nth(problem, machine, index=index):
+            choices = choose.ranked(problem, machine)
+            return choices[index % len(choices)]
+
+        forced(MarlinProblem, nth)
+        poison_free_memory()
+        with cutegen.override(batch_invariant=True, sm_count=5):
+            results.append(cutegen.fused_moe(x, packed, gates, ids))
+    check(results[0], x, layer, gates, ids)
+    assert all(same_bits(result, results[0]) for result in results)
 
 
 @both_routings

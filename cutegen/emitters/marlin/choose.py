@@ -39,7 +39,9 @@ def layer_launches(
         schedule.fit_config(config, gemm.packing, gemm.variant).widths[-1]
         for gemm in gemms
         for schedule in schedules
-        for config in schedule.configs_for(machine.arch, gemm.variant._replace(routing="sorted"))
+        for config in schedule.configs_for(
+            machine.arch, gemm.packing, gemm.variant._replace(routing="sorted")
+        )
     }
     sort_us = SCHEDULES.table(schedules[0], machine.arch).costs.sort_us
     for size in (0, *sorted(heights)):

@@ -103,8 +103,10 @@ class MarlinSpec(Spec, activations.Activated):
         return cls.multiplies(packing, variant.activation_dtype)
 
     @classmethod
-    def configs_for(cls, arch: Arch, variant: MarlinVariant) -> Sequence[MarlinConfig]:
-        """Return the schedule's tile configs for this variant on the target."""
+    def configs_for(
+        cls, arch: Arch, packing: Packing, variant: MarlinVariant
+    ) -> Sequence[MarlinConfig]:
+        """Return the schedule's tile configs for this packing and variant on the target."""
         return SCHEDULES.table(cls, arch).configs
 
     @classmethod

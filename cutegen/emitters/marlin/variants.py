@@ -37,7 +37,7 @@ def entries(
     found: list[MarlinEntry] = []
     for schedule, _ in SCHEDULES.on(arch):
         if schedule.serves(packing, variant) and (native or not schedule.opt_in):
-            configs = schedule.configs_for(arch, variant)
+            configs = schedule.configs_for(arch, packing, variant)
             if variant.routing == "direct":
                 configs = schedule.direct_configs(configs)
             found += [Entry(schedule, config) for config in configs]

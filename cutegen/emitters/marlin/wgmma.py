@@ -55,10 +55,14 @@ class WgmmaMarlinSpec(MarlinSpec):
         return (configs.ROUTED_W4A8 if self.activation_dtype else configs.WGMMA)[self.arch].costs
 
     @classmethod
-    def configs_for(cls, arch: Arch, variant: MarlinVariant) -> Sequence[MarlinConfig]:
-        listed = super().configs_for(arch, variant)
+    def configs_for(
+        cls, arch: Arch, packing: Packing, variant: MarlinVariant
+    ) -> Sequence[MarlinConfig]:
+        listed = super().configs_for(arch, packing, variant)
         routings = ("sorted",) if variant.activation_dtype else ("sorted", "direct")
-        return (*listed, configs.FEW_ROWS) if variant.routing in routings else listed
+        has_small_blocks = packing.bits == 4 and not packing.lookup  # so half an SM holds enough
+        is_few_rows = variant.routing in routings and has_small_blocks
+        return (*listed, configs.FEW_ROWS) if is_few_rows else listed
 
     @classmethod
     def fit_config(
