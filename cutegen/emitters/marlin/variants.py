@@ -187,7 +187,7 @@ def _sized_like(arch: Arch, packing: Packing, variant: MarlinVariant) -> list[Ma
 def samples(arch: Arch) -> list[Spec]:
     """Return a narrow tile under direct routing, a wide sorted one, and any other schedule."""
     gate_up = MarlinVariant("direct", activation="silu", gated=True)
-    narrow = specs(arch, DataType.bf16, INT4, gate_up)[0]
+    narrow = min(specs(arch, DataType.bf16, INT4, gate_up), key=lambda s: (s.tile_n, s.tile_m))
     wide = next(
         s for s in specs(arch, DataType.bf16, INT4, MarlinVariant("sorted")) if s.sub_tiles > 1
     )

@@ -2,9 +2,9 @@
 
 from cutegen.runtime import launch as runtime
 
-NAME = "marlin_gemm_sm90_int4g128_bf16_direct_16x256_4stage_gatedsilu"
+NAME = "marlin_gemm_sm90_int4g128_bf16_direct_32x128_5stage_gatedsilu"
 THREADS = 384
-SHARED_BYTES = 94952
+SHARED_BYTES = 114200
 
 
 class Binding:
