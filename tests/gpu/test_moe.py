@@ -282,6 +282,7 @@ def test_a_graph_serves_new_routes_and_reloaded_weights(tokens):
         moe_inputs(tokens),
         torch.cuda.CUDAGraph(),
     )
+    cutegen.fused_moe(x, packed, gates, ids)  # a skip within the capture would fail later tests
     with torch.cuda.graph(graph):
         out = cutegen.fused_moe(x, packed, gates, ids)
     layer = experts_of(seed=10)

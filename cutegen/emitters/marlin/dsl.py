@@ -24,7 +24,7 @@ class DslMarlinSpec(DslTwin, WgmmaMarlinSpec):
         assert isinstance(spec, WgmmaMarlinSpec)
         is_int4 = spec.packing.code == "int4" and not spec.packing.row_bytes
         is_routed = spec.routing == "sorted" and not spec.splits_k
-        return super().takes(spec) and is_int4 and is_routed
+        return super().takes(spec) and is_int4 and is_routed and spec.resident_ctas == 1
 
     @property
     def activation_limit(self) -> float | None:
