@@ -66,7 +66,7 @@ def chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     found = {model: ratios(stock, ours) for model, stock, ours in pairs(results["runs"])}
-    axes = (figure := Figure(figsize=(9, 2.8), layout="constrained")).subplots()
+    axes = (figure := Figure(figsize=(11, 3), layout="constrained")).subplots()
     width = 0.8 / len(vllm_engine.WORKLOADS)
     for index, workload in enumerate(vllm_engine.WORKLOADS):
         places = [x - 0.4 + (index + 0.5) * width for x in range(len(found))]
