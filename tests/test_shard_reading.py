@@ -1,5 +1,6 @@
 """A rank reads only its part of a layer, and gets what it would from the whole one."""
 
+import gc
 import itertools
 import math
 import os
@@ -341,6 +342,7 @@ def peak_of_tensors(checkpoint, split):
 
     The profiler sees every allocation, even inside an op, and unlike resident memory never varies.
     """
+    gc.collect()  # An earlier load's garbage would count as negative if it were freed in this one.
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         layer = checkpoint.linear("linear", split=split, rank=3, world_size=8)
