@@ -54,7 +54,7 @@ class Arch(Chip):
     emulated: frozenset[Feature] = frozenset()  # these compile too, but run slowly
     # Only opt-in schedules use these, so a chip without them still runs the target's other kernels.
     opt_in: frozenset[Feature] = frozenset()
-    prefetch_to_l2s: bool = True  # cp.async carries the L2::128B hint
+    prefetch_lines: bool = True  # cp.async carries the L2::128B hint
     relatives: tuple[Chip, ...] = ()  # chips that use this target's kernels
 
     def lacks(self, other: "Arch") -> list[str]:

@@ -10,5 +10,5 @@ SM86 = Arch(
     oldest_cuda=(12, 0),
     sm_count=84,
     shared_bytes=99 * 1024,
-    prefetch_to_l2s=False,  # XQA's authors found it slower on these cards
+    prefetch_lines=False,  # XQA's authors found it slower on these cards
 )
