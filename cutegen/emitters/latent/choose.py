@@ -54,14 +54,14 @@ def ranked(problem: LatentProblem, machine: Machine) -> list[Choice]:
     rows = problem.heads * (1 if machine.batch_invariant else problem.longest)
     choices = []
     options = problem.dtype, problem.record, problem.out, machine.debug
-    specs = schedules.specs(machine.arch, *options)
     is_prefill = problem.has_lists and problem.requests > MOST_DECODING_LISTS
-    suited = [spec for spec in specs if spec.for_prefill == is_prefill]
-    for spec in specs:
+    specs = schedules.specs(machine.arch, *options)
+    # Among equal scores, the kernel that is made for this kind of call comes first.
+    for spec in sorted(specs, key=lambda spec: spec.for_prefill != is_prefill):
         launch, block = _launch(spec, problem, machine), spec.rows
         floats = 0 if machine.batch_invariant else 2 * launch["ctas"] * block * spec.row_floats
         choices.append(Choice(spec, launch, ceil_div(rows, block), workspace_floats=floats))
-    return sorted(choices, key=lambda choice: (choice.score, choice.spec not in suited))
+    return sorted(choices, key=lambda choice: choice.score)
 
 
 def _launch(spec: LatentSpec, problem: LatentProblem, machine: Machine) -> dict[str, int]:

@@ -213,6 +213,7 @@ def specs(
 
 
 def _deepened(spec: LatentSpec, arch: Arch) -> LatentSpec:
-    fitting = with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages
-    useful = _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes)
-    return replace(spec, stages=min(fitting, _MOST_STAGES, fitting if spec.for_prefill else useful))
+    stages = min(with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages, _MOST_STAGES)
+    if not spec.for_prefill:  # decoding reads its keys from DRAM
+        stages = min(stages, _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes))
+    return replace(spec, stages=stages)
