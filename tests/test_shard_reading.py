@@ -337,6 +337,14 @@ def test_a_file_that_shrinks_after_it_is_opened_is_an_error(tmp_path):
         checkpoint.tensor("values")
 
 
+@pytest.mark.parametrize("format", ["gptq", "w8a8"])
+def test_a_small_shard_adds_little_to_twice_what_is_kept(format, tmp_path):
+    loading.write(tmp_path, format, 1, (4096, 4096))
+    for split in ("outputs", "inputs"):
+        kept, peak, _ = loading.load(tmp_path, format, split)
+        assert peak <= 2 * kept + 2 * loading.MEGABYTE
+
+
 def peak_of_tensors(checkpoint, split):
     """Return the most bytes that tensors hold while a shard loads, over those that it keeps.
 
