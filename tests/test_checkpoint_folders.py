@@ -169,3 +169,14 @@ def test_a_missing_gpu_is_said_to_be_missing(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(cutegen.UnsupportedError, match="device is cuda, but torch sees no GPU"):
         nn.from_pretrained(tmp_path)
+
+
+def test_an_expert_map_cannot_contradict_the_split(tmp_path):
+    models.save_quantized(models.make("qwen3_moe"), tmp_path, "int4")
+    checkpoint, name = nn.Checkpoint(tmp_path), "model.layers.0.mlp.experts"
+    rank = {"split": "experts", "rank": 1, "world_size": 2}
+    own = checkpoint.experts(name, **rank).expert_map
+    for given in (own, None):
+        assert torch.equal(checkpoint.experts(name, **rank, expert_map=given).expert_map, own)
+    with pytest.raises(cutegen.ArgumentError, match=r"expert_map is .* gives this rank"):
+        checkpoint.experts(name, **rank, expert_map=own.flip(0))

@@ -39,6 +39,18 @@ def check_device(device: torch.device | str | int) -> None:
         raise UnsupportedError(f"device is {device}, but torch sees no GPU; try `cutegen doctor`")
 
 
+def _expert_map(kept: range, total: int, given: Tensor | None) -> Tensor:
+    """Return the map of a rank that holds these experts. A caller's own map must be the same."""
+    local = [expert - kept.start if expert in kept else -1 for expert in range(total)]
+    check.tensors(expert_map=given, optional=True)
+    if given is not None and given.tolist() != local:
+        raise ArgumentError(
+            f"expert_map is {given.tolist()}, but split='experts' gives this rank the experts "
+            f"{kept.start} to {kept.stop - 1} of {total}; leave it out to get their map"
+        )
+    return torch.tensor(local)
+
+
 class Checkpoint(StoredScales):
     """A folder with config.json and safetensors files, whose layers are read on demand.
 
@@ -200,7 +212,7 @@ class Checkpoint(StoredScales):
                 The default is the stored dtype, or bfloat16 if that is neither.
             **options: Keywords for `Experts`. By default they follow the config.
                 `activation_dtype=None` keeps 16-bit activations for W4A8 and W8A8 experts, other
-                than those with FP8 block scales.
+                than those with FP8 block scales. `split="experts"` sets `expert_map` itself.
 
         Raises:
             ArgumentError: `split`, `rank`, `world_size` or an option is illegal.
@@ -227,8 +239,7 @@ class Checkpoint(StoredScales):
                 _stored_experts.check_ungated(text, name)
         options.setdefault("router_weight_on_input", architecture.router_weight_on_input(text))
         if len(kept := own.part("experts", matrices.total)) < matrices.total:
-            numbers = torch.arange(matrices.total) - kept.start
-            options["expert_map"] = numbers.where((numbers >= 0) & (numbers < len(kept)), -1)
+            options["expert_map"] = _expert_map(kept, matrices.total, options.get("expert_map"))
         options.setdefault("power_of_two", matrices.power_of_two)
         options.setdefault("activation_dtype", matrices.activation_dtype)
         options.setdefault("amax_limit", matrices.amax_limit)
