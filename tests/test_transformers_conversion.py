@@ -131,3 +131,15 @@ def test_experts_that_would_lose_something_are_not_loaded(tmp_path, monkeypatch)
     monkeypatch.setattr(kind, "forward", lambda self, x, *routes: x)
     with pytest.raises(cutegen.CheckpointError, match=f"{EXPERTS} has a forward method"):
         cutegen.nn.from_pretrained(tmp_path, device="cpu", format="int4")
+
+
+@pytest.mark.parametrize("kind", [list, iter, "".join])
+def test_skip_holds_for_every_layer(kind):
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(3)))
+    assert cutegen.nn.replace_layers(model, skip=kind(["[12]"])) == ["0"]
+
+
+@pytest.mark.parametrize("skip", [True, [torch.nn.Linear]])
+def test_skip_takes_only_wildcards(skip):
+    with pytest.raises(cutegen.ArgumentError, match=r"skip is .* must be wildcards"):
+        cutegen.nn.replace_layers(torch.nn.Sequential(torch.nn.Linear(128, 128)), skip=skip)

@@ -1,6 +1,6 @@
 """Putting cutegen's layers into a transformers model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from cutegen._errors import ArgumentError, UnsupportedError
+from cutegen._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from cutegen.emitters import activations
 from cutegen.emitters.activations import ACTIVATIONS
 from cutegen.model.schemes import PLAIN, Scheme
@@ -64,6 +64,7 @@ def replace_layers(
         ['0']
     """
     check.instance("model", model, Module, "torch.nn.Module")
+    skip = checked_skip(skip)
     scheme, made = Scheme.named(format, group_size, zero_point), dict[Module, Module]()
     for name, module in layers_of(model):
         if not matches(name, skip):
@@ -81,10 +82,18 @@ def replace_layers(
     return replaced
 
 
+def checked_skip(skip: Any) -> list[str]:
+    """Return `skip` as a list of wildcards, which every layer's name can be compared with."""
+    skip = SKIPPED if skip is None else skip
+    is_one = isinstance(skip, str) or not isinstance(skip, Iterable)
+    patterns: list[Any] = [skip] if is_one else list(skip)
+    if not all(isinstance(x, str) for x in patterns):
+        raise ArgumentTypeError(f"skip is {skip!r}; it must be wildcards, or () to skip nothing")
+    return patterns
+
+
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(
-        fnmatchcase(name, x) for x in ([patterns] if isinstance(patterns, str) else patterns)
-    )
+    return any(fnmatchcase(name, x) for x in patterns)
 
 
 def layers_of(model: Module) -> Iterator[tuple[str, Any]]:

@@ -22,6 +22,7 @@ from cutegen.nn._hf_layers import (
     SKIPPED,
     ModelExperts,
     activation_of,
+    checked_skip,
     layers_of,
     matches,
     weighs_input,
@@ -87,6 +88,7 @@ def from_pretrained(
         True
     """
     check_device(device)  # before a long download
+    skip = checked_skip(skip)
     folder = folder_of(
         folder, revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
     )
