@@ -169,6 +169,17 @@ def test_a_missing_gpu_is_said_to_be_missing(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(cutegen.UnsupportedError, match="device is cuda, but torch sees no GPU"):
         nn.from_pretrained(tmp_path)
+    with pytest.raises(cutegen.UnsupportedError, match="device is 0, but torch sees no GPU"):
+        nn.Checkpoint(tmp_path, device=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"device": "auto"}, "device is 'auto'"), ({"device": "cpu", "dtype": "auto"}, "dtype is")],
+)
+def test_options_are_checked_before_the_folder_is_sought(options, message, tmp_path):
+    with pytest.raises(cutegen.ArgumentError, match=message):
+        nn.from_pretrained(tmp_path / "nowhere", **options)
 
 
 def test_an_expert_map_cannot_contradict_the_split(tmp_path):

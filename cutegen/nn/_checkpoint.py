@@ -35,7 +35,13 @@ _EMBEDDING = re.compile(r"(.*\.)?(embed|embed_in|embed_tokens\w*|\w*embeddings?|
 
 
 def check_device(device: torch.device | str | int) -> None:
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+    try:  # A bare index means a GPU, and without one torch refuses even to parse it.
+        is_gpu = type(device) is int or torch.device(device).type == "cuda"
+    except (RuntimeError, TypeError):
+        raise ArgumentError(
+            f"device is {device!r}; it must name one device, as 'cuda:0' or 'cpu' does"
+        ) from None
+    if is_gpu and not torch.cuda.is_available():
         raise UnsupportedError(f"device is {device}, but torch sees no GPU; try `cutegen doctor`")
 
 
@@ -69,6 +75,7 @@ class Checkpoint(StoredScales):
             W8A8 or W4A8, so that every quantized layer runs on Marlin.
 
     Raises:
+        ArgumentError: `device` names no device, or `format` and its options do not agree.
         CheckpointError: The folder is incomplete, or its config has a setting that cutegen cannot
             apply.
         UnsupportedError: `device` is a GPU, and torch sees none.

@@ -76,7 +76,7 @@ def from_pretrained(
         The model, in evaluation mode and without gradients.
 
     Raises:
-        ArgumentError: `revision` is given for a local folder.
+        ArgumentError: An option is illegal, or `revision` is given for a local folder.
         CheckpointError: The folder cannot be downloaded, is incomplete or ambiguous, or has a
             tensor or a quantization setting that would go unused and is not known to be harmless.
         UnsupportedError: transformers or the GPU is missing, or the model has attention of its own.
@@ -87,7 +87,9 @@ def from_pretrained(
         >>> logits.shape == (1, 3, model.config.vocab_size)
         True
     """
-    check_device(device)  # before a long download
+    check_device(device)  # These checks come before a long download.
+    if dtype is not None:
+        check.dtype("dtype", dtype, check.TYPES_16_BIT)
     skip = checked_skip(skip)
     folder = folder_of(
         folder, revision, cache_dir=cache_dir, token=token, local_files_only=local_files_only
@@ -168,7 +170,6 @@ def _skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         is_fp16 = architecture.dtype_of(checkpoint._config) == DataType.f16
         dtype = torch.float16 if is_fp16 else torch.bfloat16
-    check.dtype("dtype", dtype, check.TYPES_16_BIT)
     if whole.word("model_type") not in library.CONFIG_MAPPING:
         whole.refuse("model_type", f"transformers {library.__version__} has no such model")
     check_attention(whole.word("model_type"))
