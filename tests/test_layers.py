@@ -153,3 +153,23 @@ def test_blocks_are_quantized_with_one_scale_each():
         values[1, :128, 256:].abs().max().item() / 448
     )
     assert (weight.dequantize() - values).norm() < 0.03 * values.norm()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "message"),
+    [
+        ("plain_experts", torch.int8, "the experts are torch.bfloat16"),
+        ("int8_experts", torch.float8_e4m3fn, "the experts are torch.int8"),
+        ("blockwise_experts", torch.int8, "it must be torch.float8_e4m3fn"),
+        ("marlin_experts", torch.float4_e2m1fn_x2, "the weight is int4"),
+    ],
+)
+def test_experts_refuse_an_activation_dtype_that_no_call_could_take(kind, dtype, message):
+    with pytest.raises(cutegen.ArgumentError, match=message):
+        nn.Experts.from_state_dict(layers.make(kind)[0].state_dict(), activation_dtype=dtype)
+
+
+def test_experts_without_a_gate_refuse_an_activation_that_needs_one():
+    weight = torch.randn(2, 32, 32).bfloat16()
+    with pytest.raises(cutegen.ArgumentError, match="packed without a gate"):
+        nn.Experts(cutegen.pack_experts(None, weight, weight), activation="swigluoai")

@@ -11,7 +11,8 @@ from cutegen.nn._packed_module import PackedModule
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
 from cutegen.ops import blockwise_gemm, fused_moe, marlin_gemm, quantize_fp8
-from cutegen.ops.marlin import check_activations, token_type
+from cutegen.ops._expert_weights import tensors_of
+from cutegen.ops.marlin import token_type
 from cutegen.ops.moe import check_power_of_two, checked_amax_limit
 from cutegen.quant import PackedExperts, PackedWeight, QuantizedWeight, blockwise, pack_weight
 from cutegen.quant.blockwise import BlockwiseWeight
@@ -197,6 +198,16 @@ class BlockwiseLinear(LinearLayer):
         return y.view(*x.shape[:-1], y.shape[1])
 
 
+def _check_arithmetic(experts: PackedExperts, activation: str, dtype: torch.dtype | None) -> None:
+    """Refuse an activation or an `activation_dtype` that `fused_moe` would refuse in every call."""
+    up, down = experts._up, experts._down
+    routes.check_gate(activation, gated=_shape(up)[1] > _shape(down)[2])
+    tensors_of(experts, dtype)
+    for weight in (up, down):
+        if isinstance(weight, PackedWeight):
+            token_type(weight._parts, dtype)
+
+
 class Experts(PackedModule):
     """The experts of an MoE layer, without the router. It runs `fused_moe`.
 
@@ -205,7 +216,7 @@ class Experts(PackedModule):
 
     Args:
         experts: The result of `pack_experts`, whose weights the layer shares.
-        activation: Any that `fused_moe` takes, such as "silu".
+        activation: The name of one of `fused_moe`'s built-in activations, such as "silu".
         expert_map: For expert parallelism, [global experts]: each one's local index, or -1.
         router_weight_on_input: Apply the router's weights to the experts' input, not their output.
         activation_dtype: The dtype that runs 4-bit experts as W4A8 or W4A4, as in `marlin_gemm`.
@@ -247,7 +258,7 @@ class Experts(PackedModule):
         check.flag("router_weight_on_input", router_weight_on_input)
         routes.check_activation(activation)
         routes.check_map(expert_map)
-        check_activations(activation_dtype)
+        _check_arithmetic(experts, activation, activation_dtype)
         check_power_of_two(power_of_two, experts)
         self.power_of_two = power_of_two
         self.activation, self.activation_dtype = activation, activation_dtype
