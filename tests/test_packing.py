@@ -277,3 +277,20 @@ def test_the_size_of_the_packers_tiles_changes_no_byte(format, monkeypatch):
             [x.state_dict() for x in (cutegen.pack_experts(*layer), cutegen.pack_weight(up))]
         )
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("place", "value"), [(7, 0), (7, 1), (7, 2), (7, 4), (1, -6)])
+def test_a_header_with_a_wrong_rank_or_format_number_is_refused(place, value):
+    state = cutegen.pack_weight(
+        cutegen.quantize_weight(torch.randn(2, 8, 256), "int4")
+    ).state_dict()
+    state["header"][place] = value
+    with pytest.raises(cutegen.ArgumentError, match="header is"):
+        cutegen.PackedWeight.from_state_dict(state)
+
+
+def test_a_reload_takes_only_packed_weights():
+    weight = cutegen.quantize_weight(torch.randn(128, 128), "int4")
+    for packed in (cutegen.pack_weight(weight), cutegen.pack_experts(weight, weight, weight)):
+        with pytest.raises(cutegen.ArgumentError, match="other is of type QuantizedWeight"):
+            packed.copy_(weight)

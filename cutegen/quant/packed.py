@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutegen._errors import ArgumentError
+from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.emitters.marlin.packing import (
     BLOCK,
@@ -105,7 +105,7 @@ class PackedWeight:
             >>> old.copy_(new) is old
             True
         """
-        _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
+        _copy(self, other)
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -150,12 +150,18 @@ class PackedWeight:
         try:
             _, code, group, zeros, n, k, k_offset, rank = numbers
             header = Header(Packing(CODES[code], group or None, ZEROS[zeros]), n, k, k_offset)
+            if min(numbers) < 0 or rank not in (2, 3):
+                raise ValueError
         except (ValueError, IndexError, TypeError):
             raise ArgumentError(f"header is {numbers}, which is damaged") from None
         parts = Parts._make([str(header), *map(state.get, Parts._fields[1:])])
         if numbers[0] == 1:
             parts = _from_format_1(parts)
         check_packed(parts)
+        if rank == 2 and len(parts.blocks) != 1:
+            raise ArgumentError(
+                f"header is {numbers}, which is one matrix's, but blocks holds {len(parts.blocks)}"
+            )
         return cls(parts, shape=(len(parts.blocks), n, k)[-rank:])
 
 
@@ -231,7 +237,7 @@ class PackedExperts:
             >>> old.copy_(new) is old
             True
         """
-        _copy(self.state_dict(), other.state_dict(), f"{other!r}", f"{self!r}")
+        _copy(self, other)
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -327,8 +333,13 @@ def outline(state: Mapping[str, Tensor]) -> dict[str, object]:
     return {name: x.tolist() if name.endswith("header") else x.shape for name, x in state.items()}
 
 
-def _copy(target: dict[str, Tensor], source: dict[str, Tensor], given: str, wanted: str) -> None:
+def _copy(own: PackedWeight | PackedExperts, other: PackedWeight | PackedExperts) -> None:
+    if not isinstance(other, type(own)):
+        raise ArgumentTypeError(
+            f"other is of type {type(other).__name__}; it must be a {type(own).__name__}"
+        )
+    target, source = own.state_dict(), other.state_dict()
     if outline(target) != outline(source):
-        raise ArgumentError(f"other is {given}; it must be packed just like {wanted}")
+        raise ArgumentError(f"other is {other!r}; it must be packed just like {own!r}")
     for name, tensor in target.items():
         tensor.copy_(source[name])
