@@ -55,7 +55,7 @@ def test_a_state_that_does_not_fit_changes_nothing_unless_it_is_assigned(kind):
     for bad, message in [
         (wider.state_dict(), "not packed just like"),
         ({k: x for k, x in state.items() if not k.endswith("bias")}, "not packed just like"),
-        ({k: x for k, x in state.items() if k != header}, "no 'header'"),
+        ({k: x for k, x in state.items() if k != header}, f"no '{header}'"),
         (state | {header: state[header] + 7}, "this release reads"),
         ({}, "Missing key"),
     ]:
@@ -120,7 +120,7 @@ def test_bad_arguments():
         for x in (False, True)
     )
     for call, message in [
-        (lambda: nn.ScaledLinear(fp8), "one scale per channel"),
+        (lambda: nn.ScaledLinear(fp8), "^weight is .* one scale per channel"),
         (lambda: nn.ScaledLinear(shifted), "symmetric int8"),
         (lambda: nn.ScaledLinear(int8.shard(1, 0, 72)), "K of 16"),
         (lambda: nn.ScaledLinear(int8, input_scale=torch.ones(2)), "must have one float"),
@@ -129,7 +129,7 @@ def test_bad_arguments():
         (lambda: nn.ScaledLinear(int8, input_scale=1, amax_limit=1), "must be None"),
         (
             lambda: nn.ScaledLinear.from_state_dict(nn.BlockwiseLinear(fp8).state_dict()),
-            "QuantizedWeight",
+            "packed as fp8-block, which ScaledLinear cannot run",
         ),
         (lambda: nn.MarlinLinear(torch.ones(8, 8)), "must be a QuantizedWeight"),
         (lambda: nn.MarlinLinear(int4, torch.ones(23)), r"bias has shape \[23\]"),
@@ -137,7 +137,9 @@ def test_bad_arguments():
         (lambda: nn.MarlinLinear(int4)(torch.ones(2, 256)), "x is torch.float32"),
         (lambda: nn.MarlinLinear(int4)(torch.ones(4, 128).half()), "in_features"),
         (lambda: nn.MarlinLinear(int4)(torch.ones(256).half()), "CUDA device"),
-        (lambda: nn.BlockwiseLinear(int4), "128 x 128"),
+        (lambda: nn.BlockwiseLinear(int4), r"shape=\[24, 256\].* 128 x 128, or one for the"),
+        (lambda: nn.TransformedLinear(torch.nn.ReLU()), "layer is of type ReLU"),
+        (lambda: cutegen.pack_experts(None, int4, int4.shard(1, 0, 24), up_bias=0), "of type int"),
         (lambda: nn.BlockwiseLinear(fp8.shard(0, 0, 20)), "multiple of 8"),
         (lambda: nn.BlockwiseLinear(fp8.shard(1, 64, 256)), "start where a block does"),
         (lambda: nn.Experts(int4), "pack_experts"),

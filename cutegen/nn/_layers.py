@@ -1,12 +1,12 @@
 """Linear and MoE layers. They take bf16 or fp16 with any leading dimensions, and return it."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from cutegen._errors import ArgumentError
+from cutegen._errors import ArgumentError, ArgumentTypeError
 from cutegen.nn._packed_module import PackedModule
 from cutegen.ops import _checks as check
 from cutegen.ops import _routes as routes
@@ -51,11 +51,17 @@ class LinearLayer(PackedModule):
     """The base class of the linear layers."""
 
     bias: Tensor | None
+    _weight_type: ClassVar[type]
 
     @classmethod
     def _of(
         cls, weights: list[AnyWeight], others: dict[str, Tensor | None], options: dict[str, Any]
     ) -> Self:
+        if not isinstance(weights[0], cls._weight_type):
+            raise ArgumentTypeError(
+                f"state holds a weight that is packed as {_format(weights[0])}, which "
+                f"{cls.__name__} cannot run; it must come from a layer of that class"
+            )
         return cls(*weights, **others, **options)
 
     def _sizes(self) -> tuple[int, ...]:
@@ -96,6 +102,8 @@ class MarlinLinear(LinearLayer):
         >>> layer.in_features, layer.out_features
         (256, 64)
     """
+
+    _weight_type = PackedWeight
 
     def __init__(
         self,
@@ -157,6 +165,7 @@ class BlockwiseLinear(LinearLayer):
         (256, 128)
     """
 
+    _weight_type = BlockwiseWeight
     codes: Tensor
     scales: Tensor
     power_of_two = False  # a layer that was pickled without this attribute takes the default

@@ -65,7 +65,7 @@ class PackedModule(torch.nn.Module):
             >>> cutegen.nn.MarlinLinear.from_state_dict(state)
             MarlinLinear(in_features=256, out_features=64, bias=False, format=int4g128)
         """
-        weights = [open_weight(under(state, prefix)) for prefix in cls._prefixes]
+        weights = [open_weight(state, prefix) for prefix in cls._prefixes]
         return cls._of(weights, {name: state.get(name) for name in cls._others}, options)
 
     @classmethod

@@ -15,8 +15,11 @@ class Rank(NamedTuple):
     @classmethod
     def checked(cls, split: str | None, splits: Sequence[str], rank: int, size: int) -> "Rank":
         rank, size = as_int("rank", rank, minimum=0), as_int("world_size", size, minimum=1)
-        if split not in (*splits, *[None] * (size == 1)):
-            raise ArgumentError(f"split is {split!r}; it must be {splits[0]!r} or {splits[1]!r}")
+        if split not in splits and (split is not None or size > 1):
+            raise ArgumentError(
+                f"split is {split!r}; it must be {splits[0]!r} or {splits[1]!r}, or None if "
+                "world_size is 1"
+            )
         if rank >= size:
             raise ArgumentError(f"rank is {rank}; it must be less than world_size = {size}")
         return cls(split, rank, size)
@@ -27,8 +30,9 @@ class Rank(NamedTuple):
             return range(size)
         share, left_over = divmod(size, self.world_size)
         if left_over and split != "experts":
+            sharded = "intermediate size" if split == "inner" else split
             raise ArgumentError(
-                f"world_size is {self.world_size}; it must divide the layer's {split}, {size}"
+                f"world_size is {self.world_size}; it must divide the layer's {sharded}, {size}"
             )
         if not share:
             raise ArgumentError(

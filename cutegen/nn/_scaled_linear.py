@@ -11,7 +11,7 @@ from cutegen._errors import ArgumentError
 from cutegen.nn._layers import LinearLayer, MarlinLinear, checked_bias, checked_rows
 from cutegen.nn._packed_module import is_w8a16
 from cutegen.ops import marlin_gemm, scaled_gemm, scaled_quantize
-from cutegen.ops._checks import E4M3, host_factor
+from cutegen.ops._checks import host_factor
 from cutegen.quant import QuantizedWeight, row_major
 from cutegen.quant.packed import AnyWeight
 from cutegen.quant.row_major import RowMajorWeight
@@ -44,6 +44,7 @@ class ScaledLinear(LinearLayer):
         (256, 64)
     """
 
+    _weight_type = RowMajorWeight
     _w8a8_options = ("amax_limit",)
     values: Tensor
     scales: Tensor
@@ -62,7 +63,7 @@ class ScaledLinear(LinearLayer):
         experts, n, k = packed.values.shape
         if experts != 1 or packed.scales is None or n % 8 or k % 16:
             raise ArgumentError(
-                f"weight is {packed}; it must be one 8-bit matrix whose N is a multiple of 8 and K "
+                f"weight is {weight}; it must be one 8-bit matrix whose N is a multiple of 8 and K "
                 "of 16. MarlinLinear takes any N and K"
             )
         if input_scale is not None:
@@ -118,7 +119,11 @@ class ScaledLinear(LinearLayer):
 
 def _pack(weight: QuantizedWeight) -> RowMajorWeight:
     check_type("weight", weight)
-    row_major.check_codes("weight", weight, torch.int8 if weight.format == "int8" else E4M3)
+    if not row_major.is_w8a8(weight):
+        raise ArgumentError(
+            f"weight is {weight}; it must be FP8 or symmetric int8, with one scale per channel or "
+            "matrix. MarlinLinear takes any format"
+        )
     codes = own_codes(weight).view(-1, *weight.shape[-2:])
     if weight.format == "int8":
         codes = codes.bitwise_xor_(128).view(torch.int8)

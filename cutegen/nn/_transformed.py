@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Identity, Module
 
+from cutegen._errors import ArgumentTypeError
 from cutegen.ops import _checks as check
 
 
@@ -47,7 +48,7 @@ class TransformedLinear(Module):
         after: The module that transforms the output, if any.
 
     Raises:
-        ArgumentError: An argument is not a module.
+        ArgumentError: An argument is not a module, or `layer` is not a linear one.
 
     Examples:
         >>> layer = cutegen.nn.MarlinLinear(cutegen.quantize_weight(torch.randn(64, 256), "int4"))
@@ -64,6 +65,10 @@ class TransformedLinear(Module):
         self.after: Module = Identity() if after is None else after
         for name in ("before", "layer", "after"):
             check.instance(name, getattr(self, name), Module, "torch.nn.Module")
+        if not hasattr(layer, "in_features"):
+            raise ArgumentTypeError(
+                f"layer is of type {type(layer).__name__}; it must be a linear layer"
+            )
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def forward(self, x: Tensor) -> Tensor:

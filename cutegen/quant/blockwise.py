@@ -65,7 +65,11 @@ def pack_matrix(weight: QuantizedWeight) -> BlockwiseWeight:
     stack = stacked(weight)
     if weight.group_offset:
         raise ArgumentError(f"weight is {weight}; its columns must start where a block does")
-    scales = _block_scales("weight", stack, 0)
+    if (scales := _scales_by_block(stack, 0)) is None:
+        raise ArgumentError(
+            f"weight is {weight}; it must be FP8 with one scale for each block of 128 x 128, or "
+            "one for the matrix. MarlinLinear takes any format"
+        )
     return BlockwiseWeight(own_codes(stack), scales)
 
 
@@ -136,7 +140,7 @@ def _block_scales(name: str, weight: QuantizedWeight, k_offset: int) -> Tensor:
     if (scales := _scales_by_block(weight, k_offset)) is None:
         raise ArgumentError(
             f"{name} is {weight}; FP8 activations need FP8 weights with one scale for each block "
-            "of 128 x 128, or in pack_experts for each channel. 4-bit weights are packed as usual, "
-            "and fused_moe takes their activation_dtype"
+            "of 128 x 128, or for each channel. 4-bit weights are packed as usual, and fused_moe "
+            "takes their activation_dtype"
         )
     return scales

@@ -199,7 +199,10 @@ def _check_layer(
         _check_shape(name, weight, shapes[name], up.device)
         if (bias := biases[name]) is not None:
             if not isinstance(bias, Tensor) or not bias.is_floating_point():
-                raise ArgumentTypeError(f"{name}_bias must be a tensor of floats")
+                kind = bias.dtype if isinstance(bias, Tensor) else type(bias).__name__
+                raise ArgumentTypeError(
+                    f"{name}_bias is of type {kind}; it must be a tensor of floats"
+                )
             _check_shape(f"{name}_bias", bias, shapes[name][:2], up.device)
     if isinstance(gate, QuantizedWeight) and isinstance(up, QuantizedWeight):
         kinds = [(w.format, w.group_size, w.group_offset, w.scales.shape) for w in (gate, up)]

@@ -168,8 +168,13 @@ class PackedWeight:
 AnyWeight = PackedWeight | BlockwiseWeight | RowMajorWeight
 
 
-def open_weight(state: Mapping[str, Tensor]) -> AnyWeight:
-    """Open the state of a weight in any packed format."""
+def open_weight(whole: Mapping[str, Tensor], prefix: str) -> AnyWeight:
+    """Open the weight, in any packed format, whose tensors have this prefix in a state."""
+    if f"{prefix}header" not in whole:
+        raise ArgumentError(
+            f"state has no '{prefix}header'; it must come from this class's state_dict()"
+        )
+    state = under(whole, prefix)
     if "values" in state:
         return RowMajorWeight.from_state_dict(state)
     return (BlockwiseWeight if "codes" in state else PackedWeight).from_state_dict(state)
@@ -270,7 +275,7 @@ class PackedExperts:
             >>> state = cutegen.pack_experts(weight, weight, weight).state_dict()
             >>> experts = cutegen.PackedExperts.from_state_dict(state)
         """
-        up, down = (open_weight(under(state, prefix)) for prefix in ("up.", "down."))
+        up, down = (open_weight(state, prefix) for prefix in ("up.", "down."))
         if type(up) is not type(down):
             raise ArgumentError(f"state holds {up!r} and {down!r}; both must have one format")
         return cls(up, down, state.get("up.bias"), state.get("down.bias"))

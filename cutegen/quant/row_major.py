@@ -134,9 +134,13 @@ def has_row_scales(weight: QuantizedWeight) -> bool:
     return weight.format in FORMATS.values() and weight.scales.shape[-1] == 1
 
 
+def is_w8a8(weight: QuantizedWeight) -> bool:
+    """Whether a weight is FP8 or symmetric int8, with one scale per channel."""
+    return has_row_scales(weight) and (weight.zeros is None or bool((weight.zeros == 128).all()))
+
+
 def check_codes(name: str, weight: QuantizedWeight, dtype: torch.dtype) -> None:
-    is_symmetric = weight.zeros is None or bool((weight.zeros == 128).all())
-    if not (weight.format == FORMATS[dtype] and has_row_scales(weight) and is_symmetric):
+    if weight.format != FORMATS[dtype] or not is_w8a8(weight):
         kind = "FP8" if dtype == torch.float8_e4m3fn else "symmetric int8"
         raise ArgumentError(
             f"activation_dtype is {dtype} and {name} is {weight}; one scale for each token or "
