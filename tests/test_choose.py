@@ -1,9 +1,13 @@
 """The chooser's launches are legal, few and sensible."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import cutegen
 from cutegen import ArgumentError
 from cutegen.archs import SM90
 from cutegen.core.choice import Machine
@@ -13,7 +17,8 @@ from cutegen.emitters.gemm.choose import choose, ranked
 from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.problem import Epilogue, GemmProblem
 from cutegen.emitters.gemm.split_k import SplitKSpec
-from cutegen.emitters.quantize import choose as quantize
+from cutegen.emitters.quantize.blockwise import QuantizeSpec
+from cutegen.jit import kernels
 
 H100 = Machine(SM90, 132)
 problems = st.builds(
@@ -82,14 +87,18 @@ def test_a_kernel_with_another_epilogue_is_no_substitute():
     assert choose(GemmProblem(8, 64, 128), H100, among=loaded) is None
 
 
-def test_the_unaligned_quantizer_stands_in_for_the_aligned_one_only():
-    aligned, unaligned = (
-        quantize.QuantizeProblem(1, 4, 128, DataType.bf16, 1, aligned=flag)
-        for flag in (True, False)
-    )
-    fast, general = (quantize.choose(problem, H100).spec for problem in (aligned, unaligned))
-    assert quantize.choose(aligned, H100, among={general}).spec == general
-    assert quantize.choose(unaligned, H100, among={fast}) is None
+@pytest.mark.parametrize(("first_column", "usable"), [(0, {True, False}), (1, {False})])
+def test_the_unaligned_quantizer_stands_in_for_the_aligned_one_only(dry, first_column, usable):
+    aligned = QuantizeSpec(arch="sm90", source=DataType.bf16, block_rows=1)
+    offered = set()
+
+    def steer(choose):
+        offered.update(x for x in (True, False) if choose({replace(aligned, aligned=x)}))
+        return choose(None)
+
+    with kernels.steering(steer):
+        cutegen.quantize_fp8(torch.ones(4, 136).bfloat16().narrow(1, first_column, 128))
+    assert offered == usable
 
 
 @pytest.mark.parametrize(
