@@ -8,7 +8,7 @@ from cutegen.core.dtypes import DataType
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
-from cutegen.emitters.marlin.spec import routing_arguments
+from cutegen.emitters.marlin.routing import routing_arguments
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,34 +23,11 @@ from cutegen.emitters import activations
 from cutegen.emitters.marlin.configs import MarlinConfig, MarlinTable
 from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing
 from cutegen.emitters.marlin.problem import MarlinProblem, MarlinVariant
+from cutegen.emitters.marlin.routing import routing_arguments
 
 ROUTINGS = ("dense", "sorted", "direct")
 ROW_WEIGHTS = (None, "input", "output")
 WORK_QUEUE_STAGES = 4
-
-
-def routing_arguments(routing: str, mapped: bool = False) -> list[Argument]:
-    """Return the kernel arguments of one kind of routing, as moe/routing.cuh takes them."""
-    rows = Int32("rows", "the rows of the output")
-    experts = (
-        Int32("experts", "the experts in the weights"),
-        Int32("fan_out", "output rows per row of x"),
-    )
-    if routing == "dense":
-        return [rows]
-    if routing == "direct":
-        return [*choice_arguments(mapped), rows, *experts]
-    return [
-        Strided(
-            "sorted_ids", DataType.s32, 1, "[most_blocks * block_rows]: output rows, by expert"
-        ),
-        Strided("block_experts", DataType.s32, 1, "[most_blocks]"),
-        Strided("padded_rows", DataType.s32, 1, "[1]: how much of sorted_ids is in use"),
-        Int32("most_blocks", "the length of block_experts"),
-        Int32("block_rows", "the rows in a block of sorted_ids"),
-        rows,
-        *experts,
-    ]
 
 
 def activation_dtypes(packing: Packing) -> tuple[DataType, ...]:
@@ -61,13 +38,6 @@ def activation_dtypes(packing: Packing) -> tuple[DataType, ...]:
     if packing.group not in (None, 32, 64, 128) or packing.zeros == "float":
         return ()
     return {"int4": (DataType.s8, DataType.e4m3), "mxfp4": (DataType.e4m3,)}.get(packing.code, ())
-
-
-def choice_arguments(mapped: bool) -> list[Argument]:
-    """Return the arguments that hold the router's choices, with an expert map if `mapped`."""
-    ids = Strided("topk_ids", DataType.s32, 1, "[tokens * top_k]")
-    expert_map = Strided("expert_map", DataType.s32, 1, "[all_experts]: the local index, or -1")
-    return [ids, expert_map, Int32("all_experts", "the global expert count")] if mapped else [ids]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec
 from cutegen.core.tile import Buffer, Tile
-from cutegen.emitters.marlin.spec import choice_arguments
+from cutegen.emitters.marlin.routing import choice_arguments
 
 MAX_EXPERTS = 1024
 

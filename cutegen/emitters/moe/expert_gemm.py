@@ -13,7 +13,7 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import activations
-from cutegen.emitters.marlin.spec import choice_arguments
+from cutegen.emitters.marlin.routing import choice_arguments
 from cutegen.emitters.moe import configs
 from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.emitters.moe.problem import ExpertVariant

@@ -8,7 +8,7 @@ from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
-from cutegen.emitters.marlin.spec import choice_arguments
+from cutegen.emitters.marlin.routing import choice_arguments
 
 
 @dataclass(frozen=True, kw_only=True)
