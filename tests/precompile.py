@@ -34,7 +34,7 @@ from cutegen.emitters.attention import variants as attention
 from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.decode import WARP_ROWS
-from cutegen.emitters.attention.problem import AttentionProblem, Features
+from cutegen.emitters.attention.problem import AttentionProblem, Features, usual_out
 from cutegen.emitters.gemm import choose as gemm
 from cutegen.emitters.gemm import grouped_variants as grouped
 from cutegen.emitters.gemm import variants as gemm_variants
@@ -148,7 +148,7 @@ def attention_kernels(arch):
             (BF16, E4M3), [128], (Features(), Features(masked=True)), [{"debug": True}]
         ),
     ]:
-        out, debug = options.get("out", attention.usual_out(dtype)), "debug" in options
+        out, debug = options.get("out", usual_out(dtype)), "debug" in options
         for layout in narrowest(attention.covering(arch, dtype, dim, dim)):
             yield attention.derive(arch, layout, dtype, out, features, debug)
 
@@ -203,7 +203,7 @@ def wide_kernels(arch):
         (BF16, BF16, 512, plain, False),
         (F16, F16, 512, Features(True, False, True, True), False),
     ]:
-        out = attention.usual_out(dtype)
+        out = usual_out(dtype)
         problem = AttentionProblem(1, 1, 8, 1, 512, dim_v, dtype, out, features, cache, 16)
         card = machine(arch, debug)
         yield prefill.choose(prefill.launches(problem, card)[0], card).spec
@@ -276,7 +276,7 @@ def latent_kernels(arch):
         for kind in (copies.AppendLatentSpec, copies.GatherLatentSpec):
             yield kind(arch=arch.name, dtype=dtype, record=record)
     for dtype, record in (*pairs, *((E4M3, plain(E4M3, dim)) for dim in records.VALUE_DIMS)):
-        yield from latent.specs(arch, dtype, record, attention.usual_out(dtype))
+        yield from latent.specs(arch, dtype, record, usual_out(dtype))
     yield latent.specs(arch, BF16, usual[0], F32)[0]
     yield latent.specs(arch, BF16, packed[1], BF16, True)[0]
     yield from latent.specs(arch, BF16, usual[0], BF16, True)

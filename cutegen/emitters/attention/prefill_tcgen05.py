@@ -16,8 +16,6 @@ from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec
 from cutegen.emitters.attention.problem import Features
 
-_RESERVED_SHARED_BYTES = 1024  # for each CTA on an SM, by the driver
-
 
 @PREFILL.register(configs.PREFILL_TCGEN05)
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +106,7 @@ class Tcgen05PrefillSpec(TmaPrefillSpec):
             dim_v=(64, 128),
         )
         ctas = self.roles.resident_ctas
-        room = (self.target.shared_bytes + _RESERVED_SHARED_BYTES) // ctas - _RESERVED_SHARED_BYTES
+        room = self.target.shared_budget(ctas)
         self.shared.require_within(room, self.arch if ctas == 1 else "half of an SM")
 
     def _name_words(self) -> list[str]:

@@ -69,6 +69,11 @@ class AttentionProblem:
         return " ".join(["attention", short_name(self.dtype), sizes, *self.features.words])
 
 
+def usual_out(dtype: DataType) -> DataType:
+    """Return the output's dtype for queries of this dtype, unless a call asks for another."""
+    return DataType.bf16 if dtype == DataType.e4m3 else dtype
+
+
 def check_heads(heads: int, kv_heads: int, dim: int, dim_v: int) -> None:
     if kv_heads < 1 or heads % kv_heads:
         raise ArgumentError(

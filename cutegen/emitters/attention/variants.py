@@ -20,7 +20,7 @@ from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec, war
 from cutegen.emitters.attention.heads import FEATURES, TYPES_8_BIT, cache_types
 from cutegen.emitters.attention.merge import MergeSpec, StackMergeSpec, merged_types
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
-from cutegen.emitters.attention.problem import Features
+from cutegen.emitters.attention.problem import Features, usual_out
 
 PrefillEntry = Entry[PrefillSpec, PrefillConfig]
 DecodeEntry = Entry[DecodeSpec, DecodeConfig]
@@ -62,10 +62,6 @@ def decode_shapes(arch: Arch, cache: DataType) -> list[tuple[DecodeEntry, int]]:
         for entry in decode_entries(arch, cache)
         for rows in warp_heights(entry.config.dim, entry.config.dim_v)
     ]
-
-
-def usual_out(dtype: DataType) -> DataType:
-    return DataType.bf16 if dtype == DataType.e4m3 else dtype
 
 
 @cache

@@ -14,6 +14,7 @@ from cutegen.core.roles import Role
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
 from cutegen.core.tile import Buffer, Tile
+from cutegen.emitters.attention.problem import usual_out
 from cutegen.emitters.latent import caches
 from cutegen.emitters.latent.records import RECORDS, Record
 
@@ -201,7 +202,3 @@ class LatentSpec(Spec):
             walk,
             *self.pipelines,
         ]
-
-
-def usual_out(dtype: DataType) -> DataType:
-    return DataType.bf16 if dtype == DataType.e4m3 else dtype
