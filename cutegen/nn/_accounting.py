@@ -65,14 +65,14 @@ class LayerTensors:
         signs = ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_blocks"
         if any(self.name + sign in self._tensors for sign in signs):
             return True
-        return self._tensors.holds_codes(self._full_name("weight"))
+        return self._tensors.holds_codes(self.full_name("weight"))
 
     def get(self, part: str) -> Tensor | None:
-        return self.need(part) if self._full_name(part) in self._tensors else None
+        return self.need(part) if self.full_name(part) in self._tensors else None
 
     def need(self, *parts: str) -> Tensor:
         """Read the first of these parts that is stored. A second one then counts as unused."""
-        names = [self._full_name(part) for part in parts]
+        names = [self.full_name(part) for part in parts]
         name = next((name for name in names if name in self._tensors), names[0])
         self._read.add(name)
         tensor = self._tensors[name]
@@ -104,5 +104,5 @@ class LayerTensors:
             names += self._tensors.starting_with(self._prefix)
         return [self.name, *names] if self.name in self._tensors else names
 
-    def _full_name(self, part: str) -> str:
+    def full_name(self, part: str) -> str:
         return self.name if self.is_stack and part == "weight" else self._prefix + part

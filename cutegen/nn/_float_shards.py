@@ -22,7 +22,7 @@ class StoredFloats:
         if layer.is_quantized():
             raise CheckpointError(f"{self.where} is quantized, unlike the layer's first expert")
         transforms.refuse(name, ["Linear"])
-        self._weight, self._bias = (layer._full_name(part) for part in ("weight", "bias"))
+        self._weight, self._bias = (layer.full_name(part) for part in ("weight", "bias"))
         outline = floats(self.where, tensors.outline(self._weight))
         if outline.ndim not in (2, 3) or not outline.numel():
             raise CheckpointError(

@@ -18,7 +18,7 @@ _EXPERT_FEATURES = {
 
 def extras_of(module: Any) -> str:
     """Name what a linear or expert layer has that cutegen's would drop, if anything."""
-    known = _known_tensors(module)
+    known = weight_names(module)
     tensors = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     # An activation's constants are covered, since the activation is matched by its values.
     extras = [name for name in tensors if name not in known and not name.startswith("act_fn.")]
@@ -28,7 +28,8 @@ def extras_of(module: Any) -> str:
     return " and ".join(extras)
 
 
-def _known_tensors(module: Any) -> list[str]:
+def weight_names(module: Any) -> list[str]:
+    """Return the names of a linear or expert layer's weights and biases."""
     if isinstance(module, torch.nn.Linear):
         return ["weight", "bias"]
     matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]

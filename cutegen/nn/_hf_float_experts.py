@@ -19,6 +19,14 @@ def is_stack(module: Any, part: str) -> bool:
     return hasattr(module, "is_transposed") and part in PARAMETERS
 
 
+def check_gate(checkpoint: Checkpoint, name: str, module: Any, is_stored: bool) -> None:
+    if module.has_gate != is_stored:
+        raise CheckpointError(
+            f"{checkpoint._tensors.folder}: {name} is stored {'with' if is_stored else 'without'} "
+            "gate projections, unlike the model's experts"
+        )
+
+
 def stored_names(checkpoint: Checkpoint, name: str) -> list[str]:
     """Return the tensors of experts that are stored one by one, which `values` accounts for."""
     tensors = checkpoint._tensors
@@ -38,11 +46,7 @@ def values(checkpoint: Checkpoint, name: str, module: Any, part: str) -> Tensor:
         stack = floats(layer.where, layer.need("weight"))
     else:
         stored = _stored_experts.numbered(tensors, name)
-        if module.has_gate != (stored.gate is not None):
-            raise CheckpointError(
-                f"{tensors.folder}: {name} is stored {'with' if stored.gate else 'without'} gate "
-                "projections, unlike the model's experts"
-            )
+        check_gate(checkpoint, name, module, is_stored=stored.gate is not None)
         projections = [stored.down] if part == "down_proj" else [stored.gate, stored.up]
         each = [_stacked(checkpoint, name, x, stored.total) for x in projections if x]
         if each[0].shape != each[-1].shape:

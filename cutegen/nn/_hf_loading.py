@@ -18,6 +18,7 @@ from cutegen.nn import _hf_transforms
 from cutegen.nn._checkpoint import Checkpoint, check_device
 from cutegen.nn._hf_attention import NAME, check_attention, register_attention, transformers
 from cutegen.nn._hf_extras import extras_of
+from cutegen.nn._hf_float_experts import check_gate
 from cutegen.nn._hf_layers import (
     SKIPPED,
     ModelExperts,
@@ -27,7 +28,7 @@ from cutegen.nn._hf_layers import (
     matches,
     weighs_input,
 )
-from cutegen.nn._hf_names import StoredNames
+from cutegen.nn._hf_names import StoredNames, classes_of
 from cutegen.nn._hf_plain_experts import replace_plain_experts
 from cutegen.nn._hub import folder_of
 from cutegen.ops import _checks as check
@@ -128,7 +129,7 @@ def from_pretrained(
 
 
 def _linear(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Module:
-    matrix = checkpoint._matrix(stored, stored_tensors.classes_of(module), transformed=True)
+    matrix = checkpoint._matrix(stored, classes_of(module), transformed=True)
     stored_tensors.check_shape(checkpoint, name, module.weight.shape, matrix.weight.shape)
     stored_tensors.check_bias(checkpoint, stored, module.bias is not None, matrix.bias)
     rows, columns = map(range, matrix.weight.shape)
@@ -146,11 +147,7 @@ def _experts(checkpoint: Checkpoint, name: str, stored: str, module: Any) -> Mod
     gate, up, down = matrices.gate, matrices.up, matrices.down
     wanted = module.down_proj.mT if module.is_transposed else module.down_proj
     stored_tensors.check_shape(checkpoint, f"{name}.down_proj", wanted.shape, down.weight.shape)
-    if module.has_gate != (gate is not None):
-        raise CheckpointError(
-            f"{checkpoint._tensors.folder}: {stored} is stored {'with' if gate else 'without'} "
-            "gate projections, unlike the model's experts"
-        )
+    check_gate(checkpoint, stored, module, is_stored=gate is not None)
     for matrix in filter(None, (gate, up, down)):
         stored_tensors.check_bias(checkpoint, stored, module.has_bias, matrix.bias)
     packed = matrices.packed(checkpoint._static_scales(matrices))

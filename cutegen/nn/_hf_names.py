@@ -11,6 +11,11 @@ from cutegen.nn._tensors import Tensors
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)*")
 
 
+def classes_of(module: object) -> list[str]:
+    """Return the class names by which a quantization config can select a module."""
+    return [each.__name__ for each in type(module).__mro__]
+
+
 class StoredNames:
     """What a checkpoint calls a model's tensors and layers."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cutegen._errors import ArgumentError
 from cutegen.model.schemes import PLAIN
-from cutegen.nn._hf_extras import extras_of
+from cutegen.nn._hf_extras import extras_of, weight_names
 from cutegen.nn._hf_layers import (
     ModelExperts,
     activation_of,
@@ -39,8 +39,7 @@ class PlainExperts(ModelExperts):
         super().__init__(packed, activation=activation, router_weight_on_input=on_input)
         self._marks = {mark: getattr(module, mark) for mark in _MARKS}
         self._intermediate = module.down_proj.shape[1 if module.is_transposed else 2]
-        matrices = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-        self._names = [*matrices, *(f"{name}_bias" for name in matrices if module.has_bias)]
+        self._names = weight_names(module)
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_names", ()):

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
 from cutegen._errors import CheckpointError
 from cutegen.nn import _hf_float_experts as float_experts
 from cutegen.nn import _hf_transforms
 from cutegen.nn._accounting import LayerTensors, refuse_unused
 from cutegen.nn._checkpoint import Checkpoint
-from cutegen.nn._hf_names import StoredNames
+from cutegen.nn._hf_names import StoredNames, classes_of
 from cutegen.nn._stored import floats
 from cutegen.nn._stored_experts import ROUTER_BIAS
 
@@ -28,10 +28,6 @@ _SIDE_MODULE = re.compile(
 _COMPUTED = re.compile(r"\.(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)$")
 _MTP_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 _LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?layers\.([0-9]+)\.")
-
-
-def classes_of(module: Module) -> list[str]:
-    return [each.__name__ for each in type(module).__mro__]
 
 
 def check_shape(

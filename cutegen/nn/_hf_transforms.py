@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Embedding, Linear, Module
 
-from cutegen.nn._hf_names import StoredNames
+from cutegen.nn._hf_names import StoredNames, classes_of
 from cutegen.nn._layers import LinearLayer
 from cutegen.nn._stored_transforms import StoredTransforms, wrapped
 from cutegen.nn._transformed import Rotation, Scaled
@@ -15,7 +15,7 @@ from cutegen.nn._transformed import Rotation, Scaled
 def stored_names(model: Module, transforms: StoredTransforms, names: StoredNames) -> Iterator[str]:
     """Yield the names of the transforms' tensors. Refuse a transform of any but a linear layer."""
     for name, module in list(model.named_modules())[1:]:
-        stored, classes = names.layer(name), [x.__name__ for x in type(module).__mro__]
+        stored, classes = names.layer(name), classes_of(module)
         if type(module) is not Linear:
             # A router may have been a Linear module to the tool.
             is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) == 2

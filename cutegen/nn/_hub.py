@@ -10,12 +10,12 @@ from typing import Any
 from cutegen._errors import ArgumentError, CheckpointError
 from cutegen.model.config import Section
 from cutegen.nn._hf_attention import transformers
+from cutegen.nn._tensors import INDEX_FILE, SINGLE_FILE
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SETTINGS = [
     "config.json", "generation_config.json", "adapter_config.json", "quant*_config.json",
-    "hf_quant_config.json", _INDEX,
+    "hf_quant_config.json", INDEX_FILE,
 ]  # fmt: skip
 
 
@@ -43,13 +43,13 @@ def folder_of(place: str | os.PathLike[str], revision: str | None, **options: An
     folder = download(_SETTINGS, revision)
     commit = folder.name  # A branch could move between the downloads.
     named = Section.read(folder / "config.json").values.get("transformers_weights")
-    index = folder / _INDEX
+    index = folder / INDEX_FILE
     if isinstance(named, str):
         index = download([glob.escape(named)], commit) / named
     if index.suffix == ".json" and index.exists():
         # Repositories also hold other copies of the weights, such as consolidated.safetensors.
         files = {str(x) for x in Section.read(index).section("weight_map").values.values()}
-        download([_SINGLE, *map(glob.escape, sorted(files))], commit)
+        download([SINGLE_FILE, *map(glob.escape, sorted(files))], commit)
     elif named is None and not any(
         download(["model*.safetensors"], commit).glob("model*.safetensors")
     ):

@@ -45,7 +45,7 @@ class StoredMatrix:
         self._tensors, self._read = tensors, read
         layer = LayerTensors(tensors, name)
         self.where, self.device = layer.where, tensors.device
-        self._is_quantized, self._weight_name = layer.is_quantized(), layer._full_name("weight")
+        self._is_quantized, self._weight_name = layer.is_quantized(), layer.full_name("weight")
         self._needs_amax = not self._is_quantized and scheme is not None and scheme.code == "nvfp4"
         self.experts = windows.stack_length(layer, tensors)
         self._layout = scheme and windows.layout_of(layer, tensors, scheme)

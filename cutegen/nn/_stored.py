@@ -47,7 +47,7 @@ def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     bits, qweight, scales = BITS[scheme.code], layer.need("qweight"), layer.need("scales")
     g_idx = _g_idx(layer, "g_idx", scheme)
     qzeros = layer.need("qzeros") if scheme.zero_point else layer.get("qzeros")
-    symmetric = not scheme.zero_point and (qzeros is None or _is_filler(qzeros, bits))
+    symmetric = not scheme.zero_point and (qzeros is None or is_filler(qzeros, bits))
     if symmetric and qzeros is not None and qzeros.ndim == qweight.ndim == 2:
         # Per channel, nothing else shows a wrong number of bits.
         words = ceil_div(qweight.shape[-1] * bits, 32)
@@ -61,7 +61,7 @@ def _gptq(layer: LayerTensors, scheme: Scheme) -> QuantizedWeight:
     )
 
 
-def _is_filler(qzeros: Tensor, bits: int) -> bool:
+def is_filler(qzeros: Tensor, bits: int) -> bool:
     """Whether the zero points of a layer with `sym: true` are only placeholders.
 
     Writers fill them with one word: the center, the center off by one, or a meaningless value.

@@ -17,7 +17,7 @@ from cutegen._errors import CheckpointError
 from cutegen.model.config import Section
 from cutegen.nn._tensor_file import TensorFile
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 _WIDE_FLOATS = "F16", "BF16", "F32", "F64"
 
@@ -42,8 +42,8 @@ class Tensors:
         named = (
             _file_name(config, "transformers_weights") if config.has("transformers_weights") else ""
         )
-        if named.endswith(".json") or (not named and (self.folder / _INDEX).exists()):
-            listed = Section.read(self.folder / (named or _INDEX)).section("weight_map")
+        if named.endswith(".json") or (not named and (self.folder / INDEX_FILE).exists()):
+            listed = Section.read(self.folder / (named or INDEX_FILE)).section("weight_map")
             self._index = {name: _file_name(listed, name) for name in listed.values}
             for file in self._files_beside(set(self._index.values())):
                 with contextlib.suppress(CheckpointError):  # raised again for its own tensors
@@ -120,7 +120,7 @@ class Tensors:
         files = set(listed)
         for path in self.folder.glob("*.safetensors"):
             shard = _SHARD.fullmatch(path.name)
-            if path.name == _SINGLE or (shard and shard.group("stem", "total") in series):
+            if path.name == SINGLE_FILE or (shard and shard.group("stem", "total") in series):
                 files.add(path.name)
         return sorted(files)
 

@@ -79,7 +79,7 @@ class Layout:
 
 
 def _code_part(layer: LayerTensors, tensors: Tensors) -> str | None:
-    return next((part for part in _CODES if layer._full_name(part) in tensors), None)
+    return next((part for part in _CODES if layer.full_name(part) in tensors), None)
 
 
 def stack_length(layer: LayerTensors, tensors: Tensors) -> int | None:
@@ -87,7 +87,7 @@ def stack_length(layer: LayerTensors, tensors: Tensors) -> int | None:
     if (part := _code_part(layer, tensors)) is None:
         return None
     # gpt-oss's codes may have a further dimension, and its scales never do.
-    outline = tensors.outline(layer._full_name("scales" if part == "blocks" else part))
+    outline = tensors.outline(layer.full_name("scales" if part == "blocks" else part))
     return len(outline) if outline.ndim == 3 else None
 
 
@@ -99,7 +99,7 @@ def layout_of(layer: LayerTensors, tensors: Tensors, scheme: Scheme) -> Layout |
     names = {
         part: name
         for part in (*_CODES, *_SCALES, *_ZEROS, *_ORDERS, "bias", "weight_shape")
-        if (name := layer._full_name(part)) in tensors
+        if (name := layer.full_name(part)) in tensors
     }
     shapes = {part: tensors.outline(name).shape[stack:] for part, name in names.items()}
     outline = tensors.outline(names[codes])
@@ -197,7 +197,7 @@ def _has_real_zeros(tensors: Tensors, names: dict[str, str], scheme: Scheme) -> 
     """Whether a symmetric layer's zero points count. A part of them could look like filler."""
     if "qzeros" not in names or scheme.zero_point:
         return False
-    return not _stored._is_filler(tensors[names["qzeros"]], BITS[scheme.code])
+    return not _stored.is_filler(tensors[names["qzeros"]], BITS[scheme.code])
 
 
 class Window(Tensors):
