@@ -92,6 +92,12 @@ def test_explain_shows_candidates_choice_warps_and_memory(run):
     assert "largest" in run("explain quantize_fp8_sm90_128x128_bf16")
 
 
+def test_explain_decode_counts_a_requests_tokens(run):
+    one, three = (run(f"explain decode --m 4 --q-len {x}").split("Chosen: ") for x in (1, 3))
+    assert "tokens=4" in one[0] and "_8row_" in one[1]
+    assert "tokens=12" in three[0] and "_8row_" not in three[1]
+
+
 def test_generate_writes_sources_bindings_and_headers(run, tmp_path):
     run("generate")
     folder = tmp_path / "build/generated/sm90"

@@ -43,7 +43,7 @@ def explain(
     sm_count: o.SmCount = None,
     batch_invariant: o.BatchInvariant = False,
     q_len: Annotated[
-        int, count_option(most=MOST_UNITS, help="A request's tokens, for latent and indexer.")
+        int, count_option(most=MOST_UNITS, help="Each decoding request's tokens.")
     ] = 1,
     latent_dim: Annotated[
         int | None, count_option(help="A latent key's columns. [default: 576, or the format's]")

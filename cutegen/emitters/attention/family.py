@@ -45,13 +45,14 @@ def _explain_prefill(options: ExplainOptions, machine: Machine) -> Explanation:
 
 
 def _explain_decode(options: ExplainOptions, machine: Machine) -> Explanation:
-    """Explain m requests that each decode one token."""
+    """Explain m requests that each decode `q_len` tokens."""
     problem = replace(
         _one_sequence("decode", options, options.out),
         sequences=options.m,
+        tokens=options.m * options.q_len,
         cache=DataType.e4m3 if options.fp8 else options.out,
         page_size=16,
-        longest=1,
+        longest=options.q_len,
     )
     return Explanation(problem, choose_decode.ranked(problem, machine))
 
