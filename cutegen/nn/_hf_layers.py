@@ -138,7 +138,10 @@ def packed_experts(module: Any, scheme: Scheme) -> PackedExperts:
 
 
 def weighs_input(module: Module) -> bool:
-    """Only Llama 4's experts have this mark. Their forward method is their own, but it is known."""
+    """Whether the router's weights apply to the experts' input, which only Llama 4's are marked as.
+
+    Those experts have a forward method of their own, but its arithmetic is known.
+    """
     return bool(getattr(module, "router_weight_on_input", False))
 
 

@@ -25,7 +25,7 @@ _MARKS = "has_gate", "has_bias", "is_transposed", "is_concatenated"
 
 
 class PlainExperts(ModelExperts):
-    """Nothing is rounded, so the state has transformers' tensors and a model saves as usual.
+    """Unquantized experts whose state has transformers' tensors, so that a model saves as usual.
 
     `down_proj` and the others are attributes too. They are views where the layouts agree, and
     otherwise copies, so change them with `load_state_dict`.
@@ -51,9 +51,8 @@ class PlainExperts(ModelExperts):
             up = self.get_buffer("up_values")[..., : down.shape[1]]
             padded = self.get_buffer("up_bias") if is_bias else up
             parts = padded.unflatten(1, (-1, down.shape[2]))[:, :, : self._intermediate]
-            values = (parts if self._marks["is_concatenated"] else parts.transpose(1, 2)).flatten(
-                1, 2
-            )
+            ordered = parts if self._marks["is_concatenated"] else parts.transpose(1, 2)
+            values = ordered.flatten(1, 2)
         if is_bias:
             return values.to(down.dtype)
         return values.mT if self._marks["is_transposed"] else values

@@ -16,7 +16,7 @@ class TileCodes(NamedTuple):
     """Some rows of a tile's codes, as [experts, channels, columns] in the weight's own order."""
 
     codes: Tensor
-    kept: Tensor | None  # for NVFP4 with a scale of zero: 15 for each packed group with another
+    kept: Tensor | None  # NVFP4's mask for each packed group: 0 if its scale is zero, or else 0xF
 
 
 class TileScales(NamedTuple):

@@ -87,7 +87,7 @@ def pack(
 
 
 def packed_bytes(tile: QuantizedWeight, rows: int) -> int:
-    """Return the size of the blocks of a matrix with this many rows like a [1, N, K] tile's."""
+    """Return the blocks' size for a matrix of this many rows, with a tile's format and columns."""
     columns = Columns.of(tile)
     return math.prod(_blocks_shape(1, rows, columns, _packing([tile], columns)))
 

@@ -104,9 +104,8 @@ class Stage:
 
     def takes(self, tile: QuantizedWeight) -> bool:
         """Return whether a tile has the same groups as those before it."""
-        return self._groupings.setdefault(tile.g_idx is not None, _grouping(tile)) == _grouping(
-            tile
-        )
+        grouping = _grouping(tile)
+        return self._groupings.setdefault(tile.g_idx is not None, grouping) == grouping
 
     def reserve(self, packed_bytes: int, device: torch.device) -> None:
         """Stage one matrix inside the memory that its packed blocks will take."""

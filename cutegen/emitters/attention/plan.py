@@ -27,9 +27,8 @@ from cutegen.emitters.attention.problem import AttentionProblem
 LONGEST = 2**30 - 1024  # a position and a bound add up within 32 bits
 # Beyond so many tokens in all, and in one request, the decode kernel's choice no longer changes.
 _DECODE_LIMITS = (LONGEST, 64, 16)
-_UNSPLIT_KEYS = (
-    128  # so few contiguous keys are about one prefill block, which split-KV cannot help
-)
+# So few contiguous keys are about one prefill block, which split-KV cannot help.
+_UNSPLIT_KEYS = 128
 
 
 def plan_attention(planner: Planner, **arguments: Any) -> None:

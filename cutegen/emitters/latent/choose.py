@@ -17,6 +17,8 @@ MOST_DECODING_LISTS = 512  # a call with more takes a prefill kernel, if there i
 _LEAST_STEPS = 2
 _WHOLE_STEPS = 4  # a merge takes about as long as so many steps
 _POLLS = 128
+# These values of `own_ranks` let the kernel give each request whole CTAs: in proportion to its
+# length, or equal numbers if the lengths are similar.
 _BY_LENGTH, _IF_SIMILAR = -1, -2
 
 

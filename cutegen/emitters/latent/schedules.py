@@ -209,10 +209,10 @@ def specs(
         for for_prefill in dict.fromkeys((False, schedule.has_prefill_kernel(arch.name, record)))
         if schedule.takes(dtype, record)
     ]
-    return tuple(_deepened(x, arch) for x in shallow)
+    return tuple(_with_best_stages(x, arch) for x in shallow)
 
 
-def _deepened(spec: LatentSpec, arch: Arch) -> LatentSpec:
+def _with_best_stages(spec: LatentSpec, arch: Arch) -> LatentSpec:
     stages = min(with_max_stages(spec, spec.pipelines[0], arch.shared_bytes).stages, _MOST_STAGES)
     if not spec.for_prefill:  # decoding reads its keys from DRAM
         stages = min(stages, _MOST_RECORD_BYTES // (spec.step_keys * spec.record.token_bytes))

@@ -1,4 +1,4 @@
-"""The quantities that both Marlin schedules' cost models use."""
+"""The quantities that the cost models of Marlin's schedules share."""
 
 from cutegen._numbers import ceil_div
 from cutegen.emitters.marlin.packing import BLOCK, SUB_TILE_CHANNELS, Packing

@@ -1,1 +1,1 @@
-"""The small kernels of a mixture-of-experts layer, and the plans of whole layers."""
+"""The MoE GEMM, the small kernels around an expert layer's GEMMs, and the plans of whole layers."""
