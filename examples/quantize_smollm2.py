@@ -19,7 +19,9 @@ WEIGHTS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64, 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", help="where to write the checkpoint")
     folder = parser.parse_args().folder
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="bfloat16")

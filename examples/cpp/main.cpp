@@ -1,8 +1,13 @@
 // Runs an FP8 blockwise GEMM and causal attention on random inputs. Given a folder, it saves every tensor there.
 #include <cstdio>
 #include <fstream>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
 
 #include "kernels.h"
 
