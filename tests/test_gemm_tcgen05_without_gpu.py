@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from cutegen import ArgumentError, UnsupportedError, archs, cli
 from cutegen.core.choice import Machine
+from cutegen.core.dtypes import DataType
 from cutegen.core.render import emit
 from cutegen.core.tmem import TmemBuffer, TmemPlan
 from cutegen.emitters import stream_k
@@ -20,7 +21,6 @@ from cutegen.emitters.gemm.problem import (
     GroupedVariant,
     ScaledVariant,
 )
-from cutegen.emitters.gemm.scaled import OPERANDS
 
 SM100 = archs.get("sm100")
 NATIVE = Machine(SM100, SM100.sm_count, native=True)
@@ -125,7 +125,7 @@ def test_batch_invariance_never_splits_k():
 
 
 def test_other_calls_and_schedules_that_have_not_passed_fall_back():
-    scaled = GemmProblem(512, 4096, 4096, ScaledVariant(OPERANDS[0]))
+    scaled = GemmProblem(512, 4096, 4096, ScaledVariant(DataType.e4m3))
     assert not choose.choose(scaled, NATIVE).spec.opt_in
     machine = replace(NATIVE, native=frozenset({"blockwise_gemm/tcgen05_pair"}))
     few, many = (choose.choose(GemmProblem(m, 7168, 2048), machine).spec for m in (4, 4096))

@@ -23,6 +23,7 @@ __all__ = [
 
 FLOATS = {"bf16": DataType.bf16, "fp16": DataType.f16, "fp32": DataType.f32}
 TYPES_16_BIT = (DataType.bf16, DataType.f16)
+TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 _SHORT_NAMES = {dtype: name for name, dtype in FLOATS.items()}
 _TORCH_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 

@@ -24,10 +24,10 @@ from promises import assert_traceable
 from torch.nn import functional
 
 import cutegen
+from cutegen.core.dtypes import DataType
 from cutegen.emitters.gemm import variants
 from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.problem import ScaledVariant
-from cutegen.emitters.gemm.scaled import OPERANDS
 from cutegen.emitters.marlin import variants as marlin_variants
 from examples import epilogue as example
 
@@ -100,7 +100,7 @@ def test_blockwise_gemm_is_exact_in_every_schedule(force, layout):
 
 @pytest.mark.parametrize("operand", [E4M3, INT8], ids=str)
 @pytest.mark.layouts.with_args(
-    lambda arch: one_of_each(variants.entries(arch, ScaledVariant(OPERANDS[0])))
+    lambda arch: one_of_each(variants.entries(arch, ScaledVariant(DataType.e4m3)))
 )
 def test_scaled_gemm_is_exact_in_every_schedule(force, layout, operand):
     for splits in splits_of(layout):

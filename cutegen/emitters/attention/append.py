@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
 from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 
 
 @dataclass(frozen=True, kw_only=True)

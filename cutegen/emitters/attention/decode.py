@@ -7,7 +7,7 @@ from functools import cached_property
 from cutegen._numbers import round_up
 from cutegen.archs.arch import MMA_M
 from cutegen.core.arguments import Argument, Int32, Strided
-from cutegen.core.dtypes import DataType, byte_size
+from cutegen.core.dtypes import TYPES_8_BIT, DataType, byte_size
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -15,7 +15,7 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import configs
-from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.heads import WORK_QUEUE_STAGES, HeadsSpec
 from cutegen.emitters.attention.problem import WARP_COLUMNS
 
 WARP_ROWS = (MMA_M // 2, MMA_M)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import TYPES_16_BIT, DataType, require_float, short_name
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType, require_float, short_name
 from cutegen.core.expr import Functor
 from cutegen.core.spec import Spec, require
 from cutegen.emitters.attention.caches import PAGE_SIZE_ARGUMENTS
@@ -12,7 +12,6 @@ from cutegen.emitters.attention.folding import FoldedScore, fold
 from cutegen.emitters.attention.problem import WIDEST
 from cutegen.emitters.attention.score_options import chained
 
-TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 FEATURES = ("local", "masked", "softcap", "alibi", "trimmed")
 WORK_QUEUE_STAGES = 4  # the pipeline of mask blocks has as many
 TRIM_ARGUMENTS = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from cutegen._numbers import round_up
 from cutegen.core.arguments import Argument, AtomMap, Int32
-from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType, byte_size
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -16,7 +16,7 @@ from cutegen.core.smem import Region
 from cutegen.core.spec import require
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention.configs import PrefillConfig, PrefillTable
-from cutegen.emitters.attention.heads import TYPES_8_BIT, WORK_QUEUE_STAGES, HeadsSpec
+from cutegen.emitters.attention.heads import WORK_QUEUE_STAGES, HeadsSpec
 from cutegen.emitters.attention.problem import WARP_COLUMNS, Features
 
 INPUT_TYPES = (*TYPES_16_BIT, DataType.e4m3)

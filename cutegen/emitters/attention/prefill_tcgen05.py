@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import WARPGROUP_WARPS, Feature
-from cutegen.core.dtypes import TYPES_16_BIT, DataType
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType
 from cutegen.core.pipeline import Barriers
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
@@ -12,7 +12,6 @@ from cutegen.core.spec import require
 from cutegen.core.tmem import TMEM_LANES, TmemAddress, TmemBuffer, TmemPlan
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import Tcgen05PrefillConfig
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec
 from cutegen.emitters.attention.problem import Features
 

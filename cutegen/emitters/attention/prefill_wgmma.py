@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutegen.archs.arch import BASIC_WGMMA_WIDTHS, WARPGROUP_WARPS, WGMMA_M, Feature
-from cutegen.core.dtypes import DataType
+from cutegen.core.dtypes import TYPES_8_BIT, DataType
 from cutegen.core.roles import Roles
 from cutegen.core.spec import require
 from cutegen.emitters.attention import configs
 from cutegen.emitters.attention.configs import WgmmaPrefillConfig
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.attention.prefill import PREFILL, TmaPrefillSpec
 from cutegen.emitters.attention.problem import Features
 

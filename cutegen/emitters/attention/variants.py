@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from cutegen._errors import ArgumentError
 from cutegen.archs import Arch
 from cutegen.archs.arch import MMA_M
-from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType, short_name
+from cutegen.core.dtypes import FLOATS, TYPES_8_BIT, TYPES_16_BIT, DataType, short_name
 from cutegen.core.registry import Entry
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import names
@@ -17,7 +17,7 @@ from cutegen.emitters.attention.append import AppendSpec
 from cutegen.emitters.attention.block_table import BlockTableSpec
 from cutegen.emitters.attention.configs import DecodeConfig, PrefillConfig
 from cutegen.emitters.attention.decode import DECODE, WARP_ROWS, DecodeSpec, warp_heights
-from cutegen.emitters.attention.heads import FEATURES, TYPES_8_BIT, cache_types
+from cutegen.emitters.attention.heads import FEATURES, cache_types
 from cutegen.emitters.attention.merge import MergeSpec, StackMergeSpec, merged_types
 from cutegen.emitters.attention.prefill import INPUT_TYPES, PREFILL, PrefillSpec
 from cutegen.emitters.attention.problem import Features, usual_out

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from cutegen.archs import Arch
 from cutegen.core.choice import Machine
-from cutegen.core.dtypes import FLOATS, TYPES_16_BIT, DataType
+from cutegen.core.dtypes import FLOATS, TYPES_8_BIT, TYPES_16_BIT, DataType
 from cutegen.core.registry import Family
 from cutegen.core.spec import Spec, may_name
 from cutegen.emitters import activations
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.fusion import activate, norm, router, rows
 from cutegen.emitters.fusion.activate import ActivateSpec
 from cutegen.emitters.fusion.heads import DEPTHS, HeadsSpec

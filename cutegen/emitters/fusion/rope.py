@@ -7,7 +7,7 @@ from typing import Any
 from cutegen._numbers import ceil_div
 from cutegen.archs.arch import WARP_THREADS
 from cutegen.core.arguments import Argument, Float32, Int32, Strided
-from cutegen.core.dtypes import TYPES_16_BIT, DataType, short_name
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType, short_name
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.roles import Role, Roles
 from cutegen.core.smem import Region
@@ -15,7 +15,6 @@ from cutegen.core.spec import Spec
 from cutegen.core.tensors import TensorInfo, check_addressable
 from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters.attention import caches
-from cutegen.emitters.attention.heads import TYPES_8_BIT
 from cutegen.emitters.fusion import rows
 from cutegen.emitters.fusion.rows import CONSTANT_WEIGHTS, RUN
 from cutegen.emitters.latent.copies import CopySpec

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from cutegen.core.arguments import Argument, Float32, Strided
-from cutegen.core.dtypes import DataType, short_name
+from cutegen.core.dtypes import TYPES_8_BIT, DataType, short_name
 from cutegen.core.pipeline import Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.smem import Region
@@ -17,7 +17,6 @@ from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.emitters.gemm.spec import GemmSpec
 from cutegen.emitters.gemm.split_k import SplitKSpec
 
-OPERANDS = (DataType.e4m3, DataType.s8)
 SCALED: Schedules[GemmSpec, configs.GemmTable[Any]] = Schedules("scaled_gemm")
 
 
@@ -53,7 +52,7 @@ class ScaledSpec(GemmSpec):
 
     def _validate(self) -> None:
         super()._validate()
-        self._require_among(operand=OPERANDS)
+        self._require_among(operand=TYPES_8_BIT)
         require(not self.accumulate, "accumulate is True; scaled_gemm has no such option")
 
     def _factor_arguments(self) -> list[Argument]:

@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any
 
 from cutegen.archs import Arch
-from cutegen.core.dtypes import FLOATS, DataType
+from cutegen.core.dtypes import FLOATS, TYPES_8_BIT, DataType
 from cutegen.core.registry import Entry, Schedules
 from cutegen.core.spec import may_name
 from cutegen.emitters.gemm.configs import GemmConfig, GemmTable
 from cutegen.emitters.gemm.problem import DenseVariant, Epilogue, ScaledVariant
-from cutegen.emitters.gemm.scaled import OPERANDS, SCALED
+from cutegen.emitters.gemm.scaled import SCALED
 from cutegen.emitters.gemm.spec import DENSE, GemmSpec
 
 GemmEntry = Entry[GemmSpec, GemmConfig]
@@ -87,7 +87,9 @@ def scaled_variants(arch: Arch, pattern: str = "*") -> Iterator[GemmSpec]:
     """Yield every kernel of scaled_gemm."""
     if may_name(pattern, SCALED.op):
         floats = FLOATS.values()
-        for *options, debug in itertools.product(OPERANDS, floats, (None, *floats), (False, True)):
+        for *options, debug in itertools.product(
+            TYPES_8_BIT, floats, (None, *floats), (False, True)
+        ):
             yield from specs(arch, ScaledVariant(*options), debug, native=True)
 
 
@@ -97,5 +99,5 @@ def scaled_catalog(arch: Arch) -> list[GemmSpec]:
         ScaledVariant(DataType.e4m3, DataType.f16, bias=DataType.f16),
         ScaledVariant(DataType.s8, DataType.f32, bias=DataType.f32),
     ]
-    plain = [x for operand in OPERANDS for x in specs(arch, ScaledVariant(operand), native=True)]
+    plain = [x for operand in TYPES_8_BIT for x in specs(arch, ScaledVariant(operand), native=True)]
     return plain + _with_epilogues(arch, others)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from cutegen.archs.arch import MMA_M, WARPGROUP_WARPS, Feature
 from cutegen.core.arguments import Argument, AtomMap, Int32, Strided
-from cutegen.core.dtypes import TYPES_16_BIT, DataType, byte_size, short_name
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType, byte_size, short_name
 from cutegen.core.pipeline import Barriers, Pipeline
 from cutegen.core.registry import Schedules
 from cutegen.core.roles import Role, Roles
@@ -19,7 +19,6 @@ from cutegen.emitters.moe.align import MAX_EXPERTS
 from cutegen.emitters.moe.problem import ExpertVariant
 
 ATOM_BYTES = 128
-TYPES_8_BIT = (DataType.e4m3, DataType.s8)
 MOST_UNSORTED_ROWS = 256  # the assignments that the scheduler warp can sort for itself
 WIDTH_STEP = 16  # between the widths of the wgmmas
 _WORK_QUEUE_STAGES = 3

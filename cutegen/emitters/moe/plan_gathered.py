@@ -9,14 +9,14 @@ from cutegen._errors import ArgumentError
 from cutegen._numbers import ceil_div, round_up
 from cutegen.archs.arch import WARP_THREADS
 from cutegen.core.choice import Choice, Machine
-from cutegen.core.dtypes import DataType, byte_size
+from cutegen.core.dtypes import TYPES_8_BIT, DataType, byte_size
 from cutegen.core.plan import NULL, Planner
 from cutegen.core.spec import Spec
 from cutegen.core.tensors import ALIGNMENT, TensorInfo, check_addressable
 from cutegen.emitters.gemm.spec import BLOCK
 from cutegen.emitters.moe import choose, steps, variants
 from cutegen.emitters.moe.call import ExpertWeight, LayerCall
-from cutegen.emitters.moe.expert_gemm import TYPES_8_BIT, ExpertGemmSpec
+from cutegen.emitters.moe.expert_gemm import ExpertGemmSpec
 from cutegen.emitters.moe.problem import ExpertProblem
 from cutegen.emitters.moe.quantize import ExpertQuantizeSpec
 from cutegen.emitters.moe.reduce import SumSpec

@@ -18,10 +18,10 @@ from cutegen.emitters.marlin import plan as marlin
 from cutegen.emitters.marlin.problem import sorted_slots
 from cutegen.emitters.moe.align import AlignSpec
 from cutegen.emitters.moe.call import LayerCall
+from cutegen.emitters.moe.expert_gemm import WIDTH_STEP
 from cutegen.emitters.moe.reduce import SumSpec
 
 _MOST_SORTING_CTAS = 128
-_WIDTH_STEP = 16  # between the wgmma widths of a swap-AB tile
 
 
 def assignments_of(
@@ -118,7 +118,7 @@ def sort_into_blocks(
     }
     tables["block_rows"] = block_rows
     # An expert's blocks are filled alike, so that their tiles meet the same weights in L2.
-    grain = math.gcd(block_rows, _WIDTH_STEP)
+    grain = math.gcd(block_rows, WIDTH_STEP)
     sort(planner, assignments, experts, tables | {"grain": grain, "slots": slots})
     return tables | {"most_blocks": minimum(slots // block_rows, rows)}  # no block is empty
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from cutegen.archs import Arch
-from cutegen.core.dtypes import TYPES_16_BIT, DataType
+from cutegen.core.dtypes import TYPES_8_BIT, TYPES_16_BIT, DataType
 from cutegen.core.spec import Spec, may_name, with_max_stages
 from cutegen.emitters import activations
 from cutegen.emitters.moe.block_scaled import BlockScaledExpertSpec
 from cutegen.emitters.moe.configs import BLOCKWISE_CONFIGS, ExpertConfig
-from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM, TYPES_8_BIT, ExpertGemmSpec
+from cutegen.emitters.moe.expert_gemm import EXPERT_GEMM, ExpertGemmSpec
 from cutegen.emitters.moe.problem import ExpertVariant
 from cutegen.emitters.moe.quantize import ExpertQuantizeSpec
 
