@@ -113,7 +113,7 @@ def attention(
         alibi_slopes: [heads] or [batch, heads], in bfloat16, float16 or float32. Each score loses
             `slope * distance`, after the soft cap.
         sinks: [heads] attention sinks, in bfloat16, float16 or float32: one more score in each
-            row's softmax, with no value.
+            row's softmax, with no value. As in `torch.softmax`, plus infinity gives NaN.
         q_scale: A factor on `q`, such as FP8's descale: a number, or a float32 tensor that
             broadcasts to [batch, kv_heads].
         k_scale: A factor on `k`, in the same forms as `q_scale`.
