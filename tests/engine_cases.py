@@ -64,7 +64,7 @@ class LatentCase(Case):
     def served(self):
         indexers = {"deepseek_v32": LAYERS, "glm_moe_dsa": 1}.get(self.model_type, 0)
         counts = {"attention": LAYERS + indexers, "moe": 1, "linear": 5 * LAYERS + indexers}
-        return counts | {"fusion": LAYERS * (2 if indexers else 3)}
+        return counts | {"fusion": 3 * LAYERS}
 
 
 CASES = {

@@ -18,8 +18,42 @@ from cutegen.vllm._served import meta
 _MOST_PROJECTED_TOKENS = 128  # with more, vLLM's batched GEMMs take the place of project_heads
 
 
+def projects_heads(tokens: int) -> bool:
+    """Whether a step takes `project_heads`. With batch invariance, all steps must round alike."""
+    return tokens <= _MOST_PROJECTED_TOKENS or bool(envs.VLLM_BATCH_INVARIANT)
+
+
+class HeadWeights:
+    """The two GEMMs of a latent attention layer's absorbed form, on `project_heads`."""
+
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+        self.layer, self.dtype = layer, dtype
+        # The transposed views become the op's weights, and vLLM's bmm takes either order.
+        for weight in (layer.W_UK_T, layer.W_UV):
+            if weight.stride(1) != 1:
+                weight.data = weight.data.mT.contiguous().mT
+        self.signature = _served.outline([layer.W_UK_T, layer.W_UV])
+
+    def absorbed(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the latent columns and the RoPE columns of [tokens, heads, dim] queries."""
+        layer = self.layer
+        nope, rope = q.split_with_sizes([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=2)
+        latent = cutegen.project_heads(nope, layer.W_UK_T.data.mT)
+        return latent.view(len(q), layer.num_heads, -1), rope
+
+    def project_values(self, latent: Tensor, out: Tensor | None = None) -> None:
+        cutegen.project_heads(latent, self.layer.W_UV.data.mT, out=out)
+
+    def queries_with(self, tokens: int) -> Tensor:
+        width = self.layer.qk_nope_head_dim + self.layer.qk_rope_head_dim
+        return meta(tokens, self.layer.num_heads, width, dtype=self.dtype)
+
+    def call_with(self, tokens: int) -> None:
+        self.project_values(self.absorbed(self.queries_with(tokens))[0])
+
+
 def convert(module: Any, dtype: torch.dtype) -> "FusedLatent":
-    """Make vLLM's MLA wrapper use the fused ops. If that raises, the module is as it was."""
+    """Make vLLM's MLA wrapper use the fused ops. If that raises, it works as before."""
     layer = module.mla_attn
     if type(layer.impl) is not CutegenLatentAttention or module.is_sparse:
         raise Declined("its attention stays with vLLM")
@@ -28,10 +62,6 @@ def convert(module: Any, dtype: torch.dtype) -> "FusedLatent":
     require_table(module.rotary_emb)
     require_plain(module.kv_a_layernorm, dtype)
     fused = FusedLatent(module, dtype)
-    # The transposed views become the weights of project_heads, and vLLM's bmm takes either order.
-    for weight in (layer.W_UK_T, layer.W_UV):
-        if weight.stride(1) != 1:
-            weight.data = weight.data.mT.contiguous().mT
     plan(fused.call_with, 1)  # raises what a real call would
     module.forward, layer.cutegen_attend = fused, fused.attend
     return fused
@@ -47,11 +77,10 @@ class FusedLatent:
         self.vllms_forward, self.q_norm = module.forward, None
         if module.q_lora_rank is not None:
             self.q_norm = FusedNorm(module.q_a_layernorm, module.q_b_proj.quant_method, dtype)
-        weights = _served.outline(
-            [self.layer.W_UK_T, self.layer.W_UV, module.rotary_emb.cos_sin_cache]
-        )
+        self.heads = HeadWeights(self.layer, dtype)
+        table = _served.outline([module.rotary_emb.cos_sin_cache])
         norm = self.q_norm and self.q_norm.signature
-        self.signature = weights, norm, self.layer.kv_cache_dtype
+        self.signature = self.heads.signature, table, norm, self.layer.kv_cache_dtype
 
     def __call__(
         self,
@@ -82,10 +111,9 @@ class FusedLatent:
         q, key = q.view(len(q), layer.num_heads, -1), kv[:, -layer.head_size :]
         if batch is not None:  # the profile run has no cache
             key = self._append(q, key, positions, kv_cache, slots[: len(q)])
-            is_small = len(q) <= _MOST_PROJECTED_TOKENS or envs.VLLM_BATCH_INVARIANT
-            if is_small and batch.prefill is None:
-                latent, _ = layer.impl.forward_mqa(self._absorbed(q), kv_cache, batch, layer)
-                cutegen.project_heads(latent, layer.W_UV.data.mT, out=output)
+            if projects_heads(len(q)) and batch.prefill is None:
+                latent, _ = layer.impl.forward_mqa(self.heads.absorbed(q), kv_cache, batch, layer)
+                self.heads.project_values(latent, out=output)
                 return
         latent, rope = key[:, : layer.kv_lora_rank], key[:, None, layer.kv_lora_rank :]
         layer.forward_impl(q, latent, rope, kv_cache, batch, output=output)
@@ -111,26 +139,16 @@ class FusedLatent:
             **options,
         )[1]
 
-    def _absorbed(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        layer = self.layer
-        nope, rope = q.split_with_sizes([layer.qk_nope_head_dim, layer.qk_rope_head_dim], dim=2)
-        latent = cutegen.project_heads(nope, layer.W_UK_T.data.mT)
-        return latent.view(len(q), layer.num_heads, -1), rope
-
     def call_with(self, tokens: int) -> None:
         layer, indices = self.layer, meta(tokens, dtype=torch.int64)
         if self.q_norm is not None:
             self.q_norm(self.q_norm.input_with(tokens))
-        width = layer.qk_nope_head_dim + layer.qk_rope_head_dim
-        q, key = (
-            meta(tokens, *x, dtype=self.dtype)
-            for x in ((layer.num_heads, width), (layer.head_size,))
-        )
+        q, key = self.heads.queries_with(tokens), meta(tokens, layer.head_size, dtype=self.dtype)
         cache_dtype = torch.uint8 if layer.impl.is_fp8 else self.dtype
         self._append(
             q, key, indices, meta(2, PAGE_STEP, layer.head_size, dtype=cache_dtype), indices
         )
-        cutegen.project_heads(self._absorbed(q)[0], layer.W_UV.data.mT)
+        self.heads.call_with(tokens)
 
     def needs(self, limits: _served.Limits) -> _served.Needs:
         """vLLM's profile run misses the finished keys."""

@@ -19,10 +19,12 @@ from cutegen.vllm import (
     _fused_layer,
     _fused_mlp,
     _fused_moe,
+    _fused_sparse,
     _fused_transformers,
     _private,
     _selection,
     _served,
+    _sparse,
 )
 from cutegen.vllm._report import Declined
 
@@ -68,6 +70,8 @@ def of_layers(model: Module, config: Any) -> Iterator[Candidate]:
             yield Candidate(x, partial(_fused_attention.convert, x, dtype))
         elif type(x) is MultiHeadLatentAttentionWrapper:
             yield Candidate(x, partial(_fused_latent.convert, x, dtype))
+        elif _served.class_of(x) == _sparse.LAYER:
+            yield Candidate(x, partial(_fused_sparse.convert, x, dtype))
     for x in model.modules():
         if _served.class_of(x) in _fused_layer.CLASSES:
             yield Candidate(x, partial(_fused_layer.convert, x, config, _fused_layer.FusedLayer))

@@ -91,13 +91,15 @@ class CutegenFp8Linear(CutegenLinear):
         self.input_key = None if self.power_of_two else kFp8Dynamic128Sym
         self.signature = self.dtype, self.power_of_two, _served.outline([codes, self.bias])
 
+    def quantized(self, x: Tensor) -> Any:
+        codes, scales = cutegen.quantize_fp8(x, power_of_two=self.power_of_two)
+        return QuantizedActivation(codes, scales, x.dtype, x.shape, None)
+
     def multiply(self, x: Any, bias: Tensor | None) -> Tensor:
-        if isinstance(x, QuantizedActivation):  # the preceding kernel has quantized it
-            a, a_scale, dtype = x.data, x.scale, x.orig_dtype
-        else:
-            (a, a_scale), dtype = cutegen.quantize_fp8(x, power_of_two=self.power_of_two), x.dtype
+        if not isinstance(x, QuantizedActivation):  # or the preceding kernel has quantized it
+            x = self.quantized(x)
         return cutegen.blockwise_gemm(
-            a, a_scale, self.codes, self.scales, bias=bias, out_dtype=dtype
+            x.data, x.scale, self.codes, self.scales, bias=bias, out_dtype=x.orig_dtype
         )
 
 

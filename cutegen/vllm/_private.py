@@ -147,6 +147,89 @@ def replace_query_rope(rope: Callable[..., Any]) -> None:
     _wrap(attention, "fused_q", prepare)
 
 
+def append_sparse_keys(
+    layer: Any, positions: Tensor, projected: Tensor, index_key: Tensor | None
+) -> Tensor:
+    """Run the kernel with which vLLM's DeepSeek-V3.2 model finishes its keys and caches them.
+
+    `projected` has Q's latent columns, which are returned normalized, and then the key. A layer
+    that reuses another's top-k has no `index_key`. The arguments are those of the model's own call,
+    so that Triton has nothing new to compile.
+    """
+    from vllm.forward_context import get_forward_context
+    from vllm.models.deepseek_v32 import attention
+
+    slots: Any = get_forward_context().slot_mapping
+    widths = layer.q_lora_rank, layer.kv_lora_rank, layer.qk_rope_head_dim
+    q, latent, rope = projected.split(widths, dim=-1)
+    index: tuple[Any, ...] = None, None, None, 1e-6, None
+    index_cache = index_slots = None
+    if index_key is not None:
+        norm, cache = layer.indexer.k_norm, layer.indexer.k_cache
+        index = index_key, norm.weight, norm.bias, norm.eps, layer.indexer_rope_emb.cos_sin_cache
+        index_cache, index_slots = cache.kv_cache, slots.get(cache.prefix)
+    normalized: Tensor = attention.fused_norm_rope(
+        positions,
+        q,
+        layer.q_a_layernorm.weight,
+        layer.q_a_layernorm.variance_epsilon,
+        latent,
+        layer.kv_a_layernorm.weight,
+        layer.kv_a_layernorm.variance_epsilon,
+        rope,
+        layer.rotary_emb.cos_sin_cache,
+        *index,
+        layer.topk_indices_buffer,
+        slot_mapping=slots.get(layer.layer_name),
+        indexer_slot_mapping=index_slots,
+        indexer_k_cache=index_cache,
+        mla_kv_cache=layer.kv_cache,
+        mla_kv_cache_dtype=layer.kv_cache_dtype,
+        mla_k_scale=layer._k_scale,
+        skip_scale=layer._k_scale_float == 1.0,
+        has_indexer=index_key is not None,
+        index_rope_interleave=layer._index_rope_interleave,
+        kv_c_out=latent.new_empty(latent.shape),
+        k_pe_out=rope.new_empty(rope.shape),
+    )
+    return normalized
+
+
+def rope_sparse_queries(
+    layer: Any,
+    positions: Tensor,
+    absorbed: Tensor,
+    rope: Tensor,
+    index_q: Tensor | None,
+    weights: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Prepare the queries as that model does, with the results of `cutegen.rope_index_queries`.
+
+    Without `index_q`, only the last result means anything.
+    """
+    from vllm.models.deepseek_v32 import attention
+
+    table, factors = None, (0.0, 0.0)
+    if index_q is not None:
+        table = layer.indexer_rope_emb.cos_sin_cache
+        factors = layer.indexer.softmax_scale, layer.indexer.n_head**-0.5
+    results: tuple[Tensor, Tensor, Tensor] = attention.fused_q(
+        positions,
+        rope,
+        layer.rotary_emb.cos_sin_cache,
+        index_q,
+        table,
+        absorbed,
+        layer._q_scale,
+        weights,
+        *factors,
+        has_indexer=index_q is not None,
+        index_rope_interleave=layer._index_rope_interleave,
+        quantize_mqa=False,
+    )
+    return results
+
+
 def declare_variable(name: str, key: str) -> None:
     """Make vLLM pass an environment variable to Ray's workers, and add `key` to its cache keys.
 

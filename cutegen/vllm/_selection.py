@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 
 from cutegen.generator import plan
-from cutegen.vllm import _options
+from cutegen.vllm import _options, _served, _sparse
 from cutegen.vllm._attention import CutegenAttention, CutegenBackend
 from cutegen.vllm._attention_plans import ServedAttention
 from cutegen.vllm._latent_plans import ServedLatent, ServedSparse
@@ -18,7 +18,6 @@ from cutegen.vllm._report import Declined
 # The models in this package call fused kernels of their own on their layers' weights and caches.
 _HAND_FUSED_PACKAGE = "vllm.models."
 _PLAIN_PACKAGES = ("vllm.models.qwen3_5.", "vllm.models.deepseek_v32.")
-_SPARSE_LAYER = "vllm.models.deepseek_v32.attention", "DeepseekV32Attention"
 # With these, every layer has the same kind of cache, and so vLLM gives them one page table.
 _SPARSE_DRAFTS = ("mtp", "ngram", "ngram_gpu", "suffix")
 _LATENT_OPTIONS = (
@@ -105,7 +104,7 @@ def served_latent(
         raise Declined(f"the engine's settings ask for the back end {requested.name}")
     if settings.use_prefill_query_quantization:
         raise Declined("the engine's settings ask for prefill in FP8")
-    is_sparse = (type(layer).__module__, type(layer).__name__) == _SPARSE_LAYER
+    is_sparse = _served.class_of(layer) == _sparse.LAYER
     if type(layer) is not MLAAttention and not is_sparse:
         raise Declined(f"cutegen lacks {type(layer).__name__}")
     if options := [*arguments["extra_impl_args"], *filter(arguments.get, _LATENT_OPTIONS)]:

@@ -25,6 +25,7 @@ import cutegen
 from cutegen.vllm import _latent, _private
 
 NAME = "CUTEGEN_MLA_SPARSE"
+LAYER = "vllm.models.deepseek_v32.attention.DeepseekV32Attention"
 PACKED_CACHE = "fp8_ds_mla"
 PAGE_SIZE = 64  # as in the indexer's cache, so that a key has the same slot in both
 LOGITS_BYTES = 256 << 20

@@ -34,6 +34,8 @@ def test_the_table_names_each_fusion(checkpoint, load, load_case):
     }
     deepseek = fusions(load_case("deepseek_v3-fp8")[0])
     assert deepseek[".mlp.experts"] == "router with its GEMM and the shared expert"
+    sparse = fusions(load_case("deepseek_v32-fp8")[0])
+    assert sparse[".self_attn"] == "the heads' GEMMs and the quantizer of the queries"
 
 
 @pytest.mark.parametrize("parts", ["attention,linear,moe", "fusion", "attention,fusion"])

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -135,6 +136,50 @@ def test_replace_query_rope(load_case):
     assert table is layer.indexer_rope_emb.cos_sin_cache
     assert options["latent_cos_sin"] is layer.rotary_emb.cos_sin_cache
     assert cutegen.vllm._sparse._rope_queries(q, weights, positions, table, **options) is not None
+
+
+def described(value, number):
+    """Return what Triton would compile for, and `number` of a tensor's sum of magnitudes."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    strides = [(stride == 1, stride % 16 == 0) for stride in value.stride()]
+    return value.shape, strides, value.dtype, number(value.double().abs().nansum().item())
+
+
+def calls_with_and_without_fusion(name, load_case, monkeypatch):
+    """Return the arguments of one of the model's kernels, in layers with and without an indexer."""
+    loaded, calls = load_case("glm_moe_dsa-fp8", kv_cache_dtype="fp8")[0], []
+    from vllm.models.deepseek_v32 import attention
+
+    def record(*args, **kwargs):
+        kwargs = {"indexer_cache_shuffled": False, "index_k_out": None} | kwargs
+        for output in {"kv_c_out", "k_pe_out"} & set(kwargs):
+            kwargs[output].zero_()
+        describe = partial(
+            described, number=partial(pytest.approx, rel=1e-3) if len(calls) % 2 else float
+        )
+        calls.append([*map(describe, args), {k: describe(x) for k, x in kwargs.items()}])
+        raise StopIteration
+
+    loaded.allocate_caches(2)
+    monkeypatch.setattr(attention, name, record)
+    x = torch.randn(5, 512, device=DEVICE).bfloat16()
+    with loaded.step([2, 3]) as positions:
+        for layer in loaded.attention:
+            for forward in (layer.forward, layer.forward.vllms_forward):
+                with pytest.raises(StopIteration):
+                    forward(positions, x)
+    return calls[::2], calls[1::2]
+
+
+def test_append_sparse_keys(load_case, monkeypatch):
+    ours, vllms = calls_with_and_without_fusion("fused_norm_rope", load_case, monkeypatch)
+    assert ours == vllms and [x[-1]["has_indexer"] for x in ours] == [True, False]
+
+
+def test_rope_sparse_queries(load_case, monkeypatch):
+    ours, vllms = calls_with_and_without_fusion("fused_q", load_case, monkeypatch)
+    assert ours == vllms and [x[-1]["has_indexer"] for x in ours] == [True, False]
 
 
 def test_declare_variable(monkeypatch):
