@@ -2,8 +2,8 @@
 
 One CTA stays on each SM and loops over output tiles. Two producer warps keep a pipeline of K blocks full. For each K
 block, a consumer warpgroup issues the wgmmas of one N sub-tile, waits for them, and promotes the result: it applies
-both scales and adds it to the fp32 accumulators. Meanwhile the tensor cores serve the other warpgroup. Each warp
-stores its own rows of a finished tile, while the producers are already loading the next tile.
+both scales and adds it to the fp32 accumulators. Meanwhile the tensor cores serve the other warpgroup. An
+epilogue warp stores the finished sub-tiles, while the others are already at work on the next tile.
 
 The launch may pair CTAs along M in clusters of two, which then share their weights by TMA multicast.
 
@@ -16,21 +16,24 @@ Spec
   epilogue=None sub_tile_n=192
 
 Warps
-   0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
+   0-7  consumer      each multiplies, scales and stages 16 tokens (232 registers)
      8  tile_producer producer: one thread loads A and B by TMA (40 registers)
      9  scale_producer producer: copies both scales by cp.async, at any strides (40 registers)
- 10-11  spare         give up their registers and exit (40 registers)
+    10  epilogue      stores the staged sub-tiles by TMA (40 registers)
+    11  spare         gives up its registers and exits (40 registers)
 
-Shared memory: 215152 bytes (offset, size, name)
+Shared memory: 215184 bytes (offset, size, name)
       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: activations
   65536   98304  b           4 x [192, 128] e4m3, 128 B swizzle: weights
- 163840   49152  staging     24 x [16, 64] bf16, 128 B swizzle: the output, staged for TMA stores
+ 163840   49152  staging     2 x [192, 64] bf16, 128 B swizzle: an N sub-tile of the output
  212992    2048  a_scale     4 x [128, 1] f32: one per token
  215040      48  b_scale     4 x [3, 1] f32: one per 64 weight rows
  215088      64  stages      4 full and 4 empty barriers
+ 215152      32  stores      2 full and 2 empty barriers
 
 Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
   stages      4   41484   40960  tile_producer, scale_producer -> consumer
+  stores      2   24576       0  consumer -> epilogue
 """
 
 import ctypes
@@ -50,9 +53,12 @@ TILE_M, TILE_N = 128, 192
 BLOCK = 128  # the side of a scale block, and the K extent of a stage
 SUB_TILES, SUB_TILE_N = 1, 192  # per warpgroup, each 64 x SUB_TILE_N
 SCALE_SPAN = 64  # a span of this many columns never straddles two scales of B
+BOX_ROWS = 64  # a stage of STAGING has a warpgroup's rows of a sub-tile, as boxes one below the other
+LEAST_PACED_BLOCKS = 4
 THREADS = 384
 TILE_PRODUCER_WARP = 8
 SCALE_PRODUCER_WARP = 9
+EPILOGUE_WARP = 10
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = 232, 40
 
 
@@ -285,11 +291,12 @@ def arrive_as_warp(barrier):
 
 A = Buffer(0, cutlass.Float8E4M3FN, rows=128, columns=128, copies=4, swizzle_bytes=128)
 B = Buffer(65536, cutlass.Float8E4M3FN, rows=192, columns=128, copies=4, swizzle_bytes=128)
-STAGING = Buffer(163840, cutlass.BFloat16, rows=16, columns=64, copies=24, swizzle_bytes=128)
+STAGING = Buffer(163840, cutlass.BFloat16, rows=192, columns=64, copies=2, swizzle_bytes=128)
 A_SCALE = Buffer(212992, Float32, rows=128, columns=1, copies=4, swizzle_bytes=0)
 B_SCALE = Buffer(215040, Float32, rows=3, columns=1, copies=4, swizzle_bytes=0)
 STAGES = Pipeline(215088, stages=4, tma_bytes=40960, full_arrivals=33, empty_arrivals=8)
-SHARED_BYTES = 215152
+STORES = Pipeline(215152, stages=2, tma_bytes=0, full_arrivals=4, empty_arrivals=1)
+SHARED_BYTES = 215184
 
 
 # The tile scheduler
@@ -462,20 +469,25 @@ def release_in_cluster(state, ctas):
     )
 
 
-def multiply_block(acc, partial, state, scales, warp, ctas, store=None):
+def multiply_block(acc, partial, state, scales, warp, ctas, has_next=True, meanwhile=None):
     """Add one K block to the accumulators, and return the next block's state and scales.
 
-    The next block's barrier wait and scale loads start while this block's last wgmmas run. A tile's last block has no
-    next one, and instead calls `store(sub_tile)` once a sub-tile is complete.
+    `meanwhile(sub_tile)` runs under each sub-tile's wgmmas. So do the next block's barrier wait and scale loads, under
+    the last one's.
     """
     following, next_scales = STAGES.next(state), scales
     for sub_tile in range(SUB_TILES):
         issue_block(partial, warp, state.stage, sub_tile)
         weights = scales[2 + sub_tile * SUB_TILE_N // SCALE_SPAN :][: SUB_TILE_N // SCALE_SPAN]
         products = [[token * weight for weight in weights] for token in scales[:2]]
+        if meanwhile:
+            meanwhile(sub_tile)
         is_last = sub_tile == SUB_TILES - 1
-        if is_last and not store:
+        if is_last and has_next is True:
             next_scales = await_block(following, warp)
+        elif is_last and has_next is not False:  # a wait for this block again takes the place of a branch
+            stage, phase = select(has_next, following.stage, state.stage), select(has_next, following.phase, state.phase)
+            next_scales = await_block(State(stage, phase), warp)
         warpgroup.wait_group(0)
         fence_registers(partial)
         if is_last:
@@ -484,60 +496,66 @@ def multiply_block(acc, partial, state, scales, warp, ctas, store=None):
             scale = products[i // 2 % 2][i // 4 * 8 // SCALE_SPAN]
             acc[sub_tile][i] = cute.math.fma(partial[i], scale, acc[sub_tile][i])
         fence_registers(acc[sub_tile])  # the compiler would sink the promotion below the next wgmmas, and spill
-    if store:
-        store(SUB_TILES - 1)
     return following, next_scales
 
 
-def stage_sub_tile(values, warp):
-    """Write a warp's 16 rows to its own staging boxes."""
-    lane, boxes = fresh_lane(), SUB_TILE_N // STAGING.columns
+def stage_sub_tile(acc, sub_tile, number, warp):
+    """Pass a warp's 16 rows of a sub-tile of the CTA's `number`-th tile to the epilogue warp."""
+    values, lane = acc[sub_tile], fresh_lane()
+    state = State(div(warp, 4), (number * SUB_TILES + sub_tile) & 1)
 
     def place(row, column, offset):
-        return STAGING.address(warp * boxes + column // STAGING.columns, row, column % STAGING.columns | offset)
+        start = STAGING.address(state.stage, mod(warp, 4) * 16 + row, column % STAGING.columns | offset)
+        return start + column // STAGING.columns * BOX_ROWS * STAGING.row_bytes
 
+    STORES.wait_empty(state)  # TMA has read the previous sub-tile
     for j in range(0, SUB_TILE_N // 8, 2):
         pairs = [(values[4 * j + 2 * i], values[4 * j + 2 * i + 1]) for i in range(4)]
         words = [pack_pair(*pair, STAGING.dtype) for pair in pairs]
         target = place(mod(lane, 16), 8 * j, div(lane, 16) * 8)
         ptx("stmatrix.sync.aligned.x4.m8n8.shared.b16 [$0], {$1, $2, $3, $4};", target, *words)
+    arrive_as_warp(STORES.full(state))
 
 
 @cute.jit
-def store_sub_tile(values, warp, out, row, column):
-    """Start the TMA store of a warp's part of a sub-tile. No other warp takes part, so none waits for another."""
-    boxes = SUB_TILE_N // STAGING.columns
-    cute.arch.cp_async_bulk_wait_group(0, read=True)  # TMA has read what the boxes held before
-    cute.arch.sync_warp()
-    stage_sub_tile(values, warp)
-    proxy_fence()  # makes each lane's writes visible to TMA
-    cute.arch.sync_warp()
-    if primitives.elect_sync():
-        for box in cutlass.range_constexpr(boxes):
-            corner = column + box * STAGING.columns, row
-            primitives.cp_async_bulk_tensor_global_shared_cta(out.get_ptr(), STAGING.box(warp * boxes + box), corner)
-        cute.arch.cp_async_bulk_commit_group()
+def stage_if(condition, acc, sub_tile: cutlass.Constexpr, number, warp):
+    if condition:
+        stage_sub_tile(acc, sub_tile, number, warp)
 
 
-def finish_tile(acc, partial, state, scales, warp, ctas, out, row, column):
-    def store(sub_tile):
-        store_sub_tile(acc[sub_tile], warp, out, row, column + sub_tile * SUB_TILE_N)
+def begin_tile(acc, partial, state, number, k_blocks, warp, ctas, row, column):
+    """Multiply a tile's first K block. The previous tile's last sub-tile is staged under its wgmmas."""
 
-    return multiply_block(acc, partial, state, scales, warp, ctas, store)[0]
+    def begin(sub_tile):
+        if sub_tile == SUB_TILES - 1:
+            stage_if(number > 0, acc, sub_tile, number - 1, warp)
+        acc[sub_tile].fill(0.0)
+        if sub_tile > 0:
+            stage_if(k_blocks == 1, acc, sub_tile - 1, number, warp)
+
+    return multiply_block(acc, partial, state, await_block(state, warp), warp, ctas, k_blocks > 1, begin)
+
+
+def finish_tile(acc, partial, state, scales, number, warp, ctas, row, column):
+    """Multiply a tile's last K block, and stage all its sub-tiles but the last."""
+
+    def stage_previous(sub_tile):
+        if sub_tile > 0:
+            stage_sub_tile(acc, sub_tile - 1, number, warp)
+
+    return multiply_block(acc, partial, state, scales, warp, ctas, False, stage_previous)[0]
 
 
 @cute.jit
-def consume(order, k_blocks, warp, out):
+def consume(order, k_blocks, warp):
     acc = [new_sub_tile() for _ in range(SUB_TILES)]
     partial = new_sub_tile()  # one serves all K blocks: ptxas would place separate ones apart, and then spill
-    state = STAGES.state()
+    state, number = STAGES.state(), Int32(0)
     for index in cutlass.range(order.first, order.rows * order.columns, order.step, unroll=1):
         first_token, first_row = origin_of(order, index)
         own_token = first_token + 16 * warp
-        for sub_tile in cutlass.range_constexpr(SUB_TILES):
-            acc[sub_tile].fill(0.0)
-        scales = await_block(state, warp)
-        left = k_blocks - 1
+        state, scales = begin_tile(acc, partial, state, number, k_blocks, warp, order.ctas, own_token, first_row)
+        left = k_blocks - 2
         while left > 0:
             # A whole pass over the stages is unrolled, which makes every address in it a constant.
             while (state.stage == 0) & (left >= STAGES.stages):
@@ -548,8 +566,44 @@ def consume(order, k_blocks, warp, out):
             if left > 0:
                 state, scales = multiply_block(acc, partial, state, scales, warp, order.ctas)
                 left -= 1
-        state = finish_tile(acc, partial, state, scales, warp, order.ctas, out, own_token, first_row)
-    cute.arch.cp_async_bulk_wait_group(0, read=True)  # shared memory must outlive the stores that read it
+        if k_blocks > 1:
+            state = finish_tile(acc, partial, state, scales, number, warp, order.ctas, own_token, first_row)
+        number += 1
+    stage_if(number > 0, acc, SUB_TILES - 1, number - 1, warp)
+
+
+# The epilogue warp
+
+
+@cute.jit
+def store_tiles(order, k_blocks, out):
+    """Store the sub-tiles that the consumers have staged.
+
+    A burst of stores holds up the loads in the TMA unit until the pipeline runs dry. A tile's last sub-tile has the
+    whole next tile in which to leave, so its boxes go one at a time.
+    """
+    boxes, tiles, phase = STAGING.rows // BOX_ROWS, order.rows * order.columns, Int32(0)
+    with cute.arch.elect_one():
+        primitives.prefetch_tensormap(out.get_ptr())
+    for index in cutlass.range(order.first, tiles, order.step, unroll=1):
+        first_token, first_row = origin_of(order, index)
+        for sub_tile in cutlass.range(SUB_TILES, unroll=1):
+            has_time = (sub_tile == SUB_TILES - 1) & (index + order.step < tiles) & (k_blocks >= LEAST_PACED_BLOCKS)
+            for stage in cutlass.range(STORES.stages, unroll=1):
+                STORES.wait_full(State(stage, phase))  # the warpgroup has written the sub-tile
+                proxy_fence()  # TMA will see those writes
+                if primitives.elect_sync():
+                    for box in cutlass.range_constexpr(boxes):
+                        corner = first_row + sub_tile * SUB_TILE_N + box * STAGING.columns, first_token + stage * BOX_ROWS
+                        primitives.cp_async_bulk_tensor_global_shared_cta(out.get_ptr(), STAGING.box(stage, box * BOX_ROWS), corner)
+                        if has_time:
+                            cute.arch.cp_async_bulk_commit_group()
+                            cute.arch.cp_async_bulk_wait_group(0, read=True)
+                cute.arch.cp_async_bulk_commit_group()
+            for done in cutlass.range_constexpr(STORES.stages):
+                cute.arch.cp_async_bulk_wait_group(STORES.stages - 1 - done, read=True)
+                STORES.release(State(done, phase))
+            phase ^= 1
 
 
 @cute.kernel
@@ -571,6 +625,9 @@ def kernel(
     if warp == TILE_PRODUCER_WARP:
         with cute.arch.elect_one():
             STAGES.init(order.ctas)
+    if warp == EPILOGUE_WARP:
+        with cute.arch.elect_one():
+            STORES.init()
     # Both CTAs' barriers are ready before either signals the other's.
     if order.ctas > 1:
         cute.arch.cluster_arrive_relaxed()
@@ -589,13 +646,12 @@ def kernel(
                 load_scales(order, k_blocks, m, n, a_scale, b_scale, 4)
             else:
                 load_scales(order, k_blocks, m, n, a_scale, b_scale, 1)
+        elif warp == EPILOGUE_WARP:
+            store_tiles(order, k_blocks, out)
     else:
         cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-        if warp == 0:
-            with cute.arch.elect_one():
-                primitives.prefetch_tensormap(out.get_ptr())
         cute.arch.griddepcontrol_wait()
-        consume(order, k_blocks, warp, out)
+        consume(order, k_blocks, warp)
 
 
 # The host side
@@ -677,7 +733,7 @@ def launch(
         tensor_map(b, B, div(TILE_N, cluster_ctas)),
         strided(a_scale, Float32, 2),
         strided(b_scale, Float32, 2),
-        tensor_map(out, STAGING, STAGING.rows),
+        tensor_map(out, STAGING, BOX_ROWS),
         m,
         n,
         div(k - 1, BLOCK) + 1,

@@ -2,8 +2,8 @@
 //
 // One CTA stays on each SM and loops over output tiles. Two producer warps keep a pipeline of K blocks full. For each K
 // block, a consumer warpgroup issues the wgmmas of one N sub-tile, waits for them, and promotes the result: it applies
-// both scales and adds it to the fp32 accumulators. Meanwhile the tensor cores serve the other warpgroup. Each warp
-// stores its own rows of a finished tile, while the producers are already loading the next tile.
+// both scales and adds it to the fp32 accumulators. Meanwhile the tensor cores serve the other warpgroup. An
+// epilogue warp stores the finished sub-tiles, while the others are already at work on the next tile.
 //
 // The launch may pair CTAs along M in clusters of two, which then share their weights by TMA multicast.
 //
@@ -17,21 +17,25 @@
 //   epilogue=None sub_tile_n=128
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
+//    0-7  consumer      each multiplies, scales and stages 16 tokens (232 registers)
 //      8  tile_producer producer: one thread loads A and B by TMA (40 registers)
 //      9  scale_producer producer: copies both scales by cp.async, at any strides (40 registers)
-//  10-11  spare         give up their registers and exit (40 registers)
+//     10  epilogue      stores the staged sub-tiles by TMA (40 registers)
+//     11  spare         gives up its registers and exits (40 registers)
 //
-// Shared memory: 199272 bytes (offset, size, name)
+// Shared memory: 199344 bytes (offset, size, name)
 //       0   81920  a           5 x [128, 128] e4m3, 128 B swizzle: activations
 //   81920   81920  b           5 x [128, 128] e4m3, 128 B swizzle: weights
-//  163840   32768  staging     16 x [16, 64] bf16, 128 B swizzle: the output, staged for TMA stores
+//  163840   32768  staging     2 x [128, 64] bf16, 128 B swizzle: an N sub-tile of the output
 //  196608    2560  a_scale     5 x [128, 1] f32: one per token
 //  199168      20  b_scale     5 x [1, 1] f32: one per 128 weight rows
-//  199192      80  stages      5 full and 5 empty barriers
+//  199200      32  is_complete 2 x [1, 4] s32: whether this CTA stores the tile
+//  199232      80  stages      5 full and 5 empty barriers
+//  199312      32  stores      2 full and 2 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
 //   stages      5   33284   32768  tile_producer, scale_producer -> consumer
+//   stores      2   16400       0  consumer -> epilogue
 
 #include <cute/tensor.hpp>
 
@@ -69,21 +73,25 @@ constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 constexpr int kThreads = 384;
 constexpr int kTileProducerWarp = 8;
 constexpr int kScaleProducerWarp = 9;
+constexpr int kEpilogueWarp = 10;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<128>, Int<5>>, Stride<Int<128>, Int<1>, Int<16384>>>>;
 using BBuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<128>, Int<5>>, Stride<Int<128>, Int<1>, Int<16384>>>>;
 using StagingBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
-    Layout<Shape<Int<16>, Int<64>, Int<16>>, Stride<Int<64>, Int<1>, Int<1024>>>>;
+    Layout<Shape<Int<128>, Int<64>, Int<2>>, Stride<Int<64>, Int<1>, Int<8192>>>>;
 using AScaleBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<128>, Int<1>, Int<5>>, Stride<Int<1>, Int<1>, Int<128>>>>;
 using BScaleBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<1>, Int<5>>, Stride<Int<1>, Int<1>, Int<1>>>>;
+using IsCompleteBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
+    Layout<Shape<Int<1>, Int<4>, Int<2>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
 using StagesPipeline = Pipeline<5, 32768, 33, 8, kMulticastStages | kUnrolledStages>;
 static_assert(StagesPipeline::kTmaBytes == ABuffer::kTileBytes + BBuffer::kTileBytes);
+using StoresPipeline = Pipeline<2, 0, 4, 1, kFilledByWarps>;
 
 struct SharedStorage {
   alignas(1024) ABuffer a;
@@ -91,14 +99,18 @@ struct SharedStorage {
   alignas(1024) StagingBuffer staging;
   alignas(128) AScaleBuffer a_scale;
   alignas(16) BScaleBuffer b_scale;
+  alignas(16) IsCompleteBuffer is_complete;
   StagesPipeline stages;
+  StoresPipeline stores;
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a, 0, 81920));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, b, 81920, 81920));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, staging, 163840, 32768));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a_scale, 196608, 2560));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, b_scale, 199168, 20));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 199192, 80));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, is_complete, 199200, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 199232, 80));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stores, 199312, 32));
 
 using Order = LastWaveOrder<kTileM, kTileN>;
 using Reduce = StreamKReduce<128 * kWarpgroups, 16>;  // the loads take the registers of the partial accumulators
@@ -248,83 +260,120 @@ CUTE_DEVICE GMMA::DescriptorIterator pinned(GMMA::DescriptorIterator operand) {
   return operand;
 }
 
-template <class Engine, class Layout>
-CUTE_DEVICE auto pinned(const Tensor<Engine, Layout>& operand) {
-  return make_tensor(pinned(operand.data()), operand.layout());
+// Returns a warpgroup's descriptors of A, as (wgmma, 1, k, stage), and of B, as (wgmma, sub-tile, k, stage).
+CUTE_DEVICE auto operands_of(SharedStorage& shared, int warp) {
+  const auto warpgroup = Mma{}.get_slice(warp / 4 * 128);
+  const auto pin = [](const auto& operand) { return make_tensor(pinned(operand.data()), operand.layout()); };
+  return cute::make_tuple(pin(warpgroup.partition_fragment_A(shared.a.tensor())),
+                          pin(warpgroup.partition_fragment_B(shared.b.tensor())));
 }
 
-// Adds the pipeline's next tile to the accumulators, and calls `store(subtile)` once a sub-tile is complete. `ctas`
-// CTAs share the stages by multicast.
-template <class Store>
-CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageState& state, int k_blocks, int warp, int ctas,
-                               SubTile (&acc)[kSubTiles], Store store) {
-  const Mma mma;
-  const auto warpgroup = mma.get_slice(warp / 4 * 128);
-  const Tensor b = pinned(warpgroup.partition_fragment_B(shared.b.tensor()));  // (wgmma, sub-tile, k, stage)
-  const Tensor a = pinned(warpgroup.partition_fragment_A(shared.a.tensor()));  // (wgmma, 1, k, stage)
-  SubTile partial;
-  BlockScales block_scales;
+// One consumer warp's main loop, with the accumulators of its tile.
+struct Mainloop {
+  SharedStorage& shared;
+  const int warp, ctas;  // `ctas` CTAs share the stages by multicast
+  const decltype(operands_of(shared, warp)) operands;
+  StageState state;
+  SubTile acc[kSubTiles];
 
-  const auto await_block = [&] {
-    shared.stages.wait_full(state);  // the block's tiles and scales have landed
-    block_scales.load(shared, state.stage, warp);
-  };
+  CUTE_DEVICE Mainloop(SharedStorage& shared, int warp, int ctas)
+      : shared(shared), warp(warp), ctas(ctas), operands(operands_of(shared, warp)) {}
 
-  // Adds one K block to the accumulators. The next block's barrier wait and scale loads start while this block's last
-  // wgmmas run: ptxas would otherwise wait for them between two wgmmas.
-  const auto multiply = [&](auto another_follows) {
-    const auto current = state;
+  // Multiplies the pipeline's next tile. `begin(subtile)` initializes accumulators, and `store(subtile)` takes them.
+  template <class Begin, class Store>
+  CUTE_DEVICE void multiply_tile(int k_blocks, Begin begin, Store store) {
+    SubTile partial;
+    BlockScales block_scales;
+
+    const auto await_block = [&] {
+      shared.stages.wait_full(state);  // the block's tiles and scales have landed
+      block_scales.load(shared, state.stage, warp);
+    };
+
+    // Adds one K block to the accumulators, and calls `meanwhile(subtile)` while each sub-tile's wgmmas run. The next
+    // block's barrier wait and scale loads start under the last ones: ptxas would otherwise wait for them between two
+    // wgmmas.
+    const auto multiply = [&](bool another_follows, auto meanwhile) __attribute__((always_inline)) {
+      const auto current = state;
+      const auto a = get<0>(operands);
+      const auto b = get<1>(operands);
+      CUTE_UNROLL
+      for (int subtile = 0; subtile < kSubTiles; ++subtile) {
+        issue_block(Mma{}, a(_, 0, _, current.stage), b(_, subtile, _, current.stage), partial);
+        const SubTileScales scales(block_scales, subtile);
+        meanwhile(subtile);
+        const bool last_subtile = subtile == kSubTiles - 1;
+        if (last_subtile) state.advance();
+        if (last_subtile && another_follows) await_block();
+        wait_block(partial);
+        if (last_subtile) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
+        promote(acc[subtile], partial, scales);
+      }
+    };
+
     CUTE_UNROLL
-    for (int subtile = 0; subtile < kSubTiles; ++subtile) {
-      issue_block(mma, a(_, 0, _, current.stage), b(_, subtile, _, current.stage), partial);
-      const SubTileScales scales(block_scales, subtile);
-      const bool last_subtile = subtile == kSubTiles - 1;
-      if (last_subtile) state.advance();
-      if (last_subtile && another_follows) await_block();
-      wait_block(partial);
-      if (last_subtile) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
-      promote(acc[subtile], partial, scales);
+    for (int subtile = 0; subtile < kSubTiles; ++subtile) begin(subtile);
+    await_block();
+    state.repeat(k_blocks - 1, [&] { multiply(true, [](int) {}); });
+    multiply(false, [](int) {});
+    CUTE_UNROLL
+    for (int subtile = 0; subtile < kSubTiles; ++subtile) store(subtile);
+  }
+};
+
+// The epilogue warp, which stores the sub-tiles that the consumers have staged.
+//
+// A burst of stores holds up the loads in the TMA unit until the pipeline runs dry. A tile's last sub-tile has the whole
+// next tile in which to leave, so its boxes go one at a time.
+CUTE_DEVICE void store_tiles(SharedStorage& shared, const Order& order, int k_blocks, const TmaDescriptor& out) {
+  constexpr int kBoxes = StagingBuffer::kRows / kBoxRows, kLeastPacedBlocks = 4;
+  if (elect_one_sync()) prefetch_tma_descriptor(&out);
+  StoreQueue<StoresPipeline> stores{shared.stores};
+  for (int index = order.first; index < order.count(); index += order.step) {
+    const Origin tile = order.origin(index);
+    CUTE_NO_UNROLL
+    for (int first = 0; first < kTileN; first += kSubTileN) {
+      const bool has_time = first + kSubTileN == kTileN && index + order.step < order.count() && k_blocks >= kLeastPacedBlocks;
+      stores.pop([&](int stage) {
+        if (!uniform(*shared.is_complete.box(stage))) return;
+        if (!elect_one_sync()) return;
+        CUTE_UNROLL
+        for (int box = 0; box < kBoxes; ++box) {
+          SM90_TMA_STORE_2D::copy(&out, shared.staging.box(stage, box * kBoxRows),
+                                  tile.n + first + box * StagingBuffer::kColumns, tile.m + stage * kBoxRows);
+          if (has_time) tma_store_arrive(), tma_store_wait<0>();
+        }
+      });
     }
-  };
-
-  await_block();
-  state.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
-  multiply(false_type{});
-  store(kSubTiles - 1);
-}
-
-// Starts the TMA store of a warp's part of the sub-tile whose first element is `corner`.
-template <class Values>
-CUTE_DEVICE void store_sub_tile(SharedStorage& shared, int warp, const TmaDescriptor& out, Origin corner, const Values& values) {
-  stage_warp_rows<kSubTileN>(shared.staging, warp, values);
-  constexpr int kBoxes = kSubTileN / StagingBuffer::kColumns;
-  send_boxes<kBoxes>(shared.staging, warp * kBoxes,
-                     [&](auto* box, int offset) { SM90_TMA_STORE_2D::copy(&out, box, corner.n + offset, corner.m); });
+  }
 }
 
 // The consumer loop. `begin(corner, acc)` initializes a warp's part of the sub-tile whose first element is `corner`.
 template <class Begin>
-CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp,
-                         const TmaDescriptor& out, Reduce reduce, Begin begin) {
-  SubTile acc[kSubTiles];
-  StageState state;
+CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp, Reduce reduce, Begin begin) {
+  Mainloop loop(shared, warp, order.ctas);
+  StoreQueue<StoresPipeline> stores{shared.stores};
+  auto& acc = loop.acc;
   for (int index = order.first; index < order.count(); index += order.step) {
     const Origin tile = order.origin(index);
     const auto corner = [&](int subtile) {
       return Origin{tile.m + 16 * warp, tile.n + subtile * kSubTileN};
     };
     const BlockRange blocks = order.blocks(index, k_blocks);
+    const auto begin_split = [&](int subtile) {
+      blocks.begin == 0 ? begin(corner(subtile), acc[subtile]) : clear(acc[subtile]);
+    };
+    loop.multiply_tile(blocks.end - blocks.begin, begin_split, [](int) {});
+    auto& values = reinterpret_cast<float(&)[kSubTiles][kSubTileN / 2]>(acc);
+    const bool is_complete = uniform(reduce.complete(order.split(index, k_blocks), values, kSubTileN / 8));
     CUTE_UNROLL
     for (int subtile = 0; subtile < kSubTiles; ++subtile) {
-      blocks.begin == 0 ? begin(corner(subtile), acc[subtile]) : clear(acc[subtile]);
+      stores.push(warp, [&] {
+        if (threadIdx.x % 128 == 0) *shared.is_complete.box(warp / 4) = is_complete;
+        if (is_complete) stage_warp_rows<kSubTileN>(shared.staging, warp, acc[subtile]);
+      });
     }
-    multiply_tile(shared, state, blocks.end - blocks.begin, warp, order.ctas, acc, [](int) {});
-    auto& values = reinterpret_cast<float(&)[kSubTiles][kSubTileN / 2]>(acc);
-    if (!reduce.complete(order.split(index, k_blocks), values, kSubTileN / 8)) continue;
-    CUTE_UNROLL
-    for (int subtile = 0; subtile < kSubTiles; ++subtile) store_sub_tile(shared, warp, out, corner(subtile), acc[subtile]);
   }
-  finish_stores();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -348,6 +397,7 @@ blockwise_gemm_sm90_streamk_128x128_5stage_bf16(
   const Order order({m, n, group_m, cluster_shape().x, blockIdx.x, gridDim.x}, split_tiles, k_splits);
 
   if (warp == kTileProducerWarp && elect_one_sync()) shared.stages.init(order.ctas);
+  if (warp == kEpilogueWarp && elect_one_sync()) shared.stores.init();
   publish_barriers(order.ctas);  // both CTAs' barriers are ready before either signals the other's
 
   if (warp >= kTileProducerWarp) {
@@ -356,12 +406,13 @@ blockwise_gemm_sm90_streamk_128x128_5stage_bf16(
       if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b);
     } else if (warp == kScaleProducerWarp) {
       load_scales(shared, order, k_blocks, a_scale, b_scale, m, n);
+    } else if (warp == kEpilogueWarp) {
+      store_tiles(shared, order, k_blocks, out);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    if (warp == 0 && elect_one_sync()) prefetch_tma_descriptor(&out);
     pdl_wait();
-    consume(shared, order, k_blocks, warp, out, {workspace.data, counters.data}, [](Origin, SubTile& acc) { clear(acc); });
+    consume(shared, order, k_blocks, warp, {workspace.data, counters.data}, [](Origin, SubTile& acc) { clear(acc); });
   }
 }
 

@@ -4,7 +4,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "blockwise_gemm_sm90_streamk_128x128_5stage_bf16"
 THREADS = 384
-SHARED_BYTES = 199272
+SHARED_BYTES = 199344
 
 
 class Binding:
@@ -72,7 +72,7 @@ class Binding:
             (a_shape, a_strides, (128, 128)),
             (a_shape, a_strides, ((a_shape[0] - 1) % 128 + 1, 128)),
             (b_shape, b_strides, (128 // cluster_ctas, 128)),
-            (out_shape, out_strides, (16, 64)),
+            (out_shape, out_strides, (64, 64)),
         )
         values = (
             a_scale, a_scale_stride0, a_scale_stride1,

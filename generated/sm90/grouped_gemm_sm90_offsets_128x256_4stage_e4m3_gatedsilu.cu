@@ -16,29 +16,31 @@
 //   epilogue=None sub_tile_n=128 grouping=offsets activation=silu gated=True power_of_two=False
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 tokens (240 registers)
+//    0-7  consumer      each multiplies, scales and stages 16 tokens (240 registers)
 //      8  tile_producer producer: one thread loads A and B by TMA (24 registers)
 //      9  scale_producer producer: copies both scales by cp.async, at any strides (24 registers)
-//     10  scheduler     claims tiles and writes their descriptors (24 registers)
-//     11  spare         give up their registers and exit (24 registers)
+//     10  epilogue      stores the staged sub-tiles by TMA (24 registers)
+//     11  scheduler     claims tiles and writes their descriptors (24 registers)
 //
-// Shared memory: 219408 bytes (offset, size, name)
+// Shared memory: 219488 bytes (offset, size, name)
 //       0   65536  a           4 x [128, 128] e4m3, 128 B swizzle: activations
 //   65536  131072  b           4 x [256, 128] e4m3, 128 B swizzle: weights
-//  196608   16384  staging     8 x [16, 128] e4m3, 128 B swizzle: the output, staged for TMA stores
+//  196608   16384  staging     2 x [64, 128] e4m3, 128 B swizzle: an N sub-tile of the output
 //  212992    2048  a_scale     4 x [128, 1] f32: one per token
 //  215040    4096  largest     1 x [128, 8] f32: each token's largest magnitude in each warp
 //  219136      32  b_scale     4 x [2, 1] f32: one per 128 weight rows
-//  219168      96  work        3 x [1, 8] s32: a tile descriptor
-//  219264      16  claim       1 x [1, 4] s32: the tile pair that the cluster claimed
-//  219280      64  stages      4 full and 4 empty barriers
-//  219344      48  tiles       3 full and 3 empty barriers
-//  219392       8  ending      the producer is near a tile's end
-//  219400       8  claimed     the claim has reached this CTA
+//  219168     128  work        4 x [1, 8] s32: a tile descriptor
+//  219296      16  claim       1 x [1, 4] s32: the tile pair that the cluster claimed
+//  219312      64  stages      4 full and 4 empty barriers
+//  219376      32  stores      2 full and 2 empty barriers
+//  219408      64  tiles       4 full and 4 empty barriers
+//  219472       8  ending      the producer is near a tile's end
+//  219480       8  claimed     the claim has reached this CTA
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
 //   stages      4   49672   49152  tile_producer, scale_producer -> consumer
-//   tiles       3      32       0  scheduler -> consumer, tile_producer, scale_producer
+//   stores      2    8192       0  consumer -> epilogue
+//   tiles       4      32       0  scheduler -> consumer, tile_producer, scale_producer, epilogue
 
 #include <cute/tensor.hpp>
 
@@ -82,7 +84,8 @@ constexpr int kMaxSwapAbTokens = 96;
 constexpr int kThreads = 384;
 constexpr int kTileProducerWarp = 8;
 constexpr int kScaleProducerWarp = 9;
-constexpr int kSchedulerWarp = 10;
+constexpr int kEpilogueWarp = 10;
+constexpr int kSchedulerWarp = 11;
 constexpr bool kBoundedWaits = false;
 
 using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
@@ -90,7 +93,7 @@ using ABuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
 using BBuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<256>, Int<128>, Int<4>>, Stride<Int<128>, Int<1>, Int<32768>>>>;
 using StagingBuffer = Buffer<cutlass::float_e4m3_t, Swizzle<3, 4, 3>,
-    Layout<Shape<Int<16>, Int<128>, Int<8>>, Stride<Int<128>, Int<1>, Int<2048>>>>;
+    Layout<Shape<Int<64>, Int<128>, Int<2>>, Stride<Int<128>, Int<1>, Int<8192>>>>;
 using AScaleBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<128>, Int<1>, Int<4>>, Stride<Int<1>, Int<1>, Int<128>>>>;
 using LargestBuffer = Buffer<float, Swizzle<0, 4, 3>,
@@ -98,14 +101,15 @@ using LargestBuffer = Buffer<float, Swizzle<0, 4, 3>,
 using BScaleBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<2>, Int<1>, Int<4>>, Stride<Int<1>, Int<1>, Int<2>>>>;
 using WorkBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
-    Layout<Shape<Int<1>, Int<8>, Int<3>>, Stride<Int<8>, Int<1>, Int<8>>>>;
+    Layout<Shape<Int<1>, Int<8>, Int<4>>, Stride<Int<8>, Int<1>, Int<8>>>>;
 using ClaimBuffer = Buffer<int32_t, Swizzle<0, 4, 3>,
     Layout<Shape<Int<1>, Int<4>, Int<1>>, Stride<Int<4>, Int<1>, Int<4>>>>;
 
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
 using StagesPipeline = Pipeline<4, 49152, 33, 8, kMulticastStages>;
 static_assert(StagesPipeline::kTmaBytes == ABuffer::kTileBytes + BBuffer::kTileBytes);
-using TilesPipeline = Pipeline<3, 0, 32, 10>;
+using StoresPipeline = Pipeline<2, 0, 4, 1, kFilledByWarps>;
+using TilesPipeline = Pipeline<4, 0, 32, 11>;
 
 struct SharedStorage {
   alignas(1024) ABuffer a;
@@ -117,6 +121,7 @@ struct SharedStorage {
   alignas(16) WorkBuffer work;
   alignas(16) ClaimBuffer claim;
   StagesPipeline stages;
+  StoresPipeline stores;
   TilesPipeline tiles;
   Barrier<kBoundedWaits> ending[1];
   Barrier<kBoundedWaits> claimed[1];
@@ -127,12 +132,13 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, staging, 196608, 16384));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a_scale, 212992, 2048));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, largest, 215040, 4096));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, b_scale, 219136, 32));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 219168, 96));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, claim, 219264, 16));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 219280, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 219344, 48));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 219392, 8));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, claimed, 219400, 8));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, work, 219168, 128));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, claim, 219296, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 219312, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stores, 219376, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, tiles, 219408, 64));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, ending, 219472, 8));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, claimed, 219480, 8));
 
 CUTE_DEVICE PlacedTile& work_at(SharedStorage& shared, int stage) {
   static_assert(sizeof(PlacedTile) == WorkBuffer::kTileBytes);
@@ -363,51 +369,66 @@ CUTE_DEVICE GMMA::DescriptorIterator pinned(GMMA::DescriptorIterator operand) {
   return operand;
 }
 
-template <class Engine, class Layout>
-CUTE_DEVICE auto pinned(const Tensor<Engine, Layout>& operand) {
-  return make_tensor(pinned(operand.data()), operand.layout());
+// Returns a warpgroup's descriptors of A, as (wgmma, 1, k, stage), and of B, as (wgmma, sub-tile, k, stage).
+CUTE_DEVICE auto operands_of(SharedStorage& shared, int warp) {
+  const auto warpgroup = Mma{}.get_slice(warp / 4 * 128);
+  const auto pin = [](const auto& operand) { return make_tensor(pinned(operand.data()), operand.layout()); };
+  return cute::make_tuple(pin(warpgroup.partition_fragment_A(shared.a.tensor())),
+                          pin(warpgroup.partition_fragment_B(shared.b.tensor())));
 }
 
-// Adds the pipeline's next tile to the accumulators, and calls `store(subtile)` once a sub-tile is complete. `ctas`
-// CTAs share the stages by multicast.
-template <class Store>
-CUTE_DEVICE void multiply_tile(SharedStorage& shared, StageState& state, int k_blocks, int warp, int ctas,
-                               SubTile (&acc)[kSubTiles], Store store) {
-  const Mma mma;
-  const auto warpgroup = mma.get_slice(warp / 4 * 128);
-  const Tensor b = pinned(warpgroup.partition_fragment_B(shared.b.tensor()));  // (wgmma, sub-tile, k, stage)
-  const Tensor a = pinned(warpgroup.partition_fragment_A(shared.a.tensor()));  // (wgmma, 1, k, stage)
-  SubTile partial;
-  BlockScales block_scales;
+// One consumer warp's main loop, with the accumulators of its tile.
+struct Mainloop {
+  SharedStorage& shared;
+  const int warp, ctas;  // `ctas` CTAs share the stages by multicast
+  const decltype(operands_of(shared, warp)) operands;
+  StageState state;
+  SubTile acc[kSubTiles];
 
-  const auto await_block = [&] {
-    shared.stages.wait_full(state);  // the block's tiles and scales have landed
-    block_scales.load(shared, state.stage, warp);
-  };
+  CUTE_DEVICE Mainloop(SharedStorage& shared, int warp, int ctas)
+      : shared(shared), warp(warp), ctas(ctas), operands(operands_of(shared, warp)) {}
 
-  // Adds one K block to the accumulators. The next block's barrier wait and scale loads start while this block's last
-  // wgmmas run: ptxas would otherwise wait for them between two wgmmas.
-  const auto multiply = [&](auto another_follows) {
-    const auto current = state;
+  // Multiplies the pipeline's next tile. `begin(subtile)` initializes accumulators, and `store(subtile)` takes them.
+  template <class Begin, class Store>
+  CUTE_DEVICE void multiply_tile(int k_blocks, Begin begin, Store store) {
+    SubTile partial;
+    BlockScales block_scales;
+
+    const auto await_block = [&] {
+      shared.stages.wait_full(state);  // the block's tiles and scales have landed
+      block_scales.load(shared, state.stage, warp);
+    };
+
+    // Adds one K block to the accumulators, and calls `meanwhile(subtile)` while each sub-tile's wgmmas run. The next
+    // block's barrier wait and scale loads start under the last ones: ptxas would otherwise wait for them between two
+    // wgmmas.
+    const auto multiply = [&](bool another_follows, auto meanwhile) __attribute__((always_inline)) {
+      const auto current = state;
+      const auto a = get<0>(operands);
+      const auto b = get<1>(operands);
+      CUTE_UNROLL
+      for (int subtile = 0; subtile < kSubTiles; ++subtile) {
+        issue_block(Mma{}, a(_, 0, _, current.stage), b(_, subtile, _, current.stage), partial);
+        const SubTileScales scales(block_scales, subtile);
+        meanwhile(subtile);
+        const bool last_subtile = subtile == kSubTiles - 1;
+        if (last_subtile) state.advance();
+        if (last_subtile && another_follows) await_block();
+        wait_block(partial);
+        if (last_subtile) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
+        promote(acc[subtile], partial, scales);
+      }
+    };
+
     CUTE_UNROLL
-    for (int subtile = 0; subtile < kSubTiles; ++subtile) {
-      issue_block(mma, a(_, 0, _, current.stage), b(_, subtile, _, current.stage), partial);
-      const SubTileScales scales(block_scales, subtile);
-      if (subtile && !another_follows) store(subtile - 1);  // overlaps this sub-tile's wgmmas
-      const bool last_subtile = subtile == kSubTiles - 1;
-      if (last_subtile) state.advance();
-      if (last_subtile && another_follows) await_block();
-      wait_block(partial);
-      if (last_subtile) shared.stages.release(current, ctas);  // the wgmmas are done with the tiles
-      promote(acc[subtile], partial, scales);
-    }
-  };
-
-  await_block();
-  state.repeat(k_blocks - 1, [&] { multiply(true_type{}); });
-  multiply(false_type{});
-  store(kSubTiles - 1);
-}
+    for (int subtile = 0; subtile < kSubTiles; ++subtile) begin(subtile);
+    await_block();
+    state.repeat(k_blocks - 1, [&] { multiply(true, [](int) {}); });
+    multiply(false, [](int) {});
+    CUTE_UNROLL
+    for (int subtile = 0; subtile < kSubTiles; ++subtile) store(subtile);
+  }
+};
 
 template <int kWidth>
 struct SwapAbAtom;
@@ -423,6 +444,9 @@ template <> struct SwapAbAtom<96> : SM90::GMMA::MMA_64x96x32_F32E4M3E4M3_SS_TN<>
 CUTE_DEVICE auto swap_ab_view(SubTile& acc) {
   return make_tensor(acc.data(), Shape<_2, _2, Int<kMaxSwapAbTokens / 8>>{});
 }
+
+// Returns how many sub-tiles of a swap-AB tile fit into the staging buffer at once.
+CUTE_DEVICE int staged_together(int tokens) { return tokens <= kBoxRows ? kSubTiles : 1; }
 
 // The swap-AB main loop: adds a tile of at most kWidth tokens to the accumulators.
 template <int kWidth>
@@ -467,41 +491,26 @@ CUTE_DEVICE void multiply_swap_ab(SharedStorage& shared, StageState& state, int 
 
 // The kernel arguments that the consumers use.
 struct Problem {
-  const TmaDescriptor& out_map;
+  int n, k_blocks;
   Strided<StagingBuffer::Element, 3> out;
-  int n, k_blocks, ctas;
   Strided<float, 2> out_scale;
 };
 
-// One consumer warp's work on one tile.
-struct Consumer {
-  SharedStorage& shared;
+// One consumer warp's work on its tiles.
+struct Consumer : Mainloop {
   const Problem& problem;
-  const GroupTile& tile;
-  const int warp;
-  SubTile acc[kSubTiles];
+  StoreQueue<StoresPipeline> stores;
 
-  CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, const GroupTile& tile, int warp)
-      : shared(shared), problem(problem), tile(tile), warp(warp) {}
+  CUTE_DEVICE Consumer(SharedStorage& shared, const Problem& problem, int warp, int ctas)
+      : Mainloop(shared, warp, ctas), problem(problem), stores{shared.stores} {}
 
   // Returns the initial accumulator value for one of the tile's weight rows.
-  CUTE_DEVICE float bias_of(int row) const {
+  CUTE_DEVICE float bias_of(const GroupTile& tile, int row) const {
     return 0;
   }
 
-  // Stores kBoxes of the warp's staging boxes side by side, starting at (row, column) of the tile's output.
-  template <int kBoxes>
-  CUTE_DEVICE void send(int first_box, int row, int column) const {
-    const int matrix = matrix_of(tile), rows = tile.rows - row;
-    row += tile.row, column += tile.column / 2;
-    if (rows >= 16) {
-      send_boxes<kBoxes>(shared.staging, first_box, [&](auto* box, int offset) {
-        SM90_TMA_STORE_3D::copy(&problem.out_map, box, column + offset, row, matrix);
-      });
-    } else {
-      copy_boxes<kBoxes>(shared.staging, first_box, problem.out.at(matrix, row, 0) + column, problem.out.stride[1],
-                         rows, problem.n - column);
-    }
+  CUTE_DEVICE void store_regular(int subtile) {
+    stores.push(warp, [&] { stage_warp_rows<kSubTileN>(shared.staging, warp, acc[subtile]); });
   }
 
   template <class Values>
@@ -513,49 +522,45 @@ struct Consumer {
     }
   }
 
-  CUTE_DEVICE float* scale_of(int row, int block) const {
+  CUTE_DEVICE float* scale_of(const GroupTile& tile, int row, int block) const {
     return problem.out_scale.at(tile.row + row, tile.column / 256 + block);
   }
 
-  CUTE_DEVICE void run_regular(StageState& state) {
-    constexpr int kBoxes = kSubTileN / StagingBuffer::kColumns;
-    CUTE_UNROLL
-    for (int subtile = 0; subtile < kSubTiles; ++subtile) {
+  CUTE_DEVICE void run_regular(const GroupTile& tile) {
+    const auto begin = [&](int subtile) __attribute__((always_inline)) {
       CUTE_UNROLL
       for (int i = 0; i < kSubTileN / 4; ++i) {
         acc[subtile](i % 2, 0, i / 2) = acc[subtile](i % 2, 1, i / 2) =
-            bias_of(subtile * kSubTileN + i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+            bias_of(tile, subtile * kSubTileN + i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
       }
-    }
-    multiply_tile(shared, state, problem.k_blocks, warp, problem.ctas, acc,
-                  [&](int subtile) __attribute__((always_inline)) {
-      if (subtile-- == 0) return;  // the gate sub-tile waits for the up sub-tile
+    };
+    multiply_tile(problem.k_blocks, begin, [&](int subtile) __attribute__((always_inline)) {
+      if (subtile > 0) return;  // the up sub-tile goes into the gate sub-tile's result
       activate(acc[subtile], acc[1], kSubTileN / 2);
-      requantize_rows<kPowerOfTwo>(acc[subtile], tile.rows - 16 * warp, scale_of(16 * warp, subtile),
+      requantize_rows<kPowerOfTwo>(acc[subtile], tile.rows - 16 * warp, scale_of(tile, 16 * warp, subtile),
                                    problem.out_scale.stride[0]);
-      stage_warp_rows<kSubTileN>(shared.staging, warp, acc[subtile]);
-      send<kBoxes>(warp * kBoxes, 16 * warp, subtile * kSubTileN);
+      store_regular(subtile);
     });
   }
 
-  CUTE_DEVICE void run_swap_ab(StageState& state, int tokens) {
+  CUTE_DEVICE void run_swap_ab(const GroupTile& tile, int tokens) {
     CUTE_UNROLL
     for (int i = 0; i < 2 * kSubTiles; ++i) {
-      fill(acc[i / 2](_, i % 2, _), bias_of(i / 2 * kSubTileN + 16 * warp + lane_index() / 4 + i % 2 * 8));
+      fill(acc[i / 2](_, i % 2, _), bias_of(tile, i / 2 * kSubTileN + 16 * warp + lane_index() / 4 + i % 2 * 8));
     }
-    if (tokens <= 16) multiply_swap_ab<16>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
-    else if (tokens <= 32) multiply_swap_ab<32>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
-    else if (tokens <= 48) multiply_swap_ab<48>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
-    else if (tokens <= 64) multiply_swap_ab<64>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
-    else if (tokens <= 80) multiply_swap_ab<80>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
-    else multiply_swap_ab<96>(shared, state, problem.k_blocks, warp, problem.ctas, acc);
+    if (tokens <= 16) multiply_swap_ab<16>(shared, state, problem.k_blocks, warp, ctas, acc);
+    else if (tokens <= 32) multiply_swap_ab<32>(shared, state, problem.k_blocks, warp, ctas, acc);
+    else if (tokens <= 48) multiply_swap_ab<48>(shared, state, problem.k_blocks, warp, ctas, acc);
+    else if (tokens <= 64) multiply_swap_ab<64>(shared, state, problem.k_blocks, warp, ctas, acc);
+    else if (tokens <= 80) multiply_swap_ab<80>(shared, state, problem.k_blocks, warp, ctas, acc);
+    else multiply_swap_ab<96>(shared, state, problem.k_blocks, warp, ctas, acc);
     CUTE_UNROLL
     for (int subtile = 0; subtile < 1; ++subtile) {
       if (tile.column + subtile * kBlock >= problem.n) break;
       Tensor values = swap_ab_view(acc[subtile]);
       activate(values, acc[1], (tokens + 7) / 8 * 4);
       auto* target = problem.out.at(0, tile.row, 0) + tile.column / 2 + subtile * kBlock + 16 * warp;
-      requantize_columns<4 * kWarpgroups, kPowerOfTwo>(values, tokens, shared.largest, warp, scale_of(0, subtile),
+      requantize_columns<4 * kWarpgroups, kPowerOfTwo>(values, tokens, shared.largest, warp, scale_of(tile, 0, subtile),
                                                        problem.out_scale.stride[0], [&](const auto& piece) {
         store_vector(target + piece.column * problem.out.stride[1] + piece.row, piece.values);
       });
@@ -563,12 +568,65 @@ struct Consumer {
   }
 };
 
+// The output, in the three forms that a store may take.
+struct Output {
+  const TmaDescriptor &whole, &part;  // with boxes of 64 rows, and of 16
+  const Strided<StagingBuffer::Element, 3>& values;
+  int n;
+
+  // Stores `rows` rows of a stage's first `boxes` boxes, which lie `step` columns apart in the output.
+  CUTE_DEVICE void store(SharedStorage& shared, int stage, int boxes, int step, int matrix, int row, int rows, int column) const {
+    constexpr int kPartRows = 16;
+    const auto send = [&](const TmaDescriptor& map, int first) {
+      CUTE_UNROLL
+      for (int box = 0; box < StagingBuffer::kRows / kBoxRows; ++box) {
+        if (box > 0 && box >= boxes) break;
+        SM90_TMA_STORE_3D::copy(&map, shared.staging.box(stage, box * kBoxRows + first), column + box * step, row + first, matrix);
+      }
+    };
+    if (rows < kPartRows) {
+      CUTE_NO_UNROLL
+      for (int box = 0; box < boxes; ++box, column += step) {
+        copy_rows(shared.staging, stage, box * kBoxRows, values.at(matrix, row, 0) + column, values.stride[1], rows, n - column);
+      }
+    } else if (elect_one_sync()) {
+      if (rows >= kBoxRows) send(whole, 0);
+      // The last part overlaps the rows before it, so as to stop at the group's end.
+      CUTE_NO_UNROLL
+      for (int first = rows & kBoxRows; first < rows; first += kPartRows) send(part, min(first, rows - kPartRows));
+    }
+  }
+};
+
+// The epilogue warp, which stores the sub-tiles that the consumers have staged.
+CUTE_DEVICE void store_group_tiles(SharedStorage& shared, const Output& out) {
+  constexpr int kBoxColumns = StagingBuffer::kColumns;
+  StoreQueue<StoresPipeline> stores{shared.stores};
+  for_each_work(shared, [&](const GroupTile& descriptor) {
+    const GroupTile tile = uniform(descriptor);
+    const bool is_regular = tile.rows > kMaxSwapAbTokens;
+    if (!is_regular) return;  // the consumers store such a tile themselves
+    // The warpgroups divide a regular tile's rows, and a swap-AB tile's columns.
+    const int together = is_regular ? 1 : staged_together(tile.rows);
+    const int boxes = is_regular ? kSubTileN / kBoxColumns : together, step = is_regular ? kBoxColumns : kSubTileN;
+    CUTE_NO_UNROLL
+    for (int first = 0; first < kSubTileN; first += together * kSubTileN) {
+      stores.pop([&](int stage) {
+        const int row = is_regular ? stage * kBoxRows : 0, rows = is_regular ? min(tile.rows - row, kBoxRows) : tile.rows;
+        const int column = tile.column / 2 + first + (is_regular ? 0 : stage * kBoxColumns);
+        out.store(shared, stage, boxes, step, matrix_of(tile), tile.row + row, rows, column);
+      });
+    }
+  });
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     const __grid_constant__ TmaDescriptor a,  // [matrices, m, k]
     const __grid_constant__ TmaDescriptor a_part,  // a again, 16 rows at a time
     const __grid_constant__ TmaDescriptor b,  // [groups, n, k]
     const __grid_constant__ TmaDescriptor out_map,  // out again, for TMA stores of whole boxes
+    const __grid_constant__ TmaDescriptor out_part,  // out again, 16 rows at a time
     const Strided<cutlass::float_e4m3_t, 3> out,  // [matrices, m, columns]
     const Strided<const float, 3> a_scale,  // [matrices, m, k_blocks]
     const Strided<const float, 3> b_scale,  // [groups, ceil(n / 128), k_blocks]
@@ -588,6 +646,9 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
     prefetch_tma_descriptor(&a_part), prefetch_tma_descriptor(&b);
     shared.ending[0].init(1), shared.claimed[0].init(1), shared.tiles.init(), shared.stages.init(ctas);
   }
+  if (warp == kEpilogueWarp && elect_one_sync()) {
+    prefetch_tma_descriptor(&out_map), prefetch_tma_descriptor(&out_part), shared.stores.init();
+  }
   publish_barriers(ctas);  // both CTAs' barriers are ready before either signals the other's
   pdl_wait();
   pdl_launch_dependents();
@@ -602,19 +663,19 @@ grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu(
       const CountedGroups listed{{counts.data, counts.stride[0], m, kMasked}, groups};
       schedule_groups(shared, GroupOrder<ThisWarp, kTileM, kTileN, decltype(listed)>{listed, n, group_m, ctas},
                       {counters.data}, k_blocks);
+    } else {
+      store_group_tiles(shared, {out_map, out_part, out, n});
     }
     return;
   }
 
   cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-  StageState state;
-  const Problem problem{out_map, out, n, k_blocks, ctas, out_scale};
+  const Problem problem{n, k_blocks, out, out_scale};
+  Consumer consumer(shared, problem, warp, ctas);
   for_each_work(shared, [&](const GroupTile& tile) __attribute__((always_inline)) {
-    Consumer consumer(shared, problem, tile, warp);
     const int tokens = uniform(tile.rows);
-    tokens > kMaxSwapAbTokens ? consumer.run_regular(state) : consumer.run_swap_ab(state, tokens);
+    tokens > kMaxSwapAbTokens ? consumer.run_regular(tile) : consumer.run_swap_ab(tile, tokens);
   });
-  finish_stores();
 }
 
 #ifndef __CUDACC_RTC__

@@ -4,7 +4,7 @@ from cutegen.runtime import launch as runtime
 
 NAME = "grouped_gemm_sm90_offsets_128x256_4stage_e4m3_gatedsilu"
 THREADS = 384
-SHARED_BYTES = 219408
+SHARED_BYTES = 219488
 
 
 class Binding:
@@ -18,6 +18,7 @@ class Binding:
                 runtime.TensorMap("a_part", element_bytes=1, swizzle_bytes=128),
                 runtime.TensorMap("b", element_bytes=1, swizzle_bytes=128),
                 runtime.TensorMap("out_map", element_bytes=1, swizzle_bytes=128),
+                runtime.TensorMap("out_part", element_bytes=1, swizzle_bytes=128),
                 runtime.Strided("out", rank=3),
                 runtime.Strided("a_scale", rank=3),
                 runtime.Strided("b_scale", rank=3),
@@ -58,6 +59,10 @@ class Binding:
         out_map_shape: tuple[int, ...],
         out_map_strides: tuple[int, ...],
         out_map_box: tuple[int, ...],
+        out_part: int,  # out again, 16 rows at a time
+        out_part_shape: tuple[int, ...],
+        out_part_strides: tuple[int, ...],
+        out_part_box: tuple[int, ...],
         out: int,  # [matrices, m, columns]
         out_stride0: int,
         out_stride1: int,
@@ -85,12 +90,13 @@ class Binding:
         single_use: int,  # whether the weights should be the first to leave L2
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
-        addresses = (a, a_part, b, out_map)
+        addresses = (a, a_part, b, out_map, out_part)
         geometries = (
             (a_shape, a_strides, (*a_box, 128)),
             (a_part_shape, a_part_strides, (*a_part_box, 128)),
             (b_shape, b_strides, (*b_box, 128)),
             (out_map_shape, out_map_strides, (*out_map_box, 128)),
+            (out_part_shape, out_part_strides, (*out_part_box, 128)),
         )
         values = (
             out, out_stride0, out_stride1, out_stride2,

@@ -1,7 +1,7 @@
 // Warp-specialized, persistent int8 scaled GEMM on wgmma, for many tokens: out = (a * a_scale) @ (b * b_scale)^T.
 //
 // One CTA stays on each SM and loops over output tiles. One producer warp keeps a pipeline of K blocks full, and another
-// stages each tile's scales and bias, which the epilogue applies. Each warp stores its own rows of a finished tile.
+// stages each tile's scales and bias, which the consumers apply. An epilogue warp stores the finished sub-tiles.
 //
 // The launch may pair CTAs along M in clusters of two, which then share their weights by TMA multicast.
 //
@@ -12,22 +12,25 @@
 //   epilogue=None sub_tile_n=192 operand=int8
 //
 // Warps
-//    0-7  consumer      each multiplies, scales and stores 16 tokens (232 registers)
+//    0-7  consumer      each multiplies, scales and stages 16 tokens (232 registers)
 //      8  tile_producer producer: one thread loads A and B by TMA (40 registers)
 //      9  scale_producer producer: stages each tile's scales and bias (40 registers)
-//  10-11  spare         give up their registers and exit (40 registers)
+//     10  epilogue      stores the staged sub-tiles by TMA (40 registers)
+//     11  spare         gives up its registers and exits (40 registers)
 //
-// Shared memory: 215120 bytes (offset, size, name)
+// Shared memory: 215152 bytes (offset, size, name)
 //       0   65536  a           4 x [128, 128] s8, 128 B swizzle: activations
 //   65536   98304  b           4 x [192, 128] s8, 128 B swizzle: weights
-//  163840   49152  staging     24 x [16, 64] bf16, 128 B swizzle: the output, staged for TMA stores
+//  163840   49152  staging     2 x [192, 64] bf16, 128 B swizzle: an N sub-tile of the output
 //  212992     512  token_scales 1 x [128, 1] f32: a_scale
 //  213504    1536  channels    1 x [192, 2] f32: b_scale and bias
 //  215040      64  stages      4 full and 4 empty barriers
-//  215104      16  factors     1 full and 1 empty barriers
+//  215104      32  stores      2 full and 2 empty barriers
+//  215136      16  factors     1 full and 1 empty barriers
 //
 // Pipelines (name, stages, bytes per stage, of which by TMA, producers -> consumers)
 //   stages      4   40960   40960  tile_producer -> consumer
+//   stores      2   24576       0  consumer -> epilogue
 //   factors     1    2048       0  scale_producer -> consumer
 
 #include <cute/tensor.hpp>
@@ -65,13 +68,14 @@ constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 constexpr int kThreads = 384;
 constexpr int kTileProducerWarp = 8;
 constexpr int kScaleProducerWarp = 9;
+constexpr int kEpilogueWarp = 10;
 
 using ABuffer = Buffer<int8_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<128>, Int<128>, Int<4>>, Stride<Int<128>, Int<1>, Int<16384>>>>;
 using BBuffer = Buffer<int8_t, Swizzle<3, 4, 3>,
     Layout<Shape<Int<192>, Int<128>, Int<4>>, Stride<Int<128>, Int<1>, Int<24576>>>>;
 using StagingBuffer = Buffer<cutlass::bfloat16_t, Swizzle<3, 4, 3>,
-    Layout<Shape<Int<16>, Int<64>, Int<24>>, Stride<Int<64>, Int<1>, Int<1024>>>>;
+    Layout<Shape<Int<192>, Int<64>, Int<2>>, Stride<Int<64>, Int<1>, Int<12288>>>>;
 using TokenScalesBuffer = Buffer<float, Swizzle<0, 4, 3>,
     Layout<Shape<Int<128>, Int<1>, Int<1>>, Stride<Int<1>, Int<1>, Int<128>>>>;
 using ChannelsBuffer = Buffer<float, Swizzle<0, 4, 3>,
@@ -80,6 +84,7 @@ using ChannelsBuffer = Buffer<float, Swizzle<0, 4, 3>,
 // Pipeline<stages, TMA bytes per stage, arrivals that fill a stage, arrivals that empty it, options>
 using StagesPipeline = Pipeline<4, 40960, 1, 8, kMulticastStages>;
 static_assert(StagesPipeline::kTmaBytes == ABuffer::kTileBytes + BBuffer::kTileBytes);
+using StoresPipeline = Pipeline<2, 0, 4, 1, kFilledByWarps>;
 using FactorsPipeline = Pipeline<1, 0, 32, 8>;
 
 struct SharedStorage {
@@ -89,6 +94,7 @@ struct SharedStorage {
   alignas(128) TokenScalesBuffer token_scales;
   alignas(128) ChannelsBuffer channels;
   StagesPipeline stages;
+  StoresPipeline stores;
   FactorsPipeline factors;
 };
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, a, 0, 65536));
@@ -97,7 +103,8 @@ static_assert(CUTEGEN_OCCUPIES(SharedStorage, staging, 163840, 49152));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, token_scales, 212992, 512));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, channels, 213504, 1536));
 static_assert(CUTEGEN_OCCUPIES(SharedStorage, stages, 215040, 64));
-static_assert(CUTEGEN_OCCUPIES(SharedStorage, factors, 215104, 16));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, stores, 215104, 32));
+static_assert(CUTEGEN_OCCUPIES(SharedStorage, factors, 215136, 16));
 
 using Order = RasterOrder<kTileM, kTileN>;
 
@@ -193,21 +200,35 @@ CUTE_DEVICE void load_factors(SharedStorage& shared, const Order& order, int k_b
 
 using Mma = decltype(make_tiled_mma(SM90::GMMA::MMA_64x192x32_S32S8S8_SS_TN{}, Layout<Shape<Int<kWarpgroups>, _1, _1>>{}));
 
-// Starts the TMA store of a warp's part of the sub-tile whose first element is `corner`.
-template <class Values>
-CUTE_DEVICE void store_sub_tile(SharedStorage& shared, int warp, const TmaDescriptor& out, Origin corner, const Values& values) {
-  stage_warp_rows<kSubTileN>(shared.staging, warp, values);
-  constexpr int kBoxes = kSubTileN / StagingBuffer::kColumns;
-  send_boxes<kBoxes>(shared.staging, warp * kBoxes,
-                     [&](auto* box, int offset) { SM90_TMA_STORE_2D::copy(&out, box, corner.n + offset, corner.m); });
+// The epilogue warp, which stores the sub-tiles that the consumers have staged.
+//
+// A burst of stores holds up the loads in the TMA unit until the pipeline runs dry. A tile's last sub-tile has the whole
+// next tile in which to leave, so its boxes go one at a time.
+CUTE_DEVICE void store_tiles(SharedStorage& shared, const Order& order, int k_blocks, const TmaDescriptor& out) {
+  constexpr int kBoxes = StagingBuffer::kRows / kBoxRows, kLeastPacedBlocks = 4;
+  if (elect_one_sync()) prefetch_tma_descriptor(&out);
+  StoreQueue<StoresPipeline> stores{shared.stores};
+  for (int index = order.first; index < order.count(); index += order.step) {
+    const Origin tile = order.origin(index);
+    CUTE_NO_UNROLL
+    for (int first = 0; first < kTileN; first += kSubTileN) {
+      const bool has_time = first + kSubTileN == kTileN && index + order.step < order.count() && k_blocks >= kLeastPacedBlocks;
+      stores.pop([&](int stage) {
+        if (!elect_one_sync()) return;
+        CUTE_UNROLL
+        for (int box = 0; box < kBoxes; ++box) {
+          SM90_TMA_STORE_2D::copy(&out, shared.staging.box(stage, box * kBoxRows),
+                                  tile.n + first + box * StagingBuffer::kColumns, tile.m + stage * kBoxRows);
+          if (has_time) tma_store_arrive(), tma_store_wait<0>();
+        }
+      });
+    }
+  }
 }
 
-// Scales a warp's 16 rows of an N sub-tile of the CTA's `number`-th tile, adds the bias and starts their store. `sum(i)`
-// is the sub-tile's i-th accumulator.
-template <class Sum>
-CUTE_DEVICE void scale_and_store(SharedStorage& shared, unsigned number, int warp, const TmaDescriptor& out, Origin tile,
-                                 int subtile, Sum sum) {
-  const auto factors = state_of_tile(shared.factors, number);
+// Scales a warp's 16 rows of an N sub-tile and adds the bias. `factors` follows the tiles that pass through here.
+template <class Sums>
+CUTE_DEVICE auto scaled(SharedStorage& shared, FactorsPipeline::State& factors, int warp, int subtile, const Sums& sums) {
   if (subtile == 0) shared.factors.wait_full(factors);  // the tile's scales and bias are staged
   const int lane = fresh_lane();
   const float* rows = shared.token_scales.at(16 * warp + lane / 4, 0, 0);
@@ -219,27 +240,43 @@ CUTE_DEVICE void scale_and_store(SharedStorage& shared, unsigned number, int war
     load_vector(shared.channels.at(subtile * kSubTileN + 8 * j + lane % 4 * 2, 0, 0), channels);
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
-      values(4 * j + i) = fmaf(float(sum(4 * j + i)) * tokens[i / 2], channels[i % 2 * 2], channels[i % 2 * 2 + 1]);
+      values(4 * j + i) = fmaf(float(sums(4 * j + i)) * tokens[i / 2], channels[i % 2 * 2], channels[i % 2 * 2 + 1]);
     }
   }
-  if (subtile == kSubTiles - 1) shared.factors.release(factors);
-  store_sub_tile(shared, warp, out, {tile.m + 16 * warp, tile.n + subtile * kSubTileN}, values);
+  if (subtile == kSubTiles - 1) shared.factors.release(factors), factors.advance();
+  return values;
 }
 
 // The consumer loop.
-CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp, const TmaDescriptor& out) {
+CUTE_DEVICE void consume(SharedStorage& shared, const Order& order, int k_blocks, int warp) {
+  StoreQueue<StoresPipeline> stores{shared.stores};
+  FactorsPipeline::State factors;
+  int index = order.first;
+  const auto store = [&](int subtile, const auto& sums) __attribute__((always_inline)) {
+    Tensor values = scaled(shared, factors, warp, subtile, sums);
+    stores.push(warp, [&] { stage_warp_rows<kSubTileN>(shared.staging, warp, values); });
+  };
+
+  const auto warpgroup = Mma{}.get_slice(warp / 4 * 128);
+  const Tensor a = warpgroup.partition_fragment_A(shared.a.tensor());
+  const Tensor b = warpgroup.partition_fragment_B(shared.b.tensor());
   StagesPipeline::State state;
-  unsigned number = 0;
-  for (int index = order.first; index < order.count(); index += order.step, ++number) {
-    const auto store = [&](int subtile, auto sum) { scale_and_store(shared, number, warp, out, order.origin(index), subtile, sum); };
-    const auto warpgroup = Mma{}.get_slice(warp / 4 * 128);
+  // A copy of a tile's last sub-tile is scaled and stored under the next tile's wgmmas.
+  Tensor last = make_tensor<int>(Int<kSubTileN / 2>{});
+  const auto flush = [&] {
+    if (index != order.first) store(kSubTiles - 1, last);
+  };
+  for (; index < order.count(); index += order.step) {
     Tensor sums = make_tensor<int>(Int<kTileN / 2>{});  // exact, so they need no promotion
-    multiply_run<Mma>(shared.stages, state, k_blocks, order.ctas, warpgroup.partition_fragment_A(shared.a.tensor()),
-                      warpgroup.partition_fragment_B(shared.b.tensor()), sums);
+    multiply_run<Mma>(shared.stages, state, k_blocks, order.ctas, a, b, sums, flush);
     CUTE_UNROLL
-    for (int subtile = 0; subtile < kSubTiles; ++subtile) store(subtile, [&](int i) { return sums(subtile * kSubTileN / 2 + i); });
+    for (int subtile = 0; subtile < kSubTiles - 1; ++subtile) {
+      store(subtile, [&](int i) { return sums(subtile * kSubTileN / 2 + i); });
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < size(last); ++i) last(i) = sums((kTileN - kSubTileN) / 2 + i);
   }
-  finish_stores();
+  flush();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -261,6 +298,7 @@ scaled_gemm_sm90_int8_persistent_128x192_4stage_bf16(
 
   if (warp == kTileProducerWarp && elect_one_sync()) shared.stages.init(order.ctas);
   if (warp == kScaleProducerWarp && elect_one_sync()) shared.factors.init();
+  if (warp == kEpilogueWarp && elect_one_sync()) shared.stores.init();
   publish_barriers(order.ctas);  // both CTAs' barriers are ready before either signals the other's
 
   if (warp >= kTileProducerWarp) {
@@ -269,12 +307,13 @@ scaled_gemm_sm90_int8_persistent_128x192_4stage_bf16(
       if (elect_one_sync()) load_tiles(shared, order, k_blocks, m, a, a_tail, b);
     } else if (warp == kScaleProducerWarp) {
       load_factors(shared, order, k_blocks, Factors{a_scale, b_scale, factor}, m, n);
+    } else if (warp == kEpilogueWarp) {
+      store_tiles(shared, order, k_blocks, out);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    if (warp == 0 && elect_one_sync()) prefetch_tma_descriptor(&out);
     pdl_wait();
-    consume(shared, order, k_blocks, warp, out);
+    consume(shared, order, k_blocks, warp);
   }
 }
 

@@ -67,6 +67,19 @@ def test_nan_in_unused_rows_changes_no_bit():
     assert same_bits(groups.run("masked_m"), expected)
 
 
+@pytest.mark.usefixtures("each_grouped_kernel")
+def test_a_tile_of_every_height_stops_at_its_groups_end():
+    heights = torch.randperm(129, generator=torch.manual_seed(0)).tolist()
+    groups = Groups.of(heights, 392, 384)
+    arguments, used = groups.laid_out("masked_m", 128)
+    for sm_count in (132, 4):
+        out = torch.full((129, 128, 392), 7, dtype=torch.bfloat16, device="cuda")
+        with cutegen.configure(sm_count=sm_count):
+            cutegen.grouped_blockwise_gemm(**arguments, out=out)
+        assert torch.equal(out[used], groups.product().bfloat16())
+        assert (out[~used] == 7).all()
+
+
 @pytest.mark.parametrize("capacity", [8, 16, 100, 300])
 @pytest.mark.native
 def test_no_group_writes_into_another(capacity):

@@ -62,6 +62,9 @@ def test_the_bias_is_added_once_however_k_is_split(force, layout, dtype, out_dty
         force(layout, splits)
         for sizes in [(1, 72, 1024), (37, 200, 1424)]:
             check_in_frames(*sizes, dtype, out_dtype, has_bias=True)
+    force(layout)
+    with cutegen.configure(sm_count=4):  # each CTA has many tiles, and so many sets of factors
+        check_in_frames(531, 1416, 272, dtype, out_dtype, has_bias=True)
 
 
 @each_dtype

@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from cutegen._numbers import ceil_div
+from cutegen.archs.arch import WGMMA_M
 from cutegen.core.choice import Choice, Machine, first_among, launch_for, native_first, tuned
 from cutegen.core.spec import Spec
 from cutegen.emitters.gemm.grouped import GroupedSpec
@@ -68,7 +69,8 @@ def _scored(
         "a_box": (1, spec.tile_m),
         "a_part_box": (1, WARP_ROWS),
         "b_box": (1, spec.tile_n // cluster_ctas),
-        "out_map_box": (1, WARP_ROWS),
+        "out_map_box": (1, WGMMA_M),
+        "out_part_box": (1, WARP_ROWS),
     }
     return Choice(
         spec, launch_for(spec, launch), (tiles / machine.sm_count + 0.5) * sub_tiles / speed

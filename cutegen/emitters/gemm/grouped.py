@@ -24,7 +24,7 @@ GROUPINGS = {
     "masked": "[groups]: the rows in use",
     "psum": "[groups]: each group's end; the next starts on the following multiple of 128 rows",
 }
-_WORK_QUEUE_STAGES = 3
+_WORK_QUEUE_STAGES = 4  # the epilogue warp is a tile behind the consumers
 _SHAPES = "[matrices, m, k]", "[groups, n, k]"
 
 
@@ -119,13 +119,16 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
         """A swap-AB tile has the partial accumulators of both N sub-tiles in flight."""
         return (240, 24) if self.sub_tiles > 1 else super()._registers
 
+    @property
+    def overlaps_stores(self) -> bool:
+        """An activation function needs the registers of the partial accumulators."""
+        return super().overlaps_stores and not self.activation
+
     @cached_property
     def roles(self) -> Roles:
         *busy, spare = super().roles.members
-        scheduler = replace(
-            spare, name="scheduler", warps=1, duty="claims tiles and writes their descriptors"
-        )
-        return Roles((*busy, scheduler, replace(spare, warps=1)))
+        duty = "claims tiles and writes their descriptors"
+        return Roles((*busy, replace(spare, name="scheduler", duty=duty)))
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -138,7 +141,8 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
             AtomMap("a", a, _SHAPES[0]),
             AtomMap("a_part", a, f"a again, {WARP_ROWS} rows at a time"),
             AtomMap("b", b, _SHAPES[1]),
-            AtomMap("out_map", self.staging.tile, "out again, for TMA stores of whole boxes"),
+            AtomMap("out_map", self.out_box, "out again, for TMA stores of whole boxes"),
+            AtomMap("out_part", self.out_box, f"out again, {WARP_ROWS} rows at a time"),
             *self._group_arguments(),
             Int32("single_use", "whether the weights should be the first to leave L2"),
         )
@@ -148,12 +152,12 @@ class WgmmaGroupedSpec(GroupedSpec, PersistentSpec):
         self._require_among(tile_m=(BLOCK,), sub_tile_n=(BLOCK,))
 
     def _regions(self) -> list[Region]:
-        consumer, *producers, scheduler, _ = self.roles.members
+        *readers, scheduler = self.roles.members
         work = Buffer("work", Tile(DataType.s32, 1, 8), _WORK_QUEUE_STAGES, "a tile descriptor")
         return [
             *super()._regions(),
             work,
-            Pipeline("tiles", (), (work,), scheduler, (consumer, *producers)),
+            Pipeline("tiles", (), (work,), scheduler, tuple(readers)),
             Barriers("ending", 1, "the producer is near a tile's end"),
             Buffer("claim", Tile(DataType.s32, 1, 4), 1, "the tile pair that the cluster claimed"),
             Barriers("claimed", 1, "the claim has reached this CTA"),

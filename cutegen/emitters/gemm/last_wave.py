@@ -7,6 +7,9 @@ from functools import cached_property
 from cutegen._numbers import ceil_div
 from cutegen.core.arguments import Argument, Int32
 from cutegen.core.choice import Choice, Machine
+from cutegen.core.dtypes import DataType
+from cutegen.core.pipeline import Pipeline
+from cutegen.core.tile import Buffer, Tile
 from cutegen.emitters import stream_k
 from cutegen.emitters.gemm import configs
 from cutegen.emitters.gemm.persistent import PersistentSpec, TileGrid
@@ -31,8 +34,14 @@ class LastWaveSpec(PersistentSpec):
         return f"{self.op}/last_wave"
 
     @property
-    def stores_early(self) -> bool:
+    def overlaps_stores(self) -> bool:
         return False
+
+    @cached_property
+    def stores(self) -> Pipeline:
+        purpose = "whether this CTA stores the tile"
+        is_complete = Buffer("is_complete", Tile(DataType.s32, 1, 4), self.warpgroups, purpose)
+        return replace(super().stores, by_threads=(*super().stores.by_threads, is_complete))
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,7 +23,6 @@ from cutegen.emitters.gemm.spec import (
     DENSE,
     RASTER_GROUP_TOKENS,
     SIZES,
-    WARP_ROWS,
     GemmSpec,
 )
 
@@ -68,10 +67,13 @@ class PersistentSpec(GemmSpec):
         return self.mma_n not in BASIC_WGMMA_WIDTHS
 
     @property
-    def stores_early(self) -> bool:
-        """Whether registers allow storing one N sub-tile while the next one's MMA runs."""
+    def overlaps_stores(self) -> bool:
+        """Whether an N sub-tile is staged while the next one's wgmmas run.
+
+        Some epilogues lack the registers for that, and narrow tiles wait for memory anyway.
+        """
         is_plain = self.out != DataType.f32 and not (self.accumulate or self.epilogue)
-        return self.sub_tiles > 1 and is_plain
+        return is_plain and self.tile_n >= BLOCK
 
     @property
     def scale_span(self) -> int:
@@ -91,11 +93,12 @@ class PersistentSpec(GemmSpec):
     @cached_property
     def roles(self) -> Roles:
         consumer, producer = self._registers
-        duty = "each multiplies, scales and stores 16 tokens"
+        duty = "each multiplies, scales and stages 16 tokens"
         return Roles((
             Role("consumer", self.warpgroups * WARPGROUP_WARPS, duty, consumer),
             *self._producers(producer),
-            Role("spare", 2, "give up their registers and exit", producer),
+            Role("epilogue", 1, "stores the staged sub-tiles by TMA", producer),
+            Role("spare", 1, "gives up its registers and exits", producer),
         ))  # fmt: skip
 
     @cached_property
@@ -104,20 +107,28 @@ class PersistentSpec(GemmSpec):
         return self._pipeline(self.scale_span, multicast=True, unrolled=self.tile_n >= BLOCK)
 
     @cached_property
-    def staging(self) -> Buffer:
-        """The buffer for each warp's 16 rows of an N sub-tile, in the widest swizzled boxes."""
+    def out_box(self) -> Tile:
+        """A warpgroup's rows of the output, by the widest swizzle span that divides a sub-tile."""
         size = byte_size(self.out)
         span = next((span for span in (128, 64) if self.sub_tile_n * size % span == 0), 0)
-        box = Tile(self.out, WARP_ROWS, span // size or self.sub_tile_n, swizzled=bool(span))
-        count = self.roles["consumer"].warps * self.sub_tile_n // box.columns
-        return Buffer("staging", box, count, "the output, staged for TMA stores")
+        return Tile(self.out, WGMMA_M, span // size or self.sub_tile_n, swizzled=bool(span))
+
+    @cached_property
+    def stores(self) -> Pipeline:
+        """The pipeline from the consumers to the epilogue warp, with a stage for each warpgroup."""
+        boxes = replace(self.out_box, rows=WGMMA_M * self.sub_tile_n // self.out_box.columns)
+        staging = Buffer("staging", boxes, self.warpgroups, "an N sub-tile of the output")
+        warpgroup = replace(self.roles["consumer"], warps=WARPGROUP_WARPS)
+        return Pipeline(
+            "stores", (), (staging,), warpgroup, (self.roles["epilogue"],), by_warps=True
+        )
 
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         previous = Strided("previous", self.out, 2, "out's initial values", view_of="out")
         return (
             *self._input_arguments(),
-            TensorMap("out", self.staging.tile, "[m, n]"),
+            TensorMap("out", self.out_box, "[m, n]"),
             *([previous] if self.accumulate else []),
             *SIZES,
             Int32("group_m", "the rows of clusters in a raster group (GROUP_M)"),
@@ -143,7 +154,7 @@ class PersistentSpec(GemmSpec):
         return ["persistent", f"{self.tile_m}x{self.tile_n}", *sub_tile, *self._epilogue_words()]
 
     def _regions(self) -> list[Region]:
-        return [*self.pipeline.buffers, self.staging, self.pipeline]
+        return [*self.pipeline.buffers, *self.stores.buffers, self.pipeline, self.stores]
 
     def launches(self, problem: GemmProblem, machine: Machine) -> Iterator[Choice]:
         for grid in self.grids(problem, machine):

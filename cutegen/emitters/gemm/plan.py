@@ -213,5 +213,5 @@ def launch_grouped(
         | {"out": out, "bias": bias, "out_scale": out_scale}
         | (activation.arguments() if activation else {})
         | {"groups": groups, "m": a.shape[1], "n": n, "k_blocks": ceil_div(k, BLOCK)},
-        optional={"a_part": a, "out_map": out, "k": k},
+        optional={"a_part": a, "out_map": out, "out_part": out, "k": k},
     )

@@ -8,16 +8,15 @@ namespace cutegen {
 
 // Sets `sums` to left x right^T over the pipeline's next `count` K blocks, at least one. int32 sums are exact, so they
 // stay in the tensor cores' accumulators, and a block's wgmmas are issued while the previous block's run. `ctas` CTAs
-// share the stages.
-template <class Mma, class Stages, class Left, class Right, class Sums>
+// share the stages. `meanwhile()` runs under the wgmmas of the second block.
+template <class Mma, class Stages, class Left, class Right, class Sums, class Meanwhile>
 CUTE_DEVICE void multiply_run(Stages& stages, typename Stages::State& state, int count, int ctas, const Left& left,
-                              const Right& right, Sums& sums) {
+                              const Right& right, Sums& sums, Meanwhile meanwhile) {
   using cute::_;
   Mma mma;
   mma.accumulate_ = cute::GMMA::ScaleOut::Zero;
   typename Stages::State previous;
-  CUTE_NO_UNROLL
-  for (int block = 0; block < count; ++block, previous = state, state.advance()) {
+  const auto issue = [&](int block) {
     stages.wait_full(state);  // the block's tiles have landed
     cute::warpgroup_arrive();
     CUTE_UNROLL
@@ -28,7 +27,13 @@ CUTE_DEVICE void multiply_run(Stages& stages, typename Stages::State& state, int
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
     if (block > 0) stages.release(previous, ctas);  // its wgmmas have finished
-  }
+    previous = state, state.advance();
+  };
+  issue(0);
+  if (count > 1) issue(1);
+  meanwhile();
+  CUTE_NO_UNROLL
+  for (int block = 2; block < count; ++block) issue(block);
   cute::warpgroup_wait<0>();
   CUTE_UNROLL
   for (int i = 0; i < cute::size(sums); ++i) asm volatile("" : "+r"(sums(i))::"memory");  // reads stay behind the wait

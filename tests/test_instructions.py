@@ -1,4 +1,4 @@
-"""The opt-in kernels' machine code, for their real targets, holds the instructions they claim."""
+"""Kernels' machine code, for their real targets, holds the instructions that they rely on."""
 
 import re
 import shutil
@@ -10,9 +10,11 @@ import pytest
 from cutegen import archs
 from cutegen.archs.arch import Feature
 from cutegen.emitters import catalog
+from cutegen.emitters.gemm.persistent import PersistentSpec
 from cutegen.jit import build
 
 NATIVE = [spec for arch in archs.ARCHS.values() for spec in catalog.catalog(arch) if spec.opt_in]
+PERSISTENT = [x for x in catalog.catalog(archs.SM90) if isinstance(x, PersistentSpec)]
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +23,13 @@ def nvdisasm():
     if found := shutil.which("nvdisasm"):
         return found
     return next(x.locate() for x in metadata.files("nvidia-cuda-nvdisasm") if x.name == "nvdisasm")
+
+
+def machine_code(spec, nvdisasm, folder):
+    (binary,) = build.compile_all([spec], spec.target)
+    assert binary.report.faults == ()
+    (cubin := folder / "kernel.cubin").write_bytes(binary.cubin)
+    return subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
 
 
 def claims(spec):
@@ -35,10 +44,15 @@ def claims(spec):
 
 @pytest.mark.parametrize("spec", NATIVE, ids=lambda spec: spec.name)
 def test_a_native_kernel_holds_the_instructions_that_it_claims(spec, nvdisasm, tmp_path):
-    (binary,) = build.compile_all([spec], spec.target)
-    assert binary.report.faults == ()
-    (cubin := tmp_path / "kernel.cubin").write_bytes(binary.cubin)
-    code = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
+    code = machine_code(spec, nvdisasm, tmp_path)
     held, absent = claims(spec)
     assert [x for x in held if not re.search(rf"\s{x}", code)] == []
     assert [x for x in absent if re.search(rf"\s{x}", code)] == []
+
+
+@pytest.mark.parametrize("spec", PERSISTENT, ids=lambda spec: spec.name)
+def test_a_gemm_keeps_its_descriptors_in_uniform_registers(spec, nvdisasm, tmp_path):
+    """A branch that ptxas takes for divergent makes it move them there before each wgmma."""
+    steps = re.findall(r"R2UR|[QI]GMMA|WARPGROUP\.DEPBAR", machine_code(spec, nvdisasm, tmp_path))
+    between = re.findall(r"GMMA(?: R2UR)+ [QI]GMMA", " ".join(steps))
+    assert len(between) < " ".join(steps).count("GMMA") / 4
