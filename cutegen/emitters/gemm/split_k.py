@@ -21,6 +21,9 @@ from cutegen.emitters.gemm.spec import BLOCK, DENSE, SIZES, GemmSpec
 # A margin against the largest clusters where they share both SMs and weights. On an H100 such a
 # launch was never the fastest, and at 96 x 576 x 7168 it took 1.5 us longer than the model says.
 _CROWDED_CLUSTERS_US = 1.0
+# Smaller such clusters lose too, with more than 128 tokens: at 236 x 2112 x 4992 on an H200, one
+# took 0.6 us longer than a launch that the model ranked behind it.
+_CROWDED_ROWS_US = 0.5
 
 
 @DENSE.register(configs.SPLIT_K)
@@ -110,6 +113,8 @@ class SplitKSpec(GemmSpec):
         start_us += math.prod(tile) * costs.last_store_us + costs.reduce_us * math.log2(splits)
         if splits == SPLITS[-1] and rows > 1 and ctas > machine.sm_count:
             start_us += _CROWDED_CLUSTERS_US
+        elif splits > 1 and problem.m > 2 * WGMMA_M and ctas > machine.sm_count:
+            start_us += _CROWDED_ROWS_US
         sm_us += (math.ceil(ctas / room) - 1) * start_us  # each later wave pays the start again
         if rows == splits == 1 and parts > 2 * sms:
             # The CTAs of the last wave cannot draw the memory's whole bandwidth if they are few.
