@@ -865,7 +865,7 @@ def find_tile(at):
 
 def open_tile(own, at, warp):
     work, state = work_of(at.tile), QUERIES.state(at.tile)
-    # The softmax needs a positive scale. With a negative one, every block takes the masking path, which negates it.
+    # The softmax needs a positive scale. With a negative one, all blocks take the masking path, which negates the scores.
     clear_end = select(work.score_scale < 0, 0, work.clear_end)
     at = at._replace(clear_begin=uniform(work.clear_begin), clear_end=uniform(clear_end))
     QUERIES.wait_full(state)  # the tile's Q has landed

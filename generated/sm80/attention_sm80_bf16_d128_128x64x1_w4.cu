@@ -105,7 +105,7 @@ CUTE_DEVICE int tile_row(int row_tile, int row) { return 16 * row_tile + unsigne
 // Returns the range of blocks that need no mask.
 CUTE_DEVICE Span clear_blocks(const Work& work) {
   const Span whole = work.blocks.clear;
-  // The softmax needs a positive scale. With a negative one, every block takes the masking path, which negates it.
+  // The softmax needs a positive scale. With a negative one, all blocks take the masking path, which negates the scores.
   return {uniform(whole.begin), uniform(work.score_scale < 0 ? 0 : whole.end)};
 }
 
