@@ -8,10 +8,10 @@ namespace cutegen {
 
 // Sets `sums` to left x right^T over the pipeline's next `count` K blocks, at least one. int32 sums are exact, so they
 // stay in the tensor cores' accumulators, and a block's wgmmas are issued while the previous block's run. `ctas` CTAs
-// share the stages. `meanwhile()` runs under the wgmmas of the second block.
-template <class Mma, class Stages, class Left, class Right, class Sums, class Meanwhile>
+// share the stages. A `meanwhile()`, if given, runs under the wgmmas of the second block.
+template <class Mma, class Stages, class Left, class Right, class Sums, class Meanwhile = decltype(nullptr)>
 CUTE_DEVICE void multiply_run(Stages& stages, typename Stages::State& state, int count, int ctas, const Left& left,
-                              const Right& right, Sums& sums, Meanwhile meanwhile) {
+                              const Right& right, Sums& sums, Meanwhile meanwhile = nullptr) {
   using cute::_;
   Mma mma;
   mma.accumulate_ = cute::GMMA::ScaleOut::Zero;
@@ -29,11 +29,14 @@ CUTE_DEVICE void multiply_run(Stages& stages, typename Stages::State& state, int
     if (block > 0) stages.release(previous, ctas);  // its wgmmas have finished
     previous = state, state.advance();
   };
-  issue(0);
-  if (count > 1) issue(1);
-  meanwhile();
+  constexpr bool kPeels = !cute::is_same_v<Meanwhile, decltype(nullptr)>;
+  if constexpr (kPeels) {  // the registers that `meanwhile` reads are then free in the loop
+    issue(0);
+    if (count > 1) issue(1);
+    meanwhile();
+  }
   CUTE_NO_UNROLL
-  for (int block = 2; block < count; ++block) issue(block);
+  for (int block = kPeels ? 2 : 0; block < count; ++block) issue(block);
   cute::warpgroup_wait<0>();
   CUTE_UNROLL
   for (int i = 0; i < cute::size(sums); ++i) asm volatile("" : "+r"(sums(i))::"memory");  // reads stay behind the wait
