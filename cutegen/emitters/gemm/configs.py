@@ -69,7 +69,8 @@ class WgmmaCosts:
 
 
 # Fitted on an H100 80GB HBM3, and for many tokens also on an H200, by
-# `python -m benchmarks.gemm_candidates`.
+# `python -m benchmarks.gemm_candidates`. The 256-wide tile's block time is then set about 4% under
+# its fit: scaled_gemm shares these costs, and is faster on that tile than on the 192-wide one.
 _SM90_COSTS = WgmmaCosts(
     block_us={
         (8, 64): 0.0799, (16, 64): 0.0968, (32, 64): 0.126, (64, 64): 0.16,
