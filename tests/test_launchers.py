@@ -1,5 +1,6 @@
 """The C++ launchers against the ops, with both on a mock driver."""
 
+import itertools
 import os
 import re
 from random import Random
@@ -212,6 +213,33 @@ def test_a_launcher_refuses_tensors_that_are_missing_or_do_not_fit(calls, mock):
                     except Refused as error:
                         assert str(error).startswith("ArgumentError: "), (spec.name, spoiled)
     assert not accepted, "\n".join(map(str, accepted))
+
+
+def _span(x):
+    return x.element_bytes * (1 + sum((n - 1) * s for n, s in zip(x.shape, x.strides, strict=True)))
+
+
+def test_a_launcher_refuses_an_output_that_starts_inside_any_other_tensor(calls, mock):
+    accepted, refused = set(), set()
+    for settings, spec, fields in _steps_by_kernel(calls):
+        given = {name: x for name, x in fields.items() if isinstance(x, At) and all(x.shape)}
+        written = [x.name for x in mock.headers[spec.name].fields if x.is_written]
+        with mock.context(**settings) as context:
+            for name, other in itertools.permutations(given, 2):
+                inside = given[other].address // 16 * 16 + 16
+                if name not in written or inside >= given[other].address + _span(given[other]):
+                    continue
+                try:
+                    mock.launch(
+                        context, spec, fields | {name: given[name]._replace(address=inside)}
+                    )
+                    accepted.add((name, other))
+                except Refused as error:
+                    assert re.match(r"ArgumentError: \w+ overlaps \w+;", str(error)), spec.name
+                    refused.add((name, other))
+    # vLLM keeps a head's keys and values side by side.
+    assert accepted == {("k_cache", "v_cache"), ("v_cache", "k_cache")}
+    assert {("lse", "out"), ("scale", "x"), ("k_cache", "k"), ("lse", "o_a")} <= refused
 
 
 def _step(calls, pattern, having=()):

@@ -45,7 +45,8 @@ class Field:
     default: str | None = None
     is_optional: bool = False
     is_written: bool = False
-    in_place: bool = False  # an output that may overlap inputs, or an input that may be `out`
+    in_place: bool = False  # an input that may also be given as an output
+    may_interleave: bool = False  # an output that may alternate in memory with another such
 
 
 class Launcher:
