@@ -56,6 +56,13 @@ def test_commands_take_their_options_and_find_their_kernels(tmp_path, monkeypatc
             assert "_sm" in capsys.readouterr().out
 
 
+def test_each_kernel_template_is_on_a_familys_page():
+    pages = "".join(page.read_text() for page in (ROOT / "docs/kernels").glob("*.md"))
+    templates = ROOT / "cutegen/templates"
+    names = [x.relative_to(templates).as_posix() for x in templates.glob("*/*.cu.j2")]
+    assert [x for x in names if f"`{x}`" not in pages and not x.startswith("common/")] == []
+
+
 @each_page
 def test_the_source_files_that_a_page_names_exist(page):
     folders = "cutegen", "tests", "benchmarks", "examples"
