@@ -41,7 +41,6 @@ struct Target {
 
 #include "cutegen/arch/pdl.cuh"
 #include "cutegen/indexer/radix_select.cuh"
-#include "cutegen/indexer/row_start.cuh"
 #include "cutegen/scheduler/index_order.cuh"
 
 namespace cutegen_kernels::topk_indices_sm80 {
@@ -177,8 +176,8 @@ topk_indices_sm80(
     pdl_wait();
     pdl_launch_dependents();
     if (part >= parts) continue;
-    const float* row = row_start(logits, index);
-    int* selected = row_start(out, token);
+    const float* row = opaque(logits.at(index));
+    int* selected = opaque(out.at(token));
     __syncthreads();  // the histogram is zero, and the previous row's lists have been read
 
     int count = length;

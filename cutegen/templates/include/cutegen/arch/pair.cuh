@@ -29,9 +29,7 @@ struct Pair {
   }
 };
 
-// Returns (word & mask)
-//
-// bits in one lop3, which the compiler does not find with two constants.
+// Returns (word & mask) | bits in one lop3, which the compiler does not find with two constants.
 CUTE_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));

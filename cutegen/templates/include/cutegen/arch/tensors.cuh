@@ -30,6 +30,15 @@ struct Strided {
   }
 };
 
+// Hides where a global address came from, so that it is computed once. The compiler would otherwise multiply by the
+// strides again at each access, or keep a register for each offset from it.
+template <class T>
+CUTE_DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // A tile in shared memory, in one or more copies (stages). The layout takes (row, column, copy), and the swizzle acts
 // on byte offsets.
 template <class T, class Swizzle, class Layout>

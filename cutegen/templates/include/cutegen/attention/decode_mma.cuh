@@ -1,5 +1,5 @@
-// One warp's decode attention over a tile of keys, on mma.sync. Both GEMMs are swap-AB: keys and V's columns take the M
-// = 16 side, and the query rows take N = 8, so a few rows waste little work.
+// One warp's decode attention over a tile of keys, on mma.sync. Both GEMMs are swap-AB: keys and V's columns take the
+// M = 16 side, and the query rows take N = 8, so a few rows waste little work.
 //
 // Rows come in groups of 8, and a thread holds row 2 (lane % 4) and the next of each group. Its keys are lane / 4 and
 // every eighth after it.

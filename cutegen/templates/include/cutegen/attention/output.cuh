@@ -1,17 +1,10 @@
 // A thread's part of the attention output O: its accumulator, and its store to global memory.
 #pragma once
 
+#include "cutegen/arch/tensors.cuh"
 #include "cutegen/attention/softmax.cuh"
 
 namespace cutegen {
-
-// Hides where an address came from. The compiler would otherwise keep a register for each offset from it.
-template <class T>
-CUTE_DEVICE T* opaque(T* global) {
-  asm("" : "+l"(global));
-  __builtin_assume(__isGlobal(global));
-  return global;
-}
 
 // Each block's PV GEMM accumulates into `mma_acc`. Call `absorb` after it, and `rescale` before the next one.
 //

@@ -1,8 +1,8 @@
 // The indexer's epilogue: a weighted sum of ReLU scores over the heads.
 #pragma once
 
+#include "cutegen/arch/tensors.cuh"
 #include "cutegen/arch/warp.cuh"
-#include "cutegen/indexer/row_start.cuh"
 #include "cutegen/scheduler/index_order.cuh"
 
 namespace cutegen {
@@ -42,7 +42,7 @@ struct HeadSum {
     for (int pair = 0; pair < kPairs; ++pair) {
       const int t = 2 * pair + lane_index() / 2 % 2;
       const KeySpan span = t < count && t < kTokens ? keys.span(token + t) : KeySpan{};
-      rows[pair] = row_start(logits, token + t - first_token);
+      rows[pair] = opaque(logits.at(token + t - first_token));
       offsets[pair] = own_key() - span.begin, lengths[pair] = span.length;
     }
   }

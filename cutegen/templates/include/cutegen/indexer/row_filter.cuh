@@ -5,6 +5,7 @@
 #include "cutegen/arch/fast_math.cuh"
 #include "cutegen/arch/tensors.cuh"
 #include "cutegen/sync/block_scan.cuh"
+#include "cutegen/sync/team.cuh"
 
 namespace cutegen {
 
@@ -132,12 +133,7 @@ struct Candidates {
 // barrier. The counter wraps back to zero.
 CUTE_DEVICE bool arrives_last(int* counter, int ctas) {
   int earlier = -1;
-  if (fresh_thread() == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(counter), "r"(ctas - 1)
-                 : "memory");
-  }
+  if (fresh_thread() == 0) earlier = count_arrival(counter, ctas);
   return __syncthreads_or(earlier == ctas - 1);
 }
 

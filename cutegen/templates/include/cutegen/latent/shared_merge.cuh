@@ -15,11 +15,7 @@ namespace cutegen {
 template <int kThreads>
 CUTE_DEVICE bool any_thread(int vote) {
   __syncwarp();
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, 1, %1, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(vote)
-               : "n"(kThreads)
-               : "memory");
-  return uniform(vote);
+  return uniform(any_at_barrier<kThreads>(Team<kThreads>::kBarrier, vote));
 }
 
 // One word that counts the CTAs that have arrived, left, and given up. It is zero between launches. One thread of each

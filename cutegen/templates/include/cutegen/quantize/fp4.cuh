@@ -25,11 +25,6 @@ struct RoundedE2m1 {
   }
 };
 
-CUTE_DEVICE float power_of_two_above(float value) {
-  constexpr uint32_t kMantissa = (1u << 23) - 1;
-  return __uint_as_float((__float_as_uint(value) + kMantissa) & ~kMantissa);
-}
-
 // A group's scale as it is stored, and the value of its code 1, which includes the token's scale.
 struct GroupScale {
   uint8_t byte;

@@ -34,14 +34,18 @@ struct Divisor {
   }
 };
 
+CUTE_DEVICE float power_of_two_above(float value) {
+  constexpr uint32_t kMantissa = (1u << 23) - 1;
+  return __uint_as_float((__float_as_uint(value) + kMantissa) & ~kMantissa);
+}
+
 // Returns the scale that maps a block's amax to `range`, which by default is e4m3's. The floor keeps the scale of an
 // all-zero block, and its reciprocal, finite.
 template <bool kPowerOfTwo>
 CUTE_DEVICE Divisor block_scale(float largest, float range = 448.0f) {
   constexpr float kFloor = 1e-4f;
-  constexpr uint32_t kMantissa = (1u << 23) - 1;
   float scale = fmaxf(largest, kFloor) / range;
-  if constexpr (kPowerOfTwo) scale = __uint_as_float((__float_as_uint(scale) + kMantissa) & ~kMantissa);
+  if constexpr (kPowerOfTwo) scale = power_of_two_above(scale);
   return {scale, __frcp_rn(scale)};
 }
 

@@ -6,6 +6,7 @@
 
 #include "cutegen/arch/warp.cuh"
 #include "cutegen/scheduler/stream_k.cuh"
+#include "cutegen/sync/team.cuh"
 
 namespace cutegen {
 
@@ -76,11 +77,7 @@ struct WarpgroupFixup {
   // Returns whether any thread of the warpgroup passed true.
   CUTE_DEVICE bool any(int value) const {
     __syncwarp();
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"
-                 : "+r"(value)
-                 : "r"(barrier)
-                 : "memory");
-    return uniform(value);
+    return uniform(any_at_barrier<128>(barrier, value));
   }
 
   // If either of these returns true, the warpgroup sees what the others stored, and the counter is zero again.
@@ -98,12 +95,7 @@ struct WarpgroupFixup {
   CUTE_DEVICE bool arrives_last(unsigned* counter, int parts) const {
     any(false);  // the whole warpgroup's stores are ahead of the release
     unsigned before = 0;
-    if (threadIdx.x % 128 == 0) {
-      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(before)
-                   : "l"(counter), "r"(parts - 1)
-                   : "memory");
-    }
+    if (threadIdx.x % 128 == 0) before = count_arrival(counter, parts);
     return any(before == parts - 1);
   }
 };
