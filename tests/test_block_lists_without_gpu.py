@@ -49,6 +49,13 @@ def test_each_token_is_in_one_launch_for_each_kv_head(dry):
         assert [x["sequences"] for x in dry.launches[6:]] == [tokens - 8192] * 4
 
 
+def test_only_listed_keys_are_kept_in_l2(dry):
+    """Marking them to leave first makes a prompt's lists a quarter slower."""
+    cutegen.paged_attention(**paged(2, 128, "cpu"))
+    cutegen.paged_attention(**paged(2, 128, "cpu", block_indices=None, block_size=None))
+    assert [x["single_use"] for x in dry.launches if "single_use" in x] == [0] * 4 + [1]
+
+
 def test_the_layouts_of_a_transformers_cache_need_no_copy():
     def workspace_bytes(keys):
         q, kv = new(3, 64, 1, 128).transpose(1, 2), new(3, 4, keys, 128).transpose(1, 2)

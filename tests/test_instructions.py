@@ -15,6 +15,7 @@ from cutegen.jit import build
 
 NATIVE = [spec for arch in archs.ARCHS.values() for spec in catalog.catalog(arch) if spec.opt_in]
 PERSISTENT = [x for x in catalog.catalog(archs.SM90) if isinstance(x, PersistentSpec)]
+HINTED = [x for x in catalog.catalog(archs.SM90) if getattr(x, "hints_l2", False)]
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +57,10 @@ def test_a_gemm_keeps_its_descriptors_in_uniform_registers(spec, nvdisasm, tmp_p
     steps = re.findall(r"R2UR|[QI]GMMA|WARPGROUP\.DEPBAR", machine_code(spec, nvdisasm, tmp_path))
     between = re.findall(r"GMMA(?: R2UR)+ [QI]GMMA", " ".join(steps))
     assert len(between) < " ".join(steps).count("GMMA") / 4
+
+
+@pytest.mark.parametrize("spec", HINTED, ids=lambda spec: spec.name)
+def test_each_cp_async_has_a_legal_descriptor(spec, nvdisasm, tmp_path):
+    """With an L2 policy and a uniform term in its target, ptxas names an odd pair of registers."""
+    registers = re.findall(r"LDGSTS.*desc\[UR(\d+)\]", machine_code(spec, nvdisasm, tmp_path))
+    assert registers and [x for x in registers if int(x) % 2] == []

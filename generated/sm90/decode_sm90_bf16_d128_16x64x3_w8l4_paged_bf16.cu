@@ -44,6 +44,7 @@ struct Target {
 #error "kernels for different targets must be compiled in different files"
 #endif
 
+#include "cutegen/arch/tma.cuh"
 #include "cutegen/attention/decode_loads.cuh"
 #include "cutegen/attention/decode_mma.cuh"
 #include "cutegen/attention/partials.cuh"
@@ -142,6 +143,7 @@ struct PageProducer {
   const Table& table;
   const Pool<T> k, v;
   StagesPipeline::State state = {};
+  L2Hint hint = L2Hint::EVICT_NORMAL;  // for the current split
 
   CUTE_DEVICE Places look_up(const Table& pages, const Split& split, int key) const {
     Places found;
@@ -164,7 +166,7 @@ struct PageProducer {
     for (int first = 0; first < kKeys; first += kPassKeys) {
       const unsigned page = __shfl_sync(~0u, places.page[first / 32], first % 32 + own_row);
       const unsigned slot = __shfl_sync(~0u, places.slot[first / 32], first % 32 + own_row);
-      const T* row = shared.kv.at(warp * kKeys + first % 8 + own_row, own_column, state.stage) +
+      const T* row = shared.kv.at_swizzled_last(warp * kKeys + first % 8 + own_row, own_column, state.stage) +
                      first / 8 * 8 * KvBuffer::kColumns;
       CUTE_UNROLL
       for (int atom_column = 0; atom_column < KvBuffer::kRows / kStepKeys; ++atom_column) {
@@ -178,7 +180,7 @@ struct PageProducer {
         if constexpr (kHalfVectors) {
           Copy::copy(target, source, page < k.pages ? clamped(columns, 0, 16) : 0);
         } else {
-          Copy::copy_or_zero(target, source, page < k.pages && columns > 0);
+          cp_async_with_policy(target, source, page < k.pages && columns > 0, uint64_t(hint));
         }
       }
     }
@@ -211,7 +213,8 @@ struct PageProducer {
 //
 // A read that misses L2 queues behind all the keys in flight, so the small inputs are prefetched early.
 CUTE_DEVICE void load_splits(PageProducer producer, const RequestsOf<Rows>& requests,
-                             const MaskBounds<kLocal>& mask_bounds, Strided<const Element, 3> q, bool follows_prefill) {
+                             const MaskBounds<kLocal>& mask_bounds, Strided<const Element, 3> q, bool follows_prefill,
+                             bool single_use) {
   auto& shared = producer.shared;
   unsigned number = 0;  // the splits so far
   const auto prefetch_inputs = [&](const Table& pages, const Split& split) {
@@ -236,6 +239,8 @@ CUTE_DEVICE void load_splits(PageProducer producer, const RequestsOf<Rows>& requ
   using SplitScheduler = SplitKvScheduler<ThisWarp, kItemRows, kStepKeys, MaskBounds<kLocal>, Rows>;
   SplitScheduler{requests, mask_bounds}.walk(blockIdx.x, [&](const Split& split) {
     const Table& pages = producer.table;
+    const bool has_all_rows = split.rows == split.tokens * requests.group;  // or else other items read these keys too
+    producer.hint = uniform(single_use && has_all_rows) ? L2Hint::EVICT_FIRST : L2Hint::EVICT_NORMAL;
     producer.load(pages, split, [&] {
       if (producer.warp == 0) push_work(shared, number, [&] { return split; });
       if (producer.warp == 1 && number > 0) prefetch_inputs(pages, split);
@@ -454,7 +459,8 @@ decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
     const int group,  // the query heads of each KV head
     const int whole_steps,  // a work item with no more KV stages than this is never split
     const int item_cost,  // the cost of starting and ending a work item, in KV stages
-    const int follows_prefill) {  // whether this call's prefill kernel has already done the PDL wait
+    const int follows_prefill,  // whether this call's prefill kernel has already done the PDL wait
+    const int single_use) {  // whether a request's keys are taken to be its own
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const MaskBounds<kLocal> mask_bounds{right};
@@ -471,7 +477,7 @@ decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
 
   if (warp >= kSchedulerWarp) {
     const PageProducer producer{shared, warp - kSchedulerWarp, table, keys, values};
-    load_splits(producer, requests, mask_bounds, q, follows_prefill);
+    load_splits(producer, requests, mask_bounds, q, follows_prefill, single_use);
   } else {
     const Problem problem{mask_bounds, {score_scale, value_scale, q_scale, k_scale, v_scale},
                           requests.rank_of(blockIdx.x), group, key_dim, value_dim, q, out, lse, sinks,

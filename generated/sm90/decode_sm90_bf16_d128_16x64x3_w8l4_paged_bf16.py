@@ -47,6 +47,7 @@ class Binding:
                 runtime.Int32("whole_steps"),
                 runtime.Int32("item_cost"),
                 runtime.Int32("follows_prefill"),
+                runtime.Int32("single_use"),
             ],
             threads=THREADS,
             shared_bytes=SHARED_BYTES,
@@ -120,6 +121,7 @@ class Binding:
         whole_steps: int,  # a work item with no more KV stages than this is never split
         item_cost: int,  # the cost of starting and ending a work item, in KV stages
         follows_prefill: int,  # whether this call's prefill kernel has already done the PDL wait
+        single_use: int,  # whether a request's keys are taken to be its own
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = ()
@@ -159,5 +161,6 @@ class Binding:
             whole_steps,
             item_cost,
             follows_prefill,
+            single_use,
         )
         self._call.launch(stream, context, ctas, cluster_ctas, addresses, geometries, values)

@@ -72,6 +72,11 @@ class DecodeSpec(HeadsSpec):
         return self.masked and self.trimmed
 
     @property
+    def hints_l2(self) -> bool:
+        """Whether keys that are read once are marked to leave L2 first."""
+        return self.arch == "sm90"  # it is measured only there
+
+    @property
     def row_floats(self) -> int:
         """The size of struct PartialRow, in floats."""
         return self.dim_v + 8
@@ -106,6 +111,7 @@ class DecodeSpec(HeadsSpec):
     def arguments(self) -> tuple[Argument, ...]:
         assert self.cache is not None
         key_mask = Int32("is_key_mask", "whether the mask has one row, which covers all keys")
+        single_use = Int32("single_use", "whether a request's keys are taken to be its own")
         return (
             Strided("q", self.dtype, 3, "[sequence, token, head]; columns are contiguous"),
             *(
@@ -125,6 +131,7 @@ class DecodeSpec(HeadsSpec):
                 "whether this call's prefill kernel has already done the PDL wait",
             ),
             *([key_mask] if self.takes_key_masks else []),
+            *([single_use] if self.hints_l2 else []),
         )
 
     def _validate(self) -> None:

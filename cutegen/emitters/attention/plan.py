@@ -253,7 +253,7 @@ def _launch_decode(
     planner.launch(
         choose_decode_for(planner, layer, call.sequences, call.tokens, call.longest),
         arguments | decode_arguments(call, layer) | {"follows_prefill": int(follows_prefill)},
-        optional={"is_key_mask": int(is_key_mask)},
+        optional={"is_key_mask": int(is_key_mask), "single_use": 1},
         overlaps_previous=True,
     )
 

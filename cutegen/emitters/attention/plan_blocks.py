@@ -257,4 +257,4 @@ def _decode(
     arguments |= {"follows_prefill": 0, "workspace": workspace}
     if planner.machine.batch_invariant:  # a list that is never split has one order of summation
         arguments["whole_steps"] = LONGEST
-    planner.launch(choice, arguments)
+    planner.launch(choice, arguments, optional={"single_use": 0})  # many tokens may list a block

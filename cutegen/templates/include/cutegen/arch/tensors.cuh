@@ -70,6 +70,11 @@ struct Buffer {
       return reinterpret_cast<T*>(reinterpret_cast<char*>(box(copy)) + offset);
     }
   }
+
+  // Returns the same address as `at`, in the form that cp_async_with_policy requires.
+  CUTE_DEVICE T* at_swizzled_last(int row, int column, int copy) {
+    return static_cast<T*>(__cvta_shared_to_generic(Swizzle{}(cute::cast_smem_ptr_to_uint(box(copy, row) + column))));
+  }
 };
 
 // The launch's dynamic shared memory. With no static shared memory it is aligned for any swizzle.
