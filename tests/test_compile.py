@@ -65,7 +65,7 @@ GEMM = ["cp.async.bulk.tensor.2d.shared", "mbarrier.try_wait", "cp.async.mbarrie
         (ATTENTION, ["m64n128k16.f32.bf16.bf16", "cp.async.bulk.tensor.4d", "ex2.approx",
                      "setmaxnreg.inc", "bar.arrive", "wgmma.wait_group.sync.aligned 1"]),
         (FP8_ATTENTION, ["m64n128k32.f32.e4m3.e4m3", "ldmatrix.sync.aligned.x4.trans", "stmatrix"]),
-        (DECODE, ["mma.sync.aligned.m16n8k16", "cp.async.cg.shared.global.L2::128B",
+        (DECODE, ["mma.sync.aligned.m16n8k16", "cp.async.cg.shared.global.L2::cache_hint.L2::128B",
                   "cp.async.mbarrier.arrive.noinc", "atom.acq_rel.gpu", "ldmatrix"]),
         (GROUPED, [*GEMM[1:], "cp.async.bulk.tensor.3d", "m64n16k32.f32.e4m3", "m64n96k32.f32.e4m3",
                    "m64n128k32.f32.e4m3", "cvt.rn.satfinite.e4m3x2.f32", "multicast::cluster"]),
