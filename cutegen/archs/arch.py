@@ -55,6 +55,7 @@ class Arch(Chip):
     # Only opt-in schedules use these, so a chip without them still runs the target's other kernels.
     opt_in: frozenset[Feature] = frozenset()
     prefetch_lines: bool = True  # cp.async carries the L2::128B hint
+    evict_first_keys: bool = False  # attention marks keys that it reads once to leave L2 first
     relatives: tuple[Chip, ...] = ()  # chips that use this target's kernels
 
     def lacks(self, other: "Arch") -> list[str]:

@@ -21,4 +21,5 @@ SM90 = Arch(
         }
     ),
     emulated=frozenset({Feature.FP8_MMA_SYNC}),
+    evict_first_keys=True,  # it is measured only here
 )

@@ -74,7 +74,7 @@ class DecodeSpec(HeadsSpec):
     @property
     def hints_l2(self) -> bool:
         """Whether keys that are read once are marked to leave L2 first."""
-        return self.arch == "sm90"  # it is measured only there
+        return self.target.evict_first_keys
 
     @property
     def row_floats(self) -> int:

@@ -60,7 +60,7 @@ class LatentSpec(Spec):
     @property
     def hints_l2(self) -> bool:
         """Whether keys that are read once are marked to leave L2 first."""
-        return self.arch == "sm90" and not self.dequantizes  # it is measured only there
+        return self.target.evict_first_keys and not self.dequantizes
 
     @property
     def dequantizes(self) -> bool:
