@@ -460,7 +460,7 @@ decode_sm90_bf16_d128_16x64x3_w8l4_paged_bf16(
     const int whole_steps,  // a work item with no more KV stages than this is never split
     const int item_cost,  // the cost of starting and ending a work item, in KV stages
     const int follows_prefill,  // whether this call's prefill kernel has already done the PDL wait
-    const int single_use) {  // whether a request's keys are taken to be its own
+    const int single_use) {  // whether each key is expected to be read only once
   auto& shared = shared_storage<SharedStorage>();
   const int warp = warp_index();
   const MaskBounds<kLocal> mask_bounds{right};

@@ -121,7 +121,7 @@ class Binding:
         whole_steps: int,  # a work item with no more KV stages than this is never split
         item_cost: int,  # the cost of starting and ending a work item, in KV stages
         follows_prefill: int,  # whether this call's prefill kernel has already done the PDL wait
-        single_use: int,  # whether a request's keys are taken to be its own
+        single_use: int,  # whether each key is expected to be read only once
     ) -> None:
         """Queue the kernel on a raw stream handle. Tensors are device addresses, and strides count elements."""
         addresses = ()

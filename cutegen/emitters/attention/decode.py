@@ -111,7 +111,7 @@ class DecodeSpec(HeadsSpec):
     def arguments(self) -> tuple[Argument, ...]:
         assert self.cache is not None
         key_mask = Int32("is_key_mask", "whether the mask has one row, which covers all keys")
-        single_use = Int32("single_use", "whether a request's keys are taken to be its own")
+        single_use = Int32("single_use", "whether each key is expected to be read only once")
         return (
             Strided("q", self.dtype, 3, "[sequence, token, head]; columns are contiguous"),
             *(
